@@ -1,0 +1,80 @@
+"""The ``lockable_*`` settings, read from Celery's configuration and checked."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+from celery_lockable import values
+from celery_lockable.errors import ConfigurationError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Durations are in seconds."""
+
+    redis: Any = field(default=None, repr=False)
+    key_prefix: str = "lockable"
+    lease: float = 30.0
+    queued_period: float = 3600.0
+    lane_max_length: int = 1_000_000
+    long_hold_warning: float = 3600.0
+    serial_queues: tuple[str, ...] = ()
+    serial_lock_timeout: float | None = None
+    on_redis_error: str = "raise"
+    enabled: bool = True
+
+    def is_serial(self, queue: str) -> bool:
+        return any(queue == pattern or fnmatchcase(queue, pattern) for pattern in self.serial_queues)
+
+
+def _prefix(value: object, name: str) -> str:
+    prefix = values.key(value, name).strip().removesuffix(":")
+    if not prefix or "{}" in prefix:
+        raise ConfigurationError(f"{name} must not be empty or contain '{{}}', not {value!r}")
+    return prefix
+
+
+_positive = partial(values.seconds, least=0.001)
+
+_READERS: dict[str, Callable[[Any, str], Any]] = {
+    "redis": lambda value, name: value,  # checked where it becomes a client
+    "key_prefix": _prefix,
+    "lease": partial(values.seconds, least=values.MIN_LEASE),
+    "queued_period": _positive,
+    "lane_max_length": values.count,
+    "long_hold_warning": _positive,
+    "serial_queues": values.names,
+    "serial_lock_timeout": _positive,
+    "on_redis_error": partial(values.choice, choices=("raise", "publish")),
+    "enabled": values.flag,
+}
+
+
+def read_settings(conf: Any) -> Settings:
+    """Read a Celery ``app.conf``. ``None`` or a blank string, as an unset variable gives, is the default."""
+    found: dict[str, Any] = {}
+    for written, name, value in _entries(conf):
+        if name not in _READERS:
+            close = get_close_matches(name, _READERS, n=1)
+            hint = f"did you mean lockable_{close[0]}?" if close else "see the settings reference"
+            raise ConfigurationError(f"{written} is not a setting of celery_lockable; {hint}")
+        if name not in found:
+            unset = value is None or (isinstance(value, str) and not value.strip())
+            found[name] = None if unset else _READERS[name](value, written)
+    return Settings(**{name: value for name, value in found.items() if value is not None})
+
+
+def _entries(conf: Any) -> Iterator[tuple[str, str, Any]]:
+    """Each of our keys, the winning source first: as written, without its prefixes, and its value."""
+    conf.get("broker_url")  # Celery loads its configuration on the first read
+    ours = re.compile(rf"(?:{re.escape(conf.prefix or '')}|celery_)?lockable_(.*)", re.IGNORECASE)
+    for source in conf.maps:
+        for written in list(source):
+            if match := ours.fullmatch(str(written).strip()):
+                yield written, match[1].lower(), source[written]

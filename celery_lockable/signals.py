@@ -1,0 +1,20 @@
+"""Celery-style signals. Receivers take ``**kwargs``; their exceptions are logged, not raised."""
+
+from celery.utils.dispatch import Signal
+
+__all__ = ["call_parked", "call_rejected", "call_skipped", "lease_lost", "owner_changed"]
+
+#: A call met a held lock and was not run. The sender is the task's name.
+call_rejected = Signal(name="call_rejected", providing_args={"conflict"})
+
+#: A rejected call was also recorded as failed on its own id. The sender is the task's name.
+call_skipped = Signal(name="call_skipped", providing_args={"conflict", "task_id"})
+
+#: A call has to wait in the lane of its concurrency key. The sender is the task's name.
+call_parked = Signal(name="call_parked", providing_args={"key", "task_id"})
+
+#: A lease ran out, or Redis forgot it. Sent from a background thread. The sender is the kind of lease.
+lease_lost = Signal(name="lease_lost", providing_args={"key"})
+
+#: This worker took or gave up a serial queue. Sent from a background thread. The sender is the queue's name.
+owner_changed = Signal(name="owner_changed", providing_args={"hostname", "owned"})

@@ -1,0 +1,79 @@
+"""The whole key layout. Every key and channel starts with ``<prefix>:v1:``.
+
+The keys that one script touches share a ``{hash tag}``. A tag opens with our own word, so no brace in a user's
+name can empty it. A *lease set* is two keys: ``leases``, a sorted set of owner tokens scored by their deadline
+in milliseconds on Redis's clock, and ``records``, a hash of what each owner holds. Both expire with the last
+deadline.
+"""
+
+from __future__ import annotations
+
+import zlib
+from typing import NamedTuple
+
+#: The version of everything stored: key names, their contents and parked messages.
+FORMAT = 1
+
+#: Lanes are spread over this many hash slots. It is part of the stored format.
+LANE_SHARDS = 16
+
+
+class LeaseSet(NamedTuple):
+    leases: str
+    records: str
+
+
+class ShardKeys(NamedTuple):
+    due: str  # sorted set: "<token>:<lane>" of each slot, by its deadline
+    sent: str  # sorted set: the slots that are in the broker, by when to send another copy
+
+
+class LaneKeys(NamedTuple):
+    due: str
+    sent: str
+    slots: str  # hash: token -> JSON record of an admitted call
+    waiting: str  # list: "<ms when parked>:<call>", oldest first
+    calls: str  # hash: call -> its message; also the lane's "limit" and last "fence"
+
+
+class SerialKeys(NamedTuple):
+    leases: str  # one lease for each worker; its record lists the queues that it wants and owns
+    records: str
+    paused: str  # set of queue names, kept until resumed
+
+
+class Keys:
+    def __init__(self, prefix: str) -> None:
+        self.root = f"{prefix}:v{FORMAT}:"
+        self.serial = SerialKeys(*self._lease_set("serial"), f"{self.root}{{serial}}:paused")
+        self.serial_channel = f"{self.root}{{serial}}:changed"
+
+    def _lease_set(self, tag: str) -> LeaseSet:
+        return LeaseSet(f"{self.root}{{{tag}}}:leases", f"{self.root}{{{tag}}}:records")
+
+    def task_lock(self, key: str) -> LeaseSet:
+        return self._lease_set(f"task:{key}")
+
+    def task_done(self, key: str, ticket: str) -> str:
+        """A string that marks one attempt as completed, for a lease."""
+        return f"{self.root}{{task:{key}}}:done:{ticket}:"
+
+    def shard(self, number: int) -> ShardKeys:
+        return ShardKeys(f"{self.root}{{lane:{number}}}:due", f"{self.root}{{lane:{number}}}:sent")
+
+    def lane(self, name: str) -> LaneKeys:
+        number = _shard_of(name)
+        base = f"{self.root}{{lane:{number}}}"
+        return LaneKeys(*self.shard(number), *(f"{base}:{part}:{name}" for part in LaneKeys._fields[2:]))
+
+    def lane_joined(self, name: str, call: str) -> str:
+        """A string that marks a message as moved from the broker into the lane, so a copy does not join too."""
+        return f"{self.root}{{lane:{_shard_of(name)}}}:joined:{call}:{name}"
+
+    def serial_taken(self, queue: str) -> str:
+        """On a Redis broker: a sorted set of the messages taken from a serial queue, by when each is due."""
+        return f"{self.root}taken:{queue}"
+
+
+def _shard_of(lane: str) -> int:
+    return zlib.crc32(lane.encode()) % LANE_SHARDS

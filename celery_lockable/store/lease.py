@@ -1,0 +1,39 @@
+"""A lease as its holder sees it: one member of a sorted set, scored by its deadline."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+from dataclasses import dataclass, field
+from time import monotonic
+
+
+def new_token() -> str:
+    return os.urandom(12).hex()
+
+
+def millis(seconds: float) -> int:
+    return max(math.ceil(seconds * 1000), 1)
+
+
+def process_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+@dataclass(eq=False)
+class Lease:
+    """Create it just before asking Redis for it, so that it never outlasts Redis's copy."""
+
+    kind: str  # "task lock", "lane", "serial queue", "lock" or "semaphore"
+    key: str  # the name that the user knows it by
+    keys: tuple[str, ...]  # the sorted set, then its records if the two expire together
+    token: str
+    seconds: float
+    renewed: float = field(default_factory=monotonic)
+    lost: bool = False
+
+    @property
+    def valid(self) -> bool:
+        """Whether it is certainly still held, without asking Redis."""
+        return not self.lost and monotonic() < self.renewed + self.seconds

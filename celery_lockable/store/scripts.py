@@ -1,0 +1,31 @@
+"""The Lua scripts in ``lua/``. A line ``--include NAME`` stands for the file ``NAME.lua``."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+
+class Script(NamedTuple):
+    text: bytes
+    sha: bytes
+
+
+@cache
+def script(name: str) -> Script:
+    text = "\n".join(_lines(name)).encode()
+    return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
+
+
+def _lines(name: str) -> list[str]:
+    """The script's lines, without comments or indentation, as some scripts are sent whole."""
+    lines = []
+    source = (files("celery_lockable.store") / "lua" / f"{name}.lua").read_text(encoding="utf-8")
+    for line in map(str.strip, source.splitlines()):
+        if line.startswith("--include "):
+            lines += _lines(line.split()[1])
+        elif line and not line.startswith("--"):
+            lines.append(line)
+    return lines

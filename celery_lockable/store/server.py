@@ -1,0 +1,173 @@
+"""One Redis deployment, and the one place where its errors become ours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import redis
+from redis.cluster import RedisCluster
+from redis.exceptions import NoScriptError, RedisClusterException
+
+from celery_lockable.errors import LockableError, RedisUnavailable
+from celery_lockable.store.clients import Recipe
+from celery_lockable.store.native import socket_scope
+from celery_lockable.store.scripts import script
+
+Argument = str | bytes | int | float
+Command = Sequence[Argument]
+#: A script's keys and arguments.
+Call = tuple[Sequence[str], Sequence[Argument]]
+
+REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)
+
+#: Replies that blame the command or its key. Any other refusal (memory, permissions, a replica) is an outage.
+_FAULTS = (
+    "WRONGTYPE",
+    "user_script:",
+    "is not an integer",
+    "is not a float",
+    "is not a valid float",
+    "overflow",
+)
+_OUTAGES = ("OOM", "READONLY", "NOPERM", "MISCONF", "NOREPLICAS", "can't access", "can't run", "ACL")
+
+
+def _translate(error: Exception) -> LockableError:
+    text = str(error)
+    if any(word in text for word in _FAULTS) and not any(word in text for word in _OUTAGES):
+        return LockableError(f"Redis refused a command: {text}")
+    return RedisUnavailable(f"Redis is unavailable: {text or type(error).__name__}")
+
+
+@contextmanager
+def translating_errors() -> Iterator[None]:
+    """Wrap any direct use of :attr:`Server.client` or :meth:`Server.connect` in this."""
+    try:
+        yield
+    except REDIS_ERRORS as error:
+        raise _translate(error) from error
+
+
+class _Link:
+    """A client, and the idle connections that we keep beside its pool, each with its count of unread replies."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self.clustered = isinstance(client, RedisCluster)
+        self.idle: list[tuple[Any, int]] = []
+
+
+class Server:
+    """Safe across threads, greenlets and forks. It connects on first use.
+
+    A command is sent again if its connection turns out to be dead, so everything given to :meth:`execute` or
+    :meth:`run` must be safe to run twice. Other commands go through :attr:`client`.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._links: dict[tuple[int, int], _Link] = {}
+
+    @property
+    def client(self) -> Any:
+        """A redis-py client that returns bytes. Do not keep it: another thread or a child may need its own."""
+        return self._link().client
+
+    def connect(self, key: str | None = None, **overrides: Any) -> Any:
+        """A new connection, for blocking or subscribing; the caller disconnects it. It reaches ``key``."""
+        client = self._recipe(**overrides) if overrides else self.client
+        if isinstance(client, RedisCluster):
+            client = client.get_redis_connection(client.get_node_from_key(key) if key else client.get_random_node())
+        connection = _new_connection(client)
+        connection.keeps_alive = client  # a Sentinel connection holds its pool only weakly
+        connection.connect()
+        return connection
+
+    def execute(self, *commands: Command) -> list[Any]:
+        """Run commands in one round trip, or on a Cluster one each."""
+        return [_unwrap(reply) for reply in self._exchange(commands)]
+
+    def run(self, name: str, keys: Sequence[str], *args: Argument) -> Any:
+        """Run the script ``lua/<name>.lua``."""
+        return self.run_many(name, [(keys, args)])[0]
+
+    def run_many(self, name: str, calls: Sequence[Call]) -> list[Any]:
+        text, sha = script(name)
+        replies = self._exchange([(b"EVALSHA", sha, len(keys), *keys, *args) for keys, args in calls])
+        for index, reply in enumerate(replies):
+            if isinstance(reply, NoScriptError):
+                keys, args = calls[index]
+                (replies[index],) = self._exchange([(b"EVAL", text, len(keys), *keys, *args)])
+        return [_unwrap(reply) for reply in replies]
+
+    def run_unawaited(self, name: str, keys: Sequence[str], *args: Argument) -> None:
+        """Send a script whose failure is harmless. It goes whole, as nobody would read a NOSCRIPT."""
+        with suppress(RedisUnavailable):
+            self._exchange([(b"EVAL", script(name).text, len(keys), *keys, *args)], awaited=False)
+
+    def _link(self) -> _Link:
+        scope = socket_scope()
+        if scope not in self._links:
+            self._links[scope] = _Link(self._recipe())
+        return self._links[scope]
+
+    def _exchange(self, commands: Sequence[Command], awaited: bool = True) -> list[Any]:
+        """The replies, with Redis's refusals among them as exceptions."""
+        try:
+            link = self._link()
+            if link.clustered:
+                return [_ask_cluster(link.client, command) for command in commands]
+            try:
+                return _ask(link, *link.idle.pop(), commands, awaited)
+            except (IndexError, redis.ConnectionError):  # none was idle, or it died while it was
+                return _ask(link, _new_connection(link.client), 0, commands, awaited)
+        except REDIS_ERRORS as error:
+            raise _translate(error) from error
+
+
+def _new_connection(client: Any) -> Any:
+    pool = client.connection_pool
+    return pool.connection_class(**pool.connection_kwargs)
+
+
+def _ask(link: _Link, connection: Any, unread: int, commands: Sequence[Command], awaited: bool) -> list[Any]:
+    try:
+        # Closing a socket with a reply unread resets it, which could discard an unawaited command behind it.
+        while unread and not awaited:
+            _read(connection)
+            unread -= 1
+        connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+        replies = [_read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
+    except BaseException:
+        connection.disconnect()
+        raise
+    if any(isinstance(reply, Exception) and "READONLY" in str(reply) for reply in replies):
+        connection.disconnect()  # the next connection looks the primary up again
+    else:
+        link.idle.append((connection, 0 if awaited else len(commands)))
+    return replies
+
+
+def _read(connection: Any) -> Any:
+    try:
+        return connection.read_response()
+    except redis.ReadOnlyError as error:
+        return redis.ResponseError(f"READONLY {error}")
+    except redis.ResponseError as error:
+        return error
+
+
+def _ask_cluster(client: Any, command: Command) -> Any:
+    name = command[0].decode() if isinstance(command[0], bytes) else command[0]
+    try:
+        return client.execute_command(name, *command[1:])
+    except redis.ResponseError as error:
+        return error
+
+
+def _unwrap(reply: Any) -> Any:
+    if isinstance(reply, Exception):
+        raise _translate(reply) from reply
+    return reply

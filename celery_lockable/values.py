@@ -1,0 +1,83 @@
+"""Read values as users write them. ``name`` is the setting or option that an error should name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from decimal import Decimal
+from numbers import Real
+from uuid import UUID
+
+from celery_lockable.errors import ConfigurationError
+
+Duration = float | timedelta | str
+
+MAX_SECONDS = 100 * 365 * 86400
+MAX_COUNT = 10**12
+MAX_KEY_LENGTH = 1024
+MIN_LEASE = 0.1
+
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def _refuse(name: str, expected: str, value: object) -> ConfigurationError:
+    return ConfigurationError(f"{name} must be {expected}, not {value!r:.80}")
+
+
+def _number(value: object) -> float:
+    """The value as a float, or NaN, which fails every range check."""
+    if isinstance(value, (float, int, str, Decimal, Real)) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            return float(value)
+    return float("nan")
+
+
+def seconds(value: object, name: str, *, least: float = 0) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else _number(value)
+    if not least <= number <= MAX_SECONDS:
+        raise _refuse(name, f"seconds or a timedelta, from {least:g} s to 100 years", value)
+    return number
+
+
+def count(value: object, name: str) -> int:
+    number = _number(value)
+    if not (1 <= number <= MAX_COUNT and number.is_integer()):
+        raise _refuse(name, f"a whole number from 1 to {MAX_COUNT:,}", value)
+    return int(number)
+
+
+def flag(value: object, name: str) -> bool:
+    word = str(value).strip().lower()
+    if word not in _FLAGS:
+        raise _refuse(name, "True or False", value)
+    return _FLAGS[word]
+
+
+def choice(value: object, name: str, choices: tuple[str, ...]) -> str:
+    word = value.strip().lower() if isinstance(value, str) else ""
+    if word not in choices:
+        raise _refuse(name, " or ".join(map(repr, choices)), value)
+    return word
+
+
+def names(value: object, name: str) -> tuple[str, ...]:
+    """A list of names, or one comma-separated string."""
+    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else None
+    if items is None or not all(isinstance(item, str) for item in items):
+        raise _refuse(name, "a list of names or one comma-separated string", value)
+    return tuple(dict.fromkeys(item.strip() for item in items if item.strip()))
+
+
+def key(value: object, name: str) -> str:
+    """The name of a lock, lane or object. It is data, so its case and spaces count."""
+    if not isinstance(value, (str, int, UUID)) or isinstance(value, bool) or value == "":
+        raise _refuse(name, "a non-empty string", value)
+    text = "".join([value]) if isinstance(value, str) else str(value)  # join reads a str enum's value
+    if len(text) > MAX_KEY_LENGTH:
+        raise ConfigurationError(f"{name} is {len(text):,} characters long; the most is {MAX_KEY_LENGTH:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise _refuse(name, "valid Unicode text", value) from None
+    return text

@@ -1,0 +1,31 @@
+import pytest
+from celery import Celery, _state
+from hypothesis import settings
+
+import celery_lockable
+from tests.support.processes import RedisServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    """A Redis of this test's own, which it may stop, freeze or restart."""
+    server = RedisServer(tmp_path)
+    yield server
+    server.teardown()
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_defaults():
+    """No test inherits another's current app or default Redis."""
+    yield
+    celery_lockable.set_redis(None)
+    _state._tls.current_app = None
+    _state.set_default_app(Celery("default", set_as_current=False))
+
+
+@pytest.fixture(scope="session")
+def docker_client():
+    raise RuntimeError("these tests start real processes and never use Docker")

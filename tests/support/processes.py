@@ -1,0 +1,220 @@
+"""Real processes on free loopback ports, shaped as pytest-celery's containers."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import kombu
+import psutil
+import pytest
+import redis
+from pytest_celery import CeleryTestContainer
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support.waiting import wait_for
+
+_port_locks = []
+
+
+def free_port():
+    """A port that no other test run takes, below those that the kernel gives to clients.
+
+    It stays reserved while this process lives, so a stopped server can start on it again.
+    """
+    for port in itertools.islice(itertools.cycle(range(11000, 22000)), os.getpid() * 97 % 11000, 22000):
+        reservation = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            reservation.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            reservation.close()
+        else:
+            _port_locks.append(reservation)
+            return port
+    raise RuntimeError("no free port")
+
+
+def find_program(*candidates):
+    """The first program that exists. Without one the test is skipped, except in CI."""
+    for candidate in candidates:
+        if found := candidate and shutil.which(candidate):
+            return found
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{candidates[-1]} is not installed")
+    return None
+
+
+class Process(CeleryTestContainer):
+    """A process and all that it starts. Signals go to them alone."""
+
+    def __init__(self, name, command, directory, env=None):
+        self._name, self._command, self._env = name, [str(part) for part in command], env or {}
+        self.directory = Path(directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self._log = self.directory / f"{name}.log"
+        self.start()
+
+    def start(self):
+        with self._log.open("ab") as log:
+            self.popen = subprocess.Popen(
+                self._command,
+                cwd=self.directory,
+                env=os.environ | self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    name = id = property(lambda self: self._name)
+    pid = property(lambda self: self.popen.pid)
+    status = property(lambda self: "running" if self.popen.poll() is None else "exited")
+
+    def logs(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for_log(self, text, count=1, timeout=60):
+        def logged():
+            exited = self.status == "exited"
+            found = self.logs().count(text) >= count
+            assert found or not exited, f"{self.name} exited:\n{self.logs()}"
+            return found
+
+        wait_for(logged, timeout, what=f"{self.name} to log {text!r}")
+
+    def ready(self):
+        return self.status == "running"
+
+    def reload(self):
+        pass
+
+    def kill(self, signal="SIGKILL"):
+        """Signal the main process. After SIGKILL, wait until it is gone."""
+        self.popen.send_signal(_number(signal))
+        if _number(signal) == _number("SIGKILL"):
+            self.wait()
+
+    def signal_all(self, number):
+        if self.status == "running":
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
+    def freeze(self):
+        self.signal_all(signal.SIGSTOP)
+
+    def thaw(self):
+        self.signal_all(signal.SIGCONT)
+
+    def wait(self, timeout=60):
+        return self.popen.wait(timeout)
+
+    def restart(self, timeout=None):
+        self.teardown()
+        self.start()
+
+    def teardown(self):
+        if self.status == "running":
+            descendants = psutil.Process(self.pid).children(recursive=True)
+            self.signal_all(signal.SIGKILL)
+            for process in descendants:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.wait()
+
+
+def _number(name):
+    return signal.Signals[name] if isinstance(name, str) else name
+
+
+class RedisServer(Process):
+    """A Redis that keeps nothing over a restart, unless ``options`` say so. ``REDIS_SERVER`` names another."""
+
+    def __init__(self, directory, *options):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.redis = redis.Redis("127.0.0.1", self.port, socket_timeout=30, retry=Retry(NoBackoff(), 1))
+        program = find_program(os.environ.get("REDIS_SERVER"), "valkey-server", "redis-server")
+        command = [program, "--bind", "127.0.0.1", "--port", self.port, "--save", "", *options]
+        self._starts = 0
+        super().__init__(f"redis-{self.port}", command, directory)
+
+    def start(self):
+        super().start()
+        self._starts += 1
+        self.wait_for_log("Ready to accept connections", self._starts)
+
+    @property
+    def celeryconfig(self):
+        return {"url": self.url, "host_url": self.url}
+
+    def our_keys(self, prefix="lockable"):
+        return sorted(key.decode() for key in self.redis.scan_iter(f"{prefix}*", count=1000))
+
+    def drop_connections(self):
+        for kind in ("normal", "pubsub"):
+            self.redis.client_kill_filter(_type=kind, skipme=True)
+
+
+class RabbitServer(Process):
+    """A RabbitMQ node with its own epmd. ``RABBITMQ_SERVER`` names another program than Debian's."""
+
+    def __init__(self, directory):
+        self.port = free_port()
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
+        directory = Path(directory)
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / "plugins").write_text("[].")
+        (directory / "rabbitmq.conf").write_text("distribution.listener.interface = 127.0.0.1\n")
+        program = find_program(
+            os.environ.get("RABBITMQ_SERVER"), "/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server"
+        )
+        path = f"{Path(program).parent}{os.pathsep}{os.environ['PATH']}"
+        env = {
+            "PATH": path,
+            "HOME": str(directory),
+            "RABBITMQ_NODENAME": f"rabbit{self.port}@localhost",
+            "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
+            "RABBITMQ_NODE_PORT": str(self.port),
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_CONFIG_FILE": str(directory / "rabbitmq.conf"),
+            "RABBITMQ_MNESIA_BASE": str(directory / "data"),
+            "RABBITMQ_LOG_BASE": str(directory / "log"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(directory / "plugins"),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1:1 -start_epmd false",
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(free_port()),
+        }
+        self.epmd = Process("epmd", [shutil.which("epmd", path=path)], directory, env)
+        super().__init__(f"rabbit-{self.port}", [program], directory, env)
+
+    def start(self):
+        super().start()
+        wait_for(self._accepts, 120, what="RabbitMQ to start")
+
+    def _accepts(self):
+        assert self.status == "running", self.logs()
+        connection = kombu.Connection(self.url, connect_timeout=5)
+        try:
+            return connection.connect()
+        except (OSError, *connection.connection_errors, kombu.exceptions.OperationalError):
+            return False
+        finally:
+            connection.release()
+
+    @property
+    def celeryconfig(self):
+        return {"url": self.url, "host_url": self.url}
+
+    def restart(self, timeout=None):
+        super().teardown()
+        self.start()
+
+    def teardown(self):
+        super().teardown()
+        self.epmd.teardown()
