@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 from weakref import WeakKeyDictionary
 
 import redis as redis_py
-from celery._state import get_current_app
+from celery._state import get_current_app, get_current_task
 
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.settings import Settings, read_settings
@@ -55,6 +55,11 @@ def set_redis(redis: RedisSource | None) -> None:
     _default = redis
     for state in list(_apps.values()):
         state.stores.pop(None, None)
+
+
+def current_task_app() -> Any:
+    task = get_current_task()
+    return task.app if task else get_current_app()
 
 
 def settings_for(app: Any = None) -> Settings:

@@ -54,9 +54,13 @@ class Keys:
     def task_lock(self, key: str) -> LeaseSet:
         return self._lease_set(f"task:{key}")
 
-    def task_done(self, key: str, ticket: str) -> str:
+    def task_attempt(self, ticket: str) -> LeaseSet:
+        """The deliveries of one attempt in period mode, where the lock does not follow the task."""
+        return self._lease_set(f"attempt:{ticket}")
+
+    def task_done(self, claims: LeaseSet, ticket: str) -> str:
         """A string that marks one attempt as completed, for a lease."""
-        return f"{self.root}{{task:{key}}}:done:{ticket}:"
+        return f"{claims.leases}:{ticket}:done"
 
     def shard(self, number: int) -> ShardKeys:
         return ShardKeys(f"{self.root}{{lane:{number}}}:due", f"{self.root}{{lane:{number}}}:sent")

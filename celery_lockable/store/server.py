@@ -89,6 +89,11 @@ class Server:
         """Run commands in one round trip, or on a Cluster one each."""
         return [_unwrap(reply) for reply in self._exchange(commands)]
 
+    def count_keys(self, keys: Sequence[str]) -> int:
+        """How many of the keys exist. They need not share a hash slot."""
+        with translating_errors():
+            return int(self.client.exists(*keys))
+
     def run(self, name: str, keys: Sequence[str], *args: Argument) -> Any:
         """Run the script ``lua/<name>.lua``."""
         return self.run_many(name, [(keys, args)])[0]

@@ -1,0 +1,31 @@
+"""What a delivery must get past to run. A task lock, a lane's slot and a serial queue's turn are all guards."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Protocol
+
+from celery_lockable.calls.running import Grant
+
+
+class Refusal(Enum):
+    WAIT = "another run must end first"
+    COMPLETED = "another delivery of it has run"
+    STALE = "its lane has sent it again, or has finished with it"
+    RECALLED = "this worker no longer owns its queue"
+
+
+class Ending(Enum):
+    DONE = "done"  # it ran, or never will
+    AGAIN = "again"  # it is to be delivered again
+    DIED = "died"  # the worker cut it short and the broker has let go of it
+
+
+class Guard(Protocol):
+    """Either method may raise RedisUnavailable, and is then called again."""
+
+    def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
+        """Called just before the body starts. Add to ``grant``, or refuse."""
+
+    def end(self, ending: Ending) -> None:
+        """Called once the body has stopped, or when it will not start."""

@@ -1,0 +1,78 @@
+"""The message header, through which a caller and a worker meet. Its value is JSON text."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from celery_lockable.errors import LockableError
+
+HEADER = "lockable"
+VERSION = 1
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+@dataclass
+class LockPart:
+    key: str
+    mode: str  # "period", "started" or "finished"
+    period: float  # in the last two modes, the longest wait in the broker
+    ticket: str
+    admitted: bool = False
+
+
+@dataclass
+class LanePart:
+    key: str
+    limit: int
+    call: str
+    ticket: str | None = None  # None until the lane admits the call
+
+
+@dataclass
+class Header:
+    """Celery copies headers to retries and to a chord's body, so this one says whose it is."""
+
+    task: str
+    id: str
+    retries: int = 0
+    lock: LockPart | None = None
+    lane: LanePart | None = None
+    options: dict[str, Any] | None = None  # call options that only the worker can resolve
+
+    def encode(self) -> str:
+        record: dict[str, Any] = {"v": VERSION, "task": self.task, "id": self.id, "retries": self.retries}
+        if self.lock:
+            record["lock"] = vars(self.lock)
+        if self.lane:
+            record["lane"] = vars(self.lane)
+        if self.options is not None:
+            record["options"] = self.options
+        return _encode(record)
+
+    @classmethod
+    def decode(cls, text: Any, task: str, task_id: str | None) -> Header | None:
+        """The header, if ``text`` is one and belongs to this call."""
+        try:
+            record = json.loads(text)
+            if record["v"] > VERSION:
+                raise LockableError(
+                    f"task {task_id!r} was sent by a later celery_lockable (format {record['v']}); upgrade this worker"
+                )
+            if (record["task"], record["id"]) != (task, task_id):
+                return None
+            lock = LockPart(**record["lock"]) if "lock" in record else None
+            lane = LanePart(**record["lane"]) if "lane" in record else None
+            return cls(task, record["id"], record["retries"], lock, lane, record.get("options"))
+        except (TypeError, ValueError, KeyError):
+            return None
+
+    def for_attempt(self, retries: int) -> Header:
+        """A task that is no LockableTask retries with the header as it was. That must not look like a copy."""
+        if retries == self.retries:
+            return self
+        lock = self.lock and replace(self.lock, ticket=f"{self.lock.ticket}.{retries}", admitted=True)
+        lane = self.lane and replace(self.lane, call=f"{self.lane.call}.{retries}", ticket=None)
+        return replace(self, retries=retries, lock=lock, lane=lane)

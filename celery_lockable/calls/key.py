@@ -1,0 +1,142 @@
+"""From a call's arguments to a key that is the same in every process and Python version."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from string import Formatter
+from typing import Any
+
+from kombu.utils import json as kombu_json
+
+from celery_lockable import values
+from celery_lockable.errors import ConfigurationError
+
+_as_sent = kombu_json.JSONEncoder().encode
+_sorted = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_UNENCODABLE = (TypeError, ValueError, RecursionError)
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+def _canonical(value: Any) -> str:
+    """The trip through JSON makes tuples lists and keys strings, as the worker will see them."""
+    return _sorted(json.loads(_as_sent(value)))
+
+
+def _encodable(value: Any) -> bool:
+    with suppress(*_UNENCODABLE):
+        return bool(_canonical(value))
+    return False
+
+
+class Parameters:
+    """One task's signature."""
+
+    def __init__(self, task: Any) -> None:
+        self._task_name = task.name
+        self._signature = inspect.signature(task.run)
+        parameters = self._signature.parameters.values()
+        self._rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
+        self._plain = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._all_plain = len(self._plain) == len(parameters)
+        # A default such as a sentinel never travels, so it is left out of the key.
+        self._local_defaults = {
+            p.name: p.default for p in parameters if p.default is not p.empty and not _encodable(p.default)
+        }
+
+    def check(self, names: Sequence[str], option: str) -> None:
+        """With ``**kwargs`` any name may come, and is checked at the call."""
+        if not self._rest:
+            for name in names:
+                if name not in self._signature.parameters:
+                    raise self._lacks(name, option)
+
+    def digest(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], only: Sequence[str] | None, ignore: Sequence[str]
+    ) -> str:
+        """The md5 of the arguments that count."""
+        bound = self._bind(args, kwargs)
+        if only is not None:
+            bound = self._pick(bound, only, "lock_args")
+        for name in ignore:
+            bound.pop(name, None)
+            if self._rest in bound:
+                bound[self._rest] = {key: value for key, value in bound[self._rest].items() if key != name}
+        for name, default in self._local_defaults.items():
+            if name in bound and bound[name] is default:
+                del bound[name]
+        try:
+            text = _sorted(bound) if _SCALARS.issuperset(map(type, bound.values())) else _canonical(bound)
+        except _UNENCODABLE:
+            name = next((name for name, value in bound.items() if not _encodable(value)), "?")
+            raise ConfigurationError(
+                f"{self._task_name}: the argument {name!r} cannot be part of a lock key, as JSON cannot encode it. "
+                "Give the task a lock_key, or leave the argument out with lock_args or lock_ignore."
+            ) from None
+        return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
+
+    def format(self, template: str, option: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        names = placeholders(template, option)
+        if not names:
+            return template.format()
+        chosen = self._pick(self._bind(args, kwargs), names, option)
+        try:
+            return _KeyFormatter().vformat(template, (), chosen)
+        except (LookupError, AttributeError, *_UNENCODABLE) as error:
+            raise ConfigurationError(
+                f"{self._task_name}: {option} {template!r} cannot be filled from this call's arguments "
+                f"({type(error).__name__}). Each placeholder must lead to a value that JSON can encode; "
+                f"otherwise make {option} a method."
+            ) from None
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if self._all_plain and not kwargs and len(args) == len(self._plain):
+            return dict(zip(self._plain, args, strict=True))
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._task_name}(): {error}") from None
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def _pick(self, bound: dict[str, Any], names: Sequence[str], option: str) -> dict[str, Any]:
+        known = bound[self._rest] | bound if self._rest else bound
+        try:
+            return {name: known[name] for name in names}
+        except KeyError as error:
+            raise self._lacks(error.args[0], option) from None
+
+    def _lacks(self, name: str, option: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"{option} names {name!r}, but {self._task_name} has no such argument; "
+            f"its parameters are ({', '.join(self._signature.parameters)})"
+        )
+
+
+@lru_cache(maxsize=1024)
+def placeholders(template: str, option: str) -> tuple[str, ...]:
+    """The parameters that a format string uses."""
+    values.key(template, option)
+    try:
+        fields = [field for _, field, _, _ in Formatter().parse(template) if field is not None]
+    except ValueError as error:
+        raise ConfigurationError(f"{option} {template!r} is not a valid format string: {error}") from None
+    names = tuple(re.split(r"[.\[]", field)[0].strip() for field in fields)
+    if not all(name.isidentifier() for name in names):
+        raise ConfigurationError(f"{option} {template!r} must name a parameter in each placeholder, as in '{{user_id}}'")
+    return names
+
+
+class _KeyFormatter(Formatter):
+    """Never uses an object's own ``repr``, which may be alike for different objects, or hold an address."""
+
+    def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        value, name = super().get_field(field_name.strip(), args, kwargs)
+        if type(value) not in _SCALARS:
+            value = kombu_json.loads(_as_sent(value))
+        return (_canonical(value) if isinstance(value, (list, dict)) else value), name

@@ -1,0 +1,148 @@
+"""A call's way through its lane: joining it, being sent from it, and holding a slot."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic, sleep
+from typing import Any
+
+from celery_lockable import signals
+from celery_lockable.calls.guard import Ending, Refusal
+from celery_lockable.calls.header import HEADER, Header, LanePart
+from celery_lockable.calls.parked import PUBLISH_OPTIONS, Parked
+from celery_lockable.calls.running import Grant
+from celery_lockable.calls.timing import delay_of
+from celery_lockable.errors import LaneFull, LockableError, RedisUnavailable
+from celery_lockable.store import Store
+from celery_lockable.store.lanes import Lane, Slot
+from celery_lockable.store.lease import new_token
+from celery_lockable.values import MAX_COUNT
+
+logger = logging.getLogger(__name__)
+
+_ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
+
+
+def join(store: Store, header: Header, message: Parked, *, accepted: bool = False, **marks: Any) -> list[Slot]:
+    """Put a call in its lane and return the slots to send. One already ``accepted`` is never refused."""
+    part = header.lane
+    assert part is not None
+    most = MAX_COUNT if accepted else store.settings.lane_max_length
+    status, slots = Lane(store, part.key).join(part.call, message.encode(), part.limit, most, **marks)
+    if status == "full":
+        raise LaneFull(f"the lane {part.key!r} has {most:,} waiting calls, the most that lockable_lane_max_length allows")
+    if status == "joined" and all(slot.call != part.call for slot in slots):
+        logger.debug("Parked %s[%s] in the lane %r", header.task, header.id, part.key)
+        signals.call_parked.send(sender=header.task, key=part.key, task_id=header.id)
+    return slots
+
+
+def send_slots(app: Any, lane: Lane, slots: list[Slot], producer: Any = None) -> None:
+    """Publish other callers' calls. One that fails stays in its slot, which lapses and is then sent again."""
+    if not slots:
+        return
+    try:
+        with app.producer_or_acquire(producer) as publisher:
+            for slot in slots:
+                message = Parked.decode(slot.message)
+                message.publish(publisher, slot.token, **_ONE_RETRY)
+                lane.sent(slot.token, delay_of(app, message.headers))
+    except Exception as error:
+        logger.warning("Could not send the next call of the lane %r; a worker will try again: %r", lane.name, error)
+
+
+class LaneProducer:
+    """Stands in for kombu's producer while Celery sends one call, and takes its finished message to the lane."""
+
+    def __init__(self, app: Any, store: Store, header: Header, producer: Any, tolerate: Callable[[], bool]) -> None:
+        assert header.lane is not None
+        self._app, self._store, self._header, self._producer = app, store, header, producer
+        self._lane = Lane(store, header.lane.key)
+        self._tolerate_outage = tolerate
+        #: The slot of the running attempt, when this is its retry.
+        self.slot_token: str | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._producer, name)
+
+    def publish(self, body: Any, **options: Any) -> Any:
+        if HEADER not in (options.get("headers") or ()):  # the task-sent event
+            return self._producer.publish(body, **options)
+        message = Parked.from_publish(body, options)
+        own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
+        for entity in options.get("declare") or ():  # whoever sends it later may not know its queue
+            self._producer.maybe_declare(entity, retry=own.get("retry", False), **own.get("retry_policy") or {})
+        try:
+            if self._keep_slot(message) if self.slot_token else self._join(message, own):
+                return None
+        except RedisUnavailable:
+            if not self._tolerate_outage():
+                raise
+        return self._producer.publish(body, **options)  # without a ticket it joins at the worker
+
+    def _join(self, message: Parked, options: dict[str, Any]) -> bool:
+        assert self._header.lane is not None
+        slots = join(self._store, self._header, message, accepted=self._header.retries > 0)
+        mine = slots.pop() if slots and slots[-1].call == self._header.lane.call else None
+        send_slots(self._app, self._lane, slots, self._producer)
+        if mine:
+            try:
+                message.publish(self._producer, mine.token, **options)
+            except Exception:
+                with suppress(LockableError):
+                    send_slots(self._app, self._lane, self._lane.end(mine.token), self._producer)
+                raise
+            self._lane.sent(mine.token, 0)
+        return True
+
+    def _keep_slot(self, message: Parked) -> bool:
+        """Wait out an outage for as long as the slot could last, as the retry would otherwise lose its place."""
+        assert self.slot_token is not None
+        deadline = monotonic() + self._store.settings.lease
+        while True:
+            try:
+                return self._lane.retry(self.slot_token, message.encode())
+            except RedisUnavailable:
+                if monotonic() > deadline:
+                    raise
+                sleep(0.1)
+
+
+def _finish(name: str, token: str, store: Store) -> None:
+    Lane(store, name).finish(token)
+
+
+class SlotGuard:
+    """The slot of a call that a worker has."""
+
+    def __init__(self, app: Any, store: Store, part: LanePart) -> None:
+        assert part.ticket is not None
+        self._app, self._store, self._ticket = app, store, part.ticket
+        self._lane = Lane(store, part.key)
+        self._token = part.ticket = new_token()  # a retry finds its slot through the header
+        self._lease = self._lane.lease(self._token)
+
+    def receive(self, *, fresh: bool = False) -> Refusal | None:
+        self._lease.renewed = monotonic()
+        if not self._lane.receive(self._ticket, self._token):
+            return Refusal.STALE
+        self._store.keeper.keep(self._lease)
+        return None
+
+    def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
+        fence = self._lane.begin(self._token, rerun=rerun)
+        if fence is None:
+            self._store.keeper.report_lost(self._lease)
+            return Refusal.STALE
+        grant.add(self._lease, fence)
+        if rerun:
+            grant.finishers.append(partial(_finish, self._lane.name, self._token))
+        return None
+
+    def end(self, ending: Ending) -> None:
+        self._store.keeper.drop(self._lease)
+        if ending is not Ending.DIED:  # else the slot lapses, and is recovered as after any death
+            send_slots(self._app, self._lane, self._lane.end(self._token, again=ending is Ending.AGAIN))

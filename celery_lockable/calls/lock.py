@@ -1,0 +1,78 @@
+"""A call's task lock, from its admission to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic
+
+from celery_lockable.calls.guard import Ending, Refusal
+from celery_lockable.calls.header import Header
+from celery_lockable.calls.running import Grant
+from celery_lockable.store import Store
+from celery_lockable.store.lease import new_token
+from celery_lockable.store.task_locks import Claim, Holder, TaskLease, TaskLock
+
+
+class CallLock:
+    """The lock of a call that no worker has yet. ``wait`` is how long it may stay in the broker."""
+
+    def __init__(self, store: Store, header: Header, wait: float) -> None:
+        assert header.lock is not None
+        self._part = part = header.lock
+        self._lock = TaskLock(store, part.key)
+        self._claim = Claim(part.ticket, header.id, header.task, part.mode)
+        self._state, self._seconds = ("period", part.period) if part.mode == "period" else ("queued", wait)
+        self._lease = store.settings.lease
+        self._provisional = False
+
+    def admit(self, *, sending: bool, by: str | None = None, heir_of: str = "") -> Holder | None:
+        """Take the lock or return its holder. While it is ``sending``, it outlives a dead caller by a lease."""
+        self._provisional = sending and self._seconds > self._lease
+        state, seconds = ("sending", self._lease) if self._provisional else (self._state, self._seconds)
+        holder = self._lock.admit(self._claim, state, seconds, by=by or self._part.ticket, heir_of=heir_of)
+        self._part.admitted = holder is None
+        return holder
+
+    def sent(self) -> None:
+        if self._provisional:
+            self._lock.sent(self._part.ticket, self._state, self._seconds)
+
+    def withdraw(self) -> bool:
+        """Free the lock of a call that was not sent. Return whether a duplicate holds its id."""
+        return self._lock.withdraw(self._part.ticket)
+
+
+class LockGuard:
+    """The lock of a call that a worker has. ``wait`` tells how long it could stay in the broker, if handed back."""
+
+    def __init__(self, store: Store, header: Header, wait: Callable[[], float]) -> None:
+        assert header.lock is not None
+        self._store, self._wait, mode = store, wait, header.lock.mode
+        self._locks = mode == "finished" or (mode == "started" and not header.retries)
+        self._held = TaskLease.create(store, header.lock.key, Claim(header.lock.ticket, header.id, header.task, mode))
+
+    def receive(self, *, fresh: bool = False) -> Refusal | None:
+        self._held.lease.renewed = monotonic()
+        if not self._held.receive(self._store, locks=self._locks, fresh=fresh):
+            return Refusal.COMPLETED
+        self._store.keeper.keep(self._held.lease)
+        return None
+
+    def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
+        answer = self._held.begin(self._store)
+        if answer == "lost":  # an admitted call is never skipped, so it queues up for the lock again
+            lease = self._held.lease
+            self._store.keeper.report_lost(lease)
+            lease.token, lease.lost = new_token(), False
+            return self.receive() or Refusal.WAIT
+        if isinstance(answer, str):
+            return Refusal.COMPLETED if answer == "completed" else Refusal.WAIT
+        grant.add(self._held.lease, answer)
+        if self._held.claim.mode == "finished":
+            grant.finishers.append(self._held.finish)
+        return None
+
+    def end(self, ending: Ending) -> None:
+        self._store.keeper.drop(self._held.lease)
+        seconds = self._wait() if ending is Ending.AGAIN else self._held.lease.seconds
+        self._held.end(self._store, ending.value, seconds)

@@ -1,0 +1,164 @@
+"""Check a task's options and one call's, and work out the call's lock and lane from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from celery_lockable import values
+from celery_lockable.calls.header import LanePart, LockPart
+from celery_lockable.calls.key import Parameters, placeholders
+from celery_lockable.errors import ConfigurationError
+from celery_lockable.settings import Settings
+
+CALL_OPTIONS = frozenset(
+    {"lock", "lock_until", "lock_key", "lock_bypass", "on_locked", "concurrency_key", "concurrency_limit"}
+)
+CLASS_OPTIONS = CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
+
+_MODES = ("period", "started", "finished")
+_OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
+
+
+def is_lockable(task: Any) -> bool:
+    return getattr(task, "_lockable", False) is True
+
+
+def guards_itself(task: Any) -> bool:
+    """Whether the task's class asks for a lock or a lane, whatever the call says."""
+    return not (task.lock_period is None and task.lock_until is None and task.concurrency_key is None)
+
+
+def take_call_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Move our options out of Celery's."""
+    ours = {name: options.pop(name) for name in list(options) if name == "lock" or name.startswith(_OUR_PREFIXES)}
+    for name in ours.keys() - CALL_OPTIONS:
+        if name in CLASS_OPTIONS:
+            instead = "; on a call, pass lock=" if name == "lock_period" else ""
+            raise ConfigurationError(f"{name} is an option of the task's class{instead}")
+        raise ConfigurationError(f"{name} is not a call option; those are {', '.join(sorted(CALL_OPTIONS))}")
+    return {name: value for name, value in ours.items() if value is not None}
+
+
+def check_task(task: Any) -> None:
+    """Refuse, once for each task, a class whose options no call could use."""
+    if "_lockable_checked" in vars(task):
+        return
+    try:
+        _check_names(task)
+        _check_values(task)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"task {task.name}: {error}") from None
+    task._lockable_checked = True
+
+
+def _check_names(task: Any) -> None:
+    if getattr(task, "lock", None) is not None:
+        raise ConfigurationError("lock is a call option; on a class, set lock_period")
+    if getattr(task, "lock_bypass", None) is not None:
+        raise ConfigurationError("lock_bypass is a call option, not one of a class")
+    for name in set(dir(task)) - CLASS_OPTIONS:
+        if name.startswith(_OUR_PREFIXES) and (close := get_close_matches(name, CLASS_OPTIONS, 1, 0.85)):
+            raise ConfigurationError(f"{name} is not an option; did you mean {close[0]}?")
+
+
+def _check_values(task: Any) -> None:
+    readers: dict[str, Callable[[Any, str], object]] = {"lock_period": values.seconds, "concurrency_limit": values.count}
+    for option, read in readers.items():
+        if (value := getattr(task, option)) is not None and not callable(value):
+            read(value, option)
+    _mode(task.lock_until)
+    _callback(task.on_locked)
+    for option in ("lock_args", "lock_ignore"):
+        if (value := getattr(task, option)) is not None:
+            _parameters(task).check(values.names(value, option), option)
+    for option in ("lock_key", "concurrency_key"):
+        if (value := getattr(task, option)) is not None and not callable(value):
+            _parameters(task).check(placeholders(values.key(value, option), option), option)
+
+
+def _parameters(task: Any) -> Parameters:
+    if "_lockable_parameters" not in vars(task):
+        task._lockable_parameters = Parameters(task)
+    parameters: Parameters = task._lockable_parameters
+    return parameters
+
+
+def _mode(value: object) -> str:
+    return "period" if value is None else values.choice(value, "lock_until", _MODES)
+
+
+def _callback(value: Any) -> Any:
+    if value is None or callable(value):
+        return value
+    if isinstance(value, str) and value.strip().lower() == "raise":
+        return "raise"
+    raise ConfigurationError(f"on_locked must be a function or 'raise', not {value!r:.80}")
+
+
+class CallOptions:
+    """One call's options over its task's. ``task`` is None where the task's code is not at hand."""
+
+    def __init__(
+        self, name: str, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> None:
+        self._name, self._task, self._given = name, task, given
+        self._class = task if is_lockable(task) else None
+        self._args, self._kwargs = args, kwargs
+        self.on_locked = _callback(self._either("on_locked"))
+
+    def lock(self, settings: Settings, ticket: str) -> LockPart | None:
+        mode = _mode(self._either("lock_until"))
+        period = values.seconds(self._given.get("lock", 0), "lock")
+        if "lock_bypass" in self._given and values.flag(self._given["lock_bypass"], "lock_bypass"):
+            return None
+        if (own := self._computed("lock_period")) is not None:
+            period = values.seconds(own, "lock_period") or period
+        if mode == "period" and not period:
+            return None
+        return LockPart(self.lock_key(), mode, period or settings.queued_period, ticket)
+
+    def lock_key(self) -> str:
+        if (key := self._key("lock_key")) is not None:
+            return key
+        if self._task is None:
+            raise ConfigurationError(f"the code of {self._name} is not at hand to bind its arguments; pass lock_key=")
+        only, ignore = getattr(self._class, "lock_args", None), getattr(self._class, "lock_ignore", None)
+        only = None if only is None else values.names(only, "lock_args")
+        if only == ():
+            return self._name
+        args, kwargs = self._args, self._kwargs
+        if dump := getattr(self._task, "_dump_pydantic_arguments", None):
+            args, kwargs = dump(args, kwargs)
+        ignore = values.names(ignore, "lock_ignore") if ignore else ()
+        return f"{self._name}:{_parameters(self._task).digest(args, kwargs, only, ignore)}"
+
+    def lane(self, call: str) -> LanePart | None:
+        key = self._key("concurrency_key")
+        if key is None:
+            if "concurrency_limit" in self._given:
+                raise ConfigurationError("concurrency_limit needs a concurrency_key")
+            return None
+        limit = 1 if self._either("concurrency_limit") is None else self._given.get("concurrency_limit")
+        if limit is None:
+            limit = self._computed("concurrency_limit")
+        return LanePart(key, values.count(limit, "concurrency_limit"), call)
+
+    def _either(self, option: str) -> Any:
+        return self._given[option] if option in self._given else getattr(self._class, option, None)
+
+    def _computed(self, option: str) -> Any:
+        value = getattr(self._class, option, None)
+        return value(*self._args, **self._kwargs) if callable(value) else value
+
+    def _key(self, option: str) -> str | None:
+        value = self._either(option)
+        if value is None:
+            return None
+        if option not in self._given:
+            if isinstance(value, str):
+                value = _parameters(self._task).format(value, option, self._args, self._kwargs)
+            else:
+                value = self._computed(option)
+        return values.key(value, option)

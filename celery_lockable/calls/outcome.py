@@ -1,0 +1,97 @@
+"""What becomes of a call that will not run: it is reported, and nothing is left waiting for it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from celery import states
+from celery.app.task import Context
+from celery.utils.functional import maybe_list
+
+from celery_lockable import signals
+from celery_lockable.errors import TaskLocked
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """What ``on_locked`` is told of a rejected call."""
+
+    key: str
+    task_id: str  #: the holder's
+    ttl: float  #: seconds until the lock lapses, unless it is renewed or freed
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def report_rejection(app: Any, name: str, conflict: Conflict, skipped: Context | None) -> None:
+    """``skipped`` is the rejected call, if someone may wait on its own id."""
+    signals.call_rejected.send(sender=name, conflict=conflict)
+    if skipped is None:
+        logger.info("Rejected a call of %s: the lock %r is held by task %r", name, conflict.key, conflict.task_id)
+        return
+    logger.info("Skipped %s[%s]: the lock %r is held by task %r", name, skipped.id, conflict.key, conflict.task_id)
+    record_failure(app, skipped, TaskLocked(conflict.key, conflict.task_id))
+    signals.call_skipped.send(sender=name, conflict=conflict, task_id=skipped.id)
+
+
+def call_on_locked(on_locked: Any, conflict: Conflict, *, has_caller: bool) -> None:
+    """In a worker's own code an exception would hurt some other task, so there it is logged."""
+    if on_locked == "raise":
+        if has_caller:
+            raise TaskLocked(conflict.key, conflict.task_id)
+    elif on_locked:
+        try:
+            on_locked(conflict)
+        except Exception:
+            if has_caller:
+                raise
+            logger.exception("on_locked failed for the lock %r", conflict.key)
+
+
+def backend_for(app: Any, request: Context) -> Any:
+    return getattr(app.tasks.get(request.task), "backend", app.backend)
+
+
+def record_failure(app: Any, request: Context, error: BaseException, state: str = states.FAILURE) -> None:
+    """Fail the call and all that would have followed it."""
+    backend = backend_for(app, request)
+    stored = not request.ignore_result or getattr(app.tasks.get(request.task), "store_errors_even_if_ignored", False)
+    backend.mark_as_failure(request.id, error, request=request, store_result=stored, state=state)
+    # Celery fails a chord's body and a chain's plain steps, but not links, nor the tasks inside later groups.
+    body = request.chord or {}
+    after_body = _inside(body) if body else []
+    for signature in _each([request.callbacks, request.chain, after_body]):
+        options = signature.get("options") or {}
+        if task_id := options.get("task_id"):
+            follower = Context(id=task_id, task=signature["task"], reply_to=options.get("reply_to"))
+            backend.store_result(task_id, error, state, request=follower)
+
+
+def _inside(signature: Mapping[str, Any]) -> list[Any]:
+    options = signature.get("options") or {}
+    parts = (signature.get("kwargs") or {}) if signature.get("subtask_type") else {}
+    return [parts.get("tasks"), parts.get("header"), parts.get("body"), options.get("link"), options.get("chain")]
+
+
+def _each(signatures: Any) -> Iterator[Mapping[str, Any]]:
+    for signature in maybe_list(signatures) or ():
+        if isinstance(signature, Mapping):
+            yield signature
+            yield from _each(_inside(signature))
+        else:
+            yield from _each(signature)
+
+
+def request_of(headers: Mapping[str, Any], properties: Mapping[str, Any], payload: Any) -> Context:
+    """A message as the result backend needs to see it."""
+    if isinstance(payload, Mapping):  # Celery's first protocol
+        fields = {"group": payload.get("taskset"), **payload}
+    else:
+        fields = {"args": payload[0], "kwargs": payload[1], **(payload[2] or {})}
+    routing = {name: properties.get(name) for name in ("reply_to", "correlation_id")}
+    return Context({**headers, **fields, **routing, "delivery_info": {}})

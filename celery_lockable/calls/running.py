@@ -1,0 +1,96 @@
+"""What a guarded task carries into the pool, and what it does there around its body."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from celery.exceptions import Reject
+
+from celery_lockable import runtime
+from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
+from celery_lockable.store import Store
+from celery_lockable.store.lease import Lease
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Grant:
+    """The right to run one body. It is pickled on its way to a prefork child."""
+
+    task_id: str
+    fence: int = 0
+    leases: list[Lease] = field(default_factory=list)
+    finishers: list[Callable[[Store], None]] = field(default_factory=list)
+    entered: bool = False
+
+    def add(self, lease: Lease, fence: int) -> None:
+        self.leases.append(lease)
+        self.fence = max(self.fence, fence)
+
+
+_grant: ContextVar[Grant | None] = ContextVar("celery_lockable_grant", default=None)
+
+
+class CurrentLease:
+    """The hold that a running task has on its lock, its lane's slot and its serial queue."""
+
+    def __init__(self, store: Store, grant: Grant) -> None:
+        self._store, self._leases = store, grant.leases
+        #: Larger than the fence of every earlier run under the same lock, lane or queue.
+        self.fence = grant.fence
+
+    def check(self) -> None:
+        """Raise LockLost unless Redis confirms, now, that the hold stands."""
+        for lease in self._leases:
+            try:
+                held = self._store.holds(lease)
+            except RedisUnavailable as error:
+                raise LockLost(f"the lease on {lease.kind} {lease.key!r} cannot be confirmed. {error}") from error
+            if not held:
+                raise LockLost(f"the lease on {lease.kind} {lease.key!r} is lost; another task may be running")
+
+
+def current_lease() -> CurrentLease | None:
+    """The lease of the guarded task that is running here, else None."""
+    grant = _grant.get()
+    return grant and CurrentLease(runtime.store_for(runtime.current_task_app()), grant)
+
+
+def run_granted(grant: Grant, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = _grant.set(grant)
+    try:
+        return target(*args, **kwargs)
+    finally:
+        _grant.reset(token)
+
+
+def run_step(task: Any, step: Callable[[], Any], *, is_body: bool) -> Any:
+    """Run the body, or a hook before it, and free the lock before Celery stores what came of it."""
+    grant = _grant.get()
+    if grant is None or grant.entered or grant.task_id != task.request.id:
+        return step()
+    grant.entered = True
+    try:
+        result = step()
+    except Exception as error:
+        if not (isinstance(error, Reject) and error.requeue):
+            _finish(task, grant)
+        raise
+    if is_body:
+        _finish(task, grant)
+    else:
+        grant.entered = False
+    return result
+
+
+def _finish(task: Any, grant: Grant) -> None:
+    try:
+        for finish in grant.finishers:
+            finish(runtime.store_for(task.app))
+    except LockableError as error:
+        logger.warning("Task %s ended; its worker will free its lock when it can. %s", grant.task_id, error)

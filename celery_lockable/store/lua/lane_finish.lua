@@ -1,0 +1,8 @@
+-- The body has ended, though its result may not be stored yet.
+-- ARGV: ..., token
+--include lane_shared
+local slot = get(ARGV[3])
+if slot then
+  slot.state = 'finishing'
+  put(ARGV[3], slot)
+end

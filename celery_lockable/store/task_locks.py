@@ -1,0 +1,86 @@
+"""A task lock in Redis. ``lua/task_shared.lua`` describes its claims and their states."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from celery_lockable.store import Store
+from celery_lockable.store.lease import Lease, millis, new_token, process_name
+
+
+class Holder(NamedTuple):
+    task_id: str
+    ttl: float
+
+
+class Claim(NamedTuple):
+    """One attempt's hold on a lock. Each copy of its message carries the same ticket."""
+
+    ticket: str
+    task_id: str
+    task_name: str
+    mode: str  # "period", "started" or "finished"
+
+
+def _holder(reply: Any) -> Holder | None:
+    return Holder(reply[0].decode(), reply[1] / 1000) if reply else None
+
+
+class TaskLock:
+    """The lock as callers see it."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._server = store.server
+        self._keys = store.keys.task_lock(key)
+
+    def admit(self, claim: Claim, state: str, seconds: float, *, by: str, heir_of: str = "") -> Holder | None:
+        """Take the lock, or return who has it. ``heir_of`` is a holder's id that is no obstacle, or ``"*"``."""
+        arguments = (claim.ticket, by, *claim[1:], state, process_name(), millis(seconds), heir_of)
+        return _holder(self._server.run("task_admit", self._keys, *arguments))
+
+    def sent(self, ticket: str, state: str, seconds: float) -> None:
+        self._server.run_unawaited("task_sent", self._keys, ticket, state, millis(seconds))
+
+    def withdraw(self, ticket: str) -> bool:
+        """Return whether a duplicate was given this call's id while it was being sent."""
+        return bool(self._server.run("task_withdraw", self._keys, ticket))
+
+    def holder(self) -> Holder | None:
+        return _holder(self._server.run("task_holder", self._keys))
+
+    def unlock(self, *, force: bool = False) -> bool:
+        return bool(self._server.run("task_unlock", self._keys, int(force)))
+
+
+@dataclass
+class TaskLease:
+    """One delivery's lease on a claim. It pickles without its store, so a pool's child can finish it."""
+
+    claim: Claim
+    lease: Lease
+    done_key: str
+
+    @classmethod
+    def create(cls, store: Store, key: str, claim: Claim) -> TaskLease:
+        keys = store.keys.task_attempt(claim.ticket) if claim.mode == "period" else store.keys.task_lock(key)
+        lease = Lease("task lock", key, keys, new_token(), store.settings.lease)
+        return cls(claim, lease, store.keys.task_done(keys, claim.ticket))
+
+    def receive(self, store: Store, *, locks: bool, fresh: bool) -> bool:
+        """Return False if another delivery has completed this attempt."""
+        lease, claim = self.lease, self.claim
+        arguments = (claim.ticket, lease.token, *claim[1:], process_name(), millis(lease.seconds))
+        return bool(store.server.run("task_receive", (*lease.keys, self.done_key), *arguments, int(locks), int(fresh)))
+
+    def begin(self, store: Store) -> int | str:
+        """A fence, or why not: "lost", "completed" or "wait"."""
+        reply: bytes = store.server.run("task_begin", self.lease.keys, self.lease.token, millis(self.lease.seconds))
+        return int(reply) if reply.isdigit() else reply.decode()
+
+    def finish(self, store: Store) -> None:
+        store.server.run("task_finish", self.lease.keys, self.lease.token)
+
+    def end(self, store: Store, ending: str, seconds: float) -> None:
+        keys = (*self.lease.keys, self.done_key)
+        store.server.run("task_end", keys, self.claim.ticket, self.lease.token, ending, millis(seconds))

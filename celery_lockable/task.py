@@ -1,0 +1,124 @@
+"""The task base class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any
+
+from celery import Task
+
+from celery_lockable import runtime
+from celery_lockable.calls.options import CallOptions, check_task
+from celery_lockable.calls.running import run_step
+from celery_lockable.calls.send import Call
+from celery_lockable.store.task_locks import Holder, TaskLock
+
+
+class LockableTask(Task):  # type: ignore[misc]
+    """A task that can take a lock when it is called, and can wait its turn in a lane.
+
+    With no lock or concurrency option it is a plain task. A method given for a key, a period or a limit takes the
+    task, then the task's own arguments.
+    """
+
+    #: Seconds, a timedelta or a method. Every call locks, and this wins over the call's ``lock``.
+    lock_period: Any = None
+    #: "period" (the default), "started" or "finished".
+    lock_until: str | None = None
+    #: A format string or a method. It replaces the whole key.
+    lock_key: Any = None
+    #: The parameters that count towards the key, or those that do not.
+    lock_args: Sequence[str] | None = None
+    lock_ignore: Sequence[str] | None = None
+    #: A method that takes a Conflict, or "raise".
+    on_locked: Any = None
+    #: A format string or a method. Calls with one key run in order, ``concurrency_limit`` (default 1) at a time.
+    concurrency_key: Any = None
+    concurrency_limit: Any = None
+
+    _lockable = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # Celery has no hook between a body and the storing of its result, and another base's `__call__` may not
+        # call ours. So the outermost one is wrapped.
+        super().__init_subclass__(**kwargs)
+        _wrap(cls, "__call__", is_body=True)
+        if cls.before_start is not Task.before_start:
+            _wrap(cls, "before_start", is_body=False)
+
+    def apply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        producer: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        shadow: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Send the call unless its lock is held. The result's ``duplicate`` says which happened.
+
+        Beside Celery's options it takes ``lock``, ``lock_until``, ``lock_key``, ``lock_bypass``, ``on_locked``,
+        ``concurrency_key`` and ``concurrency_limit``.
+        """
+        check_task(self)
+        named = {"task_id": task_id, "producer": producer, "link": link, "link_error": link_error, "shadow": shadow}
+        options.update((name, value) for name, value in named.items() if value is not None)
+        app = self.app
+        call = Call(app, self.name, self, args, kwargs, options, partial(super().apply_async, args, kwargs))
+        return call.send(may_be_eager=True)
+
+    def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
+        """Call ``delay`` when Django's transaction commits. A rolled-back call takes no lock."""
+        self._from_django("delay_on_commit")(*args, **kwargs)
+
+    def apply_async_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
+        """Call ``apply_async`` when Django's transaction commits."""
+        self._from_django("apply_async_on_commit")(*args, **kwargs)
+
+    def is_locked(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Whether the lock of a call with these arguments is held."""
+        return self._holder(args, kwargs) is not None
+
+    def lock_ttl(self, /, *args: Any, **kwargs: Any) -> float | None:
+        """Seconds until that lock lapses unless it is renewed, or None if it is free."""
+        holder = self._holder(args, kwargs)
+        return holder.ttl if holder else None
+
+    def unlock(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Let the next such call in, and return whether the lock was held. A running task is not overlapped."""
+        lock = self._task_lock(args, kwargs)
+        return lock.unlock() if lock else False
+
+    def _holder(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Holder | None:
+        lock = self._task_lock(args, kwargs)
+        return lock.holder() if lock else None
+
+    def _task_lock(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TaskLock | None:
+        check_task(self)
+        if not runtime.settings_for(self.app).enabled:
+            return None
+        return TaskLock(runtime.store_for(self.app), CallOptions(self.name, self, args, kwargs, {}).lock_key())
+
+    def _from_django(self, name: str) -> Any:
+        """Celery gives these methods to the app's own base class, which ``base=LockableTask`` replaces."""
+        from celery.contrib.django.task import DjangoTask
+
+        return getattr(super(), name, None) or partial(getattr(DjangoTask, name), self)
+
+
+def _wrap(cls: Any, name: str, *, is_body: bool) -> None:
+    found = getattr(cls, name)
+    if getattr(found, "_lockable_wrapper", None) is found:
+        return
+    own = vars(cls).get(name)
+
+    @wraps(found)
+    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inner: Callable[..., Any] = own.__get__(self) if own else getattr(super(cls, self), name)
+        return run_step(self, partial(inner, *args, **kwargs), is_body=is_body)
+
+    wrapper._lockable_wrapper = wrapper  # type: ignore[attr-defined]
+    setattr(cls, name, wrapper)
