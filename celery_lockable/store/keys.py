@@ -42,6 +42,14 @@ class SerialKeys(NamedTuple):
     paused: str  # set of queue names, kept until resumed
 
 
+class SemaphoreKeys(NamedTuple):
+    leases: str  # the holders; each record has "host", "since" and "fence"
+    records: str  # also the last "fence"
+    waiters: str  # sorted set: "<token> <limit> <host>" of each waiter, by its deadline
+    line: str  # sorted set: the same entries, by arrival
+    wake: str  # list: the fence of a place just handed to one waiter, which blocks on it
+
+
 class Keys:
     def __init__(self, prefix: str) -> None:
         self.root = f"{prefix}:v{FORMAT}:"
@@ -77,6 +85,13 @@ class Keys:
     def serial_taken(self, queue: str) -> str:
         """On a Redis broker: a sorted set of the messages taken from a serial queue, by when each is due."""
         return f"{self.root}taken:{queue}"
+
+    def semaphore(self, kind: str, name: str, token: str) -> SemaphoreKeys:
+        """``kind`` is "lock" or "semaphore"."""
+        base = f"{self.root}{{{kind}:{name}}}"
+        return SemaphoreKeys(
+            f"{base}:leases", f"{base}:records", f"{base}:waiters", f"{base}:line", f"{base}:wake:{token}"
+        )
 
 
 def _shard_of(lane: str) -> int:

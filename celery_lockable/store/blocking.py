@@ -1,0 +1,49 @@
+"""Blocking commands, which may wait for longer than the client's socket timeout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import redis
+from redis.cluster import RedisCluster
+from redis.exceptions import AskError, ClusterDownError
+
+from celery_lockable.store.native import socket_scope
+from celery_lockable.store.server import Server, translating_errors
+
+#: Redis looks at its blocked clients ten times a second, or at the very least once.
+_LATEST_REPLY = 1.0
+
+#: The connection or the key has gone elsewhere. The caller's next command finds it, or reports the outage.
+_INTERRUPTIONS = (redis.ConnectionError, redis.ReadOnlyError, AskError, ClusterDownError)
+
+_idle: dict[tuple[object, ...], list[Any]] = {}
+
+
+def block(server: Server, seconds: float, command: str, key: str, *args: str) -> Any:
+    """Send ``command key *args seconds``. None means "look again": the reply may have been lost."""
+    with translating_errors():
+        client = server.client
+        node = client.get_node_from_key(key).name if isinstance(client, RedisCluster) else None
+        idle = _idle.setdefault((server, socket_scope(), node), [])
+        try:
+            connection = idle.pop()
+        except IndexError:
+            connection = server.connect(key)
+        try:
+            # Redis rounds down to milliseconds, and takes 0 to mean for ever.
+            connection.send_command(command, key, *args, f"{max(seconds, 0.002):.3f}", check_health=False)
+            connection.can_read(timeout=seconds + _LATEST_REPLY)
+            reply = connection.read_response()
+        except BaseException as error:
+            connection.disconnect()
+            if isinstance(error, _INTERRUPTIONS) or _unblocked(error):
+                return None
+            raise
+        idle.append(connection)
+        return reply
+
+
+def _unblocked(error: BaseException) -> bool:
+    """Whether the server stopped being the primary during the wait."""
+    return isinstance(error, redis.ResponseError) and str(error).startswith("UNBLOCKED")

@@ -1,0 +1,96 @@
+"""One claim on a semaphore, from joining its line to the release. A lock is a semaphore of one."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from time import monotonic
+
+from celery_lockable.errors import LockableError
+from celery_lockable.store import Store
+from celery_lockable.store.blocking import block
+from celery_lockable.store.lease import Lease, millis, new_token, process_name
+
+
+def count_holders(store: Store, kind: str, name: str) -> int:
+    return int(store.server.run("lease_count", store.keys.semaphore(kind, name, "")[:1]))
+
+
+class Claim:
+    """Used by one thread, for one acquisition."""
+
+    def __init__(self, store: Store, kind: str, name: str, limit: int, seconds: float, renew: bool) -> None:
+        token = new_token()
+        self._store, self._renew = store, renew
+        self._keys = store.keys.semaphore(kind, name, token)
+        self._who = (token, f"{token} {limit} {process_name()}")
+        self.lease = Lease(kind, name, self._keys[:2], token, seconds)
+        self.fence: int | None = None
+
+    def acquire(self, timeout: float) -> bool:
+        try:
+            self.fence = self._wait(timeout)
+            if self.fence is not None:
+                self._keep()
+            elif timeout:
+                self.release()  # which also passes on a place granted at the last moment
+        except BaseException:  # such as a soft time limit: the line must not wait a lease for us
+            with suppress(LockableError):
+                self.release()
+            raise
+        return self.fence is not None
+
+    def _wait(self, timeout: float) -> int | None:
+        server, lease = self._store.server, self.lease
+        give_up = monotonic() + timeout
+        # A long lease is for the work. A waiter that dies should not hold up the line for that long.
+        in_line = min(lease.seconds, self._store.settings.lease)
+        lengths = (millis(lease.seconds), millis(in_line) if timeout else 0)
+        turn = b""
+        while True:
+            lease.renewed = monotonic()
+            reply = server.run("semaphore_acquire", self._keys, *self._who, *lengths, turn)
+            if not isinstance(reply, list):
+                return int(reply) if reply else None
+            turn, next_lapse = reply
+            left = give_up - monotonic()
+            if left <= 0:
+                return None
+            # A release wakes us. A death does not, so look again when someone's lease could have run out.
+            woken = block(server, min(left, in_line / 3, next_lapse / 1000), "BLPOP", self._keys.wake)
+            # The place comes with what is left of our time in line. If the keeper can carry on from there, the
+            # hand-over needs no further round trip.
+            if woken and self._renew and in_line == lease.seconds and monotonic() < lease.renewed + in_line / 2:
+                return int(woken[1])
+
+    def _keep(self) -> None:
+        keeper, lease = self._store.keeper, self.lease
+        if self._renew:
+            keeper.keep(lease)
+            keeper.watch(lease, f"The {lease.kind} {lease.key!r}", self._store.settings.long_hold_warning)
+
+    def abandon(self) -> None:
+        """Let the lease run out. It does no I/O."""
+        self._store.keeper.drop(self.lease)
+        self._store.keeper.unwatch(self.lease)
+
+    def release(self) -> bool:
+        """Return whether the place was held to the end."""
+        self.abandon()
+        return bool(self._store.server.run("semaphore_release", self._keys, *self._who)) and not self.lease.lost
+
+    def extend(self, seconds: float) -> bool:
+        lease, asked = self.lease, monotonic()
+        if self._renew:  # the keeper counts on a whole lease from its last renewal
+            seconds = max(seconds, lease.seconds)
+        if lease.lost or not self._store.server.run("renew", lease.keys, lease.token, millis(seconds)):
+            return False
+        if not self._renew:
+            lease.renewed = asked + seconds - lease.seconds
+        return True
+
+    def held(self) -> bool:
+        return not self.lease.lost and self._store.holds(self.lease)
+
+    def report_lost(self) -> None:
+        self.abandon()
+        self._store.keeper.report_lost(self.lease)
