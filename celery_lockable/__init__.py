@@ -1,5 +1,12 @@
 """Task locks, serial queues and ordered concurrency limits for Celery, on Redis."""
 
+from celery import signals as _celery_signals
+
+from celery_lockable import signals
+from celery_lockable.calls.outcome import Conflict
+from celery_lockable.calls.running import current_lease
+from celery_lockable.calls.send import carry_options as _carry_options
+from celery_lockable.calls.send import send_task
 from celery_lockable.errors import (
     ConfigurationError,
     LaneFull,
@@ -10,16 +17,30 @@ from celery_lockable.errors import (
     RedisUnavailable,
     TaskLocked,
 )
+from celery_lockable.locks import Lock, Semaphore
 from celery_lockable.runtime import set_redis
+from celery_lockable.task import LockableTask
+from celery_lockable.worker import hooks as _hooks
 
 __all__ = [
     "ConfigurationError",
+    "Conflict",
     "LaneFull",
+    "Lock",
     "LockLost",
     "LockNotOwned",
     "LockTimeout",
     "LockableError",
+    "LockableTask",
     "RedisUnavailable",
+    "Semaphore",
     "TaskLocked",
+    "current_lease",
+    "send_task",
     "set_redis",
+    "signals",
 ]
+
+_celery_signals.before_task_publish.connect(_carry_options)
+_celery_signals.celeryd_init.connect(_hooks.note_options)
+_celery_signals.worker_init.connect(_hooks.add_step)

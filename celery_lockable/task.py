@@ -66,8 +66,7 @@ class LockableTask(Task):  # type: ignore[misc]
         check_task(self)
         named = {"task_id": task_id, "producer": producer, "link": link, "link_error": link_error, "shadow": shadow}
         options.update((name, value) for name, value in named.items() if value is not None)
-        app = self.app
-        call = Call(app, self.name, self, args, kwargs, options, partial(super().apply_async, args, kwargs))
+        call = Call(self.app, self.name, self, args, kwargs, options, partial(super().apply_async, args, kwargs))
         return call.send(may_be_eager=True)
 
     def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:

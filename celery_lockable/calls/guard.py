@@ -1,4 +1,4 @@
-"""What a delivery must get past to run. A task lock, a lane's slot and a serial queue's turn are all guards."""
+"""What a delivery must get past to run. A task lock and a lane's slot are guards."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from celery_lockable.calls.running import Grant
 
 class Refusal(Enum):
     WAIT = "another run must end first"
+    OUTAGE = "Redis is unavailable"
+    REVOKED = "it was revoked, or has expired"
     COMPLETED = "another delivery of it has run"
     STALE = "its lane has sent it again, or has finished with it"
     RECALLED = "this worker no longer owns its queue"

@@ -128,7 +128,9 @@ def placeholders(template: str, option: str) -> tuple[str, ...]:
         raise ConfigurationError(f"{option} {template!r} is not a valid format string: {error}") from None
     names = tuple(re.split(r"[.\[]", field)[0].strip() for field in fields)
     if not all(name.isidentifier() for name in names):
-        raise ConfigurationError(f"{option} {template!r} must name a parameter in each placeholder, as in '{{user_id}}'")
+        raise ConfigurationError(
+            f"{option} {template!r} must name a parameter in each placeholder, as in '{{user_id}}'"
+        )
     return names
 
 

@@ -33,7 +33,9 @@ def join(store: Store, header: Header, message: Parked, *, accepted: bool = Fals
     most = MAX_COUNT if accepted else store.settings.lane_max_length
     status, slots = Lane(store, part.key).join(part.call, message.encode(), part.limit, most, **marks)
     if status == "full":
-        raise LaneFull(f"the lane {part.key!r} has {most:,} waiting calls, the most that lockable_lane_max_length allows")
+        raise LaneFull(
+            f"the lane {part.key!r} has {most:,} waiting calls, the most that lockable_lane_max_length allows"
+        )
     if status == "joined" and all(slot.call != part.call for slot in slots):
         logger.debug("Parked %s[%s] in the lane %r", header.task, header.id, part.key)
         signals.call_parked.send(sender=header.task, key=part.key, task_id=header.id)

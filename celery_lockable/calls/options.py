@@ -64,7 +64,10 @@ def _check_names(task: Any) -> None:
 
 
 def _check_values(task: Any) -> None:
-    readers: dict[str, Callable[[Any, str], object]] = {"lock_period": values.seconds, "concurrency_limit": values.count}
+    readers: dict[str, Callable[[Any, str], object]] = {
+        "lock_period": values.seconds,
+        "concurrency_limit": values.count,
+    }
     for option, read in readers.items():
         if (value := getattr(task, option)) is not None and not callable(value):
             read(value, option)

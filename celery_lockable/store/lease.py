@@ -25,7 +25,7 @@ def process_name() -> str:
 class Lease:
     """Create it just before asking Redis for it, so that it never outlasts Redis's copy."""
 
-    kind: str  # "task lock", "lane", "serial worker", "lock" or "semaphore"
+    kind: str  # "task lock", "lane", "serial queue", "lock" or "semaphore"
     key: str  # the name that the user knows it by
     keys: tuple[str, ...]  # the sorted set, then its records if the two expire together
     token: str

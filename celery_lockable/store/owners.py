@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from time import monotonic
+from typing import Any
 
 from celery_lockable.store import Store
 from celery_lockable.store.lease import Lease, millis, new_token
+
+#: How stale the running task that operators see may be.
+_RUNNING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,33 +39,105 @@ class Roster:
     redis_micros: int
     read_at: float
 
+    @classmethod
+    def decode(cls, reply: Any) -> Roster:
+        (micros, paused, listed), now = reply, monotonic()
+        return cls(
+            members={token.decode(): Member.decode(record) for token, _, record in listed},
+            deadlines={token.decode(): now + left / 1000 for token, left, _ in listed},
+            paused=frozenset(queue.decode() for queue in paused),
+            redis_micros=int(micros),
+            read_at=now,
+        )
+
     def fence(self) -> int:
         """Redis's clock, rounded down for drift, so below the first fence of any later owner."""
         return self.redis_micros + int((monotonic() - self.read_at) * 990_000)
 
 
-def new_lease(store: Store, host: str) -> Lease:
-    return Lease("serial worker", host, store.keys.serial[:2], new_token(), store.settings.lease)
+class Membership:
+    """One worker's entry in the roster, and the lease that keeps it there. For one thread."""
 
+    def __init__(self, store: Store, host: str) -> None:
+        self._store, self._host = store, host
+        self._written = self._asked = Member(host)
+        self._due = self._synced = 0.0
+        self._fence = 0
+        self._shunned: dict[str, float] = {}
+        self._replacing = ""
+        self.lease = self._new_lease()
+        #: Whether Redis is known to have this lease.
+        self.listed = False
+        self.roster: Roster | None = None
 
-def sync(store: Store, lease: Lease, member: Member, *, replacing: str | None, announce: bool) -> Roster | None:
-    """Write ``member``, which gets those of its queues that nobody else owns. None means that the lease is gone.
+    @property
+    def token(self) -> str:
+        return self.lease.token
 
-    ``replacing`` is the token of this worker's last lease, or "", until the new lease has been written once.
-    """
-    asked = monotonic()
-    joining = (int(replacing is not None), replacing or "")
-    channel = store.keys.serial_channel if announce else ""
-    arguments = (lease.token, *joining, millis(lease.seconds), json.dumps(asdict(member)), channel)
-    reply = store.server.run("serial_sync", store.keys.serial, *arguments)
-    if not reply:
-        return None
-    lease.renewed, now = asked, monotonic()
-    micros, paused, listed = reply
-    return Roster(
-        members={token.decode(): Member.decode(record) for token, _, record in listed},
-        deadlines={token.decode(): now + left / 1000 for token, left, _ in listed},
-        paused=frozenset(queue.decode() for queue in paused),
-        redis_micros=int(micros),
-        read_at=now,
-    )
+    @property
+    def owns(self) -> tuple[str, ...]:
+        return self._written.owns
+
+    def next_fence(self) -> int:
+        assert self.roster is not None
+        self._fence = max(self._fence + 1, self.roster.fence())
+        return self._fence
+
+    def free(self, queues: Iterable[str]) -> set[str]:
+        """Those that nobody owns, and whose last owner cannot still be at work."""
+        assert self.roster is not None
+        owned = {queue for member in self.roster.members.values() for queue in member.owns}
+        self._shunned = {queue: end for queue, end in self._shunned.items() if queue not in owned and monotonic() < end}
+        return set(queues) - owned - self._shunned.keys()
+
+    def renew_if_lost(self) -> bool:
+        """Return whether the lease was lost. The next sync then joins with a new one."""
+        if not self.listed or self.lease.valid:
+            return False
+        self._store.keeper.drop(self.lease)
+        if self.owns:
+            self._store.keeper.report_lost(self.lease)
+        self._replacing, self.lease = self.token, self._new_lease()
+        self.listed, self._written = False, Member(self._host)
+        return True
+
+    def sync(self, wants: Iterable[str], owns: Iterable[str], full: bool, running: dict[str, str], news: bool) -> bool:
+        """Write this entry and read the roster, if either may have changed. Return False if the lease is gone.
+
+        The worker gets those of ``owns`` that nobody else has.
+        """
+        member, now = Member(self._host, tuple(sorted(wants)), tuple(sorted(owns)), full, running), monotonic()
+        if not (self.listed or member.wants or member.owns):
+            return True
+        changed = member != self._asked or not self.listed
+        outdated = running != self._asked.running and now > self._synced + _RUNNING_SECONDS
+        if not (changed or outdated or news or now >= self._due):
+            return True
+        self._due = now  # until it succeeds
+        channel = self._store.keys.serial_channel if changed else ""
+        arguments = (int(not self.listed), self._replacing, millis(self.lease.seconds), json.dumps(asdict(member)))
+        reply = self._store.server.run("serial_sync", self._store.keys.serial, self.token, *arguments, channel)
+        if not reply:
+            self.lease.renewed = float("-inf")
+            return False
+        self._adopt(Roster.decode(reply), member, now)
+        return True
+
+    def _adopt(self, roster: Roster, asked: Member, now: float) -> None:
+        if self._replacing and self.roster:
+            # Redis may have forgotten the other workers too, and their tasks may still be running.
+            others = (member for token, member in self.roster.members.items() if token != self._replacing)
+            self._shunned |= {queue: roster.read_at + self.lease.seconds for other in others for queue in other.owns}
+        self.roster, self._asked, self._synced, self._replacing = roster, asked, now, ""
+        self.listed = self.token in roster.members
+        self._written = roster.members.get(self.token, Member(self._host))
+        self._due = min([now + self.lease.seconds / 4, *roster.deadlines.values()])
+        self.lease.renewed = now
+        if self.owns:
+            self.lease.key = ", ".join(self.owns)
+            self._store.keeper.keep(self.lease)
+        else:
+            self._store.keeper.drop(self.lease)
+
+    def _new_lease(self) -> Lease:
+        return Lease("serial queue", "", self._store.keys.serial[:2], new_token(), self._store.settings.lease)

@@ -1,0 +1,169 @@
+"""A guarded message on arrival: take over its slot and its lock, or skip it, or move it into its lane."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from celery_lockable.calls import lane
+from celery_lockable.calls.guard import Ending
+from celery_lockable.calls.header import HEADER, Header
+from celery_lockable.calls.lock import CallLock, LockGuard
+from celery_lockable.calls.options import CALL_OPTIONS, CallOptions
+from celery_lockable.calls.outcome import Conflict, call_on_locked, record_failure, report_rejection, request_of
+from celery_lockable.calls.parked import Parked
+from celery_lockable.calls.timing import delay_of, longest_wait
+from celery_lockable.errors import LaneFull
+from celery_lockable.store.lanes import Lane
+from celery_lockable.store.lease import new_token
+from celery_lockable.store.task_locks import Holder
+from celery_lockable.worker.delivery import Delivery
+from celery_lockable.worker.outage import OUTAGES
+
+if TYPE_CHECKING:
+    from celery_lockable.worker.gate import Gate
+
+logger = logging.getLogger(__name__)
+
+
+class Admission:
+    """Its steps are repeated after an outage, so each leaves a mark or is safe to run twice."""
+
+    def __init__(self, gate: Gate, delivery: Delivery, fields: Mapping[str, Any]) -> None:
+        self._gate, self._app, self._delivery, self._fields = gate, gate.app, delivery, fields
+        self._message = delivery.message
+        self._header: Header | None = None
+        self._slot: lane.SlotGuard | None = None
+        self._lock: LockGuard | None = None
+        self._nonce = new_token()
+        self._redelivered = bool(self._message.delivery_info.get("redelivered"))
+        #: The name that copies of this message share, if no producer gave it a ticket.
+        self._attempt: str | None = None
+
+    def run(self) -> None:
+        if self._delivery.ended:
+            return
+        try:
+            if self._header or self._read_header():
+                self._admit()
+        except OUTAGES:
+            raise
+        except Exception:
+            logger.exception("Cannot guard %s, so it waits here, unacknowledged, until this worker stops", self._name)
+            self._delivery.step_aside()
+
+    @property
+    def _name(self) -> str:
+        return f"{self._fields['task']}[{self._fields['id']}]"
+
+    @property
+    def _fresh(self) -> bool:
+        """Whether it is surely no copy. Whatever Redis remembers under its name is then an earlier call's."""
+        return self._attempt is not None and not self._redelivered and not self._fields.get("eta")
+
+    def _read_header(self) -> bool:
+        name, task_id, retries = self._fields["task"], self._fields["id"], self._fields.get("retries") or 0
+        header = Header.decode(self._message.headers.get(HEADER), name, task_id)
+        if header and header.options is None:
+            self._header = header.for_attempt(retries)
+            return True
+        if name not in self._app.tasks or self._request() is None:
+            self._delivery.enter()  # for Celery to report
+            return False
+        given = header.options if header else {k: self._message.properties.get(k) for k in CALL_OPTIONS - {"on_locked"}}
+        self._attempt = f"{task_id}.{retries}.{self._fields.get('replaced_task_nesting') or 0}"
+        try:
+            options = self._options({option: value for option, value in (given or {}).items() if value is not None})
+            lock, part = options.lock(self._gate.settings, self._attempt), options.lane(self._nonce)
+        except Exception as error:
+            self._fail(error)
+            return False
+        self._header = Header(name, task_id, retries, lock, part)
+        return True
+
+    def _admit(self) -> None:
+        header, delivery = self._header, self._delivery
+        assert header is not None
+        if header.lane and header.lane.ticket:
+            self._slot = self._slot or lane.SlotGuard(self._app, self._gate.store, header.lane)
+            if refusal := self._slot.receive():
+                return delivery.refused(refusal)
+            delivery.guards = [self._slot]
+        if header.lock:
+            if not header.lock.admitted and (holder := self._take_lock(header)):
+                return self._skip(header, holder)
+            wait = partial(longest_wait, self._app, header.lock.period, self._fields)
+            self._lock = self._lock or LockGuard(self._gate.store, header, wait)
+            refusal = self._lock.receive(fresh=self._fresh)
+            delivery.guards = [self._lock, *delivery.guards]
+            if refusal:
+                return delivery.refused(refusal)
+        if header.lane and not self._slot:
+            if not delay_of(self._app, self._fields):
+                return self._join()
+            delivery.when_due = self._join
+        delivery.header = header
+        return delivery.enter()
+
+    def _take_lock(self, header: Header) -> Holder | None:
+        """A redelivered message has been through some worker's gate, so it counts as admitted, as a retry does."""
+        assert header.lock is not None
+        never_skipped = self._redelivered or header.retries > 0
+        if never_skipped and header.lock.mode == "period":
+            header.lock.admitted = True
+            return None
+        lock = CallLock(self._gate.store, header, longest_wait(self._app, header.lock.period, self._fields))
+        heir_of = "*" if never_skipped else header.id if self._slot or self._fields.get("replaced_task_nesting") else ""
+        return lock.admit(sending=header.lock.mode != "period", by=self._nonce, heir_of=heir_of)
+
+    def _skip(self, header: Header, holder: Holder) -> None:
+        assert header.lock is not None
+        request = self._request()
+        args, kwargs = (request.args, request.kwargs) if request else ((), {})
+        conflict = Conflict(header.lock.key, holder.task_id, holder.ttl, tuple(args), dict(kwargs))
+        report_rejection(self._app, header.task, conflict, None if holder.task_id == header.id else request)
+        if request:
+            call_on_locked(self._options({}).on_locked, conflict, has_caller=False)
+        self._delivery.discard()
+
+    def _fail(self, error: Exception) -> None:
+        logger.error("Failed %s without running it: %s: %s", self._name, type(error).__name__, error)
+        if request := self._request():
+            record_failure(self._app, request, error)
+        self._delivery.discard()
+
+    def _join(self) -> None:
+        """The lane takes the message before the broker lets go of it, and a mark keeps a copy from joining too."""
+        header, store, delivery = self._header, self._gate.store, self._delivery
+        assert header is not None and header.lane is not None
+        if delivery.ended:
+            return
+        if self._lock:
+            self._lock.end(Ending.AGAIN)  # the lock waits in the lane as it would in the broker
+            self._lock, delivery.guards = None, []
+        mark, message = self._attempt or header.lane.call, Parked.from_delivery(self._message, header)
+        accepted = self._attempt is None or header.retries > 0
+        try:
+            slots = lane.join(store, header, message, accepted=accepted, mark=mark, fresh=self._fresh)
+        except LaneFull as error:
+            if header.lock:
+                CallLock(store, header, 0).withdraw()
+            return self._fail(error)
+        joined = Lane(store, header.lane.key)
+        lane.send_slots(self._app, joined, slots)
+        if delivery.discard():
+            self._gate.outage.run(partial(joined.acknowledged, mark))
+        return None
+
+    def _options(self, given: Mapping[str, Any]) -> CallOptions:
+        name, request = self._fields["task"], self._request()
+        return CallOptions(name, self._app.tasks.get(name), request.args, request.kwargs, given)
+
+    def _request(self) -> Any:
+        """None if the body cannot be read."""
+        with suppress(Exception):
+            return request_of(self._message.headers, self._message.properties, self._message.payload)
+        return None

@@ -1,0 +1,231 @@
+"""One guarded message in a worker, from its arrival until its guards are let go."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from celery.exceptions import TaskRevokedError
+from celery.worker import state
+from celery.worker.request import Request
+from kombu.exceptions import OperationalError
+
+from celery_lockable.calls.guard import Ending, Guard, Refusal
+from celery_lockable.calls.header import HEADER, Header
+from celery_lockable.calls.running import Grant
+from celery_lockable.store import native
+from celery_lockable.worker.outage import OUTAGES
+from celery_lockable.worker.pool import Job
+
+if TYPE_CHECKING:
+    from celery_lockable.worker.gate import Gate
+    from celery_lockable.worker.serial.desk import Desk
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+
+#: How far waiting deliveries may raise the worker's prefetch.
+_MOST_ASIDE = 1000
+
+
+class Delivery:
+    """All but :meth:`begin` runs on the loop."""
+
+    def __init__(self, gate: Gate, message: Any, desk: Desk | None) -> None:
+        self.gate, self.message, self.desk = gate, message, desk
+        self.guards: list[Guard] = []
+        self.header: Header | None = None
+        self.request: Any = None
+        self.job: Job | None = None
+        #: Done in place of running it.
+        self.when_due: Callable[[], None] | None = None
+        self.ended = False
+        self._recalled = self._requeued = False
+        self._pause = _FIRST_PAUSE
+        self._raised_prefetch: Any = None
+        # Whoever holds this decides whether the body starts: a pool's thread, or the loop as it takes the call back.
+        self._deciding = native.new_lock()
+        message.lockable_delivery = self
+        gate.deliveries.add(self)
+
+    @staticmethod
+    def of(request: Any) -> Delivery | None:
+        return getattr(request.message, "lockable_delivery", None)
+
+    def enter(self) -> None:
+        """Give the message to Celery, which keeps its ETA and rate limit, then calls :meth:`due`."""
+        assert self.gate.to_celery is not None
+        consumer = self.gate.consumer
+        try:
+            self.gate.to_celery(self.message)
+        except Exception as error:
+            passing = isinstance(error, (*OUTAGES, OperationalError, *consumer.connection_errors))
+            logger.exception("Celery could not take a message, which is %s", "requeued" if passing else "rejected")
+            if self._deciding.acquire(blocking=False):
+                self._end(Ending.AGAIN if passing else Ending.DONE)
+                self.message.reject_log_error(logger, consumer.connection_errors, requeue=passing)
+        else:
+            if self.request is None:  # revoked, expired, unknown or undecodable
+                self._end(Ending.DONE)
+
+    def bind(self, request: Any) -> None:
+        self.request, on_reject = request, request.on_reject
+        if self.desk:  # Celery would put these off until its loop next turns, which under solo is after the task
+            request._on_ack, on_reject = self.message.ack_log_error, self.message.reject_log_error
+
+        def reject(log: Any, errors: Any, requeue: bool = False) -> None:
+            self._requeued = requeue
+            on_reject(log, errors, requeue)
+
+        request.on_reject, request.execute_using_pool = reject, self._execute
+        if self.header:
+            request.request_dict[HEADER] = self.header.encode()
+
+    def due(self, request: Any) -> None:
+        if self.request is None:
+            self.bind(request)
+        if self.ended:
+            self._forget_request()
+        elif self.when_due:
+            self.gate.outage.run(self.when_due)
+        else:
+            self.gate.to_pool(request)
+
+    def begin(self, grant: Grant) -> Refusal | None:
+        """Pass every guard, just before the body starts. Unless refused, :meth:`stopped` must follow."""
+        if not self._deciding.acquire(blocking=False):
+            return Refusal.WAIT
+        try:
+            refusal = self._pass_guards(grant)
+        except OUTAGES as error:
+            refusal = Refusal.OUTAGE
+            self.gate.loop.post(partial(self.gate.outage.trip, error))
+        except Exception:
+            refusal = Refusal.WAIT
+            logger.exception("Could not start %s; trying again", self.request.humaninfo())
+        if refusal:
+            self._deciding.release()
+        else:
+            self.gate.store.keeper.watch(self, self._describe(grant), self.gate.settings.long_hold_warning)
+        return refusal
+
+    def refused(self, refusal: Refusal) -> None:
+        self.job = None
+        if self.ended:
+            return
+        if refusal in (Refusal.COMPLETED, Refusal.STALE):
+            logger.info("Discarded a copy of task %r: %s", self.message.properties.get("correlation_id"), refusal.value)
+            self.discard(Ending.DONE if refusal is Refusal.COMPLETED else Ending.DIED)
+        elif refusal is Refusal.REVOKED:
+            self._end(Ending.DONE)
+        elif refusal is Refusal.RECALLED or self._recalled:
+            self.recall()
+        else:
+            self.step_aside()
+            self.gate.loop.later(self._pause, partial(self.gate.outage.run, self._try_again))
+            self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+
+    def stopped(self, *, cut_short: bool = False) -> None:
+        """The body has stopped, and Celery has done what it will with the message."""
+        if self._requeued or not self.request.acknowledged:
+            self._end(Ending.AGAIN)
+        else:
+            self._end(Ending.DIED if cut_short or self.request._already_cancelled else Ending.DONE)
+
+    def recall(self) -> None:
+        """Leave the call to another delivery, unless its body has started."""
+        self._recalled = True
+        if self._deciding.acquire(blocking=False):
+            self._end(Ending.AGAIN)
+        elif self.job:
+            self.job.survive_flush()
+
+    def discard(self, ending: Ending = Ending.DONE) -> bool:
+        """Acknowledge the message without running it. Return whether the broker was told."""
+        try:
+            self.message.ack()
+        except Exception as error:
+            logger.warning("Could not acknowledge a discarded message: %r", error)
+        self._end(ending)
+        return bool(self.message.acknowledged)
+
+    def drop_if_revoked(self) -> None:
+        """Celery would only notice when it came to run it, perhaps hours later."""
+        if self.request is not None and self._deciding.acquire(blocking=False):
+            try:
+                if self.request.acknowledged or self.request.revoked():
+                    self._end(Ending.DONE)
+            finally:
+                self._deciding.release()
+
+    def step_aside(self) -> None:
+        """While it waits, let the worker fetch another message in its place."""
+        qos = self.gate.consumer.qos
+        if not (self.desk or self._raised_prefetch) and qos.value < self.gate.consumer.max_prefetch_count + _MOST_ASIDE:
+            self._raised_prefetch = qos
+            qos.increment_eventually()
+        if self.request is not None and self.gate.app.conf.get("worker_disable_prefetch"):
+            state.reserved_requests.discard(self.request)
+
+    def _try_again(self) -> None:
+        if not self.ended:
+            state.task_reserved(self.request)
+            self.gate.to_pool(self.request)
+
+    def _execute(self, pool: Any, **_: Any) -> None:
+        """Stands in for the request's own method. Under prefork it is called with a pool slot in hand."""
+        job = self.job = Job(self, pool)
+        if self.ended:
+            return job.decline(Refusal.RECALLED)
+        try:
+            Request.execute_using_pool(self.request, job)
+        except TaskRevokedError:
+            job.decline(Refusal.REVOKED)
+        except Exception:
+            if job.submitted:
+                raise
+            logger.exception("Could not start %s; trying again", self.request.humaninfo())
+            job.decline(Refusal.WAIT)
+        return None
+
+    def _pass_guards(self, grant: Grant) -> Refusal | None:
+        if self.ended or self._recalled:
+            return Refusal.RECALLED
+        if self.request.revoked():
+            return Refusal.REVOKED
+        if self.guards and self.gate.outage.down:
+            return Refusal.OUTAGE
+        rerun = bool(self.request.task.acks_late)
+        for guard in self.guards:
+            if refusal := guard.begin(grant, rerun=rerun):
+                return refusal
+        return self.desk.begin(grant, self.request.humaninfo()) if self.desk else None
+
+    def _describe(self, grant: Grant) -> str:
+        held = " and ".join(f"{lease.kind} {lease.key!r}" for lease in grant.leases)
+        return f"The {held} of {self.request.humaninfo()}"
+
+    def _end(self, ending: Ending) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        self.gate.deliveries.discard(self)
+        self._forget_request()
+        if self._raised_prefetch:
+            self._raised_prefetch.decrement_eventually()
+        if self.job:
+            self.gate.store.keeper.unwatch(self)
+        for guard in self.guards:
+            self.gate.loop.run(partial(self.gate.outage.run, partial(guard.end, ending)))
+        if self.desk:
+            self.desk.end(ending)
+
+    def _forget_request(self) -> None:
+        """As ``task_ready``, but a twin of the same id may be running here."""
+        if (request := self.request) is not None:
+            state.reserved_requests.discard(request)
+            if state.requests.get(request.id) is request:
+                state.task_ready(request)

@@ -1,0 +1,114 @@
+"""The gate: every message that a worker receives passes here, and a guarded one becomes a delivery."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from celery import signals
+
+from celery_lockable import runtime
+from celery_lockable.calls.header import HEADER
+from celery_lockable.calls.options import CALL_OPTIONS, guards_itself, is_lockable
+from celery_lockable.store import Store
+from celery_lockable.worker.admission import Admission
+from celery_lockable.worker.delivery import Delivery
+from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.outage import OutageQueue
+
+if TYPE_CHECKING:
+    from celery_lockable.worker.serial.desk import Desk
+
+_SWEEP_SECONDS = 0.5
+
+
+def fields_of(message: Any) -> Mapping[str, Any]:
+    """Where a message keeps its task, id and ETA: the headers, or in Celery's first protocol the body."""
+    fields = message.headers
+    if "task" not in fields:
+        with suppress(Exception):  # Celery reports a body that cannot be read
+            fields = message.payload
+    return fields if isinstance(fields, Mapping) else {}
+
+
+class Gate:
+    def __init__(self, consumer: Any, loop: Loop) -> None:
+        self.consumer, self.app, self.loop = consumer, consumer.app, loop
+        self.settings = runtime.settings_for(self.app)
+        self.outage = OutageQueue(self.app, loop)
+        self.deliveries: set[Delivery] = set()
+        #: Celery's own handler of messages, while the consumer is running.
+        self.to_celery: Callable[[Any], object] | None = None
+        self.to_pool: Callable[[Any], object] = consumer.on_task_request
+        self._create_handler = consumer.create_task_handler
+        consumer.create_task_handler, consumer.on_task_request = self._open, self._on_request
+        signals.task_received.connect(_bind_request, sender=consumer)
+        loop.later(_SWEEP_SECONDS, self._sweep)
+
+    @property
+    def store(self) -> Store:
+        return runtime.store_for(self.app)
+
+    def receive(self, message: Any, desk: Desk | None = None) -> None:
+        """``desk`` comes with a message from a serial queue."""
+        fields = fields_of(message)
+        guarded = self._is_guarded(message, fields)
+        if not (guarded or desk):
+            if self.to_celery:
+                self.to_celery(message)
+            return
+        with self.loop.mutex:
+            delivery = Delivery(self, message, desk)
+            if self.to_celery is None:
+                delivery.recall()
+            elif not guarded:
+                delivery.enter()
+            elif not self.outage.run(Admission(self, delivery, fields).run):
+                delivery.step_aside()
+
+    def close(self) -> None:
+        """Celery has dropped the requests that it had not started, so hand them back."""
+        with self.loop.mutex:
+            self.to_celery = None
+            for delivery in list(self.deliveries):
+                self.loop.run(delivery.recall)
+
+    def has_running(self) -> bool:
+        """For a closed pool, which no longer reports the death of a child."""
+        with self.loop.mutex:
+            for delivery in list(self.deliveries):
+                if delivery.job:
+                    delivery.job.notice_death(final=self.loop.closed)
+            return bool(self.deliveries)
+
+    def _open(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
+        self.to_celery = self._create_handler(*args, **kwargs)
+        return self.receive
+
+    def _is_guarded(self, message: Any, fields: Mapping[str, Any]) -> bool:
+        name = fields.get("task")
+        if not isinstance(name, str) or "id" not in fields:
+            return False
+        if HEADER in message.headers or not CALL_OPTIONS.isdisjoint(message.properties):
+            return True
+        task = self.app.tasks.get(name)
+        return is_lockable(task) and guards_itself(task)
+
+    def _on_request(self, request: Any) -> None:
+        """Celery calls this once a request is due and within its rate limit."""
+        if delivery := Delivery.of(request):
+            with self.loop.mutex:
+                delivery.due(request)
+        else:
+            self.to_pool(request)
+
+    def _sweep(self) -> None:
+        self.loop.later(_SWEEP_SECONDS, self._sweep)
+        for delivery in list(self.deliveries):
+            delivery.drop_if_revoked()
+
+
+def _bind_request(request: Any, **_: Any) -> None:
+    if delivery := Delivery.of(request):
+        delivery.bind(request)

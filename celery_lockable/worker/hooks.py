@@ -1,0 +1,15 @@
+"""The signal handlers that put the package into every worker. Every ``celery`` command imports this: keep it light."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def note_options(instance: Any, options: dict[str, Any], **_: Any) -> None:
+    """On ``celeryd_init``: keep ``-Q`` and ``-X``, which Celery does not."""
+    instance._lockable_queue_options = (options.get("queues"), options.get("exclude_queues"))
+
+
+def add_step(sender: Any, **_: Any) -> None:
+    """On ``worker_init``. Celery swallows an error here and would start unguarded, so the step does the checking."""
+    sender.app.steps["consumer"].add("celery_lockable.worker.step:LockableStep")

@@ -1,0 +1,139 @@
+"""Where the worker's own steps run: one at a time, on Celery's event loop if it has one."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import logging
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import Any
+
+from celery_lockable.store import native
+
+logger = logging.getLogger(__name__)
+
+Step = Callable[[], object]
+
+
+class Waker:
+    """A pipe that any thread or signal handler may use to wake one that waits on sockets."""
+
+    def __init__(self) -> None:
+        read, write = os.pipe()
+        os.set_blocking(read, False)
+        os.set_blocking(write, False)
+        self._read, self._write = open(read, "rb", 0), open(write, "wb", 0)  # noqa: SIM115
+
+    def __del__(self) -> None:
+        self._read.close()
+        self._write.close()
+
+    def fileno(self) -> int:
+        return self._read.fileno()
+
+    def wake(self) -> None:
+        self._write.write(b"x")
+
+    def clear(self) -> None:
+        self._read.read(4096)
+
+    def wait(self, timeout: float, socket: Any = None) -> bool:
+        """Return whether ``socket`` is readable."""
+        poll = select.poll()
+        poll.register(self.fileno(), select.POLLIN)
+        if socket is not None:
+            poll.register(socket.fileno(), select.POLLIN)
+        ready = {fd for fd, _ in poll.poll(max(timeout, 0) * 1000)}
+        if self.fileno() in ready:
+            self.clear()
+        return bool(ready - {self.fileno()})
+
+
+class Loop:
+    """Celery's own timers and callbacks will not do: a reconnect clears them, and not all can be set from a thread."""
+
+    def __init__(self, hub: Any) -> None:
+        #: Held by every step. Take it to act as one from a callback of Celery's.
+        self.mutex = threading.RLock()
+        self.closed = False
+        self._hub, self._waker, self._started = hub, Waker(), False
+        self._steps: deque[Step] = deque()
+        self._timed: deque[tuple[float, int, Step]] = deque()
+        self._order, self._alarm = itertools.count(), native.Alarm()
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            native.start_thread(self._keep_time)
+            if self._hub is None:  # under gevent this is a greenlet
+                threading.Thread(target=self._read, name="celery_lockable", daemon=True).start()
+
+    def attach(self) -> None:
+        self._hub.add_reader(self._waker.fileno(), self._drain)
+
+    def post(self, step: Step) -> None:
+        """Safe from any thread."""
+        self._steps.append(step)
+        if self.closed:  # a pool's thread can outlive a cold shutdown
+            self._drain()
+        else:
+            self._waker.wake()
+
+    def later(self, seconds: float, step: Step) -> None:
+        self._timed.append((monotonic() + seconds, next(self._order), step))
+        self._alarm.ring()
+
+    def run(self, step: Step) -> None:
+        with self.mutex:
+            try:
+                step()
+            except Exception:
+                logger.exception("celery_lockable met an unexpected error and carries on")
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        """Keep the worker's events going after Celery has left its loop."""
+        while not done():
+            if self._hub is None:
+                sleep(0.02)
+            elif self._waker.fileno() not in self._hub.readers:  # an error has reset it
+                return
+            else:
+                try:
+                    next(self._hub.create_loop(), None)
+                except Exception as error:
+                    logger.warning("Stopped serving events during shutdown: %r", error)
+                    return
+
+    def close(self) -> None:
+        self.closed = True
+        self._alarm.ring()
+        self._drain()
+        self._waker.wake()
+
+    def _drain(self) -> None:
+        self._waker.clear()
+        with self.mutex:
+            for _ in range(len(self._steps)):  # a step that posts another must not starve Celery
+                if self._steps:
+                    self.run(self._steps.popleft())
+
+    def _read(self) -> None:
+        while not self.closed:
+            self._waker.wait(1)
+            self._drain()
+
+    def _keep_time(self) -> None:
+        heap: list[tuple[float, int, Step]] = []
+        while not self.closed:
+            while self._timed:
+                heapq.heappush(heap, self._timed.popleft())
+            with suppress(IndexError):
+                while heap[0][0] <= monotonic():
+                    self.post(heapq.heappop(heap)[2])
+            self._alarm.wait(heap[0][0] - monotonic() if heap else 60)

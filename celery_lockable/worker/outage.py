@@ -1,0 +1,71 @@
+"""While Redis is down, guarded work waits here in order, and the worker's other tasks go on."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from contextlib import suppress
+from time import sleep
+from typing import Any
+
+from celery_lockable import runtime
+from celery_lockable.errors import LockableError, RedisUnavailable
+from celery_lockable.store import native
+from celery_lockable.store.server import REDIS_ERRORS
+from celery_lockable.worker.loop import Loop, Step
+
+logger = logging.getLogger(__name__)
+
+#: A step may also meet the outage through the result backend.
+OUTAGES = (RedisUnavailable, *REDIS_ERRORS)
+
+_PROBE_SECONDS = 0.2
+
+
+class OutageQueue:
+    """Use it from the loop. A step is run again from its start, so it must be safe to repeat."""
+
+    def __init__(self, app: Any, loop: Loop) -> None:
+        self._app, self._loop = app, loop
+        self._waiting: deque[Step] = deque()
+        self.down = False
+
+    def run(self, step: Step) -> bool:
+        """Return whether the step ran now."""
+        if not self.down:
+            try:
+                step()
+                return True
+            except OUTAGES as error:
+                self.trip(error)
+        self._waiting.append(step)
+        return False
+
+    def trip(self, error: BaseException) -> None:
+        if not self.down:
+            self.down = True
+            logger.warning("Guarded tasks wait until Redis is back. %s", error)
+            native.start_thread(self._probe)
+
+    def _probe(self) -> None:
+        """In a thread, as each try can take a whole timeout."""
+        while not self._loop.closed:
+            sleep(_PROBE_SECONDS)
+            with suppress(LockableError):
+                store = runtime.store_for(self._app)
+                store.server.count_keys([store.keys.serial.leases])
+                return self._loop.post(self._resume)
+        return None
+
+    def _resume(self) -> None:
+        while self._waiting:
+            try:
+                self._waiting[0]()
+            except OUTAGES:
+                return native.start_thread(self._probe)
+            except Exception:
+                logger.exception("celery_lockable met an unexpected error and carries on")
+            self._waiting.popleft()
+        self.down = False
+        logger.info("Redis is back; guarded tasks go on")
+        return None

@@ -1,0 +1,71 @@
+"""The bootstep that ties the gate, lane recovery and serial queues to a consumer's life."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from celery import bootsteps
+from celery.worker import state
+
+from celery_lockable import runtime
+from celery_lockable.errors import ConfigurationError
+from celery_lockable.worker.checks import check_worker
+from celery_lockable.worker.gate import Gate
+from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.recovery import LaneRecovery
+from celery_lockable.worker.serial import SerialQueues
+
+
+class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Celery calls ``stop`` and ``start`` around each broker reconnect, and ``shutdown`` once the pool is gone."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer: Any, **kwargs: Any) -> None:
+        super().__init__(consumer, **kwargs)
+        settings = runtime.settings_for(consumer.app)
+        self.enabled = settings.enabled and check_worker(consumer.app, consumer.pool, settings)
+        if not self.enabled:
+            return
+        self._loop = Loop(consumer.hub)
+        self._gate = Gate(consumer, self._loop)
+        self._serial = SerialQueues(self._gate) if settings.serial_queues else None
+        self._recovery = None
+        with suppress(ConfigurationError):  # no Redis, so no lanes
+            self._recovery = LaneRecovery(self._gate)
+
+    def start(self, consumer: Any) -> None:
+        self._loop.start()
+        if self._recovery:
+            self._recovery.start()
+        if self._serial:
+            self._serial.start(consumer.task_consumer)
+
+    def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
+        self._loop.attach()
+
+    def stop(self, consumer: Any) -> None:
+        leaving = consumer.blueprint.state == bootsteps.CLOSE
+        if leaving and consumer.task_consumer:  # or what is handed back could come straight here again
+            with suppress(*consumer.connection_errors, *consumer.channel_errors):
+                consumer.task_consumer.cancel()
+        if self._serial:
+            self._serial.stop()
+        self._gate.close()
+        if leaving:
+            # Celery would now wait for the whole pool with its loop stopped, and each lock would wait with it.
+            self._loop.run_until(lambda: _is_set(state.should_terminate) or not self._gate.has_running())
+
+    def shutdown(self, consumer: Any) -> None:
+        if self._serial:
+            self._serial.stop()
+        self._gate.close()
+        self._loop.close()
+        self._gate.has_running()
+        if self._serial:
+            self._serial.shutdown()
+
+
+def _is_set(exit_code: object) -> bool:
+    return exit_code is not None and exit_code is not False

@@ -1,0 +1,61 @@
+"""A loopback TCP relay to one of our own servers, for dropping or cutting one process's connections."""
+
+import contextlib
+import socket
+import threading
+
+from tests.support.processes import free_port
+
+
+class Proxy:
+    def __init__(self, server):
+        self.port, self._target = free_port(), server.port
+        self.url = server.url.replace(f":{server.port}/", f":{self.port}/")
+        self._listener = socket.create_server(("127.0.0.1", self.port))
+        self._sockets, self._flowing = [], threading.Event()
+        self._flowing.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def drop_connections(self):
+        sockets, self._sockets = self._sockets, []
+        _close(*sockets)
+
+    def cut(self):
+        """Nothing passes, and nobody is told."""
+        self._flowing.clear()
+
+    def mend(self):
+        self._flowing.set()
+
+    def teardown(self):
+        _close(self._listener)
+        self.drop_connections()
+        self.mend()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                try:
+                    far = socket.create_connection(("127.0.0.1", self._target))
+                except OSError:
+                    _close(near)
+                    continue
+                self._sockets += [near, far]
+                for source, sink in ((near, far), (far, near)):
+                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
+
+    def _relay(self, source, sink):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(65536)) and self._flowing.wait():
+                sink.sendall(data)
+        self._flowing.wait()
+        _close(source, sink)
+
+
+def _close(*sockets):
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+        each.close()
