@@ -50,6 +50,13 @@ class SemaphoreKeys(NamedTuple):
     wake: str  # list: the fence of a place just handed to one waiter, which blocks on it
 
 
+class WorkQueueKeys(NamedTuple):
+    items: str  # list: the waiting ids, oldest first
+    leases: str  # sorted set: each consumer that is handling an id, by its deadline
+    backups: str  # sorted set: each consumer that has a backup, in the order in which they took their ids
+    backup: str  # list: what one consumer, "<host>:<pid>:<token>", has taken and not finished
+
+
 class Keys:
     def __init__(self, prefix: str) -> None:
         self.root = f"{prefix}:v{FORMAT}:"
@@ -92,6 +99,14 @@ class Keys:
         return SemaphoreKeys(
             f"{base}:leases", f"{base}:records", f"{base}:waiters", f"{base}:line", f"{base}:wake:{token}"
         )
+
+    def shared_object(self, kind: str, name: str) -> str:
+        """One key of the Redis type that suits ``kind``. It has no tag, so the user's name may bring one."""
+        return f"{self.root}{kind}:{name}"
+
+    def work_queue(self, name: str, consumer: str = "") -> WorkQueueKeys:
+        base = f"{self.root}{{work-queue:{name}}}"
+        return WorkQueueKeys(f"{base}:items", f"{base}:leases", f"{base}:backups", f"{base}:backup:{consumer}")
 
 
 def _shard_of(lane: str) -> int:

@@ -1,0 +1,126 @@
+"""What every shared object has: a name, a Redis, an expiry, and one way to read and one to write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from celery_lockable import runtime, values
+from celery_lockable.errors import ConfigurationError
+from celery_lockable.objects.codec import Codec
+from celery_lockable.store import Store
+from celery_lockable.store.lease import millis
+from celery_lockable.store.once import run_once
+from celery_lockable.store.server import Argument, Command, translating_errors
+
+#: A duration from each write, a moment, or a function that gives either at each write.
+Expiry = values.Duration | datetime | Callable[[], values.Duration | datetime] | None
+
+#: How many items are read in one round trip, and written in one command. It is even, to keep pairs together.
+PAGE = 1000
+
+
+def _expiry_command(expire: Expiry) -> tuple[str, int]:
+    if expire is None:
+        return "", 0
+    if not isinstance(expire, datetime):
+        return "PEXPIRE", millis(values.seconds(expire, "expire", least=0.001))
+    if expire.utcoffset() is None:
+        raise ConfigurationError(f"expire={expire} has no time zone, so it names no one moment")
+    return "PEXPIREAT", millis(expire.timestamp())
+
+
+def in_batches(command: str, arguments: Sequence[Argument]) -> list[Command]:
+    return [(command, *arguments[start : start + PAGE]) for start in range(0, len(arguments), PAGE)]
+
+
+def several(items: Iterable[Any]) -> Iterable[Any]:
+    """Refuse one string where many items are meant, rather than store its letters."""
+    if isinstance(items, (str, bytes)) or not isinstance(items, Iterable):
+        raise ConfigurationError(f"expected several items, such as a list, not {items!r:.80}")
+    return items
+
+
+class SharedObject:
+    """A handle that holds no data. It is cheap to make, and safe across threads and forks."""
+
+    _kind: str
+    _maxlength: int | None = None
+
+    def __init__(self, name: str, *, expire: Expiry = None, redis: runtime.RedisSource | None = None) -> None:
+        self.name = values.key(name, f"the name of a {type(self).__name__}")
+        if not callable(expire):
+            _expiry_command(expire)
+        self._expire, self._redis = expire, redis
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+    @property
+    def key(self) -> str:
+        """The object's key in Redis."""
+        return self._store.keys.shared_object(self._kind, self.name)
+
+    def exists(self) -> bool:
+        """Whether anything is stored. An empty collection is not."""
+        return bool(self._read("exists"))
+
+    def ttl(self) -> float | None:
+        """The seconds until it expires; None if it never does, or is not stored."""
+        left = self._read("pttl")
+        return left / 1000 if left >= 0 else None
+
+    def clear(self) -> None:
+        """Delete what is stored."""
+        self._write(("DEL",))
+
+    @property
+    def _store(self) -> Store:
+        return runtime.store_for(runtime.current_task_app(), self._redis)
+
+    def _read(self, method: str, *args: Any, **options: Any) -> Any:
+        """Call a method of redis-py's client on the key."""
+        with translating_errors():
+            return getattr(self._store.server.client, method)(self.key, *args, **options)
+
+    def _write(self, *commands: Command) -> list[Any]:
+        """Run commands, each given without the key, together with the trim and the expiry."""
+        arguments = [part for command in commands for part in (len(command) - 1, *command)]
+        replies: list[Any] = self._run("object_write", *arguments)
+        return replies
+
+    def _run(self, script: str, *args: Argument, other_keys: Sequence[str] = (), keep_expiry: bool = False) -> Any:
+        expire = None if keep_expiry else self._expire() if callable(self._expire) else self._expire
+        shared = (*_expiry_command(expire), self._maxlength or "")
+        return run_once(self._store.server, script, (self.key, *other_keys), *shared, *args)
+
+
+class SerializedObject(SharedObject):
+    def __init__(
+        self, name: str, *, serializer: str = "json", expire: Expiry = None, redis: runtime.RedisSource | None = None
+    ) -> None:
+        super().__init__(name, expire=expire, redis=redis)
+        self._codec = Codec.named(serializer)
+
+    def _ranked(self, method: str, **options: Any) -> Iterator[Any]:
+        """Each entry of a list or sorted set, in pages."""
+        start = 0
+        while True:
+            page = self._read(method, start, start + PAGE - 1, **options)
+            yield from page
+            if len(page) < PAGE:
+                return
+            start += PAGE
+
+    def _scanned(self, method: str) -> Iterator[tuple[bytes, Any]]:
+        """Each member of a set or hash, with its value if it has one, in pages."""
+        cursor, seen = 0, set()
+        while True:
+            cursor, page = self._read(method, cursor, count=PAGE)
+            for member, value in (page if isinstance(page, dict) else dict.fromkeys(page)).items():
+                if member not in seen:  # a scan repeats members when Redis resizes its table
+                    seen.add(member)
+                    yield member, value
+            if not cursor:
+                return

@@ -1,0 +1,134 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, MutableSet, Sequence
+from collections.abc import Set as AbstractSet
+from typing import Any, TypeGuard
+
+from redis.cluster import RedisCluster
+
+from celery_lockable.objects.base import SerializedObject, in_batches, several
+from celery_lockable.store.server import Argument, translating_errors
+
+
+class Set(SerializedObject, MutableSet[Any]):
+    """A set. The operands of its algebra are other ``Set`` objects or any iterables."""
+
+    _kind = "set"
+
+    def __len__(self) -> int:
+        return int(self._read("scard"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._codec.load_member(member) for member, _ in self._scanned("sscan"))
+
+    def __contains__(self, value: object) -> bool:
+        return bool(self._read("sismember", self._codec.dump_member(value)))
+
+    def add(self, value: Any) -> None:
+        self.update([value])
+
+    def update(self, *others: Iterable[Any]) -> None:
+        self._write(*in_batches("SADD", [member for other in others for member in self._dump_all(other)]))
+
+    def discard(self, value: Any) -> None:
+        self._write(("SREM", self._codec.dump_member(value)))
+
+    def remove(self, value: Any) -> None:
+        if not self._write(("SREM", self._codec.dump_member(value)))[0]:
+            raise KeyError(value)
+
+    def pop(self) -> Any:
+        (member,) = self._write(("SPOP",))
+        if member is None:
+            raise KeyError(f"pop from the empty {self!r}")
+        return self._codec.load_member(member)
+
+    def replace(self, values: Iterable[Any]) -> None:
+        """Hold ``values`` and nothing else."""
+        self._write(("DEL",), *in_batches("SADD", self._dump_all(values)))
+
+    def union(self, *others: Iterable[Any]) -> set[Any]:
+        return self._combined("SUNION", self, *others)
+
+    def intersection(self, *others: Iterable[Any]) -> set[Any]:
+        return self._combined("SINTER", self, *others)
+
+    def difference(self, *others: Iterable[Any]) -> set[Any]:
+        return self._combined("SDIFF", self, *others)
+
+    def symmetric_difference(self, other: Iterable[Any]) -> set[Any]:
+        return self._combined("SXOR", self, other)
+
+    def store_union(self, first: Iterable[Any], *others: Iterable[Any]) -> int:
+        """Become the union of the operands, and return its size. So do the other ``store_`` methods."""
+        return int(self._combine("SUNION", "store", (first, *others)))
+
+    def store_intersection(self, first: Iterable[Any], *others: Iterable[Any]) -> int:
+        return int(self._combine("SINTER", "store", (first, *others)))
+
+    def store_difference(self, first: Iterable[Any], *others: Iterable[Any]) -> int:
+        return int(self._combine("SDIFF", "store", (first, *others)))
+
+    def store_symmetric_difference(self, first: Iterable[Any], second: Iterable[Any]) -> int:
+        return int(self._combine("SXOR", "store", (first, second)))
+
+    # The operators of collections.abc would take a round trip for each member, and would not be atomic.
+    __or__ = __ror__ = union
+    __and__ = __rand__ = intersection
+    __xor__ = __rxor__ = symmetric_difference
+    __sub__ = difference
+
+    def __rsub__(self, other: AbstractSet[Any]) -> set[Any]:
+        return self._combined("SDIFF", other, self)
+
+    def __ior__(self, other: AbstractSet[Any]) -> Set:  # type: ignore[misc]
+        self.update(other)
+        return self
+
+    def __isub__(self, other: AbstractSet[Any]) -> Set:  # type: ignore[misc]
+        self._write(*in_batches("SREM", self._dump_all(other)))
+        return self
+
+    def __iand__(self, other: AbstractSet[Any]) -> Set:  # type: ignore[misc]
+        self.store_intersection(self, other)
+        return self
+
+    def __ixor__(self, other: AbstractSet[Any]) -> Set:  # type: ignore[misc]
+        self.store_symmetric_difference(self, other)
+        return self
+
+    def __ge__(self, other: AbstractSet[Any]) -> bool:
+        return not self._combined("SDIFF", other, self) if isinstance(other, AbstractSet) else NotImplemented
+
+    def __le__(self, other: AbstractSet[Any]) -> bool:
+        return not self.difference(other) if isinstance(other, Set) else super().__le__(other)
+
+    def isdisjoint(self, other: Iterable[Any]) -> bool:
+        return not self.intersection(other)
+
+    def _dump_all(self, values: Iterable[Any]) -> list[bytes]:
+        return list({self._codec.dump_member(value) for value in several(values)})
+
+    def _combined(self, operation: str, *operands: Iterable[Any]) -> set[Any]:
+        return set(map(self._codec.load_member, self._combine(operation, "read", operands)))
+
+    def _combine(self, operation: str, action: str, operands: Sequence[Iterable[Any]]) -> Any:
+        keys: list[str] = []
+        arguments: list[Argument] = []
+        for operand in operands:
+            if self._is_beside(operand):
+                keys.append(operand.key)
+                arguments.append("key")
+            else:
+                members = self._dump_all(operand)
+                arguments += (len(members), *members)
+        return self._run("set_combine", operation, action, *arguments, other_keys=keys)
+
+    def _is_beside(self, other: object) -> TypeGuard[Set]:
+        """Whether one script can compare the two sets' members."""
+        server = self._store.server
+        if not (isinstance(other, Set) and other._codec == self._codec and other._store.server is server):
+            return False
+        with translating_errors():
+            client = server.client
+        return not isinstance(client, RedisCluster) or bool(client.keyslot(self.key) == client.keyslot(other.key))
