@@ -14,6 +14,7 @@ from tests.support.processes import Process
 from tests.support.tasks import make_app
 
 ROOT = Path(__file__).parents[2]
+APP = "tests.support.worker_app"
 POOLS = ("prefork", "threads", "gevent", "solo")
 
 #: Short enough to wait out, long enough for a loaded machine to renew.
@@ -40,12 +41,11 @@ class Site:
         path = self.directory / f"{name}.pickle"
         path.write_bytes(pickle.dumps(self.config | (config or {})))
         env = {"SITE_CONFIG": str(path), "PYTHONPATH": str(ROOT), "C_FORCE_ROOT": "1", "PYTHONUNBUFFERED": "1"}
+        env["PYTHONDONTWRITEBYTECODE"] = ""  # compiling Celery afresh would double each start
         self.processes.append(Process(name, [sys.executable, *arguments], self.directory, env))
         return self.processes[-1]
 
-    def start_worker(
-        self, *options, pool="prefork", concurrency=2, app="tests.support.worker_app", wait=True, **config
-    ):
+    def start_worker(self, *options, pool="prefork", concurrency=2, app=APP, wait=True, **config):
         """The process's name is the worker's hostname. ``config`` is for this worker alone."""
         name = f"w{len(self.processes) + 1}@test"
         command = ["-m", "celery", "-A", app, "worker", "-n", name, "-l", "INFO", "-P", pool, "-c", concurrency]
