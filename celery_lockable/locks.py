@@ -35,8 +35,15 @@ class _Claims(dict[Hashable, Claim]):
             for lapsed in [owner for owner, claim in self.items() if not claim.lease.valid]:
                 self.pop(lapsed).abandon()
 
+
+class _ThreadEnd:
+    """Goes with its thread, whose claims nobody else can release. A traceback could keep the claims themselves."""
+
+    def __init__(self, claims: _Claims) -> None:
+        self._claims = claims
+
     def __del__(self) -> None:
-        for claim in self.values():  # the thread has ended, and nobody else can release them
+        for claim in self._claims.values():
             claim.abandon()
 
 
@@ -49,6 +56,7 @@ def _claims() -> _Claims:
     local = _locals.get(scope) or _locals.setdefault(scope, threading.local())
     if not hasattr(local, "claims"):
         local.claims = _Claims()
+        local.end = _ThreadEnd(local.claims)
     claims: _Claims = local.claims
     return claims
 

@@ -22,7 +22,7 @@ class Claim:
         token = new_token()
         self._store, self._renew = store, renew
         self._keys = store.keys.semaphore(kind, name, token)
-        self._who = (token, f"{token} {limit} {process_name()}")
+        self._entry = f"{token} {limit} {process_name()}"
         self.lease = Lease(kind, name, self._keys[:2], token, seconds)
         self.fence: int | None = None
 
@@ -45,13 +45,13 @@ class Claim:
         # A long lease is for the work. A waiter that dies should not hold up the line for that long.
         in_line = min(lease.seconds, self._store.settings.lease)
         lengths = (millis(lease.seconds), millis(in_line) if timeout else 0)
-        turn = b""
+        turn: list[bytes] = []
         while True:
             lease.renewed = monotonic()
-            reply = server.run("semaphore_acquire", self._keys, *self._who, *lengths, turn)
+            reply = server.run("semaphore_acquire", self._keys, self._entry, *lengths, *turn)
             if not isinstance(reply, list):
                 return int(reply) if reply else None
-            turn, next_lapse = reply
+            *turn, next_lapse = reply
             left = give_up - monotonic()
             if left <= 0:
                 return None
@@ -76,7 +76,7 @@ class Claim:
     def release(self) -> bool:
         """Return whether the place was held to the end."""
         self.abandon()
-        return bool(self._store.server.run("semaphore_release", self._keys, *self._who)) and not self.lease.lost
+        return bool(self._store.server.run("semaphore_release", self._keys, self._entry)) and not self.lease.lost
 
     def extend(self, seconds: float) -> bool:
         lease, asked = self.lease, monotonic()

@@ -18,6 +18,7 @@ from celery_lockable import (
     LockNotOwned,
     LockTimeout,
     RedisUnavailable,
+    locks,
     set_redis,
     signals,
 )
@@ -387,6 +388,25 @@ def test_a_lock_that_was_left_to_expire_can_be_taken_again(server):
     lock.acquire()
     wait_for(lambda: not server.our_keys())
     assert lock.acquire(blocking=False)
+
+
+def test_locks_that_are_left_to_expire_do_not_pile_up_in_memory(server, threads, monkeypatch):
+    def throttle():
+        for name in range(20):
+            Lock(name, lease=0.1, renew=False).acquire()
+            if name == 14:
+                wait_for(lambda: not server.our_keys())
+        return len(locks._claims())
+
+    monkeypatch.setattr(locks, "_PRUNE_EVERY", 16)
+    assert threads.submit(throttle).result(30) <= 5
+
+
+def test_a_long_hold_is_logged(server, caplog):
+    app = Celery()
+    app.conf.lockable_long_hold_warning = 0.1
+    with Lock("a"):
+        wait_for(lambda: "The lock 'a' has been held for over 0.1 s" in caplog.text)
 
 
 def test_holder_and_waiter_outlive_dropped_connections(server, threads):

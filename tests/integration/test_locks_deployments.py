@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import fakeredis
 import pytest
+import redis
 
-from celery_lockable import set_redis
+from celery_lockable import RedisUnavailable, set_redis
 from celery_lockable.locks import Lock, Semaphore
 from celery_lockable.objects import Counter, Hash, List, Set, SortedSet, Value, WorkQueue
 from tests.support.processes import RedisServer, free_port
@@ -116,6 +117,24 @@ def test_a_work_queue_blocks_fails_and_recovers(deployment):
         assert isinstance(consumer.exception(30), ZeroDivisionError)
     assert [backup.items for backup in queue.backups()] == [[0]]
     assert (queue.recover(), queue.items()) == (1, [0, 2])
+
+
+@pytest.mark.parametrize("source", [cluster], indirect=True)
+def test_a_cluster_client_does_not_repeat_a_write_whose_reply_is_lost(deployment, monkeypatch):
+    counter = Counter("once")
+    counter.increment()
+    read, losses = redis.Connection.read_response, [redis.ConnectionError("lost")]
+
+    def lose_one(connection, *args, **kwargs):
+        reply = read(connection, *args, **kwargs)
+        if losses and reply == b"2":
+            raise losses.pop()
+        return reply
+
+    monkeypatch.setattr(redis.Connection, "read_response", lose_one)
+    with pytest.raises(RedisUnavailable):
+        counter.increment()
+    assert counter.value == 2
 
 
 GEVENT = """

@@ -1,9 +1,24 @@
 -- Take a place, or join the line, or renew the caller's entry in it.
--- ARGV: token, entry, ms to hold, ms to stay in line (0 to try once), the turn from an earlier reply or ""
+-- ARGV: entry, ms to hold, ms to stay in line (0 to try once)[, the turn from an earlier reply]
 -- Result: the fence; or {turn, ms until a holder or waiter could lapse}; or nil when trying once
+
+-- Nobody is here: what `grant` and `expire` would do, in the fewest commands.
+if redis.call('EXISTS', KEYS[1], KEYS[2], KEYS[4]) == 0 then
+  local time = redis.call('TIME')
+  local token, host = string.match(ARGV[1], '^(%S+) %d+ (.*)$')
+  local fence = time[1] .. string.sub('00000' .. time[2], -6)
+  local since = string.sub(fence, 1, -4)
+  local deadline = string.format('%d', since + ARGV[2])
+  local record = '{"host":' .. cjson.encode(host) .. ',"since":' .. since .. ',"fence":"' .. fence .. '"}'
+  redis.call('HSET', KEYS[2], token, record, 'fence', fence)
+  redis.call('ZADD', KEYS[1], deadline, token)
+  redis.call('PEXPIREAT', KEYS[1], deadline)
+  redis.call('PEXPIREAT', KEYS[2], deadline)
+  return fence
+end
+
 --include semaphore_shared
-local deadline = now + ARGV[3]
-local fence
+local deadline = now + ARGV[2]
 
 local function score(key, rank)
   return tonumber(redis.call('ZRANGE', key, rank, rank, 'WITHSCORES')[2])
@@ -23,20 +38,20 @@ end
 
 local function stand_in_line(turn)
   redis.call('ZADD', line, turn, entry)
-  redis.call('ZADD', waiters, digits(now + ARGV[4]), entry)
+  redis.call('ZADD', waiters, digits(now + ARGV[3]), entry)
   local last = digits(score(waiters, -1))
   redis.call('PEXPIREAT', line, last)
   redis.call('PEXPIREAT', waiters, last)
 end
 
 -- A waiter that lapsed, or that Redis forgot, gets its old turn back.
-local turn = ARGV[5]
-if turn ~= '' and not redis.call('ZSCORE', leases, token) then stand_in_line(turn) end
+local turn = ARGV[4]
+if turn and not redis.call('ZSCORE', leases, token) then stand_in_line(turn) end
 
-if redis.call('EXISTS', leases, line) == 0 then fence = grant(entry, deadline) else fence = settle() end
+local fence = settle()
 expire()
-if fence or ARGV[4] == '0' then return fence end
+if fence or ARGV[3] == '0' then return fence end
 
-if turn == '' then turn = digits(math.max((score(line, -1) or 0) + 1, time[1] * 1000000 + time[2])) end
+turn = turn or digits(math.max((score(line, -1) or 0) + 1, time[1] * 1000000 + time[2]))
 stand_in_line(turn)
 return {turn, math.min(score(leases, 0), score(waiters, 0)) - now}

@@ -1,9 +1,10 @@
 -- Shared: a semaphore. Its holders are a lease set. Each waiter is an entry, "<token> <limit> <host>", in two
 -- sorted sets: `waiters`, by deadline, and `line`, by arrival.
--- KEYS: leases, records, waiters, line, the caller's wake list   ARGV: token, entry, ...
+-- KEYS: leases, records, waiters, line, the caller's wake list   ARGV: the caller's entry, ...
 --include lease_set
 local waiters, line, wake = KEYS[3], KEYS[4], KEYS[5]
-local token, entry = ARGV[1], ARGV[2]
+local entry = ARGV[1]
+local token = string.match(entry, '^%S+')
 
 local function leave_line(waiter)
   redis.call('ZREM', waiters, waiter)
