@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from celery.exceptions import TaskRevokedError
 from celery.worker import state
 from celery.worker.request import Request
-from kombu.exceptions import OperationalError
 
 from celery_lockable.calls.guard import Ending, Guard, Refusal
 from celery_lockable.calls.header import HEADER, Header
@@ -62,7 +61,7 @@ class Delivery:
         try:
             self.gate.to_celery(self.message)
         except Exception as error:
-            passing = isinstance(error, (*OUTAGES, OperationalError, *consumer.connection_errors))
+            passing = self.request is not None or isinstance(error, OUTAGES)  # else the message is at fault
             logger.exception("Celery could not take a message, which is %s", "requeued" if passing else "rejected")
             if self._deciding.acquire(blocking=False):
                 self._end(Ending.AGAIN if passing else Ending.DONE)

@@ -2,8 +2,8 @@
 -- message is back in the broker, where its lock may wait for `ms`. 'died' leaves the work to a twin.
 -- KEYS: leases, records, done   ARGV: ticket, token, ending, ms
 --include task_shared
-local ticket, ending = ARGV[1], ARGV[3]
-local mine, twins = claims[ARGV[2]], false
+local mine, ending, twins = claims[ARGV[2]], ARGV[3], false
+local ticket = mine and mine.ticket or ARGV[1]  -- they differ once a later call has reused the task id
 remove(ARGV[2])
 
 for token, twin in pairs(claims) do
@@ -18,9 +18,9 @@ for token, twin in pairs(claims) do
   end
 end
 
-if ending == 'done' then
+if ending == 'done' and ticket == ARGV[1] then
   redis.call('SET', KEYS[3], 1, 'PX', ARGV[4])
-elseif ending == 'again' and mine and mine.locks and not twins then
+elseif ending == 'again' and mine and mine.locks and not twins and ticket == ARGV[1] then
   mine.state = 'queued'
   put(ticket, mine, now + ARGV[4])
 end

@@ -57,13 +57,10 @@ class AmqpSource:
         self._awaited = True
         while (session := self._session) and session.ready:
             message = session.ready.popleft()
-            if (identity := _identity(message)) in self._settled:
-                self._settled.remove(identity)
-                if message.delivery_info.get("redelivered"):
-                    message.ack()
-                    continue
-            self._awaited = False
-            return message
+            if not self._is_settled_copy(message):
+                self._awaited = False
+                return message
+            message.ack()
         return None
 
     def close(self) -> bool:
@@ -93,6 +90,12 @@ class AmqpSource:
             self._offer(session, heapq.heappop(session.deferred)[2])
         return True
 
+    def _is_settled_copy(self, message: SerialMessage) -> bool:
+        if (identity := _identity(message)) not in self._settled:
+            return False
+        self._settled.remove(identity)
+        return bool(message.delivery_info.get("redelivered"))
+
     def _consume_if_alone(self, session: _Session) -> None:
         """The last owner's channel may still hold the first messages."""
         now = monotonic()
@@ -114,9 +117,9 @@ class AmqpSource:
             self._queue.name, callback=partial(self._receive, session), arguments=self._queue.consumer_arguments
         )
 
-    def _receive(self, session: _Session, raw: Any) -> None:
+    def _message(self, session: _Session, raw: Any) -> SerialMessage:
         properties = raw.properties
-        message = SerialMessage(
+        return SerialMessage(
             partial(self._settle, session, raw),
             body=raw.body,
             delivery_tag=raw.delivery_tag,
@@ -127,6 +130,9 @@ class AmqpSource:
             delivery_info=raw.delivery_info,
             accept=self._accept,
         )
+
+    def _receive(self, session: _Session, raw: Any) -> None:
+        message = self._message(session, raw)
         if due := message.due_at(self._app):
             session.deferred_on_tag += 1
             heapq.heappush(session.deferred, (due, raw.delivery_tag, message))
@@ -141,8 +147,8 @@ class AmqpSource:
 
     def _settle(self, session: _Session, raw: Any, message: SerialMessage, outcome: str) -> None:
         if outcome == "REQUEUED":
-            message._state, raw.delivery_info["redelivered"] = "RECEIVED", True
-            return session.ready.appendleft(message)
+            raw.delivery_info["redelivered"] = True
+            return session.ready.appendleft(self._message(session, raw))
         identity = _identity(message)
         if all(_identity(other) != identity for other in list(session.ready)):  # else its like is no copy
             self._settled.append(identity)
@@ -159,6 +165,8 @@ class AmqpSource:
         session, self._session = self._session, None
         try:
             if session:
+                for message in filter(self._is_settled_copy, session.ready):
+                    session.channel.basic_ack(message.delivery_tag)
                 session.channel.close()
         finally:
             self._closed = True

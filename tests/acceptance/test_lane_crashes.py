@@ -1,0 +1,109 @@
+"""Whoever dies, at whichever step, the lane moves again with no call lost and none run twice."""
+
+import time
+
+import pytest
+from celery.exceptions import WorkerLostError
+
+from tests.support.site import LEASE
+from tests.support.waiting import stays
+
+#: A worker that is killed as it is about to run the ``nth`` script of one name.
+DYING_WORKER = """
+import itertools, os
+from celery_lockable.store.server import Server
+from tests.support.worker_app import app
+
+count, exchange, worker = itertools.count(1), Server._exchange, os.getpid()
+
+def or_die(self, commands, awaited=True):
+    from celery_lockable.store.scripts import script
+    if len(commands[0]) > 1 and commands[0][1] in script({script!r}) and next(count) == {nth}:
+        os.killpg(worker, 9)
+    return exchange(self, commands, awaited)
+
+Server._exchange = or_die
+"""
+
+
+def start_dying_worker(celery_setup, script, nth=1):
+    (celery_setup.directory / "dying.py").write_text(DYING_WORKER.format(script=script, nth=nth))
+    celery_setup.start_worker(app="dying", wait=False).wait()
+
+
+@pytest.mark.parametrize("script", ["lane_receive", "lane_begin", "lane_end", "lane_sent"])
+def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, script):
+    results = [celery_setup.tasks["laned_late"].delay("lane", number) for number in range(4)]
+    start_dying_worker(celery_setup, script)
+    celery_setup.start_worker()
+    assert [result.get(30) for result in results] == [0, 1, 2, 3]
+    celery_setup.no_keys_left()
+    assert celery_setup.history.labels() == [0, 1, 2, 3]
+
+
+def test_a_worker_killed_as_it_moves_a_plain_message_into_the_lane_does_not_double_it(celery_setup):
+    celery_setup.configure(broker_transport_options={"visibility_timeout": 0.1})
+    result = celery_setup.app.send_task("laned")
+    start_dying_worker(celery_setup, "lane_sent")
+    worker = celery_setup.start_worker()
+    assert result.get(30) == "k"
+    celery_setup.no_keys_left()
+    assert celery_setup.history.labels() == ["k"] and not celery_setup.redis.redis.exists("unacked"), worker.logs()
+
+
+def test_a_caller_killed_between_the_lane_and_the_broker_has_its_call_sent(celery_setup):
+    script = """if True:
+        import os, kombu
+        from tests.support.worker_app import app
+        kombu.Producer.publish = lambda *args, **kwargs: os.kill(os.getpid(), 9)
+        app.tasks["laned"].delay("lane", 0)
+    """
+    celery_setup.start_worker()
+    celery_setup.spawn("producer", "-c", script).wait()
+    died = time.time()
+    celery_setup.tasks["laned"].delay("lane", 1).get(30)
+    assert celery_setup.history.labels() == [0, 1]
+    assert celery_setup.history.runs(0)[0].start - died < 2 * LEASE
+
+
+def test_an_interrupted_call_fails_unless_it_is_acks_late_and_its_old_copy_never_runs(celery_setup):
+    tasks, history = celery_setup.tasks, celery_setup.history
+    first = celery_setup.start_worker()
+    early, late = tasks["laned"].delay("a", "early", hold="end"), tasks["laned_late"].delay("b", "late", hold="end")
+    behind = [tasks["laned"].delay(key, f"behind {key}") for key in "ab"]
+    history.started("early"), history.started("late")
+    celery_setup.start_worker()
+    first.kill()
+    died = time.time()
+    assert history.started("late", 2).start - died < 2 * LEASE
+    history.release("end")
+    with pytest.raises(WorkerLostError):
+        early.get(30)
+    assert [result.get(30) for result in (late, *behind)] == ["late", "behind a", "behind b"]
+    celery_setup.no_keys_left()
+
+    restorer = celery_setup.start_worker(broker_transport_options={"visibility_timeout": 0.1})
+    celery_setup.processes[1].kill()
+    stays(lambda: len(history.runs()) == 5, 1)
+    assert "Discarded a copy" in restorer.logs() + celery_setup.processes[1].logs()
+
+
+def test_a_purged_call_is_sent_again(celery_setup):
+    results = [celery_setup.tasks["laned"].delay("lane", number) for number in range(3)]
+    assert celery_setup.app.control.purge() == 1
+    celery_setup.start_worker()
+    assert [result.get(30) for result in results] == [0, 1, 2]
+
+
+def test_a_call_behind_a_long_backlog_runs_once_although_copies_were_sent(celery_setup):
+    tasks, history = celery_setup.tasks, celery_setup.history
+    worker = celery_setup.start_worker(concurrency=1, worker_prefetch_multiplier=1)
+    for _ in range(3):
+        tasks["plain"].delay("backlog", hold="end")
+    result = tasks["laned"].delay()
+    history.started("backlog")
+    stays(lambda: not history.runs("k"), LEASE * 1.6)
+    history.release("end")
+    assert result.get(30) == "k"
+    worker.wait_for_log("Discarded a copy")
+    assert len(history.runs("k")) == 1

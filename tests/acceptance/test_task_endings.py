@@ -1,0 +1,145 @@
+"""Every way in which a task can end frees its lock, its slot and its queue, and never before the body has stopped."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
+
+from tests.support.history import most_at_once
+from tests.support.matrix import each_pool
+from tests.support.waiting import stays, wait_for
+
+
+@pytest.fixture
+def send(celery_setup):
+    """Each call has all three guards, unless its options say otherwise."""
+    celery_setup.configure(lockable_serial_queues=["ledger"], lockable_lease=30)  # so that nothing is freed by a lapse
+
+    def send(key, task="finished", options=None, **script):
+        options = {"concurrency_key": "lane", "queue": "ledger"} | (options or {})
+        result = celery_setup.tasks[task].apply_async((key,), script, **options)
+        assert not result.duplicate
+        return result
+
+    return send
+
+
+def assert_freed(celery_setup, send, key, task="finished"):
+    wait_for(lambda: not celery_setup.tasks[task].is_locked(key), 10)
+    assert send(key, task, label=f"after {key}").get(10) == f"after {key}"
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@each_pool
+def test_each_final_exit_of_a_body_frees_everything(celery_setup, send, pool):
+    celery_setup.start_worker(pool=pool)
+    with pytest.raises(ValueError, match="raise"):
+        send("raise", then=["raise"]).get(30)
+    assert not celery_setup.tasks["finished"].is_locked("raise")
+    for ending in ("ignore", "reject"):
+        send(ending, "finished_late", then=[ending])
+        celery_setup.history.ended(ending)
+        assert_freed(celery_setup, send, ending, "finished_late")
+    assert send("replace", then=["replace"]).get(30) == "replace replaced"
+    assert_freed(celery_setup, send, "replace")
+    assert most_at_once(celery_setup.history.runs(key="replace")) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"concurrency_key": None, "queue": "celery"}], ids=["all guards", "lock"])
+def test_retries_and_requeues_keep_the_lock_and_never_overlap(celery_setup, send, options):
+    tasks, history = celery_setup.tasks, celery_setup.history
+    celery_setup.start_worker()
+    for name, key, then in [
+        ("finished", "countdown", ["retry", "retry"]),
+        ("finished", "at once", ["retry_now", "retry_now"]),
+        ("autoretrying", "auto", ["raise", "raise"]),
+        ("finished_late", "requeue", ["requeue", "requeue"]),
+    ]:
+        result = send(key, name, options, then=then, seconds=0.05)
+        while True:
+            locked = tasks[name].is_locked(key)
+            if len(history.runs(key)) == 3:
+                break
+            assert locked
+        assert result.get(30) == key
+        assert not tasks[name].is_locked(key)
+        assert most_at_once(history.runs(key)) == 1
+    with pytest.raises(Exception, match="Can't retry"):
+        send("exhausted", "finished", options, then=["retry"] * 3).get(30)
+    assert not tasks["finished"].is_locked("exhausted")
+
+
+def test_a_killed_child_frees_everything_or_runs_again_if_it_is_acks_late(celery_setup, send):
+    celery_setup.start_worker()
+    with pytest.raises(WorkerLostError):
+        send("early", then=["die"]).get(30)
+    assert_freed(celery_setup, send, "early")
+    result = send("late", "finished_late", then=["die"])
+    send("next")
+    assert result.get(30) == "late"
+    celery_setup.history.ended("next")
+    assert celery_setup.history.labels()[-3:] == ["late", "late", "next"]
+
+
+def test_a_hard_time_limit_frees_everything_once_the_child_is_dead(celery_setup, send):
+    celery_setup.start_worker()
+    result = send("slow", options={"time_limit": 1}, hold="never", stubborn=True)
+    child = celery_setup.history.started("slow").pid
+    wait_for(lambda: not celery_setup.tasks["finished"].is_locked("slow"))
+    assert not is_running(child)
+    with pytest.raises(TimeLimitExceeded):
+        result.get(30)
+    assert_freed(celery_setup, send, "slow")
+
+
+def test_a_time_limit_or_a_terminate_under_gevent_frees_everything(celery_setup, send):
+    celery_setup.start_worker(pool="gevent")
+    with pytest.raises(TimeLimitExceeded):
+        send("slow", options={"time_limit": 0.5}, hold="never").get(30)
+    assert_freed(celery_setup, send, "slow")
+    result = send("ended", hold="never")
+    celery_setup.history.started("ended")
+    result.revoke(terminate=True)
+    assert_freed(celery_setup, send, "ended")
+
+
+def test_a_terminated_task_keeps_everything_until_its_body_stops(celery_setup, send):
+    history = celery_setup.history
+    celery_setup.start_worker()
+    result = send("stubborn", hold="never", stubborn=True)
+    send("next")
+    child = history.started("stubborn").pid
+    result.revoke(terminate=True)
+    with pytest.raises(TaskRevokedError):
+        result.get(30)
+    stays(lambda: celery_setup.tasks["finished"].is_locked("stubborn") and not history.runs("next"), 1)
+    os.kill(child, signal.SIGKILL)
+    history.ended("next")
+    assert_freed(celery_setup, send, "stubborn")
+
+
+def test_a_call_that_is_revoked_or_expires_before_it_runs_frees_everything(celery_setup, send):
+    history, ordinary = celery_setup.history, {"queue": "celery", "concurrency_key": None}
+    worker = celery_setup.start_worker(concurrency=1)
+    celery_setup.tasks["plain"].delay("blocker", hold="end")
+    history.started("blocker")
+    prefetched, scheduled = send("prefetched"), send("scheduled", options=ordinary | {"countdown": 600})
+    parked, expired = send("parked"), send("expired", options={"expires": 0.5})
+    expired_here = send("expired here", options=ordinary | {"expires": 2})
+    worker.wait_for_log(f"[{prefetched.id}] received")
+    celery_setup.app.control.revoke([parked.id, prefetched.id, scheduled.id])
+    keys = ("prefetched", "scheduled", "expired here", "parked", "expired")
+    wait_for(lambda: not any(map(celery_setup.tasks["finished"].is_locked, keys)))
+    history.release("end")
+    for result in (prefetched, scheduled, parked, expired, expired_here):
+        wait_for(lambda result=result: result.state == "REVOKED")
+    assert_freed(celery_setup, send, "prefetched")
+    assert history.labels() == ["blocker", "after prefetched"]
