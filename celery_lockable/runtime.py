@@ -76,10 +76,21 @@ def forget(app: Any) -> None:
     _apps.pop(app, None)
 
 
+_overrides: dict[str, Any] = {}
+
+
+def override(**settings: Any) -> None:
+    """Put these fields of ``Settings`` over those of every app, made or yet to be made. None given ends it."""
+    global _overrides
+    _overrides = settings
+    _apps.clear()
+
+
 def _state(app: Any) -> _AppState:
     state = _apps.get(app)
     if state is None:
         settings = read_settings(app.conf)
+        settings = Settings(**vars(settings) | _overrides)
         if settings.enabled and settings.redis is not None:
             _connect(settings.redis, "lockable_redis")  # a wrong one is refused with the other settings
         state = _apps[app] = _AppState(settings)

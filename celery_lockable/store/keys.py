@@ -89,6 +89,10 @@ class Keys:
         """A string that marks a message as moved from the broker into the lane, so a copy does not join too."""
         return f"{self.root}{{lane:{_shard_of(name)}}}:joined:{call}:{name}"
 
+    def purged(self, lane: LaneKeys | ShardKeys) -> str:
+        """A hash for each shard: "<call>:<lane>" -> the message of a purged call, until it is recorded as revoked."""
+        return lane.due.removesuffix("due") + "purged"
+
     def serial_taken(self, queue: str) -> str:
         """On a Redis broker: a sorted set of the messages taken from a serial queue, by when each is due."""
         return f"{self.root}taken:{queue}"
