@@ -1,0 +1,1 @@
+"""The seeded fault run: ``python -m tests.faults``. docs/fault-run.md describes it."""

@@ -1,0 +1,212 @@
+"""The promises, checked against a record. Each check yields its findings, excused or not."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from itertools import pairwise
+from typing import NamedTuple
+
+from tests.faults.excuses import GRACE, Excuses
+from tests.faults.workload import LOCK_WAIT, LONGEST_BODY, PERIOD, QUEUED
+from tests.support.site import LEASE
+
+FINDINGS = ("overlap", "out of order", "lost", "repeat", "duplicate", "stuck", "leftover", "silent", "error")
+
+#: The longest that waiting work may stand still in calm: a recovery, a restart, then a turn behind a slow body.
+STALL = 2 * LEASE + 2 * LEASE + 2 * LONGEST_BODY
+
+
+class Finding(NamedTuple):
+    kind: str
+    what: str
+    excuse: str | None = None
+    plain: bool = False  # it befell a task that nothing of ours guards
+
+    @property
+    def is_violation(self):
+        return not (self.excuse or self.plain)
+
+
+def check(record):
+    excuses = Excuses(record)
+    checks = (overlaps, order, losses, repeats, duplicates, stalls, stale_locks, aftermath)
+    return [finding for each in checks for finding in each(record, excuses)]
+
+
+def _about(call, kind, what, excuse):
+    return Finding(kind, what, excuse, plain=call.plan.kind in ("plain", "lock in task"))
+
+
+def _by_key(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _guarded(record):
+    """The runs of each key that has a limit, in the order of their starts."""
+    runs = (run for run in record.runs.values() if run.attempt is None or run.call.kind.limit)
+    return _by_key(sorted(runs, key=lambda run: run.start), lambda run: run.call.plan.key)
+
+
+def overlaps(record, excuses):
+    """No more bodies at once than the limit. A holder that loses its lease says so."""
+    for runs in _guarded(record).values():
+        running, limit = [], runs[0].call.kind.limit or 1
+        for run in runs:
+            running = [other for other in running if other.seen > run.start] + [run]
+            while len(running) > limit:
+                stale, excuse = _first_excused(running, lambda other: excuses.lapsed(other, run.start))  # noqa: B023
+                running.remove(stale)
+                yield Finding("overlap", f"{stale} and {run if stale is not run else running[0]}", excuse)
+                if excuse and not (excuses.reported_losses(stale) or excuses.died(stale)):
+                    yield Finding("silent", f"{stale} was overlapped, and lease_lost was not sent")
+
+
+def _first_excused(runs, excuse_for):
+    """The oldest grant is the likeliest to have lapsed."""
+    runs = sorted(runs, key=lambda run: run.granted)
+    return next(((run, excuse) for run in runs if (excuse := excuse_for(run))), (runs[0], None))
+
+
+def order(record, excuses):
+    """No call starts while ``limit`` calls that were accepted before it was made have yet to start a run."""
+    for runs in _guarded(record).values():
+        limit, later = runs[0].call.kind.limit, []
+        for run in reversed([run for run in runs if _keeps_its_place(run)]):
+            while len(later) >= limit and later[limit - 1].call.answered < run.call.began:
+                late, excuse = _first_excused(later[:limit], lambda other: _overtaken(other, run, excuses))  # noqa: B023
+                later.remove(late)
+                yield Finding("out of order", f"{late} came after {run}", excuse)
+            # A later run of the same call stands for it already.
+            if run.call.answer == "accepted" and not any(other in later for other in run.call.runs if other is not run):
+                insort(later, run, key=lambda other: other.call.answered)
+                del later[1000:]
+
+
+def _keeps_its_place(run):
+    plan = run.call.plan
+    return not plan.countdown and (run.call.kind.lane or (plan.kind == "serial" and not run.attempt))
+
+
+def _overtaken(late, by, excuses):
+    earlier = [run for run in late.call.runs if run.start < late.start]
+    for run in (late, *earlier):
+        if run.granted < by.start and (lapse := excuses.lapsed(run, by.start)):
+            return lapse
+    # An interrupted task runs again first, but the copy of a finished one comes when the broker sends it.
+    done = [run for run in earlier if run.attempt == late.attempt and not run.interrupted]
+    if done and late.call.plan.kind == "serial" and excuses.repeat(done[-1], late):
+        return "the broker delivered a finished call again"
+    return None
+
+
+def losses(record, excuses):
+    """Every accepted call runs to its end, and a call fails at the producer only in an outage."""
+    for call in record.calls.values():
+        if call.answer in (None, "error"):
+            yield _about(call, "error", f"{call} at {call.began:.3f}: {call.error}", excuses.unanswered(call))
+        if (call.runs or call.answer == "accepted") and not any(run.outcome == "done" for run in call.runs):
+            what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
+            yield _about(call, "lost", what, _why_unfinished(call, excuses))
+
+
+def _why_unfinished(call, excuses):
+    if not call.runs:
+        return excuses.not_started(call, 0, call.began)
+    last = max(call.runs, key=lambda run: (run.attempt, run.start))
+    if last.outcome == "retry":
+        return excuses.not_started(call, last.attempt + 1, last.start)
+    if last.outcome == "retry unsent":
+        return excuses.unsent_retry(last)
+    if not (deaths := excuses.died(last)):
+        return None
+    if call.plan.late:
+        return excuses.not_started(call, last.attempt, deaths[0].at)
+    return "an interrupted early-ack task was not run again"
+
+
+def repeats(record, excuses):
+    """Each attempt runs once."""
+    for call in record.calls.values():
+        for runs in _by_key(call.runs, lambda run: run.attempt).values():
+            for first, again in pairwise(sorted(runs, key=lambda run: run.granted)):
+                yield _about(call, "repeat", f"{first}, again at {again.start:.3f}", excuses.repeat(first, again))
+
+
+def duplicates(record, excuses):
+    """No call is accepted while another certainly holds its task lock."""
+    accepted = (call for call in record.calls.values() if call.kind.until and call.answer == "accepted")
+    for calls in _by_key(accepted, lambda call: call.plan.key).values():
+        beginnings = [call.began for call in calls]
+        for holder in calls:
+            for start, end, run in _holds(holder):
+                for call in calls[bisect_left(beginnings, start) : bisect_left(beginnings, end)]:
+                    if call.answered < end:
+                        what = f"{call} was accepted at {call.answered:.3f} under the lock of {run or holder}"
+                        yield Finding("duplicate", what, run and excuses.lapsed(run, call.answered))
+                        break
+
+
+def _holds(call):
+    """Start, end and run. Whatever dies, a lock stands for a lease from its call, until a worker frees it."""
+    if call.kind.until == "period":
+        return [(call.answered, call.began + PERIOD - 0.002, None)]  # Redis counts in milliseconds
+    queued = (call.answered, min([call.began + LEASE - 0.002, *(each.at for each in call.receipts)]), None)
+    # A later run of the same attempt is a copy, which holds no lock once the first has let go of it.
+    firsts = [runs[0] for runs in _by_key(call.runs, lambda run: run.attempt).values()]
+    return [queued, *((run.start, run.seen, run) for run in firsts if call.kind.until == "finished")]
+
+
+def stalls(record, excuses):
+    """A serial queue or a lane with work waiting moves on, and a Lock that nobody holds can be had."""
+    guarded = _guarded(record)
+    for runs in guarded.values():
+        busy_until = 0
+        for run in runs:
+            if _keeps_its_place(run) and (idle := max(busy_until, run.call.answered)) + STALL < run.start:  # noqa: SIM102
+                if excuses.calm(idle, run.start) > STALL:
+                    yield Finding("stuck", f"nothing of its key ran from {idle:.3f} until {run}")
+            busy_until = max(busy_until, run.seen)
+    starts = {key: [run.start for run in runs] for key, runs in guarded.items()}
+    for at, key in record.timeouts:
+        before = bisect_left(starts.get(key, []), at)
+        idle = guarded[key][before - 1].seen if before else record.calls[min(record.calls)].began
+        if excuses.calm(idle, at) > 2 * LEASE + LOCK_WAIT + GRACE:  # a dead holder, then a dead waiter
+            yield Finding("stuck", f"the Lock {key} was still taken at {at:.3f}, last held at {idle:.3f}")
+
+
+def stale_locks(record, excuses):
+    """A task lock rejects nobody once its call has ended or died and a lease has passed, or its period is over."""
+    blamed = set()
+    for call in record.calls.values():
+        holder = record.by_id.get(call.id) if call.answer == "rejected" else None
+        if holder is None or holder in blamed:
+            continue
+        if holder.kind.until == "period":
+            since, allowed = holder.answered, PERIOD
+        elif any(each.at > call.began for each in holder.receipts) or any(r.seen > call.began for r in holder.runs):
+            continue
+        elif holder.runs and holder.runs[-1].outcome != "retry":
+            since = max(holder.runs[-1].seen, *(each.at for each in holder.receipts))
+            allowed = LEASE + (QUEUED if holder.plan.late and holder.runs[-1].interrupted else 0)
+        else:
+            since = max([holder.answered, *(each.at for each in holder.receipts), *(r.seen for r in holder.runs)])
+            allowed = QUEUED + LONGEST_BODY
+        if call.began - since > allowed and excuses.calm(since, call.began) > allowed + GRACE:
+            blamed.add(holder)
+            yield Finding("stuck", f"{holder}, last heard of at {since:.3f}, held its lock at {call.began:.3f}")
+
+
+def aftermath(record, excuses):
+    """Once the work is over and the workers have stopped, no key of ours is left."""
+    for key in record.keys_left:
+        holds = key.endswith((":leases", ":due")) or ":waiting:" in key
+        yield Finding("stuck" if holds else "leftover", f"the key {key}")
+    for kind, what in record.troubles:
+        yield Finding(kind, what)
+    for fault in record.faults.values():
+        if fault.name == "crash":
+            yield Finding(
+                "error", f"{fault.process} exited unasked, before {fault.at:.3f}: {fault.cause}", excuses.crash(fault)
+            )

@@ -1,0 +1,121 @@
+"""The servers, workers and producers of one run. A process that is replaced gets a new name."""
+
+import contextlib
+import json
+import random
+import subprocess
+import threading
+
+import kombu
+
+from tests.faults.record import Record
+from tests.faults.workload import POOL_SIZE, SERIAL_QUEUES, VISIBILITY
+from tests.support.processes import RabbitServer, RedisServer
+from tests.support.proxy import Proxy
+from tests.support.site import POOLS, Site
+
+PRODUCERS = 3
+
+_DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-min-size", "8mb")
+_TRANSPORT = {
+    "redis": {"visibility_timeout": VISIBILITY, "unacked_mutex_expire": 1},
+    "rabbitmq": {"confirm_publish": True},  # without it, Celery loses what it sends into a dead connection
+}
+
+
+class Cluster(contextlib.ExitStack):
+    def __init__(self, directory, broker, options):
+        super().__init__()
+        self.directory, self.broker_name, self.options = directory, broker, options
+        self.workers, self.producers = {}, {}  # by pool, and by number
+        self._record, self._mutex = Record(), threading.RLock()
+
+    def start(self):
+        self.redis = self.broker = self._own(RedisServer(self.directory / "redis", *_DURABLE))
+        self.broker_link = self.redis  # what drops the broker's connections
+        if self.broker_name == "rabbitmq":
+            self.broker = self._own(RabbitServer(self.directory / "rabbit"))
+            self.broker_link = self._own(Proxy(self.broker))
+        #: The workers that can be cut off from Redis. Relaying them all would cost too much processor time.
+        self.links = {pool: self._own(Proxy(self.redis)) for pool in random.Random(self.options.seed).sample(POOLS, 2)}
+        self.site = self._own(Site(self.directory, **self._config()))
+        self.history = self.site.history
+        self.history.write(event="setup", broker=self.broker_name)
+        for worker in [self.start_worker(pool) for pool in POOLS]:
+            worker.wait_for_log(" ready.")
+        for number in range(PRODUCERS):
+            self.start_producer(number)
+
+    def _own(self, thing):
+        self.callback(thing.teardown)
+        return thing
+
+    def _config(self):
+        return {
+            "broker_url": self.broker_link.url,
+            "broker_transport_options": _TRANSPORT[self.broker_name],
+            "broker_connection_max_retries": None,
+            "broker_channel_error_retry": True,
+            "result_backend": self.redis.url,
+            "task_ignore_result": True,
+            "task_store_errors_even_if_ignored": True,
+            "lockable_serial_queues": SERIAL_QUEUES,
+            "lockable_enabled": not self.options.locks_off,
+        }
+
+    def record(self):
+        with self._mutex:
+            return self._record.read(self.directory)
+
+    def start_worker(self, pool):
+        queues, redis = ",".join(["celery", *SERIAL_QUEUES]), self.links.get(pool, self.redis).url
+        with self._mutex:
+            self.workers[pool] = self.site.start_worker(
+                "-Q", queues, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, lockable_redis=redis
+            )
+            return self.workers[pool]
+
+    def start_producer(self, number):
+        """It goes on after the last call that its forerunner began."""
+        with self._mutex:
+            made = (call for call in self.record().calls if call % PRODUCERS == number)
+            first = max(made, default=number - PRODUCERS) + PRODUCERS
+            arguments = (self.options.seed, self.options.rate, first, self.options.calls, PRODUCERS)
+            self.producers[number] = self.site.spawn(
+                f"p{len(self.site.processes) + 1}",
+                *("-m", "tests.faults.producer", *arguments),
+                config={"lockable_redis": self.redis.url},
+            )
+
+    def busy_pids(self):
+        with self._mutex:
+            return {run.pid for run in self.record().runs.values() if run.outcome is None}
+
+    def await_exit(self, worker):
+        try:
+            worker.wait(60)
+        except subprocess.TimeoutExpired:
+            self.history.write(event="trouble", kind="stuck", what=f"{worker.name} did not shut down")
+            worker.teardown()
+
+    def restore_invisible(self):
+        """Do what workers do every 100 s on a Redis broker: requeue the messages past their visibility timeout."""
+        if self.broker_name == "redis":
+            with self._connect() as connection, contextlib.suppress(*connection.connection_errors):
+                connection.channel().qos.restore_visible(num=None, interval=1)
+
+    def backlog(self):
+        """How many messages the broker still has to deliver."""
+        queues = ["celery", *SERIAL_QUEUES]
+        if self.broker_name == "redis":
+            return sum(map(self.redis.redis.llen, queues)) + self.redis.redis.hlen("unacked")
+        with self._connect() as connection:
+            return sum(connection.default_channel.queue_declare(name, passive=True).message_count for name in queues)
+
+    def failed_ids(self):
+        keys = list(self.redis.redis.scan_iter("celery-task-meta-*", count=1000))
+        results = map(json.loads, self.redis.redis.mget(keys) if keys else [])
+        return [result["task_id"] for result in results if result["status"] in ("FAILURE", "REVOKED")]
+
+    def _connect(self):
+        return kombu.Connection(self.broker.url, transport_options=_TRANSPORT[self.broker_name])

@@ -1,0 +1,187 @@
+"""What each fault excuses. An excuse needs a fault that struck that process, in that window of time.
+
+Each method returns the excuse's name, or None.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from itertools import accumulate
+from math import inf
+
+from tests.faults.faults import LONG
+from tests.faults.workload import POOL_SIZE, VISIBILITY
+from tests.support.site import LEASE
+
+#: How long a live worker may take over one step, such as an acknowledgement.
+GRACE = LEASE / 2
+
+_DEATHS = {"kill worker", "cold restart", "crash", "kill child", "kill producer"}
+_FREEZES = {"brief freeze", "long freeze", "freeze producer"}
+_REDIS_DOWN = {"restart redis", "redis outage"}
+
+
+class Excuses:
+    def __init__(self, record):
+        self._record, self._on_redis = record, record.broker == "redis"
+        self._redis_down = _REDIS_DOWN | ({"restart broker"} if self._on_redis else set())
+        redis_breaks = self._redis_down | {"drop redis"}
+        self._broker_breaks = {"drop broker", "restart broker"} | (redis_breaks if self._on_redis else set())
+        self._breaks = redis_breaks | self._broker_breaks
+        self._suspensions = _FREEZES | self._redis_down | {"cut off"}
+        self._spent = Counter()
+        plain = [call for call in record.calls.values() if call.plan.kind == "plain" and call.receipts]
+        self._plain_sent = [call.began for call in plain]
+        self._plain_fetched = [*accumulate((call.receipts[0].at for call in reversed(plain)), min, initial=inf)][::-1]
+
+    def struck(self, names, process, start, end, pid=None):
+        """The faults of these names that touched the process between ``start`` and ``end``."""
+        return [
+            fault
+            for fault in self._record.faults.values()
+            if fault.name in names and fault.process in (None, process) and fault.meets(start, end)
+            if None in (pid, fault.pid) or pid == fault.pid
+        ]
+
+    def calm(self, start, end):
+        """How much of that time Redis and the broker were up, and no process was frozen or cut off."""
+        names, seconds = self._suspensions | {"restart broker"}, 0
+        for fault in self._record.faults.values():
+            if fault.name in names and fault.meets(start, end):
+                seconds += max(fault.at - start, 0)
+                start = max(start, fault.until)
+        return seconds + max(end - start, 0)
+
+    def died(self, run):
+        """Its process was killed while it ran, or just as it ended."""
+        return self.struck(_DEATHS, run.process, run.granted, self._soon_after(run.process, run.seen), run.pid)
+
+    def _soon_after(self, process, moment):
+        """The time that a process spends frozen, or waiting for Redis, does not count towards its grace."""
+        end = moment + GRACE
+        for fault in self._record.faults.values():
+            if fault.name in self._suspensions and fault.process in (None, process) and fault.meets(moment, end):
+                end += fault.until - max(fault.at, moment)
+        return end
+
+    def lapsed(self, run, moment):
+        """The run's lease may have run out by ``moment``. A run that began after that has no excuse."""
+        long = self._long_suspensions(run.process, run.granted, run.seen + GRACE)
+        for fault in long:
+            if run.granted <= fault.at + LEASE and moment >= fault.at + LEASE / 2:
+                return f"{'frozen' if fault.name in _FREEZES else 'cut off from Redis'} past its lease"
+        # A machine that starves a process freezes it too, and only the process itself can tell.
+        for at in self.reported_losses(run):
+            if not long and not self._long_suspensions(run.process, at - LEASE, at) and moment >= at - LEASE:
+                return "starved past its lease"
+        return None
+
+    def _long_suspensions(self, process, start, end):
+        """A lease is renewed every third of its length, so these are the ones that it may not outlast."""
+        faults = self.struck(self._suspensions, process, start, end)
+        return [fault for fault in faults if fault.until - fault.at >= LEASE / 2]
+
+    def reported_losses(self, run):
+        end = self._soon_after(run.process, run.seen) + LEASE
+        return [
+            at
+            for at, keys, process in self._record.lost_leases
+            if process == run.process and run.call.plan.key in keys and run.granted <= at <= end
+        ]
+
+    def repeat(self, first, again):
+        """Why one attempt may have run twice."""
+        call = first.call
+        if first.interrupted and call.plan.late and self.died(first):
+            return "an interrupted acks_late task ran again"
+        if sum(run.attempt == first.attempt - 1 and run.outcome != "done" for run in call.runs) > 1:
+            return "each run of a repeated attempt sent a retry"
+        if call.plan.late and self.died(first):
+            return "killed between the body's end and the ack"
+        if call.plan.late and call.plan.kind != "plain" and (lapse := self.lapsed(first, again.granted)):
+            return lapse
+        if call.kind.lane:
+            return None
+        remembered = first.outcome and first.start < again.received < first.seen + LEASE - GRACE / 2
+        if call.kind.until and remembered and not self.died(first) and not self.lapsed(first, again.granted):
+            return None
+        return self._ack_lost(first, again) or self._sent_twice(first)
+
+    def _ack_lost(self, first, again):
+        """Why the broker may have delivered it again."""
+        late, serial = first.call.plan.late, first.call.plan.kind == "serial"
+        acked = self._soon_after(first.process, first.seen if late else first.start)
+        if self.struck(_DEATHS - {"kill child"}, first.process, first.granted, acked):
+            return "killed before the ack"
+        if self.struck({"kill child"}, first.process, first.granted, acked, first.pid):
+            return "killed before the ack"
+        if serial and (lapse := self.lapsed(first, again.granted)):
+            return lapse
+        if serial and self._on_redis:  # it keeps an ack until it can send it, and its message invisible
+            return None
+        if self.struck(self._broker_breaks, first.process, first.received - GRACE, acked):
+            return "the ack was lost with the broker's connection"
+        if self._on_redis and first.received + VISIBILITY - LONG - GRACE <= acked <= again.received + VISIBILITY:
+            held_up = self.struck(self._suspensions, first.process, first.received - GRACE, acked)
+            if held_up or first.received + VISIBILITY <= acked:
+                return "held past the visibility timeout"
+        return None
+
+    def _sent_twice(self, run):
+        if self.struck(self._broker_breaks, None, *self._publish_of(run.call, run.attempt)):
+            return "Celery repeated a publish whose reply was lost"
+        return None
+
+    def _publish_of(self, call, attempt):
+        if not attempt:
+            return call.began, min(call.answered, call.began + GRACE) if call.answer is None else call.answered
+        sender = next(run for run in call.runs if run.attempt == attempt - 1)
+        return sender.start, sender.seen
+
+    def unanswered(self, call):
+        """Why its producer died in it, or got an error."""
+        if call.answer is None:
+            died = self.struck({"kill producer"}, call.process, call.began, inf)
+            return "its producer was killed mid-send" if died else None
+        broken = self.struck(self._breaks | _FREEZES, call.process, call.began - GRACE, call.answered)
+        return "its producer got an error in an outage" if broken else None
+
+    def crash(self, fault):
+        """Closing a dead Redis connection that has unacknowledged messages, kombu uses a client that it has dropped."""
+        known = "'NoneType' object has no attribute 'hostname'" in fault.cause
+        if known and self._on_redis and self.struck(self._broker_breaks, None, fault.at - 3 * LONG, fault.at):
+            return "kombu crashed the worker as it reconnected"
+        return None
+
+    def unsent_retry(self, run):
+        if self.struck(self._broker_breaks, run.process, run.start - GRACE, run.seen):
+            return "Celery could not send a retry"
+        return None
+
+    def not_started(self, call, attempt, since):
+        """Why a message that the broker had at ``since`` never started. Each fault can only take so many."""
+        receipts = [each for each in call.receipts if each.attempt == attempt and each.at >= since]
+        if receipts and not call.plan.late and (not call.kind.lane or call.id in self._record.failed_ids):
+            at, _, process = receipts[-1]
+            for fault in self.struck(_DEATHS, process, at, self._soon_after(process, at + VISIBILITY)):
+                if self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
+                    return "killed between the early ack and the body"
+        in_lane = call.kind.lane and (receipts or call.runs or not call.plan.countdown)
+        if self._on_redis and call.plan.kind != "serial" and not in_lane:
+            due = receipts[-1].at if receipts else since
+            redelivery = VISIBILITY + GRACE if receipts or (call.runs and call.runs[-1].attempt == attempt) else 0
+            return self._fetched_and_dropped(due, max(due, min(call.answered, due + LONG)) + redelivery)
+        return None
+
+    def _fetched_and_dropped(self, earliest, queued):
+        """kombu has one fetch under way in each worker. Its reply can lie unread while the worker is busy or frozen."""
+        overtaken = self._plain_fetched[bisect_left(self._plain_sent, queued)]
+        for fault in self._record.faults.values():
+            if fault.name in self._broker_breaks | {"kill worker", "cold restart", "crash"}:
+                met = fault.meets(earliest, overtaken + LONG + GRACE)
+                if met and self._spend(("fetch", fault), 1 if fault.process else POOL_SIZE):
+                    return "lost in kombu's fetch window"
+        return None
+
+    def _spend(self, allowance, most):
+        self._spent[allowance] += 1
+        return self._spent[allowance] <= most
