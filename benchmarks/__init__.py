@@ -1,0 +1,1 @@
+"""Benchmarks beside plain Celery and the peers: ``python -m benchmarks``."""

@@ -1,0 +1,46 @@
+"""A site with the benchmark's tasks, on servers of its own."""
+
+import itertools
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from benchmarks.tasks import make_app
+from tests.support.processes import RabbitServer, RedisServer
+from tests.support.site import Site
+from tests.support.waiting import wait_for
+
+
+class Bench(Site):
+    def __init__(self, directory, redis_server, **config):
+        super().__init__(directory, **{"lockable_lease": 30, "lockable_redis": redis_server.url} | config)
+        self.app, self.redis = make_app(self.config, directory), redis_server.redis
+        self.tasks, self.numbers, self._ran = self.app.tasks, itertools.count(), self.directory / "ran"
+
+    def worker(self, *options, **keywords):
+        worker = self.start_worker("-l", "WARNING", *options, app="benchmarks.worker_app", wait=False, **keywords)
+        wait_for(lambda: self.app.control.ping([worker.name], timeout=0.2), what="a worker")
+        return worker
+
+    def forget_runs(self):
+        self._ran.write_bytes(b"")
+
+    def runs(self, count):
+        """Wait for so many runs, and return each one's number and time."""
+        while (text := self._ran.read_bytes()).count(b"\n") < count:
+            time.sleep(0.1)
+        return [(int(number), float(moment)) for number, moment in map(bytes.split, text.splitlines())]
+
+
+@contextmanager
+def bench(broker="redis", **config):
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.callback((redis := RedisServer(directory)).teardown)
+        url = redis.url
+        if broker == "rabbitmq":
+            stack.callback((rabbit := RabbitServer(directory / "rabbit")).teardown)
+            url = rabbit.url
+        stack.callback((site := Bench(directory, redis, broker_url=url, **config)).teardown)
+        yield site

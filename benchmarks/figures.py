@@ -1,0 +1,56 @@
+"""Rounds, and the rows made of them."""
+
+import statistics
+from dataclasses import dataclass
+
+
+def interleave(rounds, variants):
+    """Run each variant once a round, in a rotating order, so that a change in load falls on all alike."""
+    results, order = {name: [] for name in variants}, list(variants)
+    for _ in range(rounds):
+        for name in order:
+            results[name].append(variants[name]())
+        order.append(order.pop(0))
+    return results
+
+
+@dataclass
+class Row:
+    """``values`` has one figure for each round. Only a row with ``beside`` is a ratio."""
+
+    work: str
+    beside: str
+    values: list[float]
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @classmethod
+    def ratio(cls, work, beside, ours, theirs, **target):
+        return cls(work, beside, [a / b for a, b in zip(ours, theirs, strict=True)], **target)
+
+    @property
+    def median(self):
+        return statistics.median(self.values)
+
+    @property
+    def target(self):
+        return self.at_least if self.at_most is None else self.at_most
+
+    @property
+    def met(self):
+        return self.median >= self.at_least if self.at_most is None else self.median <= self.at_most
+
+    def __str__(self):
+        low, middle, high = (_number(value) for value in (min(self.values), self.median, max(self.values)))
+        spread = f"{low} to {high}" if len(self.values) > 1 else ""
+        target = ""
+        if self.target is not None:
+            target = f"{'≥' if self.at_most is None else '≤'} {self.target:g}{'' if self.met else ', missed'}"
+        return f"| {self.work} | {self.beside} | {middle} | {spread} | {target} |"
+
+
+def _number(value):
+    return f"{value:.2f}" if abs(value) < 20 else f"{value:,.0f}"
+
+
+HEADING = "| Work | Beside | Median | Range | Target |\n|---|---|---|---|---|"

@@ -1,0 +1,26 @@
+site_name: celery_lockable
+theme: readthedocs
+nav:
+  - Quickstart: index.md
+  - Guarantees: guarantees.md
+  - Features:
+      - task-locks.md
+      - serial-queues.md
+      - concurrency-keys.md
+      - locks.md
+      - objects.md
+  - How to:
+      - django.md
+      - flask.md
+      - beat.md
+      - redis.md
+      - operations.md
+      - testing.md
+      - migrating.md
+  - Reference: reference.md
+  - Inside:
+      - architecture.md
+      - performance.md
+      - fault-run.md
+      - contributing.md
+markdown_extensions: [tables, fenced_code]
