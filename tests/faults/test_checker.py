@@ -1,0 +1,275 @@
+"""The checker finds each kind of violation, and an excuse holds only for its own fault, process and time."""
+
+import pytest
+
+from tests.faults.checker import check
+from tests.faults.faults import BRIEF, DECK, LONG, schedule
+from tests.faults.record import Record
+from tests.faults.report import report
+from tests.faults.workload import KINDS, Plan, plan
+
+
+class Story:
+    """Writes a history by hand. A call's id is its number."""
+
+    def __init__(self, broker="redis"):
+        self.record = Record()
+        self.add = self.record.add
+        self.add("setup", 0, broker=broker)
+
+    def call(self, kind, at, answer="accepted", holder=None, **fields):
+        number = len(self.record.calls)
+        self.add("call", at, call=number, plan=vars(Plan(kind, f"{kind}-0", **fields)), process="p1")
+        if answer:
+            self.add("answer", at + 0.01, call=number, answer=answer, id=number if holder is None else holder)
+        return number
+
+    def receive(self, call, at, on="w1", attempt=0):
+        self.add("received", at, call=call, attempt=attempt, id=call, process=on)
+
+    def run(self, call, start, end, outcome="done", on="w1", attempt=0):
+        run = len(self.record.runs)
+        if attempt is not None:
+            self.receive(call, start, on, attempt)
+        self.add("start", start, run=run, call=call, attempt=attempt, fence=None, process=on, pid=7)
+        self.add("end", end, run=run, outcome=outcome)
+
+    def fault(self, name, at, seconds=0.01, on=None, **details):
+        number = len(self.record.faults)
+        self.add("fault", at, fault=number, name=name, process=on, **details)
+        self.add("mended", at + seconds, fault=number)
+
+    def violations(self):
+        return [finding.kind for finding in check(self.record) if finding.is_violation]
+
+    def excuses(self):
+        return [finding.excuse for finding in check(self.record) if finding.excuse]
+
+
+@pytest.fixture
+def story():
+    return Story()
+
+
+def test_an_orderly_history_has_no_findings(story):
+    for index, kind in enumerate(kind for kind in KINDS for _ in range(2)):
+        call = story.call(kind, index * 10)
+        story.run(call, index * 10 + 1, index * 10 + 2, "retry")
+        story.run(call, index * 10 + 3, index * 10 + 4, attempt=1)
+    assert check(story.record) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "attempt", "limit"),
+    [("serial", 0, 1), ("lane", 0, 1), ("wide", 0, 3), ("finished", 0, 1), ("lock in task", None, 1)],
+)
+def test_one_body_over_the_limit_is_an_overlap(story, kind, attempt, limit):
+    for index in range(limit + 1):
+        assert story.violations() == []
+        call = story.call(kind, index * 3, answer="accepted" if attempt == 0 else "local")
+        story.run(call, 10 + index, 20, attempt=attempt)
+    assert story.violations() == ["overlap"]
+
+
+@pytest.mark.parametrize(
+    ("name", "at", "seconds", "on", "violations"),
+    [
+        ("long freeze", 1.1, LONG, "w1", []),
+        ("cut off", 1.1, LONG, "w1", []),
+        ("redis outage", 1.1, LONG, None, []),
+        ("brief freeze", 1.1, BRIEF, "w1", ["overlap"]),
+        ("long freeze", 1.1, LONG, "w3", ["overlap"]),
+        ("long freeze", 3.9, LONG, "w1", ["overlap"]),  # its lease had not yet run out
+        ("long freeze", -2.6, LONG, "w1", ["overlap"]),  # it started something new as it woke
+        ("drop redis", 1.1, 0.01, None, ["overlap"]),
+    ],
+)
+def test_only_a_holder_suspended_past_its_lease_may_be_overlapped(story, name, at, seconds, on, violations):
+    story.run(story.call("serial", 0), 1, 5)
+    story.run(story.call("serial", 0.1), 4, 4.1, on="w2")
+    story.fault(name, at, seconds, on)
+    if not violations or at < 0:
+        story.add("lease_lost", max(at + seconds, 1), key="serial-1, serial-0", process="w1")
+    assert story.violations() == violations
+
+
+def test_a_starved_holder_counts_as_frozen_if_it_says_so(story):
+    story.run(story.call("lane", 0), 1, 5)
+    story.run(story.call("lane", 0.1), 4, 4.1, on="w2")
+    story.add("lease_lost", 4.9, key="lane-1", process="w1")
+    story.add("lease_lost", 4.9, key="lane-0", process="w3")
+    assert story.violations() == ["overlap"]
+    story.add("lease_lost", 4.9, key="lane-0", process="w1")
+    assert (story.violations(), story.excuses()) == ([], ["starved past its lease"])
+
+
+def test_a_holder_that_was_overlapped_must_signal_it(story):
+    story.run(story.call("lane", 0), 1, 5)
+    story.run(story.call("lane", 0.1), 4, 4.1, on="w2")
+    story.fault("long freeze", 1.1, LONG, "w1")
+    assert story.violations() == ["silent"]
+
+
+@pytest.mark.parametrize("kind", ["serial", "lane", "wide"])
+def test_a_call_that_overtakes_is_out_of_order(story, kind):
+    calls = [story.call(kind, index / 10) for index in range(KINDS[kind].limit + 1)]
+    for index, call in enumerate([calls[-1], *calls[:-1]]):
+        story.run(call, 1 + index, 1.5 + index)
+    assert story.violations() == ["out of order"]
+
+
+def test_calls_that_were_made_at_once_have_no_order(story):
+    first, second = story.call("lane", 0), story.call("lane", 0.005)
+    story.run(second, 1, 2)
+    story.run(first, 3, 4)
+    assert story.violations() == []
+
+
+@pytest.mark.parametrize(("kind", "violations"), [("lane", ["out of order"]), ("serial", [])])
+def test_a_retry_keeps_its_place_only_in_a_lane(story, kind, violations):
+    first, second = story.call(kind, 0), story.call(kind, 0.1)
+    story.run(first, 1, 2, "retry")
+    story.run(second, 3, 4)
+    story.run(first, 5, 6, attempt=1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize("kind", ["serial", "lane"])
+@pytest.mark.parametrize(("rerun", "violations"), [(3, []), (5, ["out of order"]), (None, ["lost"])])
+def test_an_interrupted_acks_late_task_must_run_again_first(story, kind, rerun, violations):
+    first, second = story.call(kind, 0, late=True), story.call(kind, 0.1)
+    story.run(first, 1, 1.1, None)
+    story.fault("kill worker", 1.15, on="w1")
+    story.run(second, 4, 4.1, on="w2")
+    if rerun:
+        story.run(first, rerun, rerun + 0.1, on="w2")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("name", "at", "details", "violations"),
+    [
+        ("kill worker", 1.15, {"on": "w1"}, []),
+        ("kill child", 1.15, {"on": "w1", "pid": 7}, []),
+        ("kill child", 1.15, {"on": "w1", "pid": 8}, ["lost"]),
+        ("kill worker", 1.15, {"on": "w2"}, ["lost"]),
+        ("kill worker", 9, {"on": "w1"}, ["lost"]),
+        ("warm restart", 1.05, {"on": "w1"}, ["lost"]),
+    ],
+)
+def test_an_early_ack_task_may_only_be_cut_short_by_the_death_of_its_process(story, name, at, details, violations):
+    story.run(story.call("serial", 0), 1, 1.1, None)
+    story.fault(name, at, **details)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("broker", "kind", "at", "lost"),
+    [
+        ("redis", "finished", 20, 1),  # one fetch was under way, not two
+        ("redis", "finished", 10, 2),
+        ("redis", "finished", 40, 2),
+        ("redis", "lane", 20, 2),
+        ("redis", "serial", 20, 2),
+        ("rabbitmq", "finished", 20, 2),
+    ],
+)
+def test_the_fetch_window_excuses_one_ordinary_message_on_redis(broker, kind, at, lost):
+    story = Story(broker)
+    story.call(kind, 16.5)
+    story.call(kind, 19.5)
+    story.run(story.call("plain", 19.9), 20.1, 20.2, on="w2")
+    story.fault("kill worker", at, on="w1")
+    assert story.violations() == ["lost"] * lost
+
+
+def test_a_lane_must_record_the_failure_of_a_call_that_it_gives_up(story):
+    call = story.call("lane", 0)
+    story.receive(call, 1)
+    story.fault("kill worker", 1.01, on="w1")
+    assert story.violations() == ["lost"]
+    story.add("aftermath", 9, keys=[], failed_ids=[call])
+    assert story.violations() == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "on", "again", "violations"),
+    [
+        ("lane", "kill worker", "w1", 5, []),
+        ("lane", "kill worker", "w3", 5, ["repeat"]),
+        ("lane", "drop broker", None, 5, ["repeat"]),
+        ("finished", "drop broker", None, 5, []),
+        ("finished", "drop broker", None, 2.5, ["repeat"]),  # a completed attempt is remembered for a lease
+        ("serial", "drop broker", None, 5, []),
+        ("serial", "drop redis", None, 5, ["repeat"]),
+    ],
+)
+def test_a_finished_call_may_only_repeat_if_its_ack_was_lost(kind, name, on, again, violations):
+    story = Story("rabbitmq")
+    call = story.call(kind, 0, late=True)
+    story.run(call, 1, 2)
+    story.fault(name, 2.01, on=on)
+    story.run(call, again, again + 1, on="w2")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("kind", "at"), [("period", 1.4), ("started", 0.5), ("finished", 2.5)])
+def test_a_call_accepted_under_a_held_lock_is_a_duplicate(story, kind, at):
+    story.run(story.call(kind, 0), 1, 3)
+    story.run(story.call(kind, at), 4, 5)
+    assert story.violations() == ["duplicate"]
+
+
+def test_a_lane_that_stands_still_is_stuck_unless_redis_was_down(story):
+    story.run(story.call("lane", 0), 30, 31)
+    assert story.violations() == ["stuck"]
+    story.fault("redis outage", 1, 25)
+    assert story.violations() == []
+
+
+@pytest.mark.parametrize(("at", "violations"), [(3.5, []), (6, ["stuck"])])
+def test_a_task_lock_that_outlives_its_call_by_more_than_a_lease_is_stuck(story, at, violations):
+    holder = story.call("finished", 0)
+    story.run(holder, 1, 2)
+    story.call("finished", at, "rejected", holder)
+    assert story.violations() == violations
+
+
+def test_a_lock_that_nobody_holds_and_nobody_gets_is_stuck(story):
+    story.run(story.call("lock in producer", 0, "local"), 1, 2, attempt=None)
+    story.add("timeout", 3, key="lock in producer-0")
+    assert story.violations() == []
+    story.add("timeout", 12, key="lock in producer-0")
+    assert story.violations() == ["stuck"]
+
+
+def test_keys_that_remain_are_stuck_or_left_over(story):
+    story.add("aftermath", 1, keys=["lockable:v1:{task:a}:leases", "lockable:v1:taken:a"], failed_ids=[])
+    assert story.violations() == ["stuck", "leftover"]
+
+
+@pytest.mark.parametrize(("answer", "name", "on"), [("error", "redis outage", None), (None, "kill producer", "p1")])
+def test_a_call_without_an_answer_needs_a_fault_and_then_need_not_run(story, answer, name, on):
+    story.call("lane", 1, answer)
+    assert story.violations() == ["error"]
+    story.fault(name, 1, on=on)
+    assert story.violations() == []
+
+
+def test_the_report_counts_violations_excuses_and_plain_celery_apart(story):
+    for kind in ("serial", "plain"):
+        story.run(story.call(kind, 0), 1, 1.1, None)
+    story.fault("kill worker", 1.15, on="w1")
+    story.call("lane", 5)
+    rows = [" ".join(line.split()) for line in report(story.record, check(story.record)).splitlines()]
+    assert {"lost 1 1 1", "an interrupted early-ack task was not run again 1 1", "1 violations"} <= set(rows)
+
+
+def test_a_seed_fixes_the_calls_and_the_faults():
+    def drawn(seed):
+        return [plan(seed, number, 100) for number in range(300)], schedule(seed, len(DECK))
+
+    calls, faults = drawn(1)
+    assert drawn(1) == (calls, faults)
+    assert drawn(2)[0] != calls and drawn(2)[1] != faults
+    assert {call.kind for call in calls} == set(KINDS) and {name for name, _ in faults} == set(DECK)

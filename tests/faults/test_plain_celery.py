@@ -1,0 +1,49 @@
+"""The losses that the checker excuses as Celery's own happen with this package switched off."""
+
+import pytest
+
+from tests.support.site import Site
+from tests.support.waiting import stays, wait_for
+
+
+@pytest.fixture
+def site(tmp_path, redis_server):
+    site = Site(tmp_path, broker_url=redis_server.url, lockable_enabled=False)
+    yield site
+    site.teardown()
+
+
+def in_broker(server):
+    """Waiting, and delivered but not acknowledged."""
+    return server.redis.llen("celery"), server.redis.hlen("unacked")
+
+
+def test_celery_loses_an_early_ack_task_whose_worker_is_killed(site, redis_server):
+    worker = site.start_worker()
+    site.app.tasks["plain"].delay(hold="never")
+    site.history.started("k")
+    wait_for(lambda: in_broker(redis_server) == (0, 0))
+    worker.teardown()
+    assert in_broker(redis_server) == (0, 0) and site.history.runs()[0].end is None
+
+
+def test_kombu_loses_even_an_acks_late_message_between_its_fetch_and_the_unacked_hash(site, redis_server):
+    site.configure(broker_transport_options={"polling_interval": 60})  # how long one BRPOP waits
+    worker = site.start_worker()
+    wait_for(lambda: redis_server.redis.info("clients")["blocked_clients"])
+    worker.freeze()
+    site.app.tasks["plain_late"].delay()
+    worker.teardown()
+    assert in_broker(redis_server) == (0, 0) and not site.history.runs()
+
+
+def test_celery_leaves_a_killed_workers_message_until_the_visibility_timeout(site, redis_server):
+    worker = site.start_worker()
+    site.app.tasks["plain_late"].delay("first", hold="never")
+    site.history.started("first")
+    worker.teardown()
+    site.start_worker()
+    site.app.tasks["plain"].delay("second")
+    site.history.ended("second")
+    wait_for(lambda: in_broker(redis_server) == (0, 1))
+    stays(lambda: site.history.labels() == ["first", "second"], 1)
