@@ -1,0 +1,31 @@
+"""The demo's Celery application. Each body writes down when and where it ran."""
+
+import os
+import time
+
+from celery import Celery
+
+from celery_lockable import LockableTask
+from examples.demo.record import recording
+
+app = Celery("demo", broker=os.environ["DEMO_REDIS_URL"])
+app.conf.lockable_serial_queues = ["ledger"]
+app.conf.lockable_lease = 2  # the default, 30 s, would be a long wait to watch
+
+
+@app.task(bind=True, base=LockableTask)
+def refresh(self, user_id):
+    with recording("refresh", "#", self.request.hostname):
+        time.sleep(1)
+
+
+@app.task(bind=True, queue="ledger", acks_late=True)
+def post(self, entry):
+    with recording("ledger", entry, self.request.hostname):
+        time.sleep(0.4)
+
+
+@app.task(bind=True)
+def mail(self, letter):
+    with recording("mail", letter, self.request.hostname):
+        time.sleep(1)

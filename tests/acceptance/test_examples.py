@@ -1,0 +1,223 @@
+"""The applications in examples/ and the code in the how-tos, run as a user would run them."""
+
+import gzip
+import hashlib
+import json
+import os
+import re
+import shutil
+import sqlite3
+import sys
+from contextlib import closing, suppress
+
+import pytest
+
+from tests.support.processes import Process
+from tests.support.site import ROOT
+from tests.support.waiting import stays, wait_for
+
+
+class Project:
+    """A folder with an application in it, and the test's Redis."""
+
+    def __init__(self, setup):
+        self.path, self.redis, self._setup = setup.directory, setup.redis.redis, setup
+
+    def copy(self, example):
+        left_by_a_user = shutil.ignore_patterns("*.sqlite3", "celerybeat-*", "inbox", "archive", "index-*")
+        shutil.copytree(ROOT / "examples" / example, self.path, dirs_exist_ok=True, ignore=left_by_a_user)
+
+    def start(self, *arguments):
+        env = {"REDIS_URL": self._setup.redis.url, "PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
+        processes = self._setup.processes
+        processes.append(Process(f"p{len(processes)}", [sys.executable, *arguments], self.path, env))
+        return processes[-1]
+
+    def python(self, *arguments):
+        """Run it to its end, and return what it printed."""
+        process = self.start(*arguments)
+        assert process.wait() == 0, process.logs()
+        return process.logs()
+
+    def celery(self, app, *arguments):
+        return self.start("-m", "celery", "-A", app, *arguments, "-l", "INFO")
+
+    def workers(self, app, *options, count=1):
+        options = ("-c", 2, "--without-mingle", "--without-gossip", *options)
+        workers = [self.celery(app, "worker", "-n", f"w{len(self._setup.processes)}", *options) for _ in range(count)]
+        for worker in workers:
+            worker.wait_for_log(" ready.")
+        return workers
+
+
+@pytest.fixture
+def project(celery_setup):
+    return Project(celery_setup)
+
+
+def snippets(page):
+    """A page's Python blocks, by the file that each names in its first line."""
+    return dict(re.findall(r"```python\n# (\S+\.py)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+
+
+def test_the_ledger_posts_in_order_without_importing_the_package(project):
+    project.copy("ledger")
+    workers = project.workers("ledger", "-Q", "ledger", count=2)
+    # Each withdrawal is covered only by the deposit just before it. The last two are a repeat and an overdraft.
+    entries = [(f"e{n}", "alice", -(n - 1) if n % 2 else n) for n in range(2, 62)]
+    entries += [entries[0], ("overdraft", "alice", -1)]
+    send = f"import ledger, sys\nfor e in {entries}: ledger.post.delay(*e)\nassert 'celery_lockable' not in sys.modules"
+    project.python("-c", send)
+    wait_for(lambda: sum(worker.logs().count("succeeded") for worker in workers) == len(entries))
+    with closing(sqlite3.connect(project.path / "ledger.sqlite3")) as db:
+        rows = db.execute("SELECT id, accepted, balance FROM entries ORDER BY rowid").fetchall()
+    assert rows == [*((f"e{n}", 1, 0 if n % 2 else n) for n in range(2, 62)), ("overdraft", 0, 0)]
+
+
+def test_a_tenant_whose_index_is_failing_keeps_its_order_and_delays_nobody(project):
+    project.copy("tenant_index")
+    fault = project.path / "index-acme.draft"
+    fault.mkdir()
+    [worker] = project.workers("indexing")
+    send = """
+from indexing import remove, update
+for tenant in "acme", "bolt":
+    for n in range(10):
+        update.delay(tenant, f"doc{n}", "First draft")
+        remove.delay(tenant, f"doc{n}") if n % 2 else update.delay(tenant, f"doc{n}", f"Text {n}")
+"""
+    project.python("-c", send)
+    worker.wait_for_log("succeeded", 20)
+    worker.wait_for_log("Retry in")
+    expected = {f"doc{n}": [str(n), "text"] for n in range(0, 10, 2)}
+    assert json.loads((project.path / "index-bolt.json").read_text()) == expected
+    assert not (project.path / "index-acme.json").exists()
+    fault.rmdir()
+    worker.wait_for_log("succeeded", 40)
+    assert json.loads((project.path / "index-acme.json").read_text()) == expected
+
+
+def test_the_scanner_sends_one_message_for_a_file_however_often_it_sees_it(project):
+    project.copy("scanner")
+    inbox, names = project.path / "inbox", ["a.csv", "b.csv", "c.csv"]
+    inbox.mkdir()
+    for name in names:
+        (inbox / name).write_text(name)
+    [scanner] = project.workers("scanner", "--beat")
+    scanner.wait_for_log("'sent 0'", 2)
+    assert project.redis.llen("archive") == 3
+    project.workers("archiver")
+    wait_for(lambda: not list(inbox.iterdir()))
+    assert [gzip.decompress((project.path / f"archive/{name}.gz").read_bytes()).decode() for name in names] == names
+
+    (project.path / "new").write_text("again")
+    (project.path / "new").rename(inbox / "a.csv")
+    wait_for(lambda: not list(inbox.iterdir()))
+    assert gzip.decompress((project.path / "archive/a.csv.gz").read_bytes()) == b"again"
+
+
+def test_django_rebuilds_once_after_a_commit_and_takes_no_lock_for_a_rollback(project, celery_setup):
+    project.copy("django_shop")
+    change = """
+from django.core.management import call_command
+from django.db import transaction
+from shop.models import Product
+from shop.tasks import rebuild_prices
+
+call_command("migrate", run_syncdb=True)
+with transaction.atomic():
+    Product.objects.create(store="rome", name="tea", cents=1)
+    rebuild_prices.apply_async_on_commit(("rome",), lock=10)
+    transaction.set_rollback(True)
+assert not rebuild_prices.is_locked("rome")
+with transaction.atomic():
+    for n in range(20):
+        Product.objects.create(store="oslo", name=f"tea{n}", cents=n)
+    assert not rebuild_prices.is_locked("oslo")
+assert rebuild_prices.is_locked("oslo")
+"""
+    project.python("manage.py", "shell", "-c", change)
+    assert project.redis.llen("celery") == 1
+    assert celery_setup.redis.our_keys("shop-locks") and not celery_setup.redis.our_keys()
+    [worker] = project.workers("shop")
+    worker.wait_for_log("succeeded")
+    read = "from django.core.cache import cache; print(cache.get_many(['prices:oslo', 'prices:rome']))"
+    assert str({"prices:oslo": {f"tea{n}": n for n in range(20)}}) in project.python("manage.py", "shell", "-c", read)
+    assert worker.logs().count("succeeded") == 1
+
+
+def test_the_django_page_quotes_the_example():
+    quoted = snippets("django.md")
+    assert len(quoted) == 3
+    for name, code in quoted.items():
+        assert code in (ROOT / "examples/django_shop" / name).read_text()
+
+
+def test_many_pushes_make_few_drains_and_no_id_is_missed_when_a_worker_is_killed(project):
+    project.copy("checksums")
+    names = [f"file{n}" for n in range(200)]
+    for name in names[1:]:
+        (project.path / name).write_text(name)
+    first = project.path / names[0]
+    os.mkfifo(first)  # reading it blocks, which holds the first drain in the middle of an id
+    [doomed] = project.workers("checksums")
+    project.python("-c", f"import checksums\nfor name in {names}: checksums.file_changed(name)")
+
+    def opened_by_the_drain():
+        with suppress(OSError):
+            return os.open(first, os.O_WRONLY | os.O_NONBLOCK)
+
+    pipe = wait_for(opened_by_the_drain)
+    doomed.teardown()
+    os.close(pipe)
+    first.unlink()
+    first.write_text(names[0])
+    [heir] = project.workers("checksums")
+
+    def handled():
+        return [int(count) for count in re.findall(r"succeeded in \S+ (\d+)", heir.logs())]
+
+    [key] = wait_for(lambda: project.redis.keys("lockable:*hash*checksums*"))
+    wait_for(lambda: project.redis.hlen(key) == len(names) and handled())
+    stored = json.loads(project.python("-c", "import checksums, json; print(json.dumps(dict(checksums.checksums)))"))
+    assert stored == {name: hashlib.sha256(name.encode()).hexdigest() for name in names}
+    assert len(handled()) <= 2
+
+
+@pytest.mark.parametrize("bases", [None, "FlaskTask, LockableTask", "LockableTask, FlaskTask"])
+def test_a_flask_task_has_its_context_and_its_lock(project, bases):
+    code = snippets("flask.md")["web.py"]
+    if bases:
+        code = code.replace("class FlaskTask(LockableTask)", "from celery import Task\nclass FlaskTask(Task)")
+        code = code.replace("celery_app = ", f"class Mixed({bases}): pass\ncelery_app = ")
+        code = code.replace("task_cls=FlaskTask", "task_cls=Mixed")
+    (project.path / "web.py").write_text(code)
+    click = """
+from web import export, flask_app
+first, second = (flask_app.test_client().post("/accounts/7/export").json for _ in range(2))
+assert second == {"task_id": first["task_id"], "already_started": True} and not first["already_started"]
+print("clicked")
+assert export.AsyncResult(first["task_id"]).get(60) == "web exported account 7"
+assert not flask_app.test_client().post("/accounts/7/export").json["already_started"]
+"""
+    user = project.start("-c", click)
+    user.wait_for_log("clicked")
+    project.workers("web:celery_app")
+    assert user.wait() == 0, user.logs()
+
+
+@pytest.mark.parametrize("beat_app", ["jobs", "clock"])
+def test_beat_never_overlaps_a_slow_task_with_or_without_its_code(project, beat_app):
+    files = snippets("beat.md")
+    if beat_app == "clock":  # then the schedule's options are all that asks for a lock
+        files["jobs.py"] = files["jobs.py"].replace(', lock_until="finished"', "")
+    for name, code in files.items():
+        (project.path / name).write_text(code)
+    beat = project.celery(beat_app, "beat")
+    beat.wait_for_log("Sending due task", 3)
+    if beat_app == "jobs":
+        stays(lambda: project.redis.llen("celery") == 1, 0.6)
+    [worker] = project.workers("jobs")
+    worker.wait_for_log("sync ended", 2)
+    assert re.findall("sync (began|ended)", worker.logs())[:4] == ["began", "ended"] * 2
+    assert "Traceback" not in worker.logs() + beat.logs()
