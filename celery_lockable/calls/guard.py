@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Protocol
 
 from celery_lockable.calls.running import Grant
+from celery_lockable.store.lease import Lease
 
 
 class Refusal(Enum):
@@ -25,6 +26,9 @@ class Ending(Enum):
 
 class Guard(Protocol):
     """Either method may raise RedisUnavailable, and is then called again."""
+
+    @property
+    def lease(self) -> Lease: ...
 
     def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
         """Called just before the body starts. Add to ``grant``, or refuse."""

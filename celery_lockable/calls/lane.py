@@ -125,26 +125,26 @@ class SlotGuard:
         self._app, self._store, self._ticket = app, store, part.ticket
         self._lane = Lane(store, part.key)
         self._token = part.ticket = new_token()  # a retry finds its slot through the header
-        self._lease = self._lane.lease(self._token)
+        self.lease = self._lane.lease(self._token)
 
     def receive(self, *, fresh: bool = False) -> Refusal | None:
-        self._lease.renewed = monotonic()
+        self.lease.renewed = monotonic()
         if not self._lane.receive(self._ticket, self._token):
             return Refusal.STALE
-        self._store.keeper.keep(self._lease)
+        self._store.keeper.keep(self.lease)
         return None
 
     def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
         fence = self._lane.begin(self._token, rerun=rerun)
         if fence is None:
-            self._store.keeper.report_lost(self._lease)
+            self._store.keeper.report_lost(self.lease)
             return Refusal.STALE
-        grant.add(self._lease, fence)
+        grant.add(self.lease, fence)
         if rerun:
             grant.finishers.append(partial(_finish, self._lane.name, self._token))
         return None
 
     def end(self, ending: Ending) -> None:
-        self._store.keeper.drop(self._lease)
+        self._store.keeper.drop(self.lease)
         if ending is not Ending.DIED:  # else the slot lapses, and is recovered as after any death
             send_slots(self._app, self._lane, self._lane.end(self._token, again=ending is Ending.AGAIN))

@@ -50,29 +50,29 @@ class LockGuard:
         self._store, self._wait, mode = store, wait, header.lock.mode
         self._locks = mode == "finished" or (mode == "started" and not header.retries)
         self._held = TaskLease.create(store, header.lock.key, Claim(header.lock.ticket, header.id, header.task, mode))
+        self.lease = self._held.lease
 
     def receive(self, *, fresh: bool = False) -> Refusal | None:
-        self._held.lease.renewed = monotonic()
+        self.lease.renewed = monotonic()
         if not self._held.receive(self._store, locks=self._locks, fresh=fresh):
             return Refusal.COMPLETED
-        self._store.keeper.keep(self._held.lease)
+        self._store.keeper.keep(self.lease)
         return None
 
     def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
         answer = self._held.begin(self._store)
         if answer == "lost":  # an admitted call is never skipped, so it queues up for the lock again
-            lease = self._held.lease
-            self._store.keeper.report_lost(lease)
-            lease.token, lease.lost = new_token(), False
+            self._store.keeper.report_lost(self.lease)
+            self.lease.token, self.lease.lost = new_token(), False
             return self.receive() or Refusal.WAIT
         if isinstance(answer, str):
             return Refusal.COMPLETED if answer == "completed" else Refusal.WAIT
-        grant.add(self._held.lease, answer)
+        grant.add(self.lease, answer)
         if self._held.claim.mode == "finished":
             grant.finishers.append(self._held.finish)
         return None
 
     def end(self, ending: Ending) -> None:
-        self._store.keeper.drop(self._held.lease)
-        seconds = self._wait() if ending is Ending.AGAIN else self._held.lease.seconds
+        self._store.keeper.drop(self.lease)
+        seconds = self._wait() if ending is Ending.AGAIN else self.lease.seconds
         self._held.end(self._store, ending.value, seconds)

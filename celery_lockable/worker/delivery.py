@@ -31,7 +31,7 @@ _MOST_ASIDE = 1000
 
 
 class Delivery:
-    """All but :meth:`begin` runs on the loop."""
+    """All but :meth:`begin` and :meth:`let_lapse` runs on the loop."""
 
     def __init__(self, gate: Gate, message: Any, desk: Desk | None) -> None:
         self.gate, self.message, self.desk = gate, message, desk
@@ -141,6 +141,18 @@ class Delivery:
             self._end(Ending.AGAIN)
         elif self.job:
             self.job.survive_flush()
+
+    def let_lapse(self) -> None:
+        """From any thread, when the loop is stuck: unless the body may be running, act as if the worker had died."""
+        if self._deciding.acquire(blocking=False):
+            self._recalled = True
+            self._deciding.release()
+        elif not (self.job and self.job.child_is_dead()):
+            return
+        for guard in self.guards:
+            self.gate.store.keeper.drop(guard.lease)
+        if self.desk:
+            self.desk.running = None
 
     def discard(self, ending: Ending = Ending.DONE) -> bool:
         """Acknowledge the message without running it. Return whether the broker was told."""

@@ -62,17 +62,15 @@ class Loop:
         #: Held by every step. Take it to act as one from a callback of Celery's.
         self.mutex = threading.RLock()
         self.closed = False
-        self._hub, self._waker, self._started = hub, Waker(), False
+        self._hub, self._waker = hub, Waker()
         self._steps: deque[Step] = deque()
         self._timed: deque[tuple[float, int, Step]] = deque()
         self._order, self._alarm = itertools.count(), native.Alarm()
 
     def start(self) -> None:
-        if not self._started:
-            self._started = True
-            native.start_thread(self._keep_time)
-            if self._hub is None:  # under gevent this is a greenlet
-                threading.Thread(target=self._read, name="celery_lockable", daemon=True).start()
+        native.start_thread(self._keep_time)
+        if self._hub is None:  # under gevent this is a greenlet
+            threading.Thread(target=self._read, name="celery_lockable", daemon=True).start()
 
     def attach(self) -> None:
         self._hub.add_reader(self._waker.fileno(), self._drain)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from contextlib import suppress
-from time import sleep
+from time import monotonic, sleep
 from typing import Any
 
 from celery_lockable import runtime
@@ -47,6 +47,12 @@ class OutageQueue:
             logger.warning("Guarded tasks wait until Redis is back. %s", error)
             native.start_thread(self._probe)
 
+    def finish(self, seconds: float) -> None:
+        """Before the worker exits. A call whose end Redis never hears of would be taken for interrupted."""
+        deadline = monotonic() + seconds
+        while not self._run_waiting() and monotonic() < deadline:
+            sleep(_PROBE_SECONDS)
+
     def _probe(self) -> None:
         """In a thread, as each try can take a whole timeout."""
         while not self._loop.closed:
@@ -55,17 +61,22 @@ class OutageQueue:
                 store = runtime.store_for(self._app)
                 store.server.count_keys([store.keys.serial.leases])
                 return self._loop.post(self._resume)
-        return None
 
     def _resume(self) -> None:
-        while self._waiting:
-            try:
-                self._waiting[0]()
-            except OUTAGES:
-                return native.start_thread(self._probe)
-            except Exception:
-                logger.exception("celery_lockable met an unexpected error and carries on")
-            self._waiting.popleft()
-        self.down = False
-        logger.info("Redis is back; guarded tasks go on")
-        return None
+        if self._run_waiting():
+            self.down = False
+            logger.info("Redis is back; guarded tasks go on")
+        else:
+            native.start_thread(self._probe)
+
+    def _run_waiting(self) -> bool:
+        with self._loop.mutex:
+            while self._waiting:
+                try:
+                    self._waiting[0]()
+                except OUTAGES:
+                    return False
+                except Exception:
+                    logger.exception("celery_lockable met an unexpected error and carries on")
+                self._waiting.popleft()
+            return True

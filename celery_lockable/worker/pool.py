@@ -60,11 +60,15 @@ class Job:
             else:
                 self._delivery.stopped(cut_short=True)
 
-    def notice_death(self, *, final: bool) -> None:
+    def child_is_dead(self) -> bool:
+        """For a job that is past waiting to be written to a child."""
         if self._result is None:
-            return
+            return False
         pid = self._result._worker_pid or getattr(self._result._write_to, "pid", None)
-        if not self._is_alive(pid):
+        return not any(child.pid == pid and child._is_alive() for child in list(getattr(self._pool._pool, "_pool", ())))
+
+    def notice_death(self, *, final: bool) -> None:
+        if self.child_is_dead():
             self._seen_dead = self._seen_dead or monotonic()
             if final or monotonic() > self._seen_dead + _RESULT_GRACE:
                 self._delivery.stopped(cut_short=not self._result.ready())
@@ -108,14 +112,10 @@ class Job:
         return None
 
     def _await_death(self) -> None:
-        if self._is_alive(self._result._worker_pid):
-            self._loop.later(0.01, self._await_death)
-        else:
+        if self.child_is_dead():
             self._delivery.stopped()
-
-    def _is_alive(self, pid: int | None) -> bool:
-        children = getattr(self._pool._pool, "_pool", ())
-        return any(child.pid == pid and child._is_alive() for child in list(children))
+        else:
+            self._loop.later(0.01, self._await_death)
 
     def _in_process(self, target: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> None:
         """These pools queue what they are given, so the guards are passed in the thread that runs the body."""

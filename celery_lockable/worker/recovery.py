@@ -29,14 +29,9 @@ class LaneRecovery:
 
     def __init__(self, gate: Gate) -> None:
         self._gate, self._app, self._store = gate, gate.app, gate.store
-        self._recovered, self._started = native.Alarm(), False
+        self._recovered = native.Alarm()
 
-    def start(self) -> None:
-        if not self._started:
-            self._started = True
-            native.start_thread(self._watch)
-
-    def _watch(self) -> None:
+    def watch(self) -> None:
         more = False
         while not self._gate.loop.closed:
             sleep(0 if more else self._store.settings.lease / 3)

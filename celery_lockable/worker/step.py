@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from celery import bootsteps
-from celery.worker import state
 
 from celery_lockable import runtime
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.store import native
+from celery_lockable.worker import shutdown
 from celery_lockable.worker.checks import check_worker
 from celery_lockable.worker.gate import Gate
 from celery_lockable.worker.loop import Loop
@@ -31,14 +33,17 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._loop = Loop(consumer.hub)
         self._gate = Gate(consumer, self._loop)
         self._serial = SerialQueues(self._gate) if settings.serial_queues else None
-        self._recovery = None
+        self._recovery, self._started = None, False
         with suppress(ConfigurationError):  # no Redis, so no lanes
             self._recovery = LaneRecovery(self._gate)
 
     def start(self, consumer: Any) -> None:
-        self._loop.start()
-        if self._recovery:
-            self._recovery.start()
+        if not self._started:
+            self._started = True
+            self._loop.start()
+            native.start_thread(partial(shutdown.watch_for_a_hang, self._gate))
+            if self._recovery:
+                native.start_thread(self._recovery.watch)
         if self._serial:
             self._serial.start(consumer.task_consumer)
 
@@ -55,7 +60,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._gate.close()
         if leaving:
             # Celery would now wait for the whole pool with its loop stopped, and each lock would wait with it.
-            self._loop.run_until(lambda: _is_set(state.should_terminate) or not self._gate.has_running())
+            self._loop.run_until(lambda: shutdown.is_cold() or not self._gate.has_running())
 
     def shutdown(self, consumer: Any) -> None:
         if self._serial:
@@ -63,9 +68,6 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._gate.close()
         self._loop.close()
         self._gate.has_running()
+        self._gate.outage.finish(0 if shutdown.is_cold() else self._gate.settings.lease)
         if self._serial:
             self._serial.shutdown()
-
-
-def _is_set(exit_code: object) -> bool:
-    return exit_code is not None and exit_code is not False

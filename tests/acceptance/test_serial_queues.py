@@ -78,7 +78,7 @@ def test_priorities_rate_limits_and_custom_routing_hold(celery_setup, broker, po
     history = celery_setup.history
     history.ended("low 2")
     assert history.labels() == ["high 0", "high 1", "high 2", "low 0", "low 1", "low 2"]
-    assert history.runs("low 2")[0].start - history.runs("high 2")[0].end > 0.35
+    assert history.runs("low 2")[0].start - history.runs("high 2")[0].end > 0.15  # 5 a second
 
 
 @each_broker

@@ -43,11 +43,11 @@ class Proxy:
                     continue
                 self._sockets += [near, far]
                 for source, sink in ((near, far), (far, near)):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
 
     def _relay(self, source, sink):
         with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while (data := source.recv(65536)) and self._flowing.wait():
                 sink.sendall(data)
         self._flowing.wait()

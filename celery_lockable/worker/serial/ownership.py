@@ -14,6 +14,7 @@ from celery_lockable.errors import LockableError
 from celery_lockable.store import native
 from celery_lockable.store.owners import Membership
 from celery_lockable.store.server import REDIS_ERRORS
+from celery_lockable.worker import shutdown
 from celery_lockable.worker.gate import Gate
 from celery_lockable.worker.loop import Waker
 from celery_lockable.worker.serial.desk import Desk
@@ -75,9 +76,7 @@ class Ownership:
 
     def _step(self, news: bool) -> None:
         membership, now = self._membership, monotonic()
-        # Under solo, the loop does not hear of a shutdown until its task has ended.
-        leaving = any(code is not None and code is not False for code in (state.should_stop, state.should_terminate))
-        wanted = {} if leaving else self.wanted
+        wanted = {} if shutdown.has_begun() else self.wanted  # under solo, the loop hears only after its task
         stalled = self._stalled(now)
         if membership.renew_if_lost():
             self._give_up(set(self._desks))
