@@ -54,6 +54,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "on_redis_error": partial(values.choice, choices=("raise", "publish")),
     "enabled": values.flag,
 }
+_FULL_NAMES = [f"lockable_{name}" for name in _READERS]
 
 
 def read_settings(conf: Any) -> Settings:
@@ -73,8 +74,11 @@ def read_settings(conf: Any) -> Settings:
 def _entries(conf: Any) -> Iterator[tuple[str, str, Any]]:
     """Each of our keys, the winning source first: as written, without its prefixes, and its value."""
     conf.get("broker_url")  # Celery loads its configuration on the first read
-    ours = re.compile(rf"(?:{re.escape(conf.prefix or '')}|celery_)?lockable_(.*)", re.IGNORECASE)
+    namespace = re.compile(rf"^(?:{re.escape(conf.prefix or 'celery_')}|celery_)", re.IGNORECASE)
     for source in conf.maps:
         for written in list(source):
-            if match := ours.fullmatch(str(written).strip()):
-                yield written, match[1].lower(), source[written]
+            name = namespace.sub("", str(written).strip()).lower()
+            if name.startswith("lockable_"):
+                yield written, name.removeprefix("lockable_"), source[written]
+            elif name.startswith("lo") and (close := get_close_matches(name, _FULL_NAMES, n=1, cutoff=0.88)):
+                raise ConfigurationError(f"{written} is not a setting of celery_lockable; did you mean {close[0]}?")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -62,11 +63,22 @@ def choice(value: object, name: str, choices: tuple[str, ...]) -> str:
 
 
 def names(value: object, name: str) -> tuple[str, ...]:
-    """A list of names, or one comma-separated string."""
-    items = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else None
+    """A list of names, or one string: comma-separated, or a list written out, as in an environment variable."""
+    items = _split(value) if isinstance(value, str) else list(value) if isinstance(value, Iterable) else None
     if items is None or not all(isinstance(item, str) for item in items):
         raise _refuse(name, "a list of names or one comma-separated string", value)
     return tuple(dict.fromkeys(item.strip() for item in items if item.strip()))
+
+
+def _split(text: str) -> list[str] | None:
+    """A quote or a list's bracket that stayed in a name would silently match nothing."""
+    text = text.strip()
+    if "'" not in text and '"' not in text and not (text.startswith("[") and text.endswith("]")):
+        return text.split(",")
+    with suppress(ValueError, SyntaxError, TypeError):
+        written = ast.literal_eval(text)
+        return written.split(",") if isinstance(written, str) else list(written)
+    return None
 
 
 def key(value: object, name: str) -> str:

@@ -6,19 +6,20 @@ repeats a command unasked.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 import redis
 from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode, RedisCluster
-from redis.connection import parse_url
 from redis.retry import Retry
-from redis.sentinel import Sentinel, SentinelConnectionPool, SentinelManagedSSLConnection
+from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.store.addresses import read_options
 
 #: Makes a new ``redis.Redis`` or ``RedisCluster``. Its keyword arguments override connection options.
 Recipe = Callable[..., Any]
@@ -26,11 +27,15 @@ Recipe = Callable[..., Any]
 #: Seconds to wait for a connection or a reply, unless the user's options give a limit.
 TIMEOUT = 3.0
 
-_SENTINEL_PORT = 26379
 _MAX_CONNECTIONS = 2**31  # redis-py's default is a limit that raises, and a gevent pool can pass it
 
-#: Options that redis-py adds to tie a connection to the pool or client that made it.
-_BOUND_OPTIONS = ("maint_notifications", "oss_cluster", "orig_", "himport_", "connection_pool", "cache")
+#: Options that redis-py adds to tie a connection to the pool or client that made it, or that reshape replies.
+_BOUND_OPTIONS = ("maint_notifications", "oss_cluster", "orig_", "himport_", "connection_pool", "cache", "legacy_")
+
+#: Options that tell one server, or one way to reach it, from another. fakeredis has ``server``.
+_NAMING_OPTIONS = ("host", "port", "path", "db", "username", "password", "credential_", "server", "socket_", "ssl")
+
+_pool_identities: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
 
 
 def recipe_for(source: Any, name: str) -> Recipe:
@@ -38,7 +43,7 @@ def recipe_for(source: Any, name: str) -> Recipe:
     if isinstance(source, RedisCluster):
         return partial(_copy_cluster, source)
     if isinstance(source, redis.Redis):
-        return partial(_copy, source)
+        return partial(copy_client, source)
     if callable(source):
         return lambda **overrides: recipe_for(source(), f"the result of {name}")(**overrides)
     if not isinstance(source, (str, Mapping)):
@@ -46,115 +51,109 @@ def recipe_for(source: Any, name: str) -> Recipe:
             f"{name} must be a URL, a dict of client options, a redis-py client or a callable that "
             f"returns one, not {type(source).__module__}.{type(source).__name__}"
         )
-    options = {"url": source} if isinstance(source, str) else dict(source)
-    if "url" in options:
-        options = _url_options(str(options.pop("url")), name) | options
-    if not options.keys() & {"host", "path", "unix_socket_path", "sentinels", "startup_nodes"}:
-        raise ConfigurationError(f"{name} names no server: give it a URL or a host")
-    if "sentinels" in options and not options.get("master_name"):
-        raise ConfigurationError(f"{name} names Sentinel servers but no master_name")
+    options = read_options(source, name)
     try:
         return _from_options(options)
     except (TypeError, redis.RedisError) as error:
         raise ConfigurationError(f"{name} has an option that redis-py refuses: {error}") from None
 
 
-def _url_options(urls: str, name: str) -> dict[str, Any]:
-    """Read one URL, or several joined by semicolons for Sentinel and Cluster."""
-    scheme, _, rest = urls.strip().partition("://")
-    scheme = scheme.lower()
-    plain = {
-        "redis": "redis",
-        "rediss": "rediss",
-        "unix": "unix",
-        "redis+socket": "unix",
-        "sentinel": "redis",
-        "redis+cluster": "redis",
-        "rediss+cluster": "rediss",
-    }
-    if scheme not in plain:
-        raise ConfigurationError(f"{name} must start with one of {', '.join(s + '://' for s in plain)}")
-    several = scheme == "sentinel" or scheme.endswith("+cluster")
-    parts = [part.strip().rpartition("://")[2] for part in rest.split(";") if part.strip()] if several else [rest]
-    options: dict[str, Any] = {}
-    try:
-        for part in reversed(parts):
-            options |= parse_url(f"{plain[scheme]}://{part}")
-        addresses = [(url.hostname, url.port) for url in (urlsplit(f"//{part}") for part in parts)]
-    except ValueError:
-        raise ConfigurationError(
-            f"{name} is not a valid Redis URL: check its port and options, and percent-encode its password"
-        ) from None
-    if "virtual_host" in options:  # kombu's name for the database, in a socket URL
-        options["db"] = options.pop("virtual_host")
-    if options.pop("connection_class", None) is redis.SSLConnection:
-        options["ssl"] = True
-    if several and options.pop("host", None):
-        options.pop("port", None)
-        field, default = ("sentinels", _SENTINEL_PORT) if scheme == "sentinel" else ("startup_nodes", 6379)
-        options[field] = [(host, port or default) for host, port in addresses]
-    return options
+def identity_of(source: Any) -> Hashable:
+    """Equal for sources that name the same Redis, so that a client made for each request costs no thread."""
+    if isinstance(source, (str, int, float, type(None))):
+        return source
+    if isinstance(source, redis.Redis):
+        pool = source.connection_pool
+        if (identity := _pool_identities.get(pool)) is None:
+            identity = _pool_identities[pool] = _pool_identity(pool)
+        return identity
+    if isinstance(source, Mapping):
+        return frozenset((option, identity_of(value)) for option, value in source.items())
+    if isinstance(source, (list, tuple)):
+        return tuple(map(identity_of, source))
+    return source if isinstance(source, Hashable) else id(source)
+
+
+def _pool_identity(pool: Any) -> Hashable:
+    options = {option: value for option, value in pool.connection_kwargs.items() if option.startswith(_NAMING_OPTIONS)}
+    if isinstance(pool, SentinelConnectionPool):
+        options["sentinels"] = pool.service_name, frozenset(map(identity_of, pool.sentinel_manager.sentinels))
+    return pool.connection_class, identity_of(options)
 
 
 def _from_options(options: dict[str, Any]) -> Recipe:
+    options = _with_timeouts(options)
     if "startup_nodes" in options:
+        own = inspect.signature(RedisCluster.__init__).parameters
+        _checked({option: options[option] for option in options if option not in own})  # it ignores unknown ones
         return partial(_cluster, options)
-    if "sentinels" in options:
-        limits = {"socket_timeout": options.get("socket_timeout")}
-        sentinel = Sentinel(
-            options.pop("sentinels"),
-            min_other_sentinels=int(options.pop("min_other_sentinels", 0)),
-            sentinel_kwargs=limits | (options.pop("sentinel_kwargs", None) or {}),
-        )
-        if options.pop("ssl", False):
-            options["connection_class"] = SentinelManagedSSLConnection
-        template = sentinel.master_for(options.pop("master_name"), **options)
-    else:
-        if "path" in options:
-            options["unix_socket_path"] = options.pop("path")
-        if not options.get("ssl") and any(option.startswith("ssl_") for option in options):
-            raise TypeError("ssl_* options need a rediss:// URL or ssl=True")
-        options.setdefault("socket_timeout", TIMEOUT)
-        options.setdefault("socket_connect_timeout", TIMEOUT)
-        template = redis.Redis(**options)
-    template.connection_pool.make_connection()  # checks the options; does not connect
-    return partial(_copy, template)
+    if "sentinels" not in options:
+        return partial(copy_client, _checked(options))
+    master_name = options.pop("master_name")
+    sentinel = Sentinel(
+        options.pop("sentinels"),
+        min_other_sentinels=options.pop("min_other_sentinels", 0),
+        sentinel_kwargs=_with_timeouts(
+            {"socket_timeout": options["socket_timeout"]} | options.pop("sentinel_kwargs", {})
+        ),
+    )
+    _checked(options)
+    return partial(copy_client, sentinel.master_for(master_name, **options))
+
+
+def _checked(options: Mapping[str, Any]) -> redis.Redis:
+    client = redis.Redis(**options)
+    client.connection_pool.make_connection()  # does not connect
+    return client
+
+
+def _with_timeouts(options: Mapping[str, Any]) -> dict[str, Any]:
+    timeout = options.get("socket_timeout") or TIMEOUT
+    connect_timeout = options.get("socket_connect_timeout") or timeout
+    return {**options, "socket_timeout": timeout, "socket_connect_timeout": connect_timeout}
 
 
 def _our_options(theirs: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     options = {option: value for option, value in theirs.items() if not option.startswith(_BOUND_OPTIONS)}
-    timeout = options.get("socket_timeout") or TIMEOUT
-    return options | {
-        "socket_timeout": timeout,
-        "socket_connect_timeout": options.get("socket_connect_timeout") or timeout,
+    return _with_timeouts(options) | {
         "decode_responses": False,
         "encoding": "utf-8",
         "protocol": 2,
         "retry": Retry(NoBackoff(), 0),
+        "max_connections": _MAX_CONNECTIONS,
         **overrides,
     }
 
 
-def _copy(client: Any, **overrides: Any) -> redis.Redis:
+class _Client(redis.Redis):
+    def __repr__(self) -> str:
+        """Some redis-py releases list the password here, and a failed Sentinel lookup repeats this in its error."""
+        options = self.connection_pool.connection_kwargs
+        return f"<Redis {' '.join(str(options[part]) for part in ('host', 'port', 'path') if part in options)}>"
+
+
+def copy_client(client: Any, **overrides: Any) -> redis.Redis:
     pool = client.connection_pool
-    options = _our_options(pool.connection_kwargs, overrides)
-    options |= {"connection_class": pool.connection_class, "max_connections": _MAX_CONNECTIONS}
+    options = _our_options(pool.connection_kwargs, overrides) | {"connection_class": pool.connection_class}
     if not isinstance(pool, SentinelConnectionPool):
-        return redis.Redis(connection_pool=redis.ConnectionPool(**options))
+        return _Client(connection_pool=redis.ConnectionPool(**options))
     theirs = pool.sentinel_manager
     ours = Sentinel([], min_other_sentinels=theirs.min_other_sentinels)
-    ours.sentinels = [_copy(sentinel) for sentinel in theirs.sentinels]
-    return redis.Redis(connection_pool=SentinelConnectionPool(pool.service_name, ours, **options))
+    ours.sentinels = [copy_client(sentinel) for sentinel in theirs.sentinels]
+    ours._force_master_ip = getattr(theirs, "_force_master_ip", None)
+    return _Client(connection_pool=SentinelConnectionPool(pool.service_name, ours, **options))
 
 
 def _copy_cluster(client: Any, **overrides: Any) -> Any:
     options = dict(client.get_connection_kwargs(), address_remap=client.nodes_manager.address_remap)
     options["redis_connect_func"] = client.user_on_connect_func
-    return _cluster(options | {"startup_nodes": client.get_nodes()}, **overrides)
+    if issubclass(options.pop("connection_class", object), redis.SSLConnection):  # so `from_url` says "rediss"
+        options["ssl"] = True
+    return _cluster(options | {"startup_nodes": [(node.host, node.port) for node in client.get_nodes()]}, **overrides)
 
 
 def _cluster(options: Mapping[str, Any], **overrides: Any) -> Any:
     ours = _our_options(options, overrides)
-    ours.pop("db", None)
-    nodes = [(n.host, n.port) if isinstance(n, ClusterNode) else n for n in ours.pop("startup_nodes")]
-    return RedisCluster(startup_nodes=[ClusterNode(*node) for node in nodes], **ours)
+    for option in ("db", "host", "port"):
+        ours.pop(option, None)
+    return RedisCluster(startup_nodes=[ClusterNode(*node) for node in ours.pop("startup_nodes")], **ours)

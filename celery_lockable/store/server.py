@@ -8,7 +8,7 @@ from typing import Any
 
 import redis
 from redis.cluster import RedisCluster
-from redis.exceptions import NoScriptError, RedisClusterException
+from redis.exceptions import MovedError, NoScriptError, RedisClusterException
 
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.store.clients import Recipe
@@ -32,13 +32,27 @@ _FAULTS = (
     "overflow",
 )
 _OUTAGES = ("OOM", "READONLY", "NOPERM", "MISCONF", "NOREPLICAS", "can't access", "can't run", "ACL")
+#: How a server says that it is no longer the primary, or soon will not be.
+_DEMOTIONS = ("READONLY", "NOREPLICAS")
+
+
+def describe(error: Exception) -> str:
+    """Redis repeats the arguments of a command that it does not know, and a login's include the password."""
+    text, echoed, _ = str(error).partition(", with args beginning")
+    if echoed:
+        error.args = (text,)  # it stays in tracebacks, as the cause
+    return text or type(error).__name__
 
 
 def _translate(error: Exception) -> LockableError:
-    text = str(error)
-    if any(word in text for word in _FAULTS) and not any(word in text for word in _OUTAGES):
+    text = describe(error)
+    if isinstance(error, MovedError):
+        return RedisUnavailable("Redis is unavailable: it is a node of a Cluster; name it with redis+cluster://")
+    # For an outage that redis-py has a class for, it strips the word that tells.
+    unclassed = type(error) is redis.ResponseError
+    if unclassed and any(word in text for word in _FAULTS) and not any(word in text for word in _OUTAGES):
         return LockableError(f"Redis refused a command: {text}")
-    return RedisUnavailable(f"Redis is unavailable: {text or type(error).__name__}")
+    return RedisUnavailable(f"Redis is unavailable: {text}")
 
 
 @contextmanager
@@ -57,6 +71,12 @@ class _Link:
         self.client = client
         self.clustered = isinstance(client, RedisCluster)
         self.idle: list[tuple[Any, int]] = []
+
+    def drop_idle(self) -> None:
+        """What broke one connection has likely broken all, and each would cost a timeout to find out."""
+        with suppress(IndexError):
+            while True:
+                self.idle.pop()[0].disconnect()
 
 
 class Server:
@@ -82,7 +102,6 @@ class Server:
             client = client.get_redis_connection(client.get_node_from_key(key) if key else client.get_random_node())
         connection = _new_connection(client)
         connection.keeps_alive = client  # a Sentinel connection holds its pool only weakly
-        connection.connect()
         return connection
 
     def execute(self, *commands: Command) -> list[Any]:
@@ -114,9 +133,7 @@ class Server:
 
     def _link(self) -> _Link:
         scope = socket_scope()
-        if scope not in self._links:
-            self._links[scope] = _Link(self._recipe())
-        return self._links[scope]
+        return self._links.get(scope) or self._links.setdefault(scope, _Link(self._recipe()))
 
     def _exchange(self, commands: Sequence[Command], awaited: bool = True) -> list[Any]:
         """The replies, with Redis's refusals among them as exceptions."""
@@ -129,12 +146,16 @@ class Server:
             except (IndexError, redis.ConnectionError):  # none was idle, or it died while it was
                 return _ask(link, _new_connection(link.client), 0, commands, awaited)
         except REDIS_ERRORS as error:
+            if isinstance(error, RedisClusterException):  # the client may have struck off every node that it knew
+                self._links.pop(socket_scope(), None)
             raise _translate(error) from error
 
 
 def _new_connection(client: Any) -> Any:
     pool = client.connection_pool
-    return pool.connection_class(**pool.connection_kwargs)
+    connection = pool.connection_class(**pool.connection_kwargs)
+    connection.connect()  # left to its first command, a Sentinel connection would not look the primary up
+    return connection
 
 
 def _ask(link: _Link, connection: Any, unread: int, commands: Sequence[Command], awaited: bool) -> list[Any]:
@@ -145,11 +166,15 @@ def _ask(link: _Link, connection: Any, unread: int, commands: Sequence[Command],
             unread -= 1
         connection.send_packed_command(connection.pack_commands(commands), check_health=False)
         replies = [_read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
-    except BaseException:
+    except BaseException as error:
         connection.disconnect()
+        if isinstance(error, REDIS_ERRORS):
+            link.drop_idle()
         raise
-    if any(isinstance(reply, Exception) and "READONLY" in str(reply) for reply in replies):
+    if any(isinstance(reply, Exception) and any(word in str(reply) for word in _DEMOTIONS) for reply in replies):
         connection.disconnect()  # the next connection looks the primary up again
+        link.drop_idle()
+        link.client.connection_pool.disconnect(inuse_connections=False)
     else:
         link.idle.append((connection, 0 if awaited else len(commands)))
     return replies
@@ -167,6 +192,8 @@ def _read(connection: Any) -> Any:
 def _ask_cluster(client: Any, command: Command) -> Any:
     name = command[0].decode() if isinstance(command[0], bytes) else command[0]
     try:
+        with suppress(redis.ConnectionError):  # the client then looks the node up again
+            return client.execute_command(name, *command[1:])
         return client.execute_command(name, *command[1:])
     except redis.ResponseError as error:
         return error

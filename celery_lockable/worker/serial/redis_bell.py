@@ -17,7 +17,7 @@ import redis
 
 from celery_lockable.errors import LockableError
 from celery_lockable.store import native
-from celery_lockable.store.server import REDIS_ERRORS, Server
+from celery_lockable.store.server import REDIS_ERRORS, Server, describe
 from celery_lockable.worker.loop import Waker
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,9 @@ class Bell:
             except redis.ResponseError as error:
                 self._disconnect()
                 self._tracking = False
-                logger.warning("The broker refused CLIENT TRACKING, so idle serial queues are polled: %s", error)
+                logger.warning(
+                    "The broker refused CLIENT TRACKING, so idle serial queues are polled: %s", describe(error)
+                )
         self._connection = self._server.connect()
         return self._connection
 

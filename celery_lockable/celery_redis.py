@@ -1,0 +1,69 @@
+"""The Redis that a Celery app already uses, as its broker or its result backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from kombu.utils.imports import symbol_by_name
+
+from celery_lockable.store.clients import TIMEOUT, copy_client
+
+_SCHEMES = ("redis", "rediss", "sentinel", "redis+socket")
+_SENTINEL_OPTIONS = ("master_name", "min_other_sentinels", "sentinel_kwargs")
+_TCP_OPTIONS = ("socket_keepalive", "socket_keepalive_options")
+
+
+class Found(NamedTuple):
+    source: Any
+    setting: str
+    global_keyprefix: str = ""
+
+
+def find(app: Any) -> Found | None:
+    """Celery's timeouts are left behind: the backend's default, two minutes, outlasts a lease."""
+    conf = app.conf
+    if _is_redis(conf.broker_write_url) or _is_redis(conf.broker_transport):
+        prefix = conf.broker_transport_options.get("global_keyprefix") or ""
+        return Found(broker_options(app.connection_for_write()), "broker_url", prefix)
+    if _is_redis(app.backend_cls or conf.result_backend):
+        prefix = conf.result_backend_transport_options.get("global_keyprefix") or ""
+        if prefix and prefix[-1] not in ":_-.":  # as the backend does, so that one ACL pattern covers both
+            prefix += "_"
+        client = copy_client(app.backend.client, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT)
+        return Found(client, "result_backend", prefix)
+    return None
+
+
+def broker_options(broker: Any) -> dict[str, Any]:
+    """Client options that reach the server behind a kombu connection just as kombu does."""
+
+    def given(*names: str) -> dict[str, Any]:
+        return {name: broker.transport_options.get(name) for name in names}
+
+    options = given("client_name") | _credentials(broker)
+    if broker.ssl and isinstance(broker.ssl, Mapping):
+        options |= {**broker.ssl, "ssl": True}
+    database, host = broker.virtual_host, broker.hostname or "127.0.0.1"
+    if "://" in host:
+        address, _, query = host.partition("://")[2].partition("?")
+        database = dict(parse_qsl(query)).get("virtual_host", database)
+        options["url"] = f"unix://{address}"
+    elif broker.transport_cls == "sentinel":
+        sentinels = [(url.hostname, url.port) for url in map(urlsplit, broker.alt)] or [(host, broker.port)]
+        options |= given(*_TCP_OPTIONS, *_SENTINEL_OPTIONS) | {"sentinels": sentinels}
+    else:
+        options |= given(*_TCP_OPTIONS) | {"host": host, "port": broker.port}
+    return options | {"db": str(database or "").strip("/")}
+
+
+def _credentials(broker: Any) -> dict[str, Any]:
+    if provider := getattr(broker, "credential_provider", None):
+        return {"credential_provider": symbol_by_name(provider)() if isinstance(provider, str) else provider}
+    return {"username": broker.userid, "password": broker.password}
+
+
+def _is_redis(url: Any) -> bool:
+    first = url[0] if isinstance(url, (list, tuple)) and url else url
+    return isinstance(first, str) and first.partition("://")[0].strip().lower() in _SCHEMES
