@@ -1,8 +1,20 @@
-"""``celery lockable``."""
+"""``celery lockable``. Every ``celery`` command imports this, so the code that does the work is imported on use."""
+
+from __future__ import annotations
+
+from typing import Any
 
 import click
+from celery.bin.base import handle_preload_options
+
+from celery_lockable.cli.changing import pause, purge, release, resume
+from celery_lockable.cli.looking import check, list_locks, status
+
+__all__ = ["lockable"]
 
 
-@click.group()
-def lockable() -> None:
+@click.group(commands=[list_locks, status, release, purge, pause, resume, check])
+@click.pass_context
+@handle_preload_options  # type: ignore[untyped-decorator]
+def lockable(context: click.Context, **preload_options: Any) -> None:
     """Inspect and manage locks, lanes and serial queues."""

@@ -1,0 +1,124 @@
+"""The commands that change nothing: ``list``, ``status`` and ``check``."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from celery_lockable import values
+from celery_lockable.cli import text
+from celery_lockable.cli.base import Command, answer, lock_table, report
+from celery_lockable.errors import RedisUnavailable
+
+if TYPE_CHECKING:
+    from celery_lockable.operations import Finding, Lanes, QueueInfo
+
+_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+
+
+@click.command("list", cls=Command)
+@click.argument("pattern", default="")
+@click.pass_obj
+def list_locks(cli: Any, pattern: str, as_json: bool) -> None:
+    """List held task locks, locks and semaphores.
+
+    With PATTERN, the keys that contain it, or that match it with * as the one wildcard.
+    """
+    from celery_lockable import operations
+
+    pattern = text.typed(pattern)
+    locks = sorted(operations.list_locks(cli.app, pattern), key=lambda lock: (lock.key, lock.kind, -lock.age))
+    nothing = f"No held lock matches {pattern!r}." if pattern else "No lock is held."
+    answer(as_json, locks, lambda: lock_table(locks) if locks else nothing)
+
+
+@click.command(cls=Command)
+@click.option("-w", "--watch", is_flag=True, help="Repeat until interrupted.")
+@click.option("--interval", default="2", metavar="SECONDS", show_default=True, help="The pause between repeats.")
+@click.option("--top", default=10, type=click.IntRange(0), show_default=True, help="How many lanes to show.")
+@click.pass_obj
+def status(cli: Any, watch: bool, interval: str, top: int, as_json: bool) -> None:
+    """Show each serial queue, and the longest lanes."""
+    from celery_lockable import operations
+
+    def show() -> None:
+        queues, lanes = operations.serial_queues(cli.app), operations.lanes(cli.app, top=top)
+        if watch and not as_json:
+            click.clear()
+            click.echo(time.strftime("%Y-%m-%d %H:%M:%S %Z\n"))
+        data = {"serial_queues": queues, "lanes": lanes}
+        answer(as_json, data, lambda: "\n\n".join([_queue_table(queues), *_lane_paragraphs(lanes)]))
+
+    pause = values.seconds(interval, "--interval", least=0.1)
+    if not watch:
+        return show()
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                show()
+            except RedisUnavailable as error:
+                report(error, as_json)
+            time.sleep(pause)
+
+
+@click.command(cls=Command)
+@click.option("-t", "--timeout", default="1", metavar="SECONDS", show_default=True, help="The wait for workers.")
+@click.pass_obj
+def check(cli: Any, timeout: str, as_json: bool) -> None:
+    """Check the settings, Redis and the serial queues' workers.
+
+    The exit status is 1 if there is a fault.
+    """
+    from celery_lockable import operations
+
+    def describe(finding: Finding) -> str:
+        return f"{cli.style(finding.level.ljust(7), fg=_COLOURS[finding.level])}  {text.line(finding.message)}"
+
+    cli.app.loader.import_default_modules()
+    findings = operations.check(cli.app, timeout=timeout)
+    ok = all(finding.level != "fault" for finding in findings)
+    answer(as_json, {"ok": ok, "findings": findings}, lambda: "\n".join(map(describe, findings)))
+    if not ok:
+        raise click.exceptions.Exit(1)
+
+
+def _queue_table(queues: list[QueueInfo]) -> str:
+    rows = [
+        (q.name, _state(q), q.owner or "no owner", len(q.workers), "?" if q.backlog is None else q.backlog, q.running)
+        for q in queues
+    ]
+    headings = ("SERIAL QUEUE", "STATE", "OWNER", "WORKERS", "BACKLOG", "RUNNING")
+    return text.table(headings, rows) if rows else "No serial queues."
+
+
+def _state(queue: QueueInfo) -> str:
+    if queue.paused:
+        return "pausing" if queue.owner else "paused"
+    if queue.owner:
+        return "running" if queue.running else "waiting" if queue.backlog else "idle"
+    return "changing hands" if queue.workers else "no worker"
+
+
+def _lane_paragraphs(lanes: Lanes) -> Iterator[str]:
+    rows = [
+        (
+            lane.key,
+            lane.waiting,
+            text.duration(lane.oldest_wait) if lane.waiting else None,
+            f"{lane.admitted}/{lane.limit}",
+            lane.task_id and f"{lane.task_name}[{lane.task_id}]",
+            lane.state,
+            lane.host,
+        )
+        for lane in lanes.longest
+    ]
+    if rows:
+        yield text.table(("LANE", "WAITING", "OLDEST WAIT", "SLOTS", "BEHIND", "STATE", "HOST"), rows)
+    oldest = f", the oldest for {text.duration(lanes.oldest_wait)}" if lanes.waiting else ""
+    yield f"{text.plural(lanes.count, 'lane')} in use; {text.plural(lanes.waiting, 'call')} waiting{oldest}."
+    for name, count in lanes.unfinished_purges.items():
+        yield f"A purge of {text.shown(name)} has yet to record {text.plural(count, 'call')}."

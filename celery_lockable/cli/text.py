@@ -1,0 +1,47 @@
+"""Text for a terminal. Keys and names come from users' data, so none may move the cursor or fake a line."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+_WIDEST_COLUMN = 80
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+def shown(text: str) -> str:
+    """The text itself or, if that could mislead, a JSON string."""
+    plain = text.isprintable() and text == text.strip() and not text.startswith('"')
+    return text if plain else json.dumps(text)
+
+
+def typed(text: str) -> str:
+    """The key that an operator means: the reverse of :func:`shown`."""
+    with suppress(ValueError):
+        if text.startswith('"') and shown(key := json.loads(text)) == text:
+            return str(key)
+    return text
+
+
+def line(text: str) -> str:
+    """A message, with whatever is not printable escaped."""
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    (unit, size), (small_unit, small) = [pair for pair in _UNITS if pair[1] <= seconds][:2]
+    return f"{seconds // size:.0f}{unit}{seconds % size // small:02.0f}{small_unit}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A cell is never cut short, as a key must be copied whole."""
+    cells = [list(headings), *(["-" if cell is None else shown(str(cell)) for cell in row] for row in rows)]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,24 @@
+"""What ``celery lockable`` does, for your own scripts and dashboards. Each function takes the Celery app first."""
+
+from celery_lockable.operations.checks import Finding, check
+from celery_lockable.operations.lanes import LaneInfo, Lanes, lane, lanes, purge
+from celery_lockable.operations.locks import LockInfo, holders, list_locks, release
+from celery_lockable.operations.queues import QueueInfo, pause, resume, serial_queues
+
+__all__ = [
+    "Finding",
+    "LaneInfo",
+    "Lanes",
+    "LockInfo",
+    "QueueInfo",
+    "check",
+    "holders",
+    "lane",
+    "lanes",
+    "list_locks",
+    "pause",
+    "purge",
+    "release",
+    "resume",
+    "serial_queues",
+]

@@ -1,0 +1,116 @@
+"""Looking for what would lose a call, let two overlap, or leave work waiting."""
+
+from __future__ import annotations
+
+import glob
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from celery_lockable import runtime, values
+from celery_lockable.calls.options import check_task, is_lockable
+from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.operations import broker
+from celery_lockable.operations.queues import serial_queues
+from celery_lockable.store import Store, health, lane_survey, survey
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str  #: "ok", "warning" or "fault"
+    subject: str  #: "settings", "redis", "eviction", "persistence", "lanes", "broker" or "serial"
+    message: str
+
+
+def check(app: Any, *, timeout: values.Duration = 1.0) -> list[Finding]:
+    """Bad settings and servers that are down are findings, not errors. Workers have ``timeout`` to answer."""
+    seconds = values.seconds(timeout, "timeout", least=0.001)
+    findings: list[Finding] = []
+    try:
+        for finding in _findings(app, seconds):
+            findings.append(finding)
+    except LockableError as error:
+        findings.append(Finding("fault", "settings" if isinstance(error, ConfigurationError) else "redis", str(error)))
+    return findings
+
+
+def _findings(app: Any, timeout: float) -> Iterator[Finding]:
+    if not runtime.settings_for(app).enabled:
+        yield Finding("warning", "settings", "lockable_enabled is False, so no task or queue is guarded")
+    store = runtime.store_for(app)
+    yield from list(_bad_tasks(app)) or [Finding("ok", "settings", "The settings and the tasks' options are valid")]
+    health.try_lock(store)
+    yield Finding("ok", "redis", "Redis is reachable and grants locks")
+    for node in health.primaries(store):
+        yield Finding(*_eviction(node))
+        yield Finding(*_persistence(node))
+    for name, count in lane_survey.unrecorded(store).items():
+        message = f"A purge of the lane {name!r} has yet to record {count:,} calls; if it has stopped, run it again"
+        yield Finding("warning", "lanes", message)
+    yield from _serial(app, store, timeout)
+
+
+def _bad_tasks(app: Any) -> Iterator[Finding]:
+    for task in filter(is_lockable, app.tasks.values()):
+        try:
+            check_task(task)
+        except ConfigurationError as error:
+            yield Finding("fault", "settings", str(error))
+
+
+def _eviction(node: health.Node) -> tuple[str, str, str]:
+    if node.eviction is None:
+        return "warning", "eviction", f"{node.name} would not tell its maxmemory-policy, which must be noeviction"
+    if node.eviction == "noeviction":
+        return "ok", "eviction", f"{node.name} evicts nothing"
+    risk = "so it may drop live locks and parked calls; set it to noeviction"
+    return "fault", "eviction", f"{node.name} has maxmemory-policy {node.eviction}, {risk}"
+
+
+def _persistence(node: health.Node) -> tuple[str, str, str]:
+    if node.append_only:
+        return "ok", "persistence", f"{node.name} keeps an append-only file"
+    if node.append_only is None:
+        return "warning", "persistence", f"{node.name} would not tell whether it keeps an append-only file"
+    lost = "all locks and parked calls" if node.snapshots is False else "the locks and parked calls since any snapshot"
+    return "warning", "persistence", f"A crash of {node.name} loses {lost}; set appendonly yes"
+
+
+def _serial(app: Any, store: Store, timeout: float) -> Iterator[Finding]:
+    queues = serial_queues(app)
+    for pattern in filter(glob.has_magic, store.settings.serial_queues):
+        if not any(fnmatchcase(queue.name, pattern) for queue in queues):
+            yield Finding("fault", "serial", f"No worker consumes a queue that matches {pattern!r}; name one with -Q")
+    for queue in queues:
+        if queue.paused:
+            yield Finding("warning", "serial", f"The serial queue {queue.name!r} is paused")
+        if queue.workers:
+            yield Finding("ok", "serial", f"{', '.join(queue.workers)} can own the serial queue {queue.name!r}")
+        else:
+            yield Finding("fault", "serial", f"No worker consumes the serial queue {queue.name!r} with the lock")
+    if queues or store.settings.serial_queues:
+        yield from _unguarded(app, store, {queue.name for queue in queues if queue.workers}, timeout)
+
+
+def _unguarded(app: Any, store: Store, served: set[str], timeout: float) -> Iterator[Finding]:
+    """The roster is read before and after, so that a worker that starts or stops meanwhile is not blamed."""
+    before = _guarded(store)
+    try:
+        consuming = broker.consumers(app, timeout)
+    except LockableError as error:
+        yield Finding("fault", "broker", str(error))
+        return
+    guarded = before | _guarded(store)
+    for host, queue in sorted(consuming - guarded):
+        if queue in served or store.settings.is_serial(queue):
+            cure = "give it celery_lockable, and the same lockable_* settings as the others"
+            yield Finding("fault", "serial", f"{host} consumes the serial queue {queue!r} without the lock; {cure}")
+    if silent := sorted({host for host, _ in guarded - consuming}):
+        doubt = "so a worker that consumes without the lock may have been missed too"
+        yield Finding("warning", "serial", f"{', '.join(silent)} did not answer within {timeout:g} s, {doubt}")
+
+
+def _guarded(store: Store) -> Counter[tuple[str, str]]:
+    return Counter((worker.host, queue) for worker in survey.read_workers(store) for queue in worker.wants)

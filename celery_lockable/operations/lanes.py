@@ -1,0 +1,100 @@
+"""Looking at lanes, and purging one."""
+
+from __future__ import annotations
+
+import heapq
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from celery import states
+from celery.exceptions import TaskRevokedError
+
+from celery_lockable import runtime, values
+from celery_lockable.calls.outcome import record_failure
+from celery_lockable.calls.parked import Parked
+from celery_lockable.errors import LockableError
+from celery_lockable.store import Store, lane_survey
+from celery_lockable.store.task_locks import TaskLock
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LaneInfo:
+    """One concurrency key. The last four fields describe the call that has had a slot for longest."""
+
+    key: str
+    waiting: int
+    oldest_wait: float  #: seconds
+    admitted: int
+    limit: int
+    task_name: str | None
+    task_id: str | None
+    state: str | None
+    host: str | None
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """All lanes in use."""
+
+    count: int
+    waiting: int
+    oldest_wait: float  #: seconds
+    longest: list[LaneInfo]
+    unfinished_purges: dict[str, int]  #: by lane, the purged calls that are not yet recorded as revoked
+
+
+def lanes(app: Any, *, top: int = 10) -> Lanes:
+    """The totals, and the ``top`` lanes with the most waiting calls."""
+    top = values.count(top, "top") if top else 0
+    store = runtime.store_for(app)
+    found = list(lane_survey.all_lengths(store))
+    longest = heapq.nlargest(top, found, key=lambda length: (length.waiting, length.oldest_wait))
+    return Lanes(
+        count=len(found),
+        waiting=sum(length.waiting for length in found),
+        oldest_wait=max((length.oldest_wait for length in found), default=0.0),
+        longest=[_info(store, length) for length in longest],
+        unfinished_purges=dict(lane_survey.unrecorded(store)),
+    )
+
+
+def lane(app: Any, key: str) -> LaneInfo:
+    store = runtime.store_for(app)
+    return _info(store, lane_survey.lengths(store, [values.key(key, "the lane")])[0])
+
+
+def purge(app: Any, key: str) -> int:
+    """Revoke the calls that wait in a lane now, and return how many. Those that have a slot still run.
+
+    If it is interrupted, call it again: the calls that it had removed are kept until they are recorded.
+    """
+    store, name, count = runtime.store_for(app), values.key(key, "the lane"), 0
+    for data in lane_survey.drain(store, name):
+        try:
+            _revoke(app, store, name, Parked.decode(data))
+        except Exception as error:
+            raise LockableError(
+                f"The purge of the lane {name!r} stopped after {count:,} calls; purge it again to finish. "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        count += 1
+    logger.info("Purged %d calls from the lane %r", count, name)
+    return count
+
+
+def _revoke(app: Any, store: Store, name: str, message: Parked) -> None:
+    """The lock goes first, so that whoever sees the result can call again at once."""
+    if lock := message.header().lock:
+        TaskLock(store, lock.key).withdraw(lock.ticket)
+    record_failure(app, message.request(app), TaskRevokedError(f"purged from the lane {name!r}"), states.REVOKED)
+
+
+def _info(store: Store, length: lane_survey.Length) -> LaneInfo:
+    front = lane_survey.front(store, length.lane)
+    header = Parked.decode(front.message).header() if front.message else None
+    name, task_id = (header.task, header.id) if header else (None, None)
+    state, host = front.state.decode() or None, front.host.decode() or None
+    return LaneInfo(*length, front.used, front.limit, name, task_id, state, host)

@@ -1,0 +1,88 @@
+"""Listing task locks, locks and semaphores, and releasing one by force."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from celery_lockable import runtime, values
+from celery_lockable.store import survey
+from celery_lockable.store.scan import pages
+from celery_lockable.store.task_locks import TaskLock
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LockInfo:
+    """One holder. Times are in seconds."""
+
+    kind: str  #: "task", "lock" or "semaphore"
+    key: str
+    task_name: str | None
+    task_id: str | None
+    state: str
+    host: str  #: the machine and the process id
+    age: float
+    ttl: float  #: until it lapses, unless it is renewed
+    alive: bool  #: a process has it, or had it less than a lease ago; otherwise it only waits for its time or a worker
+
+
+def list_locks(app: Any, pattern: str | None = None) -> Iterator[LockInfo]:
+    """Each holder, in no order, of the keys that contain ``pattern`` or match it with ``*`` as the one wildcard."""
+    store, wanted = runtime.store_for(app), _matcher(pattern)
+    return (
+        _info(name, entry)
+        for page in pages(name for name in survey.lock_names(store) if wanted(name.key))
+        for name, entries in zip(page, survey.read_locks(store, page), strict=True)
+        for entry in entries
+        if _keeps_others_out(entry.record)
+    )
+
+
+def holders(app: Any, key: str, *, kind: str = "task") -> list[LockInfo]:
+    """All that :func:`release` would take the key from, which includes a "started" task that is still running."""
+    name = _name(kind, key)
+    return [_info(name, entry) for entry in survey.read_locks(runtime.store_for(app), [name])[0]]
+
+
+def release(app: Any, key: str, *, kind: str = "task") -> bool:
+    """Free the key, and return whether anyone had it. A live holder runs on, and may overlap with the next."""
+    store, name = runtime.store_for(app), _name(kind, key)
+    (entries,) = survey.read_locks(store, [name])
+    if not entries:
+        return False
+    if name.kind == "task":
+        TaskLock(store, name.key).unlock(force=True)
+    else:
+        for entry in entries:
+            survey.evict_holder(store, name, entry.token)
+    logger.info("Released %r (%s) by force, from %s", name.key, name.kind, [e.record["host"] for e in entries])
+    return True
+
+
+def _name(kind: str, key: str) -> survey.Name:
+    return survey.Name(values.choice(kind, "kind", survey.KINDS), values.key(key, "the key"))
+
+
+def _matcher(pattern: str | None) -> Callable[[str], object]:
+    text = "" if pattern in (None, "") else values.key(pattern, "the pattern")
+    wildcard = re.compile(fnmatch.translate("*".join(map(glob.escape, text.split("*")))))
+    return lambda key: text in key or wildcard.match(key)
+
+
+def _keeps_others_out(record: dict[str, Any]) -> bool:
+    """After ``task.unlock()`` a "finished" run lets new calls in, yet they wait for it."""
+    return bool(record.get("locks", True) or (record["mode"], record["state"]) == ("finished", "running"))
+
+
+def _info(name: survey.Name, entry: survey.Entry) -> LockInfo:
+    record = entry.record
+    state, age = record.get("state", "held"), max(entry.read_at_ms - record["since"], 0) / 1000
+    alive = state not in ("queued", "period")
+    return LockInfo(*name, record.get("task"), record.get("id"), state, record["host"], age, entry.ttl, alive)

@@ -1,0 +1,76 @@
+"""Looking at serial queues, and pausing them."""
+
+from __future__ import annotations
+
+import glob
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from celery_lockable import runtime, values
+from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.operations import broker
+from celery_lockable.store import survey
+from celery_lockable.store.owners import Member
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class QueueInfo:
+    name: str
+    owner: str | None
+    running: str | None  #: "name[id]", as of up to half a second ago
+    backlog: int | None  #: None if the broker did not answer
+    paused: bool
+    workers: list[str]  #: all that could own it
+
+
+def serial_queues(app: Any) -> list[QueueInfo]:
+    """Those that the app names, that any worker serves, or that are paused."""
+    store = runtime.store_for(app)
+    workers, paused = survey.read_workers(store), survey.read_paused(store)
+    names = _known(app, workers) | paused
+    try:
+        backlogs = broker.backlogs(app, names) if names or store.settings.serial_queues else {}
+    except LockableError as error:
+        logger.warning("Cannot count backlogs. %s", error)
+        backlogs = {}
+    return [_info(name, workers, backlogs.get(name), name in paused) for name in sorted(names | backlogs.keys())]
+
+
+def pause(app: Any, queue: str) -> bool:
+    """Have every worker start no more of its tasks until it is resumed. Return False if it was paused already."""
+    return _set_paused(app, queue, True)
+
+
+def resume(app: Any, queue: str) -> bool:
+    """Return False if it was not paused."""
+    return _set_paused(app, queue, False)
+
+
+def _set_paused(app: Any, queue: str, paused: bool) -> bool:
+    store, name = runtime.store_for(app), values.key(queue, "the queue").strip()
+    known = _known(app, survey.read_workers(store)) | survey.read_paused(store)
+    if name not in known and (glob.has_magic(name) or not store.settings.is_serial(name)):
+        patterns = list(store.settings.serial_queues)
+        raise ConfigurationError(f"{name!r} is not the name of a serial queue; lockable_serial_queues is {patterns}")
+    changed = survey.set_paused(store, name, paused)
+    logger.info("%s the serial queue %r", "Paused" if paused else "Resumed", name)
+    return changed
+
+
+def _known(app: Any, workers: Collection[Member]) -> set[str]:
+    settings = runtime.settings_for(app)
+    named = {name for name in settings.serial_queues if not glob.has_magic(name)}
+    declared = {name for name in app.amqp.queues if settings.is_serial(name)}
+    return named | declared | {name for worker in workers for name in worker.wants + worker.owns}
+
+
+def _info(name: str, workers: Collection[Member], backlog: int | None, paused: bool) -> QueueInfo:
+    owner = next((worker for worker in workers if name in worker.owns), None)
+    wanting = sorted(worker.host for worker in workers if name in worker.wants)
+    if owner is None:
+        return QueueInfo(name, None, None, backlog, paused, wanting)
+    return QueueInfo(name, owner.host, owner.running.get(name), backlog, paused, wanting)

@@ -1,0 +1,130 @@
+"""Prometheus metrics. They need the ``prometheus`` extra. No label holds a key, a task id or a host."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from celery_lockable import operations, runtime, signals
+from celery_lockable.errors import RedisUnavailable
+from celery_lockable.store.survey import KINDS
+
+try:
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter
+    from prometheus_client.core import GaugeMetricFamily
+    from prometheus_client.registry import Collector
+except ImportError as error:
+    raise ImportError("celery_lockable.prometheus needs its extra: pip install prometheus-client") from error
+
+__all__ = ["LockableCollector", "count_events"]
+
+logger = logging.getLogger(__name__)
+
+_MOST_LABELS = 100
+_OTHER = "(other)"
+
+_QUEUE_GAUGES: dict[str, tuple[str, Callable[[operations.QueueInfo], int | None]]] = {
+    "backlog": ("Messages that wait in the broker.", lambda queue: queue.backlog),
+    "unowned": ("1 if the queue has no owner and is not paused.", lambda queue: not (queue.owner or queue.paused)),
+    "paused": ("1 if the queue is paused.", lambda queue: queue.paused),
+    "running": ("1 if a task of the queue is running.", lambda queue: queue.running is not None),
+    "workers": ("Workers that could own the queue.", lambda queue: len(queue.workers)),
+}
+
+_EVENTS = (
+    (signals.call_rejected, "calls_rejected", "task", "Calls that met a held lock, skipped ones included."),
+    (signals.call_skipped, "calls_skipped", "task", "Rejected calls that were also recorded as failed."),
+    (signals.call_parked, "calls_parked", "task", "Calls that had to wait in a lane."),
+    (signals.lease_lost, "leases_lost", "kind", "Leases that ran out under a live holder."),
+    (signals.owner_changed, "owner_changes", "queue", "Times that a serial queue was taken or given up."),
+)
+
+
+class _Labels:
+    """The first names keep their own label for the life of the process, and all later ones share one."""
+
+    def __init__(self) -> None:
+        self._known: set[str] = set()
+
+    def __call__(self, name: str) -> str:
+        if len(self._known) < _MOST_LABELS:
+            self._known.add(name)
+        return name if name in self._known else _OTHER
+
+
+class LockableCollector(Collector):
+    """Reads the state that all processes share, at each scrape, so register it in one process.
+
+    ``scan_locks`` adds the gauges of held locks, which walk every key of Redis.
+    """
+
+    def __init__(self, app: Any, *, scan_locks: bool = False) -> None:
+        runtime.store_for(app)  # bad settings fail now, not at each scrape
+        self._app, self._scan_locks, self._queue_label = app, scan_locks, _Labels()
+
+    def describe(self) -> Iterator[GaugeMetricFamily]:
+        """Without it, registering would call Redis."""
+        yield _up(False)
+
+    def collect(self) -> list[GaugeMetricFamily]:
+        try:
+            return [_up(True), *self._queues(), *self._lanes(), *self._locks()]
+        except RedisUnavailable as error:
+            logger.warning("Cannot collect metrics. %s", error)
+            return [_up(False)]
+
+    def _queues(self) -> Iterator[GaugeMetricFamily]:
+        queues = operations.serial_queues(self._app)
+        for name, (meaning, read) in _QUEUE_GAUGES.items():
+            totals: Tally[str] = Tally()
+            for queue in queues:
+                if (value := read(queue)) is not None:
+                    totals[self._queue_label(queue.name)] += value
+            yield _labelled(f"serial_{name}", meaning, "queue", dict(totals))
+
+    def _lanes(self) -> Iterator[GaugeMetricFamily]:
+        lanes = operations.lanes(self._app, top=1)
+        longest = lanes.longest[0].waiting if lanes.longest else 0
+        yield _gauge("lanes", "Concurrency keys in use.", lanes.count)
+        yield _gauge("lane_waiting_calls", "Calls that wait, in all lanes.", lanes.waiting)
+        yield _gauge("lane_longest_calls", "Calls that wait in the longest lane.", longest)
+        yield _gauge("lane_oldest_wait_seconds", "The oldest wait in any lane.", lanes.oldest_wait)
+
+    def _locks(self) -> Iterator[GaugeMetricFamily]:
+        if not self._scan_locks:
+            return
+        counts, ages = dict.fromkeys(KINDS, 0.0), dict.fromkeys(KINDS, 0.0)
+        for lock in operations.list_locks(self._app):
+            counts[lock.kind] += 1
+            if lock.state != "period":  # which is as long as the user asked for
+                ages[lock.kind] = max(ages[lock.kind], lock.age)
+        yield _labelled("lock_holders", "Holders of locks.", "kind", counts)
+        yield _labelled("lock_oldest_hold_seconds", "The oldest hold, period locks aside.", "kind", ages)
+
+
+def count_events(registry: CollectorRegistry = REGISTRY) -> None:
+    """Count this process's signals from now on. Call it once in each program whose events you want."""
+    for signal, name, label, meaning in _EVENTS:
+        signal.connect(_receiver(Counter(f"celery_lockable_{name}", meaning, [label], registry=registry)), weak=False)
+
+
+def _receiver(counter: Counter) -> Callable[..., None]:
+    label = _Labels()
+    return lambda sender, **_: counter.labels(label(sender)).inc()
+
+
+def _up(up: bool) -> GaugeMetricFamily:
+    return _gauge("up", "1 if Redis answered this scrape.", up)
+
+
+def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"celery_lockable_{name}", meaning, value=float(value))
+
+
+def _labelled(name: str, meaning: str, label: str, samples: dict[str, float]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"celery_lockable_{name}", meaning, labels=[label])
+    for text, value in samples.items():
+        family.add_metric([text], value)
+    return family

@@ -1,0 +1,75 @@
+"""What operators read of locks and serial queues, and the few changes that they make by hand."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from celery_lockable.store import Store
+from celery_lockable.store.lease import process_name
+from celery_lockable.store.owners import Member
+from celery_lockable.store.scan import scan
+
+KINDS = ("task", "lock", "semaphore")
+
+
+class Name(NamedTuple):
+    kind: str
+    key: str
+
+
+class Entry(NamedTuple):
+    """One live lease."""
+
+    token: str
+    ttl: float
+    record: dict[str, Any]
+    read_at_ms: int
+
+
+def lock_names(store: Store) -> Iterator[Name]:
+    start, end = store.keys.root + "{", "}:leases"
+    for found in scan(store.server, start, end):
+        kind, _, key = found[len(start) : -len(end)].partition(":")
+        if kind in KINDS:
+            yield Name(kind, key)
+
+
+def read_locks(store: Store, names: Sequence[Name]) -> list[list[Entry]]:
+    keys = store.keys
+    return _read(
+        store, [keys.task_lock(key) if kind == "task" else keys.semaphore(kind, key, "") for kind, key in names]
+    )
+
+
+def evict_holder(store: Store, name: Name, token: str) -> bool:
+    """Release a place of a lock or semaphore in its holder's stead, which also wakes the next waiter."""
+    keys = store.keys.semaphore(*name, token)
+    return bool(store.server.run("semaphore_release", keys, f"{token} 1 {process_name()}"))
+
+
+def read_workers(store: Store) -> list[Member]:
+    """Those that serve serial queues. Unlike a worker's own reading, this one does not join the roster."""
+    return [Member.decode(json.dumps(entry.record).encode()) for entry in _read(store, [store.keys.serial])[0]]
+
+
+def read_paused(store: Store) -> set[str]:
+    return {queue.decode() for queue in store.server.execute(("SMEMBERS", store.keys.serial.paused))[0]}
+
+
+def set_paused(store: Store, queue: str, paused: bool) -> bool:
+    arguments = ("SADD" if paused else "SREM", queue, store.keys.serial_channel)
+    return bool(store.server.run("serial_pause", [store.keys.serial.paused], *arguments))
+
+
+def _read(store: Store, lease_sets: Sequence[tuple[str, ...]]) -> list[list[Entry]]:
+    found: list[dict[str, Entry]] = [{} for _ in lease_sets]
+    cursors = dict.fromkeys(range(len(lease_sets)), "0")
+    while cursors:
+        calls = [(lease_sets[index][:2], (cursor,)) for index, cursor in cursors.items()]
+        for index, reply in zip(list(cursors), store.server.run_many("lease_list", calls), strict=True):
+            cursors[index], now, *entries = json.loads(reply)
+            found[index] |= {token: Entry(token, left / 1000, record, now) for token, left, record in entries}
+        cursors = {index: cursor for index, cursor in cursors.items() if cursor != "0"}
+    return [list(entries.values()) for entries in found]

@@ -1,0 +1,98 @@
+"""pytest fixtures for your own tests. Opt in with ``pytest_plugins = ["celery_lockable.testing"]``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+from uuid import uuid4
+
+import pytest
+
+from celery_lockable import runtime, values
+from celery_lockable.calls.options import CallOptions, check_task, is_lockable
+from celery_lockable.errors import ConfigurationError, TaskLocked
+from celery_lockable.store import Store
+from celery_lockable.store.lease import new_token, process_name
+from celery_lockable.store.scan import pages, scan
+from celery_lockable.store.server import translating_errors
+from celery_lockable.store.task_locks import Claim, TaskLock
+
+__all__ = ["HeldLock", "hold_lock", "isolated_locks", "lockable_redis"]
+
+_URL_VARIABLE = "LOCKABLE_TEST_REDIS"
+
+
+class HeldLock:
+    """A task lock that a made-up call holds. As a context manager it is released on exit."""
+
+    def __init__(self, store: Store, key: str, task_name: str) -> None:
+        self.key = key
+        #: The id that a duplicate's result gets.
+        self.task_id = str(uuid4())
+        self._lock, self._ticket = TaskLock(store, key), new_token()
+        claim = Claim(self._ticket, self.task_id, task_name, "finished")
+        if holder := self._lock.admit(claim, "queued", store.settings.queued_period, by=process_name()):
+            raise TaskLocked(key, holder.task_id)
+
+    def release(self) -> None:
+        self._lock.withdraw(self._ticket)
+
+    def __enter__(self) -> HeldLock:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
+
+
+@pytest.fixture(scope="session")
+def lockable_redis() -> runtime.RedisSource:
+    """The Redis of tests: the URL in LOCKABLE_TEST_REDIS, or fakeredis. Override it to name another.
+
+    It is never the application's own, which may be production's.
+    """
+    if url := os.environ.get(_URL_VARIABLE, "").strip():
+        return url
+    try:
+        import fakeredis
+        import lupa  # type: ignore[import-untyped]  # noqa: F401
+    except ImportError:
+        raise ConfigurationError(
+            f"the tests have no Redis: install fakeredis[lua], set {_URL_VARIABLE} to a URL, "
+            "or override the fixture lockable_redis"
+        ) from None
+    return fakeredis.FakeRedis(server=fakeredis.FakeServer())
+
+
+@pytest.fixture
+def isolated_locks(lockable_redis: runtime.RedisSource) -> Iterator[str]:
+    """Put every app of this process on ``lockable_redis``, under a new key prefix, which is the fixture's value."""
+    prefix = f"lockable-test-{new_token()}"
+    with ExitStack() as stack:
+        runtime.override(redis=lockable_redis, key_prefix=prefix, enabled=True)
+        stack.callback(runtime.override)
+        stack.callback(_delete_keys, runtime.store_for())
+        yield prefix
+
+
+@pytest.fixture
+def hold_lock(isolated_locks: str) -> Callable[..., HeldLock]:
+    """``hold_lock(task, *args, **kwargs)`` holds that call's lock, and ``hold_lock("key")`` a ``lock_key``."""
+
+    def hold(task: Any, /, *args: Any, **kwargs: Any) -> HeldLock:
+        if isinstance(task, str) and not (args or kwargs):
+            return HeldLock(runtime.store_for(), values.key(task, "the key"), "hold_lock")
+        if not is_lockable(task):
+            raise ConfigurationError(f"hold_lock takes a LockableTask and its arguments, or a key alone, not {task!r}")
+        check_task(task)
+        key = CallOptions(task.name, task, args, kwargs, {}).lock_key()
+        return HeldLock(runtime.store_for(task.app), key, task.name)
+
+    return hold
+
+
+def _delete_keys(store: Store) -> None:
+    for page in pages(scan(store.server, store.keys.root)):
+        with translating_errors():
+            store.server.client.delete(*page)

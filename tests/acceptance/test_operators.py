@@ -1,0 +1,106 @@
+"""The operators' commands, on real workers."""
+
+import json
+import signal
+
+import pytest
+from celery.exceptions import TaskRevokedError
+
+from celery_lockable import operations
+from tests.support.matrix import each_broker
+from tests.support.site import APP
+from tests.support.waiting import stays, wait_for
+
+KILLED_PURGE = """
+import itertools, os, signal
+from celery_lockable import operations
+from tests.support.worker_app import app
+
+store, count = app.backend.store_result, itertools.count()
+
+def store_or_die(*args, **kwargs):
+    return store(*args, **kwargs) if next(count) < 30 else os.kill(os.getpid(), signal.SIGKILL)
+
+app.backend.store_result = store_or_die
+operations.purge(app, "a")
+"""
+
+
+def command(site, *arguments, status=0):
+    process = site.spawn(f"command{len(site.processes)}", "-m", "celery", "-A", APP, "lockable", *arguments)
+    assert process.wait() == status, process.logs()
+    return process.logs()
+
+
+def faults(app):
+    return [finding.message for finding in operations.check(app) if finding.level == "fault"]
+
+
+@each_broker
+def test_a_paused_queue_finishes_its_task_and_starts_none_on_any_worker(celery_setup):
+    celery_setup.configure(lockable_serial_queues=["ledger"])
+    app, history = celery_setup.app, celery_setup.history
+
+    def ledger():
+        (queue,) = operations.serial_queues(app)
+        return queue
+
+    assert (ledger().owner, ledger().backlog) == (None, 0)
+    results = [app.tasks["plain"].apply_async(("k", n), {"hold": "end"}, queue="ledger") for n in range(4)]
+    celery_setup.start_workers(2, pool="threads")
+    host = history.started(0).host
+    wait_for(lambda: ledger().running and len(ledger().workers) == 2)
+    assert (ledger().owner, ledger().running) == (host, f"plain[{results[0].id}]")
+
+    assert "Paused 'ledger'" in command(celery_setup, "pause", "ledger")
+    assert faults(app) == []  # it also waits a second, in which the owner hears of the pause
+    history.release("end")
+    wait_for(lambda: (ledger().owner, ledger().backlog) == (None, 3))
+    assert app.tasks["plain"].delay("other").get(30) == "other"
+    stays(lambda: history.labels(key="k") == [0], 0.7)
+    operations.resume(app, "ledger")
+    history.ended(3)
+    assert history.labels(key="k") == [0, 1, 2, 3]
+
+
+@each_broker
+def test_check_finds_a_worker_that_consumes_without_the_lock(celery_setup):
+    celery_setup.configure(lockable_serial_queues=["ledger"])
+    rogue = celery_setup.start_worker("-Q", "ledger", pool="threads", lockable_serial_queues=[])
+    blame = f"{rogue.name} consumes the serial queue 'ledger' without the lock"
+    wait_for(lambda: any(blame in fault for fault in faults(celery_setup.app)))
+    report = json.loads(command(celery_setup, "check", "--json", "--timeout", "3", status=1))
+    assert not report["ok"] and any(blame in finding["message"] for finding in report["findings"])
+
+
+def test_release_warns_of_a_running_holder_which_then_learns_of_its_loss(celery_setup):
+    task, history = celery_setup.tasks["finished"], celery_setup.history
+    celery_setup.start_worker()
+    first = task.delay(label="first", hold="end", then=["check"])
+    history.started("first")
+    (lock,) = operations.list_locks(celery_setup.app)
+    assert (lock.task_id, lock.state) == (first.id, "running")
+    assert f"the holder on {lock.host} is alive" in command(celery_setup, "release", lock.key, "--yes")
+    assert task.delay(label="second").get(30) == "second"
+    history.release("end")
+    assert first.get(30) == "lost"
+
+
+def test_a_purge_that_is_killed_loses_no_call_and_the_lane_goes_on(celery_setup):
+    app, task, history = celery_setup.app, celery_setup.tasks["laned"], celery_setup.history
+    celery_setup.start_worker(pool="threads")
+    task.delay("a", "first", hold="end")
+    history.started("first")
+    waiting = [task.delay("a", number) for number in range(150)]
+    assert operations.lane(app, "a").state == "running"
+    purge = celery_setup.spawn("purge", "-c", KILLED_PURGE)
+    assert purge.wait() == -signal.SIGKILL, purge.logs()
+    assert operations.lanes(app).unfinished_purges == {"a": 70}
+    assert operations.purge(app, "a") == 120
+    assert {result.state for result in waiting} == {"REVOKED"}
+    with pytest.raises(TaskRevokedError):
+        waiting[-1].get(5)
+    history.release("end")
+    task.delay("a", "after").get(30)
+    assert history.labels() == ["first", "after"]
+    celery_setup.no_keys_left()

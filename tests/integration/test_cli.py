@@ -1,0 +1,198 @@
+"""``celery lockable``, invoked in this process."""
+
+import json
+import subprocess
+import sys
+
+import click
+import pytest
+from celery import signals
+from celery.bin.base import CLIContext
+from celery.bin.celery import celery
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from celery_lockable import Lock, operations
+from celery_lockable.cli import changing, lockable, looking, text
+from tests.support.processes import free_port
+from tests.support.site import Site
+
+COMMANDS = [["list"], ["status"], ["release", "k"], ["purge", "k"], ["pause", "q"], ["resume", "q"], ["check"]]
+
+
+@pytest.fixture
+def site(redis_server, tmp_path):
+    site = Site(tmp_path, broker_url=redis_server.url, result_backend=redis_server.url, lockable_lease=30)
+    site.app.set_current()
+    yield site
+    site.teardown()
+
+
+@pytest.fixture
+def run(site):
+    def run(*arguments, answer=None, status=0):
+        context = CLIContext(site.app, no_color=False, workdir=None)
+        result = CliRunner().invoke(lockable, arguments, obj=context, input=answer, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def hold(site):
+    return lambda key: site.app.tasks["job"].apply_async(lock=7200, lock_key=key)
+
+
+def test_the_command_is_installed_and_importing_it_loads_no_machinery():
+    assert celery.commands["lockable"] is lockable
+    code = """if True:
+        import sys
+        sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and print(event))
+        import celery_lockable.cli
+        print([name for name in sys.modules if name.endswith(("lockable.operations", "worker.gate", "pytest"))])
+    """
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_list_shows_each_field_as_a_table_or_json(run, hold):
+    assert (run("list").stdout, run("list", "--json").stdout) == ("No lock is held.\n", "[]\n")
+    result = hold("report:1")
+    hold("other")
+    (row,) = json.loads(run("list", "report*", "--json").stdout)
+    assert list(row) == ["kind", "key", "task_name", "task_id", "state", "host", "age", "ttl", "alive"]
+    _, line = run("list", "report").stdout.splitlines()
+    assert line.split()[:6] == ["report:1", "task", "job", result.id, "period", row["host"]]
+    assert line.split()[7] in ("1h59m", "2h00m")
+
+
+@pytest.mark.parametrize("key", ["a\nb", "\x1b[2J", "\0", "\u202eabc", " a ", '"a"', "\x9b"])
+def test_an_odd_key_is_shown_harmlessly_and_released_as_shown(run, hold, key):
+    hold(key)
+    _, line = run("list").stdout.splitlines()
+    assert line.isprintable() and line.startswith(json.dumps(key))
+    assert run("list", json.dumps(key)).stdout.count("\n") == 2
+    assert run("release", json.dumps(key), answer="y").output.replace("\n", "").isprintable()
+    assert run("list").stdout == "No lock is held.\n"
+
+
+@given(st.text() | st.text().map(json.dumps))
+def test_any_text_reads_back_as_it_is_shown(key):
+    assert text.shown(key).isprintable() and text.typed(text.shown(key)) == key
+
+
+def test_release_asks_first(run, hold):
+    hold("k")
+    for answer in ("n", "\n", None):
+        assert "Release the task lock 'k'?" in run("release", "k", answer=answer, status=1).output
+    output = run("release", "k", "--yes", "--json").output  # with no warning, as no process has it
+    assert json.loads(output)["released"]
+    assert "Nobody holds the task lock 'k'" in run("release", "k", "--yes", status=1).output
+
+
+def test_release_spares_a_holder_that_came_while_it_asked(site, run, hold, monkeypatch):
+    hold("k")
+    monkeypatch.setattr(changing, "confirm", lambda question: (operations.release(site.app, "k"), hold("k")))
+    assert "changed hands" in run("release", "k", status=1).output
+    assert hold("k").duplicate
+
+
+def test_release_needs_the_kind_of_a_lock_and_warns_of_a_live_holder(run):
+    lock = Lock("k", renew=False)
+    lock.acquire()
+    assert "add --kind lock" in run("release", "k", "-y", status=1).output
+    assert "--kind must be" in run("release", "k", "--kind", "lane", status=1).output
+    assert "is alive" in run("release", "k", "--kind", "LOCK", "-y").output
+    assert not lock.locked()
+
+
+def test_purge_asks_first(site, run):
+    results = [site.app.tasks["laned"].delay("a") for _ in range(3)]
+    assert "Revoke 2 waiting calls of the lane 'a'?" in run("purge", "a", answer="n", status=1).output
+    assert "No call waits in the lane 'A'" in run("purge", "A").output
+    assert json.loads(run("purge", "a", "--yes", "--json").stdout) == {"lane": "a", "purged": 2}
+    assert [result.state for result in results] == ["PENDING", "REVOKED", "REVOKED"]
+
+
+def test_a_purge_stopped_by_ctrl_c_is_shown_and_finished_by_the_next(site, run, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    *_, last = (site.app.tasks["laned"].delay("a") for _ in range(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(site.app.backend, "store_result", interrupt)
+        assert "again to finish" in run("purge", "a", "-y", status=1).output
+    assert "A purge of a has yet to record 2 calls" in run("status").stdout
+    assert "Revoked 2 waiting calls" in run("purge", "a", answer="y").output
+    assert last.state == "REVOKED"
+
+
+def test_status_says_why_nothing_runs(site, run):
+    site.configure(lockable_serial_queues="ledger, mail")
+    site.app.send_task("plain", queue="ledger")
+    first, _ = (site.app.tasks["laned"].delay("a") for _ in range(2))
+    assert json.loads(run("pause", "mail", "--json").stdout) == {"queue": "mail", "paused": True, "changed": True}
+    lines = [" ".join(line.split()) for line in run("status").stdout.splitlines()]
+    assert lines[1:3] == ["ledger no worker no owner 0 1 -", "mail paused no owner 0 0 -"]
+    assert lines[5].startswith("a 1 ") and f"1/1 laned[{first.id}]" in lines[5]
+    assert lines[7].startswith("1 lane in use; 1 call waiting, the oldest for ")
+    assert [run("resume", "mail").stdout for _ in range(2)] == ["Resumed 'mail'.\n", "'mail' was not paused.\n"]
+
+
+def test_watch_outlasts_an_outage_and_ends_on_ctrl_c(run, redis_server, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    class Clock:
+        steps = iter([redis_server.teardown, redis_server.start, interrupt])
+
+        def sleep(self, seconds):
+            next(self.steps)()
+
+    monkeypatch.setattr(looking, "time", Clock())
+    lines = [line for line in run("status", "--watch", "--json").stdout.splitlines() if line.startswith("{")]
+    assert [next(iter(json.loads(line))) for line in lines] == ["serial_queues", "error", "serial_queues"]
+
+
+def test_check_fails_on_a_fault_but_not_on_a_warning(run, redis_server):
+    assert "warning  A crash of Redis" in run("check").stdout
+    redis_server.redis.config_set("maxmemory-policy", "allkeys-lru")
+    report = json.loads(run("check", "--json", status=1).stdout)
+    assert not report["ok"] and [f["subject"] for f in report["findings"] if f["level"] == "fault"] == ["eviction"]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause", "status"),
+    [
+        ({"lockable_lease": "soon"}, "lockable_lease must be", 1),
+        ({"lockable_serial_queue": "q"}, "did you mean lockable_serial_queues", 1),
+        ({"broker_url": "memory://", "result_backend": "rpc://"}, "found no Redis", 1),
+        ({"broker_url": "redis://:hunter2/@127.0.0.1:{port}"}, "broker_url", 1),
+        ({"lockable_redis": "redis://:hunter2@127.0.0.1:{port}"}, "Redis is unavailable", 69),
+    ],
+)
+def test_each_command_names_the_cause_without_a_traceback(site, run, config, cause, status):
+    site.configure(**{name: value.format(port=free_port()) for name, value in config.items()})
+    for command in COMMANDS:
+        for options in ([], ["--json"]):
+            output = run(*command, *options, status=1 if command == ["check"] else status).output
+            assert cause in output and "hunter2" not in output
+
+
+@pytest.mark.parametrize("arguments", [["status", "-w", "--interval", "0"], ["check", "-t", "x"], ["purge", ""]])
+def test_a_bad_argument_is_named(run, arguments):
+    assert " must be " in run(*arguments, status=1).output
+
+
+def test_the_apps_preload_options_are_taken(site, run, monkeypatch):
+    option, seen = click.Option(["--tier"]), []
+    site.app.user_options["preload"].add(option)
+    monkeypatch.setattr(lockable, "params", [option])  # as the `celery` command adds it
+
+    def receiver(options, **_):
+        seen.append(options)
+
+    signals.user_preload_options.connect(receiver)
+    run("--tier", "gold", "list")
+    assert seen == [{"tier": "gold"}]
