@@ -8,7 +8,6 @@ import redis
 from redis.cluster import RedisCluster
 from redis.exceptions import AskError, ClusterDownError
 
-from celery_lockable.store.native import socket_scope
 from celery_lockable.store.server import Server, translating_errors
 
 #: Redis looks at its blocked clients ten times a second, or at the very least once.
@@ -17,15 +16,13 @@ _LATEST_REPLY = 1.0
 #: The connection or the key has gone elsewhere. The caller's next command finds it, or reports the outage.
 _INTERRUPTIONS = (redis.ConnectionError, redis.ReadOnlyError, AskError, ClusterDownError)
 
-_idle: dict[tuple[object, ...], list[Any]] = {}
-
 
 def block(server: Server, seconds: float, command: str, key: str, *args: str) -> Any:
     """Send ``command key *args seconds``. None means "look again": the reply may have been lost."""
     with translating_errors():
         client = server.client
         node = client.get_node_from_key(key).name if isinstance(client, RedisCluster) else None
-        idle = _idle.setdefault((server, socket_scope(), node), [])
+        idle = server.spare(node)
         try:
             connection = idle.pop()
         except IndexError:

@@ -94,19 +94,21 @@ class Loop:
             except Exception:
                 logger.exception("celery_lockable met an unexpected error and carries on")
 
-    def run_until(self, done: Callable[[], bool]) -> None:
-        """Keep the worker's events going after Celery has left its loop."""
+    def run_until(self, done: Callable[[], bool], pool: Any) -> None:
+        """Keep the pool's events going after Celery has left its loop."""
         while not done():
             if self._hub is None:
                 sleep(0.02)
-            elif self._waker.fileno() not in self._hub.readers:  # an error has reset it
-                return
-            else:
-                try:
-                    next(self._hub.create_loop(), None)
-                except Exception as error:
-                    logger.warning("Stopped serving events during shutdown: %r", error)
-                    return
+                continue
+            try:
+                if self._waker.fileno() not in self._hub.readers:  # an error resets the hub, and so does Celery 5.5
+                    pool.register_with_event_loop(self._hub)
+                    self.attach()
+                next(self._hub.create_loop(), None)
+            except Exception as error:  # the broker's connection, most likely
+                logger.warning("An event failed during shutdown: %r", error)
+                self._hub.reset()
+                sleep(0.1)
 
     def close(self) -> None:
         self.closed = True

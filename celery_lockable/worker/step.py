@@ -60,7 +60,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._gate.close()
         if leaving:
             # Celery would now wait for the whole pool with its loop stopped, and each lock would wait with it.
-            self._loop.run_until(lambda: shutdown.is_cold() or not self._gate.has_running())
+            self._loop.run_until(lambda: shutdown.is_cold() or not self._gate.has_running(), consumer.pool)
 
     def shutdown(self, consumer: Any) -> None:
         if self._serial:

@@ -129,3 +129,17 @@ def test_a_countdown_survives_its_owners_death_and_runs_once(celery_setup, fill)
     finish(history)
     history.ended("later")
     stays(lambda: len(history.runs("later")) == 1, 0.5)
+
+
+def test_a_cold_shutdown_that_hangs_on_another_task_does_not_hold_up_a_queue_or_a_lane(celery_setup, fill):
+    tasks, history = celery_setup.tasks, celery_setup.history
+    owner = celery_setup.start_worker()
+    tasks["plain"].delay("stubborn", hold="never", stubborn=True)
+    history.started("stubborn")
+    fill("plain_late")
+    waiting = tasks["laned"].delay("lane")
+    owner.wait_for_log(f"[{waiting.id}] received")
+    heir = celery_setup.start_worker()
+    owner.kill("SIGQUIT")
+    assert history.started(3, 2).host == heir.name
+    assert waiting.get(30) == "lane"

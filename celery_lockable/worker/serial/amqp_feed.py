@@ -26,17 +26,17 @@ class AmqpFeed:
         self._app = app
         # The broker drops a silent connection after two or three of these: about when its lease ends.
         self._heartbeat = min(max(int(lease / 3), 1), 60)
-        self._sources: list[AmqpSource] = []
-        self._commands: deque[Callable[[], None]] = deque()
-        self._settled: dict[str, deque[Any]] = {}
+        self._sources: dict[str, AmqpSource] = {}
+        self._unconfirmed: dict[str, deque[Any]] = {}
         self._waker, self._started, self._stopped = Waker(), False, False
 
     def check(self, queue: Any) -> None:
         """Any queue will do."""
 
     def open(self, queue: Any, ring: Callable[[], None]) -> AmqpSource:
-        source = AmqpSource(self._app, queue, ring, self._post, self._settled.setdefault(queue.name, deque(maxlen=16)))
-        self._post(lambda: self._sources.append(source))
+        unconfirmed = self._unconfirmed.setdefault(queue.name, deque(maxlen=16))
+        source = self._sources[queue.name] = AmqpSource(self._app, queue, ring, self._waker.wake, unconfirmed)
+        self._waker.wake()
         if not self._started:
             self._started = True
             native.start_thread(self._run)
@@ -46,15 +46,10 @@ class AmqpFeed:
         self._stopped = True
         self._waker.wake()
 
-    def _post(self, command: Callable[[], None]) -> None:
-        self._commands.append(command)
-        self._waker.wake()
-
     def _run(self) -> None:
         broker, failing = self._app.connection_for_read(heartbeat=self._heartbeat), False
         while not self._stopped:
             try:
-                self._obey()
                 broker.connect()
                 failing = False
                 self._serve(broker)
@@ -63,25 +58,22 @@ class AmqpFeed:
                 if not failing:
                     logger.warning("Serial queues lost their connection to the broker, and reconnect: %r", error)
                 failing = True
-                for source in self._sources:
+                for source in list(self._sources.values()):
                     source.reset()
                 with suppress(Exception):
                     broker.collect()
                 broker.maybe_switch_next()
                 self._waker.wait(0.2)
 
-    def _obey(self) -> None:
-        while self._commands:
-            self._commands.popleft()()
-
     def _serve(self, broker: Any) -> None:
         connection, next_tick = broker.connection, 0.0
+        connection.sock.settimeout(max(3 * self._heartbeat, 10))  # no heartbeat is checked while a reply is awaited
         while not self._stopped:
-            self._obey()
             if monotonic() >= next_tick:
                 next_tick = monotonic() + _TICK
                 broker.heartbeat_check()
-            self._sources = [source for source in self._sources if source.tend(connection)]
+            for source in list(self._sources.values()):
+                source.tend(connection)
             if self._waker.wait(next_tick - monotonic(), connection.sock):
                 with suppress(TimeoutError):
                     while True:

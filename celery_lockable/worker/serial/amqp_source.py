@@ -1,4 +1,4 @@
-"""One serial queue on RabbitMQ. The feed's thread does all the talking; other threads post commands to it."""
+"""One serial queue on RabbitMQ. Only the feed's thread talks to the broker, in :meth:`AmqpSource.tend`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import heapq
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic, time
 from typing import Any
@@ -29,6 +30,7 @@ class _Session:
         self.channel = channel
         self.ready: deque[SerialMessage] = deque()
         self.deferred: list[tuple[float, int, SerialMessage]] = []
+        self.settling: deque[tuple[SerialMessage, str]] = deque()
         self.tag: str | None = None
         self.deferred_on_tag = 0
         self.opened = self.next_try = monotonic()
@@ -36,26 +38,23 @@ class _Session:
 
 
 class AmqpSource:
-    """``settled`` names the last messages settled here, whose acknowledgements a broken connection may have lost."""
+    """``unconfirmed`` names the messages settled here whose acknowledgements the broker may not have."""
 
     def __init__(
-        self,
-        app: Any,
-        queue: Any,
-        ring: Callable[[], None],
-        post: Callable[[Callable[[], None]], None],
-        settled: deque[Any],
+        self, app: Any, queue: Any, ring: Callable[[], None], wake_feed: Callable[[], None], unconfirmed: deque[Any]
     ) -> None:
-        self._app, self._queue, self._ring, self._post, self._settled = app, queue, ring, post, settled
+        self._app, self._queue, self._ring, self._wake_feed = app, queue, ring, wake_feed
+        self._unconfirmed = unconfirmed
         self._accept = prepare_accept_content(app.conf.accept_content)
         has_priorities = queue.max_priority or "x-max-priority" in (queue.queue_arguments or {})
         self._prefetch = 1 if has_priorities else _PREFETCH
         self._session: _Session | None = None
-        self._awaited = self._closing = self._closed = False
+        self._awaited = self._closing = self.closed = False
 
     def take(self) -> SerialMessage | None:
+        """Not until the broker has the last acknowledgement, or a crash could repeat that task after this one."""
         self._awaited = True
-        while (session := self._session) and session.ready:
+        while (session := self._session) and session.ready and not session.settling:
             message = session.ready.popleft()
             if not self._is_settled_copy(message):
                 self._awaited = False
@@ -64,36 +63,53 @@ class AmqpSource:
         return None
 
     def close(self) -> bool:
-        """Wait for the last acknowledgement to go out, or a worker that then exits would run its task twice."""
         if not self._closing:
             self._closing = True
-            self._post(self._close)
-        return self._closed
+            self._wake_feed()
+        return self.closed
 
     def reset(self) -> None:
-        self._session = None
+        """The connection is gone."""
+        self._session, self.closed = None, self._closing
 
-    def tend(self, connection: Any) -> bool:
-        """Keep consuming. Return whether the source is still open."""
+    def tend(self, connection: Any) -> None:
         if self._closing:
-            return not self._closed
+            return self._close()
         if (session := self._session) is None:
             session = self._session = _Session(connection.channel())
             self._queue(session.channel).declare()
             session.channel.basic_qos(0, self._prefetch, False)
+        self._confirm(session)
         if session.tag is None:
             self._consume_if_alone(session)
-        elif session.deferred_on_tag >= self._prefetch:  # a new consumer gets a new prefetch window
+        while session.deferred_on_tag >= self._prefetch:  # a new consumer gets a new prefetch window
             session.channel.basic_cancel(session.tag)
             self._consume(session)
         while session.deferred and session.deferred[0][0] <= time():
-            self._offer(session, heapq.heappop(session.deferred)[2])
-        return True
+            session.ready.append(heapq.heappop(session.deferred)[2])
+        self._ring_if_awaited(session)
+
+    def _ring_if_awaited(self, session: _Session) -> None:
+        if self._awaited and session.ready and not session.settling:
+            self._awaited = False
+            self._ring()
+
+    def _confirm(self, session: _Session) -> None:
+        while session.settling:
+            message, outcome = session.settling[0]
+            if outcome == "ACK":
+                session.channel.basic_ack(message.delivery_tag)
+            else:
+                session.channel.basic_reject(message.delivery_tag, requeue=False)
+            session.channel.basic_qos(0, self._prefetch, False)  # unlike those two, it has a reply
+            with suppress(ValueError):
+                self._unconfirmed.remove(_identity(message))
+            session.settling.popleft()
 
     def _is_settled_copy(self, message: SerialMessage) -> bool:
-        if (identity := _identity(message)) not in self._settled:
+        if not self._unconfirmed or (identity := _identity(message)) not in self._unconfirmed:
             return False
-        self._settled.remove(identity)
+        self._unconfirmed.remove(identity)
         return bool(message.delivery_info.get("redelivered"))
 
     def _consume_if_alone(self, session: _Session) -> None:
@@ -106,10 +122,7 @@ class AmqpSource:
         session.next_try = now + min((now - session.opened) / 10, 1)
         if now > session.opened + _WARN_AFTER and not session.warned:
             session.warned = True
-            logger.warning(
-                "The serial queue %r waits for another consumer, without the lock, to leave", self._queue.name
-            )
-        return None
+            logger.warning("The serial queue %r waits for a consumer without the lock to leave", self._queue.name)
 
     def _consume(self, session: _Session) -> None:
         session.deferred_on_tag = 0
@@ -137,39 +150,25 @@ class AmqpSource:
             session.deferred_on_tag += 1
             heapq.heappush(session.deferred, (due, raw.delivery_tag, message))
         else:
-            self._offer(session, message)
-
-    def _offer(self, session: _Session, message: SerialMessage) -> None:
-        session.ready.append(message)
-        if self._awaited:
-            self._awaited = False
-            self._ring()
+            session.ready.append(message)
+            self._ring_if_awaited(session)
 
     def _settle(self, session: _Session, raw: Any, message: SerialMessage, outcome: str) -> None:
         if outcome == "REQUEUED":
             raw.delivery_info["redelivered"] = True
-            return session.ready.appendleft(self._message(session, raw))
-        identity = _identity(message)
-        if all(_identity(other) != identity for other in list(session.ready)):  # else its like is no copy
-            self._settled.append(identity)
-        return self._post(partial(self._tell_broker, session, raw.delivery_tag, outcome))
-
-    def _tell_broker(self, session: _Session, tag: int, outcome: str) -> None:
-        if session is self._session:
-            if outcome == "ACK":
-                session.channel.basic_ack(tag)
-            else:
-                session.channel.basic_reject(tag, requeue=False)
+            session.ready.appendleft(self._message(session, raw))
+        else:
+            self._unconfirmed.append(_identity(message))
+            session.settling.append((message, outcome))
+            self._wake_feed()
 
     def _close(self) -> None:
-        session, self._session = self._session, None
-        try:
-            if session:
-                for message in filter(self._is_settled_copy, session.ready):
-                    session.channel.basic_ack(message.delivery_tag)
-                session.channel.close()
-        finally:
-            self._closed = True
+        if session := self._session:
+            self._confirm(session)
+            for message in filter(self._is_settled_copy, list(session.ready)):
+                session.channel.basic_ack(message.delivery_tag)
+            session.channel.close()
+        self.reset()
 
 
 def _identity(message: SerialMessage) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from time import time
+from time import monotonic, time
 from typing import Any
 
 from kombu.transport.redis import Channel
@@ -88,7 +88,7 @@ class _Source:
         self._watch = Watch(feed.keys.lists(name), self._keys[0], ring)
         self._take_keys, self._quoted = (*self._keys, *self._watch.lists), json.dumps(name)
         self._unsent_acks: deque[str] = deque()
-        self._tag = ""
+        self._tag, self._closed_at = "", 0.0
 
     def take(self) -> SerialMessage | None:
         try:
@@ -111,11 +111,15 @@ class _Source:
         return None
 
     def close(self) -> bool:
+        """A task whose acknowledgement cannot be sent within a lease is left to run again."""
         self._feed.bell.unwatch(self._watch)
+        self._closed_at = self._closed_at or monotonic()
         with suppress(RedisUnavailable):
             self._send_acks()
-            self._feed.at_work.discard(self._tag)
-        return not self._unsent_acks
+        if self._unsent_acks and monotonic() < self._closed_at + self._feed.lease:
+            return False
+        self._feed.at_work.discard(self._tag)
+        return True
 
     def _if_due(self, tag: str, entry: bytes, *, redelivered: bool) -> SerialMessage | None:
         try:
