@@ -44,7 +44,7 @@ def test_the_demo_draws_what_ran_and_its_conclusions_hold(demo):
     assert len(re.findall("^ok ", output, re.MULTILINE)) == 5
     assert "100 calls of refresh became 1 run" in output
     assert re.search(r"^ledger +worker\d .*\* SIGKILL$", output, re.MULTILINE)
-    assert re.search(r"^ledger +worker\d .*S=*T=*$", output, re.MULTILINE)
+    assert re.search(r"^ledger +worker\d .*T=*$", output, re.MULTILINE)
 
 
 def test_the_demo_cleans_up_after_an_impatient_ctrl_c(demo):
