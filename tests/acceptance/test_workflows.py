@@ -33,7 +33,7 @@ def test_a_duplicate_anywhere_in_a_workflow_fails_it(celery_setup, steps):
         "chain in a chord": chord([chain(held(), free("never")), free("runs")], free("never")),
     }
     for name, workflow in workflows.items():
-        with pytest.raises((TaskLocked, ChordError), match="the lock 'period:|TaskLocked"):
+        with pytest.raises((TaskLocked, ChordError), match=r"the lock 'period:|TaskLocked"):
             print(name)
             workflow.apply_async().get(10)
     assert "never" not in celery_setup.history.labels()
