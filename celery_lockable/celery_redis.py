@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
+import redis
 from kombu.utils.imports import symbol_by_name
 
+from celery_lockable.errors import ConfigurationError
 from celery_lockable.store.clients import TIMEOUT, copy_client
 
 _SCHEMES = ("redis", "rediss", "sentinel", "redis+socket")
@@ -26,25 +30,43 @@ def find(app: Any) -> Found | None:
     conf = app.conf
     if _is_redis(conf.broker_write_url) or _is_redis(conf.broker_transport):
         prefix = conf.broker_transport_options.get("global_keyprefix") or ""
-        return Found(broker_options(app.connection_for_write()), "broker_url", prefix)
+        return Found(broker_options(app.connection_for_write), "broker_url", prefix)
     if _is_redis(app.backend_cls or conf.result_backend):
         prefix = conf.result_backend_transport_options.get("global_keyprefix") or ""
         if prefix and prefix[-1] not in ":_-.":  # as the backend does, so that one ACL pattern covers both
             prefix += "_"
-        client = copy_client(app.backend.client, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT)
+        with _reading("result_backend"):
+            client = copy_client(app.backend.client, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT)
         return Found(client, "result_backend", prefix)
     return None
 
 
-def broker_options(broker: Any) -> dict[str, Any]:
+def broker_options(make_connection: Callable[[], Any]) -> dict[str, Any]:
     """Client options that reach the server behind a kombu connection just as kombu does."""
+    with _reading("broker_url"):
+        return _options_of(make_connection())
 
+
+@contextmanager
+def _reading(setting: str) -> Iterator[None]:
+    """A URL parser's error quotes what it took for the port, which may be the password."""
+    try:
+        yield
+    except ValueError:
+        raise ConfigurationError(
+            f"{setting} is not a valid Redis URL: check its port, database and TLS options, "
+            "and percent-encode its password"
+        ) from None
+
+
+def _options_of(broker: Any) -> dict[str, Any]:
     def given(*names: str) -> dict[str, Any]:
         return {name: broker.transport_options.get(name) for name in names}
 
     options = given("client_name") | _credentials(broker)
     if broker.ssl and isinstance(broker.ssl, Mapping):
-        options |= {**broker.ssl, "ssl": True}
+        as_kombu = inspect.signature(redis.SSLConnection.__init__).parameters["ssl_check_hostname"].default
+        options |= {"ssl_check_hostname": as_kombu, **broker.ssl, "ssl": True}
     database, host = broker.virtual_host, broker.hostname or "127.0.0.1"
     if "://" in host:
         address, _, query = host.partition("://")[2].partition("?")

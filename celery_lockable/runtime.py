@@ -68,7 +68,7 @@ def store_for(app: Any = None, redis: RedisSource | None = None) -> Store:
 
 def broker_server(app: Any) -> Server:
     """The broker of ``app``, which must be Redis."""
-    return _connect(celery_redis.broker_options(app.connection_for_read()), "broker_url")[0]
+    return _connect(celery_redis.broker_options(app.connection_for_read), "broker_url")[0]
 
 
 def forget(app: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ssl
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -46,6 +47,8 @@ def read_options(source: str | Mapping[str, Any], name: str) -> dict[str, Any]:
         raise ConfigurationError(f"{name} names a database, and a Cluster has only database 0")
     if not options.get("ssl") and any(option.startswith("ssl_") for option in options):
         raise ConfigurationError(f"{name} has ssl_* options, which need a rediss:// URL or ssl=True")
+    if options.get("ssl") and options.get("ssl_cert_reqs", "required") not in (None, "none", ssl.CERT_NONE):
+        options.setdefault("ssl_check_hostname", True)  # redis-py 5 would accept any host's certificate
     return options
 
 

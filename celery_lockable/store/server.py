@@ -46,7 +46,7 @@ def describe(error: Exception) -> str:
 
 def _translate(error: Exception) -> LockableError:
     text = describe(error)
-    if isinstance(error, MovedError):
+    if isinstance(error, MovedError) or text.startswith("MOVED "):
         return RedisUnavailable("Redis is unavailable: it is a node of a Cluster; name it with redis+cluster://")
     # For an outage that redis-py has a class for, it strips the word that tells.
     unclassed = type(error) is redis.ResponseError
@@ -71,12 +71,17 @@ class _Link:
         self.client = client
         self.clustered = isinstance(client, RedisCluster)
         self.idle: list[tuple[Any, int]] = []
+        self.spare: dict[str | None, list[Any]] = {}
 
     def drop_idle(self) -> None:
         """What broke one connection has likely broken all, and each would cost a timeout to find out."""
         with suppress(IndexError):
             while True:
                 self.idle.pop()[0].disconnect()
+        for connections in list(self.spare.values()):
+            with suppress(IndexError):
+                while True:
+                    connections.pop().disconnect()
 
 
 class Server:
@@ -103,6 +108,10 @@ class Server:
         connection = _new_connection(client)
         connection.keeps_alive = client  # a Sentinel connection holds its pool only weakly
         return connection
+
+    def spare(self, node: str | None) -> list[Any]:
+        """Where to keep connections from :meth:`connect` between uses. It is emptied when the server fails."""
+        return self._link().spare.setdefault(node, [])
 
     def execute(self, *commands: Command) -> list[Any]:
         """Run commands in one round trip, or on a Cluster one each."""

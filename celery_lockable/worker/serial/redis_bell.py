@@ -34,6 +34,13 @@ class Watch:
     only_when_due: bool = False
 
 
+def _read_count(connection: Any) -> int:
+    """With hiredis, redis-py 5 hands over a notice as if it were a reply."""
+    while not isinstance(reply := connection.read_response(), int):
+        pass
+    return reply
+
+
 class Bell:
     """Its thread also calls ``chore`` every ``period`` seconds."""
 
@@ -107,7 +114,7 @@ class Bell:
     def _ask(self, *groups: list[str]) -> list[int]:
         connection = self._connection or self._connect()
         connection.send_packed_command(connection.pack_commands([("EXISTS", *keys) for keys in groups]), False)
-        return [connection.read_response() for _ in groups]
+        return [_read_count(connection) for _ in groups]
 
     def _connect(self) -> Any:
         if self._tracking:
