@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tests.faults.excuses import GRACE, Excuses
-from tests.faults.workload import LOCK_WAIT, LONGEST_BODY, PERIOD, QUEUED
+from tests.faults.workload import LONGEST_BODY, PERIOD, QUEUED
 from tests.support.site import LEASE
 
 FINDINGS = ("overlap", "out of order", "lost", "repeat", "duplicate", "stuck", "leftover", "silent", "error")
@@ -168,12 +168,12 @@ def stalls(record, excuses):
                 if excuses.calm(idle, run.start) > STALL:
                     yield Finding("stuck", f"nothing of its key ran from {idle:.3f} until {run}")
             busy_until = max(busy_until, run.seen)
-    starts = {key: [run.start for run in runs] for key, runs in guarded.items()}
+    starts, first_timeouts = {key: [run.start for run in runs] for key, runs in guarded.items()}, {}
     for at, key in record.timeouts:
-        before = bisect_left(starts.get(key, []), at)
-        idle = guarded[key][before - 1].seen if before else record.calls[min(record.calls)].began
-        if excuses.calm(idle, at) > 2 * LEASE + LOCK_WAIT + GRACE:  # a dead holder, then a dead waiter
-            yield Finding("stuck", f"the Lock {key} was still taken at {at:.3f}, last held at {idle:.3f}")
+        holders = bisect_left(starts.get(key, []), at)
+        since = max(first_timeouts.setdefault((key, holders), at), guarded[key][holders - 1].seen if holders else 0)
+        if at - since > LEASE and excuses.calm(since, at) > 2 * LEASE + GRACE:  # a dead holder, then a dead waiter
+            yield Finding("stuck", f"nobody had the Lock {key} from {since:.3f} to {at:.3f}, and nobody could get it")
 
 
 def stale_locks(record, excuses):
@@ -203,10 +203,10 @@ def aftermath(record, excuses):
     for key in record.keys_left:
         holds = key.endswith((":leases", ":due")) or ":waiting:" in key
         yield Finding("stuck" if holds else "leftover", f"the key {key}")
-    for kind, what in record.troubles:
-        yield Finding(kind, what)
+    for process in record.hung:
+        yield Finding("stuck", f"{process} did not shut down")
+    for process, entry in record.logged:
+        yield Finding("error", f"{process} logged {entry.splitlines()[0]}", excuses.logged(entry))
     for fault in record.faults.values():
         if fault.name == "crash":
-            yield Finding(
-                "error", f"{fault.process} exited unasked, before {fault.at:.3f}: {fault.cause}", excuses.crash(fault)
-            )
+            yield Finding("error", f"{fault.process} exited unasked: {fault.cause[:150]!r}", excuses.crash(fault))

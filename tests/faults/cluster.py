@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import subprocess
 import threading
 
@@ -21,6 +22,12 @@ _TRANSPORT = {
     "redis": {"visibility_timeout": VISIBILITY, "unacked_mutex_expire": 1},
     "rabbitmq": {"confirm_publish": True},  # without it, Celery loses what it sends into a dead connection
 }
+
+
+def log_entries(process, *phrases):
+    """The entries of its log that have one of the phrases, each with its traceback."""
+    entries = re.split(r"^(?=\[\d{4}-)", process.logs(), flags=re.MULTILINE)
+    return [entry for entry in entries if any(phrase in entry for phrase in phrases)]
 
 
 class Cluster(contextlib.ExitStack):
@@ -57,6 +64,8 @@ class Cluster(contextlib.ExitStack):
             "broker_connection_max_retries": None,
             "broker_channel_error_retry": True,
             "result_backend": self.redis.url,
+            "result_backend_always_retry": True,  # or an outage leaves messages unacknowledged, and crashes solo
+            "result_backend_max_sleep_between_retries_ms": 200,
             "task_ignore_result": True,
             "task_store_errors_even_if_ignored": True,
             "lockable_serial_queues": SERIAL_QUEUES,
@@ -73,6 +82,7 @@ class Cluster(contextlib.ExitStack):
             self.workers[pool] = self.site.start_worker(
                 "-Q", queues, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, lockable_redis=redis
             )
+            self.history.write(event="worker", process=self.workers[pool].name, pool=pool)
             return self.workers[pool]
 
     def start_producer(self, number):
@@ -95,7 +105,7 @@ class Cluster(contextlib.ExitStack):
         try:
             worker.wait(60)
         except subprocess.TimeoutExpired:
-            self.history.write(event="trouble", kind="stuck", what=f"{worker.name} did not shut down")
+            self.history.write(event="hung", process=worker.name)
             worker.teardown()
 
     def restore_invisible(self):

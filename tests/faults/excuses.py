@@ -5,6 +5,7 @@ Each method returns the excuse's name, or None.
 
 from bisect import bisect_left
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate
 from math import inf
 
@@ -97,19 +98,33 @@ class Excuses:
             return "each run of a repeated attempt sent a retry"
         if call.plan.late and self.died(first):
             return "killed between the body's end and the ack"
-        if call.plan.late and call.plan.kind != "plain" and (lapse := self.lapsed(first, again.granted)):
+        guarded = call.kind.until or call.kind.limit
+        if call.plan.late and guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
         if call.kind.lane:
             return None
         remembered = first.outcome and first.start < again.received < first.seen + LEASE - GRACE / 2
-        if call.kind.until and remembered and not self.died(first) and not self.lapsed(first, again.granted):
+        if call.kind.until and remembered and not (self.died(first) or self._forgotten(first, again)):
             return None
         return self._ack_lost(first, again) or self._sent_twice(first)
 
+    def _forgotten(self, first, copy):
+        """A lease that lapsed, the first run's or the waiting copy's, took the news of the first's end with it."""
+        waiting = replace(copy, fence=None, start=copy.received, seen=copy.granted)
+        overdue = copy.granted >= first.seen + LEASE
+        return self.lapsed(first, copy.granted) or (overdue and self.lapsed(waiting, copy.granted))
+
+    def _acked_by(self, run):
+        """The solo pool sends no acknowledgement while it runs a body."""
+        if self._record.pools.get(run.process) != "solo":
+            return self._soon_after(run.process, run.seen if run.call.plan.late else run.start)
+        end = self._soon_after(run.process, run.seen)
+        bodies = (other for other in self._record.runs.values() if other.process == run.process)
+        return end + sum(other.seen - other.start for other in bodies if run.seen <= other.start <= end)
+
     def _ack_lost(self, first, again):
         """Why the broker may have delivered it again."""
-        late, serial = first.call.plan.late, first.call.plan.kind == "serial"
-        acked = self._soon_after(first.process, first.seen if late else first.start)
+        acked, serial = self._acked_by(first), first.call.plan.kind == "serial"
         if self.struck(_DEATHS - {"kill child"}, first.process, first.granted, acked):
             return "killed before the ack"
         if self.struck({"kill child"}, first.process, first.granted, acked, first.pid):
@@ -146,11 +161,15 @@ class Excuses:
         return "its producer got an error in an outage" if broken else None
 
     def crash(self, fault):
-        """Closing a dead Redis connection that has unacknowledged messages, kombu uses a client that it has dropped."""
-        known = "'NoneType' object has no attribute 'hostname'" in fault.cause
-        if known and self._on_redis and self.struck(self._broker_breaks, None, fault.at - 3 * LONG, fault.at):
-            return "kombu crashed the worker as it reconnected"
+        """Its traceback must have no line of ours."""
+        theirs = fault.cause and "celery_lockable/" not in fault.cause
+        if theirs and self.struck(self._broker_breaks, None, fault.at - 3 * LONG, fault.at):
+            return "Celery or kombu crashed as the broker's connection broke"
         return None
+
+    def logged(self, entry):
+        """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""
+        return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None
 
     def unsent_retry(self, run):
         if self.struck(self._broker_breaks, run.process, run.start - GRACE, run.seen):

@@ -3,14 +3,13 @@
 import contextlib
 import itertools
 import random
-import re
 import threading
 import time
 from collections import defaultdict
 
 import psutil
 
-from tests.faults.cluster import PRODUCERS
+from tests.faults.cluster import PRODUCERS, log_entries
 from tests.support.site import LEASE, POOLS
 
 BRIEF, LONG = LEASE * 0.3, LEASE * 1.75
@@ -88,7 +87,7 @@ class Faults:
 
     def _revive(self, pool):
         if not (worker := self._cluster.workers[pool]).ready():
-            cause = "".join(re.findall("Unrecoverable error: (.*)", worker.logs())[-1:])
+            cause = "".join(log_entries(worker, "Unrecoverable error"))
             with self._recorded("crash", worker, cause=cause):
                 self._cluster.start_worker(pool)
 

@@ -76,7 +76,7 @@ class Fault:
     pid: int | None
     at: float
     until: float = inf
-    cause: str | None = None  # of a crash
+    cause: str = ""  # of a crash: its entry in the log
 
     def meets(self, start, end):
         return self.at <= end and start <= self.until
@@ -86,8 +86,8 @@ class Record:
     def __init__(self):
         self.broker = None
         self.calls, self.runs, self.faults = {}, {}, {}
-        self.by_id = {}
-        self.lost_leases, self.timeouts, self.troubles, self.keys_left = [], [], [], []
+        self.by_id, self.pools = {}, {}
+        self.lost_leases, self.timeouts, self.hung, self.logged, self.keys_left = [], [], [], [], []
         self.failed_ids = set()
         self.last_event = 0
         self._offset = 0
@@ -108,6 +108,9 @@ class Record:
 
     def _setup(self, at, broker):
         self.broker = broker
+
+    def _worker(self, at, process, pool):
+        self.pools[process] = pool
 
     def _call(self, at, call, plan, process):
         self.calls[call] = Call(call, Plan(**plan), process, at)
@@ -138,14 +141,17 @@ class Record:
     def _lease_lost(self, at, key, process):
         self.lost_leases.append((at, key.split(", "), process))  # one lease covers all of a worker's serial queues
 
-    def _fault(self, at, fault, name, process=None, pid=None, cause=None):
+    def _fault(self, at, fault, name, process=None, pid=None, cause=""):
         self.faults[fault] = Fault(name, process, pid, at, cause=cause)
 
     def _mended(self, at, fault):
         self.faults[fault].until = at
 
-    def _trouble(self, at, kind, what):
-        self.troubles.append((kind, f"{what} at {at:.3f}"))
+    def _hung(self, at, process):
+        self.hung.append(process)
+
+    def _logged(self, at, process, entry):
+        self.logged.append((process, entry))
 
     def _aftermath(self, at, keys, failed_ids):
         self.keys_left, self.failed_ids = keys, set(failed_ids)

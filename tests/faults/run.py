@@ -4,7 +4,7 @@ import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.faults.cluster import Cluster
+from tests.faults.cluster import Cluster, log_entries
 from tests.faults.faults import Faults, schedule
 from tests.faults.workload import QUEUED
 from tests.support.site import LEASE
@@ -12,7 +12,7 @@ from tests.support.waiting import wait_for
 
 #: With nothing happening for this long, whatever is left will stay.
 _PATIENCE = QUEUED + 6 * LEASE
-_ALARMS = ("met an unexpected error", "Cannot guard")
+_ALARMS = ("met an unexpected error", "Cannot guard", "Could not start", "Celery could not take", "Dropped an item")
 
 
 def run(directory, broker, options):
@@ -71,7 +71,6 @@ def _close(cluster):
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not cluster.redis.our_keys(), LEASE + 1)
     for process in cluster.site.processes:
-        for alarm in _ALARMS:
-            if alarm in process.logs():
-                cluster.history.write(event="trouble", kind="error", what=f"{process.name} logged {alarm!r}")
+        for entry in log_entries(process, *_ALARMS):
+            cluster.history.write(event="logged", process=process.name, entry=entry)
     cluster.history.write(event="aftermath", keys=cluster.redis.our_keys(), failed_ids=cluster.failed_ids())

@@ -237,9 +237,9 @@ def test_a_task_lock_that_outlives_its_call_by_more_than_a_lease_is_stuck(story,
 
 def test_a_lock_that_nobody_holds_and_nobody_gets_is_stuck(story):
     story.run(story.call("lock in producer", 0, "local"), 1, 2, attempt=None)
-    story.add("timeout", 3, key="lock in producer-0")
+    story.add("timeout", 9, key="lock in producer-0")
     assert story.violations() == []
-    story.add("timeout", 12, key="lock in producer-0")
+    story.add("timeout", 15, key="lock in producer-0")
     assert story.violations() == ["stuck"]
 
 
@@ -254,6 +254,22 @@ def test_a_call_without_an_answer_needs_a_fault_and_then_need_not_run(story, ans
     assert story.violations() == ["error"]
     story.fault(name, 1, on=on)
     assert story.violations() == []
+
+
+@pytest.mark.parametrize(
+    ("cause", "at", "violations"),
+    [("kombu/redis.py", 21, []), ("kombu/redis.py", 50, ["error"]), ("celery_lockable/task.py", 21, ["error"])],
+)
+def test_a_worker_may_only_crash_in_celerys_own_code_as_the_broker_breaks(story, cause, at, violations):
+    story.fault("restart broker", 20)
+    story.fault("crash", at, on="w1", cause=cause)
+    assert story.violations() == violations
+
+
+def test_a_hung_shutdown_and_an_unexpected_error_are_violations(story):
+    story.add("hung", 1, process="w1")
+    story.add("logged", 1, process="w1", entry="celery_lockable met an unexpected error")
+    assert story.violations() == ["stuck", "error"]
 
 
 def test_the_report_counts_violations_excuses_and_plain_celery_apart(story):
