@@ -117,19 +117,18 @@ class Bell:
         return [_read_count(connection) for _ in groups]
 
     def _connect(self) -> Any:
-        if self._tracking:
-            try:
-                self._connection = self._server.connect(protocol=3)
-                self._connection.send_command("CLIENT", "TRACKING", "ON", check_health=False)
-                self._connection.read_response()
-                return self._connection
-            except redis.ResponseError as error:
-                self._disconnect()
-                self._tracking = False
-                logger.warning(
-                    "The broker refused CLIENT TRACKING, so idle serial queues are polled: %s", describe(error)
-                )
-        self._connection = self._server.connect()
+        if not self._tracking:
+            self._connection = self._server.connect()
+            return self._connection
+        try:
+            self._connection = self._server.connect(protocol=3)
+            self._connection.send_command("CLIENT", "TRACKING", "ON", check_health=False)
+            self._connection.read_response()
+        except (redis.ResponseError, redis.AuthenticationError) as error:  # without HELLO, Valkey says "log in"
+            self._disconnect()
+            self._connection = self._server.connect()  # if this fails too, tracking was not the cause
+            self._tracking = False
+            logger.warning("The broker refused CLIENT TRACKING, so idle serial queues are polled: %s", describe(error))
         return self._connection
 
     def _disconnect(self) -> None:
