@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import struct
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
+from amqp import FrameSyntaxError
+
 from celery_lockable import signals
 from celery_lockable.calls.guard import Ending, Refusal
 from celery_lockable.calls.header import HEADER, Header, LanePart
+from celery_lockable.calls.outcome import record_failure
 from celery_lockable.calls.parked import PUBLISH_OPTIONS, Parked
 from celery_lockable.calls.running import Grant
 from celery_lockable.calls.timing import delay_of
@@ -24,6 +28,9 @@ from celery_lockable.values import MAX_COUNT
 logger = logging.getLogger(__name__)
 
 _ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
+
+#: How AMQP refuses a header or a property, which no later try would change.
+_UNSENDABLE = (FrameSyntaxError, struct.error)
 
 
 def join(store: Store, header: Header, message: Parked, *, accepted: bool = False, **marks: Any) -> list[Slot]:
@@ -46,26 +53,37 @@ def send_slots(app: Any, lane: Lane, slots: list[Slot], producer: Any = None) ->
     """Publish other callers' calls. One that fails stays in its slot, which lapses and is then sent again."""
     if not slots:
         return
+    unsent = deque(slots)
     try:
         with app.producer_or_acquire(producer) as publisher:
-            for slot in slots:
+            while unsent:
+                slot = unsent.popleft()
                 message = Parked.decode(slot.message)
-                message.publish(publisher, slot.token, **_ONE_RETRY)
-                lane.sent(slot.token, delay_of(app, message.headers))
+                try:
+                    message.publish(publisher, slot.token, **_ONE_RETRY)
+                except _UNSENDABLE as error:
+                    logger.error("Failed a call of the lane %r that the broker cannot carry: %r", lane.name, error)
+                    record_failure(app, message.request(app), error)
+                    unsent += lane.end(slot.token)
+                else:
+                    lane.sent(slot.token, delay_of(app, message.headers))
     except Exception as error:
         logger.warning("Could not send the next call of the lane %r; a worker will try again: %r", lane.name, error)
 
 
 class LaneProducer:
-    """Stands in for kombu's producer while Celery sends one call, and takes its finished message to the lane."""
+    """Stands in for kombu's producer while Celery sends one call, and takes its finished message to the lane.
 
-    def __init__(self, app: Any, store: Store, header: Header, producer: Any, tolerate: Callable[[], bool]) -> None:
+    ``slot_token`` is the running attempt's slot, if this is its retry. An ``owed`` call is never refused.
+    """
+
+    def __init__(
+        self, app: Any, store: Store, header: Header, producer: Any, slot_token: str | None, *, owed: bool
+    ) -> None:
         assert header.lane is not None
         self._app, self._store, self._header, self._producer = app, store, header, producer
         self._lane = Lane(store, header.lane.key)
-        self._tolerate_outage = tolerate
-        #: The slot of the running attempt, when this is its retry.
-        self.slot_token: str | None = None
+        self._slot_token, self._owed = slot_token, owed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -78,16 +96,16 @@ class LaneProducer:
         for entity in options.get("declare") or ():  # whoever sends it later may not know its queue
             self._producer.maybe_declare(entity, retry=own.get("retry", False), **own.get("retry_policy") or {})
         try:
-            if self._keep_slot(message) if self.slot_token else self._join(message, own):
+            if self._keep_slot(message) if self._slot_token else self._join(message, own):
                 return None
         except RedisUnavailable:
-            if not self._tolerate_outage():
+            if not (self._owed or self._store.settings.on_redis_error == "publish"):
                 raise
         return self._producer.publish(body, **options)  # without a ticket it joins at the worker
 
     def _join(self, message: Parked, options: dict[str, Any]) -> bool:
         assert self._header.lane is not None
-        slots = join(self._store, self._header, message, accepted=self._header.retries > 0)
+        slots = join(self._store, self._header, message, accepted=self._owed)
         mine = slots.pop() if slots and slots[-1].call == self._header.lane.call else None
         send_slots(self._app, self._lane, slots, self._producer)
         if mine:
@@ -102,11 +120,11 @@ class LaneProducer:
 
     def _keep_slot(self, message: Parked) -> bool:
         """Wait out an outage for as long as the slot could last, as the retry would otherwise lose its place."""
-        assert self.slot_token is not None
+        assert self._slot_token is not None
         deadline = monotonic() + self._store.settings.lease
         while True:
             try:
-                return self._lane.retry(self.slot_token, message.encode())
+                return self._lane.retry(self._slot_token, message.encode())
             except RedisUnavailable:
                 if monotonic() > deadline:
                     raise

@@ -61,7 +61,7 @@ def record_failure(app: Any, request: Context, error: BaseException, state: str 
     """Fail the call and all that would have followed it."""
     backend = backend_for(app, request)
     stored = not request.ignore_result or getattr(app.tasks.get(request.task), "store_errors_even_if_ignored", False)
-    backend.mark_as_failure(request.id, error, request=request, store_result=stored, state=state)
+    backend.mark_as_failure(request.id, error, request=request, store_result=stored, call_errbacks=False, state=state)
     # Celery fails a chord's body and a chain's plain steps, but not links, nor the tasks inside later groups.
     body = request.chord or {}
     after_body = _inside(body) if body else []
@@ -70,6 +70,12 @@ def record_failure(app: Any, request: Context, error: BaseException, state: str 
         if task_id := options.get("task_id"):
             follower = Context(id=task_id, task=signature["task"], reply_to=options.get("reply_to"))
             backend.store_result(task_id, error, state, request=follower)
+    if request.errbacks:
+        alone = Context(vars(request), chord=None, chain=None)
+        try:
+            backend.mark_as_failure(request.id, error, request=alone, store_result=False, state=state)
+        except Exception:  # an errback that takes three arguments runs right here
+            logger.exception("An errback of task %r failed", request.id)
 
 
 def _inside(signature: Mapping[str, Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from celery.app.task import Context
+from celery.backends.rpc import RPCBackend
 from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
@@ -86,7 +87,7 @@ class Call:
         if text is None and self._retries and self._task is not None:
             text = self._task.request.get(HEADER)
         header = Header.decode(text, self._name, self._options.get("task_id")) if text else None
-        return header if header and header.options is None else None
+        return header if header and (header.lock or header.lane or header.options is None) else None
 
     def _header(self, options: CallOptions, earlier: Header | None) -> Header:
         token = new_token()
@@ -137,7 +138,11 @@ class Call:
         )
 
     def _tolerates_outage(self) -> bool:
-        return self._settings.on_redis_error == "publish" or self._retries > 0 or self._continues_workflow()
+        return self._settings.on_redis_error == "publish" or self._is_owed()
+
+    def _is_owed(self) -> bool:
+        """Whether it carries on work that was accepted earlier, and so must not be refused."""
+        return self._retries > 0 or self._continues_workflow()
 
     def _send_with(self, header: Header, slot_token: str | None) -> Any:
         headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
@@ -148,8 +153,7 @@ class Call:
         if connection := options.pop("connection", None):
             producer = self._app.amqp.Producer(connection, auto_declare=False)
         with self._app.producer_or_acquire(producer) as real:
-            through_lane = LaneProducer(self._app, self._store, header, real, self._tolerates_outage)
-            through_lane.slot_token = slot_token
+            through_lane = LaneProducer(self._app, self._store, header, real, slot_token, owed=self._is_owed())
             return self._publish(**options, producer=through_lane)
 
     def _withdraw(self, header: Header, lock: CallLock | None, error: BaseException) -> None:
@@ -164,9 +168,9 @@ class Call:
         conflict = Conflict(header.lock.key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
         awaited = header.id != holder.task_id and any(map(self._options.get, _WORKFLOW_OPTIONS))
         request = self._request(header) if awaited else None
-        if request:
+        if request and isinstance(backend := backend_for(self._app, request), RPCBackend):
             with self._app.producer_or_acquire(self._options.get("producer")) as producer:
-                backend_for(self._app, request).on_task_call(producer, header.id)  # rpc:// declares its queue here
+                backend.on_task_call(producer, header.id)  # declares the queue that the failure goes to
         report_rejection(self._app, self._name, conflict, request)
         if on_locked:
             call_on_locked(on_locked, conflict, has_caller=not self._continues_workflow())
@@ -239,4 +243,7 @@ def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: d
             if value is not None and name != "on_locked"
         }
         fields = headers if "id" in headers else body
-        headers[HEADER] = Header(sender, fields["id"], fields.get("retries") or 0, options=options).encode()
+        header = Header.decode(headers.get(HEADER), sender, fields["id"])  # task_routes adds options after ours
+        headers[HEADER] = replace(
+            header or Header(sender, fields["id"], fields.get("retries") or 0), options=options
+        ).encode()

@@ -82,6 +82,10 @@ class Lane:
     def end(self, token: str, *, again: bool = False) -> list[Slot]:
         return _slots(self._run("lane_end", token, int(again)))
 
+    def peek(self, token: str) -> bytes | None:
+        message: bytes | None = self._run("lane_peek", token)
+        return message
+
     def recover(self, token: str) -> list[Slot]:
         return _slots(self._run("lane_recover", token))
 

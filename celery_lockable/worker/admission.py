@@ -20,6 +20,7 @@ from celery_lockable.errors import LaneFull
 from celery_lockable.store.lanes import Lane
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.task_locks import Holder
+from celery_lockable.worker import shutdown
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.outage import OUTAGES
 
@@ -67,17 +68,22 @@ class Admission:
     def _read_header(self) -> bool:
         name, task_id, retries = self._fields["task"], self._fields["id"], self._fields.get("retries") or 0
         header = Header.decode(self._message.headers.get(HEADER), name, task_id)
+        header = header and header.for_attempt(retries)
         if header and header.options is None:
-            self._header = header.for_attempt(retries)
+            self._header = header
             return True
         if name not in self._app.tasks or self._request() is None:
             self._delivery.enter()  # for Celery to report
             return False
         given = header.options if header else {k: self._message.properties.get(k) for k in CALL_OPTIONS - {"on_locked"}}
-        self._attempt = f"{task_id}.{retries}.{self._fields.get('replaced_task_nesting') or 0}"
+        lock, part = (header.lock, header.lane) if header else (None, None)
+        ticket = lock.ticket if lock else part.call if part else None
+        if ticket is None:
+            self._attempt = f"{task_id}.{retries}.{self._fields.get('replaced_task_nesting') or 0}"
         try:
             options = self._options({option: value for option, value in (given or {}).items() if value is not None})
-            lock, part = options.lock(self._gate.settings, self._attempt), options.lane(self._nonce)
+            lock = lock or options.lock(self._gate.settings, ticket or str(self._attempt))
+            part = part or options.lane(ticket or self._nonce)
         except Exception as error:
             self._fail(error)
             return False
@@ -95,7 +101,7 @@ class Admission:
         if header.lock:
             if not header.lock.admitted and (holder := self._take_lock(header)):
                 return self._skip(header, holder)
-            wait = partial(longest_wait, self._app, header.lock.period, self._fields)
+            wait = partial(_wait_if_handed_back, self._gate, header.lock.period, self._fields)
             self._lock = self._lock or LockGuard(self._gate.store, header, wait)
             refusal = self._lock.receive(fresh=self._fresh)
             delivery.guards = [self._lock, *delivery.guards]
@@ -117,7 +123,8 @@ class Admission:
             return None
         lock = CallLock(self._gate.store, header, longest_wait(self._app, header.lock.period, self._fields))
         heir_of = "*" if never_skipped else header.id if self._slot or self._fields.get("replaced_task_nesting") else ""
-        return lock.admit(sending=header.lock.mode != "period", by=self._nonce, heir_of=heir_of)
+        by = self._nonce if self._attempt else None  # else as its producer, whose own try may have got through late
+        return lock.admit(sending=header.lock.mode != "period", by=by, heir_of=heir_of)
 
     def _skip(self, header: Header, holder: Holder) -> None:
         assert header.lock is not None
@@ -130,6 +137,8 @@ class Admission:
         self._delivery.discard()
 
     def _fail(self, error: Exception) -> None:
+        if shutdown.is_cold():
+            return self._delivery.recall()
         logger.error("Failed %s without running it: %s: %s", self._name, type(error).__name__, error)
         if request := self._request():
             record_failure(self._app, request, error)
@@ -167,3 +176,9 @@ class Admission:
         with suppress(Exception):
             return request_of(self._message.headers, self._message.properties, self._message.payload)
         return None
+
+
+def _wait_if_handed_back(gate: Gate, period: float, fields: Mapping[str, Any]) -> float:
+    """After a lost connection, a Redis broker may keep the message from everyone until its visibility timeout."""
+    wait = longest_wait(gate.app, period, fields)
+    return min(wait, gate.settings.lease) if gate.reconnecting else wait

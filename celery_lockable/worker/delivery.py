@@ -15,6 +15,7 @@ from celery_lockable.calls.guard import Ending, Guard, Refusal
 from celery_lockable.calls.header import HEADER, Header
 from celery_lockable.calls.running import Grant
 from celery_lockable.store import native
+from celery_lockable.worker import shutdown
 from celery_lockable.worker.outage import OUTAGES
 from celery_lockable.worker.pool import Job
 
@@ -61,11 +62,11 @@ class Delivery:
         try:
             self.gate.to_celery(self.message)
         except Exception as error:
-            passing = self.request is not None or isinstance(error, OUTAGES)  # else the message is at fault
+            passing = self.request is not None or isinstance(error, OUTAGES) or shutdown.is_cold()
             logger.exception("Celery could not take a message, which is %s", "requeued" if passing else "rejected")
-            if self._deciding.acquire(blocking=False):
-                self._end(Ending.AGAIN if passing else Ending.DONE)
+            if not self.ended and self._deciding.acquire(blocking=False):
                 self.message.reject_log_error(logger, consumer.connection_errors, requeue=passing)
+                self._end(Ending.AGAIN if passing else Ending.DONE)
         else:
             if self.request is None:  # revoked, expired, unknown or undecodable
                 self._end(Ending.DONE)
@@ -84,11 +85,11 @@ class Delivery:
             request.request_dict[HEADER] = self.header.encode()
 
     def due(self, request: Any) -> None:
+        if self.ended:
+            return _forget(request)
         if self.request is None:
             self.bind(request)
-        if self.ended:
-            self._forget_request()
-        elif self.when_due:
+        if self.when_due:
             self.gate.outage.run(self.when_due)
         else:
             self.gate.to_pool(request)
@@ -97,17 +98,18 @@ class Delivery:
         """Pass every guard, just before the body starts. Unless refused, :meth:`stopped` must follow."""
         if not self._deciding.acquire(blocking=False):
             return Refusal.WAIT
+        refusal: Refusal | None = Refusal.WAIT  # should gevent's time limit strike in here
         try:
             refusal = self._pass_guards(grant)
         except OUTAGES as error:
             refusal = Refusal.OUTAGE
             self.gate.loop.post(partial(self.gate.outage.trip, error))
         except Exception:
-            refusal = Refusal.WAIT
-            logger.exception("Could not start %s; trying again", self.request.humaninfo())
-        if refusal:
-            self._deciding.release()
-        else:
+            logger.exception("Could not start task %r; trying again", grant.task_id)
+        finally:
+            if refusal:
+                self._deciding.release()
+        if not refusal:
             self.gate.store.keeper.watch(self, self._describe(grant), self.gate.settings.long_hold_warning)
         return refusal
 
@@ -129,6 +131,8 @@ class Delivery:
 
     def stopped(self, *, cut_short: bool = False) -> None:
         """The body has stopped, and Celery has done what it will with the message."""
+        if self.ended:
+            return
         if self._requeued or not self.request.acknowledged:
             self._end(Ending.AGAIN)
         else:
@@ -147,21 +151,22 @@ class Delivery:
         if self._deciding.acquire(blocking=False):
             self._recalled = True
             self._deciding.release()
-        elif not (self.job and self.job.child_is_dead()):
+        elif not ((job := self.job) and job.child_is_dead()):
             return
         for guard in self.guards:
             self.gate.store.keeper.drop(guard.lease)
-        if self.desk:
-            self.desk.running = None
+        if desk := self.desk:
+            desk.running = None
 
     def discard(self, ending: Ending = Ending.DONE) -> bool:
         """Acknowledge the message without running it. Return whether the broker was told."""
+        message = self.message
         try:
-            self.message.ack()
+            message.ack()
         except Exception as error:
             logger.warning("Could not acknowledge a discarded message: %r", error)
         self._end(ending)
-        return bool(self.message.acknowledged)
+        return bool(message.acknowledged)
 
     def drop_if_revoked(self) -> None:
         """Celery would only notice when it came to run it, perhaps hours later."""
@@ -174,6 +179,8 @@ class Delivery:
 
     def step_aside(self) -> None:
         """While it waits, let the worker fetch another message in its place."""
+        if self.ended:
+            return
         qos = self.gate.consumer.qos
         if not (self.desk or self._raised_prefetch) and qos.value < self.gate.consumer.max_prefetch_count + _MOST_ASIDE:
             self._raised_prefetch = qos
@@ -188,9 +195,10 @@ class Delivery:
 
     def _execute(self, pool: Any, **_: Any) -> None:
         """Stands in for the request's own method. Under prefork it is called with a pool slot in hand."""
-        job = self.job = Job(self, pool)
+        job = Job(self, pool)
         if self.ended:
             return job.decline(Refusal.RECALLED)
+        self.job = job
         try:
             Request.execute_using_pool(self.request, job)
         except TaskRevokedError:
@@ -203,7 +211,7 @@ class Delivery:
         return None
 
     def _pass_guards(self, grant: Grant) -> Refusal | None:
-        if self.ended or self._recalled:
+        if self.ended or self._recalled or shutdown.is_cold():
             return Refusal.RECALLED
         if self.request.revoked():
             return Refusal.REVOKED
@@ -224,19 +232,23 @@ class Delivery:
             return
         self.ended = True
         self.gate.deliveries.discard(self)
-        self._forget_request()
+        if self.request is not None:
+            _forget(self.request)
         if self._raised_prefetch:
             self._raised_prefetch.decrement_eventually()
         if self.job:
             self.gate.store.keeper.unwatch(self)
+            self.job.forget()
         for guard in self.guards:
             self.gate.loop.run(partial(self.gate.outage.run, partial(guard.end, ending)))
         if self.desk:
             self.desk.end(ending)
+        # Each of these points back here, and a cycle would keep the message's body until the collector next ran.
+        self.message = self.request = self.job = self.when_due = self.desk = None
 
-    def _forget_request(self) -> None:
-        """As ``task_ready``, but a twin of the same id may be running here."""
-        if (request := self.request) is not None:
-            state.reserved_requests.discard(request)
-            if state.requests.get(request.id) is request:
-                state.task_ready(request)
+
+def _forget(request: Any) -> None:
+    """As ``task_ready``, but a twin of the same id may be running here."""
+    state.reserved_requests.discard(request)
+    if state.requests.get(request.id) is request:
+        state.task_ready(request)

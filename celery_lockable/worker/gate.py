@@ -40,6 +40,7 @@ class Gate:
         self.deliveries: set[Delivery] = set()
         #: Celery's own handler of messages, while the consumer is running.
         self.to_celery: Callable[[Any], object] | None = None
+        self.reconnecting = False
         self.to_pool: Callable[[Any], object] = consumer.on_task_request
         self._create_handler = consumer.create_task_handler
         consumer.create_task_handler, consumer.on_task_request = self._open, self._on_request
@@ -67,10 +68,10 @@ class Gate:
             elif not self.outage.run(Admission(self, delivery, fields).run):
                 delivery.step_aside()
 
-    def close(self) -> None:
+    def close(self, *, reconnecting: bool = False) -> None:
         """Celery has dropped the requests that it had not started, so hand them back."""
         with self.loop.mutex:
-            self.to_celery = None
+            self.to_celery, self.reconnecting = None, reconnecting
             for delivery in list(self.deliveries):
                 self.loop.run(delivery.recall)
 
@@ -83,7 +84,7 @@ class Gate:
             return bool(self.deliveries)
 
     def _open(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
-        self.to_celery = self._create_handler(*args, **kwargs)
+        self.to_celery, self.reconnecting = self._create_handler(*args, **kwargs), False
         return self.receive
 
     def _is_guarded(self, message: Any, fields: Mapping[str, Any]) -> bool:

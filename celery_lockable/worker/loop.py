@@ -83,6 +83,9 @@ class Loop:
         else:
             self._waker.wake()
 
+    def wake(self) -> None:
+        self._waker.wake()
+
     def later(self, seconds: float, step: Step) -> None:
         self._timed.append((monotonic() + seconds, next(self._order), step))
         self._alarm.ring()
@@ -95,7 +98,7 @@ class Loop:
                 logger.exception("celery_lockable met an unexpected error and carries on")
 
     def run_until(self, done: Callable[[], bool], pool: Any) -> None:
-        """Keep the pool's events going after Celery has left its loop."""
+        """Keep the pool's events going while Celery is out of its loop."""
         while not done():
             if self._hub is None:
                 sleep(0.02)
@@ -106,7 +109,7 @@ class Loop:
                     self.attach()
                 next(self._hub.create_loop(), None)
             except Exception as error:  # the broker's connection, most likely
-                logger.warning("An event failed during shutdown: %r", error)
+                logger.warning("An event failed while the consumer was stopped: %r", error)
                 self._hub.reset()
                 sleep(0.1)
 

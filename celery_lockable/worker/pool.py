@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from billiard.einfo import ExceptionInfo
 from billiard.exceptions import TimeLimitExceeded
 from celery.concurrency.solo import TaskPool as SoloPool
 from celery.exceptions import WorkerShutdown, WorkerTerminate
@@ -16,6 +18,8 @@ from celery_lockable.calls.running import Grant, run_granted
 
 if TYPE_CHECKING:
     from celery_lockable.worker.delivery import Delivery
+
+logger = logging.getLogger(__name__)
 
 #: A child may exit just after sending its result, which then needs a moment to be read.
 _RESULT_GRACE = 0.5
@@ -27,12 +31,13 @@ class Job:
     def __init__(self, delivery: Delivery, pool: Any) -> None:
         self._delivery, self._pool = delivery, pool
         self._loop, self._worker = delivery.gate.loop, delivery.gate.consumer.controller
-        self._grant = Grant(delivery.request.id)
+        self._grant = Grant("")
         self._result: Any = None  # billiard's, under prefork
         self._seen_dead: float | None = None
         self.submitted = False
 
     def apply_async(self, target: Callable[..., Any], args: tuple[Any, ...], **options: Any) -> Any:
+        self._grant.task_id = options["correlation_id"]
         if self._delivery.desk:
             self._limit_time(options)
         self.submitted = True
@@ -51,6 +56,9 @@ class Job:
             self._loop.post(self._worker.semaphore.release)
         self._report(partial(self._delivery.refused, refusal))
 
+    def forget(self) -> None:
+        self._result = None
+
     def survive_flush(self) -> None:
         """Closing the consumer makes prefork forget jobs, even some that a child has. They would never report."""
         result = self._result
@@ -62,9 +70,9 @@ class Job:
 
     def child_is_dead(self) -> bool:
         """For a job that is past waiting to be written to a child."""
-        if self._result is None:
+        if (result := self._result) is None:
             return False
-        pid = self._result._worker_pid or getattr(self._result._write_to, "pid", None)
+        pid = result._worker_pid or getattr(result._write_to, "pid", None)
         return not any(child.pid == pid and child._is_alive() for child in list(getattr(self._pool._pool, "_pool", ())))
 
     def notice_death(self, *, final: bool) -> None:
@@ -112,13 +120,17 @@ class Job:
         return None
 
     def _await_death(self) -> None:
-        if self.child_is_dead():
+        if self._delivery.ended or self.child_is_dead():
             self._delivery.stopped()
         else:
             self._loop.later(0.01, self._await_death)
 
     def _in_process(self, target: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        """These pools queue what they are given, so the guards are passed in the thread that runs the body."""
+        """These pools queue what they are given, so the guards are passed in the thread that runs the body.
+
+        They never call the error callback, and so leave a message unsettled if Celery's tracer fails, as when the
+        result cannot be stored. It would then run again and again, so this treats errors as prefork does.
+        """
         accept, succeed, time_out = options["accept_callback"], options["callback"], options["timeout_callback"]
         accepted: list[tuple[Any, ...]] = []
         refusal: Refusal | None = Refusal.WAIT
@@ -129,17 +141,22 @@ class Job:
                 return None
             try:
                 accept(*accepted[0])
+            except Exception:
+                logger.exception("Celery failed to note the start of task %r", self._grant.task_id)
+            try:
                 return run_granted(self._grant, target, *args)
-            except (Exception, WorkerShutdown, WorkerTerminate):  # no callback follows these
+            except Exception:
+                return ExceptionInfo()
+            except (WorkerShutdown, WorkerTerminate):  # no callback follows these
                 self._report(self._delivery.stopped)
                 raise
 
         def finish(callback: Callable[..., Any], *values: Any) -> None:
             if refusal:
-                self.decline(refusal)
-            else:
-                self._then_stopped(callback, *values)
+                return self.decline(refusal)
+            self._then_stopped(options["error_callback"] if isinstance(values[0], ExceptionInfo) else callback, *values)
 
-        options["accept_callback"] = lambda *values: accepted.append(values)
-        options["callback"], options["timeout_callback"] = partial(finish, succeed), partial(finish, time_out)
-        self._pool.apply_async(run, **options)
+        callbacks = {"callback": partial(finish, succeed), "timeout_callback": partial(finish, time_out)}
+        self._pool.apply_async(
+            run, **options | callbacks | {"accept_callback": lambda *values: accepted.append(values)}
+        )

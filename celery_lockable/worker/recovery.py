@@ -29,13 +29,13 @@ class LaneRecovery:
 
     def __init__(self, gate: Gate) -> None:
         self._gate, self._app, self._store = gate, gate.app, gate.store
-        self._recovered = native.Alarm()
+        self._recovered, self._progressed = native.Alarm(), False
 
     def watch(self) -> None:
         more = False
         while not self._gate.loop.closed:
-            sleep(0 if more else self._store.settings.lease / 3)
-            more = False
+            sleep(0 if more and self._progressed else self._store.settings.lease / 3)
+            more = self._progressed = False
             with suppress(LockableError):
                 slots, more = find_overdue(self._store)
                 if slots:
@@ -50,6 +50,9 @@ class LaneRecovery:
                     break
                 try:
                     lane = Lane(self._store, name)
+                    if not self._is_ours(lane.peek(token)):
+                        continue
+                    self._progressed = True
                     for slot in lane.recover(token):
                         send_slots(self._app, lane, [slot] if slot.state == "sending" else self._settle(lane, slot))
                 except LockableError as error:
@@ -59,6 +62,10 @@ class LaneRecovery:
                     logger.exception("Could not recover the lane %r", name)
         finally:
             self._recovered.ring()
+
+    def _is_ours(self, message: bytes | None) -> bool:
+        """A task that this worker lacks may be another application's, which shares the Redis but not the broker."""
+        return message is None or Parked.decode(message).header().task in self._app.tasks
 
     def _settle(self, lane: Lane, slot: Slot) -> list[Slot]:
         """The worker died after this call's body had started, or had ended but was not yet reported."""

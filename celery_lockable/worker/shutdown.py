@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def is_cold() -> bool:
+    """Its signal handler can raise into any line, so from then on no error may be blamed on a message."""
     return _is_set(state.should_terminate)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -34,6 +36,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._gate = Gate(consumer, self._loop)
         self._serial = SerialQueues(self._gate) if settings.serial_queues else None
         self._recovery, self._started = None, False
+        consumer.ensure_connected = partial(self._connect, consumer, consumer.ensure_connected)
         with suppress(ConfigurationError):  # no Redis, so no lanes
             self._recovery = LaneRecovery(self._gate)
 
@@ -57,7 +60,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
                 consumer.task_consumer.cancel()
         if self._serial:
             self._serial.stop()
-        self._gate.close()
+        self._gate.close(reconnecting=not leaving)
         if leaving:
             # Celery would now wait for the whole pool with its loop stopped, and each lock would wait with it.
             self._loop.run_until(lambda: shutdown.is_cold() or not self._gate.has_running(), consumer.pool)
@@ -71,3 +74,13 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._gate.outage.finish(0 if shutdown.is_cold() else self._gate.settings.lease)
         if self._serial:
             self._serial.shutdown()
+
+    def _connect(self, consumer: Any, ensure_connected: Callable[[Any], Any], connection: Any) -> Any:
+        """Celery stops its loop while it seeks the broker, so a task that ended meanwhile would keep its holds."""
+        if not (consumer.hub and self._gate.reconnecting and (self._gate.deliveries or self._gate.outage.down)):
+            return ensure_connected(connection)
+        with ThreadPoolExecutor(1) as thread:
+            connected = thread.submit(ensure_connected, connection)
+            connected.add_done_callback(lambda _: self._loop.wake())
+            self._loop.run_until(connected.done, consumer.pool)
+            return connected.result()

@@ -107,3 +107,14 @@ def test_a_call_behind_a_long_backlog_runs_once_although_copies_were_sent(celery
     assert result.get(30) == "k"
     worker.wait_for_log("Discarded a copy")
     assert len(history.runs("k")) == 1
+
+
+def test_another_applications_worker_on_the_same_redis_leaves_the_lane_alone(celery_setup):
+    url = celery_setup.redis.url
+    settings = f"broker={url[:-1] + '1'!r}, changes={{'lockable_redis': {url!r}, 'lockable_lease': 0.3}}"
+    (celery_setup.directory / "other.py").write_text(f"import celery\napp = celery.Celery({settings})")
+    other = celery_setup.start_worker(app="other", pool="solo")
+    result = celery_setup.tasks["laned"].delay()
+    stays(lambda: "unregistered" not in other.logs(), LEASE * 1.5)
+    celery_setup.start_worker()
+    assert result.get(30) == "k"

@@ -1,5 +1,6 @@
 """Concurrency keys in ordinary use."""
 
+import uuid
 from datetime import date
 
 import pytest
@@ -117,3 +118,35 @@ def test_a_task_can_schedule_its_own_next_run(celery_setup):
     celery_setup.history.ended(count=10)
     celery_setup.no_keys_left()
     assert len(celery_setup.history.runs()) == 10 and most_at_once(celery_setup.history.runs()) == 1
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_a_parked_call_that_the_broker_cannot_carry_fails_and_the_lane_moves_on(celery_setup):
+    task = celery_setup.tasks["laned"]
+    task.delay("lane", "first")
+    bad, last = task.apply_async(("lane", "bad"), headers={"id too": uuid.uuid4()}), task.delay("lane", "last")
+    celery_setup.start_worker()
+    assert last.get(30) == "last" and bad.state == "FAILURE"
+
+
+def test_a_full_lane_still_takes_the_next_step_of_a_chain(celery_setup):
+    celery_setup.configure(lockable_lane_max_length=1)
+    tasks = celery_setup.tasks
+    celery_setup.start_worker()
+    tasks["laned"].delay("lane", hold="end"), tasks["laned"].delay("lane")
+    result = chain(tasks["plain"].si("pay"), tasks["laned"].si("lane", "notify"))()
+    assert result.parent.get(30) == "pay"
+    celery_setup.history.release("end")
+    assert result.get(30) == "notify"
+
+
+def test_a_key_from_task_routes_joins_the_tasks_own_lock(celery_setup):
+    celery_setup.configure(task_routes={"finished": {"concurrency_key": "routed"}})
+    task, history = celery_setup.tasks["finished"], celery_setup.history
+    for number in range(3):
+        task.delay(number, seconds=0.1, then=["retry"] * (number == 0))
+    assert task.delay(0).duplicate
+    celery_setup.start_worker()
+    history.ended(count=4)
+    assert history.labels() == [0, 0, 1, 2] and most_at_once(history.runs()) == 1
+    celery_setup.no_keys_left()

@@ -4,6 +4,7 @@ import pytest
 
 from celery_lockable import RedisUnavailable, TaskLocked
 from tests.support.history import most_at_once
+from tests.support.matrix import each_broker
 from tests.support.processes import RedisServer
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
@@ -85,3 +86,48 @@ def test_a_standby_waits_when_redis_restarts_empty_under_a_running_task(celery_s
     history.release("end")
     history.ended(2)
     assert history.labels() == [0, 1, 2] and most_at_once(history.runs()) == 1
+
+
+def test_a_chain_step_whose_lock_was_taken_late_by_a_stalled_redis_is_not_its_own_duplicate(celery_setup, lock_redis):
+    tasks = celery_setup.tasks
+    celery_setup.start_worker(concurrency=1)
+    tasks["finished"].delay("loads the scripts").get(30)
+    lock_redis.freeze()
+    result = (tasks["plain"].si("first") | tasks["finished"].si("second"))()
+    celery_setup.worker.container.wait_for_log("unchecked, for the worker to check")
+    lock_redis.thaw()
+    assert result.get(30) == "second"
+
+
+def test_a_gevent_time_limit_that_strikes_while_redis_stalls_does_not_wedge_the_call(celery_setup, lock_redis):
+    celery_setup.configure(lockable_lease=10)
+    worker = celery_setup.start_worker(pool="gevent")
+    result = celery_setup.tasks["finished"].apply_async(countdown=1.5, time_limit=0.5)
+    worker.wait_for_log(f"[{result.id}] received")
+    lock_redis.freeze()
+    stays(lambda: not result.ready(), 2.3)
+    lock_redis.thaw()
+    assert result.get(30) == "k"
+
+
+@each_broker
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_worker_that_cannot_reach_its_broker_lets_go_of_what_has_ended(celery_setup, proxy_to, pool):
+    celery_setup.configure(lockable_serial_queues="ledger", lockable_redis=celery_setup.redis.url)
+    tasks, history, proxy = celery_setup.tasks, celery_setup.history, proxy_to(celery_setup.broker.container)
+    lonely = celery_setup.start_worker(pool=pool, broker_url=proxy.url)
+    for number in range(2):
+        tasks["laned"].delay("lane", f"lane {number}", hold="end")
+        tasks["plain"].apply_async((f"ledger {number}",), {"hold": "end"}, queue="ledger")
+    history.started("lane 0"), history.started("ledger 0")
+    lonely.wait_for_log(f"[{tasks['finished'].delay('prefetched').id}] received")
+    proxy.refuse()
+    lonely.wait_for_log("Cannot connect to")
+    wait_for(lambda: not tasks["finished"].is_locked("prefetched"), LEASE + 5)
+    celery_setup.start_worker()
+    history.release("end")
+    history.ended("lane 1"), history.ended("ledger 1")
+    proxy.mend()
+    lonely.wait_for_log("Connected to", 2)
+    celery_setup.processes[1].kill()
+    assert tasks["laned"].delay("afterwards").get(30) == "afterwards"

@@ -9,6 +9,7 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostErr
 
 from tests.support.history import most_at_once
 from tests.support.matrix import each_pool
+from tests.support.processes import free_port
 from tests.support.waiting import stays, wait_for
 
 
@@ -143,3 +144,30 @@ def test_a_call_that_is_revoked_or_expires_before_it_runs_frees_everything(celer
         wait_for(lambda result=result: result.state == "REVOKED")
     assert_freed(celery_setup, send, "prefetched")
     assert history.labels() == ["blocker", "after prefetched"]
+
+
+def test_a_task_that_exits_in_a_thread_fails_once(celery_setup, send):
+    celery_setup.start_worker(pool="threads", task_acks_late=True)
+    with pytest.raises(WorkerLostError):
+        send("exits", then=["exit"] * 2).get(30)
+    assert_freed(celery_setup, send, "exits")
+
+
+def test_an_ended_task_leaves_no_message_for_the_cycle_collector(celery_setup, send):
+    (celery_setup.directory / "no_gc.py").write_text(
+        "import gc; from tests.support.worker_app import app; gc.disable()"
+    )
+    worker = psutil.Process(celery_setup.start_worker(app="no_gc").pid)
+    sizes = []
+    for number in range(40):
+        send(number, then=["return", "x" * 500_000]).get(30)
+        sizes.append(worker.memory_info().rss)
+    assert sizes[-1] - sizes[10] < 10_000_000  # the 30 messages would be over 30 MB
+
+
+@pytest.mark.parametrize("pool", ["threads", "solo"])
+def test_a_task_whose_result_cannot_be_stored_does_not_run_again_and_again(celery_setup, send, pool):
+    celery_setup.start_worker(pool=pool, result_backend=f"redis://127.0.0.1:{free_port()}", task_acks_late=True)
+    send("first"), send("second")
+    celery_setup.history.ended("second")
+    assert celery_setup.history.labels() == ["first", "second"]

@@ -59,3 +59,25 @@ def test_one_key_may_follow_itself_in_a_chain_and_a_chords_body_is_not_taken_for
     members = [finished.si(key).set(concurrency_key="lane") for key in "abc"]
     assert chord(members, echo.s().set(concurrency_key="lane"))().get(30) == [["a", "b", "c"]]
     celery_setup.no_keys_left()
+
+
+def test_an_errback_that_raises_stops_nothing(celery_setup):
+    celery_setup.configure(lockable_serial_queues="ledger")
+    app, tasks = celery_setup.app, celery_setup.tasks
+    tasks["period"].delay()
+    skipped = app.send_task("period", queue="ledger", link_error=tasks["broken_errback"].s())
+    behind = tasks["finished"].apply_async(queue="ledger")
+    celery_setup.start_worker()
+    assert behind.get(30) == "k" and skipped.state == "FAILURE"
+    assert len(celery_setup.history.events("errback")) == 1
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_a_skip_reaches_the_caller_through_the_rpc_backend(celery_setup):
+    celery_setup.configure(result_backend="rpc://", lockable_redis=celery_setup.redis.url)
+    held, free = celery_setup.tasks["period"].si, celery_setup.tasks["laned"].si
+    celery_setup.start_worker()
+    assert chain(free("a"), held())().get(30) == "k"
+    for workflow in (chain(held(), free("never")), chain(free("b"), held(), free("never"))):
+        with pytest.raises(TaskLocked):
+            workflow().get(30)

@@ -13,7 +13,7 @@ class Proxy:
         self.url = server.url.replace(f":{server.port}/", f":{self.port}/")
         self._listener = socket.create_server(("127.0.0.1", self.port))
         self._sockets, self._flowing = [], threading.Event()
-        self._flowing.set()
+        self.mend()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def drop_connections(self):
@@ -24,7 +24,13 @@ class Proxy:
         """Nothing passes, and nobody is told."""
         self._flowing.clear()
 
+    def refuse(self):
+        """Every connection is closed, and so is each new one."""
+        self._refusing = True
+        self.drop_connections()
+
     def mend(self):
+        self._refusing = False
         self._flowing.set()
 
     def teardown(self):
@@ -36,6 +42,9 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 near = self._listener.accept()[0]
+                if self._refusing:
+                    _close(near)
+                    continue
                 try:
                     far = socket.create_connection(("127.0.0.1", self._target))
                 except OSError:

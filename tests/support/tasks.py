@@ -68,6 +68,11 @@ def make_app(config, directory):
     def errback(request, error, traceback):
         history.write(errback=request.id, error=type(error).__name__)
 
+    @app.task(name="broken_errback", shared=False, lazy=False)
+    def broken_errback(request, error, traceback):
+        history.write(errback=request.id)
+        raise ConnectionRefusedError("the mail server is down")
+
     return app
 
 
@@ -92,6 +97,8 @@ def finish(task, how, key, label, lease):
             return task.replace(task.s(key, f"{label} replaced"))
         case "again":
             task.delay(key, label, then=task.request.kwargs["then"])
+        case "exit":
+            raise SystemExit(3)
         case "die":
             os.kill(os.getpid(), signal.SIGKILL)
         case "check":

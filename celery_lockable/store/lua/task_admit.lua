@@ -4,11 +4,11 @@
 -- Result: nothing if admitted, else the holder's id and its ms left
 --include task_shared
 local ticket, by, heir = ARGV[1], ARGV[2], ARGV[9]
-if claims[ticket] and claims[ticket].by == by then return false end
+local repeated = claims[ticket] and claims[ticket].by == by and claims[ticket]
 
 local token = holder()
 local claim = claims[token or '']
-if claim and heir ~= '*' and heir ~= claim.id then
+if claim and not repeated and heir ~= '*' and heir ~= claim.id then
   if claim.state == 'sending' and not claim.seen then
     claim.seen = true  -- if its publish fails, this caller must hear of it
     put(token, claim)
@@ -17,6 +17,6 @@ if claim and heir ~= '*' and heir ~= claim.id then
 end
 
 put(ticket, {ticket = ticket, by = by, id = ARGV[3], task = ARGV[4], mode = ARGV[5], state = ARGV[6],
-  host = ARGV[7], since = now, locks = true}, now + ARGV[8])
+  host = ARGV[7], since = now, locks = true, seen = repeated and repeated.seen or nil}, now + ARGV[8])
 expire()
 return false

@@ -19,6 +19,7 @@ from celery_lockable.errors import ConfigurationError, RedisUnavailable
 from celery_lockable.store import Store
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.lease import new_token
+from celery_lockable.worker import shutdown
 from celery_lockable.worker.serial.feed import SerialMessage
 from celery_lockable.worker.serial.redis_bell import Bell, Watch
 
@@ -125,6 +126,8 @@ class _Source:
         try:
             message = self._decode(tag, entry, redelivered)
         except Exception as error:
+            if shutdown.is_cold():
+                raise
             logger.error("Dropped an item of the serial queue %r that is no message: %r", self._name, error)
             self._feed.server.run("serial_settle", self._keys, tag)
             return None
