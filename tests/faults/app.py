@@ -4,12 +4,14 @@ import contextlib
 import logging
 import os
 import pickle
+import signal
+import sys
 import time
 from pathlib import Path
 
 from celery import Celery
 from celery.exceptions import Reject, Retry
-from celery.signals import task_received
+from celery.signals import task_received, worker_ready
 
 from celery_lockable import Lock, LockableTask, LockLost, LockTimeout, RedisUnavailable, current_lease, signals
 from tests.faults.workload import LOCK_WAIT, Plan
@@ -86,6 +88,16 @@ for _name, _base in {"plain": app.Task, "lockable": LockableTask}.items():
 def record_receipt(request, **_):
     attempt = request.request_dict["retries"]
     history.write(event="received", call=request.args[0], attempt=attempt, id=request.id, process=PROCESS)
+
+
+@worker_ready.connect
+def log_stacks_on_request(**_):
+    def log_stacks(*_):
+        from gevent.util import print_run_info  # of threads and of greenlets
+
+        print_run_info(file=sys.__stderr__)
+
+    signal.signal(signal.SIGUSR2, log_stacks)
 
 
 @signals.lease_lost.connect

@@ -122,7 +122,7 @@ def _why_unfinished(call, excuses):
     if not (deaths := excuses.died(last)):
         return None
     if call.plan.late:
-        return excuses.not_started(call, last.attempt, deaths[0].at)
+        return excuses.acked_when_cut(last) or excuses.not_started(call, last.attempt, deaths[0].at)
     return "an interrupted early-ack task was not run again"
 
 

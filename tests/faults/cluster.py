@@ -6,6 +6,7 @@ import random
 import re
 import subprocess
 import threading
+import time
 
 import kombu
 
@@ -103,9 +104,11 @@ class Cluster(contextlib.ExitStack):
 
     def await_exit(self, worker):
         try:
-            worker.wait(60)
+            worker.wait(45)  # Celery's cold shutdown can wait 30 s for a child
         except subprocess.TimeoutExpired:
             self.history.write(event="hung", process=worker.name)
+            worker.kill("SIGUSR2")  # it logs its stacks
+            time.sleep(2)
             worker.teardown()
 
     def restore_invisible(self):

@@ -171,6 +171,13 @@ class Excuses:
         """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""
         return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None
 
+    def acked_when_cut(self, run):
+        unguarded = not (run.call.kind.until or run.call.kind.limit)
+        cold = any(fault.name == "cold restart" for fault in self.died(run))
+        if unguarded and cold and self._record.pools.get(run.process) == "gevent":
+            return "gevent acknowledged a task that it had cancelled"
+        return None
+
     def unsent_retry(self, run):
         if self.struck(self._broker_breaks, run.process, run.start - GRACE, run.seen):
             return "Celery could not send a retry"
