@@ -44,10 +44,9 @@ class Parameters:
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
         self._plain = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._all_plain = len(self._plain) == len(parameters)
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         # A default such as a sentinel never travels, so it is left out of the key.
-        self._local_defaults = {
-            p.name: p.default for p in parameters if p.default is not p.empty and not _encodable(p.default)
-        }
+        self._local_defaults = {name: value for name, value in self._defaults.items() if not _encodable(value)}
 
     def check(self, names: Sequence[str], option: str) -> None:
         """With ``**kwargs`` any name may come, and is checked at the call."""
@@ -95,8 +94,11 @@ class Parameters:
             ) from None
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if self._all_plain and not kwargs and len(args) == len(self._plain):
-            return dict(zip(self._plain, args, strict=True))
+        if self._all_plain:  # the usual case, in a fifth of the time that `inspect` takes
+            given = dict(zip(self._plain, args, strict=False), **kwargs)
+            whole = self._defaults | given
+            if len(given) == len(args) + len(kwargs) and whole.keys() == self._signature.parameters.keys():
+                return whole
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:

@@ -173,7 +173,7 @@ def _ask(link: _Link, connection: Any, unread: int, commands: Sequence[Command],
         while unread and not awaited:
             _read(connection)
             unread -= 1
-        connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+        connection.send_packed_command([_pack(commands)], check_health=False)
         replies = [_read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
     except BaseException as error:
         connection.disconnect()
@@ -187,6 +187,17 @@ def _ask(link: _Link, connection: Any, unread: int, commands: Sequence[Command],
     else:
         link.idle.append((connection, 0 if awaited else len(commands)))
     return replies
+
+
+def _pack(commands: Sequence[Command]) -> bytes:
+    """redis-py's packer is several times slower, and every locked call sends two dozen arguments."""
+    parts = []
+    for command in commands:
+        parts.append(b"*%d\r\n" % len(command))
+        for argument in command:
+            data = argument if isinstance(argument, bytes) else str(argument).encode()
+            parts.append(b"$%d\r\n%b\r\n" % (len(data), data))
+    return b"".join(parts)
 
 
 def _read(connection: Any) -> Any:

@@ -76,6 +76,12 @@ def test_defaults_count_and_boundaries_matter():
     assert len({key(1), key("1"), key(True), key(1, 23), key(12, 3), key([1, 23])}) == 6
 
 
+@pytest.mark.parametrize(("args", "kwargs"), [((), {}), ((1, 2, 3), {}), ((1,), {"a": 1}), ((1,), {"c": 1})])
+def test_a_call_that_does_not_fit_the_signature_is_refused(args, kwargs):
+    with pytest.raises(TypeError, match="argument"):
+        key(*args, **kwargs)
+
+
 def test_another_process_agrees_even_where_md5_is_restricted():
     script = """if True:
         import hashlib
