@@ -18,6 +18,7 @@ from tests.support.site import POOLS, Site
 
 PRODUCERS = 3
 
+_QUEUES = ["celery", *SERIAL_QUEUES]
 _DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-min-size", "8mb")
 _TRANSPORT = {
     "redis": {"visibility_timeout": VISIBILITY, "unacked_mutex_expire": 1},
@@ -78,10 +79,12 @@ class Cluster(contextlib.ExitStack):
             return self._record.read(self.directory)
 
     def start_worker(self, pool):
-        queues, redis = ",".join(["celery", *SERIAL_QUEUES]), self.links.get(pool, self.redis).url
+        # Under gevent, Celery's cold shutdown deadlocks if its signal lands in the heartbeat of task events.
+        options = ("-Q", ",".join(_QUEUES), "--without-heartbeat")
+        redis = self.links.get(pool, self.redis).url
         with self._mutex:
             self.workers[pool] = self.site.start_worker(
-                "-Q", queues, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, lockable_redis=redis
+                *options, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, lockable_redis=redis
             )
             self.history.write(event="worker", process=self.workers[pool].name, pool=pool)
             return self.workers[pool]
@@ -119,11 +122,10 @@ class Cluster(contextlib.ExitStack):
 
     def backlog(self):
         """How many messages the broker still has to deliver."""
-        queues = ["celery", *SERIAL_QUEUES]
         if self.broker_name == "redis":
-            return sum(map(self.redis.redis.llen, queues)) + self.redis.redis.hlen("unacked")
+            return sum(map(self.redis.redis.llen, _QUEUES)) + self.redis.redis.hlen("unacked")
         with self._connect() as connection:
-            return sum(connection.default_channel.queue_declare(name, passive=True).message_count for name in queues)
+            return sum(connection.default_channel.queue_declare(name, passive=True).message_count for name in _QUEUES)
 
     def failed_ids(self):
         keys = list(self.redis.redis.scan_iter("celery-task-meta-*", count=1000))
