@@ -109,9 +109,10 @@ class Cluster(contextlib.ExitStack):
         try:
             worker.wait(45)  # Celery's cold shutdown can wait 30 s for a child
         except subprocess.TimeoutExpired:
-            self.history.write(event="hung", process=worker.name)
             worker.kill("SIGUSR2")  # it logs its stacks
             time.sleep(2)
+            stacks = worker.logs().partition("* Threads")[2].partition("* Greenlets")[0]
+            self.history.write(event="hung", process=worker.name, stacks=stacks)
             worker.teardown()
 
     def restore_invisible(self):

@@ -167,6 +167,11 @@ class Excuses:
             return "Celery or kombu crashed as the broker's connection broke"
         return None
 
+    def hung(self, stacks):
+        """It does blocking work in a signal handler, which may have interrupted the holder of a lock."""
+        _, in_handler, deeper = stacks.partition("in on_cold_shutdown")
+        return "Celery's cold shutdown deadlocked" if in_handler and "celery_lockable/" not in deeper else None
+
     def logged(self, entry):
         """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""
         return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None

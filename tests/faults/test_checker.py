@@ -267,7 +267,7 @@ def test_a_worker_may_only_crash_in_celerys_own_code_as_the_broker_breaks(story,
 
 
 def test_a_hung_shutdown_and_an_unexpected_error_are_violations(story):
-    story.add("hung", 1, process="w1")
+    story.add("hung", 1, process="w1", stacks="in on_cold_shutdown ... celery_lockable/worker/loop.py")
     story.add("logged", 1, process="w1", entry="celery_lockable met an unexpected error")
     assert story.violations() == ["stuck", "error"]
 
