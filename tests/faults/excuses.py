@@ -179,8 +179,8 @@ class Excuses:
     def acked_when_cut(self, run):
         unguarded = not (run.call.kind.until or run.call.kind.limit)
         cold = any(fault.name == "cold restart" for fault in self.died(run))
-        if unguarded and cold and self._record.pools.get(run.process) == "gevent":
-            return "gevent acknowledged a task that it had cancelled"
+        if unguarded and cold and self._record.pools.get(run.process) in ("gevent", "solo"):
+            return "Celery's cold shutdown acknowledged a task that it had cut"
         return None
 
     def unsent_retry(self, run):
