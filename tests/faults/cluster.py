@@ -111,7 +111,7 @@ class Cluster(contextlib.ExitStack):
         except subprocess.TimeoutExpired:
             worker.kill("SIGUSR2")  # it logs its stacks
             time.sleep(2)
-            stacks = worker.logs().partition("* Threads")[2].partition("* Greenlets")[0]
+            stacks = re.split(r"Thread 0x|Running:|Spawned at:", worker.logs().partition("* Threads")[2])
             self.history.write(event="hung", process=worker.name, stacks=stacks)
             worker.teardown()
 

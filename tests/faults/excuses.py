@@ -169,8 +169,9 @@ class Excuses:
 
     def hung(self, stacks):
         """It does blocking work in a signal handler, which may have interrupted the holder of a lock."""
-        _, in_handler, deeper = stacks.partition("in on_cold_shutdown")
-        return "Celery's cold shutdown deadlocked" if in_handler and "celery_lockable/" not in deeper else None
+        deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
+        theirs = any(deeper) and not any("celery_lockable/" in frames for frames in deeper)
+        return "Celery's cold shutdown deadlocked" if theirs else None
 
     def logged(self, entry):
         """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""

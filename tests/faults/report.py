@@ -15,7 +15,7 @@ def report(record, findings):
         f"{len(record.runs):,} runs: {_tally(run.call.plan.kind for run in record.runs.values())}",
         f"{len(faults):,} faults: {_tally(fault.name for fault in faults)}",
         "",
-        f"{'':<58}{'violations':>11}{'excused':>9}{'plain Celery':>14}",
+        f"{'':<64}{'violations':>11}{'excused':>9}{'plain Celery':>14}",
     ]
     for kind in FINDINGS:
         found = [finding for finding in findings if finding.kind == kind]
@@ -32,7 +32,7 @@ def report(record, findings):
 def _row(title, findings, violations=None):
     plain, broken = sum(each.plain for each in findings), sum(each.is_violation for each in findings)
     return (
-        f"{title:<58}{broken if violations is None else violations:>11}{len(findings) - plain - broken:>9}{plain:>14}"
+        f"{title:<64}{broken if violations is None else violations:>11}{len(findings) - plain - broken:>9}{plain:>14}"
     )
 
 
