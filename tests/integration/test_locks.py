@@ -24,6 +24,8 @@ from celery_lockable import (
 )
 from celery_lockable.locks import Lock, Semaphore
 from celery_lockable.store import server as server_module
+from celery_lockable.store.keys import Keys
+from celery_lockable.store.scripts import script
 from tests.support.forks import Forks
 from tests.support.processes import RedisServer
 from tests.support.waiting import stays, wait_for
@@ -241,6 +243,16 @@ def test_a_dead_holder_delays_the_rest_by_one_lease(server, forks):
     (lapses,) = deadlines(server, "leases")
     assert lapses <= time.time() + 1
     assert lapses <= pass_through(Lock("a")) / 1e6 < lapses + 3  # a fence is the time of the grant
+
+
+@pytest.mark.parametrize("ms_in_line", [1, 30000])
+def test_a_lease_that_ends_within_the_script_means_look_again(server, ms_in_line):
+    """The script's clock is set back, so a deadline that it takes for the future has passed for PEXPIREAT."""
+    keys, then = Keys("lockable").semaphore("lock", "a", "mine"), server.redis.time()[0] - 5
+    late = script("semaphore_acquire").text.replace(b"redis.call('TIME')", b"{'%d', '0'}" % then)
+    server.redis.zadd(keys.leases, {"dead": then * 1000 + 1})
+    _, wait = server.redis.eval(late, len(keys), *keys, "mine 1 host", 30000, ms_in_line)
+    assert wait == 0
 
 
 def test_many_dead_waiters_delay_the_rest_by_one_lease_in_all(server, forks):

@@ -54,4 +54,5 @@ if fence or ARGV[3] == '0' then return fence end
 
 turn = turn or digits(math.max((score(line, -1) or 0) + 1, time[1] * 1000000 + time[2]))
 stand_in_line(turn)
-return {turn, math.min(score(leases, 0), score(waiters, 0)) - now}
+-- PEXPIREAT goes by the real clock, which is ahead of `now`, so it may have deleted either set: look again at once.
+return {turn, math.min(score(leases, 0) or now, score(waiters, 0) or now) - now}
