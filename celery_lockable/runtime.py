@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import redis as redis_py
-from celery._state import get_current_app, get_current_task
+from celery import _state as celery_state
 
 from celery_lockable import celery_redis
 from celery_lockable.errors import ConfigurationError
@@ -31,6 +31,7 @@ class _AppState:
 
 _apps: WeakKeyDictionary[Any, _AppState] = WeakKeyDictionary()
 _servers: dict[Hashable, tuple[Server, Keeper, object]] = {}
+_results: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _default: RedisSource | None = None
 
 
@@ -45,18 +46,20 @@ def set_redis(redis: RedisSource | None) -> None:
 
 
 def current_task_app() -> Any:
-    task = get_current_task()
-    return task.app if task else get_current_app()
+    task = celery_state.get_current_task()
+    return task.app if task else _current_app()
 
 
 def settings_for(app: Any = None) -> Settings:
-    return _state(app or get_current_app()).settings
+    return _state(app or _current_app()).settings
 
 
 def store_for(app: Any = None, redis: RedisSource | None = None) -> Store:
     """The store of ``app``, or of the current app, on ``redis`` if that is given. It does not connect."""
-    app = app or get_current_app()
+    app = app or _current_app()
     state = _state(app)
+    if callable(redis):  # a lambda written inline is a new one each time, and would cost a thread each
+        redis = _results[redis] if redis in _results else _results.setdefault(redis, redis())
     identity = None if redis is None else identity_of(redis)
     store = state.stores.get(identity)
     if store is None:
@@ -84,6 +87,17 @@ def override(**settings: Any) -> None:
     global _overrides
     _overrides = settings
     _apps.clear()
+
+
+def _current_app() -> Any:
+    """Celery's is thread-local, and other threads get a blank app, whose locks would be in another place."""
+    app = celery_state.get_current_app()
+    if app.set_as_current or app.main != "default":
+        return app
+    made = [other for other in list(celery_state._get_active_apps()) if other.set_as_current]
+    if len(made) > 1:
+        raise ConfigurationError("this thread has no current Celery app, and there are several: call app.set_default()")
+    return made[0] if made else app
 
 
 def _state(app: Any) -> _AppState:

@@ -23,6 +23,7 @@ def no_leaked_defaults():
     yield
     celery_lockable.set_redis(None)
     _state._tls.current_app = None
+    _state._apps.clear()
     _state.set_default_app(Celery("default", set_as_current=False))
 
 

@@ -55,6 +55,9 @@ class Parameters:
                 if name not in self._signature.parameters:
                     raise self._lacks(name, option)
 
+    def is_template(self, text: str) -> bool:
+        return any(f"{{{name}}}" in text for name in self._signature.parameters)
+
     def digest(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], only: Sequence[str] | None, ignore: Sequence[str]
     ) -> str:

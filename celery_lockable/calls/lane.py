@@ -23,6 +23,7 @@ from celery_lockable.errors import LaneFull, LockableError, RedisUnavailable
 from celery_lockable.store import Store
 from celery_lockable.store.lanes import Lane, Slot
 from celery_lockable.store.lease import new_token
+from celery_lockable.store.task_locks import TaskLock
 from celery_lockable.values import MAX_COUNT
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ def join(store: Store, header: Header, message: Parked, *, accepted: bool = Fals
         raise LaneFull(
             f"the lane {part.key!r} has {most:,} waiting calls, the most that lockable_lane_max_length allows"
         )
+    if status == "gone" and header.lock and header.lock.mode != "period":  # nobody would come for this copy's lock
+        TaskLock(store, header.lock.key).withdraw(header.lock.ticket)
     if status == "joined" and all(slot.call != part.call for slot in slots):
         logger.debug("Parked %s[%s] in the lane %r", header.task, header.id, part.key)
         signals.call_parked.send(sender=header.task, key=part.key, task_id=header.id)

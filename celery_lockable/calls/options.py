@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 from celery_lockable import values
@@ -32,13 +33,27 @@ def guards_itself(task: Any) -> bool:
 
 def take_call_options(options: dict[str, Any]) -> dict[str, Any]:
     """Move our options out of Celery's."""
-    ours = {name: options.pop(name) for name in list(options) if name == "lock" or name.startswith(_OUR_PREFIXES)}
+    ours = {name: options.pop(name) for name in list(options) if _looks_like_ours(name)}
     for name in ours.keys() - CALL_OPTIONS:
         if name in CLASS_OPTIONS:
             instead = "; on a call, pass lock=" if name == "lock_period" else ""
             raise ConfigurationError(f"{name} is an option of the task's class{instead}")
         raise ConfigurationError(f"{name} is not a call option; those are {', '.join(sorted(CALL_OPTIONS))}")
+    if ours.get("lock", 0) is None and len(ours) > 1:  # it says that the other options are to have no effect
+        ours["lock"] = 0
     return {name: value for name, value in ours.items() if value is not None}
+
+
+@lru_cache(maxsize=1024)
+def _looks_like_ours(name: str) -> bool:
+    return name == "lock" or name.startswith(_OUR_PREFIXES) or _meant(name) is not None
+
+
+@lru_cache(maxsize=1024)
+def _meant(name: str) -> str | None:
+    """The option of which ``name`` is likely a misspelling."""
+    close = get_close_matches(name, CLASS_OPTIONS | {"lock_bypass"}, 1, 0.85)
+    return close[0] if close and close[0][0] == name[0] else None
 
 
 def check_task(task: Any) -> None:
@@ -59,8 +74,8 @@ def _check_names(task: Any) -> None:
     if getattr(task, "lock_bypass", None) is not None:
         raise ConfigurationError("lock_bypass is a call option, not one of a class")
     for name in set(dir(task)) - CLASS_OPTIONS:
-        if name.startswith(_OUR_PREFIXES) and (close := get_close_matches(name, CLASS_OPTIONS, 1, 0.85)):
-            raise ConfigurationError(f"{name} is not an option; did you mean {close[0]}?")
+        if (meant := _meant(name)) and meant != name:
+            raise ConfigurationError(f"{name} is not an option; did you mean {meant}?")
 
 
 def _check_values(task: Any) -> None:
@@ -119,6 +134,8 @@ class CallOptions:
         if (own := self._computed("lock_period")) is not None:
             period = values.seconds(own, "lock_period") or period
         if mode == "period" and not period:
+            if "lock_key" in self._given and "lock" not in self._given and self._either("lock_period") is None:
+                raise ConfigurationError("lock_key alone takes no lock: pass lock=SECONDS or lock_until= with it")
             return None
         return LockPart(self.lock_key(), mode, period or settings.queued_period, ticket)
 
@@ -164,4 +181,6 @@ class CallOptions:
                 value = _parameters(self._task).format(value, option, self._args, self._kwargs)
             else:
                 value = self._computed(option)
+        elif self._task is not None and "{" in str(value) and _parameters(self._task).is_template(str(value)):
+            raise ConfigurationError(f"on a call, {option} is the key itself, so fill in {value!r:.80} first")
         return values.key(value, option)

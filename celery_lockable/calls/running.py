@@ -58,7 +58,7 @@ class CurrentLease:
 def current_lease() -> CurrentLease | None:
     """The lease of the guarded task that is running here, else None."""
     grant = _grant.get()
-    return CurrentLease(runtime.store_for(runtime.current_task_app()), grant) if grant else None
+    return CurrentLease(runtime.store_for(runtime.current_task_app()), grant) if grant and grant.leases else None
 
 
 def run_granted(grant: Grant, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -48,7 +48,7 @@ class Lane:
     def join(
         self, call: str, message: bytes, limit: int, most: int, *, mark: str | None = None, fresh: bool = False
     ) -> tuple[str, list[Slot]]:
-        """Return "joined", "known" or "full", and the slots to send. Of calls with one ``mark``, one joins."""
+        """Return the script's status and the slots to send. Of calls with one ``mark``, one joins."""
         keys = (*self._keys, self._store.keys.lane_joined(self.name, mark)) if mark else self._keys
         arguments = (*self._common, call, message, limit, most, millis(_MARK_SECONDS), int(fresh))
         status, slots = self._store.server.run("lane_join", keys, *arguments)

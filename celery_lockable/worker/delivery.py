@@ -43,7 +43,7 @@ class Delivery:
         #: Done in place of running it.
         self.when_due: Callable[[], None] | None = None
         self.ended = False
-        self._recalled = self._requeued = False
+        self._recalled = self._requeued = self._lapsing = self._held = False
         self._pause = _FIRST_PAUSE
         self._raised_prefetch: Any = None
         # Whoever holds this decides whether the body starts: a pool's thread, or the loop as it takes the call back.
@@ -109,7 +109,8 @@ class Delivery:
         finally:
             if refusal:
                 self._deciding.release()
-        if not refusal:
+        if not refusal and grant.leases:
+            self._held = True
             self.gate.store.keeper.watch(self, self._describe(grant), self.gate.settings.long_hold_warning)
         return refusal
 
@@ -147,16 +148,16 @@ class Delivery:
             self.job.survive_flush()
 
     def let_lapse(self) -> None:
-        """From any thread, when the loop is stuck: unless the body may be running, act as if the worker had died."""
-        if self._deciding.acquire(blocking=False):
-            self._recalled = True
+        """From any thread, when the loop hangs: unless the body may be running, act as if the worker had died."""
+        unbegun = self._deciding.acquire(blocking=False)
+        if unbegun or ((job := self.job) and job.has_stopped()):
+            self._lapsing = True
+            for guard in self.guards:
+                self.gate.store.keeper.drop(guard.lease)
+            if desk := self.desk:
+                desk.running = None
+        if unbegun:
             self._deciding.release()
-        elif not ((job := self.job) and job.child_is_dead()):
-            return
-        for guard in self.guards:
-            self.gate.store.keeper.drop(guard.lease)
-        if desk := self.desk:
-            desk.running = None
 
     def discard(self, ending: Ending = Ending.DONE) -> bool:
         """Acknowledge the message without running it. Return whether the broker was told."""
@@ -168,12 +169,14 @@ class Delivery:
         self._end(ending)
         return bool(message.acknowledged)
 
-    def drop_if_revoked(self) -> None:
-        """Celery would only notice when it came to run it, perhaps hours later."""
+    def review(self) -> None:
+        """Drop it if it is revoked, which Celery would only notice when it came to run it, perhaps hours later."""
         if self.request is not None and self._deciding.acquire(blocking=False):
             try:
                 if self.request.acknowledged or self.request.revoked():
                     self._end(Ending.DONE)
+                else:
+                    self._keep_again()
             finally:
                 self._deciding.release()
 
@@ -187,6 +190,12 @@ class Delivery:
             qos.increment_eventually()
         if self.request is not None and self.gate.app.conf.get("worker_disable_prefetch"):
             state.reserved_requests.discard(self.request)
+
+    def _keep_again(self) -> None:
+        if self._lapsing:
+            self._lapsing = False
+            for guard in self.guards:
+                self.gate.store.keeper.keep(guard.lease)
 
     def _try_again(self) -> None:
         if not self.ended:
@@ -217,6 +226,7 @@ class Delivery:
             return Refusal.REVOKED
         if self.guards and self.gate.outage.down:
             return Refusal.OUTAGE
+        self._keep_again()
         rerun = bool(self.request.task.acks_late)
         for guard in self.guards:
             if refusal := guard.begin(grant, rerun=rerun):
@@ -237,9 +247,12 @@ class Delivery:
         if self._raised_prefetch:
             self._raised_prefetch.decrement_eventually()
         if self.job:
-            self.gate.store.keeper.unwatch(self)
             self.job.forget()
+        if self._held:
+            self.gate.store.keeper.unwatch(self)
         for guard in self.guards:
+            if self._held and not guard.lease.valid:  # the keeper may not have had its turn since a freeze
+                self.gate.store.keeper.report_lost(guard.lease)
             self.gate.loop.run(partial(self.gate.outage.run, partial(guard.end, ending)))
         if self.desk:
             self.desk.end(ending)

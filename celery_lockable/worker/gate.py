@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
@@ -40,7 +41,8 @@ class Gate:
         self.deliveries: set[Delivery] = set()
         #: Celery's own handler of messages, while the consumer is running.
         self.to_celery: Callable[[Any], object] | None = None
-        self.reconnecting = False
+        self.reconnecting = self.hung = False
+        self.swept_at = monotonic()
         self.to_pool: Callable[[Any], object] = consumer.on_task_request
         self._create_handler = consumer.create_task_handler
         consumer.create_task_handler, consumer.on_task_request = self._open, self._on_request
@@ -106,8 +108,9 @@ class Gate:
 
     def _sweep(self) -> None:
         self.loop.later(_SWEEP_SECONDS, self._sweep)
+        self.swept_at = monotonic()
         for delivery in list(self.deliveries):
-            delivery.drop_if_revoked()
+            delivery.review()
 
 
 def _bind_request(request: Any, **_: Any) -> None:

@@ -12,9 +12,11 @@ from billiard.einfo import ExceptionInfo
 from billiard.exceptions import TimeLimitExceeded
 from celery.concurrency.solo import TaskPool as SoloPool
 from celery.exceptions import WorkerShutdown, WorkerTerminate
+from celery.worker import state
 
 from celery_lockable.calls.guard import Refusal
 from celery_lockable.calls.running import Grant, run_granted
+from celery_lockable.worker import shutdown
 
 if TYPE_CHECKING:
     from celery_lockable.worker.delivery import Delivery
@@ -34,7 +36,7 @@ class Job:
         self._grant = Grant("")
         self._result: Any = None  # billiard's, under prefork
         self._seen_dead: float | None = None
-        self.submitted = False
+        self.submitted = self._stopped = False
 
     def apply_async(self, target: Callable[..., Any], args: tuple[Any, ...], **options: Any) -> Any:
         self._grant.task_id = options["correlation_id"]
@@ -68,7 +70,10 @@ class Job:
             else:
                 self._delivery.stopped(cut_short=True)
 
-    def child_is_dead(self) -> bool:
+    def has_stopped(self) -> bool:
+        return self._stopped or self._child_is_dead()
+
+    def _child_is_dead(self) -> bool:
         """For a job that is past waiting to be written to a child."""
         if (result := self._result) is None:
             return False
@@ -76,7 +81,7 @@ class Job:
         return not any(child.pid == pid and child._is_alive() for child in list(getattr(self._pool._pool, "_pool", ())))
 
     def notice_death(self, *, final: bool) -> None:
-        if self.child_is_dead():
+        if self._child_is_dead():
             self._seen_dead = self._seen_dead or monotonic()
             if final or monotonic() > self._seen_dead + _RESULT_GRACE:
                 self._delivery.stopped(cut_short=not self._result.ready())
@@ -94,6 +99,7 @@ class Job:
             self._loop.post(step)
 
     def _then_stopped(self, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._stopped = True
         try:
             callback(*args, **kwargs)
         finally:
@@ -120,10 +126,16 @@ class Job:
         return None
 
     def _await_death(self) -> None:
-        if self._delivery.ended or self.child_is_dead():
+        if self._delivery.ended or self._child_is_dead():
             self._delivery.stopped()
         else:
             self._loop.later(0.01, self._await_death)
+
+    def _requeue_interrupted(self) -> None:
+        """Celery cancels a greenlet as a success, and under solo raises into the body. It would acknowledge both."""
+        request = self._delivery.request
+        if request.task.acks_late and request.id not in state.revoked:
+            request.reject(requeue=True)
 
     def _in_process(self, target: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> None:
         """These pools queue what they are given, so the guards are passed in the thread that runs the body.
@@ -144,12 +156,19 @@ class Job:
             except Exception:
                 logger.exception("Celery failed to note the start of task %r", self._grant.task_id)
             try:
-                return run_granted(self._grant, target, *args)
+                outcome = run_granted(self._grant, target, *args)
             except Exception:
                 return ExceptionInfo()
             except (WorkerShutdown, WorkerTerminate):  # no callback follows these
                 self._report(self._delivery.stopped)
                 raise
+            except BaseException as error:
+                if type(error).__name__ == "GreenletExit":
+                    self._requeue_interrupted()
+                raise
+            if shutdown.is_cold() and getattr(outcome[1], "type", None) is NotImplementedError:
+                self._requeue_interrupted()
+            return outcome
 
         def finish(callback: Callable[..., Any], *values: Any) -> None:
             if refusal:

@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 from celery import bootsteps
+from celery.concurrency.thread import TaskPool as ThreadPool
 
 from celery_lockable import runtime
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.store import native
-from celery_lockable.worker import shutdown
+from celery_lockable.worker import shutdown, watchdog
 from celery_lockable.worker.checks import check_worker
 from celery_lockable.worker.gate import Gate
 from celery_lockable.worker.loop import Loop
@@ -28,6 +29,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, consumer: Any, **kwargs: Any) -> None:
         super().__init__(consumer, **kwargs)
+        runtime.forget(consumer.app)  # something may have read them before they were all set
         settings = runtime.settings_for(consumer.app)
         self.enabled = settings.enabled and check_worker(consumer.app, consumer.pool, settings)
         if not self.enabled:
@@ -37,6 +39,11 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._serial = SerialQueues(self._gate) if settings.serial_queues else None
         self._recovery, self._started = None, False
         consumer.ensure_connected = partial(self._connect, consumer, consumer.ensure_connected)
+        if consumer.hub and isinstance(consumer.pool, ThreadPool):
+            # After a reconnect Celery calls this in a pool's thread, which may then wait for ever for a reply that
+            # the loop has read, with a guarded task in hand.
+            restore = consumer._restore_prefetch_count_after_connection_restart
+            consumer._restore_prefetch_count_after_connection_restart = lambda *a: self._loop.post(partial(restore, *a))
         with suppress(ConfigurationError):  # no Redis, so no lanes
             self._recovery = LaneRecovery(self._gate)
 
@@ -44,7 +51,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if not self._started:
             self._started = True
             self._loop.start()
-            native.start_thread(partial(shutdown.watch_for_a_hang, self._gate))
+            native.start_thread(partial(watchdog.watch, self._gate))
             if self._recovery:
                 native.start_thread(self._recovery.watch)
         if self._serial:

@@ -153,3 +153,17 @@ def test_a_message_from_a_later_release_is_neither_run_nor_dropped(celery_setup)
     worker.kill("SIGTERM")
     worker.wait()
     assert celery_setup.history.labels() == ["other"] and celery_setup.redis.redis.llen("celery") == 1
+
+
+def test_a_copy_of_a_call_that_has_been_through_its_lane_leaves_no_lock(celery_setup):
+    celery_setup.configure(lockable_lease=30)
+    result, redeliver = send_twice(celery_setup, "coalesced", countdown=0.1)
+    celery_setup.history.release("end")
+    celery_setup.start_worker()
+    result.get(30)
+    redis = celery_setup.redis.redis
+    redis.delete(*wait_for(lambda: redis.keys("*:done")))  # as if its lease had passed, and the lane's mark had not
+    redeliver()
+    wait_for(lambda: not redis.exists("celery", "unacked"))
+    stays(lambda: len(celery_setup.history.runs()) == 1, 0.3)
+    wait_for(lambda: not celery_setup.tasks["coalesced"].is_locked(), 5)

@@ -115,8 +115,7 @@ def test_a_gevent_time_limit_that_strikes_while_redis_stalls_does_not_wedge_the_
 def test_a_worker_that_cannot_reach_its_broker_lets_go_of_what_has_ended(celery_setup, proxy_to, pool):
     celery_setup.configure(lockable_serial_queues="ledger", lockable_redis=celery_setup.redis.url)
     tasks, history, proxy = celery_setup.tasks, celery_setup.history, proxy_to(celery_setup.broker.container)
-    # Celery restores a reduced prefetch from a pool's thread, which can hang that thread on RabbitMQ.
-    lonely = celery_setup.start_worker(pool=pool, broker_url=proxy.url, worker_enable_prefetch_count_reduction=False)
+    lonely = celery_setup.start_worker(pool=pool, broker_url=proxy.url)
     for number in range(2):
         tasks["laned"].delay("lane", f"lane {number}", hold="end")
         tasks["plain"].apply_async((f"ledger {number}",), {"hold": "end"}, queue="ledger")

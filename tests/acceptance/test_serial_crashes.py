@@ -143,3 +143,42 @@ def test_a_cold_shutdown_that_hangs_on_another_task_does_not_hold_up_a_queue_or_
     owner.kill("SIGQUIT")
     assert history.started(3, 2).host == heir.name
     assert waiting.get(30) == "lane"
+
+
+@pytest.mark.parametrize("pool", ["gevent", "solo"])
+def test_a_cold_shutdown_of_an_in_process_pool_does_not_lose_the_running_task(celery_setup, fill, pool):
+    owner = celery_setup.start_worker(pool=pool)
+    fill("plain_late")
+    owner.kill("SIGQUIT")
+    owner.wait()
+    celery_setup.start_worker()
+    assert finish(celery_setup.history) == REPEATED
+
+
+HANGING = """
+import time
+from celery.worker.control import control_command
+from tests.support.worker_app import app
+
+app.conf.lockable_serial_queues = []
+app.tasks["job"].is_locked()  # reads the settings too early
+app.conf.lockable_serial_queues = ["ledger"]
+
+@control_command()
+def hang(state):
+    print("hanging")
+    time.sleep(600)
+"""
+
+
+def test_a_worker_whose_loop_hangs_gives_up_its_queue_and_its_waiting_calls(celery_setup, fill):
+    (celery_setup.directory / "hanging.py").write_text(HANGING)
+    task = celery_setup.tasks["finished"]
+    worker = celery_setup.start_worker(app="hanging")
+    worker.wait_for_log(f"[{task.apply_async(countdown=600).id}] received")
+    worker.wait_for_log("Took the serial queue")
+    celery_setup.app.control.broadcast("hang")
+    worker.wait_for_log("hanging\n")
+    heir = celery_setup.start_worker()
+    assert fill("plain") is heir
+    wait_for(lambda: not task.is_locked())

@@ -134,7 +134,7 @@ def test_a_frozen_worker_reports_its_lost_lease_and_its_task_can_tell(celery_set
 
 def test_only_a_guarded_task_has_a_lease_and_a_long_hold_is_reported(celery_setup):
     worker = celery_setup.start_worker(lockable_long_hold_warning=0.2)
-    celery_setup.tasks["job"].delay("unguarded").get(30)
+    celery_setup.tasks["job"].apply_async(("unguarded",), lock=0).get(30)
     assert celery_setup.history.runs()[0].fence is None
     send_task(celery_setup.app, "plain", (), {"hold": "end"}, lock_key="mine", lock_until="finished")
     worker.wait_for_log("The task lock 'mine' of plain[")

@@ -179,6 +179,10 @@ def test_a_duplicate_of_a_call_whose_publish_then_fails_hears_of_it(define):
         ({}, {"concurrency_key": "k", "concurrency_limit": 1.5}, "concurrency_limit must be"),
         ({}, {"concurrency_limit": 2}, "needs a concurrency_key"),
         ({}, {"concurrency_key": ["k"]}, "concurrency_key must be"),
+        ({}, {"concurency_key": "k"}, "not a call option"),
+        ({}, {"lock_key": "k"}, "lock_key alone takes no lock"),
+        ({}, {"lock": 5, "lock_key": "user:{a}"}, "is the key itself"),
+        ({"concurency_key": "k"}, {}, "did you mean concurrency_key"),
         ({"lock": 10}, {}, "set lock_period"),
         ({"lock_periode": 10}, {}, "did you mean lock_period"),
         ({"lock_args": ("c",)}, {}, "lock_args names 'c'"),
@@ -204,7 +208,14 @@ def test_a_silent_redis_gives_an_error_and_never_a_duplicate(site, define, publi
 
 
 @pytest.mark.parametrize(
-    ("options", "trips"), [({}, 0), ({"lock": 0}, 0), ({"lock": 10}, 1), ({"lock_until": "finished"}, 1)]
+    ("options", "trips"),
+    [
+        ({}, 0),
+        ({"lock": 0}, 0),
+        ({"lock": None, "lock_key": "k"}, 0),
+        ({"lock": 10}, 1),
+        ({"lock_until": "finished"}, 1),
+    ],
 )
 def test_a_call_awaits_at_most_one_round_trip(define, monkeypatch, options, trips):
     task, exchange, awaited = define(), Server._exchange, []

@@ -1,6 +1,7 @@
 """Which Redis is used, and how a wrong way of naming one is refused."""
 
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
@@ -164,3 +165,19 @@ def test_clients_share_a_store_only_if_they_name_the_same_redis():
 
     assert store() is store()
     assert len({id(each) for each in (store(), store("other"), store(host="b.invalid"), store(db=1))}) == 4
+
+
+def test_another_thread_finds_the_one_app_and_refuses_to_guess_among_several(redis_server):
+    apps = [Celery(broker=redis_server.url, changes={"lockable_key_prefix": "shop"})]
+    with ThreadPoolExecutor(1) as thread, Lock("k"):
+        assert thread.submit(Lock("k").locked).result()
+        apps.append(Celery(broker=redis_server.url))
+        with pytest.raises(ConfigurationError, match="set_default"):
+            thread.submit(Lock("k").locked).result()
+        apps[0].set_default()
+        assert thread.submit(Lock("k").locked).result()
+
+
+def test_a_callable_written_inline_costs_no_thread(redis_server):
+    stores = [runtime.store_for(redis=lambda: redis_server.redis) for _ in range(3)]
+    assert len({store.keeper for store in stores}) == 1

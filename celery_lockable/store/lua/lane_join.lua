@@ -1,11 +1,12 @@
 -- Add a call at the back. A worker passes a sixth key, a mark that keeps a copy of its message from joining too.
 -- ARGV: ..., call, message, limit, most waiting[, mark's ms, fresh]
--- Result: 'joined', 'known' or 'full', and the slots to send
+-- Result: 'joined', 'known', 'gone' (it has been and left) or 'full', and the slots to send
 --include lane_shared
 local call = ARGV[3]
 local marked = KEYS[6] and redis.call('GET', KEYS[6])
-if redis.call('HEXISTS', calls, call) == 1 or marked == call or (marked and ARGV[8] ~= '1') then
-  return {'known', handed}
+if redis.call('HEXISTS', calls, call) == 1 then return {'known', handed} end
+if marked == call or (marked and ARGV[8] ~= '1') then
+  return {redis.call('HEXISTS', calls, marked) == 1 and 'known' or 'gone', handed}
 end
 if redis.call('LLEN', waiting) >= tonumber(ARGV[6]) then return {'full', handed} end
 

@@ -76,7 +76,8 @@ class Ownership:
 
     def _step(self, news: bool) -> None:
         membership, now = self._membership, monotonic()
-        wanted = {} if shutdown.has_begun() else self.wanted  # under solo, the loop hears only after its task
+        # Under solo, the loop hears of a shutdown only after its task.
+        wanted = {} if shutdown.has_begun() or self._gate.hung else self.wanted
         stalled = self._stalled(now)
         if membership.renew_if_lost():
             self._give_up(set(self._desks))
