@@ -197,6 +197,9 @@ class Excuses:
             for fault in self.struck(_DEATHS, process, at, self._soon_after(process, at + VISIBILITY)):
                 if self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
                     return "killed between the early ack and the body"
+            for fault in self._long_suspensions(process, at, at + VISIBILITY) if call.kind.lane else ():
+                if self._spend(("begin", fault, process), POOL_SIZE):
+                    return "an early-ack call was cut off as it began, and marked failed"
         in_lane = call.kind.lane and (receipts or call.runs or not call.plan.countdown)
         if self._on_redis and call.plan.kind != "serial" and not in_lane:
             due = receipts[-1].at if receipts else since

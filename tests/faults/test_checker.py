@@ -183,13 +183,22 @@ def test_the_fetch_window_excuses_one_ordinary_message_on_redis(broker, kind, at
     assert story.violations() == ["lost"] * lost
 
 
-def test_a_lane_must_record_the_failure_of_a_call_that_it_gives_up(story):
-    call = story.call("lane", 0)
+@pytest.mark.parametrize(
+    ("name", "seconds", "late", "violations"),
+    [
+        ("kill worker", 0.01, False, []),
+        ("cut off", LONG, False, []),
+        ("cut off", LONG, True, ["lost"]),
+        ("brief freeze", BRIEF, False, ["lost"]),
+    ],
+)
+def test_a_lane_may_only_give_up_an_early_ack_call_and_must_record_its_failure(story, name, seconds, late, violations):
+    call = story.call("lane", 0, late=late)
     story.receive(call, 1)
-    story.fault("kill worker", 1.01, on="w1")
+    story.fault(name, 1.01, seconds, "w1")
     assert story.violations() == ["lost"]
     story.add("aftermath", 9, keys=[], failed_ids=[call])
-    assert story.violations() == []
+    assert story.violations() == violations
 
 
 @pytest.mark.parametrize(
