@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 import os
 import threading
@@ -12,10 +11,13 @@ from contextlib import suppress
 from types import EllipsisType
 from typing import Any, ParamSpec, TypeVar
 
+from celery import Task
+from celery.local import Proxy
+
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockableError, LockLost, LockNotOwned, LockTimeout
 from celery_lockable.store import Store
-from celery_lockable.store.semaphores import Claim, count_holders
+from celery_lockable.store.semaphores import Place, already_held, count_holders
 
 __all__ = ["Lock", "Semaphore"]
 
@@ -26,43 +28,46 @@ _S = TypeVar("_S", bound="Semaphore")
 _PRUNE_EVERY = 1024
 
 
-class _Claims(dict[Hashable, Claim]):
+class _Places(dict[Hashable, Place]):
     """What one thread or greenlet holds."""
 
-    def add(self, owner: Hashable, claim: Claim) -> None:
-        self[owner] = claim
+    def add(self, owner: Hashable, place: Place) -> None:
+        self[owner] = place
         if len(self) % _PRUNE_EVERY == 0:  # locks that are left to expire must not pile up
-            for lapsed in [owner for owner, claim in self.items() if not claim.lease.valid]:
+            for lapsed in [owner for owner, place in self.items() if not place.lease.valid]:
                 self.pop(lapsed).abandon()
 
 
 class _ThreadEnd:
-    """Goes with its thread, whose claims nobody else can release. A traceback could keep the claims themselves."""
+    """Goes with its thread, whose places nobody else can release. A traceback could keep the places themselves."""
 
-    def __init__(self, claims: _Claims) -> None:
-        self._claims = claims
+    def __init__(self, places: _Places) -> None:
+        self._places = places
 
     def __del__(self) -> None:
-        for claim in self._claims.values():
-            claim.abandon()
+        for place in self._places.values():
+            place.abandon()
 
 
 _locals: dict[Hashable, threading.local] = {}
 
 
-def _claims() -> _Claims:
+def _places() -> _Places:
     # Looked up late: a forked child holds nothing, and gevent may replace threading.local after our import.
     scope = (os.getpid(), threading.local)
     local = _locals.get(scope) or _locals.setdefault(scope, threading.local())
-    if not hasattr(local, "claims"):
-        local.claims = _Claims()
-        local.end = _ThreadEnd(local.claims)
-    claims: _Claims = local.claims
-    return claims
+    if not hasattr(local, "places"):
+        local.places = _Places()
+        local.end = _ThreadEnd(local.places)
+    places: _Places = local.places
+    return places
 
 
-def _wait_limit(timeout: values.Duration | None) -> float:
-    return math.inf if timeout in (None, -1, math.inf) else values.seconds(timeout, "timeout")
+def let_go_under(root: str) -> None:
+    """Forget this thread's places under a key prefix whose keys are being deleted."""
+    places = _places()
+    for owner in [owner for owner, place in places.items() if place.lease.keys[0].startswith(root)]:
+        places.pop(owner).abandon()
 
 
 class Semaphore:
@@ -88,48 +93,61 @@ class Semaphore:
         renew: bool = True,
         redis: runtime.RedisSource | None = None,
     ) -> None:
-        self.name = values.key(name, f"the name of a {self._kind}")
-        self.limit = values.count(limit, "limit")
+        self._name = values.key(name, f"the name of a {self._kind}")
+        self._limit = values.count(limit, "limit")
         self._lease = None if lease is None else values.seconds(lease, "lease", least=values.MIN_LEASE)
-        self._timeout = _wait_limit(timeout)
+        self._timeout = values.wait_limit(timeout, "timeout")
         self._renew = values.flag(renew, "renew")
         self._redis = redis
         self._owner: Hashable = object()  # a field gives the same one to every object that it makes for an id
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def limit(self) -> int:
+        return self._limit
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
 
     def acquire(self, blocking: bool = True, timeout: values.Duration | EllipsisType | None = ...) -> bool:
         """Wait for a place, and return whether it came. ``timeout`` replaces the object's; None or -1 is none."""
-        wait = self._timeout if timeout is ... else _wait_limit(timeout)
+        wait = self._timeout if timeout is ... else values.wait_limit(timeout, "timeout")
         if not values.flag(blocking, "blocking"):
             if timeout is not ... and 0 < wait < math.inf:
                 raise ConfigurationError("acquire(blocking=False) does not wait, so it takes no timeout")
             wait = 0
-        claims = _claims()
-        if earlier := claims.get(self._owner):
+        places = _places()
+        if earlier := places.get(self._owner):
             if earlier.lease.valid:
-                raise LockableError(f"this thread already holds {self._title}, which is not reentrant")
+                raise already_held(earlier.lease)
             earlier.abandon()
         store = self._store()
-        claim = Claim(store, self._kind, self.name, self.limit, self._lease or store.settings.lease, self._renew)
-        if acquired := claim.acquire(wait):
-            claims.add(self._owner, claim)
+        place = Place(store, self._kind, self._name, self._limit, self._lease or store.settings.lease, self._renew)
+        if acquired := place.acquire(wait, beside=places.values()):
+            places.add(self._owner, place)
         return acquired
 
     def release(self) -> None:
         """Raise :class:`LockNotOwned` if this thread did not acquire it, and :class:`LockLost` if it overran."""
-        claim = self._claim("release")
-        del _claims()[self._owner]
-        if not claim.release():
-            raise self._lost(claim)
+        place = self._place("release")
+        del _places()[self._owner]
+        try:
+            held = place.release()
+        except LockableError:
+            place.report_if_overrun()
+            raise
+        if not held:
+            raise self._lost(place)
 
     def extend(self, seconds: values.Duration | None = None) -> None:
         """Hold on for ``seconds`` from now, by default one lease. It raises as :meth:`release` does."""
         length = None if seconds is None else values.seconds(seconds, "seconds", least=values.MIN_LEASE)
-        claim = self._claim("extend")
-        if not claim.extend(length or claim.lease.seconds):
-            raise self._lost(claim)
+        place = self._place("extend")
+        if not place.extend(length or place.lease.seconds):
+            raise self._lost(place)
 
     def locked(self) -> bool:
         """Ask Redis whether every place is taken, by anyone."""
@@ -137,14 +155,14 @@ class Semaphore:
 
     def owned(self) -> bool:
         """Ask Redis whether this object and thread still hold a place."""
-        claim = _claims().get(self._owner)
-        return claim is not None and claim.held()
+        place = _places().get(self._owner)
+        return place is not None and place.held()
 
     @property
     def fence(self) -> int | None:
         """A number above every earlier holder's, from this thread's ``acquire`` to its ``release``; else None."""
-        claim = _claims().get(self._owner)
-        return claim.fence if claim else None
+        place = _places().get(self._owner)
+        return place.fence if place else None
 
     def __enter__(self: _S) -> _S:
         if not self.acquire():
@@ -159,12 +177,12 @@ class Semaphore:
                 self.release()
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
-        deferred = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-        if any(test(function) for test in deferred):
+        if issubclass(type(function), (Proxy, Task)):  # isinstance would evaluate a lazy task, and finalize its app
             raise ConfigurationError(
-                f"{self._title} cannot decorate a generator or an async function, whose body runs after the call "
-                "has returned; use a with block inside it"
+                f"{self._title} would not guard this task, as workers run the function that was registered; put "
+                f"@{type(self).__name__}(...) below the task's decorator"
             )
+        values.check_runs_when_called(function, f"what {self._title} decorates", "use a with block inside it")
 
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> _R:
@@ -180,16 +198,16 @@ class Semaphore:
     def _store(self) -> Store:
         return runtime.store_for(runtime.current_task_app(), self._redis)
 
-    def _claim(self, action: str) -> Claim:
-        claim = _claims().get(self._owner)
-        if claim is None:
+    def _place(self, action: str) -> Place:
+        place = _places().get(self._owner)
+        if place is None:
             raise LockNotOwned(f"cannot {action} {self._title}: this object has not acquired it in this thread")
-        return claim
+        return place
 
-    def _lost(self, claim: Claim) -> LockLost:
-        claim.report_lost()
+    def _lost(self, place: Place) -> LockLost:
+        place.report_lost()
         return LockLost(
-            f"{self._title} was lost while it was held: its lease of {claim.lease.seconds:g} s ran out, or Redis "
+            f"{self._title} was lost while it was held: its lease of {place.lease.seconds:g} s ran out, or Redis "
             "forgot it. Another holder may have run meanwhile."
         )
 

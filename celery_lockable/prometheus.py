@@ -7,7 +7,7 @@ from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from celery_lockable import operations, runtime, signals
+from celery_lockable import operations, signals, values
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store.survey import KINDS
 
@@ -61,8 +61,8 @@ class LockableCollector(Collector):
     """
 
     def __init__(self, app: Any, *, scan_locks: bool = False) -> None:
-        runtime.store_for(app)  # bad settings fail now, not at each scrape
-        self._app, self._scan_locks, self._queue_label = app, scan_locks, _Labels()
+        self._app, self._queue_label = app, _Labels()  # the app may not be configured yet
+        self._scan_locks = values.flag(scan_locks, "scan_locks")
 
     def describe(self) -> Iterator[GaugeMetricFamily]:
         """Without it, registering would call Redis."""

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 import pytest
 
-from celery_lockable import runtime, values
+from celery_lockable import locks, runtime, values
 from celery_lockable.calls.options import CallOptions, check_task, is_lockable
 from celery_lockable.errors import ConfigurationError, TaskLocked
 from celery_lockable.store import Store
@@ -19,7 +19,7 @@ from celery_lockable.store.scan import pages, scan
 from celery_lockable.store.server import translating_errors
 from celery_lockable.store.task_locks import Claim, TaskLock
 
-__all__ = ["HeldLock", "hold_lock", "isolated_locks", "lockable_redis"]
+__all__ = ["hold_lock", "isolated_locks", "lockable_redis"]
 
 _URL_VARIABLE = "LOCKABLE_TEST_REDIS"
 
@@ -72,7 +72,7 @@ def isolated_locks(lockable_redis: runtime.RedisSource) -> Iterator[str]:
     with ExitStack() as stack:
         runtime.override(redis=lockable_redis, key_prefix=prefix, enabled=True)
         stack.callback(runtime.override)
-        stack.callback(_delete_keys, runtime.store_for())
+        stack.callback(_clean_up, runtime.store_for())
         yield prefix
 
 
@@ -92,7 +92,8 @@ def hold_lock(isolated_locks: str) -> Callable[..., HeldLock]:
     return hold
 
 
-def _delete_keys(store: Store) -> None:
+def _clean_up(store: Store) -> None:
+    locks.let_go_under(store.keys.root)
     for page in pages(scan(store.server, store.keys.root)):
         with translating_errors():
             store.server.client.delete(*page)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import inspect
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -16,6 +18,7 @@ Duration = float | timedelta | str
 
 MAX_SECONDS = 100 * 365 * 86400
 MAX_COUNT = 10**12
+MAX_WHOLE = 10**15  # Lua's numbers are exact for the sum of any two
 MAX_KEY_LENGTH = 1024
 MIN_LEASE = 0.1
 
@@ -41,11 +44,48 @@ def seconds(value: object, name: str, *, least: float = 0) -> float:
     return number
 
 
-def count(value: object, name: str) -> int:
+def wait_limit(value: object, name: str) -> float:
+    """Seconds, where None and -1 mean no limit, as in ``threading``."""
+    return math.inf if value is None or _number(value) in (-1, math.inf) else seconds(value, name)
+
+
+def count(value: object, name: str, *, least: int = 1) -> int:
     number = _number(value)
-    if not (1 <= number <= MAX_COUNT and number.is_integer()):
-        raise _refuse(name, f"a whole number from 1 to {MAX_COUNT:,}", value)
+    if not (least <= number <= MAX_COUNT and number.is_integer()):
+        raise _refuse(name, f"a whole number from {least} to {MAX_COUNT:,}", value)
     return int(number)
+
+
+def real(value: object, name: str) -> float:
+    if math.isnan(number := _number(value)):
+        raise _refuse(name, "a number", value)
+    return number
+
+
+def whole(value: object, name: str) -> int:
+    number = _number(value)
+    if not (abs(number) <= MAX_WHOLE and number.is_integer()):
+        raise _refuse(name, f"a whole number within ±{MAX_WHOLE:,}", value)
+    return int(number)
+
+
+def step(value: object, name: str) -> int | float | Decimal:
+    """A number that keeps its type."""
+    number = real(value, name)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return int(value)
+    return value if isinstance(value, (int, Decimal)) else number
+
+
+def check_runs_when_called(function: object, name: str, advice: str) -> None:
+    if not callable(function):
+        raise _refuse(name, "a function", function)
+    deferred = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(test(body) for test in deferred for body in (function, type(function).__call__)):
+        raise ConfigurationError(
+            f"{name} cannot be a generator or an async function, whose body runs after the call has returned; {advice}"
+        )
 
 
 def flag(value: object, name: str) -> bool:

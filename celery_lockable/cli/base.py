@@ -15,6 +15,7 @@ from celery_lockable.errors import LockableError, RedisUnavailable
 if TYPE_CHECKING:
     from celery_lockable.operations import LockInfo
 
+# -f and --force are how `celery purge` spells it.
 yes_option = click.option("-y", "--yes", "-f", "--force", "yes", is_flag=True, help="Do not ask first.")
 
 
@@ -43,7 +44,12 @@ def answer(as_json: bool, data: object, words: Callable[[], str]) -> None:
 
 def confirm(question: str) -> None:
     """On standard error, which leaves standard output to the JSON."""
-    click.confirm(question, abort=True, err=True)
+    try:
+        agreed = click.confirm(question, err=True)
+    except click.Abort:
+        raise LockableError("No answer came, so nothing was changed. In a script, add --yes.") from None
+    if not agreed:
+        raise LockableError("The answer was no, so nothing was changed.")
 
 
 def lock_table(locks: Iterable[LockInfo]) -> str:

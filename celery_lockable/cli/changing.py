@@ -11,7 +11,9 @@ from celery_lockable.cli import text
 from celery_lockable.cli.base import Command, answer, confirm, lock_table, yes_option
 from celery_lockable.errors import LockableError
 
-_KINDS = {"task": "task lock", "lock": "lock", "semaphore": "semaphore"}
+
+def _noun(kind: str) -> str:
+    return "task lock" if kind == "task" else kind
 
 
 @click.command(cls=Command)
@@ -22,12 +24,13 @@ _KINDS = {"task": "task lock", "lock": "lock", "semaphore": "semaphore"}
 def release(cli: Any, key: str, kind: str, yes: bool, as_json: bool) -> None:
     """Free a lock by force. Its holder is not stopped."""
     from celery_lockable import operations
+    from celery_lockable.store.survey import KINDS
 
-    key, kind = text.typed(key), values.choice(kind, "--kind", tuple(_KINDS))
-    what, holders = f"{_KINDS[kind]} {key!r}", operations.holders(cli.app, key, kind=kind)
+    key, kind = text.typed(key), values.choice(kind, "--kind", KINDS)
+    what, holders = f"{_noun(kind)} {key!r}", operations.holders(cli.app, key, kind=kind)
     if not holders:
-        other = next((other for other in _KINDS if operations.holders(cli.app, key, kind=other)), None)
-        hint = f"A {_KINDS[other]} has that name: add --kind {other}." if other else "Give the key as `list` shows it."
+        other = next((other for other in KINDS if operations.holders(cli.app, key, kind=other)), None)
+        hint = f"A {_noun(other)} has that name: add --kind {other}." if other else "Give the key as `list` shows it."
         raise LockableError(f"Nobody holds the {what}. {hint}")
     if not yes:
         click.echo(lock_table(holders), err=True)

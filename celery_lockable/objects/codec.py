@@ -29,6 +29,14 @@ class Codec:
             data: bytes = str_to_bytes(serialization.dumps(value, self.serializer)[2])
         except (EncodeError, SerializerNotInstalled) as error:
             raise ConfigurationError(f"the {self.serializer} serializer cannot store this value: {error}") from error
+        if self == JSON and b'"__type__"' in data:
+            try:
+                self.load(data)
+            except LockableError:
+                raise ConfigurationError(
+                    "a dict of just __type__ and __value__ could not be read back, as kombu's JSON marks its own "
+                    "types with those keys; rename one, or use another serializer"
+                ) from None
         return data
 
     def load(self, data: bytes) -> Any:

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from celery_lockable.objects.base import Expiry, SharedObject
-from celery_lockable.objects.numbers import whole
 from celery_lockable.runtime import RedisSource
+from celery_lockable.values import whole
 
 
 class Step(int):
@@ -63,7 +63,7 @@ class Counter(SharedObject):
         """Increment and give the block the new value. An exception, or the value's ``undo()``, takes it back."""
         by = whole(by, "by")
         step = Step(self.increment(by))
-        # If the counter has expired or been reset meanwhile, the step went with it.
+        # A counter that is gone stays gone. One that was begun again looks like the old one, and loses the step.
         step._undo = lambda: self._run("counter_add", -by, "", "", keep_expiry=True)
         try:
             yield step

@@ -43,7 +43,8 @@ class _Declaration(Generic[_T]):
         if isinstance(value, _Declaration):  # a dataclass takes an annotated field for its own default
             return
         target = self.__get__(instance, type(instance))
-        if type(value) is type(target) and value.name == target.name and value._redis is target._redis:
+        # Not `is`: a classmethod is bound anew at each access.
+        if type(value) is type(target) and (value.name, value._redis) == (target.name, target._redis):
             return  # after `+=` or `|=`; writing it again would undo other processes' changes
         if isinstance(target, Value):
             target.value = value.value if isinstance(value, Value) else value

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery_lockable import values
 from celery_lockable.objects.base import PAGE, Expiry, SerializedObject, in_batches, several
-from celery_lockable.objects.numbers import MAX_WHOLE, inclusive, position
+from celery_lockable.objects.positions import inclusive, position
 from celery_lockable.runtime import RedisSource
 from celery_lockable.store.lease import new_token
 
@@ -54,7 +54,7 @@ class List(SerializedObject, MutableSequence[Any]):
         if step > 0:
             first, last = inclusive(index.start, index.stop)
         else:
-            first = 0 if index.stop is None else position(index.stop) + 1 or MAX_WHOLE
+            first = 0 if index.stop is None else position(index.stop) + 1 or values.MAX_WHOLE
             last = -1 if index.start is None else position(index.start)
         return [self._codec.load(item) for item in self._read("lrange", first, last)[::step]]
 

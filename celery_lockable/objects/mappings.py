@@ -10,9 +10,9 @@ from typing import Any
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.objects import numbers
 from celery_lockable.objects.base import SerializedObject, in_batches, several
 from celery_lockable.objects.codec import JSON
+from celery_lockable.objects.positions import inclusive
 from celery_lockable.store.server import Argument, Command
 
 _MISSING: Any = object()
@@ -116,15 +116,15 @@ class Hash(_SharedMapping):
         found = self._read("hmget", [self._dump_key(key) for key in keys]) if keys else []
         return {key: self._load_value(data) for key, data in zip(keys, found, strict=True) if data is not None}
 
-    def increment(self, key: Any, by: float | Decimal = 1) -> Any:
+    def increment(self, key: Any, by: float | Decimal | str = 1) -> Any:
         """Add to a value, which starts at 0, as Python would. Return the sum."""
-        by, field = numbers.step(by, "by"), self._dump_key(key)
-        for_redis = str(int(by)) if isinstance(by, int) and self._codec == JSON else ""
+        step, field = values.step(by, "by"), self._dump_key(key)
+        for_redis = str(int(step)) if isinstance(step, int) and self._codec == JSON else ""
         added, data = self._run("hash_add", field, for_redis)
         while not added:
             value = self._load_value(data) if data else 0
             try:
-                total = value + by
+                total = value + (Decimal(by) if isinstance(by, str) and isinstance(value, Decimal) else step)
             except TypeError:
                 raise ConfigurationError(f"cannot add {by!r} to the {type(value).__name__} at {key!r:.80}") from None
             added, data = self._run("hash_add", field, "", data, self._codec.dump(total))
@@ -164,7 +164,7 @@ class SortedSet(_SharedMapping):
 
     def increment(self, member: Any, by: float = 1) -> float:
         """Add to a score, which starts at 0. Return the new score."""
-        return float(self._write(("ZINCRBY", numbers.real(by, "by"), self._dump_key(member)))[0])
+        return float(self._write(("ZINCRBY", values.real(by, "by"), self._dump_key(member)))[0])
 
     def rank(self, member: Any, *, reverse: bool = False) -> int:
         """The member's position, from 0. A missing member is a ``KeyError``."""
@@ -177,15 +177,15 @@ class SortedSet(_SharedMapping):
         self, start: int | None = None, stop: int | None = None, *, reverse: bool = False
     ) -> list[tuple[Any, float]]:
         """Members with their scores, as the slice ``[start:stop]`` of the order."""
-        start, stop = (None if rank is None else numbers.whole(rank, "a rank") for rank in (start, stop))
+        start, stop = (None if rank is None else values.whole(rank, "a rank") for rank in (start, stop))
         method = "zrevrange" if values.flag(reverse, "reverse") else "zrange"
-        return list(self._load_pairs(self._read(method, *numbers.inclusive(start, stop), withscores=True)))
+        return list(self._load_pairs(self._read(method, *inclusive(start, stop), withscores=True)))
 
     def range_by_score(
         self, low: float = -math.inf, high: float = math.inf, *, reverse: bool = False, limit: int | None = None
     ) -> list[tuple[Any, float]]:
         """Members with scores from ``low`` to ``high``, both included; the first ``limit`` of them."""
-        method, ends = "zrangebyscore", [numbers.real(low, "low"), numbers.real(high, "high")]
+        method, ends = "zrangebyscore", [values.real(low, "low"), values.real(high, "high")]
         if values.flag(reverse, "reverse"):
             method, ends = "zrevrangebyscore", ends[::-1]
         most = -1 if limit is None else values.count(limit, "limit")
@@ -202,7 +202,7 @@ class SortedSet(_SharedMapping):
         return self._codec.dump_member(key)
 
     def _dump_pair(self, key: Any, value: Any) -> tuple[Argument, Argument]:
-        return numbers.real(value, "a score"), self._dump_key(key)
+        return values.real(value, "a score"), self._dump_key(key)
 
     def _load_value(self, data: Any) -> float:
         return float(data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,8 @@ from celery_lockable.store.lease import Lease, millis, new_token, process_name
 
 #: The longest that an idle consumer takes to notice ``stop``. A push wakes it at once.
 _STOP_CHECK = 0.5
+
+_FINISH_FIRST = "finish the work before returning, for example with asyncio.run"
 
 
 class Backup(NamedTuple):
@@ -42,15 +45,22 @@ class _Consumer:
             return False
         try:
             keeper.keep(lease)
-            handler(item)
+            if inspect.iscoroutine(result := handler(item)):  # as from a lambda around an async function
+                result.close()
+                raise ConfigurationError(f"handler returned a coroutine, which has not run; {_FINISH_FIRST}")
         except BaseException:
-            keeper.drop(lease)
+            self._let_go(lease)
             with suppress(LockableError):  # then the lease runs out by itself
                 server.execute(("ZREM", self.keys.leases, self.name))
             raise
-        keeper.drop(lease)
+        self._let_go(lease)
         server.run("queue_done", self.keys, self.name)
         return True
+
+    def _let_go(self, lease: Lease) -> None:
+        self.store.keeper.drop(lease)
+        if not lease.valid:  # a frozen process can get here before its keeper wakes
+            self.store.keeper.report_lost(lease)
 
     def wait(self, seconds: float) -> None:
         """Until the queue has an id. Moving it to where it is changes nothing, so a lost reply loses nothing."""
@@ -71,6 +81,10 @@ class WorkQueue(SerializedObject):
         return int(self._read("llen"))
 
     def push(self, *ids: Any) -> None:
+        if any(isinstance(item, (list, set, frozenset, range)) for item in ids):
+            raise ConfigurationError(
+                "push takes each id as an argument: write push(*ids), or give a tuple for one id of several parts"
+            )
         self._write(*in_batches("RPUSH", [self._codec.dump(item) for item in ids]))
 
     def items(self) -> list[Any]:
@@ -83,8 +97,7 @@ class WorkQueue(SerializedObject):
         It waits for more until it is stopped, or has been idle for ``timeout``; 0 returns once the queue is empty.
         If the handler raises, the id stays in this consumer's backup and the exception reaches the caller.
         """
-        if not callable(handler):
-            raise ConfigurationError(f"handler must be a function that takes an id, not {handler!r:.80}")
+        values.check_runs_when_called(handler, "handler", _FINISH_FIRST)
         patience = math.inf if timeout is None else values.seconds(timeout, "timeout")
         consumer, handled, give_up = _Consumer(self._store, self.name), 0, monotonic() + patience
         _consumers.add(consumer)

@@ -48,7 +48,7 @@ class Lanes:
 
 def lanes(app: Any, *, top: int = 10) -> Lanes:
     """The totals, and the ``top`` lanes with the most waiting calls."""
-    top = values.count(top, "top") if top else 0
+    top = values.count(top, "top", least=0)
     store = runtime.store_for(app)
     found = list(lane_survey.all_lengths(store))
     longest = heapq.nlargest(top, found, key=lambda length: (length.waiting, length.oldest_wait))

@@ -10,7 +10,7 @@ from redis.cluster import RedisCluster
 
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.semaphores import Claim
+from celery_lockable.store.semaphores import Place
 from celery_lockable.store.server import translating_errors
 
 
@@ -25,9 +25,9 @@ class Node(NamedTuple):
 
 def try_lock(store: Store) -> None:
     """Take and release a lock that nobody else knows. A replica, a full Redis and a wrong ACL all answer PING."""
-    claim = Claim(store, "check", new_token(), 1, store.settings.lease, renew=False)
-    claim.acquire(0)
-    claim.release()
+    place = Place(store, "check", new_token(), 1, store.settings.lease, renew=False)
+    place.acquire(0)
+    place.release()
 
 
 def primaries(store: Store) -> list[Node]:

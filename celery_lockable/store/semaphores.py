@@ -1,7 +1,9 @@
-"""One claim on a semaphore, from joining its line to the release. A lock is a semaphore of one."""
+"""One place in a semaphore, from joining its line to the release. A lock is a semaphore of one."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from contextlib import suppress
 from time import monotonic
 
@@ -15,20 +17,25 @@ def count_holders(store: Store, kind: str, name: str) -> int:
     return int(store.server.run("lease_count", store.keys.semaphore(kind, name, "")[:1]))
 
 
-class Claim:
+def already_held(lease: Lease) -> LockableError:
+    return LockableError(f"this thread already holds the {lease.kind} {lease.key!r}, which is not reentrant")
+
+
+class Place:
     """Used by one thread, for one acquisition."""
 
     def __init__(self, store: Store, kind: str, name: str, limit: int, seconds: float, renew: bool) -> None:
         token = new_token()
-        self._store, self._renew = store, renew
+        self._store, self._limit, self._renew = store, limit, renew
         self._keys = store.keys.semaphore(kind, name, token)
         self._entry = f"{token} {limit} {process_name()}"
         self.lease = Lease(kind, name, self._keys[:2], token, seconds)
         self.fence: int | None = None
 
-    def acquire(self, timeout: float) -> bool:
+    def acquire(self, timeout: float, beside: Collection[Place] = ()) -> bool:
+        """``beside`` is what the thread holds already, and so cannot release while it waits."""
         try:
-            self.fence = self._wait(timeout)
+            self.fence = self._wait(timeout, beside)
             if self.fence is not None:
                 self._keep()
             elif timeout:
@@ -39,7 +46,7 @@ class Claim:
             raise
         return self.fence is not None
 
-    def _wait(self, timeout: float) -> int | None:
+    def _wait(self, timeout: float, beside: Collection[Place]) -> int | None:
         server, lease = self._store.server, self.lease
         give_up = monotonic() + timeout
         # A long lease is for the work. A waiter that dies should not hold up the line for that long.
@@ -55,12 +62,19 @@ class Claim:
             left = give_up - monotonic()
             if left <= 0:
                 return None
+            if timeout == math.inf and sum(other._keeps_out(self) for other in beside) >= self._limit:
+                raise already_held(lease)
             # A release wakes us. A death does not, so look again when someone's lease could have run out.
             woken = block(server, min(left, in_line / 3, next_lapse / 1000), "BLPOP", self._keys.wake)
             # The place comes with what is left of our time in line. If the keeper can carry on from there, the
             # hand-over needs no further round trip.
             if woken and self._renew and in_line == lease.seconds and monotonic() < lease.renewed + in_line / 2:
                 return int(woken[1])
+
+    def _keeps_out(self, waiter: Place) -> bool:
+        """For ever, that is. A place that is not renewed can be waited out."""
+        same = self._store.server is waiter._store.server and self.lease.keys == waiter.lease.keys
+        return same and self._renew and self.lease.valid
 
     def _keep(self) -> None:
         keeper, lease = self._store.keeper, self.lease
@@ -90,6 +104,11 @@ class Claim:
 
     def held(self) -> bool:
         return not self.lease.lost and self._store.holds(self.lease)
+
+    def report_if_overrun(self) -> None:
+        """For when Redis cannot say. A frozen process can get here before its keeper wakes."""
+        if not self.lease.valid:
+            self.report_lost()
 
     def report_lost(self) -> None:
         self.abandon()

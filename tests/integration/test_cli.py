@@ -16,17 +16,8 @@ from hypothesis import strategies as st
 from celery_lockable import Lock, operations
 from celery_lockable.cli import changing, lockable, looking, text
 from tests.support.processes import free_port
-from tests.support.site import Site
 
 COMMANDS = [["list"], ["status"], ["release", "k"], ["purge", "k"], ["pause", "q"], ["resume", "q"], ["check"]]
-
-
-@pytest.fixture
-def site(redis_server, tmp_path):
-    site = Site(tmp_path, broker_url=redis_server.url, result_backend=redis_server.url, lockable_lease=30)
-    site.app.set_current()
-    yield site
-    site.teardown()
 
 
 @pytest.fixture
@@ -89,6 +80,14 @@ def test_release_asks_first(run, hold):
     output = run("release", "k", "--yes", "--json").output  # with no warning, as no process has it
     assert json.loads(output)["released"]
     assert "Nobody holds the task lock 'k'" in run("release", "k", "--yes", status=1).output
+
+
+@pytest.mark.parametrize(("answer", "cause"), [("n", "answer was no"), (None, "--yes")])
+def test_a_question_without_a_yes_is_an_error_in_json(run, hold, answer, cause):
+    hold("k")
+    last = run("release", "k", "--json", answer=answer, status=1).stdout.splitlines()[-1]  # the runner echoes input
+    assert cause in json.loads(last)["error"]
+    assert json.loads(run("release", "k", "--json", "--force").stdout)["released"]
 
 
 def test_release_spares_a_holder_that_came_while_it_asked(site, run, hold, monkeypatch):

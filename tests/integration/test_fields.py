@@ -2,12 +2,13 @@ import copy
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 from uuid import uuid4
 
 import pytest
 
-from celery_lockable import ConfigurationError, LockableError, set_redis
+from celery_lockable import ConfigurationError, LockableError
 from celery_lockable.locks import Lock, Semaphore
 from celery_lockable.objects import ClassField, Counter, Field, Hash, List, Set, SortedSet, Value, WorkQueue
 from tests.support.forks import Forks
@@ -29,12 +30,6 @@ class Team:
 
     def __init__(self, id):
         self.id = id
-
-
-@pytest.fixture
-def server(redis_server):
-    set_redis(redis_server.url)
-    return redis_server
 
 
 def test_each_id_has_its_own_objects_with_the_declared_options(server):
@@ -148,6 +143,32 @@ def test_fields_work_on_dataclasses(server):
 
     Cart(1).lines.append("tea")
     assert (Order(1).tries.increment(), Order(1).tries.increment(), Cart(1).lines) == (1, 2, ["tea"])
+
+
+def test_replacing_a_dataclasss_id_leaves_a_class_variables_data_alone(server):
+    @dataclass
+    class Cart:
+        id: int
+        lines: ClassVar[Field[List]] = Field(List)
+
+    Cart(1).lines, Cart(2).lines = ["tea"], ["jam"]
+    assert replace(Cart(1), id=2).lines == ["jam"]
+
+
+def test_adding_in_place_loses_nothing_when_the_redis_comes_from_a_classmethod(server, forks):
+    class Log:
+        id, lines = 1, Field(List)
+
+        @classmethod
+        def lockable_redis(cls):
+            return server.redis
+
+    def write(_):
+        for number in range(50):
+            Log().lines += [number]
+
+    forks.race(4, write)
+    assert len(Log().lines) == 200
 
 
 DJANGO = """

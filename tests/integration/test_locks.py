@@ -19,28 +19,14 @@ from celery_lockable import (
     LockTimeout,
     RedisUnavailable,
     locks,
-    set_redis,
     signals,
 )
 from celery_lockable.locks import Lock, Semaphore
 from celery_lockable.store import server as server_module
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.scripts import script
-from tests.support.forks import Forks
 from tests.support.processes import RedisServer
 from tests.support.waiting import stays, wait_for
-
-
-@pytest.fixture
-def server(redis_server):
-    set_redis(redis_server.url)
-    return redis_server
-
-
-@pytest.fixture
-def forks():
-    with Forks() as forks:
-        yield forks
 
 
 @pytest.fixture
@@ -208,7 +194,7 @@ def test_a_bounded_wait_gives_up_and_leaves_the_line(server):
         assert server.our_keys() == held
 
 
-@pytest.mark.parametrize("unbounded", [None, -1])
+@pytest.mark.parametrize("unbounded", [None, -1, " -1"])
 def test_a_call_can_lift_the_objects_timeout(server, threads, unbounded):
     lock = Lock("a", timeout=0)
     with Lock("a"):
@@ -395,6 +381,45 @@ def test_acquiring_twice_is_an_error_and_not_a_deadlock(server, lock):
         assert lock.owned()
 
 
+def test_waiting_for_ever_on_ones_own_lock_is_an_error(server, forks):
+    with Lock("a") as outer:
+        held = server.our_keys()
+        with pytest.raises(LockableError, match="already holds the lock 'a'"):
+            pass_through(Lock("a"))
+        assert outer.owned() and server.our_keys() == held
+        assert pass_through(Lock("b")) and pass_through(Lock("a", redis=f"redis://127.0.0.1:{server.port}/5"))
+        child = forks.start(pass_through, Lock("a"))
+        wait_for_waiters(server, 1)
+    child.join(30)
+    assert child.exitcode == 0
+    with Semaphore("a", 2), Semaphore("a", 2), pytest.raises(LockableError, match="already holds"):
+        Semaphore("a", 2).acquire()
+
+
+def test_a_lock_above_a_tasks_decorator_is_refused_and_leaves_the_app_lazy():
+    app = Celery(set_as_current=False)
+    for task in (app.task(shared=False)(pass_through), Celery().task(shared=False, lazy=False)(pass_through)):
+        with pytest.raises(ConfigurationError, match="below the task's decorator"):
+            Lock("a")(task)
+    assert not app.finalized and not app.configured
+
+
+def test_a_holder_that_overran_logs_it_even_if_redis_is_gone(server, caplog):
+    lock = Lock("a", lease=0.1, renew=False)
+    lock.acquire()
+    wait_for(lambda: not server.our_keys())
+    server.kill()
+    with pytest.raises(RedisUnavailable):
+        lock.release()
+    assert "Lost the lease on lock 'a'" in caplog.text
+
+
+@pytest.mark.parametrize("attribute", ["name", "limit"])
+def test_a_locks_identity_cannot_be_changed(attribute):
+    with pytest.raises(AttributeError):
+        setattr(Lock("a"), attribute, 2)
+
+
 def test_a_lock_that_was_left_to_expire_can_be_taken_again(server):
     lock = Lock("a", lease=0.1, renew=False)
     lock.acquire()
@@ -408,7 +433,7 @@ def test_locks_that_are_left_to_expire_do_not_pile_up_in_memory(server, threads,
             Lock(name, lease=0.1, renew=False).acquire()
             if name == 14:
                 wait_for(lambda: not server.our_keys())
-        return len(locks._claims())
+        return len(locks._places())
 
     monkeypatch.setattr(locks, "_PRUNE_EVERY", 16)
     assert threads.submit(throttle).result(30) <= 5

@@ -12,20 +12,12 @@ from kombu import serialization
 
 from celery_lockable import ConfigurationError, LockableError, RedisUnavailable, set_redis
 from celery_lockable.objects import Counter, Hash, List, Set, SortedSet, Value, WorkQueue
-from tests.support.forks import Forks
 from tests.support.waiting import wait_for
 
 
 @pytest.fixture
-def server(redis_server):
-    set_redis(redis_server.url)
-    return redis_server
-
-
-@pytest.fixture
-def race():
-    with Forks() as forks:
-        yield lambda function: forks.race(4, function)
+def race(forks):
+    return lambda function: forks.race(4, function)
 
 
 def flat(lists):
@@ -364,3 +356,17 @@ def test_a_write_that_fails_changes_nothing(server):
 def test_bad_input_names_its_cause(call, cause):
     with pytest.raises(ConfigurationError, match=cause):
         call()
+
+
+def test_a_step_written_as_a_string_suits_the_stored_number(server):
+    totals = Hash("h")
+    totals.update(money=Decimal("0.20"), weight=0.5)
+    sums = [totals.increment(key, " 0.10") for key in ("money", "weight", "new")]
+    assert list(map(repr, sums)) == ["Decimal('0.30')", "0.6", "0.1"]
+
+
+def test_a_dict_that_could_not_be_read_back_is_refused(server):
+    with pytest.raises(ConfigurationError, match="__type__ and __value__"):
+        List("l").append([{"__type__": "order", "__value__": 1}])
+    List("l").append({"__type__": "order"})
+    assert List("l") == [{"__type__": "order"}]

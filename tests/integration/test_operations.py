@@ -18,16 +18,7 @@ from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Membership
 from tests.integration.test_locks_deployments import cluster
 from tests.support.processes import RedisServer, free_port
-from tests.support.site import Site
 from tests.support.waiting import wait_for
-
-
-@pytest.fixture
-def site(redis_server, tmp_path):
-    site = Site(tmp_path, broker_url=redis_server.url, result_backend=redis_server.url, lockable_lease=30)
-    site.app.set_current()
-    yield site
-    site.teardown()
 
 
 @pytest.fixture
@@ -319,3 +310,10 @@ def test_every_operation_works(site, app, start_redis, deployment):
     assert (keys(app), ops.lanes(app).waiting) == ([], 0)
     assert ops.pause(app, "ledger") and ops.serial_queues(app)[0].paused and ops.resume(app, "ledger")
     assert set(problems(app)) == {("fault", "serial"), *(("warning", subject) for subject in warnings)}
+
+
+@pytest.mark.parametrize("top", [0, "0"])
+def test_lanes_can_give_the_totals_alone(app, top):
+    app.tasks["laned"].delay("a")
+    lanes = ops.lanes(app, top=top)
+    assert (lanes.count, lanes.longest) == (1, [])

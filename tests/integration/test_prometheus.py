@@ -1,19 +1,11 @@
 import pytest
+from celery import Celery
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from celery_lockable import ConfigurationError, Lock, LockLost, operations, runtime, signals
 from celery_lockable.prometheus import LockableCollector, count_events
 from celery_lockable.store.owners import Membership
-from tests.support.site import Site
-
-
-@pytest.fixture
-def site(redis_server, tmp_path):
-    site = Site(tmp_path, broker_url=redis_server.url, result_backend=redis_server.url, lockable_lease=30)
-    site.app.set_current()
-    yield site
-    site.teardown()
 
 
 @pytest.fixture
@@ -76,7 +68,15 @@ def test_an_outage_is_a_metric_but_bad_settings_are_an_error(site, registry, red
     assert scrape(registry) == {("up",): 0}
     site.configure(lockable_lease="soon")
     with pytest.raises(ConfigurationError, match="lockable_lease"):
-        LockableCollector(site.app)
+        scrape(registry)
+
+
+def test_a_collector_can_be_made_before_the_app_is_configured(registry, redis_server):
+    app = Celery(set_as_current=False)
+    registry.register(LockableCollector(app, scan_locks="false"))
+    app.conf.broker_url = redis_server.url
+    found = scrape(registry)
+    assert found["up",] == 1 and ("lock_holders", "lock") not in found
 
 
 def test_events_are_counted(site, registry):

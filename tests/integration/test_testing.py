@@ -33,12 +33,12 @@ from celery_lockable import ConfigurationError, Lock, LockableTask, TaskLocked, 
 from celery_lockable.objects import Counter
 from proj.tasks import app, make_app, refresh
 
-counter = Counter("a")
+counter, left_held = Counter("a"), Lock("a")
 
 @pytest.mark.parametrize("attempt", range(2))
 def test_each_test_starts_clean(isolated_locks, attempt):
     assert [refresh.delay(1).duplicate for _ in range(2)] == [False, True]
-    assert Lock("a", renew=False).acquire(timeout=0) and counter.increment() == 1
+    assert left_held.acquire(timeout=0) and counter.increment() == 1
     assert len(list(operations.list_locks(app))) == 2
 
 def test_an_app_made_later_is_isolated(hold_lock):
@@ -49,6 +49,17 @@ def test_an_app_made_later_is_isolated(hold_lock):
     with hold_lock(task):
         assert task.delay().duplicate
     assert task.delay().get() == 1
+
+def test_an_eager_duplicate_gets_a_stored_result(isolated_locks):
+    app = make_app()
+    app.conf.update(result_backend="cache+memory://", task_store_eager_result=True)
+
+    @app.task(base=LockableTask, lock_period=60, shared=False)
+    def answer():
+        return 42
+
+    _, second = answer.delay(), answer.delay()
+    assert second.duplicate and second.get(timeout=5) == 42
 
 def test_arguments_and_keys(hold_lock):
     held = hold_lock(refresh, user_id=1)
@@ -84,17 +95,17 @@ def run_pytest(tmp_path):
 
 def test_the_fixtures_work_on_fakeredis(run_pytest):
     output = run_pytest()
-    assert "\n7 passed" in output, output
+    assert "\n8 passed" in output, output
 
 
 def test_the_fixtures_work_on_a_real_redis_and_delete_only_their_own_keys(run_pytest, redis_server):
     redis_server.redis.set("lockable:v1:value:theirs", 1)
     output = run_pytest(LOCKABLE_TEST_REDIS=redis_server.url)
-    assert "\n7 passed" in output, output
+    assert "\n8 passed" in output, output
     assert "cmdstat_evalsha" in redis_server.redis.info("commandstats")
     assert redis_server.redis.keys() == [b"lockable:v1:value:theirs"]
 
 
 def test_without_any_redis_the_error_says_what_to_do(run_pytest):
     output = run_pytest("import sys; sys.modules['fakeredis'] = None")
-    assert "install fakeredis[lua], set LOCKABLE_TEST_REDIS" in output and "6 errors" in output, output
+    assert "install fakeredis[lua], set LOCKABLE_TEST_REDIS" in output and "7 errors" in output, output

@@ -7,10 +7,9 @@ import pytest
 import redis
 from celery import Celery
 
-from celery_lockable import RedisUnavailable
+from celery_lockable import ConfigurationError, RedisUnavailable, runtime
 from celery_lockable.objects import WorkQueue
 from celery_lockable.store import server as server_module
-from tests.support.forks import Forks
 from tests.support.waiting import stays, wait_for
 
 
@@ -20,12 +19,6 @@ def server(redis_server):
     app.conf.lockable_lease = 1
     app.set_default()
     return redis_server
-
-
-@pytest.fixture
-def forks():
-    with Forks() as forks:
-        yield forks
 
 
 @pytest.fixture
@@ -165,3 +158,38 @@ def test_a_stopped_redis_ends_each_with_our_error(server, threads):
     server.kill()
     with pytest.raises(RedisUnavailable):
         consumer.result(30)
+
+
+def test_a_handler_whose_body_runs_later_is_refused_and_no_id_is_lost(server):
+    async def coroutine(item):
+        pass
+
+    def generator(item):
+        yield
+
+    class Handler:
+        async def __call__(self, item):
+            pass
+
+    queue = WorkQueue("q")
+    queue.push(1, 2)
+    for handler in (coroutine, generator, Handler(), lambda item: coroutine(item)):
+        with pytest.raises(ConfigurationError, match="finish the work before returning"):
+            queue.each(handler, timeout=0)
+    queue.recover()
+    assert queue.items() == [1, 2]
+
+
+@pytest.mark.parametrize("ids", [[1, 2], {1, 2}, range(2)])
+def test_a_collection_is_not_taken_for_one_id(server, ids):
+    with pytest.raises(ConfigurationError, match=r"push\(\*ids\)"):
+        WorkQueue("q").push(0, ids)
+    assert not server.our_keys()
+
+
+def test_a_handler_that_overran_is_logged_before_the_keeper_notices(server, monkeypatch, caplog):
+    monkeypatch.setattr(runtime.store_for().keeper, "keep", lambda lease: None)
+    queue = WorkQueue("q")
+    queue.push(1)
+    queue.each(lambda _: wait_for(lambda: not queue.backups()[0].alive), timeout=0)
+    assert "Lost the lease on work queue 'q'" in caplog.text

@@ -1,0 +1,26 @@
+import pytest
+
+from celery_lockable import set_redis
+from tests.support.forks import Forks
+from tests.support.site import Site
+
+
+@pytest.fixture
+def server(redis_server):
+    """The default Redis, with no Celery app."""
+    set_redis(redis_server.url)
+    return redis_server
+
+
+@pytest.fixture
+def site(redis_server, tmp_path):
+    site = Site(tmp_path, broker_url=redis_server.url, result_backend=redis_server.url, lockable_lease=30)
+    site.app.set_current()
+    yield site
+    site.teardown()
+
+
+@pytest.fixture
+def forks():
+    with Forks() as forks:
+        yield forks
