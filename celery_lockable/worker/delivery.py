@@ -171,7 +171,9 @@ class Delivery:
 
     def review(self) -> None:
         """Drop it if it is revoked, which Celery would only notice when it came to run it, perhaps hours later."""
-        if self.request is not None and self._deciding.acquire(blocking=False):
+        if self._recalled:  # the watchdog may have been deciding at the time
+            self.recall()
+        elif self.request is not None and self._deciding.acquire(blocking=False):
             try:
                 if self.request.acknowledged or self.request.revoked():
                     self._end(Ending.DONE)
@@ -217,7 +219,6 @@ class Delivery:
                 raise
             logger.exception("Could not start %s; trying again", self.request.humaninfo())
             job.decline(Refusal.WAIT)
-        return None
 
     def _pass_guards(self, grant: Grant) -> Refusal | None:
         if self.ended or self._recalled or shutdown.is_cold():
