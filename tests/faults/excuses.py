@@ -135,11 +135,15 @@ class Excuses:
             return None
         if self.struck(self._broker_breaks, first.process, first.received - GRACE, acked):
             return "the ack was lost with the broker's connection"
-        if self._on_redis and first.received + VISIBILITY - LONG - GRACE <= acked <= again.received + VISIBILITY:
-            held_up = self.struck(self._suspensions, first.process, first.received - GRACE, acked)
-            if held_up or first.received + VISIBILITY <= acked:
-                return "held past the visibility timeout"
+        older, newer = sorted((first, again), key=lambda run: run.received)
+        if self._on_redis and self._fetched(older) + VISIBILITY <= min(newer.received, self._acked_by(older)):
+            return "held past the visibility timeout"
         return None
+
+    def _fetched(self, run):
+        """A worker that is suspended with a message in hand only reports its receipt afterwards."""
+        faults = self.struck(self._suspensions, run.process, run.received - GRACE, run.received)
+        return min([run.received, *(fault.at for fault in faults)]) - GRACE
 
     def _sent_twice(self, run):
         if self.struck(self._broker_breaks, None, *self._publish_of(run.call, run.attempt)):

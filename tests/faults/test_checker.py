@@ -222,6 +222,15 @@ def test_a_finished_call_may_only_repeat_if_its_ack_was_lost(kind, name, on, aga
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(("frozen_for", "violations"), [(2 * LONG, []), (BRIEF, ["repeat"])])
+def test_a_message_may_only_come_back_by_itself_after_the_visibility_timeout(story, frozen_for, violations):
+    call = story.call("period", 0)
+    story.run(call, 1, 1.1)
+    story.fault("long freeze", 1.11, frozen_for, "w1")
+    story.run(call, 7.5, 7.6, on="w2")
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("kind", "at"), [("period", 1.4), ("started", 0.5), ("finished", 2.5)])
 def test_a_call_accepted_under_a_held_lock_is_a_duplicate(story, kind, at):
     story.run(story.call(kind, 0), 1, 3)
