@@ -69,6 +69,9 @@ def test_a_cold_or_soft_shutdown_passes_the_queue_on_without_an_overlap(celery_s
     history = celery_setup.history
     celery_setup.start_workers(2, worker_soft_shutdown_timeout=soft)
     owner = fill("plain_late")
+    # Celery cancels only the tasks that it knows to have started.
+    inspect = celery_setup.app.control.inspect([owner.name], limit=1, timeout=30)
+    wait_for(lambda: "end" in str([task["kwargs"] for task in inspect.active()[owner.name]]))
     owner.kill("SIGQUIT")
     owner.wait()
     history.started(3, 2)
