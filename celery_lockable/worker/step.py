@@ -39,11 +39,11 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._serial = SerialQueues(self._gate) if settings.serial_queues else None
         self._recovery, self._started = None, False
         consumer.ensure_connected = partial(self._connect, consumer, consumer.ensure_connected)
-        if consumer.hub and isinstance(consumer.pool, ThreadPool):
-            # After a reconnect Celery calls this in a pool's thread, which may then wait for ever for a reply that
-            # the loop has read, with a guarded task in hand.
+        if consumer.pool.is_green or isinstance(consumer.pool, ThreadPool):
+            # After a reconnect Celery calls this in a task's thread or greenlet, which then reads the loop's socket
+            # and may wait for ever, with a guarded task in hand.
             restore = consumer._restore_prefetch_count_after_connection_restart
-            consumer._restore_prefetch_count_after_connection_restart = lambda *a: self._loop.post(partial(restore, *a))
+            consumer._restore_prefetch_count_after_connection_restart = partial(consumer.call_soon, restore)
         with suppress(ConfigurationError):  # no Redis, so no lanes
             self._recovery = LaneRecovery(self._gate)
 
