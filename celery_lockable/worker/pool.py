@@ -37,6 +37,8 @@ class Job:
         self._result: Any = None  # billiard's, under prefork
         self._seen_dead: float | None = None
         self.submitted = self._stopped = False
+        # Whether to report without waiting for the loop's next turn, which under solo may follow another task.
+        self._on_loop = isinstance(pool, SoloPool)
 
     def apply_async(self, target: Callable[..., Any], args: tuple[Any, ...], **options: Any) -> Any:
         self._grant.task_id = options["correlation_id"]
@@ -93,7 +95,7 @@ class Job:
                 options["soft_timeout"] = min(soft, hard)  # prefork only sets the hard timer when the soft one fires
 
     def _report(self, step: Callable[[], None]) -> None:
-        if isinstance(self._pool, SoloPool):  # the loop may not turn again until another task has run
+        if self._on_loop:
             self._loop.run(step)
         else:
             self._loop.post(step)
@@ -108,7 +110,7 @@ class Job:
     def _in_child(self, target: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if refusal := self._delivery.begin(self._grant):
             return self.decline(refusal)
-        options["callback"] = partial(self._then_stopped, options["callback"])
+        options["callback"] = partial(self._child_returned, options["callback"])
         options["error_callback"] = partial(self._child_failed, options["error_callback"])
         try:
             self._result = self._pool.apply_async(run_granted, args=(self._grant, target, *args), **options)
@@ -116,6 +118,10 @@ class Job:
             if self._result is None:  # the pool is closed
                 self._report(self._delivery.stopped)
         return self._result
+
+    def _child_returned(self, callback: Callable[..., Any], outcome: Any) -> None:
+        self._on_loop = self._worker.hub is not None and not shutdown.has_begun()  # else a thread or a signal handler
+        self._then_stopped(callback, outcome)
 
     def _child_failed(self, callback: Callable[..., Any], info: Any) -> None:
         """A time limit is reported before the child is killed."""
