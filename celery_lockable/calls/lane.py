@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import struct
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
@@ -139,12 +140,12 @@ def _finish(name: str, token: str, store: Store) -> None:
 
 
 class SlotGuard:
-    """The slot of a call that a worker has."""
+    """The slot of a call that a worker has. ``shortcut`` may take the next call, in place of the broker."""
 
-    def __init__(self, app: Any, store: Store, part: LanePart) -> None:
+    def __init__(self, app: Any, store: Store, part: LanePart, shortcut: Callable[[Slot], bool] | None) -> None:
         assert part.ticket is not None
         self._app, self._store, self._ticket = app, store, part.ticket
-        self._lane = Lane(store, part.key)
+        self._lane, self._shortcut = Lane(store, part.key), shortcut
         self._token = part.ticket = new_token()  # a retry finds its slot through the header
         self.lease = self._lane.lease(self._token)
 
@@ -168,4 +169,6 @@ class SlotGuard:
     def end(self, ending: Ending) -> None:
         self._store.keeper.drop(self.lease)
         if ending is not Ending.DIED:  # else the slot lapses, and is recovered as after any death
-            send_slots(self._app, self._lane, self._lane.end(self._token, again=ending is Ending.AGAIN))
+            slots = self._lane.end(self._token, again=ending is Ending.AGAIN)
+            if not (ending is Ending.DONE and len(slots) == 1 and self._shortcut and self._shortcut(slots[0])):
+                send_slots(self._app, self._lane, slots)

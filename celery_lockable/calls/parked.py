@@ -83,17 +83,20 @@ class Parked:
         assert header is not None
         return header
 
-    def publish(self, producer: Any, ticket: str, **options: Any) -> None:
+    def headers_with(self, ticket: str) -> dict[str, Any]:
         header = self.header()
         assert header.lane is not None
         header.lane.ticket = ticket
+        return self.headers | {HEADER: header.encode()}
+
+    def publish(self, producer: Any, ticket: str, **options: Any) -> None:
         producer.publish(
             self.body,
             exchange=self.exchange,
             routing_key=self.routing_key,
             content_type=self.content_type,
             content_encoding=self.content_encoding,
-            headers=self.headers | {HEADER: header.encode()},
+            headers=self.headers_with(ticket),
             **self.properties,
             **options,
         )

@@ -23,6 +23,7 @@ from celery_lockable.store.task_locks import Holder
 from celery_lockable.worker import shutdown
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.outage import OUTAGES
+from celery_lockable.worker.shortcut import Shortcut
 
 if TYPE_CHECKING:
     from celery_lockable.worker.gate import Gate
@@ -94,7 +95,8 @@ class Admission:
         header, delivery = self._header, self._delivery
         assert header is not None
         if header.lane and header.lane.ticket:
-            self._slot = self._slot or lane.SlotGuard(self._app, self._gate.store, header.lane)
+            shortcut = None if delivery.desk else Shortcut(self._gate, self._message)
+            self._slot = self._slot or lane.SlotGuard(self._app, self._gate.store, header.lane, shortcut)
             if refusal := self._slot.receive():
                 return delivery.refused(refusal)
             delivery.guards = [self._slot]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
+from kombu.serialization import prepare_accept_content
 
 from celery_lockable import runtime
 from celery_lockable.calls.header import HEADER
@@ -16,6 +16,7 @@ from celery_lockable.store import Store
 from celery_lockable.worker.admission import Admission
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.message import fields_of
 from celery_lockable.worker.outage import OutageQueue
 
 if TYPE_CHECKING:
@@ -24,19 +25,11 @@ if TYPE_CHECKING:
 _SWEEP_SECONDS = 0.5
 
 
-def fields_of(message: Any) -> Mapping[str, Any]:
-    """Where a message keeps its task, id and ETA: the headers, or in Celery's first protocol the body."""
-    fields = message.headers
-    if "task" not in fields:
-        with suppress(Exception):  # Celery reports a body that cannot be read
-            fields = message.payload
-    return fields if isinstance(fields, Mapping) else {}
-
-
 class Gate:
     def __init__(self, consumer: Any, loop: Loop) -> None:
         self.consumer, self.app, self.loop = consumer, consumer.app, loop
         self.settings = runtime.settings_for(self.app)
+        self.accept = prepare_accept_content(self.app.conf.accept_content)
         self.outage = OutageQueue(self.app, loop)
         self.deliveries: set[Delivery] = set()
         #: Celery's own handler of messages, while the consumer is running.

@@ -33,12 +33,12 @@ def start_dying_worker(celery_setup, script, nth=1):
 
 @pytest.mark.parametrize("script", ["lane_receive", "lane_begin", "lane_end", "lane_sent"])
 def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, script):
-    results = [celery_setup.tasks["laned_late"].delay("lane", number) for number in range(4)]
+    results = [celery_setup.tasks["laned_late"].delay("lane", number) for number in range(12)]
     start_dying_worker(celery_setup, script)
     celery_setup.start_worker()
-    assert [result.get(30) for result in results] == [0, 1, 2, 3]
+    assert [result.get(30) for result in results] == list(range(12))
     celery_setup.no_keys_left()
-    assert celery_setup.history.labels() == [0, 1, 2, 3]
+    assert celery_setup.history.labels() == list(range(12))
 
 
 def test_a_worker_killed_as_it_moves_a_plain_message_into_the_lane_does_not_double_it(celery_setup):

@@ -123,8 +123,12 @@ def test_a_task_can_schedule_its_own_next_run(celery_setup):
 @pytest.mark.parametrize("broker", ["rabbitmq"])
 def test_a_parked_call_that_the_broker_cannot_carry_fails_and_the_lane_moves_on(celery_setup):
     task = celery_setup.tasks["laned"]
+    celery_setup.queues.add("other")
     task.delay("lane", "first")
-    bad, last = task.apply_async(("lane", "bad"), headers={"id too": uuid.uuid4()}), task.delay("lane", "last")
+    bad, last = (
+        task.apply_async(("lane", "bad"), headers={"id too": uuid.uuid4()}, queue="other"),
+        task.delay("lane", "last"),
+    )
     celery_setup.start_worker()
     assert last.get(30) == "last" and bad.state == "FAILURE"
 
@@ -150,3 +154,20 @@ def test_a_key_from_task_routes_joins_the_tasks_own_lock(celery_setup):
     history.ended(count=4)
     assert history.labels() == [0, 0, 1, 2] and most_at_once(history.runs()) == 1
     celery_setup.no_keys_left()
+
+
+@pytest.mark.parametrize("pool", ["prefork", "solo"])
+def test_a_busy_lane_neither_starves_other_work_nor_stays_with_a_worker_that_left_its_queue(celery_setup, pool):
+    tasks, history = celery_setup.tasks, celery_setup.history
+    first = celery_setup.start_worker(pool=pool, concurrency=1)
+    for number in range(500):
+        tasks["laned"].apply_async(("lane", number), {"hold": "go", "seconds": 0.02}, ignore_result=True)
+    history.started(0)
+    other = tasks["plain"].delay("other")
+    history.release("go")
+    other.get(30)
+    assert history.labels().index("other") <= 3
+    celery_setup.app.control.cancel_consumer("celery")
+    first.wait_for_log("Canceling queue celery")
+    ran = len(history.runs())
+    stays(lambda: len(history.runs()) <= ran + 20, 1)

@@ -14,8 +14,7 @@ from typing import Any
 from kombu.serialization import prepare_accept_content
 
 from celery_lockable.calls.header import HEADER
-from celery_lockable.worker.gate import fields_of
-from celery_lockable.worker.serial.feed import SerialMessage
+from celery_lockable.worker.message import OwnMessage, fields_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +27,9 @@ class _Session:
 
     def __init__(self, channel: Any) -> None:
         self.channel = channel
-        self.ready: deque[SerialMessage] = deque()
-        self.deferred: list[tuple[float, int, SerialMessage]] = []
-        self.settling: deque[tuple[SerialMessage, str]] = deque()
+        self.ready: deque[OwnMessage] = deque()
+        self.deferred: list[tuple[float, int, OwnMessage]] = []
+        self.settling: deque[tuple[OwnMessage, str]] = deque()
         self.tag: str | None = None
         self.deferred_on_tag = 0
         self.opened = self.next_try = monotonic()
@@ -51,7 +50,7 @@ class AmqpSource:
         self._session: _Session | None = None
         self._awaited = self._closing = self.closed = False
 
-    def take(self) -> SerialMessage | None:
+    def take(self) -> OwnMessage | None:
         """Not until the broker has the last acknowledgement, or a crash could repeat that task after this one."""
         self._awaited = True
         while (session := self._session) and session.ready and not session.settling:
@@ -106,7 +105,7 @@ class AmqpSource:
                 self._unconfirmed.remove(_identity(message))
             session.settling.popleft()
 
-    def _is_settled_copy(self, message: SerialMessage) -> bool:
+    def _is_settled_copy(self, message: OwnMessage) -> bool:
         if not self._unconfirmed or (identity := _identity(message)) not in self._unconfirmed:
             return False
         self._unconfirmed.remove(identity)
@@ -130,9 +129,9 @@ class AmqpSource:
             self._queue.name, callback=partial(self._receive, session), arguments=self._queue.consumer_arguments
         )
 
-    def _message(self, session: _Session, raw: Any) -> SerialMessage:
+    def _message(self, session: _Session, raw: Any) -> OwnMessage:
         properties = raw.properties
-        return SerialMessage(
+        return OwnMessage(
             partial(self._settle, session, raw),
             body=raw.body,
             delivery_tag=raw.delivery_tag,
@@ -153,7 +152,7 @@ class AmqpSource:
             session.ready.append(message)
             self._ring_if_awaited(session)
 
-    def _settle(self, session: _Session, raw: Any, message: SerialMessage, outcome: str) -> None:
+    def _settle(self, session: _Session, raw: Any, message: OwnMessage, outcome: str) -> None:
         if outcome == "REQUEUED":
             raw.delivery_info["redelivered"] = True
             session.ready.appendleft(self._message(session, raw))
@@ -171,6 +170,6 @@ class AmqpSource:
         self.reset()
 
 
-def _identity(message: SerialMessage) -> tuple[Any, ...]:
+def _identity(message: OwnMessage) -> tuple[Any, ...]:
     fields = fields_of(message)
     return fields.get("id"), fields.get("retries"), message.headers.get(HEADER), hash(message.body)

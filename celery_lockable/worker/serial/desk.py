@@ -7,14 +7,13 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
-from kombu.serialization import prepare_accept_content
-
 from celery_lockable.calls.guard import Ending, Refusal
 from celery_lockable.calls.running import Grant
 from celery_lockable.store import native
 from celery_lockable.store.lease import Lease
 from celery_lockable.worker.gate import Gate
-from celery_lockable.worker.serial.feed import Feed, SerialMessage
+from celery_lockable.worker.message import OwnMessage
+from celery_lockable.worker.serial.feed import Feed
 
 #: Before a requeued message is tried again, so that one that keeps coming back does not spin.
 _REQUEUE_PAUSE = 0.1
@@ -28,9 +27,8 @@ class Desk:
     ) -> None:
         self._gate, self._lease, self._fence, self._on_quiet = gate, lease, fence, on_quiet
         self._name: str = queue.name
-        self._accept = prepare_accept_content(gate.app.conf.accept_content)
         self._mutex = native.new_lock()
-        self._message: SerialMessage | None = None
+        self._message: OwnMessage | None = None
         self._taking = False
         self.open = True
         #: The task whose body has begun.
@@ -93,6 +91,6 @@ class Desk:
         if message is None:
             self.waiting_since = None
         else:
-            message.accept = self._accept
+            message.accept = self._gate.accept
             self._gate.receive(message, self)
         return None

@@ -20,7 +20,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import shutdown
-from celery_lockable.worker.serial.feed import SerialMessage
+from celery_lockable.worker.message import OwnMessage
 from celery_lockable.worker.serial.redis_bell import Bell, Watch
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class _Source:
         self._unsent_acks: deque[str] = deque()
         self._tag, self._closed_at = "", 0.0
 
-    def take(self) -> SerialMessage | None:
+    def take(self) -> OwnMessage | None:
         try:
             self._send_acks()
             for _ in range(_BATCH):
@@ -122,7 +122,7 @@ class _Source:
         self._feed.at_work.discard(self._tag)
         return True
 
-    def _if_due(self, tag: str, entry: bytes, *, redelivered: bool) -> SerialMessage | None:
+    def _if_due(self, tag: str, entry: bytes, *, redelivered: bool) -> OwnMessage | None:
         try:
             message = self._decode(tag, entry, redelivered)
         except Exception as error:
@@ -138,13 +138,13 @@ class _Source:
         self._feed.at_work.add(tag)
         return message
 
-    def _decode(self, tag: str, entry: bytes, redelivered: bool) -> SerialMessage:
+    def _decode(self, tag: str, entry: bytes, redelivered: bool) -> OwnMessage:
         payload = kombu_json.loads(entry)[0]
         properties, body = payload["properties"], payload["body"]
         delivery_info = properties["delivery_info"]
         if redelivered:
             delivery_info["redelivered"] = True
-        return SerialMessage(
+        return OwnMessage(
             self._settle,
             body=base64.b64decode(body) if properties.get("body_encoding") == "base64" else body,
             delivery_tag=tag,
@@ -156,7 +156,7 @@ class _Source:
             postencode="utf-8",
         )
 
-    def _settle(self, message: SerialMessage, outcome: str) -> None:
+    def _settle(self, message: OwnMessage, outcome: str) -> None:
         if outcome != "REQUEUED":  # else it is still first in `taken`
             self._unsent_acks.append(message.delivery_tag)
             with suppress(RedisUnavailable):
