@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from celery_lockable import runtime
 from celery_lockable.cli import text
 from celery_lockable.errors import LockableError, RedisUnavailable
 
@@ -25,6 +26,7 @@ class Command(click.Command):
         self.params.append(click.Option(["-j", "--json", "as_json"], is_flag=True, help="Print JSON."))
 
     def invoke(self, ctx: click.Context) -> Any:
+        runtime.forget(ctx.obj.app)  # importing the app may have read its settings before they were all set
         try:
             return super().invoke(ctx)
         except LockableError as error:

@@ -215,6 +215,8 @@ class Delivery:
         except TaskRevokedError:
             job.decline(Refusal.REVOKED)
         except Exception:
+            if shutdown.is_cold():  # it has closed the pool
+                return self.recall()
             if job.submitted:
                 raise
             logger.exception("Could not start %s; trying again", self.request.humaninfo())
