@@ -1,9 +1,16 @@
 import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 
 from benchmarks.figures import HEADING
 
-PARTS = ("calls", "throughput", "locks", "recovery", "scale")
+PARTS = ("recovery", "scale", "calls", "throughput", "locks")
+
+
+def measure(part, rounds):
+    return list(import_module(f"benchmarks.{part}").rows(rounds))
+
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the figures as a Markdown table.")
 parser.add_argument("--only", choices=PARTS, action="append", help="run this part alone; may be repeated")
@@ -11,11 +18,13 @@ parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--chart", metavar="FILE", help="also draw a chart, as .svg or .png")
 arguments = parser.parse_args()
 
-print(HEADING)
+print(HEADING, flush=True)
 rows = []
 for part in arguments.only or PARTS:
-    for row in import_module(f"benchmarks.{part}").rows(arguments.rounds):
-        rows.append(row)
-        print(row, flush=True)
+    # A process for each part, as the peers keep their first Redis client for ever.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        measured = process.submit(measure, part, arguments.rounds).result()
+    print(*measured, sep="\n", flush=True)
+    rows += measured
 if arguments.chart:
     import_module("benchmarks.chart").draw(rows, arguments.chart)

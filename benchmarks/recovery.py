@@ -12,8 +12,9 @@ PEER_KEYS = {"celery-once": "qo_*", "celery-singleton": "SINGLETONLOCK_*"}
 
 def rows(rounds):
     leases, stuck = [], {peer: [] for peer in PEER_KEYS}
-    for turn in range(rounds):
-        with bench(lockable_lease=LEASE) as site:
+    with bench(lockable_lease=LEASE) as site:
+        for turn in range(rounds):
+            site.redis.flushall()
             worker = site.worker(concurrency=3)
             for name in ("finished", *PEER_KEYS):
                 site.tasks[name].delay(0, "never")
