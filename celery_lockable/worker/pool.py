@@ -172,7 +172,7 @@ class Job:
                 if type(error).__name__ == "GreenletExit":
                     self._requeue_interrupted()
                 raise
-            if shutdown.is_cold() and getattr(outcome[1], "type", None) is NotImplementedError:
+            if shutdown.broke_into(outcome[1]):
                 self._requeue_interrupted()
             return outcome
 

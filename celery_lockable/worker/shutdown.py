@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from billiard.einfo import ExceptionInfo
 from celery.worker import state
 
 
@@ -12,6 +13,18 @@ def is_cold() -> bool:
 
 def has_begun() -> bool:
     return is_cold() or _is_set(state.should_stop)
+
+
+def broke_into(result: object) -> bool:
+    """Whether a body failed because a cold shutdown asked the solo pool to kill it.
+
+    That error ends the signal handler, in Celery 5.5 before it has marked the shutdown, so only its text tells.
+    """
+    return (
+        isinstance(result, ExceptionInfo)
+        and result.type is NotImplementedError
+        and "does not implement kill_job" in str(result.exception)
+    )
 
 
 def _is_set(exit_code: object) -> bool:
