@@ -6,11 +6,20 @@ Whatever keeps a lease alive must keep running while a greenlet hogs the process
 from __future__ import annotations
 
 import _thread
+import atexit
 import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import Any
+
+#: The longest that exiting waits for a thread to come to rest.
+_EXIT_SECONDS = 2
+
+#: For each of our threads, whether it rests in :meth:`Alarm.wait`.
+_resting: dict[int, bool] = {}
+os.register_at_fork(after_in_child=_resting.clear)
 
 
 def _gevent_monkey() -> Any:
@@ -24,8 +33,30 @@ def _original(name: str) -> Any:
 
 
 def start_thread(target: Callable[[], object]) -> None:
-    """Start a thread that never keeps the process from exiting."""
-    _original("start_new_thread")(target, ())
+    """Start a thread that does not keep the process alive."""
+
+    def run() -> None:
+        thread = _original("get_ident")()
+        _resting[thread] = False
+        try:
+            target()
+        finally:
+            _resting.pop(thread, None)
+
+    _original("start_new_thread")(run, ())
+
+
+def sleep(seconds: float) -> None:
+    """For our own threads, which must not idle in gevent's ``time.sleep``: see :func:`_await_rest`."""
+    Alarm().wait(seconds)
+
+
+@atexit.register
+def _await_rest() -> None:
+    """A thread that wakes inside gevent's hub while the interpreter exits crashes the process."""
+    deadline = monotonic() + _EXIT_SECONDS
+    while _gevent_monkey() and not all(_resting.values()) and monotonic() < deadline:
+        sleep(0.01)
 
 
 def new_lock() -> _thread.LockType:
@@ -51,4 +82,10 @@ class Alarm:
             self._quiet.release()
 
     def wait(self, timeout: float) -> bool:
-        return self._quiet.acquire(timeout=max(timeout, 0))
+        if ours := (thread := _original("get_ident")()) in _resting:
+            _resting[thread] = True
+        try:
+            return self._quiet.acquire(timeout=max(timeout, 0))
+        finally:
+            if ours:
+                _resting[thread] = False

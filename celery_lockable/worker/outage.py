@@ -55,8 +55,10 @@ class OutageQueue:
 
     def _probe(self) -> None:
         """In a thread, as each try can take a whole timeout."""
-        while not self._loop.closed:
-            sleep(_PROBE_SECONDS)
+        while True:
+            native.sleep(_PROBE_SECONDS)
+            if self._loop.closed:
+                return None
             with suppress(LockableError):
                 store = runtime.store_for(self._app)
                 store.server.count_keys([store.keys.serial.leases])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from contextlib import suppress
 from functools import partial
-from time import sleep
 from typing import Any
 
 from celery import states
@@ -32,15 +31,16 @@ class LaneRecovery:
         self._recovered, self._progressed = native.Alarm(), False
 
     def watch(self) -> None:
-        more = False
+        pause = self._store.settings.lease / 3
+        native.sleep(pause)
         while not self._gate.loop.closed:
-            sleep(0 if more and self._progressed else self._store.settings.lease / 3)
             more = self._progressed = False
             with suppress(LockableError):
                 slots, more = find_overdue(self._store)
                 if slots:
                     self._gate.loop.post(partial(self._recover_all, slots))
                     self._recovered.wait(3600)
+            native.sleep(0 if more and self._progressed else pause)
 
     def _recover_all(self, overdue: list[tuple[str, str]]) -> None:
         """A failure needs no retry here: the slot lapses again."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from time import monotonic, sleep
+from time import monotonic
 
 from celery.concurrency.solo import TaskPool as SoloPool
 from celery.worker import state
 
+from celery_lockable.store import native
 from celery_lockable.worker import shutdown
 from celery_lockable.worker.gate import Gate
 
@@ -20,7 +21,7 @@ def watch(gate: Gate) -> None:
     tasks_block_the_loop = isinstance(pool, SoloPool) or pool.is_green
     excused_at = 0.0
     while not gate.loop.closed:
-        sleep(0.5)
+        native.sleep(0.5)
         if tasks_block_the_loop and state.active_requests:
             excused_at = monotonic()
         silent = monotonic() > max(gate.swept_at, excused_at) + gate.settings.lease + _ALLOWANCE
