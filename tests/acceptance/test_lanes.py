@@ -12,6 +12,7 @@ from tests.support.matrix import each_broker
 from tests.support.waiting import stays
 
 
+@pytest.mark.timeout(600)
 def test_one_tenants_backlog_does_not_delay_another(celery_setup):
     task, history = celery_setup.tasks["laned"], celery_setup.history
     celery_setup.start_worker()

@@ -14,14 +14,16 @@ from tests.support.waiting import stays, wait_for
 def test_calls_within_the_period_run_once_and_share_the_result(celery_setup):
     task = celery_setup.tasks["job"]
     celery_setup.start_worker()
-    first = task.apply_async(("k", "first"), lock=3)
+    first = task.apply_async(("k", "first"), lock=600)
     assert first.get(30) == "first"
-    others = [task.apply_async(("k", "later"), lock=3) for _ in range(100)]
+    others = [task.apply_async(("k", "later"), lock=600) for _ in range(100)]
     assert {(other.id, other.duplicate) for other in others} == {(first.id, True)}
     assert others[0].get(30) == "first"
-    wait_for(lambda: not task.is_locked("k"))
-    assert task.apply_async(("k", "next"), lock=1).get(30) == "next"
-    assert celery_setup.history.labels() == ["first", "next"]
+    assert task.unlock("k")
+    for label in ("next", "after its period"):
+        assert task.apply_async(("k", label), lock=1).get(30) == label
+        wait_for(lambda: not task.is_locked("k"))
+    assert celery_setup.history.labels() == ["first", "next", "after its period"]
     celery_setup.no_keys_left()
 
 
