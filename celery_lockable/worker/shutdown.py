@@ -18,7 +18,7 @@ def has_begun() -> bool:
 def broke_into(result: object) -> bool:
     """Whether a body failed because a cold shutdown asked the solo pool to kill it.
 
-    That error ends the signal handler, in Celery 5.5 before it has marked the shutdown, so only its text tells.
+    That error ends the signal handler, and only Celery 5.7 and later still mark the shutdown, so its text must tell.
     """
     return (
         isinstance(result, ExceptionInfo)

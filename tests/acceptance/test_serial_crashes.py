@@ -152,7 +152,7 @@ def test_a_cold_shutdown_that_hangs_on_another_task_does_not_hold_up_a_queue_or_
 def test_a_cold_shutdown_of_an_in_process_pool_does_not_lose_the_running_task(celery_setup, fill, pool):
     owner = celery_setup.start_worker(pool=pool)
     fill("plain_late")
-    owner.kill("SIGQUIT")  # which the solo pool of Celery 5.5 survives
+    owner.kill("SIGQUIT")  # which the solo pool survives before Celery 5.7
     celery_setup.start_worker()
     celery_setup.history.started(3, 2)
     assert finish(celery_setup.history) == REPEATED

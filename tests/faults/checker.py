@@ -203,8 +203,8 @@ def aftermath(record, excuses):
     for key in record.keys_left:
         holds = key.endswith((":leases", ":due")) or ":waiting:" in key
         yield Finding("stuck" if holds else "leftover", f"the key {key}")
-    for process, stacks in record.hung:
-        yield Finding("stuck", f"{process} did not shut down", excuses.hung(stacks))
+    for process, stacks, aborted in record.hung:
+        yield Finding("stuck", f"{process} did not shut down", excuses.hung(process, stacks, aborted))
     for process, entry in record.logged:
         yield Finding("error", f"{process} logged {entry.splitlines()[0]}", excuses.logged(entry))
     for fault in record.faults.values():

@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 
+import celery
 import kombu
 
 from tests.faults.record import Record
@@ -17,6 +18,8 @@ from tests.support.proxy import Proxy
 from tests.support.site import POOLS, Site
 
 PRODUCERS = 3
+#: Asking the solo pool to kill a task raises, which in these versions ends the handler before it marks the shutdown.
+SOLO_SURVIVES_COLD_SHUTDOWN = celery.VERSION < (5, 7)
 
 _QUEUES = ["celery", *SERIAL_QUEUES]
 _DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-min-size", "8mb")
@@ -112,7 +115,8 @@ class Cluster(contextlib.ExitStack):
             worker.kill("SIGUSR2")  # it logs its stacks
             time.sleep(2)
             stacks = re.split(r"Thread 0x|Running:|Spawned at:", worker.logs().partition("* Threads")[2])
-            self.history.write(event="hung", process=worker.name, stacks=stacks)
+            aborted = SOLO_SURVIVES_COLD_SHUTDOWN and "does not implement kill_job" in worker.logs()
+            self.history.write(event="hung", process=worker.name, stacks=stacks, aborted=aborted)
             worker.teardown()
 
     def restore_invisible(self):

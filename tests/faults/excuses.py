@@ -171,8 +171,10 @@ class Excuses:
             return "Celery or kombu crashed as the broker's connection broke"
         return None
 
-    def hung(self, stacks):
+    def hung(self, process, stacks, aborted):
         """It does blocking work in a signal handler, which may have interrupted the holder of a lock."""
+        if aborted and self._record.pools.get(process) == "solo":
+            return "Celery's solo pool survived a cold shutdown"
         deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
         theirs = any(deeper) and not any("celery_lockable/" in frames for frames in deeper)
         return "Celery's cold shutdown deadlocked" if theirs else None

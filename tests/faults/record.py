@@ -147,8 +147,8 @@ class Record:
     def _mended(self, at, fault):
         self.faults[fault].until = at
 
-    def _hung(self, at, process, stacks):
-        self.hung.append((process, stacks))
+    def _hung(self, at, process, stacks, aborted=False):
+        self.hung.append((process, stacks, aborted))
 
     def _logged(self, at, process, entry):
         self.logged.append((process, entry))

@@ -291,6 +291,15 @@ def test_a_hung_shutdown_and_an_unexpected_error_are_violations(story):
     assert story.violations() == ["stuck", "error"]
 
 
+@pytest.mark.parametrize(
+    ("pool", "aborted", "violations"), [("solo", True, []), ("solo", False, ["stuck"]), ("prefork", True, ["stuck"])]
+)
+def test_only_a_solo_worker_whose_signal_handler_raised_may_stay_up(story, pool, aborted, violations):
+    story.add("worker", 0, process="w1", pool=pool)
+    story.add("hung", 1, process="w1", stacks=[], aborted=aborted)
+    assert story.violations() == violations
+
+
 def test_the_report_counts_violations_excuses_and_plain_celery_apart(story):
     for kind in ("serial", "plain"):
         story.run(story.call(kind, 0), 1, 1.1, None)

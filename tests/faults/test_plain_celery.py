@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.faults.cluster import SOLO_SURVIVES_COLD_SHUTDOWN
 from tests.support.site import Site
 from tests.support.waiting import stays, wait_for
 
@@ -47,3 +48,15 @@ def test_celery_leaves_a_killed_workers_message_until_the_visibility_timeout(sit
     site.history.ended("second")
     wait_for(lambda: in_broker(redis_server) == (0, 1))
     stays(lambda: site.history.labels() == ["first", "second"], 1)
+
+
+def test_before_celery_5_7_a_busy_solo_worker_survives_a_cold_shutdown(site):
+    worker = site.start_worker(pool="solo")
+    site.app.tasks["plain_late"].delay(hold="never")
+    site.history.started("k")
+    worker.kill("SIGQUIT")
+    worker.wait_for_log("does not implement kill_job")
+    if SOLO_SURVIVES_COLD_SHUTDOWN:
+        stays(worker.ready, 5)
+    else:
+        wait_for(lambda: not worker.ready())
