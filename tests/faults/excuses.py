@@ -216,9 +216,10 @@ class Excuses:
     def _fetched_and_dropped(self, earliest, queued):
         """kombu has one fetch under way in each worker. Its reply can lie unread while the worker is busy or frozen."""
         overtaken = self._plain_fetched[bisect_left(self._plain_sent, queued)]
+        read = max([overtaken + LONG + GRACE, *(self._soon_after(each, overtaken) for each in self._record.pools)])
         for fault in self._record.faults.values():
             if fault.name in self._broker_breaks | {"kill worker", "cold restart", "crash"}:
-                met = fault.meets(earliest, overtaken + LONG + GRACE)
+                met = fault.meets(earliest, read)
                 if met and self._spend(("fetch", fault), 1 if fault.process else POOL_SIZE):
                     return "lost in kombu's fetch window"
         return None

@@ -183,6 +183,19 @@ def test_the_fetch_window_excuses_one_ordinary_message_on_redis(broker, kind, at
     assert story.violations() == ["lost"] * lost
 
 
+@pytest.mark.parametrize(("frozen", "violations"), [(True, []), (False, ["lost"])])
+def test_the_fetch_window_stays_open_while_a_worker_is_frozen(frozen, violations):
+    story = Story("redis")
+    story.add("worker", 0, process="w1", pool="prefork")
+    story.call("finished", 19.5)
+    story.run(story.call("plain", 19.9), 20.1, 20.2, on="w2")
+    if frozen:
+        story.fault("long freeze", 20, LONG, "w1")
+        story.fault("long freeze", 20.1 + LONG, LONG, "w1")
+    story.fault("kill worker", 20.2 + 2 * LONG, on="w1")
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(
     ("name", "seconds", "late", "violations"),
     [
