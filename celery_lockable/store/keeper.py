@@ -71,12 +71,8 @@ class Keeper:
     def _run(self) -> None:
         while True:
             self._wakes_at = float("inf")  # so that a lease kept during this pass rings
-            try:
-                sleep = min(self._renew_due(), _LONGEST_SLEEP)
-                self._warn_of_long_holds()
-            except Exception:
-                logger.exception("The lease keeper met an unexpected error and carries on")
-                sleep = _RETRY_SECONDS
+            sleep = min(self._renew_due(), _LONGEST_SLEEP)
+            self._warn_of_long_holds()
             self._wakes_at = monotonic() + sleep
             self._alarm.wait(sleep)
 

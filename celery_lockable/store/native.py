@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+logger = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 0.2
 #: The longest that exiting waits for a thread to come to rest.
 _EXIT_SECONDS = 2
 
@@ -33,13 +37,19 @@ def _original(name: str) -> Any:
 
 
 def start_thread(target: Callable[[], object]) -> None:
-    """Start a thread that does not keep the process alive."""
+    """Start a thread that does not keep the process alive. Work waits on each of ours, so one that fails starts over."""
 
     def run() -> None:
         thread = _original("get_ident")()
         _resting[thread] = False
         try:
-            target()
+            while True:
+                try:
+                    target()
+                    return
+                except Exception:
+                    logger.exception("celery_lockable met an unexpected error and carries on")
+                    sleep(_RESTART_SECONDS)
         finally:
             _resting.pop(thread, None)
 
@@ -65,9 +75,18 @@ def new_lock() -> _thread.LockType:
     return lock
 
 
-def socket_scope() -> tuple[int, int]:
-    """Who may share a socket: one process and, as a gevent socket belongs to its hub, there one thread."""
-    return os.getpid(), _original("get_ident")() if _gevent_monkey() else 0
+class HubLocal:
+    """A place for sockets. A gevent socket belongs to its thread's hub, so there each thread has its own place.
+
+    A thread's id will not do as the key: the next thread may get the same one.
+    """
+
+    def __init__(self) -> None:
+        self._shared: dict[Any, Any] = {}
+        self._local = _original("_local")()
+
+    def here(self) -> dict[Any, Any]:
+        return vars(self._local) if _gevent_monkey() else self._shared
 
 
 class Alarm:

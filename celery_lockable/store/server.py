@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,7 +13,7 @@ from redis.exceptions import MovedError, NoScriptError, RedisClusterException
 
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.store.clients import Recipe
-from celery_lockable.store.native import socket_scope
+from celery_lockable.store.native import HubLocal
 from celery_lockable.store.scripts import script
 
 Argument = str | bytes | int | float
@@ -93,7 +94,7 @@ class Server:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._links: dict[tuple[int, int], _Link] = {}
+        self._links = HubLocal()  # by process id
 
     @property
     def client(self) -> Any:
@@ -141,8 +142,8 @@ class Server:
             self._exchange([(b"EVAL", script(name).text, len(keys), *keys, *args)], awaited=False)
 
     def _link(self) -> _Link:
-        scope = socket_scope()
-        return self._links.get(scope) or self._links.setdefault(scope, _Link(self._recipe()))
+        links: dict[int, _Link] = self._links.here()
+        return links.get(pid := os.getpid()) or links.setdefault(pid, _Link(self._recipe()))
 
     def _exchange(self, commands: Sequence[Command], awaited: bool = True) -> list[Any]:
         """The replies, with Redis's refusals among them as exceptions."""
@@ -156,7 +157,7 @@ class Server:
                 return _ask(link, _new_connection(link.client), 0, commands, awaited)
         except REDIS_ERRORS as error:
             if isinstance(error, RedisClusterException):  # the client may have struck off every node that it knew
-                self._links.pop(socket_scope(), None)
+                self._links.here().pop(os.getpid(), None)
             raise _translate(error) from error
 
 

@@ -28,7 +28,7 @@ class OutageQueue:
     def __init__(self, app: Any, loop: Loop) -> None:
         self._app, self._loop = app, loop
         self._waiting: deque[Step] = deque()
-        self.down = False
+        self.down = self._probing = self._started = False
 
     def run(self, step: Step) -> bool:
         """Return whether the step ran now."""
@@ -43,8 +43,10 @@ class OutageQueue:
 
     def trip(self, error: BaseException) -> None:
         if not self.down:
-            self.down = True
+            self.down = self._probing = True
             logger.warning("Guarded tasks wait until Redis is back. %s", error)
+        if not self._started:
+            self._started = True
             native.start_thread(self._probe)
 
     def finish(self, seconds: float) -> None:
@@ -54,22 +56,24 @@ class OutageQueue:
             sleep(_PROBE_SECONDS)
 
     def _probe(self) -> None:
-        """In a thread, as each try can take a whole timeout."""
+        """In a thread, as each try can take a whole timeout. It stays: under gevent each new one would leak a hub."""
         while True:
             native.sleep(_PROBE_SECONDS)
             if self._loop.closed:
-                return None
-            with suppress(LockableError):
-                store = runtime.store_for(self._app)
-                store.server.count_keys([store.keys.serial.leases])
-                return self._loop.post(self._resume)
+                return
+            if self._probing:
+                with suppress(LockableError):
+                    store = runtime.store_for(self._app)
+                    store.server.count_keys([store.keys.serial.leases])
+                    self._probing = False
+                    self._loop.post(self._resume)
 
     def _resume(self) -> None:
         if self._run_waiting():
             self.down = False
             logger.info("Redis is back; guarded tasks go on")
         else:
-            native.start_thread(self._probe)
+            self._probing = True
 
     def _run_waiting(self) -> bool:
         with self._loop.mutex:

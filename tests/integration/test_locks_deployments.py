@@ -169,3 +169,32 @@ def test_greenlets_share_a_lock_and_a_busy_one_keeps_it(redis_server):
     run = subprocess.run([sys.executable, "-c", GEVENT, redis_server.url], capture_output=True, text=True, timeout=120)
     assert run.stdout == "True\n", run.stderr
     assert not [key for key in redis_server.our_keys() if "counter" not in key]
+
+
+SHORT_THREADS = """
+from gevent import monkey; monkey.patch_all()
+import gc, sys, time, redis
+from celery_lockable.objects import Counter
+counter, probe, idents = Counter("c", redis=sys.argv[1]), redis.from_url(sys.argv[1]), set()
+
+def work():
+    idents.add(monkey.get_original("_thread", "get_ident")())
+    counter.increment()
+
+for number in range(1, 11):
+    probe.client_pause(50)  # so that the thread has to wait for its reply, in its own hub
+    monkey.get_original("_thread", "start_new_thread")(work, ())
+    time.sleep(0.1)
+    while counter.value < number:
+        time.sleep(0.02)
+while len(probe.client_list()) > 3:
+    gc.collect()
+    time.sleep(0.02)
+print(len(idents) < 10)
+"""
+
+
+def test_under_gevent_a_thread_does_not_inherit_the_sockets_of_one_that_had_its_id(redis_server):
+    command = [sys.executable, "-c", SHORT_THREADS, redis_server.url]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    assert (run.stdout, run.stderr) == ("True\n", "")

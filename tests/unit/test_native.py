@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+from celery_lockable.store import native
+from tests.support.waiting import wait_for
+
 EXITING = """
 from gevent import monkey
 monkey.patch_all()
@@ -29,3 +32,16 @@ started.wait(60)
 def test_exiting_waits_for_a_thread_to_leave_gevents_hub():
     process = subprocess.run([sys.executable, "-c", EXITING], capture_output=True, timeout=60, check=False)
     assert (process.returncode, process.stdout) == (0, b"at rest"), process.stderr
+
+
+def test_a_thread_that_meets_an_error_logs_it_and_starts_over(caplog):
+    tries = []
+
+    def work():
+        tries.append(1)
+        if len(tries) < 3:
+            raise KeyError("surprise")
+
+    native.start_thread(work)
+    wait_for(lambda: len(tries) == 3)
+    assert caplog.text.count("met an unexpected error") == 2
