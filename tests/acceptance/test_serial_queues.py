@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from celery.exceptions import NotRegistered, TimeLimitExceeded
+from celery.exceptions import NotRegistered, SoftTimeLimitExceeded, TimeLimitExceeded
 from kombu import Exchange, Queue
 
 from tests.support.history import most_at_once
@@ -148,7 +148,7 @@ def test_the_lock_timeout_ends_a_hung_task_and_a_pool_that_cannot_says_so(celery
     ordinary = celery_setup.tasks["plain"].delay("ordinary", seconds=1.5)
     hung, after = post("hung", hold="never", stubborn=True), post("after")
     assert after.get(30) == "after" and ordinary.get(30) == "ordinary"
-    with pytest.raises(TimeLimitExceeded):
+    with pytest.raises((SoftTimeLimitExceeded, TimeLimitExceeded)):  # both fall due at once
         hung.get(30)
 
 
