@@ -24,6 +24,7 @@ from celery_lockable.errors import LaneFull, LockableError, RedisUnavailable
 from celery_lockable.store import Store
 from celery_lockable.store.lanes import Lane, Slot
 from celery_lockable.store.lease import new_token
+from celery_lockable.store.server import describe
 from celery_lockable.store.task_locks import TaskLock
 from celery_lockable.values import MAX_COUNT
 
@@ -72,7 +73,9 @@ def send_slots(app: Any, lane: Lane, slots: list[Slot], producer: Any = None) ->
                 else:
                     lane.sent(slot.token, delay_of(app, message.headers))
     except Exception as error:
-        logger.warning("Could not send the next call of the lane %r; a worker will try again: %r", lane.name, error)
+        logger.warning(
+            "Could not send the next call of the lane %r; a worker will try again: %s", lane.name, describe(error)
+        )
 
 
 class LaneProducer:

@@ -12,6 +12,7 @@ from celery_lockable import runtime
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.store.clients import TIMEOUT
 from celery_lockable.store.scan import scan
+from celery_lockable.store.server import describe
 from celery_lockable.worker.serial.redis_feed import BrokerKeys
 
 
@@ -45,7 +46,8 @@ def _broker(app: Any) -> Iterator[Any]:
         with broker:
             yield broker
     except Exception as error:  # each transport has errors of its own
-        raise LockableError(f"The broker is unavailable: {error.__cause__ or error}") from error
+        reason = describe(error).removeprefix("Redis is unavailable: ")
+        raise LockableError(f"The broker is unavailable: {reason}") from error
 
 
 def _connect(broker: Any) -> None:

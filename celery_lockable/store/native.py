@@ -37,7 +37,7 @@ def _original(name: str) -> Any:
 
 
 def start_thread(target: Callable[[], object]) -> None:
-    """Start a thread that does not keep the process alive. Work waits on each of ours, so one that fails starts over."""
+    """Start a thread that does not keep the process alive. Work waits on it, so it starts over if it fails."""
 
     def run() -> None:
         thread = _original("get_ident")()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -37,11 +38,16 @@ _OUTAGES = ("OOM", "READONLY", "NOPERM", "MISCONF", "NOREPLICAS", "can't access"
 _DEMOTIONS = ("READONLY", "NOREPLICAS")
 
 
-def describe(error: Exception) -> str:
-    """Redis repeats the arguments of a command that it does not know, and a login's include the password."""
-    text, echoed, _ = str(error).partition(", with args beginning")
-    if echoed:
+def describe(error: BaseException) -> str:
+    """The text of an error from Redis, the broker or the result backend, up to where a password could follow.
+
+    Redis repeats the arguments of a login that it does not know. Some redis-py releases list each Sentinel's options.
+    """
+    text, *secret = re.split(r", with args beginning| : <redis\.", str(error), maxsplit=1)
+    if secret:
         error.args = (text,)  # it stays in tracebacks, as the cause
+        if wrapped := error.__cause__:  # kombu repeats redis-py's text
+            describe(wrapped)
     return text or type(error).__name__
 
 

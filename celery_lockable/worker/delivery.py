@@ -15,6 +15,7 @@ from celery_lockable.calls.guard import Ending, Guard, Refusal
 from celery_lockable.calls.header import HEADER, Header
 from celery_lockable.calls.running import Grant
 from celery_lockable.store import native
+from celery_lockable.store.server import describe
 from celery_lockable.worker import shutdown
 from celery_lockable.worker.outage import OUTAGES
 from celery_lockable.worker.pool import Job
@@ -165,7 +166,7 @@ class Delivery:
         try:
             message.ack()
         except Exception as error:
-            logger.warning("Could not acknowledge a discarded message: %r", error)
+            logger.warning("Could not acknowledge a discarded message: %s", describe(error))
         self._end(ending)
         return bool(message.acknowledged)
 

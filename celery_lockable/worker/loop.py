@@ -15,6 +15,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from celery_lockable.store import native
+from celery_lockable.store.server import describe
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +110,7 @@ class Loop:
                     self.attach()
                 next(self._hub.create_loop(), None)
             except Exception as error:  # the broker's connection, most likely
-                logger.warning("An event failed while the consumer was stopped: %r", error)
+                logger.warning("An event failed while the consumer was stopped: %s", describe(error))
                 self._hub.reset()
                 sleep(0.1)
 

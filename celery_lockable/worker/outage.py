@@ -11,7 +11,7 @@ from typing import Any
 from celery_lockable import runtime
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.store import native
-from celery_lockable.store.server import REDIS_ERRORS
+from celery_lockable.store.server import REDIS_ERRORS, describe
 from celery_lockable.worker.loop import Loop, Step
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class OutageQueue:
     def trip(self, error: BaseException) -> None:
         if not self.down:
             self.down = self._probing = True
-            logger.warning("Guarded tasks wait until Redis is back. %s", error)
+            logger.warning("Guarded tasks wait until Redis is back. %s", describe(error))
         if not self._started:
             self._started = True
             native.start_thread(self._probe)

@@ -11,10 +11,11 @@ from redis.cluster import RedisCluster
 from redis.sentinel import Sentinel
 
 from celery_lockable import Lock, LockableError, RedisUnavailable, Semaphore, objects, runtime
+from celery_lockable.operations import broker
 from celery_lockable.store.clients import TIMEOUT
 from celery_lockable.worker.serial.redis_bell import Bell, Watch
 from tests.support import topologies
-from tests.support.processes import RedisServer
+from tests.support.processes import RedisServer, free_port
 from tests.support.topologies import PASSWORD
 from tests.support.waiting import wait_for
 
@@ -149,6 +150,14 @@ def test_every_way_of_naming_sentinels_finds_the_successor_of_a_frozen_primary(t
         assert all(wait_for(lambda source=source: is_locked(source, "held")) for source in sources)
         assert all(works(source) for source in sources)
         refusal({"url": group.url, **group.options, "master_name": "other"}, "No master found for 'other'")
+
+
+def test_an_unreachable_sentinel_broker_is_reported_without_its_password():
+    options = {"master_name": "main", "sentinel_kwargs": {"password": PASSWORD}}
+    app = Celery(broker=f"sentinel://127.0.0.1:{free_port()}", broker_transport_options=options)
+    with pytest.raises(LockableError, match="No master found for 'main'") as caught:
+        broker.consumers(app, 0.1)
+    assert PASSWORD not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_primary_that_sentinel_replaced_is_left_as_soon_as_it_refuses_a_write(tmp_path):
