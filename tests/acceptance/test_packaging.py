@@ -4,9 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.processes import Process, find_program
 from tests.support.site import ROOT
@@ -80,6 +81,22 @@ def files_of(package):
     return {path.relative_to(package) for path in package.rglob("*.*") if "__pycache__" not in path.parts}
 
 
+def dependencies(distribution, extras=()):
+    for needed in map(Requirement, distribution.requires or ()):
+        if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            yield (found := metadata.distribution(needed.name))
+            yield from dependencies(found, needed.extras)
+
+
+def link_dependencies(target):
+    """Add what pip would install with the package, and no test tool that could hide a missing dependency."""
+    (package,) = metadata.distributions(path=[str(target)])
+    tops = {found.locate_file(file.parts[0]) for found in dependencies(package) for file in found.files}
+    for top in tops:
+        if top.name not in ("..", "__pycache__"):
+            (target / top.name).symlink_to(top)
+
+
 @pytest.mark.parametrize("release", [wheel, git_url])
 def test_an_installed_copy_runs_the_main_job(celery_setup, tmp_path, release):
     source, target, project = tmp_path / "source", tmp_path / "installed", tmp_path / "project"
@@ -93,12 +110,12 @@ def test_an_installed_copy_runs_the_main_job(celery_setup, tmp_path, release):
     assert {".lua", ".typed"} < {path.suffix for path in installed}
     assert "celery_lockable.cli:lockable" in next(target.glob("*.dist-info/entry_points.txt")).read_text()
     shutil.rmtree(source)
+    link_dependencies(target)
 
     project.mkdir()
     (project / "app.py").write_text(APP)
     # With -S, Python reads no .pth file, so an editable install cannot lead back to the checkout.
-    path = os.pathsep.join([str(target), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")])
-    env = {"PYTHONPATH": path, "REDIS_URL": celery_setup.redis.url, "PYTHONDONTWRITEBYTECODE": ""}
+    env = {"PYTHONPATH": str(target), "REDIS_URL": celery_setup.redis.url, "PYTHONDONTWRITEBYTECODE": ""}
     command = ["-m", "celery", "-A", "app", "worker", "-c", 2, "-Q", "celery,ledger", "--without-mingle"]
     celery_setup.processes.append(Process("worker", [sys.executable, "-S", *command], project, env))
     job = Process("job", [sys.executable, "-S", "-c", MAIN_JOB, target / "celery_lockable/__init__.py"], project, env)
