@@ -82,6 +82,7 @@ class LaneProducer:
     """Stands in for kombu's producer while Celery sends one call, and takes its finished message to the lane.
 
     ``slot_token`` is the running attempt's slot, if this is its retry. An ``owed`` call is never refused.
+    A call that is published when Redis does not answer may be in the lane too, so it leaves a mark there.
     """
 
     def __init__(
@@ -90,7 +91,8 @@ class LaneProducer:
         assert header.lane is not None
         self._app, self._store, self._header, self._producer = app, store, header, producer
         self._lane = Lane(store, header.lane.key)
-        self._slot_token, self._owed = slot_token, owed
+        self._call, self._slot_token, self._owed = header.lane.call, slot_token, owed
+        self._tolerates_outage = owed or store.settings.on_redis_error == "publish"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -106,14 +108,16 @@ class LaneProducer:
             if self._keep_slot(message) if self._slot_token else self._join(message, own):
                 return None
         except RedisUnavailable:
-            if not (self._owed or self._store.settings.on_redis_error == "publish"):
+            if not self._tolerates_outage:
                 raise
         return self._producer.publish(body, **options)  # without a ticket it joins at the worker
 
     def _join(self, message: Parked, options: dict[str, Any]) -> bool:
-        assert self._header.lane is not None
-        slots = join(self._store, self._header, message, accepted=self._owed)
-        mine = slots.pop() if slots and slots[-1].call == self._header.lane.call else None
+        mark = self._call if self._tolerates_outage else None
+        slots = join(self._store, self._header, message, accepted=self._owed, mark=mark)
+        if mark:
+            self._lane.unmark(mark)
+        mine = slots.pop() if slots and slots[-1].call == self._call else None
         send_slots(self._app, self._lane, slots, self._producer)
         if mine:
             try:
@@ -131,11 +135,14 @@ class LaneProducer:
         deadline = monotonic() + self._store.settings.lease
         while True:
             try:
-                return self._lane.retry(self._slot_token, message.encode())
+                kept = self._lane.retry(self._slot_token, message.encode(), self._call)
             except RedisUnavailable:
                 if monotonic() > deadline:
                     raise
                 sleep(0.1)
+            else:
+                self._lane.unmark(self._call)
+                return kept
 
 
 def _finish(name: str, token: str, store: Store) -> None:

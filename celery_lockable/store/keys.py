@@ -86,7 +86,7 @@ class Keys:
         return LaneKeys(*self.shard(number), *(f"{base}:{part}:{name}" for part in LaneKeys._fields[2:]))
 
     def lane_joined(self, name: str, call: str) -> str:
-        """A string that marks a message as moved from the broker into the lane, so a copy does not join too."""
+        """A string that marks a message as taken by the lane, so that a copy from the broker does not join too."""
         return f"{self.root}{{lane:{_shard_of(name)}}}:joined:{call}:{name}"
 
     def purged(self, lane: LaneKeys | ShardKeys) -> str:

@@ -9,7 +9,7 @@ from celery_lockable.store.keys import LANE_SHARDS
 from celery_lockable.store.lease import Lease, millis, process_name
 from celery_lockable.store.server import Argument
 
-#: How long a message that a worker moved into a lane is remembered if the worker dies before acknowledging it.
+#: How long a lane remembers that it took a message, unless it is told that no copy can follow.
 _MARK_SECONDS = 7 * 86400
 
 #: The most lapsed slots, and the most early copies, that one check takes from a shard.
@@ -59,6 +59,10 @@ class Lane:
         key = self._store.keys.lane_joined(self.name, mark)
         self._store.server.execute(("PEXPIRE", key, millis(self._store.settings.lease)))
 
+    def unmark(self, mark: str) -> None:
+        """The marked message never went to the broker."""
+        self._store.server.execute_unawaited(("DEL", self._store.keys.lane_joined(self.name, mark)))
+
     def sent(self, ticket: str, delay: float) -> None:
         period = millis(self._store.settings.queued_period)
         self._store.server.run_unawaited("lane_sent", self._keys, *self._common, ticket, millis(delay), period)
@@ -76,8 +80,9 @@ class Lane:
     def finish(self, token: str) -> None:
         self._run("lane_finish", token)
 
-    def retry(self, token: str, message: bytes) -> bool:
-        return bool(self._run("lane_retry", token, message))
+    def retry(self, token: str, message: bytes, mark: str) -> bool:
+        keys = (*self._keys, self._store.keys.lane_joined(self.name, mark))
+        return bool(self._store.server.run("lane_retry", keys, *self._common, token, message, millis(_MARK_SECONDS)))
 
     def end(self, token: str, *, again: bool = False) -> list[Slot]:
         return _slots(self._run("lane_end", token, int(again)))

@@ -144,8 +144,11 @@ class Server:
 
     def run_unawaited(self, name: str, keys: Sequence[str], *args: Argument) -> None:
         """Send a script whose failure is harmless. It goes whole, as nobody would read a NOSCRIPT."""
+        self.execute_unawaited((b"EVAL", script(name).text, len(keys), *keys, *args))
+
+    def execute_unawaited(self, command: Command) -> None:
         with suppress(RedisUnavailable):
-            self._exchange([(b"EVAL", script(name).text, len(keys), *keys, *args)], awaited=False)
+            self._exchange([command], awaited=False)
 
     def _link(self) -> _Link:
         links: dict[int, _Link] = self._links.here()

@@ -108,7 +108,8 @@ class Admission:
             refusal = self._lock.receive(fresh=self._fresh)
             delivery.guards = [self._lock, *delivery.guards]
             if refusal:
-                return delivery.refused(refusal)
+                delivery.refused(refusal)
+                return self._release_mark()
         if header.lane and not self._slot:
             if not delay_of(self._app, self._fields):
                 return self._join()
@@ -137,6 +138,7 @@ class Admission:
         if request:
             call_on_locked(self._options({}).on_locked, conflict, has_caller=False)
         self._delivery.discard()
+        self._release_mark()
 
     def _fail(self, error: Exception) -> None:
         if shutdown.is_cold():
@@ -163,11 +165,15 @@ class Admission:
             if header.lock:
                 CallLock(store, header, 0).withdraw()
             return self._fail(error)
-        joined = Lane(store, header.lane.key)
-        lane.send_slots(self._app, joined, slots)
-        if delivery.discard():
-            self._gate.outage.run(partial(joined.acknowledged, mark))
-        return None
+        lane.send_slots(self._app, Lane(store, header.lane.key), slots)
+        delivery.discard()
+        return self._release_mark()
+
+    def _release_mark(self) -> None:
+        """After a discard. The mark is this worker's, or that of a sender who got no reply from the lane."""
+        part = self._header.lane if self._header else None
+        if part and not self._slot and self._message.acknowledged:
+            self._gate.outage.run(partial(Lane(self._gate.store, part.key).acknowledged, self._attempt or part.call))
 
     def _options(self, given: Mapping[str, Any]) -> CallOptions:
         name, request = self._fields["task"], self._request()

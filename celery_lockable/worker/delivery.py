@@ -160,15 +160,13 @@ class Delivery:
         if unbegun:
             self._deciding.release()
 
-    def discard(self, ending: Ending = Ending.DONE) -> bool:
-        """Acknowledge the message without running it. Return whether the broker was told."""
-        message = self.message
+    def discard(self, ending: Ending = Ending.DONE) -> None:
+        """Acknowledge the message without running it."""
         try:
-            message.ack()
+            self.message.ack()
         except Exception as error:
             logger.warning("Could not acknowledge a discarded message: %s", describe(error))
         self._end(ending)
-        return bool(message.acknowledged)
 
     def review(self) -> None:
         """Drop it if it is revoked, which Celery would only notice when it came to run it, perhaps hours later."""

@@ -3,6 +3,8 @@
 import pytest
 
 from celery_lockable import RedisUnavailable, TaskLocked
+from celery_lockable.store.lanes import Lane
+from celery_lockable.store.scripts import script
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker
 from tests.support.processes import RedisServer
@@ -63,6 +65,43 @@ def test_a_task_that_ends_or_retries_during_an_outage_loses_nothing(celery_setup
     assert [behind.get(30), retrying.get(30), ending.state] == [1, "k", "SUCCESS"]
     assert len(history.runs()) == 4
     wait_for(lambda: not lock_redis.our_keys())
+
+
+@pytest.mark.parametrize("lock", [{}, {"lock_until": "finished"}], ids=["lane", "lane and lock"])
+def test_a_retry_that_its_lane_kept_runs_once_though_the_reply_was_lost(celery_setup, lock_redis, proxy_to, lock):
+    task, history, proxy = celery_setup.tasks["laned"], celery_setup.history, proxy_to(lock_redis)
+    celery_setup.start_worker(lockable_redis=f"{proxy.url}?socket_timeout=1")
+    task.apply_async(("lane", "retries"), {"hold": "end", "then": ["retry"]}, **lock)
+    history.started("retries")
+    proxy.cut_after(lock_redis.redis.script_load(script("lane_retry").text).encode())
+    history.release("end")
+    history.ended("retries")
+    proxy.mend()
+    history.ended("retries", count=2)
+    task.apply_async(("lane", "last"), countdown=1).get(30)
+    wait_for(lambda: not lock_redis.our_keys())
+    assert [(run.label, run.retries) for run in history.runs()] == [("retries", 0), ("retries", 1), ("last", 0)]
+
+
+def test_in_publish_mode_a_call_that_joined_runs_once_though_the_reply_was_lost(celery_setup, monkeypatch):
+    celery_setup.configure(lockable_on_redis_error="publish")
+    task, history, join = celery_setup.tasks["laned"], celery_setup.history, Lane.join
+
+    def join_unanswered(*args, **kwargs):
+        join(*args, **kwargs)
+        history.release("end")
+        history.ended("second")
+        wait_for(lambda: not [key for key in celery_setup.redis.our_keys() if ":slots:" in key])
+        raise RedisUnavailable("timed out")
+
+    celery_setup.start_worker()
+    task.delay("lane", "first", hold="end")
+    with monkeypatch.context() as patch:
+        patch.setattr(Lane, "join", join_unanswered)
+        task.delay("lane", "second")
+    task.apply_async(("lane", "last"), countdown=0.5).get(30)
+    assert history.labels() == ["first", "second", "last"]
+    celery_setup.no_keys_left()
 
 
 def test_a_standby_waits_when_redis_restarts_empty_under_a_running_task(celery_setup, tmp_path, proxy_to, request):

@@ -190,6 +190,16 @@ class Excuses:
             return "Celery's cold shutdown acknowledged a task that it had cut"
         return None
 
+    def mark_left(self, key):
+        """A retry marks its lane, and removes the mark once Redis has answered."""
+        lane = key.partition(":joined:")[2].partition(":")[2]
+        for run in self._record.runs.values():
+            if run.call.plan.key == lane and run.call.plan.ending == "retry" and run.attempt == 0:
+                broken = self.struck(self._breaks | {"cut off"}, run.process, run.start, run.seen + GRACE)
+                if (broken or self.died(run)) and self._spend(("mark", run), 1):
+                    return "a retry was cut off before it removed its mark"
+        return None
+
     def unsent_retry(self, run):
         if self.struck(self._broker_breaks, run.process, run.start - GRACE, run.seen):
             return "Celery could not send a retry"

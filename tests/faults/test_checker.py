@@ -279,6 +279,16 @@ def test_keys_that_remain_are_stuck_or_left_over(story):
     assert story.violations() == ["stuck", "leftover"]
 
 
+@pytest.mark.parametrize(("on", "marks", "violations"), [("w1", "a", 0), ("w1", "ab", 1), ("w2", "a", 1)])
+def test_a_retry_that_is_cut_off_may_leave_one_mark(story, on, marks, violations):
+    call = story.call("lane", 0, ending="retry")
+    story.run(call, 1, 1.1, "retry")
+    story.run(call, 5, 5.1, attempt=1)
+    story.fault("kill worker", 1.1, on=on)
+    story.add("aftermath", 9, keys=[f"lockable:v1:{{lane:0}}:joined:{mark}:lane-0" for mark in marks], failed_ids=[])
+    assert story.violations() == ["leftover"] * violations
+
+
 @pytest.mark.parametrize(("answer", "name", "on"), [("error", "redis outage", None), (None, "kill producer", "p1")])
 def test_a_call_without_an_answer_needs_a_fault_and_then_need_not_run(story, answer, name, on):
     story.call("lane", 1, answer)

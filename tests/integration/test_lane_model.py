@@ -7,6 +7,7 @@ import pytest
 from celery_lockable import runtime
 from celery_lockable.store.lanes import Lane, find_overdue
 from celery_lockable.store.lease import new_token
+from tests.support.waiting import wait_for
 
 
 class World:
@@ -21,6 +22,7 @@ class World:
         self.broker = []  # (call, ticket); nothing ever leaves, so any copy may come again at any time
         self.workers = {}  # token -> [call, state]
         self.lapsing = {}  # token -> [call, state], of a worker that died
+        self.unanswered = []  # the marks of retries that were published as well
 
     def twice(self, step):
         """Any script may be sent again by the client; the first reply stands for both."""
@@ -55,7 +57,14 @@ class World:
         self.waiting.append(call)
         self.expect_sent(self.twice(lambda: self.lane.join(call, call.encode(), self.limit, 1000))[1])
 
+    def deliver_unanswered(self):
+        mark = self.unanswered.pop()
+        assert self.lane.join(mark, b"a copy", self.limit, 1000, mark=mark) in (("known", []), ("gone", []))
+        self.lane.unmark(mark)
+
     def deliver(self):
+        if self.unanswered and self.random.random() < 0.1:
+            self.deliver_unanswered()
         if self.broker:
             call, ticket = self.random.choice(self.broker[self.random.choice([0, -3]) :])
             token = new_token()
@@ -74,7 +83,8 @@ class World:
             self.workers[token][1] = "late" if rerun else "early"
         elif state != "retrying" and self.random.random() < 0.2:
             self.messages[call] += b"+"
-            assert self.twice(lambda: self.lane.retry(token, self.messages[call]))
+            assert self.twice(lambda: self.lane.retry(token, self.messages[call], mark=token))
+            self.unanswered.append(token) if self.random.random() < 0.5 else self.lane.unmark(token)
             self.workers[token][1] = "retrying"
         else:
             del self.workers[token]
@@ -118,5 +128,7 @@ def test_the_scripts_agree_with_the_model(redis_server, first_seed):
             step()
         while world.admitted:
             world.random.choices(steps[1:], [8, 8, 0, 1])[0]()
+        while world.unanswered:
+            world.deliver_unanswered()
         assert sorted(world.finished) == sorted(world.messages)
-        assert redis_server.our_keys() == []
+        wait_for(lambda: not redis_server.our_keys())

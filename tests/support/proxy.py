@@ -24,13 +24,17 @@ class Proxy:
         """Nothing passes, and nobody is told."""
         self._flowing.clear()
 
+    def cut_after(self, request):
+        """The server gets the next request that contains these bytes, and its reply is cut off."""
+        self._last_request = request
+
     def refuse(self):
         """Every connection is closed, and so is each new one."""
         self._refusing = True
         self.drop_connections()
 
     def mend(self):
-        self._refusing = False
+        self._refusing, self._last_request = False, None
         self._flowing.set()
 
     def teardown(self):
@@ -58,6 +62,8 @@ class Proxy:
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while (data := source.recv(65536)) and self._flowing.wait():
+                if self._last_request and self._last_request in data:
+                    self.cut()
                 sink.sendall(data)
         self._flowing.wait()
         _close(source, sink)

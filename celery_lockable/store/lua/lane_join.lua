@@ -1,4 +1,4 @@
--- Add a call at the back. A worker passes a sixth key, a mark that keeps a copy of its message from joining too.
+-- Add a call at the back. If a copy of its message may reach a worker, a sixth key is the mark that keeps it out.
 -- ARGV: ..., call, message, limit, most waiting[, mark's ms, fresh]
 -- Result: 'joined', 'known', 'gone' (it has been and left) or 'full', and the slots to send
 --include lane_shared
