@@ -204,8 +204,12 @@ def test_a_call_can_lift_the_objects_timeout(server, threads, unbounded):
 
 
 def test_an_interrupted_waiter_leaves_the_line_at_once(server, forks):
+    def wait():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+        hold_for_ever(Lock("a"))
+
     with Lock("a"):
-        waiter = forks.start(hold_for_ever, Lock("a"))
+        waiter = forks.start(wait)
         wait_for(lambda: server.redis.info("clients")["blocked_clients"] == 1)
         os.kill(waiter.pid, signal.SIGINT)
         waiter.join(30)
