@@ -166,7 +166,8 @@ def stalls(record, excuses):
         for run in runs:
             if _keeps_its_place(run) and (idle := max(busy_until, run.call.answered)) + STALL < run.start:  # noqa: SIM102
                 if excuses.calm(idle, run.start) > STALL:
-                    yield Finding("stuck", f"nothing of its key ran from {idle:.3f} until {run}")
+                    what = f"nothing of its key ran from {idle:.3f} until {run}"
+                    yield Finding("stuck", what, excuses.behind_backlog(run, idle, STALL))
             busy_until = max(busy_until, run.seen)
     starts, first_timeouts = {key: [run.start for run in runs] for key, runs in guarded.items()}, {}
     for at, key in record.timeouts:

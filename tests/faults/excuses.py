@@ -3,6 +3,7 @@
 Each method returns the excuse's name, or None.
 """
 
+import re
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
@@ -172,11 +173,14 @@ class Excuses:
         return None
 
     def hung(self, process, stacks, aborted):
-        """It does blocking work in a signal handler, which may have interrupted the holder of a lock."""
+        """It does blocking work in a signal handler, which may have interrupted the holder of a lock.
+
+        Our gate is in the stack of every plain message too, which it only passes on.
+        """
         if aborted and self._record.pools.get(process) == "solo":
             return "Celery's solo pool survived a cold shutdown"
         deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
-        theirs = any(deeper) and not any("celery_lockable/" in frames for frames in deeper)
+        theirs = any(deeper) and not any(re.search("celery_lockable/(?!worker/gate)", frames) for frames in deeper)
         return "Celery's cold shutdown deadlocked" if theirs else None
 
     def logged(self, entry):
@@ -189,6 +193,17 @@ class Excuses:
         if unguarded and cold and self._record.pools.get(run.process) in ("gevent", "solo"):
             return "Celery's cold shutdown acknowledged a task that it had cut"
         return None
+
+    def behind_backlog(self, run, idle, allowed):
+        """A lane sends its next call to the back of the queue that the plain tasks share."""
+        fetched = self._first_plain_fetch(idle)
+        if run.call.kind.lane and fetched < inf and self.calm(fetched, run.start) <= allowed:
+            return "it waited behind the broker's backlog"
+        return None
+
+    def _first_plain_fetch(self, since):
+        """When a worker first took a plain call that was made after ``since``."""
+        return self._plain_fetched[bisect_left(self._plain_sent, since)]
 
     def mark_left(self, key):
         """A retry marks its lane, and removes the mark once Redis has answered."""
@@ -225,7 +240,7 @@ class Excuses:
 
     def _fetched_and_dropped(self, earliest, queued):
         """kombu has one fetch under way in each worker. Its reply can lie unread while the worker is busy or frozen."""
-        overtaken = self._plain_fetched[bisect_left(self._plain_sent, queued)]
+        overtaken = self._first_plain_fetch(queued)
         read = max([overtaken + LONG + GRACE, *(self._soon_after(each, overtaken) for each in self._record.pools)])
         for fault in self._record.faults.values():
             if fault.name in self._broker_breaks | {"kill worker", "cold restart", "crash"}:

@@ -258,6 +258,15 @@ def test_a_lane_that_stands_still_is_stuck_unless_redis_was_down(story):
     assert story.violations() == []
 
 
+@pytest.mark.parametrize(
+    ("kind", "fetched", "violations"), [("lane", 25, []), ("lane", 5, ["stuck"]), ("serial", 25, ["stuck"])]
+)
+def test_only_a_lane_may_wait_as_long_as_plain_calls_wait_in_the_broker(story, kind, fetched, violations):
+    story.run(story.call(kind, 0), 30, 31)
+    story.run(story.call("plain", 1), fetched, fetched + 1)
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("at", "violations"), [(3.5, []), (6, ["stuck"])])
 def test_a_task_lock_that_outlives_its_call_by_more_than_a_lease_is_stuck(story, at, violations):
     holder = story.call("finished", 0)
@@ -310,6 +319,7 @@ def test_a_worker_may_only_crash_in_celerys_own_code_as_the_broker_breaks(story,
 def test_a_hung_shutdown_and_an_unexpected_error_are_violations(story):
     story.add("hung", 1, process="w1", stacks=["in on_cold_shutdown ... celery_lockable/worker/loop.py"])
     story.add("hung", 1, process="w2", stacks=["in on_cold_shutdown ... gevent/pool.py", "celery_lockable/locks.py"])
+    story.add("hung", 1, process="w3", stacks=["in on_cold_shutdown ... celery_lockable/worker/gate.py ... thread.py"])
     story.add("logged", 1, process="w1", entry="celery_lockable met an unexpected error")
     assert story.violations() == ["stuck", "error"]
 
