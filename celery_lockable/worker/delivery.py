@@ -64,7 +64,8 @@ class Delivery:
             self.gate.to_celery(self.message)
         except Exception as error:
             passing = self.request is not None or isinstance(error, OUTAGES) or shutdown.is_cold()
-            logger.exception("Celery could not take a message, which is %s", "requeued" if passing else "rejected")
+            if not shutdown.is_cold():  # by then Celery may have dropped its pool
+                logger.exception("Celery could not take a message, which is %s", "requeued" if passing else "rejected")
             if not self.ended and self._deciding.acquire(blocking=False):
                 self.message.reject_log_error(logger, consumer.connection_errors, requeue=passing)
                 self._end(Ending.AGAIN if passing else Ending.DONE)
