@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 from celery import bootsteps
 from celery.concurrency.thread import TaskPool as ThreadPool
+from kombu.utils import functional
 
 from celery_lockable import runtime
 from celery_lockable.errors import ConfigurationError
@@ -39,6 +41,10 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._serial = SerialQueues(self._gate) if settings.serial_queues else None
         self._recovery, self._started = None, False
         consumer.ensure_connected = partial(self._connect, consumer, consumer.ensure_connected)
+        if consumer.pool.is_green:
+            # gevent's patching imports this module before it replaces sleep. Each pause between tries to reach the
+            # broker would stop every greenlet, and so hold the locks of tasks that are about to end.
+            functional.sleep = time.sleep
         if consumer.pool.is_green or isinstance(consumer.pool, ThreadPool):
             # After a reconnect Celery calls this in a task's thread or greenlet, which then reads the loop's socket
             # and may wait for ever, with a guarded task in hand.

@@ -138,6 +138,19 @@ def test_a_chain_step_whose_lock_was_taken_late_by_a_stalled_redis_is_not_its_ow
     assert result.get(30) == "second"
 
 
+def test_a_gevent_task_frees_its_lock_while_the_worker_waits_for_the_broker(celery_setup, lock_redis):
+    task, history = celery_setup.tasks["finished"], celery_setup.history
+    worker = celery_setup.start_worker("--without-heartbeat", pool="gevent")
+    task.apply_async(("k",), {"hold": "end"}, ignore_result=True)
+    history.started("k")
+    celery_setup.redis.kill()
+    worker.wait_for_log("Trying again in 6.00 seconds")
+    history.release("end")
+    wait_for(lambda: not task.is_locked("k"))
+    assert "Trying again in 8.00 seconds" not in worker.logs()
+    celery_setup.redis.start()
+
+
 def test_a_gevent_time_limit_that_strikes_while_redis_stalls_does_not_wedge_the_call(celery_setup, lock_redis):
     celery_setup.configure(lockable_lease=10)
     worker = celery_setup.start_worker(pool="gevent")
