@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery_lockable.calls import lane
 from celery_lockable.calls.guard import Ending
-from celery_lockable.calls.header import HEADER, Header
+from celery_lockable.calls.header import HEADER, Header, LanePart
 from celery_lockable.calls.lock import CallLock, LockGuard
 from celery_lockable.calls.options import CALL_OPTIONS, CallOptions
 from celery_lockable.calls.outcome import Conflict, call_on_locked, record_failure, report_rejection, request_of
@@ -65,6 +65,10 @@ class Admission:
     def _fresh(self) -> bool:
         """Whether it is surely no copy. Whatever Redis remembers under its name is then an earlier call's."""
         return self._attempt is not None and not self._redelivered and not self._fields.get("eta")
+
+    def _mark(self, part: LanePart) -> str:
+        """The name under which the lane remembers this message and its copies."""
+        return self._attempt or part.call
 
     def _read_header(self) -> bool:
         name, task_id, retries = self._fields["task"], self._fields["id"], self._fields.get("retries") or 0
@@ -157,7 +161,7 @@ class Admission:
         if self._lock:
             self._lock.end(Ending.AGAIN)  # the lock waits in the lane as it would in the broker
             self._lock, delivery.guards = None, []
-        mark, message = self._attempt or header.lane.call, Parked.from_delivery(self._message, header)
+        mark, message = self._mark(header.lane), Parked.from_delivery(self._message, header)
         accepted = self._attempt is None or header.retries > 0
         try:
             slots = lane.join(store, header, message, accepted=accepted, mark=mark, fresh=self._fresh)
@@ -173,7 +177,7 @@ class Admission:
         """After a discard. The mark is this worker's, or that of a sender who got no reply from the lane."""
         part = self._header.lane if self._header else None
         if part and not self._slot and self._message.acknowledged:
-            self._gate.outage.run(partial(Lane(self._gate.store, part.key).acknowledged, self._attempt or part.call))
+            self._gate.outage.run(partial(Lane(self._gate.store, part.key).acknowledged, self._mark(part)))
 
     def _options(self, given: Mapping[str, Any]) -> CallOptions:
         name, request = self._fields["task"], self._request()
