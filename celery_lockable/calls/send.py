@@ -27,6 +27,7 @@ from celery_lockable.calls.timing import delay_of, longest_wait
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
+from celery_lockable.store.server import describe
 from celery_lockable.store.task_locks import Holder
 
 logger = logging.getLogger(__name__)
@@ -161,7 +162,9 @@ class Call:
             if lock and lock.withdraw():
                 backend_for(self._app, self._request(header)).mark_as_failure(header.id, error)
         except Exception as second:
-            logger.warning("Could not clean up after the failed publish of %s[%s]: %r", self._name, header.id, second)
+            logger.warning(
+                "Could not clean up after the failed publish of %s[%s]: %s", self._name, header.id, describe(second)
+            )
 
     def _reject(self, header: Header, holder: Holder, on_locked: Any) -> Any:
         assert header.lock is not None

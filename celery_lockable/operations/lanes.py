@@ -15,6 +15,7 @@ from celery_lockable.calls.outcome import record_failure
 from celery_lockable.calls.parked import Parked
 from celery_lockable.errors import LockableError
 from celery_lockable.store import Store, lane_survey
+from celery_lockable.store.server import describe
 from celery_lockable.store.task_locks import TaskLock
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def purge(app: Any, key: str) -> int:
         except Exception as error:
             raise LockableError(
                 f"The purge of the lane {name!r} stopped after {count:,} calls; purge it again to finish. "
-                f"{type(error).__name__}: {error}"
+                f"{type(error).__name__}: {describe(error)}"
             ) from error
         count += 1
     logger.info("Purged %d calls from the lane %r", count, name)

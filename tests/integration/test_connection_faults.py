@@ -10,7 +10,7 @@ from celery import Celery
 from redis.cluster import RedisCluster
 from redis.sentinel import Sentinel
 
-from celery_lockable import Lock, LockableError, RedisUnavailable, Semaphore, objects, runtime
+from celery_lockable import Lock, LockableError, LockableTask, RedisUnavailable, Semaphore, objects, operations, runtime
 from celery_lockable.operations import broker
 from celery_lockable.store.clients import TIMEOUT
 from celery_lockable.worker.serial.redis_bell import Bell, Watch
@@ -157,6 +157,22 @@ def test_an_unreachable_sentinel_broker_is_reported_without_its_password():
     app = Celery(broker=f"sentinel://127.0.0.1:{free_port()}", broker_transport_options=options)
     with pytest.raises(LockableError, match="No master found for 'main'") as caught:
         broker.consumers(app, 0.1)
+    assert PASSWORD not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_purge_reports_an_unreachable_sentinel_backend_without_its_password(redis_server):
+    app = Celery(broker=redis_server.url, backend=f"sentinel://127.0.0.1:{free_port()}")
+    options = {"master_name": "main", "sentinel_kwargs": {"password": PASSWORD}, "retry_policy": {"max_retries": 0}}
+    app.conf.result_backend_transport_options = options
+
+    @app.task(base=LockableTask, shared=False, ignore_result=True, store_errors_even_if_ignored=True)
+    def task():
+        pass
+
+    for _ in range(2):
+        task.apply_async(concurrency_key="lane")
+    with pytest.raises(LockableError, match="No master found for 'main'") as caught:
+        operations.purge(app, "lane")
     assert PASSWORD not in "".join(traceback.format_exception(caught.value))
 
 
