@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.tasks import make_app
-from tests.support.processes import RabbitServer, RedisServer
+from tests.support.processes import RedisServer
+from tests.support.rabbit import RabbitServer
 from tests.support.site import Site
 from tests.support.waiting import wait_for
 

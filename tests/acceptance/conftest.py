@@ -6,8 +6,8 @@ A test starts its own workers. To run on RabbitMQ too, it parametrizes ``broker`
 import pytest
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestSetup, CeleryTestWorker, CeleryWorkerCluster
 
-from tests.support.processes import RabbitServer
 from tests.support.proxy import Proxy
+from tests.support.rabbit import RabbitServer
 from tests.support.site import Site
 from tests.support.waiting import wait_for
 

@@ -13,8 +13,9 @@ import kombu
 
 from tests.faults.record import Record
 from tests.faults.workload import POOL_SIZE, SERIAL_QUEUES, VISIBILITY
-from tests.support.processes import RabbitServer, RedisServer
+from tests.support.processes import RedisServer
 from tests.support.proxy import Proxy
+from tests.support.rabbit import RabbitServer
 from tests.support.site import POOLS, Site
 
 PRODUCERS = 3

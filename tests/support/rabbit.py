@@ -1,0 +1,69 @@
+"""Real RabbitMQ nodes on free loopback ports."""
+
+import os
+import shutil
+from pathlib import Path
+
+import kombu
+
+from tests.support.processes import Process, find_program, free_port
+from tests.support.waiting import wait_for
+
+
+class RabbitServer(Process):
+    """A RabbitMQ node with its own epmd. ``RABBITMQ_SERVER`` names another program than Debian's."""
+
+    def __init__(self, directory):
+        self.port = free_port()
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
+        directory = Path(directory)
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / "plugins").write_text("[].")
+        (directory / "rabbitmq.conf").write_text("distribution.listener.interface = 127.0.0.1\n")
+        program = find_program(
+            os.environ.get("RABBITMQ_SERVER"), "/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server"
+        )
+        path = f"{Path(program).parent}{os.pathsep}{os.environ['PATH']}"
+        env = {
+            "PATH": path,
+            "HOME": str(directory),
+            "RABBITMQ_NODENAME": f"rabbit{self.port}@localhost",
+            "RABBITMQ_NODE_IP_ADDRESS": "127.0.0.1",
+            "RABBITMQ_NODE_PORT": str(self.port),
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_CONFIG_FILE": str(directory / "rabbitmq.conf"),
+            "RABBITMQ_MNESIA_BASE": str(directory / "data"),
+            "RABBITMQ_LOG_BASE": str(directory / "log"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(directory / "plugins"),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false",
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(free_port()),
+        }
+        self.epmd = Process("epmd", [shutil.which("epmd", path=path)], directory, env)
+        super().__init__(f"rabbit-{self.port}", [program], directory, env)
+
+    def start(self):
+        super().start()
+        wait_for(self._accepts, 120, what="RabbitMQ to start")
+
+    def _accepts(self):
+        assert self.status == "running", self.logs()
+        connection = kombu.Connection(self.url, connect_timeout=5)
+        try:
+            return connection.connect()
+        except (OSError, *connection.connection_errors, kombu.exceptions.OperationalError):
+            return False
+        finally:
+            connection.release()
+
+    @property
+    def celeryconfig(self):
+        return {"url": self.url, "host_url": self.url}
+
+    def restart(self, timeout=None):
+        super().teardown()
+        self.start()
+
+    def teardown(self):
+        super().teardown()
+        self.epmd.teardown()
