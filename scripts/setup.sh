@@ -1,5 +1,7 @@
 # The set-up that scripts/demo and scripts/test share. Source it from the repository's root.
 
+venv=${VENV:-.venv}
+
 say() { printf '==> %s\n' "$*" >&2; }
 fail() { say "$*"; exit 1; }
 have() { command -v "$1" >/dev/null; }
@@ -54,26 +56,26 @@ make_venv() {
     if ! "$python" -c 'import ensurepip, venv' 2>/dev/null; then  # Debian packages these apart
         install_system "Python's venv module" "$("$python" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')"
     fi
-    say "Making a virtual environment in .venv"
-    if [ -e .venv/installed-package ]; then rm -rf .venv; fi  # one that someone else made is only added to
-    "$python" -m venv .venv
+    say "Making a virtual environment in $venv"
+    if [ -e "$venv/installed-package" ]; then rm -rf "$venv"; fi  # one that someone else made is only added to
+    "$python" -m venv "$venv"
 }
 
-# use_venv [GROUP ...]: put .venv first on PATH, with this package and those dependency groups in it.
+# use_venv [GROUP ...]: put the virtual environment first on PATH, with this package and those dependency groups in it.
 use_venv() {
     local part
-    .venv/bin/pip --version >/dev/null 2>&1 || make_venv  # also if it is half made, or the checkout has moved
-    export PATH="$PWD/.venv/bin:$PATH"
+    "$venv/bin/pip" --version >/dev/null 2>&1 || make_venv  # also if it is half made, or the checkout has moved
+    export PATH="$PWD/$venv/bin:$PATH"
     for part in package "$@"; do
-        if cmp -s pyproject.toml ".venv/installed-$part"; then continue; fi
+        if cmp -s pyproject.toml "$venv/installed-$part"; then continue; fi
         if [ "$part" = package ]; then
-            say "Installing celery_lockable into .venv"
+            say "Installing celery_lockable into $venv"
             pip install --quiet --editable .
         else
-            say "Installing the $part tools into .venv"
+            say "Installing the $part tools into $venv"
             pip install --quiet "pip>=25.1"  # the first with --group
             pip install --quiet --group "$part"
         fi
-        cp pyproject.toml ".venv/installed-$part"
+        cp pyproject.toml "$venv/installed-$part"
     done
 }

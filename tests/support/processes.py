@@ -45,8 +45,18 @@ def find_program(*candidates):
     for candidate in candidates:
         if found := candidate and shutil.which(candidate):
             return found
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{candidates[-1]} is not installed")
-    return None
+    return _missing(f"{candidates[-1]} is not installed")
+
+
+def program_in(variable, what):
+    """A program that system packages lack, so only an environment variable can name it."""
+    if path := os.environ.get(variable):
+        return shutil.which(path) or pytest.fail(f"{variable} is {path}, which is not a program")
+    return _missing(f"this needs {what}: set {variable} to its path, or run .ci/run, which fetches it")
+
+
+def _missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 class Process(CeleryTestContainer):
@@ -134,11 +144,11 @@ def _number(name):
 class RedisServer(Process):
     """A Redis that keeps nothing over a restart, unless ``options`` say so. ``REDIS_SERVER`` names another."""
 
-    def __init__(self, directory, *options):
+    def __init__(self, directory, *options, program=None):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.redis = redis.Redis("127.0.0.1", self.port, socket_timeout=30, retry=Retry(NoBackoff(), 1))
-        program = find_program(os.environ.get("REDIS_SERVER"), "valkey-server", "redis-server")
+        program = program or find_program(os.environ.get("REDIS_SERVER"), "valkey-server", "redis-server")
         command = [program, "--bind", "127.0.0.1", "--port", self.port, "--save", "", *options]
         self._starts = 0
         super().__init__(f"redis-{self.port}", command, directory)
