@@ -1,15 +1,29 @@
 """pytest-celery's ``celery_setup``, over private processes in place of Docker.
 
-A test starts its own workers. To run on RabbitMQ too, it parametrizes ``broker``.
+A test starts its own workers. To run on RabbitMQ too, it parametrizes ``broker``:
+
+    rabbitmq    the system's RabbitMQ, with classic queues
+    rabbitmq4   RabbitMQ 4, with classic queues
+    quorum      RabbitMQ 4, where the default queue and each that Celery creates is a quorum queue
+    tls         as rabbitmq4, over TLS
 """
 
 import pytest
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestSetup, CeleryTestWorker, CeleryWorkerCluster
 
 from tests.support.proxy import Proxy
-from tests.support.rabbit import RabbitServer
+from tests.support.rabbit import Rabbit4Server, RabbitServer
 from tests.support.site import Site
 from tests.support.waiting import wait_for
+
+SERVERS = {"redis": "redis_server", "rabbitmq": "rabbit_server"}
+SERVERS |= dict.fromkeys(("rabbitmq4", "quorum", "tls"), "rabbit4_server")
+
+QUORUM_SETTINGS = {
+    "task_default_queue_type": "quorum",
+    "task_create_missing_queue_type": "quorum",
+    "broker_transport_options": {"confirm_publish": True},
+}
 
 
 class Workers(CeleryWorkerCluster):
@@ -49,6 +63,13 @@ def rabbit_server(tmp_path_factory):
     server.teardown()
 
 
+@pytest.fixture(scope="session")
+def rabbit4_server(tmp_path_factory):
+    server = Rabbit4Server(tmp_path_factory.mktemp("rabbit4"))
+    yield server
+    server.teardown()
+
+
 @pytest.fixture
 def broker():
     return "redis"
@@ -56,7 +77,7 @@ def broker():
 
 @pytest.fixture
 def celery_broker(request, broker):
-    return CeleryTestBroker(request.getfixturevalue({"redis": "redis_server", "rabbitmq": "rabbit_server"}[broker]))
+    return CeleryTestBroker(request.getfixturevalue(SERVERS[broker]))
 
 
 @pytest.fixture
@@ -65,8 +86,9 @@ def celery_backend(redis_server):
 
 
 @pytest.fixture
-def celery_worker_cluster(tmp_path, celery_setup_config):
-    site = Site(tmp_path, **celery_setup_config)
+def celery_worker_cluster(tmp_path, celery_setup_config, broker, celery_broker):
+    extra = QUORUM_SETTINGS if broker == "quorum" else celery_broker.container.tls if broker == "tls" else {}
+    site = Site(tmp_path, **celery_setup_config | extra)
     site.app.set_current()
     yield Workers(site)
     site.teardown()

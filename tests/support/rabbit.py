@@ -2,25 +2,34 @@
 
 import os
 import shutil
+import ssl
 from pathlib import Path
 
 import kombu
+import pytest
 
 from tests.support.processes import Process, find_program, free_port
+from tests.support.topologies import make_certificates
 from tests.support.waiting import wait_for
+
+QUORUM = {"x-queue-type": "quorum"}
 
 
 class RabbitServer(Process):
-    """A RabbitMQ node with its own epmd. ``RABBITMQ_SERVER`` names another program than Debian's."""
+    """A RabbitMQ node with its own epmd. ``RABBITMQ_SERVER`` names another program than Debian's.
 
-    def __init__(self, directory):
+    ``settings`` are lines for rabbitmq.conf.
+    """
+
+    def __init__(self, directory, *settings, program=None):
         self.port = free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
         directory = Path(directory)
         directory.mkdir(parents=True, exist_ok=True)
         (directory / "plugins").write_text("[].")
-        (directory / "rabbitmq.conf").write_text("distribution.listener.interface = 127.0.0.1\n")
-        program = find_program(
+        lines = ["distribution.listener.interface = 127.0.0.1", *settings]
+        (directory / "rabbitmq.conf").write_text("".join(f"{line}\n" for line in lines))
+        program = program or find_program(
             os.environ.get("RABBITMQ_SERVER"), "/usr/lib/rabbitmq/bin/rabbitmq-server", "rabbitmq-server"
         )
         path = f"{Path(program).parent}{os.pathsep}{os.environ['PATH']}"
@@ -67,3 +76,25 @@ class RabbitServer(Process):
     def teardown(self):
         super().teardown()
         self.epmd.teardown()
+
+
+class Rabbit4Server(RabbitServer):
+    """The RabbitMQ 4 that ``RABBITMQ4_SERVER`` names. Celery's settings in ``tls`` lead to its TLS port."""
+
+    def __init__(self, directory, *settings):
+        if not (program := os.environ.get("RABBITMQ4_SERVER")):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("RABBITMQ4_SERVER does not name RabbitMQ 4's server")
+        program = find_program(program)
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        files, port = make_certificates(directory), free_port()
+        self.tls = {
+            "broker_url": f"amqps://guest:guest@127.0.0.1:{port}//",
+            "broker_use_ssl": {"ca_certs": files.ca, "cert_reqs": ssl.CERT_REQUIRED},
+        }
+        listener = [
+            f"listeners.ssl.1 = 127.0.0.1:{port}",
+            f"ssl_options.certfile = {files.cert}",
+            f"ssl_options.keyfile = {files.key}",
+            "ssl_options.verify = verify_none",
+        ]
+        super().__init__(directory, *listener, *settings, program=program)

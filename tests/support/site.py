@@ -82,7 +82,7 @@ class Site:
 
     def _delete_queues(self):
         """RabbitMQ takes seconds to start, so tests share one."""
-        with contextlib.suppress(OSError), kombu.Connection(self.config["broker_url"]) as connection:
+        with contextlib.suppress(OSError), self.app.connection_for_write() as connection:
             channel = connection.channel()
             for name in self.queues | set(self.app.amqp.queues):
                 channel.queue_delete(name)
