@@ -1,4 +1,4 @@
-"""What a worker checks before it starts. It refuses to start rather than run unguarded."""
+"""What a worker checks before it starts. It refuses bad options, and logs tasks that only look guarded."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ import os
 from typing import Any
 
 from celery_lockable import runtime
-from celery_lockable.calls.options import CLASS_OPTIONS, check_task, guards_itself, is_lockable
+from celery_lockable.calls.audit import task_faults
+from celery_lockable.calls.options import check_task, guards_itself, is_lockable
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-_MISTAKABLE = CLASS_OPTIONS - {"lock_key", "on_locked"}  # other libraries' tasks have these two
 
 
 def check_worker(app: Any, pool: Any, settings: Settings) -> bool:
@@ -36,11 +35,9 @@ def check_worker(app: Any, pool: Any, settings: Settings) -> bool:
 
 def _check_tasks(app: Any) -> bool:
     """Return whether any task's class asks for a lock or a lane."""
-    guarded = False
-    for task in app.tasks.values():
-        if is_lockable(task):
-            check_task(task)
-            guarded |= guards_itself(task)
-        elif options := sorted(option for option in _MISTAKABLE if getattr(task, option, None) is not None):
-            logger.warning("Task %s sets %s, which only base=LockableTask reads", task.name, ", ".join(options))
-    return guarded
+    for fault in task_faults(app):
+        logger.error("%s", fault)
+    tasks = list(filter(is_lockable, app.tasks.values()))
+    for task in tasks:
+        check_task(task)
+    return any(map(guards_itself, tasks))
