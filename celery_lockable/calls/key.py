@@ -6,9 +6,10 @@ import hashlib
 import inspect
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from string import Formatter
 from typing import Any
 
@@ -21,6 +22,14 @@ _as_sent = kombu_json.JSONEncoder().encode
 _sorted = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _UNENCODABLE = (TypeError, ValueError, RecursionError)
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # An annotation may use a name that is imported only under TYPE_CHECKING, so it must not be evaluated.
+    _signature = partial(inspect.signature, annotation_format=Format.STRING)
+else:
+    _signature = inspect.signature
 
 
 def _canonical(value: Any) -> str:
@@ -39,7 +48,7 @@ class Parameters:
 
     def __init__(self, task: Any) -> None:
         self._task_name = task.name
-        self._signature = inspect.signature(task.run)
+        self._signature = _signature(task.run)
         parameters = self._signature.parameters.values()
         self._rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
         self._plain = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
