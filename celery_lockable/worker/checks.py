@@ -8,6 +8,7 @@ from typing import Any
 
 from celery_lockable import runtime
 from celery_lockable.calls.audit import task_faults
+from celery_lockable.calls.maps import refuse_guarded_maps
 from celery_lockable.calls.options import check_task, guards_itself, is_lockable
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.settings import Settings
@@ -27,6 +28,7 @@ def check_worker(app: Any, pool: Any, settings: Settings) -> bool:
         return False
     if needed:
         runtime.store_for(app)
+    refuse_guarded_maps(app)
     if settings.serial_queues and settings.serial_lock_timeout and not pool.uses_semaphore:
         when = " unless the task yields" if pool.is_green else ""
         logger.warning("The %s pool cannot enforce lockable_serial_lock_timeout%s; prefork can", pool_name, when)
