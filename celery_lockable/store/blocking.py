@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import redis
-from redis.cluster import RedisCluster
 from redis.exceptions import AskError, ClusterDownError
 
 from celery_lockable.store.server import Server, translating_errors
@@ -20,9 +19,7 @@ _INTERRUPTIONS = (redis.ConnectionError, redis.ReadOnlyError, AskError, ClusterD
 def block(server: Server, seconds: float, command: str, key: str, *args: str) -> Any:
     """Send ``command key *args seconds``. None means "look again": the reply may have been lost."""
     with translating_errors():
-        client = server.client
-        node = client.get_node_from_key(key).name if isinstance(client, RedisCluster) else None
-        idle = server.spare(node)
+        idle = server.spare(key)
         try:
             connection = idle.pop()
         except IndexError:

@@ -20,6 +20,7 @@ from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.store.addresses import read_options
+from celery_lockable.store.cluster import Cluster
 
 #: Makes a new ``redis.Redis`` or ``RedisCluster``. Its keyword arguments override connection options.
 Recipe = Callable[..., Any]
@@ -156,4 +157,4 @@ def _cluster(options: Mapping[str, Any], **overrides: Any) -> Any:
     ours = _our_options(options, overrides)
     for option in ("db", "host", "port"):
         ours.pop(option, None)
-    return RedisCluster(startup_nodes=[ClusterNode(*node) for node in ours.pop("startup_nodes")], **ours)
+    return Cluster(startup_nodes=[ClusterNode(*node) for node in ours.pop("startup_nodes")], **ours)

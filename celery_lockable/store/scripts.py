@@ -14,8 +14,11 @@ class Script(NamedTuple):
 
 
 @cache
-def script(name: str) -> Script:
-    text = "\n".join(_lines(name)).encode()
+def script(name: str, first_line: str = "") -> Script:
+    lines = _lines(name)
+    if first_line:
+        lines.insert(1 if lines[0].startswith("#!") else 0, first_line)
+    text = "\n".join(lines).encode()
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 
 

@@ -1,15 +1,18 @@
 """A real worker guards tasks on each kind of Redis that people run."""
 
 import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import redis
 
 from celery_lockable import Lock, RedisUnavailable
+from celery_lockable.store.keys import Keys
 from tests.support import topologies
 from tests.support.history import most_at_once
-from tests.support.processes import RedisServer
+from tests.support.processes import RedisServer, program_in
 from tests.support.site import Site
 from tests.support.topologies import PASSWORD
 from tests.support.waiting import wait_for
@@ -88,6 +91,25 @@ def when_available(action):
             return [action()]
 
     return wait_for(attempt, what="Redis to be found again")[0]
+
+
+@pytest.mark.parametrize(("variable", "name"), [("REDIS8_SERVER", "Redis 8"), ("VALKEY_SERVER", "Valkey")])
+def test_a_newer_server_is_both_the_broker_and_the_home_of_the_locks(tmp_path, enter, start, variable, name):
+    server = enter(topologies.running(RedisServer(tmp_path, program=program_in(variable, name))))
+    info = server.redis.info()
+    assert name in (info.get("server_name", "").title(), f"Redis {info['redis_version'].split('.')[0]}")
+    site = start(broker_url=server.url, result_backend=server.url)
+    exercise(site)
+    assert databases_with_ours(server) == [0]
+    assert "idle serial queues are polled" not in site.worker.logs()
+
+
+def test_a_sentinel_with_tls_serves_as_the_broker_and_as_lockable_redis(tmp_path, enter, start):
+    group = enter(topologies.tls_sentinel(tmp_path))
+    exercise(start(broker_url=group.url, broker_transport_options=group.options, broker_use_ssl=group.ssl))
+    named = {"url": group.url, "ssl": True, **group.ssl, **group.options}
+    with Lock("one server"):
+        assert Lock("one server", redis=named).locked()
 
 
 def test_a_sentinel_broker_needs_no_second_configuration_and_survives_a_failover(tmp_path, enter, start):
@@ -174,6 +196,54 @@ def test_two_apps_with_the_same_task_names_and_their_own_global_keyprefix_do_not
     exercise(other)
     assert [run.end for run in busy.history.runs()] == [None] * 3
     assert redis_server.our_keys("shop:lockable:v1:") and not redis_server.our_keys()
+
+
+def fill_lanes(site, lanes, numbers, **script):
+    for number in numbers:
+        for lane in lanes:
+            site.app.tasks["laned"].delay(lane, number, **script)
+
+
+def check_lanes(site, lanes, count):
+    site.history.ended(count=len(lanes) * count, timeout=PROMPTLY * 3)
+    for lane in lanes:
+        assert site.history.labels(key=lane) == list(range(count))
+        assert most_at_once(site.history.runs(key=lane)) == 1
+
+
+def test_busy_lanes_go_on_in_order_while_their_slots_move_to_a_new_node(tmp_path, enter, start, redis_server):
+    cluster = enter(topologies.cluster(tmp_path))
+    site = start(broker_url=redis_server.url, lockable_redis=cluster.url)
+    lanes, new = ["a", "b"], cluster.add_node()
+    fill_lanes(site, lanes, range(10), seconds=0.05)
+    with ThreadPoolExecutor(1) as threads:
+        for index, lane in enumerate(lanes):
+            with cluster.moving(Keys("lockable").lane(lane).due, new) as move_one:
+                calls = threads.submit(fill_lanes, site, lanes, range(10 + 5 * index, 15 + 5 * index), seconds=0.05)
+                time.sleep(0.5)  # a slot with large keys takes this long
+                move_one()
+                time.sleep(0.5)
+            calls.result()
+    check_lanes(site, lanes, 20)
+    assert "wait until Redis is back" not in site.worker.logs()
+
+
+def test_work_under_way_finishes_in_order_when_a_clusters_replica_takes_over(tmp_path, enter, start, redis_server):
+    cluster = enter(topologies.cluster(tmp_path, "--cluster-node-timeout", 1500))
+    primary = cluster.owner(Keys("lockable").lane("a").due)
+    replica = cluster.add_replica(primary)
+    site = start(broker_url=redis_server.url, lockable_redis=cluster.url)
+    lanes = ["a", "b"]
+    fill_lanes(site, lanes, range(5), hold="failover")
+    site.history.started(0, count=2)
+    written = primary.redis.info()["master_repl_offset"]
+    wait_for(lambda: replica.redis.info()["master_repl_offset"] >= written, what="the replica to catch up")
+    primary.kill()
+    site.history.release("failover")
+    replica.wait_for_log("Failover election won")
+    check_lanes(site, lanes, 5)
+    when_available(lambda: site.app.tasks["laned"].delay("a", 5))
+    site.history.ended(5)
 
 
 def test_a_cluster_holds_the_locks_on_all_of_its_nodes(tmp_path, enter, start, redis_server):

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import redis
+from redis.crc import key_slot
 
 from tests.support.processes import Process, RedisServer, find_program, free_port
 from tests.support.waiting import wait_for
@@ -103,13 +104,79 @@ def wait_for_cluster(nodes):
     wait_for(lambda: all(node.redis.cluster("INFO")["cluster_state"] == "ok" for node in nodes), what="the Cluster")
 
 
+class Cluster:
+    """Three primaries, in ``nodes``. More nodes can join, as replicas or to be given slots."""
+
+    def __init__(self, directory, stack, options):
+        self._directory, self._stack, self._options = directory, stack, ["--repl-diskless-sync-delay", 0, *options]
+        self.nodes = [self._start() for _ in range(3)]
+        form_cluster(self.nodes)
+        self.url = ";".join(f"redis+cluster://127.0.0.1:{node.port}" for node in self.nodes)
+
+    def _start(self):
+        return self._stack.enter_context(running(RedisServer(self._directory, *cluster_options(), *self._options)))
+
+    def _wait_until_all_say(self, text):
+        def said():
+            return all(text in _command(node, "NODES").decode() for node in self.nodes)
+
+        wait_for(said, what=f"every node to list {text!r}")
+
+    def add_node(self):
+        new = self._start()
+        for node in self.nodes:
+            _command(new, "MEET", "127.0.0.1", node.port, node.redis.config_get("cluster-port")["cluster-port"])
+        self.nodes.append(new)
+        for node in self.nodes:
+            self._wait_until_all_say(_id(node))
+        wait_for_cluster(self.nodes)
+        return new
+
+    def add_replica(self, primary):
+        replica = self.add_node()
+        _command(replica, "REPLICATE", _id(primary))
+        wait_for(lambda: replica.redis.info().get("master_link_status") == "up", what="the replica")
+        self._wait_until_all_say(f"slave {_id(primary)}")
+        return replica
+
+    def owner(self, key):
+        slot = key_slot(key.encode())
+        port = next(node[1] for first, last, node, *_ in _command(self.nodes[0], "SLOTS") if first <= slot <= last)
+        return next(node for node in self.nodes if node.port == port)
+
+    @contextlib.contextmanager
+    def moving(self, key, target):
+        """Move the key's slot, as ``redis-cli --cluster reshard`` does. The function that it yields moves one key."""
+        slot, source = key_slot(key.encode()), self.owner(key)
+
+        def move_one():
+            keys = _command(source, "GETKEYSINSLOT", slot, 1)
+            return keys and source.redis.migrate("127.0.0.1", target.port, keys, 0, 10_000)
+
+        _command(target, "SETSLOT", slot, "IMPORTING", _id(source))
+        _command(source, "SETSLOT", slot, "MIGRATING", _id(target))
+        yield move_one
+        while move_one():
+            pass
+        for node in dict.fromkeys([target, source, *self.nodes]):
+            with contextlib.suppress(redis.ResponseError):  # a replica hears it from the others
+                _command(node, "SETSLOT", slot, "NODE", _id(target))
+
+
+def _command(node, *arguments):
+    """A CLUSTER command's reply, as the server sent it."""
+    with contextlib.closing(redis.Redis("127.0.0.1", node.port, protocol=2)) as client:
+        return client.execute_command("CLUSTER", *arguments)
+
+
+def _id(node):
+    return _command(node, "MYID").decode()
+
+
 @contextlib.contextmanager
-def cluster(directory):
+def cluster(directory, *options):
     with contextlib.ExitStack() as stack:
-        nodes = [stack.enter_context(running(RedisServer(directory, *cluster_options()))) for _ in range(3)]
-        form_cluster(nodes)
-        url = ";".join(f"redis+cluster://127.0.0.1:{node.port}" for node in nodes)
-        yield SimpleNamespace(nodes=nodes, url=url)
+        yield Cluster(directory, stack, options)
 
 
 class Sentinels:
@@ -161,3 +228,22 @@ class Sentinels:
 def sentinels(directory):
     with contextlib.ExitStack() as stack:
         yield Sentinels(directory, stack)
+
+
+@contextlib.contextmanager
+def tls_sentinel(directory):
+    """A primary and its Sentinel, which clients reach by TLS alone."""
+    with tls_server(directory) as primary:
+        require_password(primary)
+        files, port, config = primary.certificates, free_port(), Path(directory) / "sentinel.conf"
+        config.write_text(
+            f"bind 127.0.0.1\nport 0\ntls-port {port}\ntls-replication yes\ntls-auth-clients no\n"
+            f"tls-cert-file {files.cert}\ntls-key-file {files.key}\ntls-ca-cert-file {files.ca}\n"
+            f"sentinel monitor main 127.0.0.1 {primary.tls_port} 1\nsentinel auth-pass main {PASSWORD}\n"
+        )
+        with running(Process("sentinel", [primary.popen.args[0], config, "--sentinel"], directory)) as sentinel:
+            sentinel.wait_for_log("+monitor")
+            ssl = {"ssl_ca_certs": files.ca, "ssl_cert_reqs": "required"}
+            options = {"master_name": "main", "sentinel_kwargs": {"ssl": True, **ssl}}
+            url = f"sentinel://:{PASSWORD}@127.0.0.1:{port}/1"
+            yield SimpleNamespace(primary=primary, url=url, ssl=ssl, options=options)
