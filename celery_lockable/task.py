@@ -63,7 +63,6 @@ class LockableTask(Task):  # type: ignore[misc]
         Beside Celery's options it takes ``lock``, ``lock_until``, ``lock_key``, ``lock_bypass``, ``on_locked``,
         ``concurrency_key`` and ``concurrency_limit``.
         """
-        check_task(self)
         named = {"task_id": task_id, "producer": producer, "link": link, "link_error": link_error, "shadow": shadow}
         options.update((name, value) for name, value in named.items() if value is not None)
         call = Call(self.app, self.name, self, args, kwargs, options, partial(super().apply_async, args, kwargs))

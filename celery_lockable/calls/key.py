@@ -16,6 +16,7 @@ from typing import Any
 from kombu.utils import json as kombu_json
 
 from celery_lockable import values
+from celery_lockable.calls.models import key_data, validator_of
 from celery_lockable.errors import ConfigurationError
 
 _as_sent = kombu_json.JSONEncoder().encode
@@ -56,6 +57,8 @@ class Parameters:
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         # A default such as a sentinel never travels, so it is left out of the key.
         self._local_defaults = {name: value for name, value in self._defaults.items() if not _encodable(value)}
+        #: None unless the task has ``pydantic=True``.
+        self.validate = validator_of(task, list(self._signature.parameters))
 
     def check(self, names: Sequence[str], option: str) -> None:
         """With ``**kwargs`` any name may come, and is checked at the call."""
@@ -97,7 +100,7 @@ class Parameters:
             return template.format()
         chosen = self._pick(self._bind(args, kwargs), names, option)
         try:
-            return _KeyFormatter().vformat(template, (), chosen)
+            return _KeyFormatter(has_models=self.validate is not None).vformat(template, (), chosen)
         except (LookupError, AttributeError, *_UNENCODABLE) as error:
             raise ConfigurationError(
                 f"{self._task_name}: {option} {template!r} cannot be filled from this call's arguments "
@@ -151,8 +154,13 @@ def placeholders(template: str, option: str) -> tuple[str, ...]:
 class _KeyFormatter(Formatter):
     """Never uses an object's own ``repr``, which may be alike for different objects, or hold an address."""
 
+    def __init__(self, *, has_models: bool) -> None:
+        self._has_models = has_models
+
     def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         value, name = super().get_field(field_name.strip(), args, kwargs)
+        if self._has_models and not _encodable(value):
+            value = key_data(value)
         if type(value) not in _SCALARS:
             value = kombu_json.loads(_as_sent(value))
         return (_canonical(value) if isinstance(value, (list, dict)) else value), name

@@ -9,7 +9,7 @@ from typing import Any
 from celery import signature
 
 from celery_lockable import runtime
-from celery_lockable.calls.options import CallOptions, guards_itself, is_lockable, take_call_options
+from celery_lockable.calls.options import CallOptions, take_call_options
 from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.calls.running import current_lease
 from celery_lockable.errors import ConfigurationError
@@ -35,9 +35,8 @@ def _checked(app: Any, run: Callable[[Any, Any], Any], star: bool, task: Any, it
 
 def _guard(task: Any, args: Sequence[Any], options: dict[str, Any]) -> str | None:
     """The guard that this item would have as a call of its own, unless the map itself holds it."""
-    given = take_call_options(options)
-    if given or (is_lockable(task) and guards_itself(task)):
-        call = CallOptions(task.name, task, args, {}, given)
+    call = CallOptions(task.name, task, args, {}, take_call_options(options))
+    if call.asks_for_guard:
         if lane := call.lane(""):
             return f"the concurrency key {lane.key!r}"
         if call.lock(runtime.settings_for(task.app), ""):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from celery_lockable import values
 from celery_lockable.calls.header import LanePart, LockPart
 from celery_lockable.calls.key import Parameters, placeholders
+from celery_lockable.calls.models import Arguments, as_dict, convert_models, key_data
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.settings import Settings
 
@@ -126,6 +128,10 @@ class CallOptions:
         self._args, self._kwargs = args, kwargs
         self.on_locked = _callback(self._either("on_locked"))
 
+    @property
+    def asks_for_guard(self) -> bool:
+        return bool(self._given) or (self._class is not None and guards_itself(self._class))
+
     def lock(self, settings: Settings, ticket: str) -> LockPart | None:
         mode = _mode(self._either("lock_until"))
         period = values.seconds(self._given.get("lock", 0), "lock")
@@ -149,8 +155,8 @@ class CallOptions:
         if only == ():
             return self._name
         args, kwargs = self._args, self._kwargs
-        if dump := getattr(self._task, "_dump_pydantic_arguments", None):
-            args, kwargs = dump(args, kwargs)
+        if _parameters(self._task).validate:
+            args, kwargs = convert_models(self._validated or (args, kwargs), key_data)
         ignore = values.names(ignore, "lock_ignore") if ignore else ()
         return f"{self._name}:{_parameters(self._task).digest(args, kwargs, only, ignore)}"
 
@@ -170,7 +176,39 @@ class CallOptions:
 
     def _computed(self, option: str) -> Any:
         value = getattr(self._class, option, None)
-        return value(*self._args, **self._kwargs) if callable(value) else value
+        return self._from_arguments(lambda args, kwargs: value(*args, **kwargs)) if callable(value) else value
+
+    @cached_property
+    def _validated(self) -> Arguments | None:
+        """The arguments of a pydantic task, with models in place of dicts.
+
+        None if they fail validation here. That is for the worker to report, as some validators work only there.
+        """
+        if validate := _parameters(self._task).validate:
+            with suppress(Exception):
+                return validate(self._args, self._kwargs)
+        return None
+
+    def _from_arguments(self, read: Callable[[Sequence[Any], Mapping[str, Any]], Any]) -> Any:
+        """A pydantic task's template or method gets the models. One that was written for dicts gets dicts."""
+        if not _parameters(self._task).validate:
+            return read(self._args, self._kwargs)
+        misfits = (ConfigurationError, TypeError, AttributeError, LookupError)
+        if self._validated is None:
+            try:
+                return read(self._args, self._kwargs)
+            except misfits as error:
+                raise ConfigurationError(
+                    f"{self._name}: its options need this call's arguments, which do not pass pydantic's validation"
+                ) from error
+        try:
+            return read(*self._validated)
+        except misfits:
+            with suppress(*misfits):
+                return read(self._args, self._kwargs)
+            with suppress(*misfits):
+                return read(*convert_models(self._validated, as_dict))
+            raise
 
     def _key(self, option: str) -> str | None:
         value = self._either(option)
@@ -178,7 +216,7 @@ class CallOptions:
             return None
         if option not in self._given:
             if isinstance(value, str):
-                value = _parameters(self._task).format(value, option, self._args, self._kwargs)
+                value = self._from_arguments(partial(_parameters(self._task).format, value, option))
             else:
                 value = self._computed(option)
         elif self._task is not None and "{" in str(value) and _parameters(self._task).is_template(str(value)):

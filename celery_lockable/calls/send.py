@@ -20,8 +20,8 @@ from celery_lockable.calls.guard import Ending
 from celery_lockable.calls.header import HEADER, Header
 from celery_lockable.calls.lane import LaneProducer
 from celery_lockable.calls.lock import CallLock, LockGuard
-from celery_lockable.calls.options import CALL_OPTIONS, CallOptions, guards_itself, is_lockable, take_call_options
-from celery_lockable.calls.outcome import Conflict, backend_for, call_on_locked, report_rejection
+from celery_lockable.calls.options import CALL_OPTIONS, CallOptions, check_task, is_lockable, take_call_options
+from celery_lockable.calls.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.calls.running import Grant, run_granted
 from celery_lockable.calls.timing import delay_of, longest_wait
 from celery_lockable.errors import LockableError, RedisUnavailable
@@ -51,19 +51,23 @@ class Call:
     ) -> None:
         self._app, self._name, self._task, self._publish = app, name, task, publish
         self._args, self._kwargs = args or (), kwargs or {}
-        self._given, self._options = take_call_options(options), options
+        self._options = options
         self._settings = runtime.settings_for(app)
         self._retries: int = options.get("retries") or 0
 
     def send(self, *, may_be_eager: bool = False) -> Any:
         """Return an AsyncResult: the holder's if the call is a duplicate."""
-        earlier = self._earlier_header()
-        guarded = earlier or self._given or (is_lockable(self._task) and guards_itself(self._task))
-        if not (guarded and self._settings.enabled):
+        try:
+            options, earlier = self._read_options(), self._earlier_header()
+            guarded = self._settings.enabled and (earlier or options.asks_for_guard)
+            header = self._header(options, earlier) if guarded else None
+        except Exception as error:
+            if not self._continues_workflow():
+                raise
+            return self._fail_step(error)
+        if header is None:
             return _marked(self._publish(**self._options), duplicate=False)
 
-        options = CallOptions(self._name, self._task, self._args, self._kwargs, self._given)
-        header = self._header(options, earlier)
         lock, holder = self._admit(header, is_retry=bool(earlier or self._retries))
         if holder:
             return self._reject(header, holder, options.on_locked)
@@ -81,6 +85,19 @@ class Call:
     @property
     def _store(self) -> Store:
         return runtime.store_for(self._app)
+
+    def _read_options(self) -> CallOptions:
+        given = take_call_options(self._options)
+        if is_lockable(self._task):
+            check_task(self._task)
+        return CallOptions(self._name, self._task, self._args, self._kwargs, given)
+
+    def _fail_step(self, error: Exception) -> Any:
+        """Fail this step of a workflow. If the error were raised, Celery would fail the step before it."""
+        task_id = str(self._options.get("task_id") or uuid())
+        logger.error("Failed %s[%s] without sending it: %s: %s", self._name, task_id, type(error).__name__, error)
+        record_failure(self._app, self._awaited_request(task_id), error)
+        return _marked(self._result(task_id), duplicate=False)
 
     def _earlier_header(self) -> Header | None:
         """The header of the attempt that this call retries. A retry that was given new headers lacks it."""
@@ -160,7 +177,7 @@ class Call:
     def _withdraw(self, header: Header, lock: CallLock | None, error: BaseException) -> None:
         try:
             if lock and lock.withdraw():
-                backend_for(self._app, self._request(header)).mark_as_failure(header.id, error)
+                backend_for(self._app, self._request(header.id)).mark_as_failure(header.id, error)
         except Exception as second:
             logger.warning(
                 "Could not clean up after the failed publish of %s[%s]: %s", self._name, header.id, describe(second)
@@ -170,20 +187,27 @@ class Call:
         assert header.lock is not None
         conflict = Conflict(header.lock.key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
         awaited = header.id != holder.task_id and any(map(self._options.get, _WORKFLOW_OPTIONS))
-        request = self._request(header) if awaited else None
-        if request and isinstance(backend := backend_for(self._app, request), RPCBackend):
-            with self._app.producer_or_acquire(self._options.get("producer")) as producer:
-                backend.on_task_call(producer, header.id)  # declares the queue that the failure goes to
-        report_rejection(self._app, self._name, conflict, request)
+        report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)
         if on_locked:
             call_on_locked(on_locked, conflict, has_caller=not self._continues_workflow())
-        return _marked((self._app if self._task is None else self._task).AsyncResult(holder.task_id), duplicate=True)
+        return _marked(self._result(holder.task_id), duplicate=True)
 
-    def _request(self, header: Header) -> Context:
+    def _result(self, task_id: str) -> Any:
+        return (self._app if self._task is None else self._task).AsyncResult(task_id)
+
+    def _awaited_request(self, task_id: str) -> Context:
+        """The request of a call that will not be sent, with the result backend made ready for its failure."""
+        request = self._request(task_id)
+        if isinstance(backend := backend_for(self._app, request), RPCBackend):
+            with self._app.producer_or_acquire(self._options.get("producer")) as producer:
+                backend.on_task_call(producer, task_id)  # declares the queue that the failure goes to
+        return request
+
+    def _request(self, task_id: str) -> Context:
         options = self._options
         return Context(
             {name: options.get(name) for name in ("chain", "chord", "group_index", "root_id", "parent_id")},
-            id=header.id,
+            id=task_id,
             task=self._name,
             args=self._args,
             kwargs=self._kwargs,
