@@ -7,11 +7,13 @@ from functools import partial, wraps
 from typing import Any
 
 from celery import Task
+from celery.exceptions import Reject
 
 from celery_lockable import runtime
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.calls.running import run_step
 from celery_lockable.calls.send import Call
+from celery_lockable.errors import ConfigurationError
 from celery_lockable.store.task_locks import Holder, TaskLock
 
 
@@ -67,6 +69,15 @@ class LockableTask(Task):  # type: ignore[misc]
         options.update((name, value) for name, value in named.items() if value is not None)
         call = Call(self.app, self.name, self, args, kwargs, options, partial(super().apply_async, args, kwargs))
         return call.send(may_be_eager=True)
+
+    def retry(self, *args: Any, **kwargs: Any) -> Any:
+        """Celery's ``retry``, which here also takes the call options. A wrong one raises ConfigurationError."""
+        try:
+            return super().retry(*args, **kwargs)
+        except Reject as rejection:
+            if isinstance(rejection.reason, ConfigurationError):  # a rejection would drop the call and record nothing
+                raise rejection.reason from rejection.reason.__cause__
+            raise
 
     def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
         """Call ``delay`` when Django's transaction commits. A rolled-back call takes no lock."""

@@ -123,30 +123,30 @@ class CallOptions:
     def __init__(
         self, name: str, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], given: Mapping[str, Any]
     ) -> None:
-        self._name, self._task, self._given = name, task, given
+        self._name, self._task, self.given = name, task, given
         self._class = task if is_lockable(task) else None
         self._args, self._kwargs = args, kwargs
         self.on_locked = _callback(self._either("on_locked"))
 
     @property
     def asks_for_guard(self) -> bool:
-        return bool(self._given) or (self._class is not None and guards_itself(self._class))
+        return bool(self.given) or (self._class is not None and guards_itself(self._class))
 
     def lock(self, settings: Settings, ticket: str) -> LockPart | None:
         mode = _mode(self._either("lock_until"))
-        period = values.seconds(self._given.get("lock", 0), "lock")
-        if "lock_bypass" in self._given and values.flag(self._given["lock_bypass"], "lock_bypass"):
+        period = values.seconds(self.given.get("lock", 0), "lock")
+        if "lock_bypass" in self.given and values.flag(self.given["lock_bypass"], "lock_bypass"):
             return None
         if (own := self._computed("lock_period")) is not None:
             period = values.seconds(own, "lock_period") or period
         if mode == "period" and not period:
-            if "lock_key" in self._given and "lock" not in self._given and self._either("lock_period") is None:
+            if "lock_key" in self.given and "lock" not in self.given and self._either("lock_period") is None:
                 raise ConfigurationError("lock_key alone takes no lock: pass lock=SECONDS or lock_until= with it")
             return None
         return LockPart(self.lock_key(), mode, period or settings.queued_period, ticket)
 
     def lock_key(self) -> str:
-        if (key := self._key("lock_key")) is not None:
+        if (key := self.key("lock_key")) is not None:
             return key
         if self._task is None:
             raise ConfigurationError(f"the code of {self._name} is not at hand to bind its arguments; pass lock_key=")
@@ -161,18 +161,35 @@ class CallOptions:
         return f"{self._name}:{_parameters(self._task).digest(args, kwargs, only, ignore)}"
 
     def lane(self, call: str) -> LanePart | None:
-        key = self._key("concurrency_key")
+        key = self.key("concurrency_key")
         if key is None:
-            if "concurrency_limit" in self._given:
+            if "concurrency_limit" in self.given:
                 raise ConfigurationError("concurrency_limit needs a concurrency_key")
             return None
-        limit = 1 if self._either("concurrency_limit") is None else self._given.get("concurrency_limit")
+        limit = 1 if self._either("concurrency_limit") is None else self.given.get("concurrency_limit")
         if limit is None:
             limit = self._computed("concurrency_limit")
         return LanePart(key, values.count(limit, "concurrency_limit"), call)
 
+    def key(self, option: str) -> str | None:
+        """The ``lock_key`` or ``concurrency_key`` that the call or its class gives, filled in."""
+        value = self._either(option)
+        if value is None:
+            return None
+        if option not in self.given:
+            if isinstance(value, str):
+                value = self._from_arguments(partial(_parameters(self._task).format, value, option))
+            else:
+                value = self._computed(option)
+        elif self._task is not None and "{" in str(value) and _parameters(self._task).is_template(str(value)):
+            raise ConfigurationError(f"on a call, {option} is the key itself, so fill in {value!r:.80} first")
+        return values.key(value, option)
+
+    def has_arguments_of(self, other: CallOptions) -> bool:
+        return (tuple(self._args), self._kwargs) == (tuple(other._args), other._kwargs)
+
     def _either(self, option: str) -> Any:
-        return self._given[option] if option in self._given else getattr(self._class, option, None)
+        return self.given[option] if option in self.given else getattr(self._class, option, None)
 
     def _computed(self, option: str) -> Any:
         value = getattr(self._class, option, None)
@@ -209,16 +226,3 @@ class CallOptions:
             with suppress(*misfits):
                 return read(*convert_models(self._validated, as_dict))
             raise
-
-    def _key(self, option: str) -> str | None:
-        value = self._either(option)
-        if value is None:
-            return None
-        if option not in self._given:
-            if isinstance(value, str):
-                value = self._from_arguments(partial(_parameters(self._task).format, value, option))
-            else:
-                value = self._computed(option)
-        elif self._task is not None and "{" in str(value) and _parameters(self._task).is_template(str(value)):
-            raise ConfigurationError(f"on a call, {option} is the key itself, so fill in {value!r:.80} first")
-        return values.key(value, option)

@@ -22,9 +22,10 @@ from celery_lockable.calls.lane import LaneProducer
 from celery_lockable.calls.lock import CallLock, LockGuard
 from celery_lockable.calls.options import CALL_OPTIONS, CallOptions, check_task, is_lockable, take_call_options
 from celery_lockable.calls.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
+from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.calls.running import Grant, run_granted
 from celery_lockable.calls.timing import delay_of, longest_wait
-from celery_lockable.errors import LockableError, RedisUnavailable
+from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.server import describe
@@ -58,23 +59,22 @@ class Call:
     def send(self, *, may_be_eager: bool = False) -> Any:
         """Return an AsyncResult: the holder's if the call is a duplicate."""
         try:
-            options, earlier = self._read_options(), self._earlier_header()
+            earlier = self._earlier_header()
+            options = self._read_options(earlier)
             guarded = self._settings.enabled and (earlier or options.asks_for_guard)
             header = self._header(options, earlier) if guarded else None
         except Exception as error:
-            if not self._continues_workflow():
-                raise
-            return self._fail_step(error)
+            return self._refuse(error)
         if header is None:
             return _marked(self._publish(**self._options), duplicate=False)
 
-        lock, holder = self._admit(header, is_retry=bool(earlier or self._retries))
+        lock, holder = self._admit(header, options, is_retry=bool(earlier or self._retries))
         if holder:
             return self._reject(header, holder, options.on_locked)
         if may_be_eager and self._app.conf.task_always_eager:
             return _marked(self._run_eagerly(header, lock), duplicate=False)
         try:
-            result = self._send_with(header, earlier.lane.ticket if earlier and earlier.lane else None)
+            result = self._send_with(header, _slot_to_keep(earlier, header))
         except BaseException as error:
             self._withdraw(header, lock, error)
             raise
@@ -86,14 +86,21 @@ class Call:
     def _store(self) -> Store:
         return runtime.store_for(self._app)
 
-    def _read_options(self) -> CallOptions:
+    def _read_options(self, earlier: Header | None) -> CallOptions:
         given = take_call_options(self._options)
         if is_lockable(self._task):
             check_task(self._task)
-        return CallOptions(self._name, self._task, self._args, self._kwargs, given)
+        read = partial(CallOptions, self._name, self._task, self._args, self._kwargs)
+        if earlier and self._settings.enabled:
+            given = completed(given | moved_keys(self._task, earlier, read(given)), earlier)
+        return read(given)
 
-    def _fail_step(self, error: Exception) -> Any:
-        """Fail this step of a workflow. If the error were raised, Celery would fail the step before it."""
+    def _refuse(self, error: Exception) -> Any:
+        """Raise the error, but record it for a step of a workflow, where Celery would blame the step before."""
+        if self._retries and not isinstance(error, ConfigurationError):  # LockableTask.retry lets only this kind out
+            raise ConfigurationError(f"the retry of {self._name} cannot be keyed: {error!r}") from error
+        if not self._continues_workflow():
+            raise error
         task_id = str(self._options.get("task_id") or uuid())
         logger.error("Failed %s[%s] without sending it: %s: %s", self._name, task_id, type(error).__name__, error)
         record_failure(self._app, self._awaited_request(task_id), error)
@@ -109,19 +116,22 @@ class Call:
 
     def _header(self, options: CallOptions, earlier: Header | None) -> Header:
         token = new_token()
-        if earlier:
+        if earlier and LOCK_OPTIONS.isdisjoint(options.given):
             lock = earlier.lock and replace(earlier.lock, ticket=token)
+        else:
+            lock = options.lock(self._settings, token)
+        if earlier and LANE_OPTIONS.isdisjoint(options.given):
             lane = earlier.lane and replace(earlier.lane, call=token, ticket=None)
         else:
-            lock, lane = options.lock(self._settings, token), options.lane(token)
+            lane = options.lane(token)
         return Header(self._name, str(self._options.get("task_id") or uuid()), self._retries, lock, lane)
 
-    def _admit(self, header: Header, *, is_retry: bool) -> tuple[CallLock | None, Holder | None]:
+    def _admit(self, header: Header, options: CallOptions, *, is_retry: bool) -> tuple[CallLock | None, Holder | None]:
         """The lock that this call took, or who holds it."""
         if header.lock is None:
             return None, None
         header.lock.admitted = is_retry
-        if is_retry and header.lock.mode != "finished":
+        if is_retry and header.lock.mode != "finished" and LOCK_OPTIONS.isdisjoint(options.given):
             return None, None
         lock = CallLock(self._store, header, self._longest_wait(header))
         try:
@@ -240,6 +250,12 @@ class Call:
                 guard.end(Ending.DIED)  # as no copy can follow, nothing is remembered
 
 
+def _slot_to_keep(earlier: Header | None, header: Header) -> str | None:
+    """A retry keeps the running attempt's slot. To change its lane or the limit, it must join as a new call does."""
+    old, new = earlier.lane if earlier else None, header.lane
+    return old.ticket if old and new and (old.key, old.limit) == (new.key, new.limit) else None
+
+
 def _marked(result: Any, *, duplicate: bool) -> Any:
     if result is not None:  # another base class may return nothing
         result.duplicate = duplicate
@@ -271,6 +287,9 @@ def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: d
         }
         fields = headers if "id" in headers else body
         header = Header.decode(headers.get(HEADER), sender, fields["id"])  # task_routes adds options after ours
-        headers[HEADER] = replace(
-            header or Header(sender, fields["id"], fields.get("retries") or 0), options=options
-        ).encode()
+        retries = fields.get("retries") or 0
+        if header and header.retries != retries:  # a retry by a task that is no LockableTask, with the old header
+            options = completed(options, header)
+            header.lock = header.lock if LOCK_OPTIONS.isdisjoint(options) else None
+            header.lane = header.lane if LANE_OPTIONS.isdisjoint(options) else None
+        headers[HEADER] = replace(header or Header(sender, fields["id"], retries), options=options).encode()

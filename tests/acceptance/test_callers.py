@@ -1,10 +1,13 @@
 """The less usual ways of making a call: in a map, with a model, as a retry with options, or very large."""
 
+from functools import partial
+
 import pytest
 from celery import group, xstarmap
 
-from celery_lockable import ConfigurationError
+from celery_lockable import ConfigurationError, operations, send_task
 from tests.support.caller_tasks import add_tasks
+from tests.support.history import most_at_once
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::celery.exceptions.CDeprecationWarning")  # for a task's `queue`
@@ -67,4 +70,57 @@ def test_an_error_in_a_steps_options_fails_that_step_alone(celery_setup, start):
     assert both.parent.get(30) == "first"
     assert isinstance(both[0].get(30, propagate=False), ConfigurationError) and both[1].get(30) == "sibling"
     assert celery_setup.history.runs("never") == []
+    celery_setup.no_keys_left()
+
+
+def test_a_retry_moves_to_the_lane_or_lock_that_it_asks_for(celery_setup, start):
+    start(concurrency=3)
+    tasks, history = celery_setup.tasks, celery_setup.history
+    in_lane, in_lock = {"concurrency_key": "host:b"}, {"lock_key": "host:b"}
+    finished = {"lock_until": "finished"}
+    cases = {
+        "lane option": ("fetch", {"concurrency_key": "host:a"}, in_lane, in_lane),
+        "lane template": ("fetch_laned", {}, {}, {}),
+        "no LockableTask": ("fetch_plain", {"concurrency_key": "host:a"}, in_lane, in_lane),
+        "lock option": ("fetch", finished | {"lock_key": "host:a"}, in_lock, finished | in_lock),
+        "lock template": ("fetch_locked", {}, {}, {}),
+    }
+    for case, (name, first, on_retry, on_b) in cases.items():
+        send, moved = partial(send_task, celery_setup.app, name), f"{case}: moved"
+        send(("b", f"{case}: holder"), {"hold": case}, **on_b)
+        history.started(f"{case}: holder")
+        retried = send(("a", "first"), {"retry": {"args": ("b", moved), **on_retry}}, **first)
+        wait_for(lambda retried=retried: retried.state != "PENDING")
+        after = wait_for(lambda send=send, first=first: accepted(send(("a", "behind"), **first)))
+        assert after.get(30) == "behind"  # the retry has let go of a
+        assert history.runs(moved) == [], case
+        history.release(case)
+        assert retried.get(30) == moved
+    assert most_at_once(history.runs(key="b")) == 1
+
+    throttled = tasks["fetch"].delay("c", "throttled", retry={"lock": 60, "lock_key": "c"})
+    assert throttled.get(30) and tasks["fetch"].apply_async(("c", "again"), lock=60, lock_key="c").id == throttled.id
+
+
+def accepted(result):
+    return None if result.duplicate else result
+
+
+def test_a_retry_with_new_arguments_keeps_a_key_that_did_not_come_from_a_template(celery_setup, start):
+    start()
+    tasks, history = celery_setup.tasks, celery_setup.history
+    kwargs = {"hold": "end", "retry": {"args": ("b", "retried")}}
+    tasks["fetch_once"].delay("a", "first", **kwargs)
+    tasks["fetch_laned"].apply_async(("a", "first"), kwargs, concurrency_key="chosen")
+    history.started("retried", count=2)
+    assert tasks["fetch_once"].is_locked("a", "first", **kwargs)
+    assert operations.lane(celery_setup.app, "chosen").admitted == 1
+    history.release("end")
+
+
+def test_a_retry_with_a_wrong_option_fails_visibly(celery_setup, start):
+    start()
+    result = celery_setup.tasks["fetch_laned"].delay("a", "never", retry={"concurrency_limit": 0})
+    with pytest.raises(ConfigurationError, match="concurrency_limit must be"):
+        result.get(10)
     celery_setup.no_keys_left()

@@ -1,0 +1,47 @@
+"""A retry keeps the lock and the lane of the attempt before it, unless its options or its arguments ask for others."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from celery_lockable.calls.header import Header
+from celery_lockable.calls.options import CallOptions, is_lockable
+
+LOCK_OPTIONS = frozenset({"lock", "lock_until", "lock_key", "lock_bypass"})
+LANE_OPTIONS = frozenset({"concurrency_key", "concurrency_limit"})
+
+
+def moved_keys(task: Any, earlier: Header, retry: CallOptions) -> dict[str, str]:
+    """The keys that the task's own ``lock_key`` and ``concurrency_key`` give for a retry's new arguments.
+
+    A key moves only if the old arguments still lead to it. Any other key came from an option of the first call, or
+    from something that only the first caller knew.
+    """
+    moved: dict[str, str] = {}
+    if not is_lockable(task) or task.request.id != earlier.id:
+        return moved
+    first = CallOptions(task.name, task, task.request.args or (), task.request.kwargs or {}, {})
+    for option, part in (("lock_key", earlier.lock), ("concurrency_key", earlier.lane)):
+        follows_arguments = False
+        with suppress(Exception):
+            if part and option not in retry.given and not first.has_arguments_of(retry):
+                follows_arguments = first.key(option) == part.key
+        if part and follows_arguments and (key := retry.key(option)) and key != part.key:
+            moved[option] = key
+    return moved
+
+
+def completed(given: Mapping[str, Any], earlier: Header) -> dict[str, Any]:
+    """A retry's options, with whatever they leave unsaid about the same lock or lane taken from the earlier attempt."""
+    kept: dict[str, Any] = {}
+    if (lock := earlier.lock) and not LOCK_OPTIONS.isdisjoint(given):
+        kept |= {"lock_key": lock.key, "lock_until": lock.mode}
+        if str(given.get("lock_until", lock.mode)).strip().lower() == lock.mode:  # a period means another thing in each
+            kept["lock"] = lock.period
+    if (lane := earlier.lane) and not LANE_OPTIONS.isdisjoint(given):
+        kept["concurrency_key"] = lane.key
+        if str(given.get("concurrency_key", lane.key)) == lane.key:
+            kept["concurrency_limit"] = lane.limit
+    return kept | dict(given)
