@@ -128,12 +128,20 @@ class WorkQueue(SerializedObject):
 
     def backups(self) -> list[Backup]:
         """The ids that were taken and not finished, by consumer, the oldest first."""
-        store = self._store
+        store, backups = self._store, self._backup_keys()
+        keys = (store.keys.work_queue(self.name).leases, *backups.values())
         return [
             Backup(consumer.decode(), bool(alive), [self._codec.load(item) for item in items])
-            for consumer, alive, items in store.server.run("queue_backups", store.keys.work_queue(self.name))
+            for consumer, alive, items in store.server.run("queue_backups", keys, *backups)
         ]
 
     def recover(self) -> int:
         """Put the ids of dead or failed consumers back at the front, in their order. Return how many."""
-        return int(self._run("queue_recover", other_keys=self._store.keys.work_queue(self.name)[1:]))
+        keys, backups = self._store.keys.work_queue(self.name), self._backup_keys()
+        return int(self._run("queue_recover", *backups, other_keys=(keys.leases, keys.backups, *backups.values())))
+
+    def _backup_keys(self) -> dict[str, str]:
+        """The key of each backup by its consumer, the oldest first. A script must be given each key that it touches."""
+        store = self._store
+        (consumers,) = store.server.execute(("ZRANGE", store.keys.work_queue(self.name).backups, 0, -1))
+        return {name: store.keys.work_queue(self.name, name).backup for name in map(bytes.decode, consumers)}

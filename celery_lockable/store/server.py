@@ -144,8 +144,13 @@ class Server:
             return int(self.client.exists(*keys))
 
     def run(self, name: str, keys: Sequence[str], *args: Argument) -> Any:
-        """Run the script ``lua/<name>.lua``."""
-        return self.run_many(name, [(keys, args)])[0]
+        """Run the script ``lua/<name>.lua``. If it asks for keys that were not declared, run it again with them."""
+        more: Sequence[str] = ()
+        while True:
+            (reply,) = self.run_many(name, [((*keys, *more), args)])
+            if not (isinstance(reply, list) and reply[:1] == [b"declare these keys"]):
+                return reply
+            more = [key.decode() for key in reply[1:]]
 
     def run_many(self, name: str, calls: Sequence[Call]) -> list[Any]:
         """Like :meth:`run_each`, but raise the first error."""

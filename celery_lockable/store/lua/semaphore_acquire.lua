@@ -25,7 +25,6 @@ local function score(key, rank)
 end
 
 local function settle()
-  remove_lapsed()
   local others_wait = serve()
   local record = redis.call('HGET', records, token)
   if record and redis.call('ZSCORE', leases, token) then
@@ -47,6 +46,10 @@ end
 -- A waiter that lapsed, or that Redis forgot, gets its old turn back.
 local turn = ARGV[4]
 if turn and not redis.call('ZSCORE', leases, token) then stand_in_line(turn) end
+
+remove_lapsed()
+local request = ask_for_wake_lists(false)
+if request then return request end
 
 local fence = settle()
 expire()

@@ -9,11 +9,14 @@ if #holders == 1 and holders[1] == string.match(ARGV[1], '^%S+') and redis.call(
 end
 
 --include semaphore_shared
-local held = (tonumber(redis.call('ZSCORE', leases, token)) or 0) > now
+remove_lapsed()
+local request = ask_for_wake_lists(true)
+if request then return request end
+
+local held = redis.call('ZSCORE', leases, token)
 remove(token)
 redis.call('DEL', wake)
 leave_line(entry)
-remove_lapsed()
 serve()
 expire()
 return held and 1 or 0
