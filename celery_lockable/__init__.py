@@ -7,6 +7,7 @@ from celery_lockable.calls.outcome import Conflict
 from celery_lockable.calls.running import current_lease
 from celery_lockable.calls.send import carry_options as _carry_options
 from celery_lockable.calls.send import send_task
+from celery_lockable.celery_redis import hide_in_reports as _hide_in_reports
 from celery_lockable.errors import (
     ConfigurationError,
     LaneFull,
@@ -41,6 +42,7 @@ __all__ = [
     "signals",
 ]
 
+_hide_in_reports()
 _celery_signals.before_task_publish.connect(_carry_options)
 _celery_signals.celeryd_init.connect(_hooks.note_options)
 _celery_signals.worker_init.connect(_hooks.add_step)

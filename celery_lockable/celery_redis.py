@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 import redis
-from kombu.utils.imports import symbol_by_name
+from celery.app import utils as celery_utils
 
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.store.clients import TIMEOUT, copy_client
@@ -41,6 +41,20 @@ def find(app: Any) -> Found | None:
     return None
 
 
+def hide_in_reports() -> None:
+    """Make ``conf.humanize()``, ``celery report`` and ``inspect conf`` hide ``lockable_redis``.
+
+    Celery knows only its own URL settings. Every form of ours can show a password, even a client's ``repr``.
+    """
+    censor = celery_utils.filter_hidden_settings
+
+    def censor_ours_too(conf: Mapping[Any, Any]) -> dict[Any, Any]:
+        ours = [key for key, value in conf.items() if str(key).strip().lower().endswith("lockable_redis") and value]
+        return {**censor(conf), **dict.fromkeys(ours, "********")}
+
+    celery_utils.filter_hidden_settings = censor_ours_too
+
+
 def broker_options(make_connection: Callable[[], Any]) -> dict[str, Any]:
     """Client options that reach the server behind a kombu connection just as kombu does."""
     with _reading("broker_url"):
@@ -63,15 +77,17 @@ def _options_of(broker: Any) -> dict[str, Any]:
     def given(*names: str) -> dict[str, Any]:
         return {name: broker.transport_options.get(name) for name in names}
 
-    options = given("client_name") | _credentials(broker)
+    options = given("client_name", "health_check_interval") | _credentials(broker)
     if broker.ssl and isinstance(broker.ssl, Mapping):
         as_kombu = inspect.signature(redis.SSLConnection.__init__).parameters["ssl_check_hostname"].default
         options |= {"ssl_check_hostname": as_kombu, **broker.ssl, "ssl": True}
     database, host = broker.virtual_host, broker.hostname or "127.0.0.1"
     if "://" in host:
         address, _, query = host.partition("://")[2].partition("?")
-        database = dict(parse_qsl(query)).get("virtual_host", database)
+        in_query = dict(parse_qsl(query))
+        database = in_query.get("virtual_host", database)
         options["url"] = f"unix://{address}"
+        options.setdefault("credential_provider", in_query.get("credential_provider"))
     elif broker.transport_cls == "sentinel":
         sentinels = [(url.hostname, url.port) for url in map(urlsplit, broker.alt)] or [(host, broker.port)]
         options |= given(*_TCP_OPTIONS, *_SENTINEL_OPTIONS) | {"sentinels": sentinels}
@@ -82,7 +98,7 @@ def _options_of(broker: Any) -> dict[str, Any]:
 
 def _credentials(broker: Any) -> dict[str, Any]:
     if provider := getattr(broker, "credential_provider", None):
-        return {"credential_provider": symbol_by_name(provider)() if isinstance(provider, str) else provider}
+        return {"credential_provider": provider}
     return {"username": broker.userid, "password": broker.password}
 
 

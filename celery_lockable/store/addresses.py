@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import ssl
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -37,7 +38,7 @@ def read_options(source: str | Mapping[str, Any], name: str) -> dict[str, Any]:
     for option in options.keys() & _READERS.keys():
         try:
             options[option] = _READERS[option](options[option])
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, ImportError, AttributeError):
             raise ConfigurationError(f"{name} has an invalid {option}") from None
     if not any(options.get(option) for option in _SERVERS):
         raise ConfigurationError(f"{name} names no server: give it a URL or a host")
@@ -128,6 +129,11 @@ def _verification(value: Any) -> Any:
     return values.choice(value.upper().strip().removeprefix("CERT_"), "", ("required", "optional", "none"))
 
 
+def _credential_provider(value: Any) -> Any:
+    """In a URL it is the dotted name of a class, as for Celery's broker."""
+    return pkgutil.resolve_name(value.strip())() if isinstance(value, str) else value
+
+
 _flag = partial(values.flag, name="")
 _seconds = partial(values.seconds, name="", least=0.001)
 
@@ -143,6 +149,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "socket_timeout": _seconds,
     "socket_connect_timeout": _seconds,
     "socket_keepalive": _flag,
+    "health_check_interval": partial(values.seconds, name=""),
+    "credential_provider": _credential_provider,
     "ssl": _flag,
     "ssl_check_hostname": _flag,
     "ssl_cert_reqs": _verification,

@@ -26,7 +26,7 @@ def block(server: Server, seconds: float, command: str, key: str, *args: str) ->
             connection = server.connect(key)
         try:
             # Redis rounds down to milliseconds, and takes 0 to mean for ever.
-            connection.send_command(command, key, *args, f"{max(seconds, 0.002):.3f}", check_health=False)
+            connection.send_command(command, key, *args, f"{max(seconds, 0.002):.3f}")
             connection.can_read(timeout=seconds + _LATEST_REPLY)
             reply = connection.read_response()
         except BaseException as error:

@@ -83,7 +83,7 @@ def _pool_identity(pool: Any) -> Hashable:
 
 
 def _from_options(options: dict[str, Any]) -> Recipe:
-    options = _with_timeouts(options)
+    options = _with_defaults(options)
     if "startup_nodes" in options:
         own = inspect.signature(RedisCluster.__init__).parameters
         _checked({option: options[option] for option in options if option not in own})  # it ignores unknown ones
@@ -94,7 +94,7 @@ def _from_options(options: dict[str, Any]) -> Recipe:
     sentinel = Sentinel(
         options.pop("sentinels"),
         min_other_sentinels=options.pop("min_other_sentinels", 0),
-        sentinel_kwargs=_with_timeouts(
+        sentinel_kwargs=_with_defaults(
             {"socket_timeout": options["socket_timeout"]} | options.pop("sentinel_kwargs", {})
         ),
     )
@@ -108,7 +108,32 @@ def _checked(options: Mapping[str, Any]) -> redis.Redis:
     return client
 
 
-def _with_timeouts(options: Mapping[str, Any]) -> dict[str, Any]:
+class _Credentials(redis.CredentialProvider):
+    """The user's provider, without its streaming.
+
+    A streaming provider has one callback, which each new client takes from the last. Ours leave it to the user's
+    client. When the server ends a connection whose token has expired, the next one logs in with the new token.
+    """
+
+    def __init__(self, provider: Any) -> None:
+        self._provider = provider
+
+    def get_credentials(self) -> Any:
+        return self._provider.get_credentials()
+
+
+class _RetryHealthChecks(Retry):
+    """redis-py has one policy for commands, which we must not repeat, and for the PING of ``health_check_interval``."""
+
+    def call_with_retry(self, do: Any, *args: Any, **options: Any) -> Any:
+        if getattr(do, "__name__", "") == "_send_ping":
+            return Retry(NoBackoff(), 1).call_with_retry(do, *args, **options)
+        return super().call_with_retry(do, *args, **options)
+
+
+def _with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    if hasattr(provider := options.get("credential_provider"), "on_next"):
+        options = {**options, "credential_provider": _Credentials(provider)}
     timeout = options.get("socket_timeout") or TIMEOUT
     connect_timeout = options.get("socket_connect_timeout") or timeout
     return {**options, "socket_timeout": timeout, "socket_connect_timeout": connect_timeout}
@@ -116,11 +141,11 @@ def _with_timeouts(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _our_options(theirs: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     options = {option: value for option, value in theirs.items() if not option.startswith(_BOUND_OPTIONS)}
-    return _with_timeouts(options) | {
+    return _with_defaults(options) | {
         "decode_responses": False,
         "encoding": "utf-8",
         "protocol": 2,
-        "retry": Retry(NoBackoff(), 0),
+        "retry": _RetryHealthChecks(NoBackoff(), 0),
         "max_connections": _MAX_CONNECTIONS,
         **overrides,
     }

@@ -268,12 +268,13 @@ def _new_connection(client: Any) -> Any:
 
 
 def _ask(link: _Link, connection: Any, unread: int, commands: Sequence[Command], awaited: bool) -> list[Any]:
+    awaited = awaited or bool(connection.health_check_interval)  # its PING must find no reply unread
     try:
         # Closing a socket with a reply unread resets it, which could discard an unawaited command behind it.
         while unread and not awaited:
             _read(connection)
             unread -= 1
-        connection.send_packed_command([_pack(commands)], check_health=False)
+        connection.send_packed_command([_pack(commands)])
         replies = [_read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
     except BaseException as error:
         connection.disconnect()

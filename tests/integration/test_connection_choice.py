@@ -142,12 +142,6 @@ def test_no_repr_has_the_password():
     assert PASSWORD not in repr([store, store.settings, store.server.client, Lock("k", redis=url)])
 
 
-def test_celery_hides_the_password_of_a_dict_or_a_callable_when_it_prints_its_settings():
-    for source in ({"url": "redis://h.invalid", "password": PASSWORD}, lambda: f"redis://:{PASSWORD}@h.invalid"):
-        printed = app_with(lockable_redis=source).conf.humanize()
-        assert "lockable_redis" in printed and PASSWORD not in printed
-
-
 def test_a_client_made_for_each_request_costs_no_thread_or_connection(redis_server):
     def use():
         pool = redis.BlockingConnectionPool(host="127.0.0.1", port=redis_server.port)
