@@ -23,6 +23,7 @@ class Settings:
     lease: float = 30.0
     queued_period: float = 3600.0
     lane_max_length: int = 1_000_000
+    lane_max_message_bytes: int = 16 * 1024 * 1024
     long_hold_warning: float = 3600.0
     serial_queues: tuple[str, ...] = ()
     serial_lock_timeout: float | None = None
@@ -48,6 +49,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "lease": partial(values.seconds, least=values.MIN_LEASE),
     "queued_period": _positive,
     "lane_max_length": values.count,
+    "lane_max_message_bytes": values.count,
     "long_hold_warning": _positive,
     "serial_queues": values.names,
     "serial_lock_timeout": _positive,
