@@ -19,6 +19,7 @@ from celery_lockable.calls.header import HEADER, Header, LanePart
 from celery_lockable.calls.outcome import record_failure
 from celery_lockable.calls.parked import PUBLISH_OPTIONS, Parked
 from celery_lockable.calls.running import Grant
+from celery_lockable.calls.size import check_size
 from celery_lockable.calls.timing import delay_of
 from celery_lockable.errors import LaneFull, LockableError, RedisUnavailable
 from celery_lockable.store import Store
@@ -37,9 +38,10 @@ _UNSENDABLE = (FrameSyntaxError, struct.error)
 
 
 def join(store: Store, header: Header, message: Parked, *, accepted: bool = False, **marks: Any) -> list[Slot]:
-    """Put a call in its lane and return the slots to send. One already ``accepted`` is never refused."""
+    """Put a call in its lane and return the slots to send. One already ``accepted`` is refused only for its size."""
     part = header.lane
     assert part is not None
+    check_size(store.settings, header, message)
     most = MAX_COUNT if accepted else store.settings.lane_max_length
     status, slots = Lane(store, part.key).join(part.call, message.encode(), part.limit, most, **marks)
     if status == "full":
@@ -132,6 +134,7 @@ class LaneProducer:
     def _keep_slot(self, message: Parked) -> bool:
         """Wait out an outage for as long as the slot could last, as the retry would otherwise lose its place."""
         assert self._slot_token is not None
+        check_size(self._store.settings, self._header, message)
         deadline = monotonic() + self._store.settings.lease
         while True:
             try:
