@@ -25,8 +25,22 @@ MIN_LEASE = 0.1
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
+def as_text(value: object) -> str:
+    """``str(value)``, or nothing for a huge number or a deeply nested list, which Python refuses to print."""
+    with suppress(ValueError, RecursionError):
+        return str(value)
+    return ""
+
+
+def shown(value: object) -> str:
+    """The value as an error message shows it."""
+    with suppress(ValueError, RecursionError):
+        return f"{value!r:.80}"
+    return f"a huge {type(value).__name__}"
+
+
 def _refuse(name: str, expected: str, value: object) -> ConfigurationError:
-    return ConfigurationError(f"{name} must be {expected}, not {value!r:.80}")
+    return ConfigurationError(f"{name} must be {expected}, not {shown(value)}")
 
 
 def _number(value: object) -> float:
@@ -89,7 +103,7 @@ def check_runs_when_called(function: object, name: str, advice: str) -> None:
 
 
 def flag(value: object, name: str) -> bool:
-    word = str(value).strip().lower()
+    word = as_text(value).strip().lower()
     if word not in _FLAGS:
         raise _refuse(name, "True or False", value)
     return _FLAGS[word]
@@ -115,7 +129,7 @@ def _split(text: str) -> list[str] | None:
     text = text.strip()
     if "'" not in text and '"' not in text and not (text.startswith("[") and text.endswith("]")):
         return text.split(",")
-    with suppress(ValueError, SyntaxError, TypeError):
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         written = ast.literal_eval(text)
         return written.split(",") if isinstance(written, str) else list(written)
     return None
@@ -123,7 +137,7 @@ def _split(text: str) -> list[str] | None:
 
 def key(value: object, name: str) -> str:
     """The name of a lock, lane or object. It is data, so its case and spaces count."""
-    if not isinstance(value, (str, int, UUID)) or isinstance(value, bool) or value == "":
+    if not isinstance(value, (str, int, UUID)) or isinstance(value, bool) or not as_text(value):
         raise _refuse(name, "a non-empty string", value)
     text = "".join([value]) if isinstance(value, str) else str(value)  # join reads a str enum's value
     if len(text) > MAX_KEY_LENGTH:

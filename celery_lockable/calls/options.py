@@ -114,7 +114,7 @@ def _callback(value: Any) -> Any:
         return value
     if isinstance(value, str) and value.strip().lower() == "raise":
         return "raise"
-    raise ConfigurationError(f"on_locked must be a function or 'raise', not {value!r:.80}")
+    raise ConfigurationError(f"on_locked must be a function or 'raise', not {values.shown(value)}")
 
 
 class CallOptions:
@@ -181,7 +181,7 @@ class CallOptions:
                 value = self._from_arguments(partial(_parameters(self._task).format, value, option))
             else:
                 value = self._computed(option)
-        elif self._task is not None and "{" in str(value) and _parameters(self._task).is_template(str(value)):
+        elif self._task and isinstance(value, str) and "{" in value and _parameters(self._task).is_template(value):
             raise ConfigurationError(f"on a call, {option} is the key itself, so fill in {value!r:.80} first")
         return values.key(value, option)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from celery_lockable.calls.header import Header
 from celery_lockable.calls.options import CallOptions, is_lockable
+from celery_lockable.values import as_text
 
 LOCK_OPTIONS = frozenset({"lock", "lock_until", "lock_key", "lock_bypass"})
 LANE_OPTIONS = frozenset({"concurrency_key", "concurrency_limit"})
@@ -38,10 +39,10 @@ def completed(given: Mapping[str, Any], earlier: Header) -> dict[str, Any]:
     kept: dict[str, Any] = {}
     if (lock := earlier.lock) and not LOCK_OPTIONS.isdisjoint(given):
         kept |= {"lock_key": lock.key, "lock_until": lock.mode}
-        if str(given.get("lock_until", lock.mode)).strip().lower() == lock.mode:  # a period means another thing in each
-            kept["lock"] = lock.period
+        if as_text(given.get("lock_until", lock.mode)).strip().lower() == lock.mode:
+            kept["lock"] = lock.period  # a period means something else in another mode
     if (lane := earlier.lane) and not LANE_OPTIONS.isdisjoint(given):
         kept["concurrency_key"] = lane.key
-        if str(given.get("concurrency_key", lane.key)) == lane.key:
+        if as_text(given.get("concurrency_key", lane.key)) == lane.key:
             kept["concurrency_limit"] = lane.limit
     return kept | dict(given)

@@ -15,7 +15,7 @@ from celery.backends.rpc import RPCBackend
 from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
-from celery_lockable import runtime
+from celery_lockable import runtime, values
 from celery_lockable.calls.guard import Ending
 from celery_lockable.calls.header import HEADER, Header
 from celery_lockable.calls.lane import LaneProducer
@@ -24,6 +24,7 @@ from celery_lockable.calls.options import CALL_OPTIONS, CallOptions, check_task,
 from celery_lockable.calls.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.calls.running import Grant, run_granted
+from celery_lockable.calls.size import MessageTooLarge, SizeCheckingProducer
 from celery_lockable.calls.timing import delay_of, longest_wait
 from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable
 from celery_lockable.store import Store
@@ -77,6 +78,8 @@ class Call:
             result = self._send_with(header, _slot_to_keep(earlier, header))
         except BaseException as error:
             self._withdraw(header, lock, error)
+            if isinstance(error, MessageTooLarge):
+                return self._refuse(error)
             raise
         if lock:
             lock.sent()
@@ -175,12 +178,14 @@ class Call:
     def _send_with(self, header: Header, slot_token: str | None) -> Any:
         headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
         options = self._options | {"task_id": header.id, "headers": headers}
-        if header.lane is None or (not slot_token and delay_of(self._app, options)):
+        if header.lane is None:
             return self._publish(**options)
         producer = options.pop("producer", None) or options.pop("publisher", None)
         if connection := options.pop("connection", None):
             producer = self._app.amqp.Producer(connection, auto_declare=False)
         with self._app.producer_or_acquire(producer) as real:
+            if not slot_token and delay_of(self._app, options):  # it joins its lane at a worker, when it is due
+                return self._publish(**options, producer=SizeCheckingProducer(self._settings, header, real))
             through_lane = LaneProducer(self._app, self._store, header, real, slot_token, owed=self._is_owed())
             return self._publish(**options, producer=through_lane)
 
@@ -281,7 +286,7 @@ def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: d
     if not CALL_OPTIONS.isdisjoint(properties):
         given = {name: properties.pop(name) for name in CALL_OPTIONS.intersection(properties)}
         options = {
-            name: value.total_seconds() if isinstance(value, timedelta) else str(value)
+            name: value.total_seconds() if isinstance(value, timedelta) else values.as_text(value)
             for name, value in given.items()
             if value is not None and name != "on_locked"
         }

@@ -124,3 +124,16 @@ def test_a_retry_with_a_wrong_option_fails_visibly(celery_setup, start):
     with pytest.raises(ConfigurationError, match="concurrency_limit must be"):
         result.get(10)
     celery_setup.no_keys_left()
+
+
+def test_an_accepted_call_that_is_too_large_for_its_lane_fails_visibly(celery_setup, start):
+    start(lockable_lane_max_message_bytes=5000)
+    tasks = celery_setup.tasks
+    step = (tasks["big"].s(5000) | tasks["echo"].s().set(concurrency_key="a", lock_until="finished")).delay()
+    retried = tasks["fetch_laned"].delay("a", "grows", retry={"size": 5000})
+    unchecked = celery_setup.app.send_task("coalesced", ("a", "x" * 5000))
+    for result in (step, retried, unchecked):
+        with pytest.raises(ConfigurationError, match="lockable_lane_max_message_bytes"):
+            result.get(10)
+    assert step.parent.get(30) == "x" * 5000
+    celery_setup.no_keys_left()

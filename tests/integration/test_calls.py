@@ -5,6 +5,7 @@ import multiprocessing
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import reduce
 
 import pytest
 from celery import Celery, shared_task, signals
@@ -16,6 +17,8 @@ from celery_lockable.store.server import Server
 from tests.support.processes import free_port
 from tests.support.site import Site
 from tests.support.waiting import wait_for
+
+DEEP = reduce(lambda inner, _: [inner], range(100_000), [])
 
 
 def nothing(a=0, b=0): ...
@@ -166,6 +169,13 @@ def test_a_duplicate_of_a_call_whose_publish_then_fails_hears_of_it(define):
     ("on_class", "on_call", "message"),
     [
         ({}, {"lock": -1}, "lock must be seconds"),
+        ({}, {"lock": 10**5000}, "lock must be seconds"),
+        ({}, {"concurrency_key": 10**5000}, "concurrency_key"),
+        ({}, {"concurrency_key": DEEP}, "concurrency_key must be"),
+        ({}, {"lock": 5, "lock_bypass": DEEP}, "lock_bypass must be"),
+        ({}, {"lock": 5, "on_locked": DEEP}, "on_locked must be"),
+        ({}, {"lock": 5, "args": (DEEP,)}, "the argument 'a' cannot be part of a lock key"),
+        ({"concurrency_key": "{a}"}, {"args": (10**5000,)}, "concurrency_key"),
         ({}, {"lock": True}, "lock must be seconds"),
         ({}, {"lock": float("nan")}, "lock must be seconds"),
         ({}, {"lock_until": "done"}, "lock_until must be 'period' or"),
@@ -250,6 +260,17 @@ def test_a_full_lane_refuses_the_call_and_keeps_the_others(site, define, redis_s
         task.delay(4)
     assert not task.is_locked(4)
     assert redis_server.redis.llen(celery_lockable.runtime.store_for().keys.lane("lane").waiting) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"countdown": 60}])
+def test_a_call_too_large_for_a_lane_is_refused_and_leaves_nothing(site, define, redis_server, options):
+    site.configure(lockable_lane_max_message_bytes="1000")
+    task = define(concurrency_key="lane", lock_until="finished")
+    with pytest.raises(ConfigurationError, match=r"'lane'.* lockable_lane_max_message_bytes"):
+        task.apply_async(("x" * 1000,), **options)
+    assert redis_server.our_keys() == [] and not redis_server.redis.exists("celery")
+    task.apply_async(("x" * 1000,), compression="zlib", **options)
+    assert redis_server.redis.llen("celery") == 1
 
 
 def test_a_disabled_package_makes_plain_tasks_and_needs_no_redis(site, define, published):
