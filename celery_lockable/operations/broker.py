@@ -11,6 +11,7 @@ from typing import Any
 from celery_lockable import runtime
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.store.clients import TIMEOUT
+from celery_lockable.store.saved import SavedMessages
 from celery_lockable.store.scan import scan
 from celery_lockable.store.server import describe
 from celery_lockable.worker.serial.redis_feed import BrokerKeys
@@ -22,7 +23,8 @@ def backlogs(app: Any, known: Collection[str]) -> dict[str, int]:
         if broker.transport.driver_type == "redis":
             return _redis_backlogs(app, known)
         _connect(broker)
-        return {queue: _declared_count(broker, queue) for queue in known}
+        counts = {queue: _declared_count(broker, queue) for queue in known}
+    return {queue: count + SavedMessages(runtime.store_for(app), queue).count() for queue, count in counts.items()}
 
 
 def consumers(app: Any, timeout: float) -> Counter[tuple[str, str]]:

@@ -90,6 +90,9 @@ def _serial(app: Any, store: Store, timeout: float) -> Iterator[Finding]:
             yield Finding("ok", "serial", f"{', '.join(queue.workers)} can own the serial queue {queue.name!r}")
         else:
             yield Finding("fault", "serial", f"No worker consumes the serial queue {queue.name!r} with the lock")
+    for worker in survey.read_workers(store):
+        for name, reason in worker.faults.items():
+            yield Finding("fault", "serial", f"{worker.host} cannot read the serial queue {name!r}. {reason}")
     if queues or store.settings.serial_queues:
         yield from _unguarded(app, store, {queue.name for queue in queues if queue.workers}, timeout)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from time import monotonic
 from typing import Any
@@ -24,11 +24,13 @@ class Member:
     owns: tuple[str, ...] = ()
     full: bool = False  # its pool has no room
     running: dict[str, str] = field(default_factory=dict, compare=False)  # queue -> task; for operators
+    faults: dict[str, str] = field(default_factory=dict)  # queue -> why it cannot be read; older workers omit it
 
     @classmethod
     def decode(cls, text: bytes) -> Member:
         record = json.loads(text)  # Lua writes an empty list as an empty object
-        return cls(record["host"], tuple(record["wants"]), tuple(record["owns"]), record["full"], record["running"])
+        wants, owns = tuple(record["wants"]), tuple(record["owns"])
+        return cls(record["host"], wants, owns, record["full"], record["running"], record.get("faults", {}))
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,6 @@ class Roster:
             read_at=now,
         )
 
-    def fence(self) -> int:
-        """Redis's clock, rounded down for drift, so below the first fence of any later owner."""
-        return self.redis_micros + int((monotonic() - self.read_at) * 990_000)
-
 
 class Membership:
     """One worker's entry in the roster, and the lease that keeps it there. For one thread."""
@@ -62,7 +60,6 @@ class Membership:
         self._store, self._host = store, host
         self._written = self._asked = Member(host)
         self._due = self._synced = 0.0
-        self._fence = 0
         self._shunned: dict[str, float] = {}
         self._replacing = ""
         self.lease = self._new_lease()
@@ -78,10 +75,11 @@ class Membership:
     def owns(self) -> tuple[str, ...]:
         return self._written.owns
 
-    def next_fence(self) -> int:
-        assert self.roster is not None
-        self._fence = max(self._fence + 1, self.roster.fence())
-        return self._fence
+    def clock(self) -> int:
+        """Redis's clock in microseconds, rounded down for drift, so below the first fence of any later owner."""
+        roster = self.roster
+        assert roster is not None
+        return roster.redis_micros + int((monotonic() - roster.read_at) * 990_000)
 
     def free(self, queues: Iterable[str]) -> set[str]:
         """Those that nobody owns, and whose last owner cannot still be at work."""
@@ -101,12 +99,21 @@ class Membership:
         self.listed, self._written = False, Member(self._host)
         return True
 
-    def sync(self, wants: Iterable[str], owns: Iterable[str], full: bool, running: dict[str, str], news: bool) -> bool:
+    def sync(
+        self,
+        wants: Iterable[str],
+        owns: Iterable[str],
+        full: bool,
+        running: dict[str, str],
+        news: bool,
+        faults: Mapping[str, str] | None = None,
+    ) -> bool:
         """Write this entry and read the roster, if either may have changed. Return False if the lease is gone.
 
         The worker gets those of ``owns`` that nobody else has.
         """
-        member, now = Member(self._host, tuple(sorted(wants)), tuple(sorted(owns)), full, running), monotonic()
+        member = Member(self._host, tuple(sorted(wants)), tuple(sorted(owns)), full, running, dict(faults or {}))
+        now = monotonic()
         if not (self.listed or member.wants or member.owns):
             return True
         changed = member != self._asked or not self.listed

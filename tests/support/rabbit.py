@@ -15,6 +15,10 @@ from tests.support.waiting import wait_for
 QUORUM = {"x-queue-type": "quorum"}
 
 
+def quorum_queue(name, arguments=None):
+    return kombu.Queue(name, kombu.Exchange(name), name, queue_arguments=QUORUM | (arguments or {}))
+
+
 class RabbitServer(Process):
     """A RabbitMQ node with its own epmd. ``RABBITMQ_SERVER`` names another program than Debian's.
 

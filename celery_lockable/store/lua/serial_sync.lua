@@ -1,5 +1,5 @@
 -- Write one worker's record, less any queue that another owns, and read everyone's. A record has `host`, `wants`,
--- `owns`, `full` and `running`. A worker that wants and owns nothing leaves.
+-- `owns`, `full`, `running` and `faults`. A worker that wants and owns nothing leaves.
 -- `joining` is 1 until this token is known to be listed; `previous` is the token that it replaces.
 -- KEYS: leases, records, paused   ARGV: token, joining, previous, ms, record, channel to announce on or ''
 -- Result: nothing if the lease is gone, else the clock in microseconds, the paused queues, {token, ms left, record}...

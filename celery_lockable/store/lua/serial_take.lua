@@ -22,6 +22,13 @@ while first[1] and tonumber(first[2]) <= tonumber(ARGV[2]) do
   first = redis.call('ZRANGE', taken, 0, 0, 'WITHSCORES')
 end
 
+-- Redis does not undo a script that fails. If an ACL denies one of these commands, fail before a message is popped.
+redis.call('HDEL', unacked, ARGV[1])
+redis.call('ZADD', taken, 'XX', 0, ARGV[1])
+redis.call('ZADD', index, 'XX', 0, ARGV[1])
+redis.call('HSET', unacked, ARGV[1], '')
+redis.call('HDEL', unacked, ARGV[1])
+
 for i = 4, #KEYS do
   local message = redis.call('RPOP', KEYS[i])
   if message then

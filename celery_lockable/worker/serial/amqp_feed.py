@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from celery_lockable.store import native
+from celery_lockable.store.lease import Lease
 from celery_lockable.worker.loop import Waker
 from celery_lockable.worker.serial.amqp_source import AmqpSource
 
@@ -33,9 +34,9 @@ class AmqpFeed:
     def check(self, queue: Any) -> None:
         """Any queue will do."""
 
-    def open(self, queue: Any, ring: Callable[[], None]) -> AmqpSource:
+    def open(self, queue: Any, lease: Lease, ring: Callable[[], None]) -> AmqpSource:
         unconfirmed = self._unconfirmed.setdefault(queue.name, deque(maxlen=16))
-        source = self._sources[queue.name] = AmqpSource(self._app, queue, ring, self._waker.wake, unconfirmed)
+        source = self._sources[queue.name] = AmqpSource(self._app, queue, lease, ring, self._waker.wake, unconfirmed)
         self._waker.wake()
         if not self._started:
             self._started = True
@@ -60,6 +61,7 @@ class AmqpFeed:
                 failing = True
                 for source in list(self._sources.values()):
                     source.reset()
+                    source.fault.reason = source.fault.reason or f"Its connection to the broker failed: {error!r}"
                 with suppress(Exception):
                     broker.collect()
                 broker.maybe_switch_next()
@@ -74,7 +76,9 @@ class AmqpFeed:
                 broker.heartbeat_check()
             for source in list(self._sources.values()):
                 source.tend(connection)
-            if self._waker.wait(next_tick - monotonic(), connection.sock):
+            # TLS decrypts a whole record at once. Frames that are left of it do not make the socket readable.
+            decrypted = connection.ssl and connection.sock.pending()
+            if decrypted or self._waker.wait(next_tick - monotonic(), connection.sock):
                 with suppress(TimeoutError):
                     while True:
                         connection.drain_events(timeout=0)

@@ -23,19 +23,21 @@ class Desk:
     """The loop takes messages, a pool's thread may begin one, and the ownership thread closes the desk."""
 
     def __init__(
-        self, gate: Gate, feed: Feed, queue: Any, lease: Lease, fence: Callable[[], int], on_quiet: Callable[[], None]
+        self, gate: Gate, feed: Feed, queue: Any, lease: Lease, clock: Callable[[], int], on_quiet: Callable[[], None]
     ) -> None:
-        self._gate, self._lease, self._fence, self._on_quiet = gate, lease, fence, on_quiet
+        self._gate, self._lease, self._clock, self._on_quiet = gate, lease, clock, on_quiet
         self._name: str = queue.name
         self._mutex = native.new_lock()
         self._message: OwnMessage | None = None
         self._taking = False
+        self._fence = 0
         self.open = True
         #: The task whose body has begun.
         self.running: str | None = None
         #: Since when a message may have been waiting for this worker.
         self.waiting_since: float | None = None
-        self._source = feed.open(queue, self._ring)
+        self._source = feed.open(queue, lease, self._ring)
+        self.fault = self._source.fault
         self._ring()
 
     def close(self) -> bool:
@@ -52,7 +54,9 @@ class Desk:
             if not (self.open and self._lease.valid):
                 return Refusal.RECALLED
             self.running, self.waiting_since = task, None
-        grant.add(replace(self._lease, key=self._name), self._fence())
+            # A lock or a lane reads Redis's clock itself, so its fence is ahead of this worker's estimate.
+            self._fence = max(self._fence + 1, self._clock(), grant.fence)
+        grant.add(replace(self._lease, key=self._name), self._fence)
         return None
 
     def end(self, ending: Ending) -> None:

@@ -91,13 +91,15 @@ class Ownership:
             return
         for name in claims.intersection(membership.owns):
             self._desks[name] = Desk(
-                self._gate, self._feed, wanted[name], membership.lease, membership.next_fence, self._waker.wake
+                self._gate, self._feed, wanted[name], membership.lease, membership.clock, self._waker.wake
             )
             self._announce(name, owned=True)
 
     def _sync(self, wanted: dict[str, Any], claims: set[str], news: bool) -> bool:
         running = {name: task for name, desk in self._desks.items() if (task := desk.running)}
-        return self._membership.sync(wanted, claims | set(self._desks), self._full_at is not None, running, news)
+        faults = {name: reason for name, desk in self._desks.items() if (reason := desk.fault.reason)}
+        owns, full = claims | set(self._desks), self._full_at is not None
+        return self._membership.sync(wanted, owns, full, running, news, faults)
 
     def _claims(self, plan: dict[str, str], wanted: dict[str, Any], now: float) -> set[str]:
         free = self._membership.free(plan.keys() & wanted.keys() - self._desks.keys())

@@ -14,6 +14,7 @@ from time import monotonic, time
 from typing import Any
 
 import redis
+from redis.exceptions import NoPermissionError
 
 from celery_lockable.errors import LockableError
 from celery_lockable.store import native
@@ -50,6 +51,7 @@ class Bell:
         self._waker = Waker()
         self._connection: Any = None
         self._tracking, self._started, self._stopped = True, False, False
+        self._refused = False
 
     def start(self) -> None:
         if not self._started:
@@ -81,9 +83,21 @@ class Bell:
             except Exception as error:
                 if not isinstance(error, (LockableError, *REDIS_ERRORS)):
                     logger.exception("The watcher of serial queues met an unexpected error and carries on")
+                elif isinstance(error, NoPermissionError):
+                    self._ring_blindly(error)
                 self._disconnect()
                 self._waker.wait(0.2)
         self._disconnect()
+
+    def _ring_blindly(self, refusal: Exception) -> None:
+        """Let each queue look for itself. One that the broker also refuses then reports it."""
+        if not self._refused:
+            self._refused = True
+            logger.warning("The broker refused EXISTS, so idle serial queues are polled: %s", describe(refusal))
+        native.sleep(_POLL_SECONDS)  # each queue's next watch would cut a wait short
+        for watch in list(self._watches):
+            self.unwatch(watch)
+            watch.ring()
 
     def _look(self, *, thorough: bool) -> bool:
         """Ring for each queue with work, and return whether any had. An owner that froze can leave some in `taken`."""

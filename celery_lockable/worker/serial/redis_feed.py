@@ -15,12 +15,13 @@ from kombu.transport.redis import Channel
 from kombu.utils import json as kombu_json
 
 from celery_lockable import runtime
-from celery_lockable.errors import ConfigurationError, RedisUnavailable
+from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.store import Store
 from celery_lockable.store.keys import Keys
-from celery_lockable.store.lease import new_token
+from celery_lockable.store.lease import Lease, new_token
 from celery_lockable.worker import shutdown
 from celery_lockable.worker.message import OwnMessage
+from celery_lockable.worker.serial.feed import Fault
 from celery_lockable.worker.serial.redis_bell import Bell, Watch
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ class RedisFeed:
                 f"the serial queue {queue.name!r} has a fanout exchange, which Redis does not queue"
             )
 
-    def open(self, queue: Any, ring: Callable[[], None]) -> _Source:
+    def open(self, queue: Any, lease: Lease, ring: Callable[[], None]) -> _Source:
         self.bell.start()
         return _Source(self, queue.name, ring)
 
@@ -90,6 +91,7 @@ class _Source:
         self._take_keys, self._quoted = (*self._keys, *self._watch.lists), json.dumps(name)
         self._unsent_acks: deque[str] = deque()
         self._tag, self._closed_at = "", 0.0
+        self.fault = Fault(name)
 
     def take(self) -> OwnMessage | None:
         try:
@@ -99,13 +101,14 @@ class _Source:
                 reply = self._feed.server.run(
                     "serial_take", self._take_keys, new_token(), now, now + self._feed.lease, self._quoted
                 )
+                self.fault.clear()
                 if len(reply) < 3:
                     self._feed.bell.watch(self._watch, float(reply[0]) if reply else None)
                     return None
                 if message := self._if_due(reply[0].decode(), reply[1], redelivered=bool(reply[2])):
                     return message
-        except RedisUnavailable as error:
-            logger.debug("Cannot read the serial queue %r. %s", self._name, error)
+        except LockableError as error:
+            self.fault.report(f"The broker failed: {str(error).removeprefix('Redis is unavailable: ')}")
             self._feed.bell.watch(self._watch, time() + 0.5, only_then=True)
         else:
             self._ring()
@@ -115,7 +118,7 @@ class _Source:
         """A task whose acknowledgement cannot be sent within a lease is left to run again."""
         self._feed.bell.unwatch(self._watch)
         self._closed_at = self._closed_at or monotonic()
-        with suppress(RedisUnavailable):
+        with suppress(LockableError):
             self._send_acks()
         if self._unsent_acks and monotonic() < self._closed_at + self._feed.lease:
             return False
@@ -159,7 +162,7 @@ class _Source:
     def _settle(self, message: OwnMessage, outcome: str) -> None:
         if outcome != "REQUEUED":  # else it is still first in `taken`
             self._unsent_acks.append(message.delivery_tag)
-            with suppress(RedisUnavailable):
+            with suppress(LockableError):
                 self._send_acks()
 
     def _send_acks(self) -> None:
