@@ -36,7 +36,7 @@ def hand_over(setup, worker):
     worker.wait_for_log("Gave up the serial queue", taken)
     operations.resume(setup.app, "ledger")
     worker.wait_for_log("Took the serial queue", taken + 1)
-    wait_for(lambda: setup.config["broker_url"].startswith("redis") or counts(setup).consumer_count)
+    wait_for(lambda: setup.app.conf.broker_url.startswith("redis") or counts(setup).consumer_count)
 
 
 @on_quorum
