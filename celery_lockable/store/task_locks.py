@@ -12,6 +12,10 @@ from celery_lockable.store.lease import Lease, millis, new_token, process_name
 class Holder(NamedTuple):
     task_id: str
     ttl: float
+    # Only a rejected call is told the rest.
+    task_name: str = ""
+    ticket: str = ""
+    result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
 
 
 class Claim(NamedTuple):
@@ -24,7 +28,10 @@ class Claim(NamedTuple):
 
 
 def _holder(reply: Any) -> Holder | None:
-    return Holder(reply[0].decode(), reply[1] / 1000) if reply else None
+    if not reply:
+        return None
+    parts: list[Any] = [part.decode() if isinstance(part, bytes) else part / 1000 for part in reply]
+    return Holder(*parts)
 
 
 class TaskLock:
@@ -41,6 +48,9 @@ class TaskLock:
 
     def sent(self, ticket: str, state: str, seconds: float) -> None:
         self._server.run_unawaited("task_sent", self._keys, ticket, state, millis(seconds))
+
+    def note_result_expiry(self, task_id: str, seconds: float) -> None:
+        self._server.run_unawaited("task_result_expiry", self._keys, task_id, millis(seconds))
 
     def withdraw(self, ticket: str) -> bool:
         """Return whether a duplicate was given this call's id while it was being sent."""
