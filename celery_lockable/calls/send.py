@@ -16,6 +16,7 @@ from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
 from celery_lockable import runtime, values
+from celery_lockable.calls.duplicate import holders_result, ticket_suffix
 from celery_lockable.calls.guard import Ending
 from celery_lockable.calls.header import HEADER, Header
 from celery_lockable.calls.lane import LaneProducer
@@ -119,10 +120,11 @@ class Call:
 
     def _header(self, options: CallOptions, earlier: Header | None) -> Header:
         token = new_token()
+        ticket = token + ticket_suffix(self._task, self._options)
         if earlier and LOCK_OPTIONS.isdisjoint(options.given):
-            lock = earlier.lock and replace(earlier.lock, ticket=token)
+            lock = earlier.lock and replace(earlier.lock, ticket=ticket)
         else:
-            lock = options.lock(self._settings, token)
+            lock = options.lock(self._settings, ticket)
         if earlier and LANE_OPTIONS.isdisjoint(options.given):
             lane = earlier.lane and replace(earlier.lane, call=token, ticket=None)
         else:
@@ -205,7 +207,7 @@ class Call:
         report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)
         if on_locked:
             call_on_locked(on_locked, conflict, has_caller=not self._continues_workflow())
-        return _marked(self._result(holder.task_id), duplicate=True)
+        return _marked(holders_result(self._app, self._result(holder.task_id), header.lock.key, holder), duplicate=True)
 
     def _result(self, task_id: str) -> Any:
         return (self._app if self._task is None else self._task).AsyncResult(task_id)

@@ -1,11 +1,12 @@
 """The less usual ways of making a call: in a map, with a model, as a retry with options, or very large."""
 
+import time
 from functools import partial
 
 import pytest
 from celery import group, xstarmap
 
-from celery_lockable import ConfigurationError, operations, send_task
+from celery_lockable import ConfigurationError, TaskLocked, operations, send_task
 from tests.support.caller_tasks import add_tasks
 from tests.support.history import most_at_once
 from tests.support.waiting import wait_for
@@ -21,6 +22,11 @@ def start(celery_setup):
         return celery_setup.start_worker(app="tests.support.caller_worker", concurrency=concurrency)
 
     return start
+
+
+def test_a_worker_logs_an_error_for_a_task_that_only_looks_guarded_and_still_starts(celery_setup, start):
+    assert "ERROR/MainProcess] The task lacks_base sets lock_until but" in start().logs()
+    assert celery_setup.tasks["lacks_base"].delay().get(30) == "ran"
 
 
 def test_a_map_never_runs_a_guarded_body_unguarded(celery_setup, start):
@@ -137,3 +143,20 @@ def test_an_accepted_call_that_is_too_large_for_its_lane_fails_visibly(celery_se
             result.get(10)
     assert step.parent.get(30) == "x" * 5000
     celery_setup.no_keys_left()
+
+
+def test_a_duplicate_waits_for_a_result_that_is_to_come_but_not_for_one_that_has_expired(celery_setup, start):
+    start(result_expires=1)
+    call, history = partial(celery_setup.tasks["period"].delay, hold="end"), celery_setup.history
+    first, started = call(), history.started("k")
+    wait_for(lambda: time.time() > started.start + 1.2)  # the holder is older than result_expires, but still runs
+    early = call()
+    assert early.state == "PENDING"
+    history.release("end")
+    assert early.get(30) == "k"
+
+    wait_for(lambda: celery_setup.app.backend.get(celery_setup.app.backend.get_key_for_task(first.id)) is None)
+    late = call()
+    assert (late.id, late.duplicate, late.ready()) == (first.id, True, True)
+    with pytest.raises(TaskLocked):
+        late.get(10)

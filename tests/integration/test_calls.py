@@ -13,7 +13,7 @@ from kombu.exceptions import EncodeError, OperationalError
 
 import celery_lockable
 from celery_lockable import ConfigurationError, LaneFull, LockableTask, RedisUnavailable, TaskLocked, send_task
-from celery_lockable.store.server import Server
+from celery_lockable.store.server import _Link
 from tests.support.processes import free_port
 from tests.support.site import Site
 from tests.support.waiting import wait_for
@@ -54,6 +54,18 @@ def test_a_duplicate_gets_the_holders_result_and_does_not_lengthen_the_period(de
     assert 0 < task.lock_ttl(1) <= ttl <= 10
     assert not task.apply_async((2,), lock=10).duplicate
     assert published() == 2
+
+
+@pytest.mark.parametrize(
+    ("on_class", "on_call", "ignored"),
+    [(True, {}, True), (False, {"ignore_result": True}, True), (True, {"ignore_result": False}, False)],
+)
+def test_a_duplicate_does_not_wait_for_a_result_that_its_holder_ignores(define, on_class, on_call, ignored):
+    holder = define(lock_period=10, lock_key="k", ignore_result=on_class).apply_async(**on_call)
+    duplicate = define(name="other", lock_period=10, lock_key="k").delay()
+    assert duplicate.duplicate and duplicate.ignored == holder.ignored == ignored
+    if ignored:
+        assert duplicate.get(timeout=5) is None
 
 
 @pytest.mark.parametrize("period", [100, 100.0, " 100 ", timedelta(seconds=100)])
@@ -228,12 +240,17 @@ def test_a_silent_redis_gives_an_error_and_never_a_duplicate(site, define, publi
     ],
 )
 def test_a_call_awaits_at_most_one_round_trip(define, monkeypatch, options, trips):
-    task, exchange, awaited = define(), Server._exchange, []
+    task, ask, waits = define(), _Link.ask, []
+
+    def counted(link, commands, awaited=True):
+        waits.append(awaited)
+        return ask(link, commands, awaited)
+
     task.apply_async(("loads the scripts",), **options)
-    monkeypatch.setattr(Server, "_exchange", lambda *args, **kw: awaited.append(not kw) or exchange(*args, **kw))
+    monkeypatch.setattr(_Link, "ask", counted)
     task.apply_async(**options)
     task.apply_async(**options)
-    assert sum(awaited) == 2 * trips
+    assert sum(waits) == 2 * trips
 
 
 def test_arguments_never_reach_keys_or_logs(define, redis_server, caplog):

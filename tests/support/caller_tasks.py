@@ -17,6 +17,10 @@ def add_tasks(app, directory):
     def declared_serial(label):
         history.write(ran=label)
 
+    @app.task(name="lacks_base", lock_until="finished", **common)
+    def lacks_base():
+        return "ran"
+
     @app.task(name="calls_directly", **common)
     def calls_directly(key):
         return app.tasks["laned"](key)
