@@ -37,6 +37,7 @@ _EVENTS = (
     (signals.call_rejected, "calls_rejected", "task", "Calls that met a held lock, skipped ones included."),
     (signals.call_skipped, "calls_skipped", "task", "Rejected calls that were also recorded as failed."),
     (signals.call_parked, "calls_parked", "task", "Calls that had to wait in a lane."),
+    (signals.lane_lost, "lanes_lost", "task", "Calls whose lane Redis had forgotten, with any calls parked there."),
     (signals.lease_lost, "leases_lost", "kind", "Leases that ran out under a live holder."),
     (signals.owner_changed, "owner_changes", "queue", "Times that a serial queue was taken or given up."),
 )

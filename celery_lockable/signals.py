@@ -2,7 +2,7 @@
 
 from celery.utils.dispatch import Signal
 
-__all__ = ["call_parked", "call_rejected", "call_skipped", "lease_lost", "owner_changed"]
+__all__ = ["call_parked", "call_rejected", "call_skipped", "lane_lost", "lease_lost", "owner_changed"]
 
 #: A call met a held lock and was not run. The sender is the task's name.
 call_rejected = Signal(name="call_rejected", providing_args={"conflict"})
@@ -12,6 +12,9 @@ call_skipped = Signal(name="call_skipped", providing_args={"conflict", "task_id"
 
 #: A call has to wait in the lane of its concurrency key. The sender is the task's name.
 call_parked = Signal(name="call_parked", providing_args={"key", "task_id"})
+
+#: A worker met a call whose lane Redis has forgotten, with any calls parked there. The sender is the task's name.
+lane_lost = Signal(name="lane_lost", providing_args={"key"})
 
 #: A lease ran out, or Redis forgot it. Sent from a background thread. The sender is the kind of lease.
 lease_lost = Signal(name="lease_lost", providing_args={"key"})

@@ -15,6 +15,7 @@ class Refusal(Enum):
     REVOKED = "it was revoked, or has expired"
     COMPLETED = "another delivery of it has run"
     STALE = "its lane has sent it again, or has finished with it"
+    FORGOTTEN = "Redis has forgotten its lane"
     RECALLED = "this worker no longer owns its queue"
 
 

@@ -69,10 +69,15 @@ class Header:
         except (TypeError, ValueError, KeyError):
             return None
 
-    def for_attempt(self, retries: int) -> Header:
-        """A task that is no LockableTask retries with the header as it was. That must not look like a copy."""
-        if retries == self.retries:
+    def for_attempt(self, retries: int, rejections: int = 0) -> Header:
+        """Two new attempts come with the header as it was, and must not look like copies of the earlier one.
+
+        One is the retry of a task that is no LockableTask. The other is a rejected message that was sent back from
+        a dead-letter queue.
+        """
+        if retries == self.retries and not rejections:
             return self
-        lock = self.lock and replace(self.lock, ticket=f"{self.lock.ticket}.{retries}", admitted=True)
-        lane = self.lane and replace(self.lane, call=f"{self.lane.call}.{retries}", ticket=None)
+        suffix = f"{retries}.{rejections}" if rejections else retries
+        lock = self.lock and replace(self.lock, ticket=f"{self.lock.ticket}.{suffix}", admitted=True)
+        lane = self.lane and replace(self.lane, call=f"{self.lane.call}.{suffix}", ticket=None)
         return replace(self, retries=retries, lock=lock, lane=lane)

@@ -15,7 +15,7 @@ from amqp import FrameSyntaxError
 
 from celery_lockable import signals
 from celery_lockable.calls.guard import Ending, Refusal
-from celery_lockable.calls.header import HEADER, Header, LanePart
+from celery_lockable.calls.header import HEADER, Header
 from celery_lockable.calls.outcome import record_failure
 from celery_lockable.calls.parked import PUBLISH_OPTIONS, Parked
 from celery_lockable.calls.running import Grant
@@ -23,7 +23,7 @@ from celery_lockable.calls.size import check_size
 from celery_lockable.calls.timing import delay_of
 from celery_lockable.errors import LaneFull, LockableError, RedisUnavailable
 from celery_lockable.store import Store
-from celery_lockable.store.lanes import Lane, Slot
+from celery_lockable.store.lanes import Lane, Missing, Slot
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.server import describe
 from celery_lockable.store.task_locks import TaskLock
@@ -116,7 +116,7 @@ class LaneProducer:
 
     def _join(self, message: Parked, options: dict[str, Any]) -> bool:
         mark = self._call if self._tolerates_outage else None
-        slots = join(self._store, self._header, message, accepted=self._owed, mark=mark)
+        slots = join(self._store, self._header, message, accepted=self._owed, even_if_full=self._owed, mark=mark)
         if mark:
             self._lane.unmark(mark)
         mine = slots.pop() if slots and slots[-1].call == self._call else None
@@ -155,25 +155,34 @@ def _finish(name: str, token: str, store: Store) -> None:
 class SlotGuard:
     """The slot of a call that a worker has. ``shortcut`` may take the next call, in place of the broker."""
 
-    def __init__(self, app: Any, store: Store, part: LanePart, shortcut: Callable[[Slot], bool] | None) -> None:
-        assert part.ticket is not None
-        self._app, self._store, self._ticket = app, store, part.ticket
+    def __init__(self, app: Any, store: Store, header: Header, shortcut: Callable[[Slot], bool] | None) -> None:
+        part = header.lane
+        assert part is not None and part.ticket is not None
+        self._app, self._store, self._ticket, self._task = app, store, part.ticket, header.task
         self._lane, self._shortcut = Lane(store, part.key), shortcut
         self._token = part.ticket = new_token()  # a retry finds its slot through the header
         self.lease = self._lane.lease(self._token)
+        #: How often the lane has sent this message again, where a broker would have redelivered it.
+        self.redeliveries = 0
 
     def receive(self, *, fresh: bool = False) -> Refusal | None:
         self.lease.renewed = monotonic()
-        if not self._lane.receive(self._ticket, self._token):
-            return Refusal.STALE
+        answer = self._lane.receive(self._ticket, self._token)
+        if isinstance(answer, Missing):
+            return self._refusal(answer)
+        self.redeliveries = answer
         self._store.keeper.keep(self.lease)
         return None
 
     def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
-        fence = self._lane.begin(self._token, rerun=rerun)
-        if fence is None:
+        fence = self._lane.begin(self._ticket, self._token, rerun=rerun)
+        if isinstance(fence, Missing):
+            self._store.keeper.drop(self.lease)
             self._store.keeper.report_lost(self.lease)
-            return Refusal.STALE
+            return self._refusal(fence)
+        if self.lease.lost:  # a failover took the slot from this worker, and `begin` has taken it back
+            self.lease.lost, self.lease.renewed = False, monotonic()
+            self._store.keeper.keep(self.lease)
         grant.add(self.lease, fence)
         if rerun:
             grant.finishers.append(partial(_finish, self._lane.name, self._token))
@@ -181,7 +190,21 @@ class SlotGuard:
 
     def end(self, ending: Ending) -> None:
         self._store.keeper.drop(self.lease)
-        if ending is not Ending.DIED:  # else the slot lapses, and is recovered as after any death
-            slots = self._lane.end(self._token, again=ending is Ending.AGAIN)
-            if not (ending is Ending.DONE and len(slots) == 1 and self._shortcut and self._shortcut(slots[0])):
-                send_slots(self._app, self._lane, slots)
+        if ending is Ending.DIED:  # the slot lapses, and is recovered as after any death
+            return
+        slots = self._lane.end_redeemed(self._ticket, self._token, again=ending is Ending.AGAIN)
+        if isinstance(slots, Missing):
+            self._refusal(slots)
+        elif not (ending is Ending.DONE and len(slots) == 1 and self._shortcut and self._shortcut(slots[0])):
+            send_slots(self._app, self._lane, slots)
+
+    def _refusal(self, why: Missing) -> Refusal:
+        if why is Missing.STALE:
+            return Refusal.STALE
+        logger.error(
+            "Redis has lost its record of the lane %r, in a restart, a failover or a flush. Calls that were parked "
+            "there may be lost, and must then be made again. Calls that a broker or a worker has will still run.",
+            self._lane.name,
+        )
+        signals.lane_lost.send(sender=self._task, key=self._lane.name)
+        return Refusal.FORGOTTEN

@@ -10,7 +10,7 @@ from celery_lockable.calls.header import Header
 from celery_lockable.calls.running import Grant
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.task_locks import Claim, Holder, TaskLease, TaskLock
+from celery_lockable.store.task_locks import Claim, Earlier, Holder, TaskLease, TaskLock
 
 
 class CallLock:
@@ -25,13 +25,27 @@ class CallLock:
         self._lease = store.settings.lease
         self._provisional = False
 
-    def admit(self, *, sending: bool, by: str | None = None, heir_of: str = "") -> Holder | None:
+    def admit(self, *, sending: bool, heir_of: str = "") -> Holder | None:
         """Take the lock or return its holder. While it is ``sending``, it outlives a dead caller by a lease."""
-        self._provisional = sending and self._seconds > self._lease
-        state, seconds = ("sending", self._lease) if self._provisional else (self._state, self._seconds)
-        holder = self._lock.admit(self._claim, state, seconds, by=by or self._part.ticket, heir_of=heir_of)
+        holder = self._lock.admit(self._claim, *self._first_state(sending), by=self._part.ticket, heir_of=heir_of)
         self._part.admitted = holder is None
         return holder
+
+    def admit_message(self, by: str, heir_of: str, delivery: str, *, redelivered: bool) -> Holder | Earlier | None:
+        """At a worker, for a message whose sender did not take the lock."""
+        state = self._first_state(self._part.mode != "period")
+        answer = self._lock.admit_message(
+            self._claim, *state, by=by, heir_of=heir_of, delivery=delivery, redelivered=redelivered
+        )
+        self._part.admitted = answer in (None, Earlier.ACCEPTED)
+        return answer
+
+    def settle_message(self, delivery: str) -> None:
+        self._lock.settle_message(self._part.ticket, delivery)
+
+    def _first_state(self, sending: bool) -> tuple[str, float]:
+        self._provisional = sending and self._seconds > self._lease
+        return ("sending", self._lease) if self._provisional else (self._state, self._seconds)
 
     def sent(self) -> None:
         if self._provisional:

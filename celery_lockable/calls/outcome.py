@@ -9,9 +9,12 @@ from typing import Any
 
 from celery import states
 from celery.app.task import Context
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from celery.utils.functional import maybe_list
 
 from celery_lockable import signals
+from celery_lockable.calls.events import send_endings
 from celery_lockable.errors import TaskLocked
 
 logger = logging.getLogger(__name__)
@@ -30,12 +33,13 @@ class Conflict:
 
 def report_rejection(app: Any, name: str, conflict: Conflict, skipped: Context | None) -> None:
     """``skipped`` is the rejected call, if someone may wait on its own id."""
+    if skipped is not None:  # first, as a worker calls this again if the result backend fails
+        record_failure(app, skipped, TaskLocked(conflict.key, conflict.task_id))
     signals.call_rejected.send(sender=name, conflict=conflict)
     if skipped is None:
         logger.info("Rejected a call of %s: the lock %r is held by task %r", name, conflict.key, conflict.task_id)
         return
     logger.info("Skipped %s[%s]: the lock %r is held by task %r", name, skipped.id, conflict.key, conflict.task_id)
-    record_failure(app, skipped, TaskLocked(conflict.key, conflict.task_id))
     signals.call_skipped.send(sender=name, conflict=conflict, task_id=skipped.id)
 
 
@@ -57,6 +61,14 @@ def backend_for(app: Any, request: Context) -> Any:
     return getattr(app.tasks.get(request.task), "backend", app.backend)
 
 
+def has_result(app: Any, request: Context) -> bool | None:
+    """Whether the result backend says that the call has ended, or None if there is no telling."""
+    backend = backend_for(app, request)
+    if request.ignore_result or isinstance(backend, (DisabledBackend, RPCBackend)):
+        return None
+    return backend.get_task_meta(request.id, cache=False)["status"] in states.READY_STATES
+
+
 def record_failure(app: Any, request: Context, error: BaseException, state: str = states.FAILURE) -> None:
     """Fail the call and all that would have followed it."""
     backend = backend_for(app, request)
@@ -65,11 +77,16 @@ def record_failure(app: Any, request: Context, error: BaseException, state: str 
     # Celery fails a chord's body and a chain's plain steps, but not links, nor the tasks inside later groups.
     body = request.chord or {}
     after_body = _inside(body) if body else []
+    ended = [request]
     for signature in _each([request.callbacks, request.chain, after_body]):
         options = signature.get("options") or {}
         if task_id := options.get("task_id"):
             follower = Context(id=task_id, task=signature["task"], reply_to=options.get("reply_to"))
             backend.store_result(task_id, error, state, request=follower)
+            ended.append(follower)
+    if body_id := (body.get("options") or {}).get("task_id"):
+        ended.append(Context(id=body_id, task=body["task"]))
+    send_endings(app, ended, error, state)
     if request.errbacks:
         alone = Context(vars(request), chord=None, chain=None)
         try:

@@ -27,6 +27,10 @@ _NOT_PROPERTIES = frozenset(
 _BROKER_HEADERS = ("x-death", "x-first-death", "x-last-death", "x-delivery-count", "compression", "redelivered")
 
 
+def _headers(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if not name.startswith(_BROKER_HEADERS)}
+
+
 def _properties(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None and name not in _NOT_PROPERTIES}
 
@@ -45,7 +49,7 @@ class Parked:
     def from_publish(cls, body: Any, options: Mapping[str, Any]) -> Parked:
         """From the arguments of ``Producer.publish``."""
         content_type, encoding, data = serialization.dumps(body, serializer=options["serializer"])
-        headers = dict(options["headers"])
+        headers = _headers(options["headers"])
         if options.get("compression"):
             data, headers["compression"] = compression.compress(data, options["compression"])
         exchange = getattr(options["exchange"], "name", options["exchange"])
@@ -55,13 +59,12 @@ class Parked:
     @classmethod
     def from_delivery(cls, message: Any, header: Header) -> Parked:
         """From a received message, which kombu has already decompressed."""
-        headers = {name: value for name, value in message.headers.items() if not name.startswith(_BROKER_HEADERS)}
         return cls(
             message.delivery_info.get("exchange") or "",
             message.delivery_info["routing_key"],
             message.content_type,
             message.content_encoding,
-            headers | {HEADER: header.encode()},
+            _headers(message.headers) | {HEADER: header.encode()},
             _properties(message.properties),
             str_to_bytes(message.body),
         )

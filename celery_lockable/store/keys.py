@@ -34,6 +34,7 @@ class LaneKeys(NamedTuple):
     slots: str  # hash: token -> JSON record of an admitted call
     waiting: str  # list: "<ms when parked>:<call>", oldest first
     calls: str  # hash: call -> its message; also the lane's "limit" and last "fence"
+    tickets: str  # hash for the whole shard, which is never removed: the ranges of tickets that this Redis issued
 
 
 class SerialKeys(NamedTuple):
@@ -77,13 +78,18 @@ class Keys:
         """A string that marks one attempt as completed, for a lease."""
         return f"{claims.leases}:{ticket}:done"
 
+    def task_accepted(self, claims: LeaseSet, ticket: str) -> str:
+        """A string that marks a message as accepted by a worker, while the broker may deliver it again."""
+        return f"{claims.leases}:{ticket}:accepted"
+
     def shard(self, number: int) -> ShardKeys:
         return ShardKeys(f"{self.root}{{lane:{number}}}:due", f"{self.root}{{lane:{number}}}:sent")
 
     def lane(self, name: str) -> LaneKeys:
         number = _shard_of(name)
         base = f"{self.root}{{lane:{number}}}"
-        return LaneKeys(*self.shard(number), *(f"{base}:{part}:{name}" for part in LaneKeys._fields[2:]))
+        own = (f"{base}:slots:{name}", f"{base}:waiting:{name}", f"{base}:calls:{name}")
+        return LaneKeys(*self.shard(number), *own, f"{base}:tickets")
 
     def lane_joined(self, name: str, call: str) -> str:
         """A string that marks a message as taken by the lane, so that a copy from the broker does not join too."""

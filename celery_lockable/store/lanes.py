@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from enum import Enum
 from typing import Any, NamedTuple
 
+from celery_lockable.errors import LockableError
 from celery_lockable.store import Store
 from celery_lockable.store.keys import LANE_SHARDS
-from celery_lockable.store.lease import Lease, millis, process_name
+from celery_lockable.store.lease import MARK_SECONDS, Lease, millis, process_name
 from celery_lockable.store.server import Argument
-
-#: How long a lane remembers that it took a message, unless it is told that no copy can follow.
-_MARK_SECONDS = 7 * 86400
 
 #: The most lapsed slots, and the most early copies, that one check takes from a shard.
 _LAPSED_BATCH = 100
@@ -26,9 +26,25 @@ class Slot(NamedTuple):
     message: bytes
 
 
+class Missing(Enum):
+    """Why a ticket has no slot."""
+
+    STALE = b"stale"  # it has been used
+    FORGOTTEN = b"forgotten"  # Redis has lost the data of the time when it was issued
+
+
 class Overdue(NamedTuple):
-    slots: list[tuple[str, str]]  # lane and token
+    """Each slot is its lane and its token."""
+
+    slots: list[tuple[str, str]]  # those that have lapsed
+    unreceived: list[tuple[str, str]]  # those whose message is slow to reach a worker
     more: bool
+
+
+def issued_at(ticket: str) -> float:
+    """In seconds, on Redis's clock."""
+    micros = ticket.partition("-")[0]
+    return int(micros) / 1e6 if micros.isdecimal() else 0
 
 
 def _slots(reply: Any) -> list[Slot]:
@@ -46,11 +62,19 @@ class Lane:
         return self._store.server.run(script, self._keys, *self._common, *args)
 
     def join(
-        self, call: str, message: bytes, limit: int, most: int, *, mark: str | None = None, fresh: bool = False
+        self,
+        call: str,
+        message: bytes,
+        limit: int,
+        most: int,
+        *,
+        mark: str | None = None,
+        fresh: bool = False,
+        even_if_full: bool = False,
     ) -> tuple[str, list[Slot]]:
         """Return the script's status and the slots to send. Of calls with one ``mark``, one joins."""
         keys = (*self._keys, self._store.keys.lane_joined(self.name, mark)) if mark else self._keys
-        arguments = (*self._common, call, message, limit, most, millis(_MARK_SECONDS), int(fresh))
+        arguments = (*self._common, call, message, limit, most, millis(MARK_SECONDS), int(fresh), int(even_if_full))
         status, slots = self._store.server.run("lane_join", keys, *arguments)
         return status.decode(), _slots(slots)
 
@@ -70,22 +94,33 @@ class Lane:
     def lease(self, token: str) -> Lease:
         return Lease("lane", self.name, (self._keys.due,), f"{token}:{self.name}", self._store.settings.lease)
 
-    def receive(self, ticket: str, token: str) -> bool:
-        return bool(self._run("lane_receive", ticket, token, process_name()))
+    def receive(self, ticket: str, token: str) -> int | Missing:
+        """Move the slot from its ticket to ``token``. Return how often its message has been redelivered."""
+        reply = self._run("lane_receive", ticket, token, process_name())
+        return reply if isinstance(reply, int) else Missing(reply)
 
-    def begin(self, token: str, *, rerun: bool) -> int | None:
-        fence = self._run("lane_begin", token, int(rerun))
-        return int(fence) if fence else None
+    def begin(self, ticket: str, token: str, *, rerun: bool) -> int | Missing:
+        """Return the run's fence."""
+        reply = self._run("lane_begin", ticket, token, process_name(), int(rerun))
+        return int(reply) if reply.isdigit() else Missing(reply)
 
     def finish(self, token: str) -> None:
         self._run("lane_finish", token)
 
     def retry(self, token: str, message: bytes, mark: str) -> bool:
         keys = (*self._keys, self._store.keys.lane_joined(self.name, mark))
-        return bool(self._store.server.run("lane_retry", keys, *self._common, token, message, millis(_MARK_SECONDS)))
+        return bool(self._store.server.run("lane_retry", keys, *self._common, token, message, millis(MARK_SECONDS)))
 
     def end(self, token: str, *, again: bool = False) -> list[Slot]:
-        return _slots(self._run("lane_end", token, int(again)))
+        return _slots(self._run("lane_end", token, int(again), ""))
+
+    def end_redeemed(self, ticket: str, token: str, *, again: bool) -> list[Slot] | Missing:
+        """As :meth:`end`, for a slot that was received with ``ticket``."""
+        reply = self._run("lane_end", token, int(again), ticket)
+        return _slots(reply) if isinstance(reply, list) else Missing(reply)
+
+    def postpone(self, ticket: str) -> None:
+        self._run("lane_postpone", ticket)
 
     def peek(self, token: str) -> bytes | None:
         message: bytes | None = self._run("lane_peek", token)
@@ -98,9 +133,16 @@ class Lane:
 def find_overdue(store: Store) -> Overdue:
     """The slots to recover. Its cost does not grow with the number of lanes, and is one command with none."""
     shards = [store.keys.shard(number) for number in range(LANE_SHARDS)]
-    if not store.server.count_keys([shard.due for shard in shards]):
-        return Overdue([], more=False)
-    replies = store.server.run_many("lane_overdue", [(shard, (_LAPSED_BATCH, _COPIES_BATCH)) for shard in shards])
-    members = (member.decode().partition(":") for lapsed, copies in replies for member in lapsed + copies)
+    with suppress(LockableError):  # a Cluster's node may be down, and the shards on the others must still be seen
+        if not store.server.count_keys([shard.due for shard in shards]):
+            return Overdue([], [], more=False)
+    answers = store.server.run_each("lane_overdue", [(shard, (_LAPSED_BATCH, _COPIES_BATCH)) for shard in shards])
+    replies = [answer for answer in answers if not isinstance(answer, LockableError)]
     more = any(len(lapsed) == _LAPSED_BATCH for lapsed, _ in replies)
-    return Overdue([(lane, token) for token, _, lane in members], more)
+    slots = [_lane_and_token(member) for lapsed, _ in replies for member in lapsed]
+    return Overdue(slots, [_lane_and_token(member) for _, unreceived in replies for member in unreceived], more)
+
+
+def _lane_and_token(member: bytes) -> tuple[str, str]:
+    token, _, lane = member.decode().partition(":")
+    return lane, token

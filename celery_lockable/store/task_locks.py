@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple
 
 from celery_lockable.store import Store
-from celery_lockable.store.lease import Lease, millis, new_token, process_name
+from celery_lockable.store.lease import MARK_SECONDS, Lease, millis, new_token, process_name
 
 
 class Holder(NamedTuple):
@@ -27,6 +28,13 @@ class Claim(NamedTuple):
     mode: str  # "period", "started" or "finished"
 
 
+class Earlier(Enum):
+    """What became of an earlier delivery of a message."""
+
+    ACCEPTED = b"accepted"
+    COMPLETED = b"completed"
+
+
 def _holder(reply: Any) -> Holder | None:
     if not reply:
         return None
@@ -38,13 +46,27 @@ class TaskLock:
     """The lock as callers see it."""
 
     def __init__(self, store: Store, key: str) -> None:
-        self._server = store.server
+        self._store, self._server = store, store.server
         self._keys = store.keys.task_lock(key)
 
     def admit(self, claim: Claim, state: str, seconds: float, *, by: str, heir_of: str = "") -> Holder | None:
         """Take the lock, or return who has it. ``heir_of`` is a holder's id that is no obstacle, or ``"*"``."""
         arguments = (claim.ticket, by, *claim[1:], state, process_name(), millis(seconds), heir_of)
         return _holder(self._server.run("task_admit", self._keys, *arguments))
+
+    def admit_message(
+        self, claim: Claim, state: str, seconds: float, *, by: str, heir_of: str, delivery: str, redelivered: bool
+    ) -> Holder | Earlier | None:
+        """As :meth:`admit`, at a worker. Unless it returns a holder, :meth:`settle_message` must follow."""
+        keys = (*self._keys, self._store.keys.task_accepted(self._keys, claim.ticket))
+        arguments = (claim.ticket, by, *claim[1:], state, process_name(), millis(seconds), heir_of)
+        remember = (delivery, int(redelivered), millis(MARK_SECONDS))
+        reply = self._server.run("task_admit_message", keys, *arguments, *remember)
+        return Earlier(reply) if isinstance(reply, bytes) else _holder(reply)
+
+    def settle_message(self, ticket: str, delivery: str) -> None:
+        key = self._store.keys.task_accepted(self._keys, ticket)
+        self._server.run("task_settle_message", [key], delivery, millis(self._store.settings.lease))
 
     def sent(self, ticket: str, state: str, seconds: float) -> None:
         self._server.run_unawaited("task_sent", self._keys, ticket, state, millis(seconds))

@@ -14,10 +14,10 @@ from celery.worker.request import Request
 from celery_lockable.calls.guard import Ending, Guard, Refusal
 from celery_lockable.calls.header import HEADER, Header
 from celery_lockable.calls.running import Grant
+from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store import native
-from celery_lockable.store.server import describe
+from celery_lockable.store.server import REDIS_ERRORS, describe
 from celery_lockable.worker import shutdown
-from celery_lockable.worker.outage import OUTAGES
 from celery_lockable.worker.pool import Job
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ class Delivery:
         self.job: Job | None = None
         #: Done in place of running it.
         self.when_due: Callable[[], None] | None = None
+        #: Done if Redis has forgotten its lane.
+        self.rejoin: Callable[[], None] | None = None
+        #: Done once the broker has let go of it.
+        self.when_settled: Callable[[], None] | None = None
         self.ended = False
         self._recalled = self._requeued = self._lapsing = self._held = False
         self._pause = _FIRST_PAUSE
@@ -63,7 +67,7 @@ class Delivery:
         try:
             self.gate.to_celery(self.message)
         except Exception as error:
-            passing = self.request is not None or isinstance(error, OUTAGES) or shutdown.is_cold()
+            passing = self.request is not None or isinstance(error, REDIS_ERRORS) or shutdown.is_cold()
             if not shutdown.is_cold():  # by then Celery may have dropped its pool
                 logger.exception("Celery could not take a message, which is %s", "requeued" if passing else "rejected")
             if not self.ended and self._deciding.acquire(blocking=False):
@@ -103,7 +107,7 @@ class Delivery:
         refusal: Refusal | None = Refusal.WAIT  # should gevent's time limit strike in here
         try:
             refusal = self._pass_guards(grant)
-        except OUTAGES as error:
+        except RedisUnavailable as error:
             refusal = Refusal.OUTAGE
             self.gate.loop.post(partial(self.gate.outage.trip, error))
         except Exception:
@@ -127,6 +131,8 @@ class Delivery:
             self._end(Ending.DONE)
         elif refusal is Refusal.RECALLED or self._recalled:
             self.recall()
+        elif refusal is Refusal.FORGOTTEN and self.rejoin:
+            self.gate.outage.run(self.rejoin)
         else:
             self.step_aside()
             self.gate.loop.later(self._pause, partial(self.gate.outage.run, self._try_again))
@@ -175,7 +181,7 @@ class Delivery:
             self.recall()
         elif self.request is not None and self._deciding.acquire(blocking=False):
             try:
-                if self.request.acknowledged or self.request.revoked():
+                if self.request.acknowledged or self._is_revoked():
                     self._end(Ending.DONE)
                 else:
                     self._keep_again()
@@ -225,7 +231,7 @@ class Delivery:
     def _pass_guards(self, grant: Grant) -> Refusal | None:
         if self.ended or self._recalled or shutdown.is_cold():
             return Refusal.RECALLED
-        if self.request.revoked():
+        if self._is_revoked():
             return Refusal.REVOKED
         if self.guards and self.gate.outage.down:
             return Refusal.OUTAGE
@@ -235,6 +241,15 @@ class Delivery:
             if refusal := guard.begin(grant, rerun=rerun):
                 return refusal
         return self.desk.begin(grant, self.request.humaninfo()) if self.desk else None
+
+    def _is_revoked(self) -> bool:
+        request = self.request
+        try:
+            return bool(request.revoked())
+        except Exception:  # Celery found it revoked or expired, and the result backend failed to record that
+            self.gate.loop.post(partial(self.gate.backend.run, request.revoked, lambda: None))
+            request.acknowledge()
+            return True
 
     def _describe(self, grant: Grant) -> str:
         held = " and ".join(f"{lease.kind} {lease.key!r}" for lease in grant.leases)
@@ -257,10 +272,12 @@ class Delivery:
             if self._held and not guard.lease.valid:  # the keeper may not have had its turn since a freeze
                 self.gate.store.keeper.report_lost(guard.lease)
             self.gate.loop.run(partial(self.gate.outage.run, partial(guard.end, ending)))
+        if self.when_settled and ending is not Ending.AGAIN:
+            self.gate.loop.run(partial(self.gate.outage.run, self.when_settled))
         if self.desk:
             self.desk.end(ending)
         # Each of these points back here, and a cycle would keep the message's body until the collector next ran.
-        self.message = self.request = self.job = self.when_due = self.desk = None
+        self.message = self.request = self.job = self.when_due = self.rejoin = self.when_settled = self.desk = None
 
 
 def _forget(request: Any) -> None:

@@ -14,6 +14,8 @@ from celery_lockable.calls.header import HEADER
 from celery_lockable.calls.options import CALL_OPTIONS, guards_itself, is_lockable
 from celery_lockable.store import Store
 from celery_lockable.worker.admission import Admission
+from celery_lockable.worker.backend import BackendQueue
+from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.message import fields_of
@@ -31,6 +33,7 @@ class Gate:
         self.settings = runtime.settings_for(self.app)
         self.accept = prepare_accept_content(self.app.conf.accept_content)
         self.outage = OutageQueue(self.app, loop)
+        self.backend, self.backlogs = BackendQueue(loop), Backlogs(self.app, self.settings.lease)
         self.deliveries: set[Delivery] = set()
         #: Celery's own handler of messages, while the consumer is running.
         self.to_celery: Callable[[Any], object] | None = None

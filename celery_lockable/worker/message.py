@@ -21,6 +21,19 @@ def fields_of(message: Any) -> Mapping[str, Any]:
     return fields if isinstance(fields, Mapping) else {}
 
 
+def is_redelivered(message: Any) -> bool:
+    """Whether the broker says so. It is a hint: some brokers never say, and the first delivery may have gone unread."""
+    info = message.delivery_info
+    sqs_count = info.get("sqs_message", {}).get("Attributes", {}).get("ApproximateReceiveCount", 1)
+    return bool(info.get("redelivered")) or int(sqs_count) > 1
+
+
+def rejections_of(message: Any) -> int:
+    """How often RabbitMQ has dead-lettered it because its task rejected it."""
+    deaths = message.headers.get("x-death") or ()
+    return sum(death.get("count", 1) for death in deaths if death.get("reason") == "rejected")
+
+
 class OwnMessage(Message):  # type: ignore[misc]
     """One that came by no channel of Celery's. Any thread may settle it, and only the first word counts."""
 

@@ -11,13 +11,10 @@ from typing import Any
 from celery_lockable import runtime
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.store import native
-from celery_lockable.store.server import REDIS_ERRORS, describe
+from celery_lockable.store.server import describe
 from celery_lockable.worker.loop import Loop, Step
 
 logger = logging.getLogger(__name__)
-
-#: A step may also meet the outage through the result backend.
-OUTAGES = (RedisUnavailable, *REDIS_ERRORS)
 
 _PROBE_SECONDS = 0.2
 
@@ -36,7 +33,7 @@ class OutageQueue:
             try:
                 step()
                 return True
-            except OUTAGES as error:
+            except RedisUnavailable as error:
                 self.trip(error)
         self._waiting.append(step)
         return False
@@ -80,7 +77,7 @@ class OutageQueue:
             while self._waiting:
                 try:
                     self._waiting[0]()
-                except OUTAGES:
+                except RedisUnavailable:
                     return False
                 except Exception:
                     logger.exception("celery_lockable met an unexpected error and carries on")

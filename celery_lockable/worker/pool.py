@@ -73,10 +73,12 @@ class Job:
                 self._delivery.stopped(cut_short=True)
 
     def has_stopped(self) -> bool:
-        return self._stopped or self._child_is_dead()
+        """A job that no child has accepted may yet be written to one, even if the first that it went to has died."""
+        result = self._result
+        return self._stopped or (result is not None and bool(result._worker_pid) and self._child_is_dead())
 
     def _child_is_dead(self) -> bool:
-        """For a job that is past waiting to be written to a child."""
+        """Also true of a job that has not been written to a child."""
         if (result := self._result) is None:
             return False
         pid = result._worker_pid or getattr(result._write_to, "pid", None)
@@ -87,6 +89,8 @@ class Job:
             self._seen_dead = self._seen_dead or monotonic()
             if final or monotonic() > self._seen_dead + _RESULT_GRACE:
                 self._delivery.stopped(cut_short=not self._result.ready())
+        else:
+            self._seen_dead = None
 
     def _limit_time(self, options: dict[str, Any]) -> None:
         if limit := self._delivery.gate.settings.serial_lock_timeout:

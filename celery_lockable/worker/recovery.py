@@ -5,19 +5,16 @@ from __future__ import annotations
 import logging
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
-from celery import states
-from celery.backends.base import DisabledBackend
-from celery.backends.rpc import RPCBackend
 from celery.exceptions import WorkerLostError
 
 from celery_lockable.calls.lane import send_slots
-from celery_lockable.calls.outcome import backend_for, record_failure
+from celery_lockable.calls.outcome import has_result, record_failure
 from celery_lockable.calls.parked import Parked
 from celery_lockable.errors import LockableError
 from celery_lockable.store import native
-from celery_lockable.store.lanes import Lane, Slot, find_overdue
+from celery_lockable.store.lanes import Lane, Overdue, Slot, find_overdue
+from celery_lockable.store.server import describe
 from celery_lockable.worker.gate import Gate
 
 logger = logging.getLogger(__name__)
@@ -36,52 +33,56 @@ class LaneRecovery:
         while not self._gate.loop.closed:
             more = self._progressed = False
             with suppress(LockableError):
-                slots, more = find_overdue(self._store)
-                if slots:
-                    self._gate.loop.post(partial(self._recover_all, slots))
+                overdue = find_overdue(self._store)
+                more = overdue.more
+                if overdue.slots or overdue.unreceived:
+                    self._gate.loop.post(partial(self._recover_all, overdue))
                     self._recovered.wait(3600)
             native.sleep(0 if more and self._progressed else pause)
 
-    def _recover_all(self, overdue: list[tuple[str, str]]) -> None:
+    def _recover_all(self, overdue: Overdue) -> None:
         """A failure needs no retry here: the slot lapses again."""
+        self._gate.backlogs.forget_lengths()
         try:
-            for name, token in overdue:
-                if self._gate.to_celery is None or self._gate.outage.down:
-                    break
-                try:
-                    lane = Lane(self._store, name)
-                    if not self._is_ours(lane.peek(token)):
-                        continue
-                    self._progressed = True
-                    for slot in lane.recover(token):
-                        send_slots(self._app, lane, [slot] if slot.state == "sending" else self._settle(lane, slot))
-                except LockableError as error:
-                    logger.warning("Could not recover the lane %r: %s", name, error)
-                    break
-                except Exception:
-                    logger.exception("Could not recover the lane %r", name)
+            for slots, lapsed in ((overdue.slots, True), (overdue.unreceived, False)):
+                for name, token in slots:
+                    if self._gate.to_celery is None or self._gate.outage.down:
+                        return
+                    try:
+                        self._recover(Lane(self._store, name), token, lapsed=lapsed)
+                    except LockableError as error:
+                        logger.warning("Could not recover the lane %r: %s", name, error)
+                        return
+                    except Exception as error:
+                        logger.error(
+                            "Could not recover the lane %r: %s: %s", name, type(error).__name__, describe(error)
+                        )
         finally:
             self._recovered.ring()
 
-    def _is_ours(self, message: bytes | None) -> bool:
-        """A task that this worker lacks may be another application's, which shares the Redis but not the broker."""
-        return message is None or Parked.decode(message).header().task in self._app.tasks
+    def _recover(self, lane: Lane, token: str, *, lapsed: bool) -> None:
+        data = lane.peek(token)
+        message = Parked.decode(data) if data else None
+        if message and message.header().task not in self._app.tasks:
+            return  # it may be another application's, which shares the Redis but not the broker
+        if message and not lapsed and not self._gate.backlogs.seems_lost(message, token):
+            return lane.postpone(token)
+        self._progressed = True
+        for slot in lane.recover(token):
+            send_slots(self._app, lane, [slot] if slot.state == "sending" else self._settle(lane, slot))
 
     def _settle(self, lane: Lane, slot: Slot) -> list[Slot]:
         """The worker died after this call's body had started, or had ended but was not yet reported."""
         request = Parked.decode(slot.message).request(self._app)
-        stored = self._is_stored(request)
-        if slot.state == "finishing":
-            owed = bool(request.chain or request.callbacks or request.chord) if stored is None else not stored
-            return lane.end(slot.token, again=owed)
-        if not stored:
-            logger.warning("The worker of %s[%s] died; the lane %r moves on", request.task, request.id, lane.name)
-            record_failure(self._app, request, WorkerLostError("its worker died while it ran, and it is not acks_late"))
-        return lane.end(slot.token)
-
-    def _is_stored(self, request: Any) -> bool | None:
-        """Whether the call has a result, or None if there is no telling."""
-        backend = backend_for(self._app, request)
-        if request.ignore_result or isinstance(backend, (DisabledBackend, RPCBackend)):
-            return None
-        return backend.get_task_meta(request.id, cache=False)["status"] in states.READY_STATES
+        try:
+            stored = has_result(self._app, request)
+            if slot.state == "running" and not stored:
+                lost = WorkerLostError("its worker died while it ran, and it is not acks_late")
+                record_failure(self._app, request, lost)
+                logger.warning("The worker of %s[%s] died; the lane %r moves on", request.task, request.id, lane.name)
+        except Exception as error:
+            name = type(error).__name__
+            logger.error("The lane %r waits for the result backend. %s: %s", lane.name, name, describe(error))
+            return []
+        owed = bool(request.chain or request.callbacks or request.chord) if stored is None else not stored
+        return lane.end(slot.token, again=owed and slot.state == "finishing")

@@ -25,6 +25,7 @@ class Shortcut:
     def __init__(self, gate: Gate, message: Any) -> None:
         self._gate, self._streak = gate, getattr(message, "lockable_streak", 0) + 1
         self._route = (message.delivery_info.get("exchange") or "", message.delivery_info.get("routing_key"))
+        self._first_delivery = {"redelivered": False} if gate.consumer.conninfo.transport.driver_type == "amqp" else {}
 
     def __call__(self, slot: Slot) -> bool:
         """Return whether this worker takes the call."""
@@ -35,6 +36,9 @@ class Shortcut:
         parked = Parked.decode(slot.message)
         if (parked.exchange, parked.routing_key) != self._route or parked.headers.get("eta"):
             return False
+        task = gate.app.tasks.get(parked.header().task)
+        if task is None or (task.acks_late and gate.consumer.conninfo.transport.driver_type != "redis"):
+            return False  # the message may be rejected, and only the broker can then dead-letter it
         message = OwnMessage(
             lambda message, outcome: None,  # the lane hears how it ended
             body=parked.body,
@@ -42,7 +46,7 @@ class Shortcut:
             content_encoding=parked.content_encoding,
             headers=parked.headers_with(slot.token),
             properties=parked.properties,
-            delivery_info={"exchange": parked.exchange, "routing_key": parked.routing_key},
+            delivery_info={"exchange": parked.exchange, "routing_key": parked.routing_key, **self._first_delivery},
             accept=gate.accept,
         )
         message.lockable_streak = self._streak

@@ -14,6 +14,7 @@ from celery.concurrency.thread import TaskPool as ThreadPool
 from kombu.utils import functional
 
 from celery_lockable import runtime
+from celery_lockable.calls import events
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.store import native
 from celery_lockable.worker import shutdown, watchdog
@@ -36,6 +37,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.enabled = settings.enabled and check_worker(consumer.app, consumer.pool, settings)
         if not self.enabled:
             return
+        events.follow_worker(consumer.app, consumer.hostname, partial(_sends_task_events, consumer))
         self._loop = Loop(consumer.hub)
         self._gate = Gate(consumer, self._loop)
         self._serial = SerialQueues(self._gate) if settings.serial_queues else None
@@ -97,3 +99,10 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             connected.add_done_callback(lambda _: self._loop.wake())
             self._loop.run_until(connected.done, consumer.pool)
             return connected.result()
+
+
+def _sends_task_events(consumer: Any) -> bool:
+    dispatcher = consumer.event_dispatcher
+    if dispatcher is None:  # not yet connected, as when the pool's children were forked
+        return bool(consumer.controller.task_events)
+    return bool(dispatcher.enabled and (not dispatcher.groups or "task" in dispatcher.groups))

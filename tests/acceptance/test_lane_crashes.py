@@ -5,24 +5,25 @@ import time
 import pytest
 from celery.exceptions import WorkerLostError
 
+from tests.support.matrix import each_broker
 from tests.support.site import LEASE
-from tests.support.waiting import stays
+from tests.support.waiting import stays, wait_for
 
 #: A worker that is killed as it is about to run the ``nth`` script of one name.
 DYING_WORKER = """
 import itertools, os
-from celery_lockable.store.server import Server
+from redis.connection import AbstractConnection
+from celery_lockable.store.scripts import script
 from tests.support.worker_app import app
 
-count, exchange, worker = itertools.count(1), Server._exchange, os.getpid()
+count, send, worker = itertools.count(1), AbstractConnection.send_packed_command, os.getpid()
 
-def or_die(self, commands, awaited=True):
-    from celery_lockable.store.scripts import script
-    if len(commands[0]) > 1 and commands[0][1] in script({script!r}) and next(count) == {nth}:
+def or_die(self, command, *args, **kwargs):
+    if any(form in b"".join(command) for form in script({script!r})) and next(count) == {nth}:
         os.killpg(worker, 9)
-    return exchange(self, commands, awaited)
+    return send(self, command, *args, **kwargs)
 
-Server._exchange = or_die
+AbstractConnection.send_packed_command = or_die
 """
 
 
@@ -95,18 +96,31 @@ def test_a_purged_call_is_sent_again(celery_setup):
     assert [result.get(30) for result in results] == [0, 1, 2]
 
 
-def test_a_call_behind_a_long_backlog_runs_once_although_copies_were_sent(celery_setup):
+@each_broker
+def test_calls_behind_a_backlog_are_not_sent_again(celery_setup):
+    celery_setup.configure(lockable_lease=0.5)
     tasks, history = celery_setup.tasks, celery_setup.history
     worker = celery_setup.start_worker(concurrency=1, worker_prefetch_multiplier=1)
     for _ in range(3):
         tasks["plain"].delay("backlog", hold="end")
-    result = tasks["laned"].delay()
     history.started("backlog")
-    stays(lambda: not history.runs("k"), LEASE * 1.6)
+    results = [tasks["laned"].delay(number) for number in range(100)]
+    with celery_setup.app.connection_for_read() as broker:
+        stays(lambda: broker.default_channel.queue_declare("celery", passive=True).message_count <= 105, 3)
     history.release("end")
-    assert result.get(30) == "k"
-    worker.wait_for_log("Discarded a copy")
-    assert len(history.runs("k")) == 1
+    assert [result.get(30) for result in results] == list(range(100))
+    assert len(history.runs()) == 103 and worker.logs().count("Discarded a copy") <= 5
+
+
+def test_a_lost_message_is_sent_again_once_later_ones_have_passed_it_in_a_queue_that_never_empties(celery_setup):
+    task = celery_setup.tasks["laned"]
+    lost = task.delay("lost")
+    assert celery_setup.app.control.purge() == 1
+    for number in range(400):
+        task.delay(number, seconds=0.05)
+    celery_setup.start_worker(concurrency=1, worker_prefetch_multiplier=1)
+    wait_for(lambda: sum(lost.id.encode() in each for each in celery_setup.redis.redis.lrange("celery", 0, -1)))
+    assert len(celery_setup.history.runs()) < 350
 
 
 def test_another_applications_worker_on_the_same_redis_leaves_the_lane_alone(celery_setup):

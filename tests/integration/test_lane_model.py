@@ -5,7 +5,7 @@ import random
 import pytest
 
 from celery_lockable import runtime
-from celery_lockable.store.lanes import Lane, find_overdue
+from celery_lockable.store.lanes import Lane, Missing, find_overdue
 from celery_lockable.store.lease import new_token
 from tests.support.waiting import wait_for
 
@@ -68,7 +68,8 @@ class World:
         if self.broker:
             call, ticket = self.random.choice(self.broker[self.random.choice([0, -3]) :])
             token = new_token()
-            assert self.twice(lambda: self.lane.receive(ticket, token)) == (self.tickets.get(call) == ticket)
+            answer = self.twice(lambda: self.lane.receive(ticket, token))
+            assert isinstance(answer, int) if self.tickets.get(call) == ticket else answer is Missing.STALE
             if self.tickets.get(call) == ticket:
                 del self.tickets[call]
                 self.workers[token] = [call, "held"]
@@ -79,7 +80,7 @@ class World:
         token, (call, state) = self.random.choice(list(self.workers.items()))
         if state == "held":
             rerun = self.random.random() < 0.5
-            assert self.lane.begin(token, rerun=rerun)
+            assert isinstance(self.lane.begin("", token, rerun=rerun), int)
             self.workers[token][1] = "late" if rerun else "early"
         elif state != "retrying" and self.random.random() < 0.2:
             self.messages[call] += b"+"
@@ -115,7 +116,7 @@ class World:
                 self.tickets[call] = slot.token
                 self.broker.append((call, slot.token))
             if state != "queued":  # it was only frozen, and wakes
-                assert self.lane.begin(token, rerun=True) is None and self.lane.end(token) == []
+                assert self.lane.begin("", token, rerun=True) is Missing.STALE and self.lane.end(token) == []
 
 
 @pytest.mark.parametrize("first_seed", [0, 100])

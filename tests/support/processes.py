@@ -163,7 +163,9 @@ class RedisServer(Process):
         return {"url": self.url, "host_url": self.url}
 
     def our_keys(self, prefix="lockable"):
-        return sorted(key.decode() for key in self.redis.scan_iter(f"{prefix}*", count=1000))
+        """All but the lanes' record of their tickets, which is meant to stay."""
+        keys = (key.decode() for key in self.redis.scan_iter(f"{prefix}*", count=1000))
+        return sorted(key for key in keys if not key.endswith("}:tickets"))
 
     def drop_connections(self):
         for kind in ("normal", "pubsub"):

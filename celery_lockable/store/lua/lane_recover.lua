@@ -2,6 +2,7 @@
 -- its body, as 'running' or 'finishing'.
 -- ARGV: ..., token   Result: the slot, unless someone else was quicker
 --include lane_shared
+even_if_full(due)
 local token = ARGV[3]
 local function passed(index)
   return (tonumber(redis.call('ZSCORE', index, member(token))) or now + 1) <= now
@@ -17,7 +18,7 @@ if slot.state == 'sending' or slot.state == 'queued' then
   slot.state, slot.copies = 'sending', (slot.copies or 0) + 1
   hand(token, slot)
 elseif slot.retry or slot.state == 'held' or (slot.state == 'running' and slot.rerun) then
-  send(slot.call)
+  send_again(slot)
 else
   hand(next_fence(calls), slot)
 end

@@ -2,11 +2,12 @@
 -- A caller that gets no reply publishes the retry as well, and the mark keeps that copy from joining.
 -- KEYS: ..., mark   ARGV: ..., token, message, mark's ms   Result: 0 if the lane does not have the retry
 --include lane_shared
-if redis.call('EXISTS', KEYS[6]) == 1 then return 1 end
+even_if_full(due)
+if redis.call('EXISTS', KEYS[7]) == 1 then return 1 end
 local slot = get(ARGV[3])
 if not slot then return 0 end
 slot.retry = true
 put(ARGV[3], slot)
 redis.call('HSET', calls, slot.call, ARGV[4])
-redis.call('SET', KEYS[6], slot.call, 'PX', ARGV[5])
+redis.call('SET', KEYS[7], slot.call, 'PX', ARGV[5])
 return 1

@@ -1,7 +1,9 @@
 -- The message is in the broker. A worker can die with it unread, which only another copy repairs, so copies
--- follow after 1, 4, 16... leases, and always after the period. The first to arrive redeems the ticket.
+-- follow after 1, 4, 16... leases if the message seems lost, and always after the period. The first to arrive
+-- redeems the ticket.
 -- ARGV: ..., ticket, ms until the message is due, period in ms
 --include lane_shared
+even_if_full(due)
 local slot = get(ARGV[3])
 if slot and slot.state == 'sending' then
   slot.state = 'queued'

@@ -2,9 +2,11 @@
 -- A slot has its `call` and a `state`:
 --   sending, queued              under a ticket, which the published message carries
 --   held, running, finishing     under the token of the worker that redeemed the ticket
--- KEYS: due, sent, slots, waiting, calls   ARGV: lane, lease in ms, ...
+-- KEYS: due, sent, slots, waiting, calls, tickets   ARGV: lane, lease in ms, ...
 --include clock
-local due, sent, slots, waiting, calls = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+--include even_if_full
+--include lane_tickets
+local due, sent, slots, waiting, calls, tickets = unpack(KEYS)
 local lane, lease = ARGV[1], tonumber(ARGV[2])
 
 -- What the caller must now act on: {token, call, state, message} of each slot.
@@ -35,8 +37,28 @@ local function hand(token, slot)
   handed[#handed + 1] = {token, slot.call, slot.state, redis.call('HGET', calls, slot.call)}
 end
 
-local function send(call)
-  hand(next_fence(calls), {call = call, state = 'sending', since = now})
+local function send(call, redeliveries)
+  local ticket = issue_ticket(tickets, next_fence(calls))
+  hand(ticket, {call = call, state = 'sending', since = now, redeliveries = redeliveries})
+end
+
+-- Send a slot's retry, which is a new message, or else redeliver the message that it has.
+local function send_again(slot)
+  send(slot.call, not slot.retry and (slot.redeliveries or 0) + 1 or nil)
+end
+
+-- Move the slot from its ticket to a worker's token. Return it, unless the ticket is no good.
+local function redeem(ticket, token, host)
+  local slot = get(ticket)
+  if not slot or (slot.state ~= 'sending' and slot.state ~= 'queued') then return nil end
+  remove(ticket)
+  slot = {call = slot.call, state = 'held', since = slot.since, redeliveries = slot.redeliveries, host = host}
+  put(token, slot, lease)
+  return slot
+end
+
+local function why_missing(ticket)
+  return is_forgotten(tickets, ticket) and 'forgotten' or 'stale'
 end
 
 -- Admit waiting calls. A limit raised by more than 100 is reached over several steps.

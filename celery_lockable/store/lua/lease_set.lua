@@ -1,5 +1,6 @@
 -- Shared: the lease set in KEYS[1] (token -> deadline) and KEYS[2] (token -> JSON record).
 --include clock
+--include even_if_full
 local leases, records = KEYS[1], KEYS[2]
 
 local function put(token, record, deadline)

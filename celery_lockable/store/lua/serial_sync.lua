@@ -4,6 +4,7 @@
 -- KEYS: leases, records, paused   ARGV: token, joining, previous, ms, record, channel to announce on or ''
 -- Result: nothing if the lease is gone, else the clock in microseconds, the paused queues, {token, ms left, record}...
 --include lease_set
+even_if_full(leases)
 local token, mine = ARGV[1], cjson.decode(ARGV[5])
 if ARGV[2] == '1' then remove(ARGV[3]) end
 local workers, deadlines = live()

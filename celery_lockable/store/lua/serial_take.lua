@@ -4,7 +4,9 @@
 -- KEYS: taken, unacked, unacked_index, the queue's lists by priority
 -- ARGV: new tag, now, score for unacked_index, the queue's name as JSON
 -- Result: {tag, entry, 1 if it was at work before}, or {the next due time}, or {}
+--include even_if_full
 local taken, unacked, index = KEYS[1], KEYS[2], KEYS[3]
+even_if_full(taken)
 
 local function at_work(tag)
   redis.call('ZADD', taken, 0, tag)

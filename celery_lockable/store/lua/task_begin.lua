@@ -1,6 +1,7 @@
 -- Ask to start the body now.
 -- KEYS: leases, records   ARGV: token, ms   Result: a fence, or 'lost', 'completed' or 'wait'
 --include task_shared
+even_if_full(leases)
 local mine = claims[ARGV[1]]
 if not mine then return 'lost' end
 if mine.state == 'completed' then return 'completed' end

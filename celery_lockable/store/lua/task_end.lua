@@ -2,6 +2,7 @@
 -- message is back in the broker, where its lock may wait for `ms`. 'died' leaves the work to a twin.
 -- KEYS: leases, records, done   ARGV: ticket, token, ending, ms
 --include task_shared
+even_if_full(leases)
 local mine, ending, twins = claims[ARGV[2]], ARGV[3], false
 local ticket = mine and mine.ticket or ARGV[1]  -- they differ once a later call has reused the task id
 remove(ARGV[2])

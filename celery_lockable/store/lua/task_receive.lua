@@ -3,6 +3,7 @@
 -- KEYS: leases, records, done   ARGV: ticket, token, id, task, mode, host, ms, locks, fresh
 -- Result: 0 if this attempt has been completed
 --include task_shared
+even_if_full(leases)
 local ticket, locks = ARGV[1], ARGV[8] == '1'
 if ARGV[9] == '1' then
   redis.call('DEL', KEYS[3])

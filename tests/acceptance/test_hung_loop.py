@@ -1,0 +1,44 @@
+"""The worker's main loop hangs, while its other threads and its children go on."""
+
+from tests.support.history import most_at_once
+from tests.support.site import LEASE
+from tests.support.waiting import stays, wait_for
+
+#: The loop stops just after the first job is given to the pool, before that job is written to a child.
+HANGING = """
+import time
+from celery.concurrency.prefork import TaskPool
+from kombu.asynchronous import get_event_loop
+from tests.support.history import History
+from tests.support.worker_app import app
+
+submit, history = TaskPool.apply_async, History(".")
+
+def submit_and_hang(self, *args, **kwargs):
+    TaskPool.apply_async = submit
+    get_event_loop().call_soon(hang)
+    return submit(self, *args, **kwargs)
+
+def hang():
+    history.write(hung=True)
+    while not history.is_released("loop"):
+        time.sleep(0.05)
+
+TaskPool.apply_async = submit_and_hang
+"""
+
+
+def test_a_job_on_its_way_to_a_child_keeps_its_lock_and_is_not_overlapped(celery_setup):
+    task, history = celery_setup.tasks["finished"], celery_setup.history
+    (celery_setup.directory / "hanging.py").write_text(HANGING)
+    celery_setup.start_worker(app="hanging")
+    first = task.delay("k", "first", seconds=0.5)
+    wait_for(lambda: history.events("hung"))
+    celery_setup.start_worker()
+    assert not history.runs()
+    stays(task.is_locked, 2 * LEASE + 6.5)  # the watchdog acts a lease and 6 s into a hang
+    assert task.unlock()
+    second = task.delay("k", "second", seconds=0.5)
+    history.release("loop")
+    assert [first.get(30), second.get(30)] == ["first", "second"]
+    assert most_at_once(history.runs()) == 1
