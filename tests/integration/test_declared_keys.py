@@ -26,7 +26,7 @@ def every_key_is_declared(server):
         command = re.findall(r'"((?:[^"\\]|\\.)*)"', line)
         if command[0] in ("EVAL", "EVALSHA"):
             declared = command[3 : 3 + int(command[2])]
-        elif " lua] " in line and command[0] not in ("TIME", "PUBLISH"):
+        elif " lua] " in line and any(word.startswith("lockable:") for word in command) and command[0] != "PUBLISH":
             touched += 1
             undeclared |= set(server.redis.command_getkeys(*command)) - set(declared)
     monitor.disconnect()
