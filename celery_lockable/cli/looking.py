@@ -69,7 +69,7 @@ def status(cli: Any, watch: bool, interval: str, top: int, as_json: bool) -> Non
 @click.option("-t", "--timeout", default="1", metavar="SECONDS", show_default=True, help="The wait for workers.")
 @click.pass_obj
 def check(cli: Any, timeout: str, as_json: bool) -> None:
-    """Check the settings, Redis and the serial queues' workers.
+    """Check the settings, the tasks, Redis, the broker's queues and their workers.
 
     The exit status is 1 if there is a fault.
     """
@@ -111,13 +111,14 @@ def _lane_paragraphs(lanes: Lanes) -> Iterator[str]:
             text.duration(lane.oldest_wait) if lane.waiting else None,
             f"{lane.admitted}/{lane.limit}",
             lane.task_id and f"{lane.task_name}[{lane.task_id}]",
+            lane.queue,
             lane.state,
             lane.host,
         )
         for lane in lanes.longest
     ]
     if rows:
-        yield text.table(("LANE", "WAITING", "OLDEST WAIT", "SLOTS", "BEHIND", "STATE", "HOST"), rows)
+        yield text.table(("LANE", "WAITING", "OLDEST WAIT", "SLOTS", "BEHIND", "QUEUE", "STATE", "HOST"), rows)
     oldest = f", the oldest for {text.duration(lanes.oldest_wait)}" if lanes.waiting else ""
     yield f"{text.plural(lanes.count, 'lane')} in use; {text.plural(lanes.waiting, 'call')} waiting{oldest}."
     for name, count in lanes.unfinished_purges.items():

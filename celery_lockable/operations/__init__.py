@@ -1,6 +1,7 @@
 """What ``celery lockable`` does, for your own scripts and dashboards. Each function takes the Celery app first."""
 
-from celery_lockable.operations.checks import Finding, check
+from celery_lockable.operations.checks import check
+from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import LaneInfo, Lanes, lane, lanes, purge
 from celery_lockable.operations.locks import LockInfo, holders, list_locks, release
 from celery_lockable.operations.queues import QueueInfo, pause, resume, serial_queues

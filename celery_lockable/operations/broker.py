@@ -1,12 +1,12 @@
-"""What the broker knows of serial queues. Nothing here waits for a broker that is down."""
+"""What the broker knows of queues and their consumers. Nothing here waits for a broker that is down."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from celery_lockable import runtime
 from celery_lockable.errors import ConfigurationError, LockableError
@@ -17,25 +17,56 @@ from celery_lockable.store.server import describe
 from celery_lockable.worker.serial.redis_feed import BrokerKeys
 
 
+class Served(NamedTuple):
+    queues: set[str]  #: those known to have a consumer
+    complete: bool  #: False if some worker did not answer
+
+
+def is_rabbitmq(app: Any) -> bool:
+    with suppress(LockableError), _broker(app) as broker:
+        return bool(broker.transport.driver_type == "amqp")
+    return False
+
+
+def served(app: Any, queues: Collection[str], timeout: float) -> Served | None:
+    """Find out whether ``queues`` have consumers. Others may be listed too. None means that the broker cannot tell."""
+    with _broker(app) as broker:
+        if broker.transport.driver_type == "amqp":
+            _connect(broker)
+            return Served(
+                {queue for queue in {*queues, app.conf.task_default_queue} if _declared(broker, queue)[1]}, True
+            )
+        if broker.transport.driver_type != "redis" or not app.conf.worker_enable_remote_control:
+            return None
+        answers = _active_queues(app, broker, timeout)
+        # Each worker binds a mailbox for remote control. One that did not answer is busy, or was killed.
+        mailbox = app.control.mailbox
+        bound = {binding[-1] for binding in broker.default_channel.get_table(mailbox.exchange.name)}
+        silent = bound - {mailbox.get_queue(host).name for host, _ in answers}
+        return Served({queue for _, names in answers for queue in names}, not silent)
+
+
 def backlogs(app: Any, known: Collection[str]) -> dict[str, int]:
     """The waiting messages of each known queue and, on Redis, of any other that a glob makes serial."""
     with _broker(app) as broker:
         if broker.transport.driver_type == "redis":
             return _redis_backlogs(app, known)
         _connect(broker)
-        counts = {queue: _declared_count(broker, queue) for queue in known}
+        counts = {queue: _declared(broker, queue)[0] for queue in known}
     return {queue: count + SavedMessages(runtime.store_for(app), queue).count() for queue, count in counts.items()}
 
 
 def consumers(app: Any, timeout: float) -> Counter[tuple[str, str]]:
     """How many workers of each name say that they consume each queue. ``inspect`` would merge those of one name."""
     with _broker(app) as broker:
-        _connect(broker)
-        replies = app.control.broadcast("active_queues", reply=True, timeout=timeout, connection=broker)
-        answers = [answer for reply in replies for answer in reply.items()]
-        return Counter(
-            (host, queue["name"]) for host, queues in answers if isinstance(queues, list) for queue in queues
-        )
+        return Counter((host, queue) for host, queues in _active_queues(app, broker, timeout) for queue in queues)
+
+
+def _active_queues(app: Any, broker: Any, timeout: float) -> list[tuple[str, list[str]]]:
+    _connect(broker)
+    replies = app.control.broadcast("active_queues", reply=True, timeout=timeout, connection=broker)
+    answers = [answer for reply in replies for answer in reply.items()]
+    return [(host, [queue["name"] for queue in queues]) for host, queues in answers if isinstance(queues, list)]
 
 
 @contextmanager
@@ -56,14 +87,16 @@ def _connect(broker: Any) -> None:
     broker.ensure_connection(max_retries=len(broker.alt), interval_start=0, interval_step=0)
 
 
-def _declared_count(broker: Any, queue: str) -> int:
+def _declared(broker: Any, queue: str) -> tuple[int, int]:
+    """How many messages and consumers the queue has."""
     with broker.channel() as channel:
         try:
-            return int(channel.queue_declare(queue, passive=True).message_count)
+            reply = channel.queue_declare(queue, passive=True)
+            return reply.message_count, reply.consumer_count
         except broker.channel_errors as error:
             if str(getattr(error, "reply_code", "")) != "404":
                 raise
-            return 0
+            return 0, 0
 
 
 def _redis_backlogs(app: Any, known: Collection[str]) -> dict[str, int]:

@@ -5,23 +5,17 @@ from __future__ import annotations
 import glob
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from celery_lockable import runtime, values
+from celery_lockable.calls.audit import task_faults
 from celery_lockable.calls.options import check_task, is_lockable
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.operations import broker
-from celery_lockable.operations.queues import serial_queues
+from celery_lockable.operations import broker, lane_checks, rabbit_checks
+from celery_lockable.operations.finding import Finding
+from celery_lockable.operations.queues import QueueInfo, serial_queues
 from celery_lockable.store import Store, health, lane_survey, survey
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: str  #: "ok", "warning" or "fault"
-    subject: str  #: "settings", "redis", "eviction", "persistence", "lanes", "broker" or "serial"
-    message: str
 
 
 def check(app: Any, *, timeout: values.Duration = 1.0) -> list[Finding]:
@@ -49,7 +43,10 @@ def _findings(app: Any, timeout: float) -> Iterator[Finding]:
     for name, count in lane_survey.unrecorded(store).items():
         message = f"A purge of the lane {name!r} has yet to record {count:,} calls; if it has stopped, run it again"
         yield Finding("warning", "lanes", message)
-    yield from _serial(app, store, timeout)
+    yield from lane_checks.findings(app, timeout)
+    queues = serial_queues(app)
+    yield from _serial(app, store, queues, timeout)
+    yield from rabbit_checks.findings(app, [queue.name for queue in queues])
 
 
 def _bad_tasks(app: Any) -> Iterator[Finding]:
@@ -58,6 +55,8 @@ def _bad_tasks(app: Any) -> Iterator[Finding]:
             check_task(task)
         except ConfigurationError as error:
             yield Finding("fault", "settings", str(error))
+    for fault in task_faults(app):
+        yield Finding("fault", "settings", fault)
 
 
 def _eviction(node: health.Node) -> tuple[str, str, str]:
@@ -78,8 +77,7 @@ def _persistence(node: health.Node) -> tuple[str, str, str]:
     return "warning", "persistence", f"A crash of {node.name} loses {lost}; set appendonly yes"
 
 
-def _serial(app: Any, store: Store, timeout: float) -> Iterator[Finding]:
-    queues = serial_queues(app)
+def _serial(app: Any, store: Store, queues: list[QueueInfo], timeout: float) -> Iterator[Finding]:
     for pattern in filter(glob.has_magic, store.settings.serial_queues):
         if not any(fnmatchcase(queue.name, pattern) for queue in queues):
             yield Finding("fault", "serial", f"No worker consumes a queue that matches {pattern!r}; name one with -Q")

@@ -14,6 +14,7 @@ from celery_lockable import runtime, values
 from celery_lockable.calls.outcome import record_failure
 from celery_lockable.calls.parked import Parked
 from celery_lockable.errors import LockableError
+from celery_lockable.operations import routes
 from celery_lockable.store import Store, lane_survey
 from celery_lockable.store.server import describe
 from celery_lockable.store.task_locks import TaskLock
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LaneInfo:
-    """One concurrency key. The last four fields describe the call that has had a slot for longest."""
+    """One concurrency key. The last five fields describe the call that has had a slot for longest."""
 
     key: str
     waiting: int
@@ -34,6 +35,7 @@ class LaneInfo:
     task_id: str | None
     state: str | None
     host: str | None
+    queue: str | None = None  #: the broker's queue that the call is sent to
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,14 @@ def lanes(app: Any, *, top: int = 10) -> Lanes:
         count=len(found),
         waiting=sum(length.waiting for length in found),
         oldest_wait=max((length.oldest_wait for length in found), default=0.0),
-        longest=[_info(store, length) for length in longest],
+        longest=[_info(app, store, length) for length in longest],
         unfinished_purges=dict(lane_survey.unrecorded(store)),
     )
 
 
 def lane(app: Any, key: str) -> LaneInfo:
     store = runtime.store_for(app)
-    return _info(store, lane_survey.lengths(store, [values.key(key, "the lane")])[0])
+    return _info(app, store, lane_survey.lengths(store, [values.key(key, "the lane")])[0])
 
 
 def purge(app: Any, key: str) -> int:
@@ -93,9 +95,11 @@ def _revoke(app: Any, store: Store, name: str, message: Parked) -> None:
     record_failure(app, message.request(app), TaskRevokedError(f"purged from the lane {name!r}"), states.REVOKED)
 
 
-def _info(store: Store, length: lane_survey.Length) -> LaneInfo:
+def _info(app: Any, store: Store, length: lane_survey.Length) -> LaneInfo:
     front = lane_survey.front(store, length.lane)
-    header = Parked.decode(front.message).header() if front.message else None
-    name, task_id = (header.task, header.id) if header else (None, None)
-    state, host = front.state.decode() or None, front.host.decode() or None
-    return LaneInfo(*length, front.used, front.limit, name, task_id, state, host)
+    if not front.message:
+        return LaneInfo(*length, front.used, front.limit, None, None, None, None)
+    message = Parked.decode(front.message)
+    header, queue = message.header(), routes.queue_of(app, message)
+    state, host = front.state.decode(), front.host.decode() or None
+    return LaneInfo(*length, front.used, front.limit, header.task, header.id, state, host, queue)

@@ -104,3 +104,26 @@ def test_a_purge_that_is_killed_loses_no_call_and_the_lane_goes_on(celery_setup)
     task.delay("a", "after").get(30)
     assert history.labels() == ["first", "after"]
     celery_setup.no_keys_left()
+
+
+@each_broker
+def test_check_and_status_name_a_lanes_queue_that_no_worker_consumes(celery_setup):
+    celery_setup.configure(task_routes={"laned": "orphan"})
+    app = celery_setup.app
+    celery_setup.start_worker(pool="threads")
+    wait_for(lambda: "'orphan', to which the task laned is routed" in str(operations.check(app, timeout=0.3)))
+    assert faults(app) == []
+    result = app.tasks["laned"].delay("a")
+    wait_for(lambda: "No worker consumes the queue 'orphan', so the lane 'a' waits" in str(faults(app)))
+    assert " orphan " in command(celery_setup, "status")
+    app.control.add_consumer("orphan")
+    assert result.get(30) == "a"
+
+
+def test_a_worker_that_is_too_busy_to_answer_is_no_fault_of_a_lanes_queue(celery_setup):
+    celery_setup.start_worker(pool="solo")
+    celery_setup.tasks["plain"].delay("busy", hold="end")
+    celery_setup.history.started("busy")
+    celery_setup.tasks["laned"].delay("a")
+    (finding,) = [found for found in operations.check(celery_setup.app, timeout=0.2) if found.subject == "lanes"]
+    assert finding.level == "warning" and "'celery'" in finding.message

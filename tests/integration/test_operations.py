@@ -309,7 +309,7 @@ def test_every_operation_works(site, app, start_redis, deployment):
     assert [(ops.release(app, name), ops.purge(app, name)) for name in names] == [(True, 1)] * 6
     assert (keys(app), ops.lanes(app).waiting) == ([], 0)
     assert ops.pause(app, "ledger") and ops.serial_queues(app)[0].paused and ops.resume(app, "ledger")
-    assert set(problems(app)) == {("fault", "serial"), *(("warning", subject) for subject in warnings)}
+    assert set(problems(app)) == {("fault", "serial"), *(("warning", subject) for subject in {*warnings, "lanes"})}
 
 
 @pytest.mark.parametrize("top", [0, "0"])

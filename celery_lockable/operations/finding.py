@@ -1,0 +1,12 @@
+"""One line of ``check``'s report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str  #: "ok", "warning" or "fault"
+    subject: str  #: "settings", "redis", "eviction", "persistence", "lanes", "broker" or "serial"
+    message: str

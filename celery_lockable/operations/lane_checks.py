@@ -1,0 +1,47 @@
+"""Lanes whose calls go to a queue that no worker consumes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from celery_lockable import runtime
+from celery_lockable.errors import LockableError
+from celery_lockable.operations import broker, routes
+from celery_lockable.operations.finding import Finding
+from celery_lockable.operations.lanes import lanes
+
+#: How many of the longest lanes are read. Each costs a round trip.
+_MOST_LANES = 1000
+
+
+def findings(app: Any, timeout: float) -> Iterator[Finding]:
+    """It is a fault only if a call waits in the queue, other queues have workers, and none can have been overlooked."""
+    in_use = lanes(app, top=_MOST_LANES).longest
+    waiting = {lane.queue: lane for lane in reversed(in_use) if lane.queue and lane.state == "queued"}
+    at_work = {lane.queue for lane in in_use if lane.state in ("held", "running", "finishing")}
+    routed = {
+        queue: task.name
+        for queue, tasks in routes.guarded_tasks(app).items()
+        for task in tasks
+        if task.concurrency_key is not None
+    }
+    is_serial = runtime.settings_for(app).is_serial  # those have findings of their own
+    queues = {queue for queue in {*waiting, *routed} - at_work if not is_serial(queue)}
+    if not queues:
+        return
+    try:
+        served = broker.served(app, queues, timeout)
+    except LockableError as error:
+        yield Finding("warning", "broker", f"Cannot tell whether workers consume the lanes' queues. {error}")
+        return
+    if served is None:
+        return
+    for queue in sorted(queues - served.queues):
+        doubt = "" if served.complete else f", of those that answered within {timeout:g} s,"
+        start, cure = f"No worker{doubt} consumes the queue {queue!r}", "start one with that queue in its -Q"
+        if lane := waiting.get(queue):
+            level = "fault" if served.complete and served.queues else "warning"
+            yield Finding(level, "lanes", f"{start}, so the lane {lane.key!r} waits for {lane.task_name}; {cure}")
+        elif served.queues:  # else no worker has been started yet
+            yield Finding("warning", "lanes", f"{start}, to which the task {routed[queue]} is routed; {cure}")

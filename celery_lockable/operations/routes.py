@@ -1,0 +1,36 @@
+"""Which queues guarded calls go to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from celery_lockable.calls.options import guards_itself, is_lockable
+from celery_lockable.calls.parked import Parked
+
+
+def guarded_tasks(app: Any) -> dict[str, list[Any]]:
+    """By the name of their usual queue, the tasks whose class asks for a lock or a lane."""
+    tasks: dict[str, list[Any]] = {}
+    for _, task in sorted(app.tasks.items()):
+        if is_lockable(task) and guards_itself(task):
+            with suppress(Exception):  # a router may need the arguments of a real call
+                tasks.setdefault(_usual_queue(app, task), []).append(task)
+    return tasks
+
+
+def queue_of(app: Any, message: Parked) -> str | None:
+    """None if only the broker can tell, as for a topic exchange's wildcards."""
+    if not message.exchange:
+        return message.routing_key
+    for queue in app.amqp.queues.values():
+        if queue.exchange and (queue.exchange.name, queue.routing_key) == (message.exchange, message.routing_key):
+            return str(queue.name)
+    return None
+
+
+def _usual_queue(app: Any, task: Any) -> str:
+    route = getattr(task, "queue", None) or app.amqp.router.lookup_route(task.name, (), {}, {}, task)
+    queue = route.get("queue") if isinstance(route, Mapping) else route
+    return str(getattr(queue, "name", queue) or app.conf.task_default_queue)
