@@ -57,9 +57,10 @@ def test_check_names_a_task_that_may_outlast_the_consumer_timeout(site, argument
     def body(): ...
 
     for name, limit in {"long": too_long, "short": 30}.items():
-        options = {"lock_until": "finished", "acks_late": True, "time_limit": limit, "queue": "jobs"}
+        options = {"lock_until": "finished", "acks_late": True, "time_limit": limit}
         site.app.task(name=name, base=LockableTask, shared=False, **options)(body)
-    ((level, message),) = risks(site, Queue("jobs", queue_arguments=arguments))
+    routes = {"long": "jobs", "short": "jobs"}
+    ((level, message),) = risks(site, Queue("jobs", queue_arguments=arguments), task_routes=routes)
     assert level == "warning" and "acks_late task long" in message
 
 

@@ -49,6 +49,7 @@ class RabbitServer(Process):
             "RABBITMQ_LOG_BASE": str(directory / "log"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(directory / "plugins"),
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false",
+            "RABBITMQ_SERVER_START_ARGS": "-rabbit channel_tick_interval 500",  # how often consumer_timeout is checked
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(free_port()),
         }
@@ -72,6 +73,11 @@ class RabbitServer(Process):
     @property
     def celeryconfig(self):
         return {"url": self.url, "host_url": self.url}
+
+    def stop(self):
+        """Shut down in good order, as for an upgrade."""
+        self.kill("SIGTERM")
+        self.wait()
 
     def restart(self, timeout=None):
         super().teardown()
