@@ -14,6 +14,7 @@ nav:
       - flask.md
       - beat.md
       - redis.md
+      - rabbitmq.md
       - operations.md
       - testing.md
       - migrating.md
