@@ -3,8 +3,6 @@
 from celery import signals as _celery_signals
 
 from celery_lockable import signals
-from celery_lockable.calls.outcome import Conflict
-from celery_lockable.calls.running import current_lease
 from celery_lockable.calls.send import carry_options as _carry_options
 from celery_lockable.calls.send import send_task
 from celery_lockable.celery_redis import hide_in_reports as _hide_in_reports
@@ -18,7 +16,9 @@ from celery_lockable.errors import (
     RedisUnavailable,
     TaskLocked,
 )
+from celery_lockable.limits.running import current_lease
 from celery_lockable.locks import Lock, Semaphore
+from celery_lockable.outcome import Conflict
 from celery_lockable.runtime import set_redis
 from celery_lockable.task import LockableTask
 from celery_lockable.worker import hooks as _hooks

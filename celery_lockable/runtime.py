@@ -15,8 +15,8 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.settings import Settings, read_settings
 from celery_lockable.store import Store
 from celery_lockable.store.clients import identity_of, recipe_for
-from celery_lockable.store.keeper import Keeper
 from celery_lockable.store.keys import Keys
+from celery_lockable.store.renewer import LeaseRenewer
 from celery_lockable.store.server import Server
 
 #: A URL, a dict of client options, a redis-py client, or a callable that returns one.
@@ -30,7 +30,7 @@ class _AppState:
 
 
 _apps: WeakKeyDictionary[Any, _AppState] = WeakKeyDictionary()
-_servers: dict[Hashable, tuple[Server, Keeper, object]] = {}
+_servers: dict[Hashable, tuple[Server, LeaseRenewer, object]] = {}
 _results: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _default: RedisSource | None = None
 
@@ -111,11 +111,11 @@ def _state(app: Any) -> _AppState:
     return state
 
 
-def _connect(source: Any, name: str) -> tuple[Server, Keeper]:
+def _connect(source: Any, name: str) -> tuple[Server, LeaseRenewer]:
     identity = identity_of(source)
     if identity not in _servers:
         server = Server(recipe_for(source, name))
-        _servers.setdefault(identity, (server, Keeper(server), source))  # holding the source keeps ids unique
+        _servers.setdefault(identity, (server, LeaseRenewer(server), source))  # holding the source keeps ids unique
     return _servers[identity][:2]
 
 

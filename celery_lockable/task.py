@@ -11,9 +11,9 @@ from celery.exceptions import Reject
 
 from celery_lockable import runtime
 from celery_lockable.calls.options import CallOptions, check_task
-from celery_lockable.calls.running import run_step
 from celery_lockable.calls.send import Call
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.limits.running import run_step
 from celery_lockable.store.task_locks import Holder, TaskLock
 
 

@@ -10,8 +10,8 @@ from celery import states
 from celery.result import EagerResult
 
 from celery_lockable import runtime
-from celery_lockable.calls.header import HEADER, Header
 from celery_lockable.errors import TaskLocked
+from celery_lockable.model.header import HEADER, Header
 from celery_lockable.store.task_locks import Holder, TaskLock
 
 _IGNORED, _STORED = "-ignored", "-stored"

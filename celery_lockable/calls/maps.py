@@ -11,8 +11,8 @@ from celery import signature
 from celery_lockable import runtime
 from celery_lockable.calls.options import CallOptions, take_call_options
 from celery_lockable.calls.route import serial_queue_of
-from celery_lockable.calls.running import current_lease
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.limits.running import current_lease
 
 
 def refuse_guarded_maps(app: Any) -> None:

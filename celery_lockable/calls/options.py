@@ -9,15 +9,12 @@ from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from celery_lockable import values
-from celery_lockable.calls.header import LanePart, LockPart
 from celery_lockable.calls.key import Parameters, placeholders
 from celery_lockable.calls.models import Arguments, as_dict, convert_models, key_data
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.model.header import CALL_OPTIONS, LanePart, LockPart
 from celery_lockable.settings import Settings
 
-CALL_OPTIONS = frozenset(
-    {"lock", "lock_until", "lock_key", "lock_bypass", "on_locked", "concurrency_key", "concurrency_limit"}
-)
 CLASS_OPTIONS = CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
 
 _MODES = ("period", "started", "finished")

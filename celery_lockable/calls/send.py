@@ -17,17 +17,17 @@ from kombu.utils.uuid import uuid
 
 from celery_lockable import runtime, values
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
-from celery_lockable.calls.guard import Ending
-from celery_lockable.calls.header import HEADER, Header
-from celery_lockable.calls.lane import LaneProducer
-from celery_lockable.calls.lock import CallLock, LockGuard
-from celery_lockable.calls.options import CALL_OPTIONS, CallOptions, check_task, is_lockable, take_call_options
-from celery_lockable.calls.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
+from celery_lockable.calls.options import CallOptions, check_task, is_lockable, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
-from celery_lockable.calls.running import Grant, run_granted
-from celery_lockable.calls.size import MessageTooLarge, SizeCheckingProducer
-from celery_lockable.calls.timing import delay_of, longest_wait
 from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable
+from celery_lockable.limits.lane import LaneProducer
+from celery_lockable.limits.lane_size import MessageTooLarge, SizeCheckingProducer
+from celery_lockable.limits.protocol import Ending
+from celery_lockable.limits.running import Grant, run_granted
+from celery_lockable.limits.task_lock import CallLock, LockGuard
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
+from celery_lockable.model.timing import delay_of, longest_wait
+from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.server import describe

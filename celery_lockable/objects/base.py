@@ -87,7 +87,7 @@ class SharedObject:
     def _write(self, *commands: Command) -> list[Any]:
         """Run commands, each given without the key, together with the trim and the expiry."""
         arguments = [part for command in commands for part in (len(command) - 1, *command)]
-        replies: list[Any] = self._run("object_write", *arguments)
+        replies: list[Any] = self._run("objects/object_write", *arguments)
         return replies
 
     def _run(self, script: str, *args: Argument, other_keys: Sequence[str] = (), keep_expiry: bool = False) -> Any:

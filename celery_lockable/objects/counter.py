@@ -42,7 +42,7 @@ class Counter(SharedObject):
 
     def increment(self, by: int = 1) -> int:
         """Return the new value."""
-        return int(self._run("counter_add", whole(by, "by"), self._start, ""))
+        return int(self._run("objects/counter_add", whole(by, "by"), self._start, ""))
 
     def decrement(self, by: int = 1) -> int:
         """Return the new value."""
@@ -51,7 +51,7 @@ class Counter(SharedObject):
     def increment_unless_over(self, limit: int, by: int = 1) -> int | None:
         """Return the new value; or, if that would be over ``limit``, change nothing and return None."""
         by = whole(by, "by")
-        value = self._run("counter_add", by, self._start, whole(limit, "limit") - by)
+        value = self._run("objects/counter_add", by, self._start, whole(limit, "limit") - by)
         return None if value is None else int(value)
 
     def reset(self, value: int | None = None) -> None:
@@ -64,7 +64,7 @@ class Counter(SharedObject):
         by = whole(by, "by")
         step = Step(self.increment(by))
         # A counter that is gone stays gone. One that was begun again looks like the old one, and loses the step.
-        step._undo = lambda: self._run("counter_add", -by, "", "", keep_expiry=True)
+        step._undo = lambda: self._run("objects/counter_add", -by, "", "", keep_expiry=True)
         try:
             yield step
         except BaseException:

@@ -64,7 +64,7 @@ class List(SerializedObject, MutableSequence[Any]):
             if (size := self._splice(index, "set", *items)) is not None:
                 raise ValueError(f"attempt to assign sequence of size {len(items)} to extended slice of size {size}")
         else:
-            self._found(self._run("list_item", position(index), "set", self._codec.dump(value)))
+            self._found(self._run("objects/list_item", position(index), "set", self._codec.dump(value)))
 
     def __delitem__(self, index: int | slice) -> None:
         if isinstance(index, slice):
@@ -107,7 +107,7 @@ class List(SerializedObject, MutableSequence[Any]):
         raise ValueError(f"{value!r:.80} is not in {self!r}")
 
     def reverse(self) -> None:
-        self._run("list_reverse")
+        self._run("objects/list_reverse")
 
     def replace(self, values: Iterable[Any]) -> None:
         """Hold ``values`` and nothing else."""
@@ -118,10 +118,10 @@ class List(SerializedObject, MutableSequence[Any]):
 
     def _splice(self, part: slice, action: str, *items: bytes) -> Any:
         start, stop = ("" if end is None else str(position(end)) for end in (part.start, part.stop))
-        return self._run("list_splice", start, stop, _stride(part), action, *items)
+        return self._run("objects/list_splice", start, stop, _stride(part), action, *items)
 
     def _take(self, index: int) -> bytes:
-        return self._found(self._run("list_item", position(index), "remove", new_token()))
+        return self._found(self._run("objects/list_item", position(index), "remove", new_token()))
 
     def _found(self, item: bytes | None) -> bytes:
         if item is None:

@@ -120,14 +120,14 @@ class Hash(_SharedMapping):
         """Add to a value, which starts at 0, as Python would. Return the sum."""
         step, field = values.step(by, "by"), self._dump_key(key)
         for_redis = str(int(step)) if isinstance(step, int) and self._codec == JSON else ""
-        added, data = self._run("hash_add", field, for_redis)
+        added, data = self._run("objects/hash_add", field, for_redis)
         while not added:
             value = self._load_value(data) if data else 0
             try:
                 total = value + (Decimal(by) if isinstance(by, str) and isinstance(value, Decimal) else step)
             except TypeError:
                 raise ConfigurationError(f"cannot add {by!r} to the {type(value).__name__} at {key!r:.80}") from None
-            added, data = self._run("hash_add", field, "", data, self._codec.dump(total))
+            added, data = self._run("objects/hash_add", field, "", data, self._codec.dump(total))
         return self._load_value(data)
 
     def popitem(self) -> tuple[Any, Any]:

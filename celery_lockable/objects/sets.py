@@ -122,7 +122,7 @@ class Set(SerializedObject, MutableSet[Any]):
             else:
                 members = self._dump_all(operand)
                 arguments += (len(members), *members)
-        return self._run("set_combine", operation, action, *arguments, other_keys=keys)
+        return self._run("objects/set_combine", operation, action, *arguments, other_keys=keys)
 
     def _is_beside(self, other: object) -> TypeGuard[Set]:
         """Whether one script can compare the two sets' members."""

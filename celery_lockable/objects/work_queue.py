@@ -38,9 +38,9 @@ class _Consumer:
         self.stopping = False
 
     def handle_next(self, handler: Callable[[bytes], object]) -> bool:
-        server, keeper = self.store.server, self.store.keeper
+        server, keeper = self.store.server, self.store.renewer
         lease = Lease("work queue", self.queue, (self.keys.leases,), self.name, self.store.settings.lease)
-        item = server.run("queue_take", self.keys, self.name, millis(lease.seconds))
+        item = server.run("work_queue/take", self.keys, self.name, millis(lease.seconds))
         if item is None:
             return False
         try:
@@ -54,13 +54,13 @@ class _Consumer:
                 server.execute(("ZREM", self.keys.leases, self.name))
             raise
         self._let_go(lease)
-        server.run("queue_done", self.keys, self.name)
+        server.run("work_queue/done", self.keys, self.name)
         return True
 
     def _let_go(self, lease: Lease) -> None:
-        self.store.keeper.drop(lease)
+        self.store.renewer.drop(lease)
         if not lease.valid:  # a frozen process can get here before its keeper wakes
-            self.store.keeper.report_lost(lease)
+            self.store.renewer.report_lost(lease)
 
     def wait(self, seconds: float) -> None:
         """Until the queue has an id. Moving it to where it is changes nothing, so a lost reply loses nothing."""
@@ -132,13 +132,13 @@ class WorkQueue(SerializedObject):
         keys = (store.keys.work_queue(self.name).leases, *backups.values())
         return [
             Backup(consumer.decode(), bool(alive), [self._codec.load(item) for item in items])
-            for consumer, alive, items in store.server.run("queue_backups", keys, *backups)
+            for consumer, alive, items in store.server.run("work_queue/backups", keys, *backups)
         ]
 
     def recover(self) -> int:
         """Put the ids of dead or failed consumers back at the front, in their order. Return how many."""
         keys, backups = self._store.keys.work_queue(self.name), self._backup_keys()
-        return int(self._run("queue_recover", *backups, other_keys=(keys.leases, keys.backups, *backups.values())))
+        return int(self._run("work_queue/recover", *backups, other_keys=(keys.leases, keys.backups, *backups.values())))
 
     def _backup_keys(self) -> dict[str, str]:
         """The key of each backup by its consumer, the oldest first. A script must be given each key that it touches."""

@@ -14,7 +14,7 @@ from celery_lockable.store.clients import TIMEOUT
 from celery_lockable.store.saved import SavedMessages
 from celery_lockable.store.scan import scan
 from celery_lockable.store.server import describe
-from celery_lockable.worker.serial.redis_feed import BrokerKeys
+from celery_lockable.worker.serial.redis_transport import BrokerKeys
 
 
 class Served(NamedTuple):

@@ -11,10 +11,10 @@ from celery import states
 from celery.exceptions import TaskRevokedError
 
 from celery_lockable import runtime, values
-from celery_lockable.calls.outcome import record_failure
-from celery_lockable.calls.parked import Parked
 from celery_lockable.errors import LockableError
+from celery_lockable.model.parked import Parked
 from celery_lockable.operations import routes
+from celery_lockable.outcome import record_failure
 from celery_lockable.store import Store, lane_survey
 from celery_lockable.store.server import describe
 from celery_lockable.store.task_locks import TaskLock

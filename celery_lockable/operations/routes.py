@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from celery_lockable.calls.options import guards_itself, is_lockable
-from celery_lockable.calls.parked import Parked
+from celery_lockable.model.parked import Parked
 
 
 def guarded_tasks(app: Any) -> dict[str, list[Any]]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from celery_lockable.settings import Settings
-from celery_lockable.store.keeper import Keeper
+from celery_lockable.store.commands import Command, Conversation, T
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.lease import Lease
+from celery_lockable.store.renewer import LeaseRenewer
 from celery_lockable.store.server import Server
 
 
@@ -16,10 +18,21 @@ class Store:
     """One Redis, under one prefix."""
 
     server: Server
-    keeper: Keeper
+    renewer: LeaseRenewer
     keys: Keys
     settings: Settings
 
+    def run(self, work: Awaitable[T]) -> T:
+        """Run a command, or a coroutine that awaits commands, and wait for the result."""
+        return Conversation(work).finish(self.send)
+
+    def send(self, command: Command[object]) -> object:
+        """Return Redis's reply as it came."""
+        if command.needs_reply:
+            return self.server.run(command.script, command.keys, *command.args)
+        self.server.run_unawaited(command.script, command.keys, *command.args)
+        return None
+
     def holds(self, lease: Lease) -> bool:
         """Ask Redis whether the lease is still held."""
-        return bool(self.server.run("holds", lease.keys[:1], lease.token))
+        return bool(self.server.run("lease/holds", lease.keys[:1], lease.token))

@@ -17,7 +17,7 @@ from redis.exceptions import ClusterError
 from celery_lockable.store.scripts import Script, script
 
 #: Scripts that delete no key, so they can run while their slot moves. Leases must be renewed throughout.
-RUN_WHILE_MOVING = ("renew",)
+RUN_WHILE_MOVING = ("lease/renew",)
 
 
 class Cluster(RedisCluster):

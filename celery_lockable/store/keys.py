@@ -62,6 +62,8 @@ class Keys:
     def __init__(self, prefix: str) -> None:
         self.root = f"{prefix}:v{FORMAT}:"
         self.serial = SerialKeys(*self._lease_set("serial"), f"{self.root}{{serial}}:paused")
+        #: The messages that workers hold because they cannot read them. A record has "task", "id", "host", "reason".
+        self.quarantine = self._lease_set("quarantine")
         self.serial_channel = f"{self.root}{{serial}}:changed"
 
     def _lease_set(self, tag: str) -> LeaseSet:

@@ -43,12 +43,12 @@ def all_lengths(store: Store) -> Iterator[Length]:
 
 def lengths(store: Store, names: Sequence[str]) -> list[Length]:
     """Of lanes in one shard."""
-    replies = store.server.run("lane_lengths", [store.keys.lane(name).waiting for name in names])
+    replies = store.server.run("lane/lengths", [store.keys.lane(name).waiting for name in names])
     return [Length(name, count, max(ms, 0) / 1000) for name, (count, ms) in zip(names, replies, strict=True)]
 
 
 def front(store: Store, name: str) -> Front:
-    return Front(*store.server.run("lane_front", store.keys.lane(name), name, 0))
+    return Front(*store.server.run("lane/front", store.keys.lane(name), name, 0))
 
 
 def unrecorded(store: Store) -> Counter[str]:
@@ -65,7 +65,7 @@ def drain(store: Store, name: str) -> Iterator[bytes]:
     server, keys = store.server, store.keys.lane(name)
     purged, cutoff, moved = store.keys.purged(keys), "", True
     while moved:
-        cutoff, moved = server.run("lane_purge", (*keys, purged), name, 0, cutoff, _PURGE_CALLS, _PURGE_BYTES)
+        cutoff, moved = server.run("lane/purge", (*keys, purged), name, 0, cutoff, _PURGE_CALLS, _PURGE_BYTES)
         for field in server.execute(("HKEYS", purged))[0]:
             if _lane_of(field) == name and (message := server.execute(("HGET", purged, field))[0]):
                 yield message

@@ -1,4 +1,4 @@
-"""Lanes in Redis. ``lua/lane_shared.lua`` describes their slots."""
+"""Lanes in Redis. ``lua/includes/lane.lua`` describes their slots."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Lane:
         """Return the script's status and the slots to send. Of calls with one ``mark``, one joins."""
         keys = (*self._keys, self._store.keys.lane_joined(self.name, mark)) if mark else self._keys
         arguments = (*self._common, call, message, limit, most, millis(MARK_SECONDS), int(fresh), int(even_if_full))
-        status, slots = self._store.server.run("lane_join", keys, *arguments)
+        status, slots = self._store.server.run("lane/join", keys, *arguments)
         return status.decode(), _slots(slots)
 
     def acknowledged(self, mark: str) -> None:
@@ -89,45 +89,45 @@ class Lane:
 
     def sent(self, ticket: str, delay: float) -> None:
         period = millis(self._store.settings.queued_period)
-        self._store.server.run_unawaited("lane_sent", self._keys, *self._common, ticket, millis(delay), period)
+        self._store.server.run_unawaited("lane/sent", self._keys, *self._common, ticket, millis(delay), period)
 
     def lease(self, token: str) -> Lease:
         return Lease("lane", self.name, (self._keys.due,), f"{token}:{self.name}", self._store.settings.lease)
 
     def receive(self, ticket: str, token: str) -> int | Missing:
         """Move the slot from its ticket to ``token``. Return how often its message has been redelivered."""
-        reply = self._run("lane_receive", ticket, token, process_name())
+        reply = self._run("lane/receive", ticket, token, process_name())
         return reply if isinstance(reply, int) else Missing(reply)
 
     def begin(self, ticket: str, token: str, *, rerun: bool) -> int | Missing:
         """Return the run's fence."""
-        reply = self._run("lane_begin", ticket, token, process_name(), int(rerun))
+        reply = self._run("lane/begin", ticket, token, process_name(), int(rerun))
         return int(reply) if reply.isdigit() else Missing(reply)
 
     def finish(self, token: str) -> None:
-        self._run("lane_finish", token)
+        self._run("lane/finish", token)
 
     def retry(self, token: str, message: bytes, mark: str) -> bool:
         keys = (*self._keys, self._store.keys.lane_joined(self.name, mark))
-        return bool(self._store.server.run("lane_retry", keys, *self._common, token, message, millis(MARK_SECONDS)))
+        return bool(self._store.server.run("lane/retry", keys, *self._common, token, message, millis(MARK_SECONDS)))
 
     def end(self, token: str, *, again: bool = False) -> list[Slot]:
-        return _slots(self._run("lane_end", token, int(again), ""))
+        return _slots(self._run("lane/end", token, int(again), ""))
 
     def end_redeemed(self, ticket: str, token: str, *, again: bool) -> list[Slot] | Missing:
         """As :meth:`end`, for a slot that was received with ``ticket``."""
-        reply = self._run("lane_end", token, int(again), ticket)
+        reply = self._run("lane/end", token, int(again), ticket)
         return _slots(reply) if isinstance(reply, list) else Missing(reply)
 
     def postpone(self, ticket: str) -> None:
-        self._run("lane_postpone", ticket)
+        self._run("lane/postpone", ticket)
 
     def peek(self, token: str) -> bytes | None:
-        message: bytes | None = self._run("lane_peek", token)
+        message: bytes | None = self._run("lane/peek", token)
         return message
 
     def recover(self, token: str) -> list[Slot]:
-        return _slots(self._run("lane_recover", token))
+        return _slots(self._run("lane/recover", token))
 
 
 def find_overdue(store: Store) -> Overdue:
@@ -136,7 +136,7 @@ def find_overdue(store: Store) -> Overdue:
     with suppress(LockableError):  # a Cluster's node may be down, and the shards on the others must still be seen
         if not store.server.count_keys([shard.due for shard in shards]):
             return Overdue([], [], more=False)
-    answers = store.server.run_each("lane_overdue", [(shard, (_LAPSED_BATCH, _COPIES_BATCH)) for shard in shards])
+    answers = store.server.run_each("lane/overdue", [(shard, (_LAPSED_BATCH, _COPIES_BATCH)) for shard in shards])
     replies = [answer for answer in answers if not isinstance(answer, LockableError)]
     more = any(len(lapsed) == _LAPSED_BATCH for lapsed, _ in replies)
     slots = [_lane_and_token(member) for lapsed, _ in replies for member in lapsed]

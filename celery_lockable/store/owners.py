@@ -92,9 +92,9 @@ class Membership:
         """Return whether the lease was lost. The next sync then joins with a new one."""
         if not self.listed or self.lease.valid:
             return False
-        self._store.keeper.drop(self.lease)
+        self._store.renewer.drop(self.lease)
         if self.owns:
-            self._store.keeper.report_lost(self.lease)
+            self._store.renewer.report_lost(self.lease)
         self._replacing, self.lease = self.token, self._new_lease()
         self.listed, self._written = False, Member(self._host)
         return True
@@ -123,7 +123,7 @@ class Membership:
         self._due = now  # until it succeeds
         channel = self._store.keys.serial_channel if changed else ""
         arguments = (int(not self.listed), self._replacing, millis(self.lease.seconds), json.dumps(asdict(member)))
-        reply = self._store.server.run("serial_sync", self._store.keys.serial, self.token, *arguments, channel)
+        reply = self._store.server.run("serial/sync", self._store.keys.serial, self.token, *arguments, channel)
         if not reply:
             self.lease.renewed = float("-inf")
             return False
@@ -142,9 +142,9 @@ class Membership:
         self.lease.renewed = now
         if self.owns:
             self.lease.key = ", ".join(self.owns)
-            self._store.keeper.keep(self.lease)
+            self._store.renewer.keep(self.lease)
         else:
-            self._store.keeper.drop(self.lease)
+            self._store.renewer.drop(self.lease)
 
     def _new_lease(self) -> Lease:
         return Lease("serial queue", "", self._store.keys.serial[:2], new_token(), self._store.settings.lease)

@@ -18,7 +18,7 @@ class SavedMessages:
 
     def add(self, entry: bytes, lease: Lease) -> bool:
         """Return False, and save nothing, if the owner's lease is gone."""
-        return bool(self._server.run("serial_save", (self._leases, self._key), lease.token, entry))
+        return bool(self._server.run("serial/save", (self._leases, self._key), lease.token, entry))
 
     def remove(self, entry: bytes) -> None:
         self._server.execute(("ZREM", self._key, entry))

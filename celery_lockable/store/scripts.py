@@ -1,4 +1,4 @@
-"""The Lua scripts in ``lua/``. A line ``--include NAME`` stands for the file ``NAME.lua``."""
+"""The Lua scripts in ``lua/``. A line ``--include NAME`` stands for the file ``includes/NAME.lua``."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _lines(name: str) -> list[str]:
     source = (files("celery_lockable.store") / "lua" / f"{name}.lua").read_text(encoding="utf-8")
     for line in map(str.strip, source.splitlines()):
         if line.startswith("--include "):
-            lines += _lines(line.split()[1])
+            lines += _lines(f"includes/{line.split()[1]}")
         elif line and not line.startswith("--"):
             lines.append(line)
     return lines

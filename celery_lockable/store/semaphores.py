@@ -14,7 +14,7 @@ from celery_lockable.store.lease import Lease, millis, new_token, process_name
 
 
 def count_holders(store: Store, kind: str, name: str) -> int:
-    return int(store.server.run("lease_count", store.keys.semaphore(kind, name, "")[:1]))
+    return int(store.server.run("lease/count", store.keys.semaphore(kind, name, "")[:1]))
 
 
 def already_held(lease: Lease) -> LockableError:
@@ -55,7 +55,7 @@ class Place:
         turn: list[bytes] = []
         while True:
             lease.renewed = monotonic()
-            reply = server.run("semaphore_acquire", self._keys, self._entry, *lengths, *turn)
+            reply = server.run("semaphore/acquire", self._keys, self._entry, *lengths, *turn)
             if not isinstance(reply, list):
                 return int(reply) if reply else None
             *turn, next_lapse = reply
@@ -77,26 +77,26 @@ class Place:
         return same and self._renew and self.lease.valid
 
     def _keep(self) -> None:
-        keeper, lease = self._store.keeper, self.lease
+        keeper, lease = self._store.renewer, self.lease
         if self._renew:
             keeper.keep(lease)
             keeper.watch(lease, f"The {lease.kind} {lease.key!r}", self._store.settings.long_hold_warning)
 
     def abandon(self) -> None:
         """Let the lease run out. It does no I/O."""
-        self._store.keeper.drop(self.lease)
-        self._store.keeper.unwatch(self.lease)
+        self._store.renewer.drop(self.lease)
+        self._store.renewer.unwatch(self.lease)
 
     def release(self) -> bool:
         """Return whether the place was held to the end."""
         self.abandon()
-        return bool(self._store.server.run("semaphore_release", self._keys, self._entry)) and not self.lease.lost
+        return bool(self._store.server.run("semaphore/release", self._keys, self._entry)) and not self.lease.lost
 
     def extend(self, seconds: float) -> bool:
         lease, asked = self.lease, monotonic()
         if self._renew:  # the keeper counts on a whole lease from its last renewal
             seconds = max(seconds, lease.seconds)
-        if lease.lost or not self._store.server.run("renew", lease.keys, lease.token, millis(seconds)):
+        if lease.lost or not self._store.server.run("lease/renew", lease.keys, lease.token, millis(seconds)):
             return False
         if not self._renew:
             lease.renewed = asked + seconds - lease.seconds
@@ -112,4 +112,4 @@ class Place:
 
     def report_lost(self) -> None:
         self.abandon()
-        self._store.keeper.report_lost(self.lease)
+        self._store.renewer.report_lost(self.lease)

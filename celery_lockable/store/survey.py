@@ -46,7 +46,7 @@ def read_locks(store: Store, names: Sequence[Name]) -> list[list[Entry]]:
 def evict_holder(store: Store, name: Name, token: str) -> bool:
     """Release a place of a lock or semaphore in its holder's stead, which also wakes the next waiter."""
     keys = store.keys.semaphore(*name, token)
-    return bool(store.server.run("semaphore_release", keys, f"{token} 1 {process_name()}"))
+    return bool(store.server.run("semaphore/release", keys, f"{token} 1 {process_name()}"))
 
 
 def read_workers(store: Store) -> list[Member]:
@@ -60,7 +60,7 @@ def read_paused(store: Store) -> set[str]:
 
 def set_paused(store: Store, queue: str, paused: bool) -> bool:
     arguments = ("SADD" if paused else "SREM", queue, store.keys.serial_channel)
-    return bool(store.server.run("serial_pause", [store.keys.serial.paused], *arguments))
+    return bool(store.server.run("serial/pause", [store.keys.serial.paused], *arguments))
 
 
 def _read(store: Store, lease_sets: Sequence[tuple[str, ...]]) -> list[list[Entry]]:
@@ -68,7 +68,7 @@ def _read(store: Store, lease_sets: Sequence[tuple[str, ...]]) -> list[list[Entr
     cursors = dict.fromkeys(range(len(lease_sets)), "0")
     while cursors:
         calls = [(lease_sets[index][:2], (cursor,)) for index, cursor in cursors.items()]
-        for index, reply in zip(list(cursors), store.server.run_many("lease_list", calls), strict=True):
+        for index, reply in zip(list(cursors), store.server.run_many("lease/list", calls), strict=True):
             cursors[index], now, *entries = json.loads(reply)
             found[index] |= {token: Entry(token, left / 1000, record, now) for token, left, record in entries}
         cursors = {index: cursor for index, cursor in cursors.items() if cursor != "0"}

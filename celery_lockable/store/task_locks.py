@@ -1,4 +1,4 @@
-"""A task lock in Redis. ``lua/task_shared.lua`` describes its claims and their states."""
+"""A task lock in Redis. ``lua/includes/task_lock.lua`` describes its claims and their states."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class TaskLock:
     def admit(self, claim: Claim, state: str, seconds: float, *, by: str, heir_of: str = "") -> Holder | None:
         """Take the lock, or return who has it. ``heir_of`` is a holder's id that is no obstacle, or ``"*"``."""
         arguments = (claim.ticket, by, *claim[1:], state, process_name(), millis(seconds), heir_of)
-        return _holder(self._server.run("task_admit", self._keys, *arguments))
+        return _holder(self._server.run("task_lock/admit", self._keys, *arguments))
 
     def admit_message(
         self, claim: Claim, state: str, seconds: float, *, by: str, heir_of: str, delivery: str, redelivered: bool
@@ -61,28 +61,28 @@ class TaskLock:
         keys = (*self._keys, self._store.keys.task_accepted(self._keys, claim.ticket))
         arguments = (claim.ticket, by, *claim[1:], state, process_name(), millis(seconds), heir_of)
         remember = (delivery, int(redelivered), millis(MARK_SECONDS))
-        reply = self._server.run("task_admit_message", keys, *arguments, *remember)
+        reply = self._server.run("task_lock/admit_message", keys, *arguments, *remember)
         return Earlier(reply) if isinstance(reply, bytes) else _holder(reply)
 
     def settle_message(self, ticket: str, delivery: str) -> None:
         key = self._store.keys.task_accepted(self._keys, ticket)
-        self._server.run("task_settle_message", [key], delivery, millis(self._store.settings.lease))
+        self._server.run("task_lock/settle_message", [key], delivery, millis(self._store.settings.lease))
 
     def sent(self, ticket: str, state: str, seconds: float) -> None:
-        self._server.run_unawaited("task_sent", self._keys, ticket, state, millis(seconds))
+        self._server.run_unawaited("task_lock/sent", self._keys, ticket, state, millis(seconds))
 
     def note_result_expiry(self, task_id: str, seconds: float) -> None:
-        self._server.run_unawaited("task_result_expiry", self._keys, task_id, millis(seconds))
+        self._server.run_unawaited("task_lock/result_expiry", self._keys, task_id, millis(seconds))
 
     def withdraw(self, ticket: str) -> bool:
         """Return whether a duplicate was given this call's id while it was being sent."""
-        return bool(self._server.run("task_withdraw", self._keys, ticket))
+        return bool(self._server.run("task_lock/withdraw", self._keys, ticket))
 
     def holder(self) -> Holder | None:
-        return _holder(self._server.run("task_holder", self._keys))
+        return _holder(self._server.run("task_lock/holder", self._keys))
 
     def unlock(self, *, force: bool = False) -> bool:
-        return bool(self._server.run("task_unlock", self._keys, int(force)))
+        return bool(self._server.run("task_lock/unlock", self._keys, int(force)))
 
 
 @dataclass
@@ -103,16 +103,20 @@ class TaskLease:
         """Return False if another delivery has completed this attempt."""
         lease, claim = self.lease, self.claim
         arguments = (claim.ticket, lease.token, *claim[1:], process_name(), millis(lease.seconds))
-        return bool(store.server.run("task_receive", (*lease.keys, self.done_key), *arguments, int(locks), int(fresh)))
+        return bool(
+            store.server.run("task_lock/receive", (*lease.keys, self.done_key), *arguments, int(locks), int(fresh))
+        )
 
     def begin(self, store: Store) -> int | str:
         """A fence, or why not: "lost", "completed" or "wait"."""
-        reply: bytes = store.server.run("task_begin", self.lease.keys, self.lease.token, millis(self.lease.seconds))
+        reply: bytes = store.server.run(
+            "task_lock/begin", self.lease.keys, self.lease.token, millis(self.lease.seconds)
+        )
         return int(reply) if reply.isdigit() else reply.decode()
 
     def finish(self, store: Store) -> None:
-        store.server.run("task_finish", self.lease.keys, self.lease.token)
+        store.server.run("task_lock/finish", self.lease.keys, self.lease.token)
 
     def end(self, store: Store, ending: str, seconds: float) -> None:
         keys = (*self.lease.keys, self.done_key)
-        store.server.run("task_end", keys, self.claim.ticket, self.lease.token, ending, millis(seconds))
+        store.server.run("task_lock/end", keys, self.claim.ticket, self.lease.token, ending, millis(seconds))

@@ -8,33 +8,32 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery_lockable.calls import lane
-from celery_lockable.calls.guard import Ending, Refusal
-from celery_lockable.calls.header import HEADER, Header, LanePart
-from celery_lockable.calls.lock import CallLock, LockGuard
-from celery_lockable.calls.options import CALL_OPTIONS, CallOptions
-from celery_lockable.calls.outcome import (
+from celery_lockable.calls.options import CallOptions
+from celery_lockable.compat import shutdown
+from celery_lockable.errors import LaneFull, RedisUnavailable
+from celery_lockable.limits import lane
+from celery_lockable.limits.protocol import Ending, Refusal
+from celery_lockable.limits.task_lock import CallLock, LockGuard
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header, LanePart
+from celery_lockable.model.message import is_redelivered, rejections_of
+from celery_lockable.model.parked import Parked, request_of
+from celery_lockable.model.timing import delay_of, longest_wait
+from celery_lockable.outcome import (
     Conflict,
     call_on_locked,
     has_result,
     record_failure,
     report_rejection,
-    request_of,
 )
-from celery_lockable.calls.parked import Parked
-from celery_lockable.calls.timing import delay_of, longest_wait
-from celery_lockable.errors import LaneFull, RedisUnavailable
 from celery_lockable.store.lanes import Lane
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.task_locks import Earlier, Holder
-from celery_lockable.worker import shutdown
 from celery_lockable.worker.backlog import queues_of
 from celery_lockable.worker.delivery import Delivery
-from celery_lockable.worker.message import is_redelivered, rejections_of
-from celery_lockable.worker.shortcut import Shortcut
+from celery_lockable.worker.handoff import Shortcut
 
 if TYPE_CHECKING:
-    from celery_lockable.worker.gate import Gate
+    from celery_lockable.worker.dispatcher import Gate
 
 logger = logging.getLogger(__name__)
 

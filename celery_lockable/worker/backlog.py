@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from celery_lockable.calls.parked import Parked
+from celery_lockable.model.parked import Parked
 from celery_lockable.store.lanes import issued_at
 
 

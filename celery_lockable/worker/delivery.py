@@ -11,18 +11,18 @@ from celery.exceptions import TaskRevokedError
 from celery.worker import state
 from celery.worker.request import Request
 
-from celery_lockable.calls.guard import Ending, Guard, Refusal
-from celery_lockable.calls.header import HEADER, Header
-from celery_lockable.calls.running import Grant
+from celery_lockable.compat import shutdown
 from celery_lockable.errors import RedisUnavailable
+from celery_lockable.limits.protocol import Ending, Guard, Refusal
+from celery_lockable.limits.running import Grant
+from celery_lockable.model.header import HEADER, Header
 from celery_lockable.store import native
 from celery_lockable.store.server import REDIS_ERRORS, describe
-from celery_lockable.worker import shutdown
 from celery_lockable.worker.pool import Job
 
 if TYPE_CHECKING:
-    from celery_lockable.worker.gate import Gate
-    from celery_lockable.worker.serial.desk import Desk
+    from celery_lockable.worker.dispatcher import Gate
+    from celery_lockable.worker.serial.runner import Desk
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class Delivery:
                 self._deciding.release()
         if not refusal and grant.leases:
             self._held = True
-            self.gate.store.keeper.watch(self, self._describe(grant), self.gate.settings.long_hold_warning)
+            self.gate.store.renewer.watch(self, self._describe(grant), self.gate.settings.long_hold_warning)
         return refusal
 
     def refused(self, refusal: Refusal) -> None:
@@ -161,7 +161,7 @@ class Delivery:
         if unbegun or ((job := self.job) and job.has_stopped()):
             self._lapsing = True
             for guard in self.guards:
-                self.gate.store.keeper.drop(guard.lease)
+                self.gate.store.renewer.drop(guard.lease)
             if desk := self.desk:
                 desk.running = None
         if unbegun:
@@ -203,7 +203,7 @@ class Delivery:
         if self._lapsing:
             self._lapsing = False
             for guard in self.guards:
-                self.gate.store.keeper.keep(guard.lease)
+                self.gate.store.renewer.keep(guard.lease)
 
     def _try_again(self) -> None:
         if not self.ended:
@@ -267,10 +267,10 @@ class Delivery:
         if self.job:
             self.job.forget()
         if self._held:
-            self.gate.store.keeper.unwatch(self)
+            self.gate.store.renewer.unwatch(self)
         for guard in self.guards:
             if self._held and not guard.lease.valid:  # the keeper may not have had its turn since a freeze
-                self.gate.store.keeper.report_lost(guard.lease)
+                self.gate.store.renewer.report_lost(guard.lease)
             self.gate.loop.run(partial(self.gate.outage.run, partial(guard.end, ending)))
         if self.when_settled and ending is not Ending.AGAIN:
             self.gate.loop.run(partial(self.gate.outage.run, self.when_settled))

@@ -14,9 +14,9 @@ from celery.concurrency.solo import TaskPool as SoloPool
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 from celery.worker import state
 
-from celery_lockable.calls.guard import Refusal
-from celery_lockable.calls.running import Grant, run_granted
-from celery_lockable.worker import shutdown
+from celery_lockable.compat import shutdown
+from celery_lockable.limits.protocol import Refusal
+from celery_lockable.limits.running import Grant, run_granted
 
 if TYPE_CHECKING:
     from celery_lockable.worker.delivery import Delivery

@@ -8,14 +8,14 @@ from functools import partial
 
 from celery.exceptions import WorkerLostError
 
-from celery_lockable.calls.lane import send_slots
-from celery_lockable.calls.outcome import has_result, record_failure
-from celery_lockable.calls.parked import Parked
 from celery_lockable.errors import LockableError
+from celery_lockable.limits.lane import send_slots
+from celery_lockable.model.parked import Parked
+from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import native
 from celery_lockable.store.lanes import Lane, Overdue, Slot, find_overdue
 from celery_lockable.store.server import describe
-from celery_lockable.worker.gate import Gate
+from celery_lockable.worker.dispatcher import Gate
 
 logger = logging.getLogger(__name__)
 

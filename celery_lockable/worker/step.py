@@ -13,13 +13,13 @@ from celery import bootsteps
 from celery.concurrency.thread import TaskPool as ThreadPool
 from kombu.utils import functional
 
-from celery_lockable import runtime
-from celery_lockable.calls import events
+from celery_lockable import events, runtime
+from celery_lockable.compat import shutdown
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.store import native
-from celery_lockable.worker import shutdown, watchdog
+from celery_lockable.worker import watchdog
 from celery_lockable.worker.checks import check_worker
-from celery_lockable.worker.gate import Gate
+from celery_lockable.worker.dispatcher import Gate
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.recovery import LaneRecovery
 from celery_lockable.worker.serial import SerialQueues

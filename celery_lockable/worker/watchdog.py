@@ -7,9 +7,9 @@ from time import monotonic
 from celery.concurrency.solo import TaskPool as SoloPool
 from celery.worker import state
 
+from celery_lockable.compat import shutdown
 from celery_lockable.store import native
-from celery_lockable.worker import shutdown
-from celery_lockable.worker.gate import Gate
+from celery_lockable.worker.dispatcher import Gate
 
 #: Added to the lease, so that a loop that is waiting out one socket timeout is not taken for hung.
 _ALLOWANCE = 5

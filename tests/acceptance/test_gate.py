@@ -5,7 +5,7 @@ import json
 import pytest
 
 from celery_lockable import ConfigurationError, TaskLocked, send_task
-from celery_lockable.calls.header import HEADER
+from celery_lockable.model.header import HEADER
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker
 from tests.support.site import LEASE

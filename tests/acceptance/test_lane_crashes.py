@@ -32,7 +32,7 @@ def start_dying_worker(celery_setup, script, nth=1):
     celery_setup.start_worker(app="dying", wait=False).wait()
 
 
-@pytest.mark.parametrize("script", ["lane_receive", "lane_begin", "lane_end", "lane_sent"])
+@pytest.mark.parametrize("script", ["lane/receive", "lane/begin", "lane/end", "lane/sent"])
 def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, script):
     results = [celery_setup.tasks["laned_late"].delay("lane", number) for number in range(12)]
     start_dying_worker(celery_setup, script)
@@ -45,7 +45,7 @@ def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, scr
 def test_a_worker_killed_as_it_moves_a_plain_message_into_the_lane_does_not_double_it(celery_setup):
     celery_setup.configure(broker_transport_options={"visibility_timeout": 0.1})
     result = celery_setup.app.send_task("laned")
-    start_dying_worker(celery_setup, "lane_sent")
+    start_dying_worker(celery_setup, "lane/sent")
     worker = celery_setup.start_worker()
     assert result.get(30) == "k"
     celery_setup.no_keys_left()

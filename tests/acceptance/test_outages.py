@@ -73,7 +73,7 @@ def test_a_retry_that_its_lane_kept_runs_once_though_the_reply_was_lost(celery_s
     celery_setup.start_worker(lockable_redis=f"{proxy.url}?socket_timeout=1")
     task.apply_async(("lane", "retries"), {"hold": "end", "then": ["retry"]}, **lock)
     history.started("retries")
-    proxy.cut_after(lock_redis.redis.script_load(script("lane_retry").text).encode())
+    proxy.cut_after(lock_redis.redis.script_load(script("lane/retry").text).encode())
     history.release("end")
     history.ended("retries")
     proxy.mend()

@@ -146,7 +146,7 @@ def test_a_client_made_for_each_request_costs_no_thread_or_connection(redis_serv
     def use():
         pool = redis.BlockingConnectionPool(host="127.0.0.1", port=redis_server.port)
         with Lock("k", redis=redis.Redis(connection_pool=pool)):
-            return runtime.store_for(redis=redis.Redis(connection_pool=pool)).keeper
+            return runtime.store_for(redis=redis.Redis(connection_pool=pool)).renewer
 
     keeper, connections = use(), redis_server.redis.info()["total_connections_received"]
     assert {use() for _ in range(10)} == {keeper}
@@ -174,4 +174,4 @@ def test_another_thread_finds_the_one_app_and_refuses_to_guess_among_several(red
 
 def test_a_callable_written_inline_costs_no_thread(redis_server):
     stores = [runtime.store_for(redis=lambda: redis_server.redis) for _ in range(3)]
-    assert len({store.keeper for store in stores}) == 1
+    assert len({store.renewer for store in stores}) == 1

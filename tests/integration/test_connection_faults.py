@@ -13,7 +13,7 @@ from redis.sentinel import Sentinel
 from celery_lockable import Lock, LockableError, LockableTask, RedisUnavailable, Semaphore, objects, operations, runtime
 from celery_lockable.operations import broker
 from celery_lockable.store.clients import TIMEOUT
-from celery_lockable.worker.serial.redis_bell import Bell, Watch
+from celery_lockable.worker.serial.redis_watcher import QueueWatcher, Watch
 from tests.support import topologies
 from tests.support.processes import RedisServer, free_port
 from tests.support.topologies import PASSWORD
@@ -224,7 +224,7 @@ def test_a_key_of_the_wrong_type_is_a_fault_and_not_an_outage(redis_server):
     store = runtime.store_for(redis=redis_server.url)
     redis_server.redis.set("k", "text")
     with pytest.raises(LockableError, match="WRONGTYPE") as caught:
-        store.server.run("holds", ["k"], "token")
+        store.server.run("lease/holds", ["k"], "token")
     assert not isinstance(caught.value, RedisUnavailable)
 
 
@@ -239,7 +239,7 @@ def test_a_refused_login_does_not_repeat_the_password(tmp_path, redis_server):
 def test_the_bell_rings_for_each_message_and_only_then(tmp_path, caplog, options):
     with topologies.running(RedisServer(tmp_path, *options, "--requirepass", PASSWORD)) as server:
         client, rings = redis.Redis("127.0.0.1", server.port, password=PASSWORD, protocol=2), []
-        bell = Bell(runtime.store_for(redis=client).server, 600, lambda: None)
+        bell = QueueWatcher(runtime.store_for(redis=client).server, 600, lambda: None)
         watches = {name: Watch([name], "taken", lambda name=name: rings.append(name)) for name in "ab"}
         bell.start()
         bell.watch(watches["b"], None)

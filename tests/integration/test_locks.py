@@ -239,7 +239,7 @@ def test_a_dead_holder_delays_the_rest_by_one_lease(server, forks):
 def test_a_lease_that_ends_within_the_script_means_look_again(server, ms_in_line):
     """The script's clock is set back, so a deadline that it takes for the future has passed for PEXPIREAT."""
     keys, then = Keys("lockable").semaphore("lock", "a", "mine"), server.redis.time()[0] - 5
-    late = script("semaphore_acquire").text.replace(b"redis.call('TIME')", b"{'%d', '0'}" % then)
+    late = script("semaphore/acquire").text.replace(b"redis.call('TIME')", b"{'%d', '0'}" % then)
     server.redis.zadd(keys.leases, {"dead": then * 1000 + 1})
     _, wait = server.redis.eval(late, len(keys), *keys, "mine 1 host", 30000, ms_in_line)
     assert wait == 0

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from celery_lockable import ConfigurationError, Lock, LockableError, LockableTask, LockLost, Semaphore, runtime
 from celery_lockable import operations as ops
-from celery_lockable.calls.header import HEADER
+from celery_lockable.model.header import HEADER
 from celery_lockable.store.lanes import Lane
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Membership

@@ -71,7 +71,7 @@ def test_a_new_process_reaches_the_healthy_nodes_while_the_first_node_is_down(cl
     cluster.nodes[1].redis.set(keys[1], "the wrong type")
     cluster.nodes[0].kill()
     try:
-        down, broken, healthy = runtime.store_for().server.run_each("lease_count", [([key], ()) for key in keys])
+        down, broken, healthy = runtime.store_for().server.run_each("lease/count", [([key], ()) for key in keys])
     finally:
         cluster.nodes[0].start()
         topologies.wait_for_cluster(cluster.nodes)

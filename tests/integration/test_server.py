@@ -13,7 +13,7 @@ def take_lease(store, seconds):
     keys = store.keys.task_lock("k")
     lease = Lease("task lock", "k", keys, "token", seconds)
     store.server.execute(("ZADD", keys.leases, int((time.time() + seconds) * 1000), "token"))
-    store.keeper.keep(lease)
+    store.renewer.keep(lease)
     return lease
 
 
@@ -41,7 +41,7 @@ def test_a_fakeredis_client_keeps_its_data():
 def test_an_unawaited_reply_is_never_taken_for_the_next_one(redis_server):
     server = runtime.store_for(redis=redis_server.url).server
     for _ in range(3):
-        server.run_unawaited("holds", ["k"], "token")
+        server.run_unawaited("lease/holds", ["k"], "token")
     assert server.execute(("ECHO", "mine")) == [b"mine"]
 
 
@@ -59,7 +59,7 @@ def test_the_keeper_outlives_dropped_connections_and_a_flushed_script_cache(redi
     redis_server.drop_connections()
     redis_server.redis.script_flush()
     stays(lambda: store.holds(lease) and lease.valid, 2.5)
-    store.keeper.drop(lease)
+    store.renewer.drop(lease)
     wait_for(lambda: not redis_server.our_keys())
 
 
@@ -75,6 +75,6 @@ def test_a_lost_lease_is_logged_and_signalled_once(redis_server, caplog, fault):
     getattr(redis_server, fault)()
     wait_for(lambda: lost)
     stays(lambda: lost == [("task lock", "k")], 0.6)
-    store.keeper.drop(lease)
+    store.renewer.drop(lease)
     assert not lease.valid
     assert "Lost the lease on task lock 'k'" in caplog.text

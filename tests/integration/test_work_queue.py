@@ -188,7 +188,7 @@ def test_a_collection_is_not_taken_for_one_id(server, ids):
 
 
 def test_a_handler_that_overran_is_logged_before_the_keeper_notices(server, monkeypatch, caplog):
-    monkeypatch.setattr(runtime.store_for().keeper, "keep", lambda lease: None)
+    monkeypatch.setattr(runtime.store_for().renewer, "keep", lambda lease: None)
     queue = WorkQueue("q")
     queue.push(1)
     queue.each(lambda _: wait_for(lambda: not queue.backups()[0].alive), timeout=0)

@@ -9,11 +9,11 @@ from typing import Any
 from celery.utils.text import str_to_list
 
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.worker.gate import Gate
-from celery_lockable.worker.serial.amqp_feed import AmqpFeed
-from celery_lockable.worker.serial.feed import Feed
+from celery_lockable.worker.dispatcher import Gate
+from celery_lockable.worker.serial.amqp_transport import AmqpTransport
 from celery_lockable.worker.serial.ownership import Ownership
-from celery_lockable.worker.serial.redis_feed import RedisFeed
+from celery_lockable.worker.serial.redis_transport import RedisTransport
+from celery_lockable.worker.serial.transport import SerialTransport
 
 logger = logging.getLogger(__name__)
 
@@ -70,15 +70,15 @@ class SerialQueues:
                 queues.select_add(queues[name])
 
 
-def _feed_for(gate: Gate) -> Feed:
+def _feed_for(gate: Gate) -> SerialTransport:
     broker = gate.consumer.conninfo
     modules = {cls.__module__ for cls in type(broker.transport).__mro__}
     if "kombu.transport.pyamqp" in modules:
-        return AmqpFeed(gate.app, gate.settings.lease)
+        return AmqpTransport(gate.app, gate.settings.lease)
     if "kombu.transport.redis" in modules and "kombu.transport.rediscluster" not in modules:
         if len(broker.alt) > 1 and broker.transport_cls != "sentinel":
             raise ConfigurationError("lockable_serial_queues needs one Redis broker, or Sentinel, not a failover list")
-        return RedisFeed(gate.app, gate.store)
+        return RedisTransport(gate.app, gate.store)
     raise ConfigurationError(
         f"lockable_serial_queues needs Redis or RabbitMQ as the broker, not {broker.transport_cls!r}; "
         "a concurrency_key keeps order on any broker"

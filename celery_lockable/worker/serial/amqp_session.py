@@ -10,8 +10,8 @@ from typing import Any
 from amqp import spec
 from kombu.utils import json
 
+from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.store.lease import new_token
-from celery_lockable.worker.message import OwnMessage
 
 
 @dataclass(eq=False)
@@ -52,9 +52,9 @@ class Session:
         channel._callbacks[spec.Channel.Close] = self._on_close
         #: Why the broker closed the channel or cancelled its consumer.
         self.error: str | None = None
-        self.ready: deque[OwnMessage] = deque()
-        self.deferred: list[tuple[float, int, OwnMessage]] = []
-        self.settling: deque[tuple[Held, OwnMessage, str]] = deque()
+        self.ready: deque[LocalMessage] = deque()
+        self.deferred: list[tuple[float, int, LocalMessage]] = []
+        self.settling: deque[tuple[Held, LocalMessage, str]] = deque()
         #: The messages to move to Redis now, and those to move there if the queue changes hands.
         self.save_now: dict[Held, None] = {}
         self.save_on_close: dict[Held, None] = {}

@@ -10,16 +10,16 @@ from typing import Any
 from celery.worker import state
 
 from celery_lockable import signals
+from celery_lockable.compat import shutdown
 from celery_lockable.errors import LockableError
 from celery_lockable.store import native
 from celery_lockable.store.owners import Membership
 from celery_lockable.store.server import REDIS_ERRORS
-from celery_lockable.worker import shutdown
-from celery_lockable.worker.gate import Gate
+from celery_lockable.worker.dispatcher import Gate
 from celery_lockable.worker.loop import Waker
-from celery_lockable.worker.serial.desk import Desk
-from celery_lockable.worker.serial.feed import Feed
 from celery_lockable.worker.serial.plan import assign
+from celery_lockable.worker.serial.runner import Desk
+from celery_lockable.worker.serial.transport import SerialTransport
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _PATIENCE = 0.5
 
 
 class Ownership:
-    def __init__(self, gate: Gate, feed: Feed) -> None:
+    def __init__(self, gate: Gate, feed: SerialTransport) -> None:
         self._gate, self._feed, self._store = gate, feed, gate.store
         self._membership = Membership(gate.store, gate.consumer.hostname)
         self._waker, self._subscription = Waker(), _Subscription(gate)

@@ -1,0 +1,1 @@
+"""What travels with a call and what a lane stores. Nothing here does any I/O."""

@@ -1,0 +1,39 @@
+"""Reading a received message."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from time import time
+from typing import Any
+
+from celery_lockable.compat.types import App, Message
+from celery_lockable.model.timing import delay_of
+
+
+def fields_of(message: Message) -> Mapping[str, Any]:
+    """Where a message keeps its task, id and ETA: the headers, or in Celery's first protocol the body."""
+    fields = message.headers
+    if "task" not in fields:
+        with suppress(Exception):  # Celery reports a body that cannot be read
+            fields = message.payload
+    return fields if isinstance(fields, Mapping) else {}
+
+
+def is_redelivered(message: Message) -> bool:
+    """Whether the broker says so. It is a hint: some brokers never say, and the first delivery may have gone unread."""
+    info = message.delivery_info
+    sqs_count = info.get("sqs_message", {}).get("Attributes", {}).get("ApproximateReceiveCount", 1)
+    return bool(info.get("redelivered")) or int(sqs_count) > 1
+
+
+def rejections_of(message: Message) -> int:
+    """How often RabbitMQ has dead-lettered it because its task rejected it."""
+    deaths = message.headers.get("x-death") or ()
+    return sum(death.get("count", 1) for death in deaths if death.get("reason") == "rejected")
+
+
+def due_at(app: App, message: Message) -> float | None:
+    """The Unix time of its ETA, if that is still to come."""
+    delay = delay_of(app, {"eta": fields_of(message).get("eta")})
+    return time() + delay if delay else None

@@ -1,0 +1,110 @@
+"""What becomes of a call that will not run: it is reported, and nothing is left waiting for it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from celery import states
+from celery.app.task import Context
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+from celery.utils.functional import maybe_list
+
+from celery_lockable import signals
+from celery_lockable.errors import TaskLocked
+from celery_lockable.events import send_endings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """What ``on_locked`` is told of a rejected call."""
+
+    key: str
+    task_id: str  #: the holder's
+    ttl: float  #: seconds until the lock lapses, unless it is renewed or freed
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def report_rejection(app: Any, name: str, conflict: Conflict, skipped: Context | None) -> None:
+    """``skipped`` is the rejected call, if someone may wait on its own id."""
+    if skipped is not None:  # first, as a worker calls this again if the result backend fails
+        record_failure(app, skipped, TaskLocked(conflict.key, conflict.task_id))
+    signals.call_rejected.send(sender=name, conflict=conflict)
+    if skipped is None:
+        logger.info("Rejected a call of %s: the lock %r is held by task %r", name, conflict.key, conflict.task_id)
+        return
+    logger.info("Skipped %s[%s]: the lock %r is held by task %r", name, skipped.id, conflict.key, conflict.task_id)
+    signals.call_skipped.send(sender=name, conflict=conflict, task_id=skipped.id)
+
+
+def call_on_locked(on_locked: Any, conflict: Conflict, *, has_caller: bool) -> None:
+    """In a worker's own code an exception would hurt some other task, so there it is logged."""
+    if on_locked == "raise":
+        if has_caller:
+            raise TaskLocked(conflict.key, conflict.task_id)
+    elif on_locked:
+        try:
+            on_locked(conflict)
+        except Exception:
+            if has_caller:
+                raise
+            logger.exception("on_locked failed for the lock %r", conflict.key)
+
+
+def backend_for(app: Any, request: Context) -> Any:
+    return getattr(app.tasks.get(request.task), "backend", app.backend)
+
+
+def has_result(app: Any, request: Context) -> bool | None:
+    """Whether the result backend says that the call has ended, or None if there is no telling."""
+    backend = backend_for(app, request)
+    if request.ignore_result or isinstance(backend, (DisabledBackend, RPCBackend)):
+        return None
+    return backend.get_task_meta(request.id, cache=False)["status"] in states.READY_STATES
+
+
+def record_failure(app: Any, request: Context, error: BaseException, state: str = states.FAILURE) -> None:
+    """Fail the call and all that would have followed it."""
+    backend = backend_for(app, request)
+    stored = not request.ignore_result or getattr(app.tasks.get(request.task), "store_errors_even_if_ignored", False)
+    backend.mark_as_failure(request.id, error, request=request, store_result=stored, call_errbacks=False, state=state)
+    # Celery fails a chord's body and a chain's plain steps, but not links, nor the tasks inside later groups.
+    body = request.chord or {}
+    after_body = _inside(body) if body else []
+    ended = [request]
+    for signature in _each([request.callbacks, request.chain, after_body]):
+        options = signature.get("options") or {}
+        if task_id := options.get("task_id"):
+            follower = Context(id=task_id, task=signature["task"], reply_to=options.get("reply_to"))
+            backend.store_result(task_id, error, state, request=follower)
+            ended.append(follower)
+    if body_id := (body.get("options") or {}).get("task_id"):
+        ended.append(Context(id=body_id, task=body["task"]))
+    send_endings(app, ended, error, state)
+    if request.errbacks:
+        alone = Context(vars(request), chord=None, chain=None)
+        try:
+            backend.mark_as_failure(request.id, error, request=alone, store_result=False, state=state)
+        except Exception:  # an errback that takes three arguments runs right here
+            logger.exception("An errback of task %r failed", request.id)
+
+
+def _inside(signature: Mapping[str, Any]) -> list[Any]:
+    options = signature.get("options") or {}
+    parts = (signature.get("kwargs") or {}) if signature.get("subtask_type") else {}
+    return [parts.get("tasks"), parts.get("header"), parts.get("body"), options.get("link"), options.get("chain")]
+
+
+def _each(signatures: Any) -> Iterator[Mapping[str, Any]]:
+    for signature in maybe_list(signatures) or ():
+        if isinstance(signature, Mapping):
+            yield signature
+            yield from _each(_inside(signature))
+        else:
+            yield from _each(signature)

@@ -1,4 +1,0 @@
--- ARGV: ..., token   Result: the message in that slot, if any
---include lane_shared
-local slot = get(ARGV[3])
-return slot and redis.call('HGET', calls, slot.call)

@@ -1,0 +1,4 @@
+-- KEYS: leases, records   ARGV: token
+--include lease_set
+remove(ARGV[1])
+expire()

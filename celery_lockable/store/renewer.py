@@ -1,0 +1,137 @@
+"""The keeper renews this process's leases on one Redis, in batches, from a native thread.
+
+On a Cluster it has a thread for each node, so that a node that does not answer delays only its own leases.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from functools import partial
+from time import monotonic
+
+from celery_lockable import signals
+from celery_lockable.errors import LockableError
+from celery_lockable.store import native
+from celery_lockable.store.lease import Lease, millis
+from celery_lockable.store.server import Server
+
+logger = logging.getLogger(__name__)
+
+_BATCH = 500
+_LONGEST_SLEEP = 1.0
+_RETRY_SECONDS = 0.2
+
+
+class _Thread:
+    def __init__(self) -> None:
+        self.alarm = native.Alarm()
+        self.wakes_at = float("inf")
+
+
+class LeaseRenewer:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._leases: set[Lease] = set()
+        self._holds: dict[object, tuple[str, float, float]] = {}
+        self._threads: dict[str | None, _Thread] = {}  # by Cluster node
+
+    def keep(self, lease: Lease) -> None:
+        """Renew ``lease`` each third of its length until it is dropped."""
+        self._leases.add(lease)
+        self._start_thread(self._node_of(lease))
+        self._wake_by(lease.renewed + lease.seconds / 3)
+
+    def drop(self, lease: Lease) -> None:
+        """Stop renewing. Call it before the release, or the release could be reported as a loss."""
+        self._leases.discard(lease)
+
+    def watch(self, holder: object, what: str, seconds: float) -> None:
+        """Log one warning about ``what`` unless ``holder`` is unwatched within ``seconds``."""
+        self._holds[holder] = (what, seconds, monotonic() + seconds)
+        if not self._threads:
+            self._start_thread(None)
+        self._wake_by(monotonic() + seconds)
+
+    def unwatch(self, holder: object) -> None:
+        self._holds.pop(holder, None)
+
+    def report_lost(self, lease: Lease) -> None:
+        """Log and signal the loss, once."""
+        if not lease.lost:
+            lease.lost = True
+            logger.error(
+                "Lost the lease on %s %r: it was not renewed within %g s, or Redis forgot it. "
+                "Work still running under it may overlap with the next holder's.",
+                lease.kind,
+                lease.key,
+                lease.seconds,
+            )
+            signals.lease_lost.send(sender=lease.kind, key=lease.key)
+
+    def _node_of(self, lease: Lease) -> str | None:
+        return self._server.node_of(lease.keys[0])
+
+    def _start_thread(self, node: str | None) -> None:
+        """Unless the node has one."""
+        if node not in self._threads and self._threads.setdefault(node, new := _Thread()) is new:
+            native.start_thread(partial(self._run, node))
+
+    def _wake_by(self, moment: float) -> None:
+        for thread in list(self._threads.values()):
+            if moment < thread.wakes_at:
+                thread.alarm.ring()
+
+    def _run(self, node: str | None) -> None:
+        thread = self._threads[node]
+        while True:
+            thread.wakes_at = float("inf")  # so that a lease kept during this pass rings
+            sleep = min(self._renew_due(node), _LONGEST_SLEEP)
+            self._warn_of_long_holds()
+            thread.wakes_at = monotonic() + sleep
+            thread.alarm.wait(sleep)
+
+    def _renew_due(self, node: str | None) -> float:
+        """Renew the node's leases. Return the seconds until the next renewal."""
+        now = monotonic()
+        # Those that are nearly due go along, so that leases taken at different times come to share a batch.
+        nearly_due = [lease for lease in list(self._leases) if now >= lease.renewed + lease.seconds / 6]
+        ours = []
+        for lease in nearly_due:
+            if (its_node := self._node_of(lease)) == node:
+                ours.append(lease)
+            else:
+                self._start_thread(its_node)  # its slot may have moved to a node that is new to us
+        if any(now >= lease.renewed + lease.seconds / 3 for lease in ours):
+            for start in range(0, len(ours), _BATCH):
+                self._renew(ours[start : start + _BATCH])
+        # Other nodes' leases count too, as a slot can move here at any time.
+        return min((_seconds_to_next_try(lease, now) for lease in list(self._leases)), default=float("inf"))
+
+    def _renew(self, leases: list[Lease]) -> None:
+        asked = monotonic()
+        calls = [(lease.keys, (lease.token, millis(lease.seconds))) for lease in leases]
+        for lease, reply in zip(leases, self._server.run_each("lease/renew", calls), strict=True):
+            if isinstance(reply, LockableError):
+                logger.debug("Could not renew the lease on %s %r: %s", lease.kind, lease.key, reply)
+                if not lease.valid and lease in self._leases:
+                    self.report_lost(lease)  # yet keep trying: nobody may have taken it
+            elif reply:
+                lease.renewed = asked
+            elif lease in self._leases:
+                self.drop(lease)
+                self.report_lost(lease)
+
+    def _warn_of_long_holds(self) -> None:
+        for holder, (what, seconds, moment) in self._holds.copy().items():
+            if monotonic() >= moment and self._holds.pop(holder, None) is not None:
+                logger.warning("%s has been held for over %g s; others may be waiting for it", what, seconds)
+
+
+def _seconds_to_next_try(lease: Lease, last_pass: float) -> float:
+    due = lease.renewed + lease.seconds / 3
+    return due - monotonic() if due > last_pass else min(_RETRY_SECONDS, lease.seconds / 6)

@@ -1,0 +1,84 @@
+"""Serial queues on RabbitMQ: a connection and a thread of their own, and a channel for each owned queue.
+
+Closing a channel puts its unacknowledged messages back where they were, which keeps the order for the next owner.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from celery_lockable.store import native
+from celery_lockable.store.lease import Lease
+from celery_lockable.worker.loop import Waker
+from celery_lockable.worker.serial.amqp_reader import AmqpReader
+
+logger = logging.getLogger(__name__)
+
+_TICK = 0.1
+
+
+class AmqpTransport:
+    def __init__(self, app: Any, lease: float) -> None:
+        self._app = app
+        # The broker drops a silent connection after two or three of these: about when its lease ends.
+        self._heartbeat = min(max(int(lease / 3), 1), 60)
+        self._sources: dict[str, AmqpReader] = {}
+        self._unconfirmed: dict[str, deque[Any]] = {}
+        self._waker, self._started, self._stopped = Waker(), False, False
+
+    def check(self, queue: Any) -> None:
+        """Any queue will do."""
+
+    def open(self, queue: Any, lease: Lease, ring: Callable[[], None]) -> AmqpReader:
+        unconfirmed = self._unconfirmed.setdefault(queue.name, deque(maxlen=16))
+        source = self._sources[queue.name] = AmqpReader(self._app, queue, lease, ring, self._waker.wake, unconfirmed)
+        self._waker.wake()
+        if not self._started:
+            self._started = True
+            native.start_thread(self._run)
+        return source
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._waker.wake()
+
+    def _run(self) -> None:
+        broker, failing = self._app.connection_for_read(heartbeat=self._heartbeat), False
+        while not self._stopped:
+            try:
+                broker.connect()
+                failing = False
+                self._serve(broker)
+                broker.close()
+            except Exception as error:
+                if not failing:
+                    logger.warning("Serial queues lost their connection to the broker, and reconnect: %r", error)
+                failing = True
+                for source in list(self._sources.values()):
+                    source.reset()
+                    source.fault.reason = source.fault.reason or f"Its connection to the broker failed: {error!r}"
+                with suppress(Exception):
+                    broker.collect()
+                broker.maybe_switch_next()
+                self._waker.wait(0.2)
+
+    def _serve(self, broker: Any) -> None:
+        connection, next_tick = broker.connection, 0.0
+        connection.sock.settimeout(max(3 * self._heartbeat, 10))  # no heartbeat is checked while a reply is awaited
+        while not self._stopped:
+            if monotonic() >= next_tick:
+                next_tick = monotonic() + _TICK
+                broker.heartbeat_check()
+            for source in list(self._sources.values()):
+                source.tend(connection)
+            # TLS decrypts a whole record at once. Frames that are left of it do not make the socket readable.
+            decrypted = connection.ssl and connection.sock.pending()
+            if decrypted or self._waker.wait(next_tick - monotonic(), connection.sock):
+                with suppress(TimeoutError):
+                    while True:
+                        connection.drain_events(timeout=0)

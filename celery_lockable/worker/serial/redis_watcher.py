@@ -1,0 +1,152 @@
+"""Learning that an empty Redis list has a message, without taking it and without polling.
+
+Redis tells a client that uses ``CLIENT TRACKING`` when a key that it has read changes, so one ``EXISTS`` on one
+connection watches every idle queue.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic, time
+from typing import Any
+
+import redis
+from redis.exceptions import NoPermissionError
+
+from celery_lockable.errors import LockableError
+from celery_lockable.store import native
+from celery_lockable.store.server import REDIS_ERRORS, Server, describe
+from celery_lockable.worker.loop import Waker
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class Watch:
+    lists: list[str]
+    taken: str
+    ring: Callable[[], None]
+    due: float | None = None
+    only_when_due: bool = False
+
+
+def _read_count(connection: Any) -> int:
+    """With hiredis, redis-py 5 hands over a notice as if it were a reply."""
+    while not isinstance(reply := connection.read_response(), int):
+        pass
+    return reply
+
+
+class QueueWatcher:
+    """Its thread also calls ``chore`` every ``period`` seconds."""
+
+    def __init__(self, server: Server, period: float, chore: Callable[[], None]) -> None:
+        self._server, self._period, self._chore = server, period, chore
+        self._watches: set[Watch] = set()
+        self._waker = Waker()
+        self._connection: Any = None
+        self._tracking, self._started, self._stopped = True, False, False
+        self._refused = False
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            native.start_thread(self._run)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._waker.wake()
+
+    def watch(self, watch: Watch, due: float | None, *, only_then: bool = False) -> None:
+        """Ring once: when one of its lists has a message, or at the Unix time ``due``."""
+        watch.due, watch.only_when_due = due, only_then
+        self._watches.add(watch)
+        self._waker.wake()
+
+    def unwatch(self, watch: Watch) -> None:
+        self._watches.discard(watch)
+
+    def _run(self) -> None:
+        next_chore = monotonic() + self._period
+        while not self._stopped:
+            try:
+                if chore_due := monotonic() >= next_chore:
+                    next_chore = monotonic() + self._period
+                    self._chore()
+                if not self._look(thorough=chore_due):
+                    self._wait(next_chore - monotonic())
+            except Exception as error:
+                if not isinstance(error, (LockableError, *REDIS_ERRORS)):
+                    logger.exception("The watcher of serial queues met an unexpected error and carries on")
+                elif isinstance(error, NoPermissionError):
+                    self._ring_blindly(error)
+                self._disconnect()
+                self._waker.wait(0.2)
+        self._disconnect()
+
+    def _ring_blindly(self, refusal: Exception) -> None:
+        """Let each queue look for itself. One that the broker also refuses then reports it."""
+        if not self._refused:
+            self._refused = True
+            logger.warning("The broker refused EXISTS, so idle serial queues are polled: %s", describe(refusal))
+        native.sleep(_POLL_SECONDS)  # each queue's next watch would cut a wait short
+        for watch in list(self._watches):
+            self.unwatch(watch)
+            watch.ring()
+
+    def _look(self, *, thorough: bool) -> bool:
+        """Ring for each queue with work, and return whether any had. An owner that froze can leave some in `taken`."""
+        watches = list(self._watches)
+        ready = [watch for watch in watches if watch.due is not None and watch.due <= time()]
+        keys = {w: [*w.lists, w.taken] if thorough else w.lists for w in watches if not w.only_when_due}
+        # A notice that arrives among replies is lost. That is harmless only before this one command's reply.
+        if not ready and keys and self._ask([key for group in keys.values() for key in group])[0]:
+            counts = self._ask(*keys.values()) if len(keys) > 1 else [1]
+            ready = [watch for watch, count in zip(keys, counts, strict=True) if count]
+            if not ready:
+                return True
+        for watch in ready:
+            self.unwatch(watch)
+            watch.ring()
+        return bool(ready)
+
+    def _wait(self, longest: float) -> None:
+        watches = list(self._watches)
+        seconds = min([longest, *(watch.due - time() for watch in watches if watch.due is not None)])
+        if self._connection is None or all(watch.only_when_due for watch in watches):
+            self._waker.wait(seconds)
+        elif not self._tracking:
+            self._waker.wait(min(seconds, _POLL_SECONDS))
+        elif not self._connection.can_read(0):
+            self._waker.wait(seconds, self._connection._sock)
+
+    def _ask(self, *groups: list[str]) -> list[int]:
+        connection = self._connection or self._connect()
+        connection.send_packed_command(connection.pack_commands([("EXISTS", *keys) for keys in groups]), False)
+        return [_read_count(connection) for _ in groups]
+
+    def _connect(self) -> Any:
+        if not self._tracking:
+            self._connection = self._server.connect()
+            return self._connection
+        try:
+            self._connection = self._server.connect(protocol=3)
+            self._connection.send_command("CLIENT", "TRACKING", "ON", check_health=False)
+            self._connection.read_response()
+        except (redis.ResponseError, redis.AuthenticationError) as error:  # without HELLO, Valkey says "log in"
+            self._disconnect()
+            self._connection = self._server.connect()  # if this fails too, tracking was not the cause
+            self._tracking = False
+            logger.warning("The broker refused CLIENT TRACKING, so idle serial queues are polled: %s", describe(error))
+        return self._connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(*REDIS_ERRORS):
+                connection.disconnect()

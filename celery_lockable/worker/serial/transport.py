@@ -1,0 +1,51 @@
+"""What the desk of a serial queue needs from a broker."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.store.lease import Lease
+
+logger = logging.getLogger(__name__)
+
+
+class Fault:
+    """Why the owner cannot read a queue, if it cannot. Each reason is logged once, and ``check`` shows it."""
+
+    def __init__(self, queue: str) -> None:
+        self._queue = queue
+        self.reason: str | None = None
+
+    def report(self, reason: str) -> None:
+        if reason != self.reason:
+            logger.error("Cannot read the serial queue %r, and will keep trying. %s", self._queue, reason)
+        self.reason = reason
+
+    def clear(self) -> None:
+        if self.reason:
+            logger.info("The serial queue %r can be read again", self._queue)
+        self.reason = None
+
+
+class QueueReader(Protocol):
+    """One queue, for as long as this worker owns it."""
+
+    fault: Fault
+
+    def take(self) -> LocalMessage | None:
+        """The next message that is due, a requeued one first. After None, it rings when there may be one."""
+
+    def close(self) -> bool:
+        """Leave every unacknowledged message to the next owner. False means not yet: call again."""
+
+
+class SerialTransport(Protocol):
+    def check(self, queue: Any) -> None:
+        """Raise ConfigurationError if this broker cannot serve the queue in order."""
+
+    def open(self, queue: Any, lease: Lease, ring: Callable[[], None]) -> QueueReader: ...
+
+    def stop(self) -> None: ...
