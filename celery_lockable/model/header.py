@@ -1,20 +1,33 @@
-"""The message header, through which a caller and a worker meet. Its value is JSON text."""
+"""The message header, through which a caller and a worker meet. Its value is JSON text.
+
+A later release may add fields, which this one ignores. If a worker would be wrong to ignore something, that release
+raises ``"v"`` or lists it under ``"limits"``. In every version, ``"task"`` and ``"id"`` name the header's call.
+"""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
-from typing import Any
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
+from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
 
 HEADER = "lockable"
 VERSION = 1
 
-#: The options of ours that a call can have. A producer without this package leaves them in the message's properties.
+#: The options that a call can have. A producer without this package leaves them in the message's properties.
 CALL_OPTIONS = frozenset(
     {"lock", "lock_until", "lock_key", "lock_bypass", "on_locked", "concurrency_key", "concurrency_limit"}
 )
+
+_KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options"})
+_MAX_LENGTH = 1_000_000
+_MAX_DEPTH = 20
+
+#: Redis keeps a token as "<token>:<lane>", so it has no colon. Nor has it a lone surrogate, which UTF-8 cannot encode.
+_TOKEN = re.compile("[^:\ud800-\udfff]+")
 
 
 class MalformedHeader(ConfigurationError):
@@ -33,31 +46,32 @@ class LockPart:
     key: str
     mode: str  # "period", "started" or "finished"
     period: float  # in the last two modes, the longest wait in the broker
-    ticket: str
-    admitted: bool = False
+    ticket: str  # names one attempt; copies of its message have the same ticket
+    admitted: bool = False  # True if the call is never skipped as a duplicate, as for a retry
 
 
 @dataclass
 class LanePart:
     key: str
     limit: int
-    call: str
+    call: str  # the name under which the lane stores the message
     ticket: str | None = None  # None until the lane admits the call
 
 
 @dataclass
 class Header:
-    """Celery copies headers to retries and to a chord's body, so this one says whose it is."""
+    """Celery copies headers to retries and to a chord's body, so the header names the call that it belongs to."""
 
     task: str
     id: str
     retries: int = 0
     lock: LockPart | None = None
     lane: LanePart | None = None
-    options: dict[str, Any] | None = None  # call options that only the worker can resolve
+    options: Mapping[str, object] | None = None  # call options that only the worker can resolve
+    unknown: dict[str, object] = field(default_factory=dict)  # a later release's optional fields, which are passed on
 
     def encode(self) -> str:
-        record: dict[str, Any] = {"v": VERSION, "task": self.task, "id": self.id, "retries": self.retries}
+        record = {"v": VERSION, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
         if self.lock:
             record["lock"] = vars(self.lock)
         if self.lane:
@@ -67,27 +81,38 @@ class Header:
         return _encode(record)
 
     @classmethod
-    def decode(cls, text: Any, task: str, task_id: str | None) -> Header | None:
-        """The header, if ``text`` is one and belongs to this call."""
-        try:
-            record = json.loads(text)
-            if record["v"] > VERSION:
-                raise NewerHeader(
-                    f"task {task_id!r} was sent by a later celery_lockable (format {record['v']}); upgrade this worker"
-                )
-            if (record["task"], record["id"]) != (task, task_id):
-                return None
-            lock = LockPart(**record["lock"]) if "lock" in record else None
-            lane = LanePart(**record["lane"]) if "lane" in record else None
-            return cls(task, record["id"], record["retries"], lock, lane, record.get("options"))
-        except (TypeError, ValueError, KeyError):
+    def decode(cls, text: object, task: str, task_id: str | None) -> Header | None:
+        """Return None if there is no header, or if it is another call's. Raise MalformedHeader or NewerHeader."""
+        if text is None:
             return None
+        try:
+            record = parse(text)
+            if "task" in record and "id" in record and (record["task"], record["id"]) != (task, task_id):
+                return None
+            _check_version(record, f"{task}[{task_id}]")
+            if task_id is None or "task" not in record or "id" not in record:
+                raise ConfigurationError("it must name its task and id")
+            retries, options = record.get("retries"), record.get("options")
+            if not isinstance(retries, int):
+                raise _wrong("retries", "a whole number", retries)
+            lock = _read_lock(record["lock"], task, task_id) if "lock" in record else None
+            lane = _read_lane(record["lane"], task_id) if "lane" in record else None
+            unknown = {name: value for name, value in record.items() if name not in _KNOWN_FIELDS}
+            if (options or unknown) and _is_deeper(record, _MAX_DEPTH):  # `encode` could run out of stack
+                raise ConfigurationError("it is nested too deeply")
+            given = None if options is None else _object(options, "options")
+            return cls(task, task_id, retries, lock, lane, given, unknown)
+        except ConfigurationError as error:
+            raise MalformedHeader(
+                f"the {HEADER!r} header of {task}[{task_id}] is malformed: {error}. "
+                "Only celery_lockable should write that header; make the call again without it"
+            ) from None
 
     def for_attempt(self, retries: int, rejections: int = 0) -> Header:
-        """Two new attempts come with the header as it was, and must not look like copies of the earlier one.
+        """Give a new attempt its own tickets, so that it is not mistaken for a copy of the attempt before it.
 
-        One is the retry of a task that is no LockableTask. The other is a rejected message that was sent back from
-        a dead-letter queue.
+        Two kinds of attempt arrive with an unchanged header: the retry of a task that is not a LockableTask, and a
+        rejected message that was sent back from a dead-letter queue.
         """
         if retries == self.retries and not rejections:
             return self
@@ -95,3 +120,88 @@ class Header:
         lock = self.lock and replace(self.lock, ticket=f"{self.lock.ticket}.{suffix}", admitted=True)
         lane = self.lane and replace(self.lane, call=f"{self.lane.call}.{suffix}", ticket=None)
         return replace(self, retries=retries, lock=lock, lane=lane)
+
+
+def parse(text: object) -> dict[str, object]:
+    """A header's fields, unchecked."""
+    if not isinstance(text, (str, bytes)):
+        raise _wrong("it", "JSON text", text)
+    if len(text) > _MAX_LENGTH:
+        raise ConfigurationError(f"it is {len(text):,} characters long, and the most is {_MAX_LENGTH:,}")
+    try:
+        record = json.loads(text)
+    except RecursionError:
+        raise ConfigurationError("it is nested too deeply") from None
+    except ValueError:
+        raise _wrong("it", "JSON text", text) from None
+    return _object(record, "it")
+
+
+def _check_version(record: dict[str, object], call: str) -> None:
+    version, limits = record.get("v"), record.get("limits", [])
+    if type(version) is not int or version < 1:
+        raise _wrong("v", "a version number", version)
+    if version > VERSION:
+        raise NewerHeader(f"{call} was sent by a later celery_lockable (format {version}); upgrade this worker")
+    if not isinstance(limits, list):
+        raise _wrong("limits", "a list", limits)
+    for limit in limits:
+        if not isinstance(kind := _object(limit, "each of its limits").get("kind"), str):
+            raise _wrong("a limit's kind", "a string", kind)
+        if limit.get("optional") is not True:
+            needed = f"it needs a limit of the kind {values.shown(kind)}"
+            raise NewerHeader(f"{call} was sent by a later celery_lockable ({needed}); upgrade this worker")
+
+
+def _read_lock(value: object, task: str, task_id: str) -> LockPart:
+    part = _object(value, "lock")
+    mode, period, admitted = part.get("mode"), part.get("period"), part.get("admitted", False)
+    if not isinstance(mode, str) or mode not in ("period", "started", "finished"):
+        raise _wrong("lock.mode", "'period', 'started' or 'finished'", mode)
+    if isinstance(period, bool) or not isinstance(period, (int, float)) or not 0 < period <= values.MAX_SECONDS:
+        raise _wrong("lock.period", "a number of seconds, above 0 and up to 100 years", period)
+    if not isinstance(admitted, bool):
+        raise _wrong("lock.admitted", "true or false", admitted)
+    key = _key(part.get("key"), "lock.key", task)
+    return LockPart(key, mode, period, _token(part.get("ticket"), "lock.ticket", task_id), admitted)
+
+
+def _read_lane(value: object, task_id: str) -> LanePart:
+    part = _object(value, "lane")
+    limit, call, ticket = part.get("limit"), _token(part.get("call"), "lane.call", task_id), part.get("ticket")
+    if type(limit) is not int or not 1 <= limit <= values.MAX_COUNT:
+        raise _wrong("lane.limit", f"a whole number from 1 to {values.MAX_COUNT:,}", limit)
+    if call in ("limit", "fence"):  # a lane keeps these two fields in the same hash as its calls
+        raise ConfigurationError(f"lane.call cannot be {call!r}")
+    ticket = None if ticket is None else _token(ticket, "lane.ticket")
+    return LanePart(_key(part.get("key"), "lane.key"), limit, call, ticket)
+
+
+def _key(value: object, name: str, task: str = "") -> str:
+    """A default lock key starts with its task's name, which does not count towards the longest key."""
+    if not isinstance(value, str):
+        raise _wrong(name, "a non-empty string", value)
+    values.key(value.removeprefix(task) or value[:1], name)
+    return value
+
+
+def _token(value: object, name: str, task_id: str = "") -> str:
+    """The token that a worker makes for a plain ``send_task`` starts with the task's id, which may have a colon."""
+    if not isinstance(value, str) or not _TOKEN.fullmatch(value.removeprefix(f"{task_id}.")):
+        raise _wrong(name, "a non-empty string without a colon", value)
+    return value
+
+
+def _object(value: object, name: str) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise _wrong(name, "a JSON object", value)
+    return value
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(levels == 0 or _is_deeper(item, levels - 1) for item in inside)
+
+
+def _wrong(name: str, expected: str, value: object) -> ConfigurationError:
+    return ConfigurationError(f"{name} must be {expected}, not {values.shown(value)}")

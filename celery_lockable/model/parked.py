@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,14 @@ from kombu import compression, serialization
 from kombu.utils import json
 from kombu.utils.encoding import str_to_bytes
 
-from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
+from celery_lockable.compat.types import App, Message, Producer
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header, MalformedHeader, parse
 
 #: These belong to one publish, not to the message.
 PUBLISH_OPTIONS = ("retry", "retry_policy", "timeout", "confirm_timeout")
 
-# `expiration` goes too. A broker would drop the message in silence and leave its slot taken, whereas a worker
-# reads the `expires` header, records the call as revoked and frees the slot.
+# `expiration` is left out too. With it, a broker would drop the message in silence and leave its slot taken.
+# Without it, a worker reads the `expires` header, records the call as revoked and frees the slot.
 _NOT_PROPERTIES = frozenset(
     {"exchange", "routing_key", "serializer", "compression", "declare", "headers", "expiration", "redelivered"}
     | {"application_headers", "content_type", "content_encoding", "body_encoding", "delivery_info", "delivery_tag"}
@@ -26,15 +28,15 @@ _NOT_PROPERTIES = frozenset(
 _BROKER_HEADERS = ("x-death", "x-first-death", "x-last-death", "x-delivery-count", "compression", "redelivered")
 
 
-def _headers(given: Mapping[str, Any]) -> dict[str, Any]:
+def _headers(given: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in given.items() if not name.startswith(_BROKER_HEADERS)}
 
 
-def _properties(given: Mapping[str, Any]) -> dict[str, Any]:
+def _properties(given: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in given.items() if value is not None and name not in _NOT_PROPERTIES}
 
 
-def request_of(headers: Mapping[str, Any], properties: Mapping[str, Any], payload: Any) -> Context:
+def request_of(headers: Mapping[str, object], properties: Mapping[str, object], payload: Any) -> Context:
     """A message as the result backend needs to see it."""
     if isinstance(payload, Mapping):  # Celery's first protocol
         fields = {"group": payload.get("taskset"), **payload}
@@ -55,7 +57,7 @@ class Parked:
     body: bytes
 
     @classmethod
-    def from_publish(cls, body: Any, options: Mapping[str, Any]) -> Parked:
+    def from_publish(cls, body: object, options: Mapping[str, Any]) -> Parked:
         """From the arguments of ``Producer.publish``."""
         content_type, encoding, data = serialization.dumps(body, serializer=options["serializer"])
         headers = _headers(options["headers"])
@@ -66,7 +68,7 @@ class Parked:
         return cls(*routing, content_type, encoding, headers, _properties(options), str_to_bytes(data))
 
     @classmethod
-    def from_delivery(cls, message: Any, header: Header) -> Parked:
+    def from_delivery(cls, message: Message, header: Header) -> Parked:
         """From a received message, which kombu has already decompressed."""
         return cls(
             message.delivery_info.get("exchange") or "",
@@ -85,23 +87,36 @@ class Parked:
 
     @classmethod
     def decode(cls, data: bytes) -> Parked:
+        """Raise MalformedHeader if it is no message. The first release could store a number in a message's place."""
         fields, _, body = data.partition(b"\n")
-        exchange, routing_key, content_type, encoding, headers, properties = json.loads(fields)
+        try:
+            exchange, routing_key, content_type, encoding, headers, properties = json.loads(fields)
+        except (ValueError, TypeError):
+            raise MalformedHeader("a lane holds something that is not a message") from None
         return cls(exchange, routing_key, content_type, encoding, headers, properties, body)
 
+    def task_and_id(self) -> tuple[str, str]:
+        """The task's name and id, which can be read even if the rest of the header cannot."""
+        fields = self.headers  # Celery's first protocol has no names here, so our own header comes first
+        with suppress(ValueError):
+            fields = fields | parse(fields.get(HEADER))
+        return fields.get("task", ""), fields.get("id", "")
+
     def header(self) -> Header:
-        record = json.loads(self.headers[HEADER])
-        header = Header.decode(self.headers[HEADER], record["task"], record["id"])
-        assert header is not None
+        """Raise MalformedHeader or NewerHeader if another release parked something that this one cannot read."""
+        task, task_id = self.task_and_id()
+        header = Header.decode(self.headers.get(HEADER), task, task_id)
+        if header is None:
+            raise MalformedHeader(f"{task}[{task_id}] was parked without a {HEADER!r} header")
         return header
 
-    def headers_with(self, ticket: str) -> dict[str, Any]:
+    def headers_with(self, ticket: str) -> dict[str, object]:
         header = self.header()
         assert header.lane is not None
         header.lane.ticket = ticket
         return self.headers | {HEADER: header.encode()}
 
-    def publish(self, producer: Any, ticket: str, **options: Any) -> None:
+    def publish(self, producer: Producer, ticket: str, **options: object) -> None:
         producer.publish(
             self.body,
             exchange=self.exchange,
@@ -113,7 +128,7 @@ class Parked:
             **options,
         )
 
-    def request(self, app: Any) -> Any:
+    def request(self, app: App) -> Context:
         """The call, for recording its outcome. A body that this app may not read counts as having no workflow."""
         body, accept = self.body, serialization.prepare_accept_content(app.conf.accept_content)
         try:
@@ -122,5 +137,5 @@ class Parked:
             payload = serialization.loads(body, self.content_type, self.content_encoding, accept=accept)
         except Exception:
             payload = ((), {}, None)
-        header = self.header()
-        return request_of({"task": header.task, "id": header.id} | self.headers, self.properties, payload)
+        task, task_id = self.task_and_id()
+        return request_of({"task": task, "id": task_id} | self.headers, self.properties, payload)

@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import datetime
 from time import time
-from typing import Any
+from typing import SupportsFloat
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
+from celery_lockable.compat.types import App
 
-def seconds_until(app: Any, moment: Any) -> float | None:
+
+def seconds_until(app: App, moment: object) -> float | None:
     """``moment`` is as Celery takes it: seconds from now, a datetime or ISO text. Celery reports a bad one."""
-    if moment is None:
-        return None
     try:
         if isinstance(moment, (str, datetime)):
             return float(maybe_make_aware(maybe_iso8601(moment), app.timezone).timestamp()) - time()
-        return float(moment)
+        return float(moment) if isinstance(moment, SupportsFloat) else None
     except (TypeError, ValueError, OverflowError, AttributeError):
         return None
 
 
-def delay_of(app: Any, fields: Mapping[str, Any]) -> float:
+def delay_of(app: App, fields: Mapping[str, object]) -> float:
     """Seconds until a call is due, from its options or its message's headers."""
     return max(seconds_until(app, fields.get("countdown") or fields.get("eta")) or 0, 0)
 
 
-def longest_wait(app: Any, period: float, fields: Mapping[str, Any]) -> float:
+def longest_wait(app: App, period: float, fields: Mapping[str, object]) -> float:
     """How long a lock may wait in the broker with its call."""
     wait, expires = period + delay_of(app, fields), seconds_until(app, fields.get("expires"))
     return wait if expires is None else min(wait, expires)

@@ -6,9 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from kombu import Connection
 
 from celery_lockable import runtime
+from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.store.clients import TIMEOUT
 from celery_lockable.store.saved import SavedMessages
@@ -22,13 +25,13 @@ class Served(NamedTuple):
     complete: bool  #: False if some worker did not answer
 
 
-def is_rabbitmq(app: Any) -> bool:
+def is_rabbitmq(app: App) -> bool:
     with suppress(LockableError), _broker(app) as broker:
         return bool(broker.transport.driver_type == "amqp")
     return False
 
 
-def served(app: Any, queues: Collection[str], timeout: float) -> Served | None:
+def served(app: App, queues: Collection[str], timeout: float) -> Served | None:
     """Find out whether ``queues`` have consumers. Others may be listed too. None means that the broker cannot tell."""
     with _broker(app) as broker:
         if broker.transport.driver_type == "amqp":
@@ -46,7 +49,7 @@ def served(app: Any, queues: Collection[str], timeout: float) -> Served | None:
         return Served({queue for _, names in answers for queue in names}, not silent)
 
 
-def backlogs(app: Any, known: Collection[str]) -> dict[str, int]:
+def backlogs(app: App, known: Collection[str]) -> dict[str, int]:
     """The waiting messages of each known queue and, on Redis, of any other that a glob makes serial."""
     with _broker(app) as broker:
         if broker.transport.driver_type == "redis":
@@ -56,13 +59,13 @@ def backlogs(app: Any, known: Collection[str]) -> dict[str, int]:
     return {queue: count + SavedMessages(runtime.store_for(app), queue).count() for queue, count in counts.items()}
 
 
-def consumers(app: Any, timeout: float) -> Counter[tuple[str, str]]:
+def consumers(app: App, timeout: float) -> Counter[tuple[str, str]]:
     """How many workers of each name say that they consume each queue. ``inspect`` would merge those of one name."""
     with _broker(app) as broker:
         return Counter((host, queue) for host, queues in _active_queues(app, broker, timeout) for queue in queues)
 
 
-def _active_queues(app: Any, broker: Any, timeout: float) -> list[tuple[str, list[str]]]:
+def _active_queues(app: App, broker: Connection, timeout: float) -> list[tuple[str, list[str]]]:
     _connect(broker)
     replies = app.control.broadcast("active_queues", reply=True, timeout=timeout, connection=broker)
     answers = [answer for reply in replies for answer in reply.items()]
@@ -70,7 +73,7 @@ def _active_queues(app: Any, broker: Any, timeout: float) -> list[tuple[str, lis
 
 
 @contextmanager
-def _broker(app: Any) -> Iterator[Any]:
+def _broker(app: App) -> Iterator[Connection]:
     try:
         broker = app.connection_for_read(connect_timeout=TIMEOUT)
     except ValueError:  # its text may quote the password
@@ -83,11 +86,11 @@ def _broker(app: Any) -> Iterator[Any]:
         raise LockableError(f"The broker is unavailable: {reason}") from error
 
 
-def _connect(broker: Any) -> None:
+def _connect(broker: Connection) -> None:
     broker.ensure_connection(max_retries=len(broker.alt), interval_start=0, interval_step=0)
 
 
-def _declared(broker: Any, queue: str) -> tuple[int, int]:
+def _declared(broker: Connection, queue: str) -> tuple[int, int]:
     """How many messages and consumers the queue has."""
     with broker.channel() as channel:
         try:
@@ -99,7 +102,7 @@ def _declared(broker: Any, queue: str) -> tuple[int, int]:
             return 0, 0
 
 
-def _redis_backlogs(app: Any, known: Collection[str]) -> dict[str, int]:
+def _redis_backlogs(app: App, known: Collection[str]) -> dict[str, int]:
     server, keys = runtime.broker_server(app), BrokerKeys(app)
     counts = {}
     for queue in {*known, *_redis_queues(app, keys)}:
@@ -108,7 +111,7 @@ def _redis_backlogs(app: Any, known: Collection[str]) -> dict[str, int]:
     return counts
 
 
-def _redis_queues(app: Any, keys: BrokerKeys) -> Iterator[str]:
+def _redis_queues(app: App, keys: BrokerKeys) -> Iterator[str]:
     """A queue that only a glob names, and that no worker consumes, is known to nobody but the broker."""
     server, settings = runtime.broker_server(app), runtime.settings_for(app)
     prefix = app.conf.broker_transport_options.get("global_keyprefix") or ""

@@ -6,11 +6,11 @@ import glob
 from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import Any
 
 from celery_lockable import runtime, values
 from celery_lockable.calls.audit import task_faults
 from celery_lockable.calls.options import check_task, is_lockable
+from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.operations import broker, lane_checks, rabbit_checks
 from celery_lockable.operations.finding import Finding
@@ -18,7 +18,7 @@ from celery_lockable.operations.queues import QueueInfo, serial_queues
 from celery_lockable.store import Store, health, lane_survey, survey
 
 
-def check(app: Any, *, timeout: values.Duration = 1.0) -> list[Finding]:
+def check(app: App, *, timeout: values.Duration = 1.0) -> list[Finding]:
     """Bad settings and servers that are down are findings, not errors. Workers have ``timeout`` to answer."""
     seconds = values.seconds(timeout, "timeout", least=0.001)
     findings: list[Finding] = []
@@ -30,7 +30,7 @@ def check(app: Any, *, timeout: values.Duration = 1.0) -> list[Finding]:
     return findings
 
 
-def _findings(app: Any, timeout: float) -> Iterator[Finding]:
+def _findings(app: App, timeout: float) -> Iterator[Finding]:
     if not runtime.settings_for(app).enabled:
         yield Finding("warning", "settings", "lockable_enabled is False, so no task or queue is guarded")
     store = runtime.store_for(app)
@@ -49,7 +49,7 @@ def _findings(app: Any, timeout: float) -> Iterator[Finding]:
     yield from rabbit_checks.findings(app, [queue.name for queue in queues])
 
 
-def _bad_tasks(app: Any) -> Iterator[Finding]:
+def _bad_tasks(app: App) -> Iterator[Finding]:
     for task in filter(is_lockable, app.tasks.values()):
         try:
             check_task(task)
@@ -77,7 +77,7 @@ def _persistence(node: health.Node) -> tuple[str, str, str]:
     return "warning", "persistence", f"A crash of {node.name} loses {lost}; set appendonly yes"
 
 
-def _serial(app: Any, store: Store, queues: list[QueueInfo], timeout: float) -> Iterator[Finding]:
+def _serial(app: App, store: Store, queues: list[QueueInfo], timeout: float) -> Iterator[Finding]:
     for pattern in filter(glob.has_magic, store.settings.serial_queues):
         if not any(fnmatchcase(queue.name, pattern) for queue in queues):
             yield Finding("fault", "serial", f"No worker consumes a queue that matches {pattern!r}; name one with -Q")
@@ -95,7 +95,7 @@ def _serial(app: Any, store: Store, queues: list[QueueInfo], timeout: float) -> 
         yield from _unguarded(app, store, {queue.name for queue in queues if queue.workers}, timeout)
 
 
-def _unguarded(app: Any, store: Store, served: set[str], timeout: float) -> Iterator[Finding]:
+def _unguarded(app: App, store: Store, served: set[str], timeout: float) -> Iterator[Finding]:
     """The roster is read before and after, so that a worker that starts or stops meanwhile is not blamed."""
     before = _guarded(store)
     try:

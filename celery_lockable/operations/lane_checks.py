@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from celery_lockable import runtime
+from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.operations import broker, routes
 from celery_lockable.operations.finding import Finding
@@ -15,7 +15,7 @@ from celery_lockable.operations.lanes import lanes
 _MOST_LANES = 1000
 
 
-def findings(app: Any, timeout: float) -> Iterator[Finding]:
+def findings(app: App, timeout: float) -> Iterator[Finding]:
     """It is a fault only if a call waits in the queue, other queues have workers, and none can have been overlooked."""
     in_use = lanes(app, top=_MOST_LANES).longest
     waiting = {lane.queue: lane for lane in reversed(in_use) if lane.queue and lane.state == "queued"}

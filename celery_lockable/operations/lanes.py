@@ -5,13 +5,14 @@ from __future__ import annotations
 import heapq
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 from celery import states
 from celery.exceptions import TaskRevokedError
 
 from celery_lockable import runtime, values
+from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
+from celery_lockable.model.header import MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.operations import routes
 from celery_lockable.outcome import record_failure
@@ -49,7 +50,7 @@ class Lanes:
     unfinished_purges: dict[str, int]  #: by lane, the purged calls that are not yet recorded as revoked
 
 
-def lanes(app: Any, *, top: int = 10) -> Lanes:
+def lanes(app: App, *, top: int = 10) -> Lanes:
     """The totals, and the ``top`` lanes with the most waiting calls."""
     top = values.count(top, "top", least=0)
     store = runtime.store_for(app)
@@ -64,12 +65,12 @@ def lanes(app: Any, *, top: int = 10) -> Lanes:
     )
 
 
-def lane(app: Any, key: str) -> LaneInfo:
+def lane(app: App, key: str) -> LaneInfo:
     store = runtime.store_for(app)
     return _info(app, store, lane_survey.lengths(store, [values.key(key, "the lane")])[0])
 
 
-def purge(app: Any, key: str) -> int:
+def purge(app: App, key: str) -> int:
     """Revoke the calls that wait in a lane now, and return how many. Those that have a slot still run.
 
     If it is interrupted, call it again: the calls that it had removed are kept until they are recorded.
@@ -78,6 +79,8 @@ def purge(app: Any, key: str) -> int:
     for data in lane_survey.drain(store, name):
         try:
             _revoke(app, store, name, Parked.decode(data))
+        except MalformedHeader as error:
+            logger.warning("Purged a call from the lane %r without recording it: %s", name, error)
         except Exception as error:
             raise LockableError(
                 f"The purge of the lane {name!r} stopped after {count:,} calls; purge it again to finish. "
@@ -88,18 +91,23 @@ def purge(app: Any, key: str) -> int:
     return count
 
 
-def _revoke(app: Any, store: Store, name: str, message: Parked) -> None:
+def _revoke(app: App, store: Store, name: str, message: Parked) -> None:
     """The lock goes first, so that whoever sees the result can call again at once."""
-    if lock := message.header().lock:
+    try:
+        lock = message.header().lock
+    except (MalformedHeader, NewerHeader) as error:
+        logger.warning("If this purged call holds a task lock, the lock stays until it lapses: %s", error)
+        lock = None
+    if lock:
         TaskLock(store, lock.key).withdraw(lock.ticket)
     record_failure(app, message.request(app), TaskRevokedError(f"purged from the lane {name!r}"), states.REVOKED)
 
 
-def _info(app: Any, store: Store, length: lane_survey.Length) -> LaneInfo:
+def _info(app: App, store: Store, length: lane_survey.Length) -> LaneInfo:
     front = lane_survey.front(store, length.lane)
-    if not front.message:
+    try:
+        message = Parked.decode(front.message)
+    except MalformedHeader:  # no call has a slot, or its message cannot be read
         return LaneInfo(*length, front.used, front.limit, None, None, None, None)
-    message = Parked.decode(front.message)
-    header, queue = message.header(), routes.queue_of(app, message)
-    state, host = front.state.decode(), front.host.decode() or None
-    return LaneInfo(*length, front.used, front.limit, header.task, header.id, state, host, queue)
+    state, host, queue = front.state.decode(), front.host.decode() or None, routes.queue_of(app, message)
+    return LaneInfo(*length, front.used, front.limit, *message.task_and_id(), state, host, queue)

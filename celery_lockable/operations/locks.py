@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_lockable import runtime, values
+from celery_lockable.compat.types import App
 from celery_lockable.store import survey
 from celery_lockable.store.scan import pages
 from celery_lockable.store.task_locks import TaskLock
@@ -33,7 +34,7 @@ class LockInfo:
     alive: bool  #: a process has it, or had it less than a lease ago; otherwise it only waits for its time or a worker
 
 
-def list_locks(app: Any, pattern: str | None = None) -> Iterator[LockInfo]:
+def list_locks(app: App, pattern: str | None = None) -> Iterator[LockInfo]:
     """Each holder, in no order, of the keys that contain ``pattern`` or match it with ``*`` as the one wildcard."""
     store, wanted = runtime.store_for(app), _matcher(pattern)
     return (
@@ -45,13 +46,13 @@ def list_locks(app: Any, pattern: str | None = None) -> Iterator[LockInfo]:
     )
 
 
-def holders(app: Any, key: str, *, kind: str = "task") -> list[LockInfo]:
+def holders(app: App, key: str, *, kind: str = "task") -> list[LockInfo]:
     """All that :func:`release` would take the key from, which includes a "started" task that is still running."""
     name = _name(kind, key)
     return [_info(name, entry) for entry in survey.read_locks(runtime.store_for(app), [name])[0]]
 
 
-def release(app: Any, key: str, *, kind: str = "task") -> bool:
+def release(app: App, key: str, *, kind: str = "task") -> bool:
     """Free the key, and return whether anyone had it. A live holder runs on, and may overlap with the next."""
     store, name = runtime.store_for(app), _name(kind, key)
     (entries,) = survey.read_locks(store, [name])

@@ -6,9 +6,9 @@ import glob
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 from celery_lockable import runtime, values
+from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.operations import broker
 from celery_lockable.store import survey
@@ -27,7 +27,7 @@ class QueueInfo:
     workers: list[str]  #: all that could own it
 
 
-def serial_queues(app: Any) -> list[QueueInfo]:
+def serial_queues(app: App) -> list[QueueInfo]:
     """Those that the app names, that any worker serves, or that are paused."""
     store = runtime.store_for(app)
     workers, paused = survey.read_workers(store), survey.read_paused(store)
@@ -40,17 +40,17 @@ def serial_queues(app: Any) -> list[QueueInfo]:
     return [_info(name, workers, backlogs.get(name), name in paused) for name in sorted(names | backlogs.keys())]
 
 
-def pause(app: Any, queue: str) -> bool:
+def pause(app: App, queue: str) -> bool:
     """Have every worker start no more of its tasks until it is resumed. Return False if it was paused already."""
     return _set_paused(app, queue, True)
 
 
-def resume(app: Any, queue: str) -> bool:
+def resume(app: App, queue: str) -> bool:
     """Return False if it was not paused."""
     return _set_paused(app, queue, False)
 
 
-def _set_paused(app: Any, queue: str, paused: bool) -> bool:
+def _set_paused(app: App, queue: str, paused: bool) -> bool:
     store, name = runtime.store_for(app), values.key(queue, "the queue").strip()
     known = _known(app, survey.read_workers(store)) | survey.read_paused(store)
     if name not in known and (glob.has_magic(name) or not store.settings.is_serial(name)):
@@ -61,7 +61,7 @@ def _set_paused(app: Any, queue: str, paused: bool) -> bool:
     return changed
 
 
-def _known(app: Any, workers: Collection[Member]) -> set[str]:
+def _known(app: App, workers: Collection[Member]) -> set[str]:
     settings = runtime.settings_for(app)
     named = {name for name in settings.serial_queues if not glob.has_magic(name)}
     declared = {name for name in app.amqp.queues if settings.is_serial(name)}

@@ -7,9 +7,9 @@ make up for what they lack, which is why most findings are warnings.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from celery_lockable import runtime
+from celery_lockable.compat.types import App, Task
 from celery_lockable.operations import broker, routes
 from celery_lockable.operations.finding import Finding
 
@@ -25,7 +25,7 @@ _KEYWORDS = {
 }
 
 
-def findings(app: Any, serial: Iterable[str]) -> Iterator[Finding]:
+def findings(app: App, serial: Iterable[str]) -> Iterator[Finding]:
     if not broker.is_rabbitmq(app):
         return
     tasks, queues = routes.guarded_tasks(app), app.amqp.queues
@@ -45,7 +45,7 @@ def findings(app: Any, serial: Iterable[str]) -> Iterator[Finding]:
             yield Finding("warning", "broker", f"The queue {name!r} {risk}")
 
 
-def _drops(arguments: Mapping[str, Any], confirmed: bool) -> Iterator[str]:
+def _drops(arguments: Mapping[str, object], confirmed: bool) -> Iterator[str]:
     if "x-expires" in arguments:
         yield "has x-expires, so RabbitMQ deletes it, with its calls, if it goes that long without a worker"
     bound = next((name for name in ("x-max-length", "x-max-length-bytes") if name in arguments), None)
@@ -65,7 +65,7 @@ def _drops(arguments: Mapping[str, Any], confirmed: bool) -> Iterator[str]:
         yield f"is a quorum queue, which drops a call at its delivery limit ({count}); {cure}"
 
 
-def _timeouts(arguments: Mapping[str, Any], tasks: Iterable[Any]) -> Iterator[str]:
+def _timeouts(arguments: Mapping[str, object], tasks: Iterable[Task]) -> Iterator[str]:
     """A serial queue's owner only loses its channel to the timeout, and opens another."""
     declared = arguments.get("x-consumer-timeout")
     seconds = declared / 1000 if isinstance(declared, int) else _CONSUMER_TIMEOUT

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from celery_lockable.calls.options import guards_itself, is_lockable
+from celery_lockable.compat.types import App, Task
 from celery_lockable.model.parked import Parked
 
 
-def guarded_tasks(app: Any) -> dict[str, list[Any]]:
+def guarded_tasks(app: App) -> dict[str, list[Task]]:
     """By the name of their usual queue, the tasks whose class asks for a lock or a lane."""
-    tasks: dict[str, list[Any]] = {}
+    tasks: dict[str, list[Task]] = {}
     for _, task in sorted(app.tasks.items()):
         if is_lockable(task) and guards_itself(task):
             with suppress(Exception):  # a router may need the arguments of a real call
@@ -20,7 +20,7 @@ def guarded_tasks(app: Any) -> dict[str, list[Any]]:
     return tasks
 
 
-def queue_of(app: Any, message: Parked) -> str | None:
+def queue_of(app: App, message: Parked) -> str | None:
     """None if only the broker can tell, as for a topic exchange's wildcards."""
     if not message.exchange:
         return message.routing_key
@@ -30,7 +30,7 @@ def queue_of(app: Any, message: Parked) -> str | None:
     return None
 
 
-def _usual_queue(app: Any, task: Any) -> str:
+def _usual_queue(app: App, task: Task) -> str:
     route = getattr(task, "queue", None) or app.amqp.router.lookup_route(task.name, (), {}, {}, task)
     queue = route.get("queue") if isinstance(route, Mapping) else route
     return str(getattr(queue, "name", queue) or app.conf.task_default_queue)

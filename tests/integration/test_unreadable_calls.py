@@ -1,0 +1,46 @@
+"""Operators can look at and purge a lane in which another release parked a call that this one cannot read."""
+
+import json
+
+import pytest
+
+from celery_lockable import operations as ops
+from celery_lockable import runtime
+from celery_lockable.model.header import HEADER, MalformedHeader
+from celery_lockable.model.parked import Parked
+
+
+def message(call, **changes):
+    header = {"v": 1, "task": "laned", "id": call, "retries": 0, "lane": {"key": "a", "limit": 1, "call": call}}
+    headers = {"task": "laned", "id": call, HEADER: json.dumps(header | changes)}
+    return Parked("", "celery", "application/json", "utf-8", headers, {}, b'[["a"], {}, {}]').encode()
+
+
+@pytest.mark.parametrize(
+    ("stored", "readable"),
+    [
+        (lambda call: message(call, lock={"key": None}), True),
+        (lambda call: message(call, v=2), True),
+        (lambda call: b"1", False),  # what the first release stored for a header with `call: "limit"`
+    ],
+    ids=["malformed", "newer", "overwritten"],
+)
+def test_an_unreadable_call_stops_neither_status_nor_a_purge(site, redis_server, stored, readable):
+    first, second, sound = (site.app.tasks["laned"].delay("a") for _ in range(3))
+    calls = runtime.store_for(site.app).keys.lane("a").calls
+    for call, data in redis_server.redis.hgetall(calls).items():
+        for result in (first, second):
+            if result.id.encode() in data:
+                redis_server.redis.hset(calls, call, stored(result.id))
+    assert [(lane.task_id, lane.waiting) for lane in ops.lanes(site.app).longest] == [
+        (first.id if readable else None, 2)
+    ]
+    assert ops.purge(site.app, "a") == 2
+    assert (second.state, sound.state) == ("REVOKED" if readable else "PENDING", "REVOKED")
+    assert ops.lanes(site.app).unfinished_purges == {}
+
+
+def test_a_caller_that_passes_a_malformed_header_is_refused(site, redis_server):
+    with pytest.raises(MalformedHeader, match="must be JSON text"):
+        site.app.tasks["laned"].apply_async(("a",), headers={HEADER: "yes"})
+    assert redis_server.redis.keys() == []

@@ -1,0 +1,111 @@
+"""The header reader takes whatever a caller can write, and refuses the rest with a reason."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from celery_lockable import values
+from celery_lockable.model.header import Header, LanePart, LockPart, MalformedHeader, NewerHeader
+
+LOCK = {"key": "k", "mode": "finished", "period": 3600.0, "ticket": "abc", "admitted": False}
+LANE = {"key": "k", "limit": 1, "call": "abc", "ticket": None}
+
+
+def text(**changes):
+    return json.dumps({"v": 1, "task": "job", "id": "1", "retries": 0, "lock": LOCK, "lane": LANE} | changes)
+
+
+def read(header):
+    return Header.decode(header, "job", "1")
+
+
+names = st.text(min_size=1)
+keys = names | st.just("\N{BROCCOLI}" * values.MAX_KEY_LENGTH)
+tokens = st.from_regex(r"[0-9a-f]{24}(-ignored)?", fullmatch=True)
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=()))
+anything = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=5)
+
+
+@st.composite
+def headers(draw):
+    task, task_id = draw(names | st.just("t" * 2000)), draw(names | st.just("order:42") | st.integers())
+    lock = st.builds(
+        LockPart,
+        keys | st.just(f"{task}:{'0' * 32}") | st.just(task),
+        st.sampled_from(["period", "started", "finished"]),
+        st.floats(0, values.MAX_SECONDS, exclude_min=True),
+        tokens | st.just(f"{task_id}.0.0"),
+        st.booleans(),
+    )
+    lane = st.builds(LanePart, keys, st.integers(1, values.MAX_COUNT), tokens, st.none() | tokens)
+    options = st.dictionaries(st.sampled_from(["lock", "lock_key"]), st.text() | st.floats(allow_nan=False))
+    return Header(task, task_id, draw(st.integers(0, 99)), *(draw(st.none() | part) for part in (lock, lane, options)))
+
+
+@given(headers(), st.integers(0, 3), st.integers(0, 3))
+def test_whatever_a_caller_or_a_worker_writes_is_read_back(header, retries, rejections):
+    for written in (header, header.for_attempt(retries, rejections)):
+        assert Header.decode(written.encode(), header.task, header.id) == written
+
+
+@given(st.sampled_from(["top", "lock", "lane"]), st.data(), anything)
+def test_any_value_in_any_field_is_refused_or_safe_to_use(part, data, value):
+    fields = {"top": ["v", "retries", "lock", "lane", "options", "limits"], "lock": list(LOCK), "lane": list(LANE)}
+    change = {data.draw(st.sampled_from(fields[part])): value}
+    try:
+        header = read(text(**change) if part == "top" else text(**{part: {"lock": LOCK, "lane": LANE}[part] | change}))
+    except (MalformedHeader, NewerHeader) as error:
+        assert "job[1]" in str(error) and len(str(error).encode()) < 1000
+    else:
+        assert values.seconds(header.lock.period, "period") > 0 and values.count(header.lane.limit, "limit")
+        assert all(values.key(key, "key") == key for key in (header.lock.key, header.lane.key))
+        assert b":" not in f"{header.lock.ticket}{header.lane.call}{header.lane.ticket}".encode()
+        assert read(header.encode()).encode() == header.encode()
+
+
+MALFORMED = {
+    "lock.period must be a number of seconds": text(lock=LOCK | {"period": float("nan")}),
+    "lock.key must be a non-empty string, not None": text(lock=LOCK | {"key": None}),
+    "lock.mode must be": text(lock=LOCK | {"mode": "forever"}),
+    "lock.ticket must be a non-empty string without a colon": text(lock=LOCK | {"ticket": "a:b"}),
+    "lane.key is 1,025 characters long": text(lane=LANE | {"key": "k" * 1025}),
+    "lane.limit must be a whole number": text(lane=LANE | {"limit": 0}),
+    "lane.call cannot be 'limit'": text(lane=LANE | {"call": "limit"}),
+    "lane.call cannot be 'fence'": text(lane=LANE | {"call": "fence"}),
+    "lane.ticket must be a non-empty string without a colon": text(lane=LANE | {"ticket": "a:b"}),
+    "a limit's kind must be a string": text(limits=[{}]),
+    "it must be JSON text, not 'yes'": "yes",
+    "it must be JSON text, not {": {"v": 1},
+    "it must be a JSON object": "[]",
+    "it must name its task and id": '{"v":1}',
+    "v must be a version number": text(v="1"),
+    "it is 2,000,000 characters long": " " * 2_000_000,
+    "it is nested too deeply": "[" * 900_000,
+    "nested too deeply": text(later=json.loads("[" * 100 + "]" * 100)),
+}
+
+
+@pytest.mark.parametrize("reason", MALFORMED)
+def test_a_malformed_header_is_refused_with_its_reason(reason):
+    with pytest.raises(MalformedHeader) as refusal:
+        read(MALFORMED[reason])
+    assert reason in str(refusal.value)
+
+
+def test_no_header_and_another_calls_header_are_none():
+    assert read(None) is read(text(id="2")) is read(text(task="other", lock=None)) is read(text(id="2", v=2)) is None
+
+
+def test_a_later_version_or_a_required_limit_needs_a_later_worker():
+    for header in ('{"v":2}', text(v=2, lock={"new": 1}), text(limits=[{"kind": "rate", "optional": "true"}])):
+        with pytest.raises(NewerHeader, match="upgrade this worker"):
+            read(header)
+
+
+def test_optional_additions_are_ignored_and_passed_on_where_the_first_release_allows_them():
+    added = {"trace": {"span": 7}, "limits": [{"kind": "hint", "optional": True}]}
+    header = read(text(lock=LOCK | {"new": 1}, lane=LANE | {"new": 1}, **added))
+    assert json.loads(header.encode()) == json.loads(text(**added))
+    assert header.for_attempt(1).unknown == added
