@@ -15,7 +15,7 @@ from celery_lockable.cli.base import Command, answer, lock_table, report
 from celery_lockable.errors import RedisUnavailable
 
 if TYPE_CHECKING:
-    from celery_lockable.operations import Finding, Lanes, QueueInfo
+    from celery_lockable.operations import Finding, Lanes, QuarantinedCall, QueueInfo
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -42,16 +42,17 @@ def list_locks(cli: Any, pattern: str, as_json: bool) -> None:
 @click.option("--top", default=10, type=click.IntRange(0), show_default=True, help="How many lanes to show.")
 @click.pass_obj
 def status(cli: Any, watch: bool, interval: str, top: int, as_json: bool) -> None:
-    """Show each serial queue, and the longest lanes."""
+    """Show each serial queue, the longest lanes, and any calls that a worker cannot run."""
     from celery_lockable import operations
 
     def show() -> None:
         queues, lanes = operations.serial_queues(cli.app), operations.lanes(cli.app, top=top)
+        held = operations.quarantined(cli.app)
         if watch and not as_json:
             click.clear()
             click.echo(time.strftime("%Y-%m-%d %H:%M:%S %Z\n"))
-        data = {"serial_queues": queues, "lanes": lanes}
-        answer(as_json, data, lambda: "\n\n".join([_queue_table(queues), *_lane_paragraphs(lanes)]))
+        data = {"serial_queues": queues, "lanes": lanes, "quarantined": held}
+        answer(as_json, data, lambda: "\n\n".join([_queue_table(queues), *_lane_paragraphs(lanes), *_quarantine(held)]))
 
     pause = values.seconds(interval, "--interval", least=0.1)
     if not watch:
@@ -101,6 +102,15 @@ def _state(queue: QueueInfo) -> str:
     if queue.owner:
         return "running" if queue.running else "waiting" if queue.backlog else "idle"
     return "changing hands" if queue.workers else "no worker"
+
+
+def _quarantine(calls: list[QuarantinedCall]) -> Iterator[str]:
+    from celery_lockable.operations.quarantine import ADVICE
+
+    if calls:
+        rows = [(f"{call.task_name}[{call.task_id}]", call.host, call.reason) for call in calls[:10]]
+        yield text.table(("QUARANTINED", "HOST", "REASON"), rows)
+        yield f"{text.plural(len(calls), 'call')} in quarantine. {ADVICE}"
 
 
 def _lane_paragraphs(lanes: Lanes) -> Iterator[str]:

@@ -4,6 +4,7 @@ from celery_lockable.operations.checks import check
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import LaneInfo, Lanes, lane, lanes, purge
 from celery_lockable.operations.locks import LockInfo, holders, list_locks, release
+from celery_lockable.operations.quarantine import QuarantinedCall, quarantined
 from celery_lockable.operations.queues import QueueInfo, pause, resume, serial_queues
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "LaneInfo",
     "Lanes",
     "LockInfo",
+    "QuarantinedCall",
     "QueueInfo",
     "check",
     "holders",
@@ -19,6 +21,7 @@ __all__ = [
     "list_locks",
     "pause",
     "purge",
+    "quarantined",
     "release",
     "resume",
     "serial_queues",

@@ -12,7 +12,7 @@ from celery_lockable.calls.audit import task_faults
 from celery_lockable.calls.options import check_task, is_lockable
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.operations import broker, lane_checks, rabbit_checks
+from celery_lockable.operations import broker, lane_checks, quarantine, rabbit_checks
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.queues import QueueInfo, serial_queues
 from celery_lockable.store import Store, health, lane_survey, survey
@@ -43,6 +43,7 @@ def _findings(app: App, timeout: float) -> Iterator[Finding]:
     for name, count in lane_survey.unrecorded(store).items():
         message = f"A purge of the lane {name!r} has yet to record {count:,} calls; if it has stopped, run it again"
         yield Finding("warning", "lanes", message)
+    yield from quarantine.findings(app)
     yield from lane_checks.findings(app, timeout)
     queues = serial_queues(app)
     yield from _serial(app, store, queues, timeout)

@@ -8,5 +8,5 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Finding:
     level: str  #: "ok", "warning" or "fault"
-    subject: str  #: "settings", "redis", "eviction", "persistence", "lanes", "broker" or "serial"
+    subject: str  #: "settings", "redis", "eviction", "persistence", "quarantine", "lanes", "broker" or "serial"
     message: str

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_lockable import Lock, operations
+from celery_lockable import Lock, operations, runtime
 from celery_lockable.cli import changing, lockable, looking, text
 from tests.support.processes import free_port
 
@@ -137,6 +137,18 @@ def test_status_says_why_nothing_runs(site, run):
     assert lines[5].startswith("a 1 ") and f"1/1 laned[{first.id}]" in lines[5]
     assert lines[7].startswith("1 lane in use; 1 call waiting, the oldest for ")
     assert [run("resume", "mail").stdout for _ in range(2)] == ["Resumed 'mail'.\n", "'mail' was not paused.\n"]
+
+
+def test_status_and_check_show_the_calls_that_a_worker_cannot_run(site, run):
+    assert "QUARANTINED" not in run("status").stdout
+    store = runtime.store_for(site.app)
+    for number in range(12):
+        record = {"task": "job", "id": f"{number:02}", "host": "one:41", "reason": "it is too new"}
+        store.server.run("lease/put", store.keys.quarantine, number, json.dumps(record), 30_000)
+    status = " ".join(run("status").stdout.split())
+    assert "job[09] one:41 it is too new 12 calls in quarantine. Upgrade or restart the worker." in status
+    assert len(json.loads(run("status", "--json").stdout)["quarantined"]) == 12
+    assert "one:41 cannot run job[00] and 11 more: it is too new. Upgrade" in run("check", status=1).stdout
 
 
 def test_watch_outlasts_an_outage_and_ends_on_ctrl_c(run, redis_server, monkeypatch):

@@ -204,7 +204,7 @@ def test_a_purge_that_cannot_record_loses_nothing(site, app, start_redis):
     results.redis.config_set("maxmemory", 1)
     with pytest.raises(LockableError, match="stopped after 0 calls; purge it again"):
         ops.purge(app, "a")
-    assert "'a' has yet to record 3 calls" in problems(app)["warning", "lanes"]
+    assert any("'a' has yet to record 3 calls" in finding.message for finding in ops.check(app, timeout=0.01))
     results.redis.config_set("maxmemory", 0)
     assert ops.purge(app, "a") == 3
     assert ({result.state for result in waiting}, ops.lanes(app).unfinished_purges) == ({"REVOKED"}, {})

@@ -1,0 +1,40 @@
+"""Calls that a worker holds without running them, because it cannot guard them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from celery_lockable import runtime
+from celery_lockable.compat.types import App
+from celery_lockable.operations.finding import Finding
+from celery_lockable.store import survey
+
+ADVICE = "Upgrade or restart the worker. Its calls go back to the broker when it stops."
+
+
+@dataclass(frozen=True)
+class QuarantinedCall:
+    task_name: str
+    task_id: str
+    host: str  #: the worker's machine and process id
+    reason: str
+
+
+def quarantined(app: App) -> list[QuarantinedCall]:
+    """The calls that live workers hold unacknowledged, usually because a later release sent them."""
+    store = runtime.store_for(app)
+    records = [entry.record for entry in survey._read(store, [store.keys.quarantine])[0]]
+    calls = [QuarantinedCall(*(str(record[name]) for name in ("task", "id", "host", "reason"))) for record in records]
+    return sorted(calls, key=lambda call: (call.host, call.task_name, call.task_id))
+
+
+def findings(app: App) -> Iterator[Finding]:
+    """One fault for each worker, as a worker may hold many calls for one reason."""
+    by_host = defaultdict(list)
+    for call in quarantined(app):
+        by_host[call.host].append(call)
+    for host, (call, *others) in by_host.items():
+        held = f"{call.task_name}[{call.task_id}]" + (f" and {len(others):,} more" if others else "")
+        yield Finding("fault", "quarantine", f"The worker {host} cannot run {held}: {call.reason}. {ADVICE}")
