@@ -17,6 +17,7 @@ nav:
       - rabbitmq.md
       - operations.md
       - testing.md
+      - upgrading.md
       - migrating.md
   - Reference: reference.md
   - Inside:

@@ -1,6 +1,7 @@
 """One application on private servers: its producer, its workers and its history. It needs no pytest fixture."""
 
 import contextlib
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -36,20 +37,26 @@ class Site:
         self.app.conf.update(config)
         runtime.forget(self.app)
 
-    def spawn(self, name, *arguments, config=None):
-        """Run Python with ``arguments``. It may import ``tests.support.worker_app``."""
+    def spawn(self, name, *arguments, config=None, release=None):
+        """Run Python with ``arguments``. It may import ``tests.support.worker_app``.
+
+        ``release`` is a folder with another version of celery_lockable, which the process then uses.
+        """
         path = self.directory / f"{name}.pickle"
         path.write_bytes(pickle.dumps(self.config | (config or {})))
         env = {"SITE_CONFIG": str(path), "PYTHONPATH": str(ROOT), "C_FORCE_ROOT": "1", "PYTHONUNBUFFERED": "1"}
         env["PYTHONDONTWRITEBYTECODE"] = ""  # compiling Celery afresh would double each start
+        if release:
+            env["PYTHONPATH"] = f"{release}{os.pathsep}{ROOT}"
         self.processes.append(Process(name, [sys.executable, *arguments], self.directory, env))
         return self.processes[-1]
 
-    def start_worker(self, *options, pool="prefork", concurrency=2, app=APP, wait=True, **config):
+    def start_worker(self, *options, pool="prefork", concurrency=2, app=APP, wait=True, release=None, **config):
         """The process's name is the worker's hostname. ``config`` is for this worker alone."""
         name = f"w{len(self.processes) + 1}@test"
         command = ["-m", "celery", "-A", app, "worker", "-n", name, "-l", "INFO", "-P", pool, "-c", concurrency]
-        worker = self.spawn(name, *command, "--without-mingle", "--without-gossip", *options, config=config)
+        command += ["--without-mingle", "--without-gossip", *options]
+        worker = self.spawn(name, *command, config=config, release=release)
         if wait:
             worker.wait_for_log(" ready.")
         return worker

@@ -1,0 +1,81 @@
+"""Steps that run the same under the first release and under today's, so they use only names that both have."""
+
+import contextlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from decimal import Decimal
+
+from celery_lockable import Lock, Semaphore, objects
+
+MODES = {
+    "period": {"lock": 60},
+    "started": {"lock_until": "started"},
+    "finished": {"lock_until": "finished"},
+}
+
+
+def call_each_mode(app, history):
+    """Return each call's id, and whether it was a duplicate."""
+    script = {"hold": "end", "then": ["retry"]}
+    results = {mode: app.tasks["job"].apply_async((mode,), script, **options) for mode, options in MODES.items()}
+    return {mode: [result.id, result.duplicate] for mode, result in results.items()}
+
+
+def fill_lane(app, history, lane, labels):
+    """Each call also holds a lock, and the even ones retry once."""
+    options = {"concurrency_key": lane, "lock_until": "finished"}
+    return [
+        app.tasks["job"]
+        .apply_async((lane, n), {"then": [] if n % 2 else ["retry"]}, lock_key=f"{lane}{n}", **options)
+        .id
+        for n in labels
+    ]
+
+
+def contend(app, history, limit):
+    """Take turns in three threads, until two processes have each had twenty."""
+
+    def done():
+        pids = [turn["pid"] for turn in history.events("turn")]
+        return len(set(pids)) == 2 and min(map(pids.count, set(pids))) >= 20
+
+    def take_turns(_):
+        while not done():
+            with Lock("shared", timeout=30) if limit == 1 else Semaphore("shared", limit, timeout=30) as held:
+                start = time.time()
+                time.sleep(0.01)
+                history.write(turn=[start, time.time()], pid=os.getpid(), fence=held.fence)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(take_turns, range(3)))
+
+
+def write_objects(app, history, word):
+    """Add ``word`` to one object of each kind, and leave an id in a failed consumer's backup."""
+    objects.Counter("c").increment()
+    objects.Value("v", compression=True, expire=600).value = [word, Decimal("1.5"), date(2030, 1, 2)]
+    objects.List("l", serializer="pickle").append((word, 1))
+    objects.Set("s").update([word, ("both", 1)])
+    objects.Hash("h").increment(word, 2)
+    objects.SortedSet("z").increment(word, len(word))
+    objects.WorkQueue("q").push(f"{word} 1", f"{word} 2")
+    with contextlib.suppress(ZeroDivisionError):
+        objects.WorkQueue("q").each(lambda item: 1 / 0, timeout=0)
+
+
+def read_objects(app, history):
+    """Describe each object, and empty the queue."""
+    handled = []
+    objects.WorkQueue("q").recover()
+    objects.WorkQueue("q").each(handled.append, timeout=0)
+    return {
+        "counter": objects.Counter("c").value,
+        "value": repr(objects.Value("v", compression=True).value),
+        "list": repr(list(objects.List("l", serializer="pickle"))),
+        "set": sorted(map(repr, objects.Set("s"))),
+        "hash": dict(objects.Hash("h")),
+        "sorted set": dict(objects.SortedSet("z")),
+        "queue": handled,
+    }
