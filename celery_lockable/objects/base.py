@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError
@@ -19,6 +19,8 @@ Expiry = values.Duration | datetime | Callable[[], values.Duration | datetime] |
 
 #: How many items are read in one round trip, and written in one command. It is even, to keep pairs together.
 PAGE = 1000
+
+_T = TypeVar("_T")
 
 
 def _expiry_command(expire: Expiry) -> tuple[str, int]:
@@ -35,10 +37,10 @@ def in_batches(command: str, arguments: Sequence[Argument]) -> list[Command]:
     return [(command, *arguments[start : start + PAGE]) for start in range(0, len(arguments), PAGE)]
 
 
-def several(items: Iterable[Any]) -> Iterable[Any]:
+def several(items: Iterable[_T]) -> Iterable[_T]:
     """Refuse one string where many items are meant, rather than store its letters."""
     if isinstance(items, (str, bytes)) or not isinstance(items, Iterable):
-        raise ConfigurationError(f"expected several items, such as a list, not {items!r:.80}")
+        raise ConfigurationError(f"expected several items, such as a list, not {values.shown(items)}")
     return items
 
 
@@ -79,7 +81,7 @@ class SharedObject:
     def _store(self) -> Store:
         return runtime.store_for(runtime.current_task_app(), self._redis)
 
-    def _read(self, method: str, *args: Any, **options: Any) -> Any:
+    def _read(self, method: str, *args: object, **options: object) -> Any:
         """Call a method of redis-py's client on the key."""
         with translating_errors():
             return getattr(self._store.server.client, method)(self.key, *args, **options)
@@ -87,7 +89,7 @@ class SharedObject:
     def _write(self, *commands: Command) -> list[Any]:
         """Run commands, each given without the key, together with the trim and the expiry."""
         arguments = [part for command in commands for part in (len(command) - 1, *command)]
-        replies: list[Any] = self._run("objects/object_write", *arguments)
+        replies: list[object] = self._run("objects/object_write", *arguments)
         return replies
 
     def _run(self, script: str, *args: Argument, other_keys: Sequence[str] = (), keep_expiry: bool = False) -> Any:
@@ -103,7 +105,7 @@ class SerializedObject(SharedObject):
         super().__init__(name, expire=expire, redis=redis)
         self._codec = Codec.named(serializer)
 
-    def _ranked(self, method: str, **options: Any) -> Iterator[Any]:
+    def _ranked(self, method: str, **options: object) -> Iterator[Any]:
         """Each entry of a list or sorted set, in pages."""
         start = 0
         while True:

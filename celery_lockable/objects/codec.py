@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from kombu import serialization
 from kombu.exceptions import DecodeError, EncodeError, SerializerNotInstalled
@@ -13,6 +13,9 @@ from kombu.utils.encoding import str_to_bytes
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
+
+#: A set's member or a mapping's key, as it is read back. It is hashable, and only the user knows its type.
+Member: TypeAlias = Any
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Codec:
         known = tuple(serialization.registry.name_to_type)
         return cls(name if name in known else values.choice(name, "serializer", known))
 
-    def dump(self, value: Any) -> bytes:
+    def dump(self, value: object) -> bytes:
         try:
             data: bytes = str_to_bytes(serialization.dumps(value, self.serializer)[2])
         except (EncodeError, SerializerNotInstalled) as error:
@@ -49,7 +52,7 @@ class Codec:
                 f"a stored value is not {self.serializer}; was it written with another serializer or compression?"
             ) from error
 
-    def dump_member(self, member: Any) -> bytes:
+    def dump_member(self, member: object) -> bytes:
         """For a set's member or a mapping's key, which Redis compares by its bytes."""
         hash(member)
         data = self.dump(member)
@@ -60,11 +63,11 @@ class Codec:
         pickler.dump(member)
         return buffer.getvalue()
 
-    def load_member(self, data: bytes) -> Any:
+    def load_member(self, data: bytes) -> Member:
         return _hashable(self.load(data))
 
 
-def _hashable(member: Any) -> Any:
+def _hashable(member: object) -> object:
     """A member was hashable, so what comes back as a list went in as a tuple."""
     return tuple(map(_hashable, member)) if type(member) is list else member
 

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 from celery_lockable.objects.base import Expiry, SharedObject
 from celery_lockable.runtime import RedisSource
@@ -20,7 +19,7 @@ class Step(int):
         if undo:
             undo()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)
 
 

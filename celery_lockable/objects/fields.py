@@ -27,7 +27,7 @@ def _class_name(owner: type) -> str:
 class _Declaration(Generic[_T]):
     _attribute: str | None = None
 
-    def __init__(self, kind: Callable[..., _T], /, **options: Any) -> None:
+    def __init__(self, kind: Callable[..., _T], /, **options: object) -> None:
         self._kind, self._options = kind, options
         if not (isinstance(kind, type) and issubclass(kind, (SharedObject, Semaphore))):
             raise ConfigurationError(f"a field takes a type, such as Counter or Lock, and its options, not {kind!r}")

@@ -72,13 +72,13 @@ class List(SerializedObject, MutableSequence[Any]):
         else:
             self._take(index)
 
-    def append(self, value: Any) -> None:
+    def append(self, value: object) -> None:
         self.extend([value])
 
-    def extend(self, values: Iterable[Any]) -> None:
+    def extend(self, values: Iterable[object]) -> None:
         self._write(*in_batches("RPUSH", self._dump_all(values)))
 
-    def insert(self, index: int, value: Any) -> None:
+    def insert(self, index: int, value: object) -> None:
         if position(index) == 0:
             self._write(("LPUSH", self._codec.dump(value)))
         else:
@@ -87,16 +87,16 @@ class List(SerializedObject, MutableSequence[Any]):
     def pop(self, index: int = -1) -> Any:
         return self._codec.load(self._take(index))
 
-    def remove(self, value: Any) -> None:
+    def remove(self, value: object) -> None:
         # Equal values can differ in their bytes, so Python finds the item. Another process may remove it first.
         while True:
             item = next((item for item in self._ranked("lrange") if self._codec.load(item) == value), None)
             if item is None:
-                raise ValueError(f"{value!r:.80} is not in {self!r}")
+                raise ValueError(f"{values.shown(value)} is not in {self!r}")
             if self._write(("LREM", 1, item))[0]:
                 return
 
-    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+    def index(self, value: object, start: int = 0, stop: int | None = None) -> int:
         if (start, stop) != (0, None):
             start, stop, _ = slice(start, stop).indices(len(self))
         for index, item in enumerate(self):
@@ -104,19 +104,19 @@ class List(SerializedObject, MutableSequence[Any]):
                 break
             if index >= start and item == value:
                 return index
-        raise ValueError(f"{value!r:.80} is not in {self!r}")
+        raise ValueError(f"{values.shown(value)} is not in {self!r}")
 
     def reverse(self) -> None:
         self._run("objects/list_reverse")
 
-    def replace(self, values: Iterable[Any]) -> None:
+    def replace(self, values: Iterable[object]) -> None:
         """Hold ``values`` and nothing else."""
         self._write(("DEL",), *in_batches("RPUSH", self._dump_all(values)))
 
-    def _dump_all(self, values: Iterable[Any]) -> list[bytes]:
+    def _dump_all(self, values: Iterable[object]) -> list[bytes]:
         return [self._codec.dump(value) for value in several(values)]
 
-    def _splice(self, part: slice, action: str, *items: bytes) -> Any:
+    def _splice(self, part: slice, action: str, *items: bytes) -> object:
         start, stop = ("" if end is None else str(position(end)) for end in (part.start, part.stop))
         return self._run("objects/list_splice", start, stop, _stride(part), action, *items)
 

@@ -11,85 +11,85 @@ from typing import Any
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.objects.base import SerializedObject, in_batches, several
-from celery_lockable.objects.codec import JSON
+from celery_lockable.objects.codec import JSON, Member
 from celery_lockable.objects.positions import inclusive
 from celery_lockable.store.server import Argument, Command
 
-_MISSING: Any = object()
+_MISSING = object()
 
 
-class _Items(ItemsView[Any, Any]):
+class _Items(ItemsView[object, object]):
     _mapping: _SharedMapping
 
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+    def __iter__(self) -> Iterator[tuple[object, object]]:
         return self._mapping._pairs()
 
 
-class _Values(ValuesView[Any]):
+class _Values(ValuesView[object]):
     _mapping: _SharedMapping
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return (value for _, value in self._mapping._pairs())
 
     def __contains__(self, value: object) -> bool:
         return value in iter(self)
 
 
-class _SharedMapping(SerializedObject, MutableMapping[Any, Any]):
+class _SharedMapping(SerializedObject, MutableMapping[Member, Any]):
     _GET: str
     _SET: str
     _SET_IF_NEW: tuple[str, ...]
     _REMOVE: str
 
     @abstractmethod
-    def _dump_key(self, key: Any) -> bytes: ...
+    def _dump_key(self, key: object) -> bytes: ...
 
     @abstractmethod
-    def _dump_pair(self, key: Any, value: Any) -> tuple[Argument, Argument]: ...
+    def _dump_pair(self, key: object, value: object) -> tuple[Argument, Argument]: ...
 
     @abstractmethod
-    def _load_value(self, data: Any) -> Any: ...
+    def _load_value(self, data: bytes) -> object: ...
 
     @abstractmethod
-    def _pairs(self) -> Iterator[tuple[Any, Any]]: ...
+    def _pairs(self) -> Iterator[tuple[object, object]]: ...
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Member]:
         return (key for key, _ in self._pairs())
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         data = self._read(self._GET.lower(), self._dump_key(key))
         if data is None:
             raise KeyError(key)
         return self._load_value(data)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self._write((self._SET, *self._dump_pair(key, value)))
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: object) -> None:
         if not self._write((self._REMOVE, self._dump_key(key)))[0]:
             raise KeyError(key)
 
-    def items(self) -> ItemsView[Any, Any]:
+    def items(self) -> ItemsView[Member, Any]:
         return _Items(self)
 
     def values(self) -> ValuesView[Any]:
         return _Values(self)
 
-    def pop(self, key: Any, default: Any = _MISSING) -> Any:
+    def pop(self, key: object, default: object = _MISSING) -> Any:
         field = self._dump_key(key)
         data, _ = self._write((self._GET, field), (self._REMOVE, field))
         if data is None and default is _MISSING:
             raise KeyError(key)
         return default if data is None else self._load_value(data)
 
-    def setdefault(self, key: Any, default: Any = None) -> Any:
+    def setdefault(self, key: object, default: object = None) -> Any:
         _, data = self._write((*self._SET_IF_NEW, *self._dump_pair(key, default)), (self._GET, self._dump_key(key)))
         return self._load_value(data)
 
-    def update(self, other: Any = (), /, **more: Any) -> None:
+    def update(self, other: Any = (), /, **more: object) -> None:
         self._write(*self._setting(other), *self._setting(more))
 
-    def replace(self, other: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> None:
+    def replace(self, other: Mapping[Member, object] | Iterable[tuple[object, object]]) -> None:
         """Hold ``other`` and nothing else."""
         self._write(("DEL",), *self._setting(other))
 
@@ -110,13 +110,13 @@ class Hash(_SharedMapping):
     def __contains__(self, key: object) -> bool:
         return bool(self._read("hexists", self._dump_key(key)))
 
-    def get_many(self, keys: Iterable[Any]) -> dict[Any, Any]:
+    def get_many(self, keys: Iterable[object]) -> dict[Member, Any]:
         """Those of ``keys`` that are present, with their values, read in one step."""
         keys = list(several(keys))
         found = self._read("hmget", [self._dump_key(key) for key in keys]) if keys else []
         return {key: self._load_value(data) for key, data in zip(keys, found, strict=True) if data is not None}
 
-    def increment(self, key: Any, by: float | Decimal | str = 1) -> Any:
+    def increment(self, key: object, by: float | Decimal | str = 1) -> Any:
         """Add to a value, which starts at 0, as Python would. Return the sum."""
         step, field = values.step(by, "by"), self._dump_key(key)
         for_redis = str(int(step)) if isinstance(step, int) and self._codec == JSON else ""
@@ -126,27 +126,29 @@ class Hash(_SharedMapping):
             try:
                 total = value + (Decimal(by) if isinstance(by, str) and isinstance(value, Decimal) else step)
             except TypeError:
-                raise ConfigurationError(f"cannot add {by!r} to the {type(value).__name__} at {key!r:.80}") from None
+                raise ConfigurationError(
+                    f"cannot add {by!r} to the {type(value).__name__} at {values.shown(key)}"
+                ) from None
             added, data = self._run("objects/hash_add", field, "", data, self._codec.dump(total))
         return self._load_value(data)
 
-    def popitem(self) -> tuple[Any, Any]:
+    def popitem(self) -> tuple[Member, Any]:
         absent = object()
         while (key := next(iter(self), absent)) is not absent:
             if (value := self.pop(key, absent)) is not absent:  # else another process was first
                 return key, value
         raise KeyError(f"popitem from the empty {self!r}")
 
-    def _dump_key(self, key: Any) -> bytes:
+    def _dump_key(self, key: object) -> bytes:
         return JSON.dump_member(key)
 
-    def _dump_pair(self, key: Any, value: Any) -> tuple[Argument, Argument]:
+    def _dump_pair(self, key: object, value: object) -> tuple[Argument, Argument]:
         return self._dump_key(key), self._codec.dump(value)
 
     def _load_value(self, data: bytes) -> Any:
         return self._codec.load(data)
 
-    def _pairs(self) -> Iterator[tuple[Any, Any]]:
+    def _pairs(self) -> Iterator[tuple[object, object]]:
         return ((JSON.load_member(key), self._load_value(data)) for key, data in self._scanned("hscan"))
 
 
@@ -159,14 +161,14 @@ class SortedSet(_SharedMapping):
     def __len__(self) -> int:
         return int(self._read("zcard"))
 
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Iterator[Member]:
         return map(self._codec.load_member, self._ranked("zrevrange"))
 
-    def increment(self, member: Any, by: float = 1) -> float:
+    def increment(self, member: object, by: float = 1) -> float:
         """Add to a score, which starts at 0. Return the new score."""
         return float(self._write(("ZINCRBY", values.real(by, "by"), self._dump_key(member)))[0])
 
-    def rank(self, member: Any, *, reverse: bool = False) -> int:
+    def rank(self, member: object, *, reverse: bool = False) -> int:
         """The member's position, from 0. A missing member is a ``KeyError``."""
         rank = self._read("zrevrank" if values.flag(reverse, "reverse") else "zrank", self._dump_key(member))
         if rank is None:
@@ -175,7 +177,7 @@ class SortedSet(_SharedMapping):
 
     def range_by_rank(
         self, start: int | None = None, stop: int | None = None, *, reverse: bool = False
-    ) -> list[tuple[Any, float]]:
+    ) -> list[tuple[Member, float]]:
         """Members with their scores, as the slice ``[start:stop]`` of the order."""
         start, stop = (None if rank is None else values.whole(rank, "a rank") for rank in (start, stop))
         method = "zrevrange" if values.flag(reverse, "reverse") else "zrange"
@@ -183,7 +185,7 @@ class SortedSet(_SharedMapping):
 
     def range_by_score(
         self, low: float = -math.inf, high: float = math.inf, *, reverse: bool = False, limit: int | None = None
-    ) -> list[tuple[Any, float]]:
+    ) -> list[tuple[Member, float]]:
         """Members with scores from ``low`` to ``high``, both included; the first ``limit`` of them."""
         method, ends = "zrangebyscore", [values.real(low, "low"), values.real(high, "high")]
         if values.flag(reverse, "reverse"):
@@ -191,24 +193,24 @@ class SortedSet(_SharedMapping):
         most = -1 if limit is None else values.count(limit, "limit")
         return list(self._load_pairs(self._read(method, *ends, start=0, num=most, withscores=True)))
 
-    def popitem(self) -> tuple[Any, float]:
+    def popitem(self) -> tuple[Member, float]:
         """Remove and return the last member, which has the highest score."""
         (popped,) = self._write(("ZPOPMAX",))
         if not popped:
             raise KeyError(f"popitem from the empty {self!r}")
         return next(self._load_pairs([popped]))
 
-    def _dump_key(self, key: Any) -> bytes:
+    def _dump_key(self, key: object) -> bytes:
         return self._codec.dump_member(key)
 
-    def _dump_pair(self, key: Any, value: Any) -> tuple[Argument, Argument]:
+    def _dump_pair(self, key: object, value: object) -> tuple[Argument, Argument]:
         return values.real(value, "a score"), self._dump_key(key)
 
-    def _load_value(self, data: Any) -> float:
+    def _load_value(self, data: bytes | float) -> float:
         return float(data)
 
-    def _pairs(self) -> Iterator[tuple[Any, Any]]:
+    def _pairs(self) -> Iterator[tuple[object, object]]:
         return self._load_pairs(self._ranked("zrange", withscores=True))
 
-    def _load_pairs(self, pairs: Iterable[Any]) -> Iterator[tuple[Any, float]]:
+    def _load_pairs(self, pairs: Iterable[tuple[bytes, float]]) -> Iterator[tuple[object, float]]:
         return ((self._codec.load_member(member), float(score)) for member, score in pairs)

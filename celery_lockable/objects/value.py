@@ -32,7 +32,7 @@ class Value(SerializedObject):
         self,
         name: str,
         *,
-        default: Any = None,
+        default: object = None,
         compression: str | bool | None = None,
         serializer: str = "json",
         expire: Expiry = None,

@@ -80,7 +80,7 @@ class WorkQueue(SerializedObject):
     def __len__(self) -> int:
         return int(self._read("llen"))
 
-    def push(self, *ids: Any) -> None:
+    def push(self, *ids: object) -> None:
         if any(isinstance(item, (list, set, frozenset, range)) for item in ids):
             raise ConfigurationError(
                 "push takes each id as an argument: write push(*ids), or give a tuple for one id of several parts"
