@@ -99,11 +99,11 @@ class LockableTask(Task):  # type: ignore[misc]
     def unlock(self, /, *args: Any, **kwargs: Any) -> bool:
         """Let the next such call in, and return whether the lock was held. A running task is not overlapped."""
         lock = self._task_lock(args, kwargs)
-        return lock.unlock() if lock else False
+        return runtime.store_for(self.app).run(lock.unlock()) if lock else False
 
     def _holder(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Holder | None:
         lock = self._task_lock(args, kwargs)
-        return lock.holder() if lock else None
+        return runtime.store_for(self.app).run(lock.holder()) if lock else None
 
     def _task_lock(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TaskLock | None:
         check_task(self)

@@ -17,7 +17,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.store.scan import pages, scan
 from celery_lockable.store.server import translating_errors
-from celery_lockable.store.task_locks import Claim, TaskLock
+from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 
 __all__ = ["hold_lock", "isolated_locks", "lockable_redis"]
 
@@ -31,13 +31,15 @@ class HeldLock:
         self.key = key
         #: The id that a duplicate's result gets.
         self.task_id = str(uuid4())
-        self._lock, self._ticket = TaskLock(store, key), new_token()
+        self._store, self._lock, self._ticket = store, TaskLock(store, key), new_token()
         claim = Claim(self._ticket, self.task_id, task_name, "finished")
-        if holder := self._lock.admit(claim, "queued", store.settings.queued_period, by=process_name()):
+        if holder := store.run(
+            self._lock.admit(claim, ClaimState.QUEUED, store.settings.queued_period, process_name())
+        ):
             raise TaskLocked(key, holder.task_id)
 
     def release(self) -> None:
-        self._lock.withdraw(self._ticket)
+        self._store.run(self._lock.withdraw(self._ticket))
 
     def __enter__(self) -> HeldLock:
         return self

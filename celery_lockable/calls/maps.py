@@ -12,7 +12,7 @@ from celery_lockable import runtime
 from celery_lockable.calls.options import CallOptions, take_call_options
 from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits.running import current_lease
+from celery_lockable.limits.running import holds
 
 
 def refuse_guarded_maps(app: Any) -> None:
@@ -42,9 +42,4 @@ def _guard(task: Any, args: Sequence[Any], options: dict[str, Any]) -> str | Non
         if call.lock(runtime.settings_for(task.app), ""):
             return "a lock"
     queue = serial_queue_of(task, args, options)
-    return f"the serial queue {queue!r}" if queue and not _holds(queue) else None
-
-
-def _holds(queue: str) -> bool:
-    current = current_lease()
-    return current is not None and any((lease.kind, lease.key) == ("serial queue", queue) for lease in current._leases)
+    return f"the serial queue {queue!r}" if queue and not holds("serial queue", queue) else None

@@ -12,6 +12,7 @@ from typing import Any
 
 from celery.app.task import Context
 from celery.backends.rpc import RPCBackend
+from celery.result import AsyncResult
 from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
@@ -19,24 +20,26 @@ from celery_lockable import runtime, values
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
 from celery_lockable.calls.options import CallOptions, check_task, is_lockable, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
-from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable
-from celery_lockable.limits.lane import LaneProducer
-from celery_lockable.limits.lane_size import MessageTooLarge, SizeCheckingProducer
-from celery_lockable.limits.protocol import Ending
+from celery_lockable.compat.types import App, Task
+from celery_lockable.errors import ConfigurationError, LockableError, TaskLocked
+from celery_lockable.limits import lane_sending, task_lock
+from celery_lockable.limits.lane_sending import MessageTooLarge
+from celery_lockable.limits.protocol import Duplicate, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
-from celery_lockable.limits.task_lock import CallLock, LockGuard
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
-from celery_lockable.model.timing import delay_of, longest_wait
+from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.server import describe
-from celery_lockable.store.task_locks import Holder
 
 logger = logging.getLogger(__name__)
 
 #: With any of these, someone may wait on the call's own id or on what follows it.
 _WORKFLOW_OPTIONS = ("task_id", "link", "link_error", "chain", "chord", "group_id")
+
+#: The kinds of limit, in the order in which they see a call. Each returns the call's limit of its kind, if it has one.
+_KINDS: Sequence[Callable[[Sending], Outgoing | None]] = (task_lock.for_call, lane_sending.for_call)
 
 
 class Call:
@@ -44,13 +47,13 @@ class Call:
 
     def __init__(
         self,
-        app: Any,
+        app: App,
         name: str,
-        task: Any,
-        args: Sequence[Any] | None,
-        kwargs: Mapping[str, Any] | None,
+        task: Task | None,
+        args: Sequence[object] | None,
+        kwargs: Mapping[str, object] | None,
         options: dict[str, Any],
-        publish: Callable[..., Any],
+        publish: Callable[..., AsyncResult],
     ) -> None:
         self._app, self._name, self._task, self._publish = app, name, task, publish
         self._args, self._kwargs = args or (), kwargs or {}
@@ -58,7 +61,7 @@ class Call:
         self._settings = runtime.settings_for(app)
         self._retries: int = options.get("retries") or 0
 
-    def send(self, *, may_be_eager: bool = False) -> Any:
+    def send(self, *, may_be_eager: bool = False) -> AsyncResult:
         """Return an AsyncResult: the holder's if the call is a duplicate."""
         try:
             earlier = self._earlier_header()
@@ -70,20 +73,24 @@ class Call:
         if header is None:
             return _marked(self._publish(**self._options), duplicate=False)
 
-        lock, holder = self._admit(header, options, is_retry=bool(earlier or self._retries))
-        if holder:
-            return self._reject(header, holder, options.on_locked)
-        if may_be_eager and self._app.conf.task_always_eager:
-            return _marked(self._run_eagerly(header, lock), duplicate=False)
+        sending = self._sending(header, earlier, options) if header.lock or header.lane else None
+        limits = [limit for kind in _KINDS if sending and (limit := kind(sending))]
+        asked: list[Outgoing] = []
         try:
-            result = self._send_with(header, _slot_to_keep(earlier, header))
+            duplicate = self._store.run(_ask(limits, asked)) if limits else None
+            if duplicate is None and may_be_eager and self._app.conf.task_always_eager:
+                return _marked(self._run_eagerly(header, asked), duplicate=False)
+            result = None if duplicate else self._publish_under(header, limits)
         except BaseException as error:
-            self._withdraw(header, lock, error)
+            self._undo(header, asked, error)
             if isinstance(error, MessageTooLarge):
                 return self._refuse(error)
             raise
-        if lock:
-            lock.sent()
+        if duplicate:
+            self._undo(header, asked, TaskLocked(duplicate.key, duplicate.holder.task_id))
+            return self._reject(header, duplicate, options)
+        for limit in limits:
+            self._store.run(limit.on_sent())
         return _marked(result, duplicate=False)
 
     @property
@@ -99,7 +106,7 @@ class Call:
             given = completed(given | moved_keys(self._task, earlier, read(given)), earlier)
         return read(given)
 
-    def _refuse(self, error: Exception) -> Any:
+    def _refuse(self, error: Exception) -> AsyncResult:
         """Raise the error, but record it for a step of a workflow, where Celery would blame the step before."""
         if self._retries and not isinstance(error, ConfigurationError):  # LockableTask.retry lets only this kind out
             raise ConfigurationError(f"the retry of {self._name} cannot be keyed: {error!r}") from error
@@ -131,26 +138,18 @@ class Call:
             lane = options.lane(token)
         return Header(self._name, str(self._options.get("task_id") or uuid()), self._retries, lock, lane)
 
-    def _admit(self, header: Header, options: CallOptions, *, is_retry: bool) -> tuple[CallLock | None, Holder | None]:
-        """The lock that this call took, or who holds it."""
-        if header.lock is None:
-            return None, None
-        header.lock.admitted = is_retry
-        if is_retry and header.lock.mode != "finished" and LOCK_OPTIONS.isdisjoint(options.given):
-            return None, None
-        lock = CallLock(self._store, header, self._longest_wait(header))
-        try:
-            return lock, lock.admit(sending=True, heir_of="*" if is_retry else self._replaced_id())
-        except RedisUnavailable as error:
-            if not self._tolerates_outage():
-                raise
-            logger.warning("Sending %s[%s] unchecked, for the worker to check. %s", self._name, header.id, error)
-            return None, None
-
-    def _longest_wait(self, header: Header) -> float:
-        assert header.lock is not None
-        fields = {"expires": getattr(self._task, "expires", None), **self._options}
-        return longest_wait(self._app, header.lock.period, fields)
+    def _sending(self, header: Header, earlier: Header | None, options: CallOptions) -> Sending:
+        return Sending(
+            self._app,
+            self._store,
+            header,
+            {"expires": getattr(self._task, "expires", None), **self._options},
+            earlier,
+            is_retry=bool(earlier or self._retries),
+            names_lock=not LOCK_OPTIONS.isdisjoint(options.given),
+            replaces=self._replaced_id,
+            is_already_accepted=lambda: self._retries > 0 or self._continues_workflow(),
+        )
 
     def _replaced_id(self) -> str:
         """The id of the running task, if this call replaces it and so may share its lock."""
@@ -170,46 +169,41 @@ class Call:
             or (chord_body_id and chord_body_id == self._options.get("task_id"))
         )
 
-    def _tolerates_outage(self) -> bool:
-        return self._settings.on_redis_error == "publish" or self._is_owed()
-
-    def _is_owed(self) -> bool:
-        """Whether it carries on work that was accepted earlier, and so must not be refused."""
-        return self._retries > 0 or self._continues_workflow()
-
-    def _send_with(self, header: Header, slot_token: str | None) -> Any:
+    def _publish_under(self, header: Header, limits: list[Outgoing]) -> AsyncResult:
         headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
-        options = self._options | {"task_id": header.id, "headers": headers}
-        if header.lane is None:
+        options: dict[str, Any] = self._options | {"task_id": header.id, "headers": headers}
+        if not (stand_ins := [limit.stand_in for limit in limits if limit.stand_in]):
             return self._publish(**options)
-        producer = options.pop("producer", None) or options.pop("publisher", None)
+        given = options.pop("producer", None) or options.pop("publisher", None)
         if connection := options.pop("connection", None):
-            producer = self._app.amqp.Producer(connection, auto_declare=False)
-        with self._app.producer_or_acquire(producer) as real:
-            if not slot_token and delay_of(self._app, options):  # it joins its lane at a worker, when it is due
-                return self._publish(**options, producer=SizeCheckingProducer(self._settings, header, real))
-            through_lane = LaneProducer(self._app, self._store, header, real, slot_token, owed=self._is_owed())
-            return self._publish(**options, producer=through_lane)
+            given = self._app.amqp.Producer(connection, auto_declare=False)
+        with self._app.producer_or_acquire(given) as producer:
+            for stand_in in stand_ins:
+                producer = stand_in(producer)
+            return self._publish(**options, producer=producer)
 
-    def _withdraw(self, header: Header, lock: CallLock | None, error: BaseException) -> None:
-        try:
-            if lock and lock.withdraw():
-                backend_for(self._app, self._request(header.id)).mark_as_failure(header.id, error)
-        except Exception as second:
-            logger.warning(
-                "Could not clean up after the failed publish of %s[%s]: %s", self._name, header.id, describe(second)
-            )
+    def _undo(self, header: Header, asked: list[Outgoing], error: BaseException) -> None:
+        """The call was not sent. A duplicate's caller who was given its id meanwhile must see it fail."""
+        while asked:
+            try:
+                if self._store.run(asked.pop().undo()):
+                    backend_for(self._app, self._request(header.id)).mark_as_failure(header.id, error)
+            except Exception as second:
+                cause = describe(second)
+                logger.warning(
+                    "Could not clean up after the failed publish of %s[%s]: %s", self._name, header.id, cause
+                )
 
-    def _reject(self, header: Header, holder: Holder, on_locked: Any) -> Any:
-        assert header.lock is not None
-        conflict = Conflict(header.lock.key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
+    def _reject(self, header: Header, duplicate: Duplicate, options: CallOptions) -> AsyncResult:
+        key, holder = duplicate
+        conflict = Conflict(key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
         awaited = header.id != holder.task_id and any(map(self._options.get, _WORKFLOW_OPTIONS))
         report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)
-        if on_locked:
-            call_on_locked(on_locked, conflict, has_caller=not self._continues_workflow())
-        return _marked(holders_result(self._app, self._result(holder.task_id), header.lock.key, holder), duplicate=True)
+        if options.on_locked:
+            call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
+        return _marked(holders_result(self._app, self._result(holder.task_id), key, holder), duplicate=True)
 
-    def _result(self, task_id: str) -> Any:
+    def _result(self, task_id: str) -> AsyncResult:
         return (self._app if self._task is None else self._task).AsyncResult(task_id)
 
     def _awaited_request(self, task_id: str) -> Context:
@@ -236,42 +230,49 @@ class Call:
             delivery_info={},
         )
 
-    def _run_eagerly(self, header: Header, lock: CallLock | None) -> Any:
+    def _run_eagerly(self, header: Header, asked: list[Outgoing]) -> AsyncResult:
         """Act as the worker too. Eager calls run where they are made, so no lane holds them back."""
         run = partial(self._publish, **self._options | {"task_id": header.id})
-        if lock is None:
+        if not (header.lock and any(isinstance(limit, task_lock.OutgoingLock) and limit.taken for limit in asked)):
             return run()
-        lock.sent()
-        guard, grant = LockGuard(self._store, header, lambda: 0), Grant(header.id)
+        store, lock, grant = self._store, task_lock.RunLock(self._store, header, header.lock), Grant(header.id)
+        for limit in asked:
+            store.run(limit.on_sent())
         try:
-            guard.receive()
-            guard.begin(grant, rerun=False)
-            grant.finishers.clear()  # an eager retry runs after the body has raised, and keeps the lock
+            store.run(lock.take_over())
+            if isinstance(store.run(lock.reserve(Start(self._name, acks_late=False))), Granted):
+                lock.commit(grant)
+            grant.after_body.clear()  # an eager retry runs after the body has raised, and keeps the lock
             return run_granted(grant, run)
-        except BaseException as error:
-            if not grant.entered:
-                self._withdraw(header, lock, error)
-            raise
         finally:
+            if grant.entered:  # an error from the body is no failed send
+                asked.clear()
             with suppress(LockableError):
-                guard.end(Ending.DIED)  # as no copy can follow, nothing is remembered
+                store.run(lock.release(Ending.DIED))  # as no copy can follow, nothing is remembered
 
 
-def _slot_to_keep(earlier: Header | None, header: Header) -> str | None:
-    """A retry keeps the running attempt's slot. To change its lane or the limit, it must join as a new call does."""
-    old, new = earlier.lane if earlier else None, header.lane
-    return old.ticket if old and new and (old.key, old.limit) == (new.key, new.limit) else None
+async def _ask(limits: list[Outgoing], asked: list[Outgoing]) -> Duplicate | None:
+    """Ask each limit in turn, and add those that let the call through to ``asked``."""
+    for limit in limits:
+        if isinstance(answer := await limit.on_send(), Duplicate):
+            return answer
+        asked.append(limit)
+    return None
 
 
-def _marked(result: Any, *, duplicate: bool) -> Any:
+def _marked(result: AsyncResult, *, duplicate: bool) -> AsyncResult:
     if result is not None:  # another base class may return nothing
         result.duplicate = duplicate
     return result
 
 
 def send_task(
-    app: Any, name: str, args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None, **options: Any
-) -> Any:
+    app: App,
+    name: str,
+    args: Sequence[object] | None = None,
+    kwargs: Mapping[str, object] | None = None,
+    **options: Any,
+) -> AsyncResult:
     """``app.send_task`` with the call options of a LockableTask, for a producer without the task's code.
 
     Without that code, a lock needs ``lock_key``.
@@ -280,7 +281,7 @@ def send_task(
     return Call(app, name, app.tasks.get(name), args, kwargs, options, publish).send()
 
 
-def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: dict[str, Any], **_: Any) -> None:
+def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: dict[str, Any], **_: object) -> None:
     """On ``before_task_publish``: move call options that reached Celery unread into the header, for the worker.
 
     Celery leaves them among the message's properties, which RabbitMQ drops.

@@ -7,6 +7,8 @@ from typing import Any
 
 from kombu import Message
 
+NEEDS = [("kombu", "Message._state")]
+
 
 class LocalMessage(Message):  # type: ignore[misc]
     """A message that did not come through Celery's consumer.

@@ -5,6 +5,8 @@ from __future__ import annotations
 from billiard.einfo import ExceptionInfo
 from celery.worker import state
 
+NEEDS = [("celery.worker.state", "should_stop"), ("celery.worker.state", "should_terminate")]
+
 
 def is_cold() -> bool:
     """Its signal handler can raise into any line, so from then on no error may be blamed on a message."""

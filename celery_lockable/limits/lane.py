@@ -1,210 +1,143 @@
-"""A call's way through its lane: joining it, being sent from it, and holding a slot."""
+"""A lane, in a worker. A message with a ticket takes over its slot, and one without joins the lane."""
 
 from __future__ import annotations
 
 import logging
-import struct
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from time import monotonic, sleep
-from typing import Any
-
-from amqp import FrameSyntaxError
 
 from celery_lockable import signals
-from celery_lockable.errors import LaneFull, LockableError, RedisUnavailable
-from celery_lockable.limits.lane_size import check_size
-from celery_lockable.limits.protocol import Ending, Refusal
+from celery_lockable.compat.types import Message
+from celery_lockable.errors import LaneFull
+from celery_lockable.limits.failure import failure
+from celery_lockable.limits.lane_sending import MessageTooLarge, join, send_slots
+from celery_lockable.limits.leased import LeasedLimit
+from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.header import HEADER, Header
-from celery_lockable.model.parked import PUBLISH_OPTIONS, Parked
+from celery_lockable.model.header import LanePart
+from celery_lockable.model.message import request_in
+from celery_lockable.model.parked import Parked
+from celery_lockable.model.routes import show_as_redelivered
 from celery_lockable.model.timing import delay_of
-from celery_lockable.outcome import record_failure
-from celery_lockable.store import Store
-from celery_lockable.store.lanes import Lane, Missing, Slot
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Verdict, Wait, Why
+from celery_lockable.outcome import has_result
+from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.server import describe
-from celery_lockable.store.task_locks import TaskLock
-from celery_lockable.values import MAX_COUNT
 
 logger = logging.getLogger(__name__)
 
-_ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
+#: It is given the message that has just ended and the next slot, and returns whether this worker takes that call.
+HandOff = Callable[[Message, Slot], bool]
 
-#: How AMQP refuses a header or a property, which no later try would change.
-_UNSENDABLE = (FrameSyntaxError, struct.error)
-
-
-def join(store: Store, header: Header, message: Parked, *, accepted: bool = False, **marks: Any) -> list[Slot]:
-    """Put a call in its lane and return the slots to send. One already ``accepted`` is refused only for its size."""
-    part = header.lane
-    assert part is not None
-    check_size(store.settings, header, message)
-    most = MAX_COUNT if accepted else store.settings.lane_max_length
-    status, slots = Lane(store, part.key).join(part.call, message.encode(), part.limit, most, **marks)
-    if status == "full":
-        raise LaneFull(
-            f"the lane {part.key!r} has {most:,} waiting calls, the most that lockable_lane_max_length allows"
-        )
-    if status == "gone" and header.lock and header.lock.mode != "period":  # nobody would come for this copy's lock
-        TaskLock(store, header.lock.key).withdraw(header.lock.ticket)
-    if status == "joined" and all(slot.call != part.call for slot in slots):
-        logger.debug("Parked %s[%s] in the lane %r", header.task, header.id, part.key)
-        signals.call_parked.send(sender=header.task, key=part.key, task_id=header.id)
-    return slots
+_STALE = Drop(Why.STALE, "its lane has sent it again, or has finished with it")
 
 
-def send_slots(app: Any, lane: Lane, slots: list[Slot], producer: Any = None) -> None:
-    """Publish other callers' calls. One that fails stays in its slot, which lapses and is then sent again."""
-    if not slots:
-        return
-    unsent = deque(slots)
-    try:
-        with app.producer_or_acquire(producer) as publisher:
-            while unsent:
-                slot = unsent.popleft()
-                message = Parked.decode(slot.message)
-                try:
-                    message.publish(publisher, slot.token, **_ONE_RETRY)
-                except _UNSENDABLE as error:
-                    logger.error("Failed a call of the lane %r that the broker cannot carry: %r", lane.name, error)
-                    record_failure(app, message.request(app), error)
-                    unsent += lane.end(slot.token)
-                else:
-                    lane.sent(slot.token, delay_of(app, message.headers))
-    except Exception as error:
-        logger.warning(
-            "Could not send the next call of the lane %r; a worker will try again: %s", lane.name, describe(error)
-        )
+def for_message(
+    received: Received, *, hand_off: HandOff, on_ticket: Callable[[Message, str], None]
+) -> LaneLimit | None:
+    part = received.header.lane
+    if part and part.ticket:
+        on_ticket(received.message, part.ticket)
+    return LaneLimit(received, part, hand_off) if part else None
 
 
-class LaneProducer:
-    """Stands in for kombu's producer while Celery sends one call, and takes its finished message to the lane.
+class LaneLimit(LeasedLimit):
+    start_order = 20
 
-    ``slot_token`` is the running attempt's slot, if this is its retry. An ``owed`` call is never refused.
-    A call that is published when Redis does not answer may be in the lane too, so it leaves a mark there.
-    """
+    def __init__(self, received: Received, part: LanePart, hand_off: HandOff) -> None:
+        self._received, self._part, self._hand_off = received, part, hand_off
+        self._lane, self._token = Lane(received.store, part.key), new_token()
+        super().__init__(received.store, self._lane.lease(self._token))
+        #: The message's ticket, for as long as it may stand for a slot.
+        self._ticket = part.ticket
+        # An old copy must be dropped before it takes a lock, and a duplicate before it joins the lane.
+        self.arrival_order = 0 if part.ticket else 20
+        self._dedup_key = received.attempt or part.call
+        self._waited = self._forgotten = self._acks_late = False
 
-    def __init__(
-        self, app: Any, store: Store, header: Header, producer: Any, slot_token: str | None, *, owed: bool
-    ) -> None:
-        assert header.lane is not None
-        self._app, self._store, self._header, self._producer = app, store, header, producer
-        self._lane = Lane(store, header.lane.key)
-        self._call, self._slot_token, self._owed = header.lane.call, slot_token, owed
-        self._tolerates_outage = owed or store.settings.on_redis_error == "publish"
+    async def on_receive(self) -> Verdict:
+        if self._ticket:
+            self._restart_lease()
+            answer = await self._lane.receive(self._ticket, self._token)
+            if isinstance(answer, Missing):
+                return await self._without_slot(answer)
+            self._part.ticket = self._token  # a retry finds its slot through the header
+            self._start_renewal()
+            if answer:
+                show_as_redelivered(self._received.app, self._received.message, answer)
+            return GRANTED
+        return await self._join_when_due()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._producer, name)
-
-    def publish(self, body: Any, **options: Any) -> Any:
-        if HEADER not in (options.get("headers") or ()):  # the task-sent event
-            return self._producer.publish(body, **options)
-        message = Parked.from_publish(body, options)
-        own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
-        for entity in options.get("declare") or ():  # whoever sends it later may not know its queue
-            self._producer.maybe_declare(entity, retry=own.get("retry", False), **own.get("retry_policy") or {})
-        try:
-            if self._keep_slot(message) if self._slot_token else self._join(message, own):
-                return None
-        except RedisUnavailable:
-            if not self._tolerates_outage:
-                raise
-        return self._producer.publish(body, **options)  # without a ticket it joins at the worker
-
-    def _join(self, message: Parked, options: dict[str, Any]) -> bool:
-        mark = self._call if self._tolerates_outage else None
-        slots = join(self._store, self._header, message, accepted=self._owed, even_if_full=self._owed, mark=mark)
-        if mark:
-            self._lane.unmark(mark)
-        mine = slots.pop() if slots and slots[-1].call == self._call else None
-        send_slots(self._app, self._lane, slots, self._producer)
-        if mine:
-            try:
-                message.publish(self._producer, mine.token, **options)
-            except Exception:
-                with suppress(LockableError):
-                    send_slots(self._app, self._lane, self._lane.end(mine.token), self._producer)
-                raise
-            self._lane.sent(mine.token, 0)
-        return True
-
-    def _keep_slot(self, message: Parked) -> bool:
-        """Wait out an outage for as long as the slot could last, as the retry would otherwise lose its place."""
-        assert self._slot_token is not None
-        check_size(self._store.settings, self._header, message)
-        deadline = monotonic() + self._store.settings.lease
-        while True:
-            try:
-                kept = self._lane.retry(self._slot_token, message.encode(), self._call)
-            except RedisUnavailable:
-                if monotonic() > deadline:
-                    raise
-                sleep(0.1)
-            else:
-                self._lane.unmark(self._call)
-                return kept
-
-
-def _finish(name: str, token: str, store: Store) -> None:
-    Lane(store, name).finish(token)
-
-
-class SlotGuard:
-    """The slot of a call that a worker has. ``shortcut`` may take the next call, in place of the broker."""
-
-    def __init__(self, app: Any, store: Store, header: Header, shortcut: Callable[[Slot], bool] | None) -> None:
-        part = header.lane
-        assert part is not None and part.ticket is not None
-        self._app, self._store, self._ticket, self._task = app, store, part.ticket, header.task
-        self._lane, self._shortcut = Lane(store, part.key), shortcut
-        self._token = part.ticket = new_token()  # a retry finds its slot through the header
-        self.lease = self._lane.lease(self._token)
-        #: How often the lane has sent this message again, where a broker would have redelivered it.
-        self.redeliveries = 0
-
-    def receive(self, *, fresh: bool = False) -> Refusal | None:
-        self.lease.renewed = monotonic()
-        answer = self._lane.receive(self._ticket, self._token)
+    async def reserve(self, start: Start) -> Verdict:
+        if not self._ticket:  # an outage interrupted this method as it joined the lane
+            return await self._join_when_due()
+        answer = await self._lane.begin(self._ticket, self._token, rerun=start.acks_late)
         if isinstance(answer, Missing):
-            return self._refusal(answer)
-        self.redeliveries = answer
-        self._store.renewer.keep(self.lease)
-        return None
+            self._stop_renewal()
+            self._store.renewer.report_lost(self._lease)
+            self._waited = True
+            return await self._without_slot(answer)
+        if self._lease.lost:  # a failover took the slot from this worker, and `begin` has taken it back
+            self._restart_lease()
+            self._start_renewal()
+        self._fence, self._acks_late = answer, start.acks_late
+        return GRANTED
 
-    def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
-        fence = self._lane.begin(self._ticket, self._token, rerun=rerun)
-        if isinstance(fence, Missing):
-            self._store.renewer.drop(self.lease)
-            self._store.renewer.report_lost(self.lease)
-            return self._refusal(fence)
-        if self.lease.lost:  # a failover took the slot from this worker, and `begin` has taken it back
-            self.lease.lost, self.lease.renewed = False, monotonic()
-            self._store.renewer.keep(self.lease)
-        grant.add(self.lease, fence)
-        if rerun:
-            grant.finishers.append(partial(_finish, self._lane.name, self._token))
-        return None
+    def commit(self, grant: Grant) -> None:
+        super().commit(grant)
+        if self._acks_late:
+            grant.after_body.append(self._lane.finish(self._token))
 
-    def end(self, ending: Ending) -> None:
-        self._store.renewer.drop(self.lease)
-        if ending is Ending.DIED:  # the slot lapses, and is recovered as after any death
-            return
-        slots = self._lane.end_redeemed(self._ticket, self._token, again=ending is Ending.AGAIN)
-        if isinstance(slots, Missing):
-            self._refusal(slots)
-        elif not (ending is Ending.DONE and len(slots) == 1 and self._shortcut and self._shortcut(slots[0])):
-            send_slots(self._app, self._lane, slots)
+    async def undo(self) -> None:
+        await self._lane.undo(self._token)
 
-    def _refusal(self, why: Missing) -> Refusal:
+    async def release(self, ending: Ending) -> None:
+        self._stop_renewal()
+        message = self._received.message
+        if not self._ticket:
+            # The dedup key is this worker's, or that of a sender who got no reply from the lane. A forgotten call
+            # keeps its key, as its lane may have sent several copies.
+            if message.acknowledged and not self._forgotten:
+                await self._lane.shorten_dedup_key(self._dedup_key)
+        elif ending is not Ending.DIED:  # after DIED the slot lapses, and is recovered as after any death
+            slots = await self._lane.end_received(self._ticket, self._token, again=ending is not Ending.DONE)
+            if isinstance(slots, Missing):
+                self._report_forgotten()
+            elif not (ending is Ending.DONE and len(slots) == 1 and self._hand_off(message, slots[0])):
+                send_slots(self._received.app, self._store, self._lane, slots)
+
+    async def _without_slot(self, why: Missing) -> Verdict:
+        """If Redis has forgotten the lane, the call joins it afresh, unless the result backend says that it has run."""
         if why is Missing.STALE:
-            return Refusal.STALE
+            return _STALE
+        self._report_forgotten()
+        with suppress(Exception):
+            if has_result(self._received.app, request_in(self._received.message)):
+                return _STALE
+        self._ticket = self._part.ticket = None
+        self._forgotten = True
+        return await self._join_when_due()
+
+    async def _join_when_due(self) -> Verdict:
+        """The lane takes the message before the broker lets go of it. The dedup key keeps a copy from joining too."""
+        received, header = self._received, self._received.header
+        if not self._waited and (delay := delay_of(received.app, received.fields)):
+            self._waited = True
+            return Wait(delay, "its ETA, and will then join its lane")
+        message = Parked.from_delivery(received.message, header)
+        how = Joining(self._dedup_key, received.first_delivery, even_if_full=True)
+        accepted = received.attempt is None or header.retries > 0
+        try:
+            status, slots = await join(self._store, header, self._part, message, how, already_accepted=accepted)
+        except (LaneFull, MessageTooLarge) as error:
+            return failure(received.app, received.message, error)
+        send_slots(received.app, self._store, self._lane, slots)
+        return _STALE if status is Joined.AND_LEFT else Drop(Why.PARKED, f"it has joined the lane {self._lane.name!r}")
+
+    def _report_forgotten(self) -> None:
         logger.error(
             "Redis has lost its record of the lane %r, in a restart, a failover or a flush. Calls that were parked "
             "there may be lost, and must then be made again. Calls that a broker or a worker has will still run.",
             self._lane.name,
         )
-        signals.lane_lost.send(sender=self._task, key=self._lane.name)
-        return Refusal.FORGOTTEN
+        signals.lane_lost.send(sender=self._received.header.task, key=self._lane.name)

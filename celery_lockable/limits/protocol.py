@@ -1,38 +1,122 @@
-"""What a delivery must get past to run. A task lock and a lane's slot are guards."""
+"""What every kind of limit offers: ``Outgoing`` to the caller that sends a call, and ``Limit`` to the worker."""
 
 from __future__ import annotations
 
-from enum import Enum
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
+from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits.running import Grant
-from celery_lockable.store.lease import Lease
+from celery_lockable.model.header import Header
+from celery_lockable.model.verdicts import Ending, Granted, Verdict
+from celery_lockable.store import Store
+from celery_lockable.store.task_locks import Holder
 
 
-class Refusal(Enum):
-    WAIT = "another run must end first"
-    OUTAGE = "Redis is unavailable"
-    REVOKED = "it was revoked, or has expired"
-    COMPLETED = "another delivery of it has run"
-    STALE = "its lane has sent it again, or has finished with it"
-    FORGOTTEN = "Redis has forgotten its lane"
-    RECALLED = "this worker no longer owns its queue"
+@dataclass
+class Sending:
+    """A call that is about to be sent."""
+
+    app: App
+    store: Store
+    header: Header
+    #: Celery's options for the call.
+    options: Mapping[str, object]
+    #: The header of the attempt that this call retries, if that attempt had one.
+    earlier: Header | None
+    is_retry: bool
+    #: Whether the call's own options name a lock. A retry otherwise keeps the lock of the attempt before it.
+    names_lock: bool
+    #: The id of the running task that this call replaces, or "".
+    replaces: Callable[[], str]
+    #: Retries and later steps of a workflow are already accepted, so no limit may refuse them for lack of room.
+    is_already_accepted: Callable[[], bool]
+
+    def tolerates_outage(self) -> bool:
+        """Whether to send the call when Redis does not answer, and leave the checks to the worker."""
+        return self.store.settings.on_redis_error == "publish" or self.is_already_accepted()
 
 
-class Ending(Enum):
-    DONE = "done"  # it ran, or never will
-    AGAIN = "again"  # it is to be delivered again
-    DIED = "died"  # the worker cut it short and the broker has let go of it
+class Duplicate(NamedTuple):
+    """The call is not sent, and its caller gets the result of ``holder``."""
+
+    key: str
+    holder: Holder
 
 
-class Guard(Protocol):
-    """Either method may raise RedisUnavailable, and is then called again."""
+class Outgoing(Protocol):
+    """One limit of one call, in the process that sends it."""
 
     @property
-    def lease(self) -> Lease: ...
+    def stand_in(self) -> Callable[[Producer], Producer] | None:
+        """If set, it makes a stand-in for kombu's producer, which may take the finished message from the broker."""
 
-    def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
-        """Called just before the body starts. Add to ``grant``, or refuse."""
+    async def on_send(self) -> Granted | Duplicate:
+        """Called before anything is published."""
 
-    def end(self, ending: Ending) -> None:
-        """Called once the body has stopped, or when it will not start."""
+    async def on_sent(self) -> None: ...
+
+    async def undo(self) -> bool:
+        """The call was not sent after all. Return True if a duplicate's caller has been given its id meanwhile."""
+
+
+@dataclass
+class Received:
+    """A guarded message that has reached a worker."""
+
+    app: App
+    store: Store
+    header: Header
+    message: Message
+    #: The message's headers, or its body in Celery's first protocol.
+    fields: Mapping[str, Any]
+    #: A name for this delivery alone.
+    delivery_id: str
+    #: The name that all copies of this message share, if it came by plain ``send_task`` and so has no ticket.
+    attempt: str | None
+    #: Whether the broker says that it has delivered the message before. Not every broker says so.
+    redelivered: bool
+    #: Whether to take it for a new call, even if Redis remembers an earlier one under the same name.
+    first_delivery: bool
+
+
+class Start(NamedTuple):
+    """A body that is about to start."""
+
+    task: str  #: its name and id, for operators
+    acks_late: bool
+
+
+class Limit(Protocol):
+    """One limit of one delivery, in a worker.
+
+    The coroutines await Redis commands (see ``store.commands``), and need not handle an outage. The worker's loop
+    calls them, except that a pool's thread may call ``reserve`` and ``commit``.
+    """
+
+    #: A delivery's limits are asked in these orders, lowest first: as the message arrives, and as the body starts.
+    arrival_order: int
+    start_order: int
+    #: The hard time limit that this limit puts on the body, in seconds.
+    time_limit: float | None
+
+    async def on_receive(self) -> Verdict:
+        """The message has arrived. After ``Wait`` this is called again, though not before the message's ETA."""
+
+    async def reserve(self, start: Start) -> Verdict:
+        """A pool slot is free. Take what the body needs, so that nobody else can. It must be safe to repeat."""
+
+    def commit(self, grant: Grant) -> None:
+        """Every limit is reserved, and the body starts. Add this one's lease and fence to ``grant``."""
+
+    async def undo(self) -> None:
+        """Give back what ``reserve`` took, or may have taken, as the body does not start now."""
+
+    async def release(self, ending: Ending) -> None:
+        """The body has stopped, or will not start. This is called once, even if ``on_receive`` never was."""
+
+    def suspend_renewal(self) -> None:
+        """Stop renewing, so that other workers can take over. Any thread may call this, and it must not block."""
+
+    def resume_renewal(self) -> None: ...

@@ -6,13 +6,14 @@ import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 from celery.exceptions import Reject
 
 from celery_lockable import runtime
+from celery_lockable.compat.types import Task
 from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import Lease
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,8 @@ class Grant:
     task_id: str
     fence: int = 0
     leases: list[Lease] = field(default_factory=list)
-    finishers: list[Callable[[Store], None]] = field(default_factory=list)
+    #: What to send once the body has ended, before Celery stores its result.
+    after_body: list[Command[None]] = field(default_factory=list)
     entered: bool = False
 
     def add(self, lease: Lease, fence: int) -> None:
@@ -61,7 +63,13 @@ def current_lease() -> CurrentLease | None:
     return CurrentLease(runtime.store_for(runtime.current_task_app()), grant) if grant and grant.leases else None
 
 
-def run_granted(grant: Grant, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def holds(kind: str, key: str) -> bool:
+    """Whether the task that is running here has a lease of this kind on ``key``."""
+    grant = _grant.get()
+    return grant is not None and any((lease.kind, lease.key) == (kind, key) for lease in grant.leases)
+
+
+def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs: object) -> T:
     token = _grant.set(grant)
     try:
         return target(*args, **kwargs)
@@ -69,7 +77,7 @@ def run_granted(grant: Grant, target: Callable[..., Any], *args: Any, **kwargs: 
         _grant.reset(token)
 
 
-def run_step(task: Any, step: Callable[[], Any], *, is_body: bool) -> Any:
+def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
     """Run the body, or a hook before it, and free the lock before Celery stores what came of it."""
     grant = _grant.get()
     if grant is None or grant.entered or grant.task_id != task.request.id:
@@ -88,9 +96,9 @@ def run_step(task: Any, step: Callable[[], Any], *, is_body: bool) -> Any:
     return result
 
 
-def _finish(task: Any, grant: Grant) -> None:
+def _finish(task: Task, grant: Grant) -> None:
     try:
-        for finish in grant.finishers:
-            finish(runtime.store_for(task.app))
+        for command in grant.after_body:
+            runtime.store_for(task.app).run(command)
     except LockableError as error:
         logger.warning("Task %s ended; its worker will free its lock when it can. %s", grant.task_id, error)

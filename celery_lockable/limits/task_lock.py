@@ -1,92 +1,200 @@
-"""A call's task lock, from its admission to its end."""
+"""A task lock: taken by the caller, passed to a worker with the message, and freed as its mode says."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
-from time import monotonic
+from functools import partial
 
-from celery_lockable.limits.protocol import Ending, Refusal
+from celery_lockable.errors import RedisUnavailable
+from celery_lockable.limits.leased import LeasedLimit
+from celery_lockable.limits.protocol import Duplicate, Received, Sending, Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.header import Header
+from celery_lockable.model.header import Header, LockPart
+from celery_lockable.model.message import request_in
+from celery_lockable.model.timing import longest_wait
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Verdict, Wait, Why
+from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.task_locks import Claim, Earlier, Holder, TaskLease, TaskLock
+from celery_lockable.store.task_locks import ANY_HOLDER, Begin, Claim, ClaimState, Earlier, Holder, TaskLease, TaskLock
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+_COMPLETED = Drop(Why.COMPLETED, "another delivery of it has run")
+_REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.PARKED: "again", Ending.DIED: "died"}
 
 
-class CallLock:
-    """The lock of a call that no worker has yet. ``wait`` is how long it may stay in the broker."""
+def for_call(call: Sending) -> OutgoingLock | None:
+    return OutgoingLock(call, call.header.lock) if call.header.lock else None
 
-    def __init__(self, store: Store, header: Header, wait: float) -> None:
-        assert header.lock is not None
-        self._part = part = header.lock
-        self._lock = TaskLock(store, part.key)
-        self._claim = Claim(part.ticket, header.id, header.task, part.mode)
-        self._state, self._seconds = ("period", part.period) if part.mode == "period" else ("queued", wait)
-        self._lease = store.settings.lease
-        self._provisional = False
 
-    def admit(self, *, sending: bool, heir_of: str = "") -> Holder | None:
-        """Take the lock or return its holder. While it is ``sending``, it outlives a dead caller by a lease."""
-        holder = self._lock.admit(self._claim, *self._first_state(sending), by=self._part.ticket, heir_of=heir_of)
-        self._part.admitted = holder is None
-        return holder
+def for_message(received: Received, *, is_reconnecting: Callable[[], bool]) -> MessageLock | None:
+    return MessageLock(received, received.header.lock, is_reconnecting) if received.header.lock else None
 
-    def admit_message(self, by: str, heir_of: str, delivery: str, *, redelivered: bool) -> Holder | Earlier | None:
-        """At a worker, for a message whose sender did not take the lock."""
-        state = self._first_state(self._part.mode != "period")
-        answer = self._lock.admit_message(
-            self._claim, *state, by=by, heir_of=heir_of, delivery=delivery, redelivered=redelivered
-        )
-        self._part.admitted = answer in (None, Earlier.ACCEPTED)
-        return answer
 
-    def settle_message(self, delivery: str) -> None:
-        self._lock.settle_message(self._part.ticket, delivery)
+def _claim(header: Header, part: LockPart) -> Claim:
+    return Claim(part.ticket, header.id, header.task, part.mode)
 
-    def _first_state(self, sending: bool) -> tuple[str, float]:
-        self._provisional = sending and self._seconds > self._lease
-        return ("sending", self._lease) if self._provisional else (self._state, self._seconds)
 
-    def sent(self) -> None:
+class OutgoingLock:
+    """A lock that is to last longer than a lease is first taken for one lease, in case the caller dies."""
+
+    stand_in = None
+
+    def __init__(self, call: Sending, part: LockPart) -> None:
+        self._call, self._part, self._lock = call, part, TaskLock(call.store, part.key)
+        #: The claim's state and length once the call is in the broker.
+        self._in_broker = (ClaimState.PERIOD, part.period)
+        self.taken = self._provisional = False
+
+    async def on_send(self) -> Granted | Duplicate:
+        call, part, lease = self._call, self._part, self._call.store.settings.lease
+        part.admitted = call.is_retry
+        if call.is_retry and part.mode != "finished" and not call.names_lock:
+            return GRANTED
+        if part.mode != "period":
+            self._in_broker = (ClaimState.QUEUED, longest_wait(call.app, part.period, call.options))
+        provisional = self._in_broker[1] > lease
+        state, seconds = (ClaimState.SENDING, lease) if provisional else self._in_broker
+        shares_with = ANY_HOLDER if call.is_retry else call.replaces()
+        try:
+            holder = await self._lock.admit(_claim(call.header, part), state, seconds, part.ticket, shares_with)
+        except RedisUnavailable as error:
+            if not call.tolerates_outage():
+                raise
+            task = f"{call.header.task}[{call.header.id}]"
+            logger.warning("Sending %s unchecked, for the worker to check. %s", task, error)
+            return GRANTED
+        if holder:
+            return Duplicate(part.key, holder)
+        part.admitted, self.taken, self._provisional = True, True, provisional
+        return GRANTED
+
+    async def on_sent(self) -> None:
         if self._provisional:
-            self._lock.sent(self._part.ticket, self._state, self._seconds)
+            await self._lock.sent(self._part.ticket, *self._in_broker)
 
-    def withdraw(self) -> bool:
-        """Free the lock of a call that was not sent. Return whether a duplicate holds its id."""
-        return self._lock.withdraw(self._part.ticket)
+    async def undo(self) -> bool:
+        return self.taken and await self._lock.withdraw(self._part.ticket)
 
 
-class LockGuard:
-    """The lock of a call that a worker has. ``wait`` tells how long it could stay in the broker, if handed back."""
+class RunLock(LeasedLimit):
+    """The lock of a call that was accepted, held by whoever will run it: a worker, or an eager caller."""
 
-    def __init__(self, store: Store, header: Header, wait: Callable[[], float]) -> None:
-        assert header.lock is not None
-        self._store, self._wait, mode = store, wait, header.lock.mode
-        self._locks = mode == "finished" or (mode == "started" and not header.retries)
-        self._held = TaskLease.create(store, header.lock.key, Claim(header.lock.ticket, header.id, header.task, mode))
-        self.lease = self._held.lease
+    arrival_order = start_order = 10
 
-    def receive(self, *, fresh: bool = False) -> Refusal | None:
-        self.lease.renewed = monotonic()
-        if not self._held.receive(self._store, locks=self._locks, fresh=fresh):
-            return Refusal.COMPLETED
-        self._store.renewer.keep(self.lease)
-        return None
+    def __init__(self, store: Store, header: Header, part: LockPart) -> None:
+        self._part, self._held = part, TaskLease(store, part.key, _claim(header, part))
+        super().__init__(store, self._held.lease)
+        #: Whether it keeps other calls out until the body starts.
+        self._excludes = part.mode == "finished" or (part.mode == "started" and not header.retries)
+        self._asked = False
+        self._pause = _FIRST_PAUSE
 
-    def begin(self, grant: Grant, *, rerun: bool) -> Refusal | None:
-        answer = self._held.begin(self._store)
-        if answer == "lost":  # an admitted call is never skipped, so it queues up for the lock again
-            self._store.renewer.report_lost(self.lease)
-            self.lease.token, self.lease.lost = new_token(), False
-            return self.receive() or Refusal.WAIT
-        if isinstance(answer, str):
-            return Refusal.COMPLETED if answer == "completed" else Refusal.WAIT
-        grant.add(self.lease, answer)
-        if self._held.claim.mode == "finished":
-            grant.finishers.append(self._held.finish)
-        return None
+    async def take_over(self, *, first_delivery: bool = False) -> Verdict:
+        self._asked = True
+        self._restart_lease()
+        if not await self._held.receive(locks=self._excludes, first_delivery=first_delivery):
+            return _COMPLETED
+        self._start_renewal()
+        return GRANTED
 
-    def end(self, ending: Ending) -> None:
-        self._store.renewer.drop(self.lease)
-        seconds = self._wait() if ending is Ending.AGAIN else self.lease.seconds
-        self._held.end(self._store, ending.value, seconds)
+    async def reserve(self, start: Start) -> Verdict:
+        answer = await self._held.begin()
+        if isinstance(answer, int):
+            self._fence = answer
+            return GRANTED
+        if answer is Begin.LOST:  # an accepted call is never skipped, so it asks for the lock again
+            self._store.renewer.report_lost(self._lease)
+            self._lease.token = new_token()
+        if answer is Begin.COMPLETED or (answer is Begin.LOST and await self.take_over() is _COMPLETED):
+            return _COMPLETED
+        pause, self._pause = self._pause, min(self._pause * 2, _LONGEST_PAUSE)
+        return Wait(pause, f"another run under the lock {self._part.key!r} to end")
+
+    def commit(self, grant: Grant) -> None:
+        super().commit(grant)
+        if self._part.mode == "finished":
+            grant.after_body.append(self._held.finish())
+
+    async def undo(self) -> None:
+        await self._held.undo(lock_again=self._excludes and self._part.mode == "started")
+
+    async def release(self, ending: Ending) -> None:
+        self._stop_renewal()
+        if self._asked:
+            await self._held.end(_REDIS_ENDINGS[ending], self._seconds_to_keep(ending))
+
+    def _seconds_to_keep(self, ending: Ending) -> float:
+        """How long Redis remembers a completed call, or keeps the lock of one that will be delivered again."""
+        return self._lease.seconds
+
+
+class MessageLock(RunLock):
+    """The lock of a message in a worker. If the sender did not take it, the worker does, or skips the call."""
+
+    def __init__(self, received: Received, part: LockPart, is_reconnecting: Callable[[], bool]) -> None:
+        super().__init__(received.store, received.header, part)
+        self._received, self._is_reconnecting = received, is_reconnecting
+        self._lock = TaskLock(received.store, part.key)
+        self._accepted_here = False
+
+    async def on_receive(self) -> Verdict:
+        if self._received.header.retries and self._part.mode == "period":
+            self._part.admitted = True
+        if not self._part.admitted:
+            answer = await self._admit()
+            if isinstance(answer, Holder):
+                return Drop(Why.REFUSED, f"the lock {self._part.key!r} is held", partial(self._skip, answer))
+            if answer is Earlier.COMPLETED:
+                return _COMPLETED
+            self._part.admitted = self._accepted_here = True
+            self._received.first_delivery &= answer is not Earlier.ACCEPTED
+        return await self.take_over(first_delivery=self._received.first_delivery)
+
+    async def release(self, ending: Ending) -> None:
+        await super().release(ending)
+        if self._accepted_here and ending is not Ending.AGAIN:
+            await self._lock.settle_message(self._part.ticket, self._received.delivery_id)
+        if self._asked and self._part.mode == "period" and ending in (Ending.DONE, Ending.DIED):
+            await self._note_result_expiry()
+
+    async def _admit(self) -> Holder | Earlier | None:
+        """A retry is never skipped. A call from a lane, or a replacement, is not kept out by its own id."""
+        received, header, part = self._received, self._received.header, self._part
+        follows_itself = (header.lane and header.lane.ticket) or received.fields.get("replaced_task_nesting")
+        shares_with = ANY_HOLDER if header.retries else header.id if follows_itself else ""
+        # Under its producer's name, as that producer's own request may have reached a stalled Redis after all.
+        request_id = received.delivery_id if received.attempt else part.ticket
+        state, seconds = ClaimState.PERIOD, part.period
+        if part.mode != "period":
+            state, seconds = ClaimState.SENDING, self._lease.seconds  # until `take_over`, a moment from now
+        claim, delivery = self._held.claim, (received.delivery_id, received.redelivered)
+        return await self._lock.admit_message(claim, state, seconds, request_id, shares_with, *delivery)
+
+    def _skip(self, holder: Holder) -> None:
+        app, header, request = self._received.app, self._received.header, request_in(self._received.message)
+        args, kwargs = (request.args, request.kwargs) if request else ((), {})
+        conflict = Conflict(self._part.key, holder.task_id, holder.ttl, tuple(args), dict(kwargs))
+        report_rejection(app, header.task, conflict, None if holder.task_id == header.id else request)
+        task = app.tasks.get(header.task)
+        if request and getattr(task, "_lockable", False) and callable(on_locked := getattr(task, "on_locked", None)):
+            call_on_locked(on_locked, conflict, has_caller=False)
+
+    async def _note_result_expiry(self) -> None:
+        """If the period will outlast the call's result, tell later duplicates not to wait for that result."""
+        app, header = self._received.app, self._received.header
+        backend = getattr(app.tasks.get(header.task), "backend", app.backend)
+        settings = (None, app.conf.get("result_failure_expires"))  # None stands for result_expires
+        seconds = min(backend.prepare_expires(each, float) or self._part.period for each in settings)
+        if seconds < self._part.period:
+            await self._lock.note_result_expiry(header.id, seconds)
+
+    def _seconds_to_keep(self, ending: Ending) -> float:
+        if ending not in (Ending.AGAIN, Ending.PARKED):
+            return self._lease.seconds
+        wait = longest_wait(self._received.app, self._part.period, self._received.fields)
+        # After a lost connection, a Redis broker may keep the message from everyone until its visibility timeout.
+        return min(wait, self._lease.seconds) if ending is Ending.AGAIN and self._is_reconnecting() else wait

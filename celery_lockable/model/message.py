@@ -7,7 +7,10 @@ from contextlib import suppress
 from time import time
 from typing import Any
 
+from celery.app.task import Context
+
 from celery_lockable.compat.types import App, Message
+from celery_lockable.model.parked import request_of
 from celery_lockable.model.timing import delay_of
 
 
@@ -18,6 +21,13 @@ def fields_of(message: Message) -> Mapping[str, Any]:
         with suppress(Exception):  # Celery reports a body that cannot be read
             fields = message.payload
     return fields if isinstance(fields, Mapping) else {}
+
+
+def request_in(message: Message) -> Context | None:
+    """The call as the result backend needs to see it, or None if the body cannot be read."""
+    with suppress(Exception):
+        return request_of(message.headers, message.properties, message.payload)
+    return None
 
 
 def is_redelivered(message: Message) -> bool:

@@ -99,7 +99,7 @@ def _revoke(app: App, store: Store, name: str, message: Parked) -> None:
         logger.warning("If this purged call holds a task lock, the lock stays until it lapses: %s", error)
         lock = None
     if lock:
-        TaskLock(store, lock.key).withdraw(lock.ticket)
+        store.run(TaskLock(store, lock.key).withdraw(lock.ticket))
     record_failure(app, message.request(app), TaskRevokedError(f"purged from the lane {name!r}"), states.REVOKED)
 
 

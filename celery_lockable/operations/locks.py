@@ -59,7 +59,7 @@ def release(app: App, key: str, *, kind: str = "task") -> bool:
     if not entries:
         return False
     if name.kind == "task":
-        TaskLock(store, name.key).unlock(force=True)
+        store.run(TaskLock(store, name.key).unlock(force=True))
     else:
         for entry in entries:
             survey.evict_holder(store, name, entry.token)

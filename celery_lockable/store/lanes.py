@@ -1,20 +1,29 @@
-"""Lanes in Redis. ``lua/includes/lane.lua`` describes their slots."""
+"""The commands of a lane. ``lua/includes/lane.lua`` describes its slots."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple
 
 from celery_lockable.errors import LockableError
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Argument, Command, T, ignore
 from celery_lockable.store.keys import LANE_SHARDS
 from celery_lockable.store.lease import MARK_SECONDS, Lease, millis, process_name
-from celery_lockable.store.server import Argument
 
 #: The most lapsed slots, and the most early copies, that one check takes from a shard.
 _LAPSED_BATCH = 100
 _COPIES_BATCH = 4
+
+
+class SlotState(Enum):
+    """The states in which a script hands a slot to its caller."""
+
+    SENDING = b"sending"  # its message must be published
+    RUNNING = b"running"  # its worker died during the body
+    FINISHING = b"finishing"  # its worker died after the body, perhaps before the result was stored
 
 
 class Slot(NamedTuple):
@@ -22,8 +31,24 @@ class Slot(NamedTuple):
 
     token: str
     call: str
-    state: str
+    state: SlotState
     message: bytes
+
+
+class Joining(NamedTuple):
+    #: Of the messages that share this key, only one joins.
+    dedup_key: str | None = None
+    #: The message is a new call, even if an earlier one had the same dedup key.
+    first_delivery: bool = False
+    #: Join even if Redis is short of memory.
+    even_if_full: bool = False
+
+
+class Joined(Enum):
+    NOW = b"joined"
+    EARLIER = b"known"  # a copy of the message joined, and is still in the lane
+    AND_LEFT = b"gone"  # a copy of the message joined, and has been through the lane
+    FULL = b"full"
 
 
 class Missing(Enum):
@@ -47,87 +72,85 @@ def issued_at(ticket: str) -> float:
     return int(micros) / 1e6 if micros.isdecimal() else 0
 
 
-def _slots(reply: Any) -> list[Slot]:
-    return [Slot(token.decode(), call.decode(), state.decode(), message) for token, call, state, message in reply]
+def _slots(reply: list[list[bytes]]) -> list[Slot]:
+    return [Slot(token.decode(), call.decode(), SlotState(state), message) for token, call, state, message in reply]
 
 
 class Lane:
     def __init__(self, store: Store, name: str) -> None:
         self.name = name
-        self._store = store
-        self._keys = store.keys.lane(name)
-        self._common = (name, millis(store.settings.lease))
+        self._store, self._keys = store, store.keys.lane(name)
+        self._lease_ms = millis(store.settings.lease)
 
-    def _run(self, script: str, *args: Argument) -> Any:
-        return self._store.server.run(script, self._keys, *self._common, *args)
+    def _command(
+        self, script: str, decode: Callable[[Any], T], *args: Argument, dedup_key: str | None = None
+    ) -> Command[T]:
+        keys = (*self._keys, self._store.keys.lane_joined(self.name, dedup_key)) if dedup_key else self._keys
+        return Command(script, keys, (self.name, self._lease_ms, *args), decode)
 
     def join(
-        self,
-        call: str,
-        message: bytes,
-        limit: int,
-        most: int,
-        *,
-        mark: str | None = None,
-        fresh: bool = False,
-        even_if_full: bool = False,
-    ) -> tuple[str, list[Slot]]:
-        """Return the script's status and the slots to send. Of calls with one ``mark``, one joins."""
-        keys = (*self._keys, self._store.keys.lane_joined(self.name, mark)) if mark else self._keys
-        arguments = (*self._common, call, message, limit, most, millis(MARK_SECONDS), int(fresh), int(even_if_full))
-        status, slots = self._store.server.run("lane/join", keys, *arguments)
-        return status.decode(), _slots(slots)
+        self, call: str, message: bytes, limit: int, most: int, how: Joining
+    ) -> Command[tuple[Joined, list[Slot]]]:
+        """Add a call, unless ``most`` are waiting. Return what happened, and the slots to send."""
+        arguments = (call, message, limit, most, millis(MARK_SECONDS), int(how.first_delivery), int(how.even_if_full))
+        return self._command(
+            "lane/join", lambda it: (Joined(it[0]), _slots(it[1])), *arguments, dedup_key=how.dedup_key
+        )
 
-    def acknowledged(self, mark: str) -> None:
-        """The broker will not deliver the marked message again, so a lease is long enough to remember it."""
-        key = self._store.keys.lane_joined(self.name, mark)
-        self._store.server.execute(("PEXPIRE", key, millis(self._store.settings.lease)))
+    def shorten_dedup_key(self, dedup_key: str) -> Command[None]:
+        """The broker will not deliver the message again, so a lease is long enough to remember it."""
+        key = self._store.keys.lane_joined(self.name, dedup_key)
+        return Command("lane/expire_dedup_key", [key], (self._lease_ms,), ignore)
 
-    def unmark(self, mark: str) -> None:
-        """The marked message never went to the broker."""
-        self._store.server.execute_unawaited(("DEL", self._store.keys.lane_joined(self.name, mark)))
+    def remove_dedup_key(self, dedup_key: str) -> Command[None]:
+        """The message never went to the broker, so no copy can come."""
+        key = self._store.keys.lane_joined(self.name, dedup_key)
+        return Command("lane/expire_dedup_key", [key], (0,), ignore, needs_reply=False)
 
-    def sent(self, ticket: str, delay: float) -> None:
-        period = millis(self._store.settings.queued_period)
-        self._store.server.run_unawaited("lane/sent", self._keys, *self._common, ticket, millis(delay), period)
+    def sent(self, ticket: str, delay: float) -> Command[None]:
+        arguments = (self.name, self._lease_ms, ticket, millis(delay), millis(self._store.settings.queued_period))
+        return Command("lane/sent", self._keys, arguments, ignore, needs_reply=False)
 
     def lease(self, token: str) -> Lease:
         return Lease("lane", self.name, (self._keys.due,), f"{token}:{self.name}", self._store.settings.lease)
 
-    def receive(self, ticket: str, token: str) -> int | Missing:
+    def receive(self, ticket: str, token: str) -> Command[int | Missing]:
         """Move the slot from its ticket to ``token``. Return how often its message has been redelivered."""
-        reply = self._run("lane/receive", ticket, token, process_name())
-        return reply if isinstance(reply, int) else Missing(reply)
+        arguments = (ticket, token, process_name())
+        return self._command("lane/receive", lambda it: it if isinstance(it, int) else Missing(it), *arguments)
 
-    def begin(self, ticket: str, token: str, *, rerun: bool) -> int | Missing:
-        """Return the run's fence."""
-        reply = self._run("lane/begin", ticket, token, process_name(), int(rerun))
-        return int(reply) if reply.isdigit() else Missing(reply)
+    def begin(self, ticket: str, token: str, *, rerun: bool) -> Command[int | Missing]:
+        """Return the run's fence. ``rerun`` says whether the call should run again if its worker dies."""
+        arguments = (ticket, token, process_name(), int(rerun))
+        return self._command("lane/begin", lambda it: int(it) if it.isdigit() else Missing(it), *arguments)
 
-    def finish(self, token: str) -> None:
-        self._run("lane/finish", token)
+    def undo(self, token: str) -> Command[None]:
+        return self._command("lane/undo", ignore, token)
 
-    def retry(self, token: str, message: bytes, mark: str) -> bool:
-        keys = (*self._keys, self._store.keys.lane_joined(self.name, mark))
-        return bool(self._store.server.run("lane/retry", keys, *self._common, token, message, millis(MARK_SECONDS)))
+    def finish(self, token: str) -> Command[None]:
+        return self._command("lane/finish", ignore, token)
 
-    def end(self, token: str, *, again: bool = False) -> list[Slot]:
-        return _slots(self._run("lane/end", token, int(again), ""))
+    def retry(self, token: str, message: bytes, dedup_key: str) -> Command[bool]:
+        """Keep a retry in the running attempt's slot. Return False if that slot is gone."""
+        return self._command("lane/retry", bool, token, message, millis(MARK_SECONDS), dedup_key=dedup_key)
 
-    def end_redeemed(self, ticket: str, token: str, *, again: bool) -> list[Slot] | Missing:
+    def end(self, token: str, *, again: bool = False) -> Command[list[Slot]]:
+        """Free a slot, for the same call ``again`` or for the next. Return the slots to send."""
+        return self._command("lane/end", _slots, token, int(again), "")
+
+    def end_received(self, ticket: str, token: str, *, again: bool) -> Command[list[Slot] | Missing]:
         """As :meth:`end`, for a slot that was received with ``ticket``."""
-        reply = self._run("lane/end", token, int(again), ticket)
-        return _slots(reply) if isinstance(reply, list) else Missing(reply)
+        arguments = (token, int(again), ticket)
+        return self._command("lane/end", lambda it: _slots(it) if isinstance(it, list) else Missing(it), *arguments)
 
-    def postpone(self, ticket: str) -> None:
-        self._run("lane/postpone", ticket)
+    def postpone(self, ticket: str) -> Command[None]:
+        return self._command("lane/postpone", ignore, ticket)
 
-    def peek(self, token: str) -> bytes | None:
-        message: bytes | None = self._run("lane/peek", token)
-        return message
+    def peek(self, token: str) -> Command[bytes | None]:
+        return self._command("lane/peek", lambda message: message, token)
 
-    def recover(self, token: str) -> list[Slot]:
-        return _slots(self._run("lane/recover", token))
+    def recover(self, token: str) -> Command[list[Slot]]:
+        return self._command("lane/recover", _slots, token)
 
 
 def find_overdue(store: Store) -> Overdue:

@@ -1,13 +1,16 @@
-"""A task lock in Redis. ``lua/includes/task_lock.lua`` describes its claims and their states."""
+"""The commands of a task lock. ``lua/includes/task_lock.lua`` describes its claims and their states."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Argument, Command, ignore
 from celery_lockable.store.lease import MARK_SECONDS, Lease, millis, new_token, process_name
+
+#: As ``shares_with``: no holder keeps this call out.
+ANY_HOLDER = "*"
 
 
 class Holder(NamedTuple):
@@ -28,6 +31,14 @@ class Claim(NamedTuple):
     mode: str  # "period", "started" or "finished"
 
 
+class ClaimState(Enum):
+    """The states of a claim that no worker has taken over."""
+
+    SENDING = "sending"
+    QUEUED = "queued"
+    PERIOD = "period"
+
+
 class Earlier(Enum):
     """What became of an earlier delivery of a message."""
 
@@ -35,88 +46,109 @@ class Earlier(Enum):
     COMPLETED = b"completed"
 
 
-def _holder(reply: Any) -> Holder | None:
-    if not reply:
-        return None
-    parts: list[Any] = [part.decode() if isinstance(part, bytes) else part / 1000 for part in reply]
-    return Holder(*parts)
+class Begin(Enum):
+    """Why a body may not begin."""
+
+    LOST = b"lost"  # the lease has lapsed
+    COMPLETED = b"completed"  # another delivery of the call has run
+    WAIT = b"wait"  # another run must end first
+
+
+def _holder(reply: list[bytes | int] | None) -> Holder | None:
+    parts: list[Any] = [part.decode() if isinstance(part, bytes) else part / 1000 for part in reply or ()]
+    return Holder(*parts) if parts else None
+
+
+def _admission(claim: Claim, state: ClaimState, seconds: float, request_id: str, shares_with: str) -> list[Argument]:
+    ticket, task_id, task_name, mode = claim
+    return [ticket, request_id, task_id, task_name, mode, state.value, process_name(), millis(seconds), shares_with]
 
 
 class TaskLock:
     """The lock as callers see it."""
 
     def __init__(self, store: Store, key: str) -> None:
-        self._store, self._server = store, store.server
-        self._keys = store.keys.task_lock(key)
+        self._store, self._keys = store, store.keys.task_lock(key)
 
-    def admit(self, claim: Claim, state: str, seconds: float, *, by: str, heir_of: str = "") -> Holder | None:
-        """Take the lock, or return who has it. ``heir_of`` is a holder's id that is no obstacle, or ``"*"``."""
-        arguments = (claim.ticket, by, *claim[1:], state, process_name(), millis(seconds), heir_of)
-        return _holder(self._server.run("task_lock/admit", self._keys, *arguments))
+    def admit(
+        self, claim: Claim, state: ClaimState, seconds: float, request_id: str, shares_with: str = ""
+    ) -> Command[Holder | None]:
+        """Take the lock, or return its holder.
+
+        A repeat with the same ``request_id`` is no conflict. Neither is a holder whose task id is ``shares_with``.
+        """
+        return Command(
+            "task_lock/admit", self._keys, _admission(claim, state, seconds, request_id, shares_with), _holder
+        )
 
     def admit_message(
-        self, claim: Claim, state: str, seconds: float, *, by: str, heir_of: str, delivery: str, redelivered: bool
-    ) -> Holder | Earlier | None:
-        """As :meth:`admit`, at a worker. Unless it returns a holder, :meth:`settle_message` must follow."""
+        self,
+        claim: Claim,
+        state: ClaimState,
+        seconds: float,
+        request_id: str,
+        shares_with: str,
+        delivery_id: str,
+        redelivered: bool,
+    ) -> Command[Holder | Earlier | None]:
+        """As :meth:`admit`, at a worker. Redis remembers an accepted message until :meth:`settle_message`."""
         keys = (*self._keys, self._store.keys.task_accepted(self._keys, claim.ticket))
-        arguments = (claim.ticket, by, *claim[1:], state, process_name(), millis(seconds), heir_of)
-        remember = (delivery, int(redelivered), millis(MARK_SECONDS))
-        reply = self._server.run("task_lock/admit_message", keys, *arguments, *remember)
-        return Earlier(reply) if isinstance(reply, bytes) else _holder(reply)
+        arguments = _admission(claim, state, seconds, request_id, shares_with)
+        arguments += delivery_id, int(redelivered), millis(MARK_SECONDS)
+        return Command(
+            "task_lock/admit_message",
+            keys,
+            arguments,
+            lambda reply: Earlier(reply) if isinstance(reply, bytes) else _holder(reply),
+        )
 
-    def settle_message(self, ticket: str, delivery: str) -> None:
+    def settle_message(self, ticket: str, delivery_id: str) -> Command[None]:
         key = self._store.keys.task_accepted(self._keys, ticket)
-        self._server.run("task_lock/settle_message", [key], delivery, millis(self._store.settings.lease))
+        return Command("task_lock/settle_message", [key], (delivery_id, millis(self._store.settings.lease)), ignore)
 
-    def sent(self, ticket: str, state: str, seconds: float) -> None:
-        self._server.run_unawaited("task_lock/sent", self._keys, ticket, state, millis(seconds))
+    def sent(self, ticket: str, state: ClaimState, seconds: float) -> Command[None]:
+        return Command("task_lock/sent", self._keys, (ticket, state.value, millis(seconds)), ignore, needs_reply=False)
 
-    def note_result_expiry(self, task_id: str, seconds: float) -> None:
-        self._server.run_unawaited("task_lock/result_expiry", self._keys, task_id, millis(seconds))
+    def note_result_expiry(self, task_id: str, seconds: float) -> Command[None]:
+        return Command("task_lock/result_expiry", self._keys, (task_id, millis(seconds)), ignore, needs_reply=False)
 
-    def withdraw(self, ticket: str) -> bool:
-        """Return whether a duplicate was given this call's id while it was being sent."""
-        return bool(self._server.run("task_lock/withdraw", self._keys, ticket))
+    def withdraw(self, ticket: str) -> Command[bool]:
+        """Free the lock of a call that will reach no worker. Return whether a duplicate was given its id meanwhile."""
+        return Command("task_lock/withdraw", self._keys, (ticket,), bool)
 
-    def holder(self) -> Holder | None:
-        return _holder(self._server.run("task_lock/holder", self._keys))
+    def holder(self) -> Command[Holder | None]:
+        return Command("task_lock/holder", self._keys, (), _holder)
 
-    def unlock(self, *, force: bool = False) -> bool:
-        return bool(self._server.run("task_lock/unlock", self._keys, int(force)))
+    def unlock(self, *, force: bool = False) -> Command[bool]:
+        return Command("task_lock/unlock", self._keys, (int(force),), bool)
 
 
-@dataclass
 class TaskLease:
-    """One delivery's lease on a claim. It pickles without its store, so a pool's child can finish it."""
+    """One delivery's lease on a claim."""
 
-    claim: Claim
-    lease: Lease
-    done_key: str
+    def __init__(self, store: Store, key: str, claim: Claim) -> None:
+        self._keys = store.keys.task_attempt(claim.ticket) if claim.mode == "period" else store.keys.task_lock(key)
+        self._with_done_key = (*self._keys, store.keys.task_done(self._keys, claim.ticket))
+        self.claim, self.lease = claim, Lease("task lock", key, self._keys, new_token(), store.settings.lease)
 
-    @classmethod
-    def create(cls, store: Store, key: str, claim: Claim) -> TaskLease:
-        keys = store.keys.task_attempt(claim.ticket) if claim.mode == "period" else store.keys.task_lock(key)
-        lease = Lease("task lock", key, keys, new_token(), store.settings.lease)
-        return cls(claim, lease, store.keys.task_done(keys, claim.ticket))
-
-    def receive(self, store: Store, *, locks: bool, fresh: bool) -> bool:
-        """Return False if another delivery has completed this attempt."""
+    def receive(self, *, locks: bool, first_delivery: bool) -> Command[bool]:
+        """Take the claim over. Return False if another delivery has completed this attempt."""
         lease, claim = self.lease, self.claim
-        arguments = (claim.ticket, lease.token, *claim[1:], process_name(), millis(lease.seconds))
-        return bool(
-            store.server.run("task_lock/receive", (*lease.keys, self.done_key), *arguments, int(locks), int(fresh))
-        )
+        arguments: list[Argument] = [claim.ticket, lease.token, claim.task_id, claim.task_name, claim.mode]
+        arguments += process_name(), millis(lease.seconds), int(locks), int(first_delivery)
+        return Command("task_lock/receive", self._with_done_key, arguments, bool)
 
-    def begin(self, store: Store) -> int | str:
-        """A fence, or why not: "lost", "completed" or "wait"."""
-        reply: bytes = store.server.run(
-            "task_lock/begin", self.lease.keys, self.lease.token, millis(self.lease.seconds)
-        )
-        return int(reply) if reply.isdigit() else reply.decode()
+    def begin(self) -> Command[int | Begin]:
+        """Return the run's fence."""
+        arguments = (self.lease.token, millis(self.lease.seconds))
+        return Command("task_lock/begin", self._keys, arguments, lambda it: int(it) if it.isdigit() else Begin(it))
 
-    def finish(self, store: Store) -> None:
-        store.server.run("task_lock/finish", self.lease.keys, self.lease.token)
+    def undo(self, *, lock_again: bool) -> Command[None]:
+        return Command("task_lock/undo", self._keys, (self.lease.token, int(lock_again)), ignore)
 
-    def end(self, store: Store, ending: str, seconds: float) -> None:
-        keys = (*self.lease.keys, self.done_key)
-        store.server.run("task_lock/end", keys, self.claim.ticket, self.lease.token, ending, millis(seconds))
+    def finish(self) -> Command[None]:
+        return Command("task_lock/finish", self._keys, (self.lease.token,), ignore)
+
+    def end(self, ending: str, seconds: float) -> Command[None]:
+        arguments = (self.claim.ticket, self.lease.token, ending, millis(seconds))
+        return Command("task_lock/end", self._with_done_key, arguments, ignore)

@@ -1,4 +1,5 @@
-"""What runs inside a worker. Celery's private parts are used here and nowhere else.
+"""What runs inside a worker. ``step`` builds the parts.
 
-A guarded message passes through ``gate``, ``admission``, ``delivery`` and ``pool``, in that order.
+A guarded message goes from ``dispatcher`` through ``admission`` to a ``delivery``. ``lifecycle`` says what a delivery
+does next, and ``submission`` runs its body in the pool.
 """

@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
+from celery_lockable.compat.types import App, Message
 from celery_lockable.model.parked import Parked
+from celery_lockable.model.routes import queues_of, route_of
 from celery_lockable.store.lanes import issued_at
-
-
-def queues_of(app: Any, exchange: str, routing_key: str) -> list[str]:
-    """The queues that a message may reach, as far as this app knows."""
-    if not exchange:
-        return [routing_key]
-    bound = [queue for queue in app.amqp.queues.values() if getattr(queue.exchange, "name", None) == exchange]
-    return [queue.name for queue in [queue for queue in bound if queue.routing_key == routing_key] or bound]
+from celery_lockable.worker.handoff import HandedOff
 
 
 class Backlogs:
     """Use it from the loop."""
 
-    def __init__(self, app: Any, lease: float) -> None:
+    def __init__(self, app: App, lease: float) -> None:
         self._app, self._lease = app, lease
         #: By route and priority: when the newest ticket that has arrived here was issued.
         self._newest: dict[tuple[str, str, int], float] = {}
         self._lengths: dict[str, int] = {}
 
-    def note_arrival(self, delivery_info: Mapping[str, Any], priority: int | None, ticket: str) -> None:
-        route = (delivery_info.get("exchange") or "", delivery_info.get("routing_key") or "", priority or 0)
-        self._newest[route] = max(self._newest.get(route, 0), issued_at(ticket))
+    def note_arrival(self, message: Message, ticket: str) -> None:
+        if not isinstance(message, HandedOff):  # that one went round the broker's backlog
+            route = (*route_of(message), message.properties.get("priority") or 0)
+            self._newest[route] = max(self._newest.get(route, 0), issued_at(ticket))
 
     def forget_lengths(self) -> None:
         self._lengths.clear()

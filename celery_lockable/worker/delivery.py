@@ -1,287 +1,332 @@
-"""One guarded message in a worker, from its arrival until its guards are let go."""
+"""One guarded message in a worker. It performs the effects that ``lifecycle`` asks for, and reports what happens."""
 
 from __future__ import annotations
 
 import logging
+from _thread import RLock
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
-
-from celery.exceptions import TaskRevokedError
-from celery.worker import state
-from celery.worker.request import Request
 
 from celery_lockable.compat import shutdown
-from celery_lockable.errors import RedisUnavailable
-from celery_lockable.limits.protocol import Ending, Guard, Refusal
+from celery_lockable.compat.consumer import Consumer
+from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.pool import Pool
+from celery_lockable.compat.requests import GuardedRequest
+from celery_lockable.compat.types import Message
+from celery_lockable.errors import LockableError, RedisUnavailable
+from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.quarantine import Quarantine
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import HEADER, Header
-from celery_lockable.store import native
+from celery_lockable.model.message import fields_of
+from celery_lockable.model.verdicts import Drop, Ending, Granted, Verdict, Wait, Why
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Conversation, ignore
 from celery_lockable.store.server import REDIS_ERRORS, describe
-from celery_lockable.worker.pool import Job
-
-if TYPE_CHECKING:
-    from celery_lockable.worker.dispatcher import Gate
-    from celery_lockable.worker.serial.runner import Desk
+from celery_lockable.worker import lifecycle
+from celery_lockable.worker.lifecycle import Effect, Event, State
+from celery_lockable.worker.limit_set import LimitSet
+from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.retries import BackendRetries, RedisRetries
+from celery_lockable.worker.submission import PoolSubmission
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-
-#: How far waiting deliveries may raise the worker's prefetch.
-_MOST_ASIDE = 1000
+_DROPS = {
+    Why.REFUSED: Event.REFUSED,
+    Why.COMPLETED: Event.COMPLETED,
+    Why.STALE: Event.STALE,
+    Why.PARKED: Event.PARKED,
+    Why.NOT_OURS: Event.NOT_OURS,
+}
+_FOR_REDIS = Wait(0.01, "Redis to come back")
+_AFTER_ERROR = Wait(0.5, "another try, after an error")
 
 
 class Delivery:
-    """All but :meth:`begin` and :meth:`let_lapse` runs on the loop."""
+    """The loop handles every event, with three exceptions.
 
-    def __init__(self, gate: Gate, message: Any, desk: Desk | None) -> None:
-        self.gate, self.message, self.desk = gate, message, desk
-        self.guards: list[Guard] = []
-        self.header: Header | None = None
-        self.request: Any = None
-        self.job: Job | None = None
-        #: Done in place of running it.
-        self.when_due: Callable[[], None] | None = None
-        #: Done if Redis has forgotten its lane.
-        self.rejoin: Callable[[], None] | None = None
-        #: Done once the broker has let go of it.
-        self.when_settled: Callable[[], None] | None = None
-        self.ended = False
-        self._recalled = self._requeued = self._lapsing = self._held = False
-        self._pause = _FIRST_PAUSE
-        self._raised_prefetch: Any = None
-        # Whoever holds this decides whether the body starts: a pool's thread, or the loop as it takes the call back.
-        self._deciding = native.new_lock()
-        message.lockable_delivery = self
-        gate.deliveries.add(self)
+    A pool's thread may call :meth:`start` and report POOL_ACCEPTED, and the watchdog calls :meth:`loop_hung`.
+    """
 
-    @staticmethod
-    def of(request: Any) -> Delivery | None:
-        return getattr(request.message, "lockable_delivery", None)
+    def __init__(
+        self,
+        message: Message,
+        header: Header | None,
+        limits: LimitSet,
+        on_end: Callable[[Delivery], None],
+        *,
+        loop: Loop,
+        consumer: Consumer,
+        pool: Pool,
+        store: Callable[[], Store],
+        redis: RedisRetries,
+        backend: BackendRetries,
+    ) -> None:
+        self.state = State.ADMITTING
+        self._header, self._limits, self._on_end = header, limits, on_end
+        self._loop, self._consumer, self._pool = loop, consumer, pool
+        self._store, self._redis, self._backend = store, redis, backend
+        # Held for one change of state, never across I/O. It is re-entrant, as a signal handler may report an event.
+        self._mutex = RLock()
+        # These are let go when the delivery is released. Each points back here, and would keep the body in memory.
+        self._message: Message | None = message
+        self._request: GuardedRequest | None = None
+        self._submission: PoolSubmission | None = None
+        self._admission: Conversation[Event] | Conversation[None] | None = None
+        # What a limit last said, if it was not a yes.
+        self._wait, self._drop = _AFTER_ERROR, Drop(Why.NOT_OURS, "")
+        self._lower_prefetch: Callable[[], None] | None = None
+        self._unreleased, self._is_watched = 0, False
 
-    def enter(self) -> None:
-        """Give the message to Celery, which keeps its ETA and rate limit, then calls :meth:`due`."""
-        assert self.gate.to_celery is not None
-        consumer = self.gate.consumer
+    def handle(self, event: Event) -> None:
+        for effect in self._step(event):
+            _EFFECTS[effect](self)
+
+    def refuse(self, drop: Drop) -> None:
+        self.handle(self._event_for(drop))
+
+    def quarantine(self, reason: str) -> None:
+        self._wait = Wait(0, reason)
+        self.handle(Event.UNREADABLE)
+
+    def bind(self, request: object) -> None:
+        """Celery has made a request of the message."""
+        if self._message and not self._request:
+            self._request = GuardedRequest(request, self._on_pool_slot)
+            if self._header:
+                self._request.set_header(HEADER, self._header.encode())
+
+    def start(self) -> Grant | Event:
+        """Reserve every limit, with a pool slot in hand. Return the right to run the body, or the event to report."""
+        if Effect.RESERVE not in self._step(Event.SLOT_FREE) or not (request := self._request):
+            return Event.MUST_WAIT  # it was released while the pool kept it in a queue
+        if shutdown.is_cold():
+            return Event.NOT_OURS
+        if self._is_revoked(request):
+            return Event.REVOKED
         try:
-            self.gate.to_celery(self.message)
-        except Exception as error:
-            passing = self.request is not None or isinstance(error, REDIS_ERRORS) or shutdown.is_cold()
-            if not shutdown.is_cold():  # by then Celery may have dropped its pool
-                logger.exception("Celery could not take a message, which is %s", "requeued" if passing else "rejected")
-            if not self.ended and self._deciding.acquire(blocking=False):
-                self.message.reject_log_error(logger, consumer.connection_errors, requeue=passing)
-                self._end(Ending.AGAIN if passing else Ending.DONE)
-        else:
-            if self.request is None:  # revoked, expired, unknown or undecodable
-                self._end(Ending.DONE)
-
-    def bind(self, request: Any) -> None:
-        self.request, on_reject = request, request.on_reject
-        if self.desk:  # Celery would put these off until its loop next turns, which under solo is after the task
-            request._on_ack, on_reject = self.message.ack_log_error, self.message.reject_log_error
-
-        def reject(log: Any, errors: Any, requeue: bool = False) -> None:
-            self._requeued = requeue
-            on_reject(log, errors, requeue)
-
-        request.on_reject, request.execute_using_pool = reject, self._execute
-        if self.header:
-            request.request_dict[HEADER] = self.header.encode()
-
-    def due(self, request: Any) -> None:
-        if self.ended:
-            return _forget(request)
-        if self.request is None:
-            self.bind(request)
-        if self.when_due:
-            self.gate.outage.run(self.when_due)
-        else:
-            self.gate.to_pool(request)
-
-    def begin(self, grant: Grant) -> Refusal | None:
-        """Pass every guard, just before the body starts. Unless refused, :meth:`stopped` must follow."""
-        if not self._deciding.acquire(blocking=False):
-            return Refusal.WAIT
-        refusal: Refusal | None = Refusal.WAIT  # should gevent's time limit strike in here
-        try:
-            refusal = self._pass_guards(grant)
-        except RedisUnavailable as error:
-            refusal = Refusal.OUTAGE
-            self.gate.loop.post(partial(self.gate.outage.trip, error))
+            verdict = self._redis.run_now(self._limits.reserve(Start(str(request), request.acks_late)))
+        except RedisUnavailable:
+            verdict = _FOR_REDIS
         except Exception:
-            logger.exception("Could not start task %r; trying again", grant.task_id)
-        finally:
-            if refusal:
-                self._deciding.release()
-        if not refusal and grant.leases:
-            self._held = True
-            self.gate.store.renewer.watch(self, self._describe(grant), self.gate.settings.long_hold_warning)
-        return refusal
+            logger.exception("Could not start %s; trying again", request)
+            verdict = _AFTER_ERROR
+        if not isinstance(verdict, Granted):
+            return self._event_for(verdict, waiting=Event.MUST_WAIT)
+        if Effect.RUN_BODY not in self._step(Event.GRANTED):
+            return Event.MUST_WAIT
+        grant = self._limits.commit(request.id)
+        if grant.leases:
+            self._is_watched, store = True, self._store()
+            held = " and ".join(f"{lease.kind} {lease.key!r}" for lease in grant.leases)
+            store.renewer.watch(self, f"The {held} of {request}", store.settings.long_hold_warning)
+        return grant
 
-    def refused(self, refusal: Refusal) -> None:
-        self.job = None
-        if self.ended:
-            return
-        if refusal in (Refusal.COMPLETED, Refusal.STALE):
-            logger.info("Discarded a copy of task %r: %s", self.message.properties.get("correlation_id"), refusal.value)
-            self.discard(Ending.DONE if refusal is Refusal.COMPLETED else Ending.DIED)
-        elif refusal is Refusal.REVOKED:
-            self._end(Ending.DONE)
-        elif refusal is Refusal.RECALLED or self._recalled:
-            self.recall()
-        elif refusal is Refusal.FORGOTTEN and self.rejoin:
-            self.gate.outage.run(self.rejoin)
-        else:
-            self.step_aside()
-            self.gate.loop.later(self._pause, partial(self.gate.outage.run, self._try_again))
-            self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+    def loop_hung(self) -> None:
+        with self._mutex:  # so that no new try can start between the look and the event
+            is_over = self._submission is not None and self._submission.is_over()
+            self._step(Event.LOOP_HUNG_AFTER_BODY if is_over else Event.LOOP_HUNG)
 
-    def stopped(self, *, cut_short: bool = False) -> None:
-        """The body has stopped, and Celery has done what it will with the message."""
-        if self.ended:
-            return
-        if self._requeued or not self.request.acknowledged:
-            self._end(Ending.AGAIN)
-        else:
-            self._end(Ending.DIED if cut_short or self.request._already_cancelled else Ending.DONE)
+    def notice_death(self, *, final: bool) -> None:
+        if self._submission:
+            self._submission.notice_death(final=final)
 
-    def recall(self) -> None:
-        """Leave the call to another delivery, unless its body has started."""
-        self._recalled = True
-        if self._deciding.acquire(blocking=False):
-            self._end(Ending.AGAIN)
-        elif self.job:
-            self.job.survive_flush()
+    def _step(self, event: Event) -> list[Effect]:
+        """Change state, and return the effects that are left to do.
 
-    def let_lapse(self) -> None:
-        """From any thread, when the loop hangs: unless the body may be running, act as if the worker had died."""
-        unbegun = self._deciding.acquire(blocking=False)
-        if unbegun or ((job := self.job) and job.has_stopped()):
-            self._lapsing = True
-            for guard in self.guards:
-                self.gate.store.renewer.drop(guard.lease)
-            if desk := self.desk:
-                desk.running = None
-        if unbegun:
-            self._deciding.release()
-
-    def discard(self, ending: Ending = Ending.DONE) -> None:
-        """Acknowledge the message without running it."""
-        try:
-            self.message.ack()
-        except Exception as error:
-            logger.warning("Could not acknowledge a discarded message: %s", describe(error))
-        self._end(ending)
-
-    def review(self) -> None:
-        """Drop it if it is revoked, which Celery would only notice when it came to run it, perhaps hours later."""
-        if self._recalled:  # the watchdog may have been deciding at the time
-            self.recall()
-        elif self.request is not None and self._deciding.acquire(blocking=False):
-            try:
-                if self.request.acknowledged or self._is_revoked():
-                    self._end(Ending.DONE)
+        Renewal changes under the mutex. Otherwise the watchdog could suspend it just after another thread had started.
+        """
+        left: list[Effect] = []
+        with self._mutex:
+            self.state, effects = lifecycle.step(self.state, event)
+            for effect in effects:
+                if effect is Effect.SUSPEND_RENEWAL:
+                    self._limits.suspend_renewal()
+                elif effect is Effect.RESUME_RENEWAL:
+                    self._limits.resume_renewal()
                 else:
-                    self._keep_again()
-            finally:
-                self._deciding.release()
+                    left.append(effect)
+        return left
 
-    def step_aside(self) -> None:
-        """While it waits, let the worker fetch another message in its place."""
-        if self.ended:
-            return
-        qos = self.gate.consumer.qos
-        if not (self.desk or self._raised_prefetch) and qos.value < self.gate.consumer.max_prefetch_count + _MOST_ASIDE:
-            self._raised_prefetch = qos
-            qos.increment_eventually()
-        if self.request is not None and self.gate.app.conf.get("worker_disable_prefetch"):
-            state.reserved_requests.discard(self.request)
+    def _event_for(self, verdict: Verdict, waiting: Event = Event.NOT_DUE) -> Event:
+        if isinstance(verdict, Granted):
+            self._wait = Wait(0, "a pool slot")
+            return Event.ACCEPTED
+        if isinstance(verdict, Wait):
+            self._wait = verdict
+            return waiting
+        self._drop = verdict
+        # A cold shutdown's signal handler can raise into any line, so no error is then blamed on a call.
+        return Event.NOT_OURS if verdict.why is Why.REFUSED and shutdown.is_cold() else _DROPS[verdict.why]
 
-    def _keep_again(self) -> None:
-        if self._lapsing:
-            self._lapsing = False
-            for guard in self.guards:
-                self.gate.store.renewer.keep(guard.lease)
+    def _on_pool_slot(self) -> None:
+        """Celery would now give the request to the pool."""
+        if not self._request:
+            return self._loop.post(self._pool.give_slot_back)
+        self._submission = PoolSubmission(self, self._request, self._pool, self._loop, self._limits.time_limit)
+        self._submission.submit()
 
-    def _try_again(self) -> None:
-        if not self.ended:
-            state.task_reserved(self.request)
-            self.gate.to_pool(self.request)
-
-    def _execute(self, pool: Any, **_: Any) -> None:
-        """Stands in for the request's own method. Under prefork it is called with a pool slot in hand."""
-        job = Job(self, pool)
-        if self.ended:
-            return job.decline(Refusal.RECALLED)
-        self.job = job
+    def _is_revoked(self, request: GuardedRequest) -> bool:
         try:
-            Request.execute_using_pool(self.request, job)
-        except TaskRevokedError:
-            job.decline(Refusal.REVOKED)
-        except Exception:
-            if shutdown.is_cold():  # it has closed the pool
-                return self.recall()
-            if job.submitted:
-                raise
-            logger.exception("Could not start %s; trying again", self.request.humaninfo())
-            job.decline(Refusal.WAIT)
-
-    def _pass_guards(self, grant: Grant) -> Refusal | None:
-        if self.ended or self._recalled or shutdown.is_cold():
-            return Refusal.RECALLED
-        if self._is_revoked():
-            return Refusal.REVOKED
-        if self.guards and self.gate.outage.down:
-            return Refusal.OUTAGE
-        self._keep_again()
-        rerun = bool(self.request.task.acks_late)
-        for guard in self.guards:
-            if refusal := guard.begin(grant, rerun=rerun):
-                return refusal
-        return self.desk.begin(grant, self.request.humaninfo()) if self.desk else None
-
-    def _is_revoked(self) -> bool:
-        request = self.request
-        try:
-            return bool(request.revoked())
+            return request.check_revoked()
         except Exception:  # Celery found it revoked or expired, and the result backend failed to record that
-            self.gate.loop.post(partial(self.gate.backend.run, request.revoked, lambda: None))
+            self._loop.post(partial(self._backend.run, request.check_revoked))
             request.acknowledge()
             return True
 
-    def _describe(self, grant: Grant) -> str:
-        held = " and ".join(f"{lease.kind} {lease.key!r}" for lease in grant.leases)
-        return f"The {held} of {self.request.humaninfo()}"
+    # The effects
 
-    def _end(self, ending: Ending) -> None:
-        if self.ended:
-            return
-        self.ended = True
-        self.gate.deliveries.discard(self)
-        if self.request is not None:
-            _forget(self.request)
-        if self._raised_prefetch:
-            self._raised_prefetch.decrement_eventually()
-        if self.job:
-            self.job.forget()
-        if self._held:
-            self.gate.store.renewer.unwatch(self)
-        for guard in self.guards:
-            if self._held and not guard.lease.valid:  # the keeper may not have had its turn since a freeze
-                self.gate.store.renewer.report_lost(guard.lease)
-            self.gate.loop.run(partial(self.gate.outage.run, partial(guard.end, ending)))
-        if self.when_settled and ending is not Ending.AGAIN:
-            self.gate.loop.run(partial(self.gate.outage.run, self.when_settled))
-        if self.desk:
-            self.desk.end(ending)
-        # Each of these points back here, and a cycle would keep the message's body until the collector next ran.
-        self.message = self.request = self.job = self.when_due = self.rejoin = self.when_settled = self.desk = None
+    def _admit(self) -> None:
+        async def ask() -> Event:
+            try:
+                return self._event_for(await self._limits.receive())
+            except Exception as error:
+                logger.debug("A limit failed", exc_info=True)
+                self._wait = Wait(0, f"{type(error).__name__}: {describe(error)}")
+                return Event.UNREADABLE
+
+        admission = self._redis.run(ask(), self.handle)
+        if admission.command is not None:
+            self._admission = admission
+            self.handle(Event.OUTAGE)
+
+    def _quarantine(self) -> None:
+        assert self._message
+        fields, reason = fields_of(self._message), self._wait.reason
+        task, task_id = str(fields.get("task")), str(fields.get("id"))
+        logger.error(
+            "Cannot guard %s[%s], so it waits here, unacknowledged, until this worker stops: %s", task, task_id, reason
+        )
+
+        async def show_to_operators() -> None:
+            with suppress(LockableError):  # the reason may be that there is no usable Redis
+                self._limits.add(listing := Quarantine(self._store(), task, task_id, reason))
+                await listing.on_receive()
+
+        self._admission = self._redis.run(show_to_operators(), ignore)
+
+    def _record(self) -> None:
+        def record() -> None:
+            if self.state is State.RECORDING:
+                self._drop.record()
+
+        if not self._backend.run(record, partial(self.handle, Event.RECORDED)):
+            self.handle(Event.OUTAGE)
+
+    def _give_to_celery(self) -> None:
+        """Celery keeps the request's ETA and rate limit, and the dispatcher then reports DUE."""
+        assert self._message
+        if self._request:  # Celery has had it before
+            return self._loop.later(self._wait.seconds, partial(self.handle, Event.DUE))
+        try:
+            self._consumer.to_celery(self._message)
+        except Exception as error:
+            for_now = self._request is not None or isinstance(error, REDIS_ERRORS) or shutdown.is_cold()
+            if not shutdown.is_cold():  # by then Celery may have dropped its pool
+                logger.exception("Celery could not take a message, which is %s", "requeued" if for_now else "rejected")
+            self.handle(Event.CELERY_FAILED_FOR_NOW if for_now else Event.CELERY_FAILED_FOR_GOOD)
+        else:
+            if self._request is None:
+                self.handle(Event.DISCARDED)
+
+    def _give_to_pool(self) -> None:
+        assert self._request
+        self._request.count_as_reserved(True)
+        self._consumer.to_pool(self._request.raw)
+
+    def _raise_prefetch(self) -> None:
+        """While this message waits, let the worker fetch another in its place."""
+        if not (self._lower_prefetch or isinstance(self._message, LocalMessage)):
+            self._lower_prefetch = self._consumer.raise_prefetch()
+        if self._request and self._consumer.fetches_only_when_idle:
+            self._request.count_as_reserved(False)
+
+    def _check_revoked(self) -> None:
+        if (request := self._request) and (request.is_settled or self._is_revoked(request)):
+            self.handle(Event.DISCARDED)
+
+    def _undo(self) -> None:
+        for work in self._limits.undo():
+            self._redis.run(work, ignore)
+
+    def _pause(self) -> None:
+        self._submission = None
+        logger.debug("%s waits for %s", self._request, self._wait.reason)
+        self._loop.later(self._wait.seconds, partial(self._redis.when_up, partial(self.handle, Event.PAUSE_OVER)))
+
+    def _survive_flush(self) -> None:
+        assert self._submission
+        self._submission.survive_flush()
+
+    def _await_death(self) -> None:
+        assert self._submission
+        self._submission.await_death()
+
+    def _ack(self) -> None:
+        assert self._message
+        if self._drop.why in (Why.COMPLETED, Why.STALE):
+            logger.info("Discarded a copy of task %r: %s", fields_of(self._message).get("id"), self._drop.reason)
+        self._settle(self._message.ack)
+
+    def _reject(self, *, requeue: bool) -> None:
+        assert self._message
+        self._settle(partial(self._message.reject, requeue=requeue))
+
+    def _settle(self, settle: Callable[[], None]) -> None:
+        try:
+            settle()
+        except Exception as error:
+            logger.warning(
+                "Could not settle a message with the broker, which will deliver it again: %s", describe(error)
+            )
+
+    def _release(self, ending: Ending) -> None:
+        if self._admission:
+            self._admission.abandon()
+        if self._request:
+            self._request.forget()
+        if self._lower_prefetch:
+            self._lower_prefetch()
+        if self._is_watched:
+            self._store().renewer.unwatch(self)
+        releases = self._limits.release(ending)
+        self._message = self._request = self._submission = self._admission = None
+        self._limits, self._drop = LimitSet(), Drop(Why.NOT_OURS, "")
+        self._unreleased = len(releases) + 1
+        for work in releases:
+            self._redis.run(work, self._count_release)
+        self._count_release(None)
+
+    def _count_release(self, _: None) -> None:
+        self._unreleased -= 1
+        if not self._unreleased:
+            self.handle(Event.RELEASED)
+
+    def _forget(self) -> None:
+        self._on_end(self)
 
 
-def _forget(request: Any) -> None:
-    """As ``task_ready``, but a twin of the same id may be running here."""
-    state.reserved_requests.discard(request)
-    if state.requests.get(request.id) is request:
-        state.task_ready(request)
+#: RESERVE and RUN_BODY are done in :meth:`Delivery.start`, and the two changes of renewal in :meth:`Delivery._step`.
+_EFFECTS: dict[Effect, Callable[[Delivery], None]] = {
+    Effect.ADMIT: Delivery._admit,
+    Effect.QUARANTINE: Delivery._quarantine,
+    Effect.RECORD: Delivery._record,
+    Effect.GIVE_TO_CELERY: Delivery._give_to_celery,
+    Effect.GIVE_TO_POOL: Delivery._give_to_pool,
+    Effect.RAISE_PREFETCH: Delivery._raise_prefetch,
+    Effect.CHECK_REVOKED: Delivery._check_revoked,
+    Effect.UNDO: Delivery._undo,
+    Effect.PAUSE: Delivery._pause,
+    Effect.SURVIVE_FLUSH: Delivery._survive_flush,
+    Effect.AWAIT_DEATH: Delivery._await_death,
+    Effect.ACK: Delivery._ack,
+    Effect.REQUEUE: partial(Delivery._reject, requeue=True),
+    Effect.REJECT: partial(Delivery._reject, requeue=False),
+    Effect.RELEASE_DONE: partial(Delivery._release, ending=Ending.DONE),
+    Effect.RELEASE_AGAIN: partial(Delivery._release, ending=Ending.AGAIN),
+    Effect.RELEASE_PARKED: partial(Delivery._release, ending=Ending.PARKED),
+    Effect.RELEASE_DIED: partial(Delivery._release, ending=Ending.DIED),
+    Effect.FORGET: Delivery._forget,
+}

@@ -1,114 +1,159 @@
-"""The gate: every message that a worker receives passes here, and a guarded one becomes a delivery."""
+"""Every received message comes here. A plain one goes on to Celery, and a guarded one becomes a delivery."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery import signals
-from kombu.serialization import prepare_accept_content
 
 from celery_lockable import runtime
-from celery_lockable.calls.options import guards_itself, is_lockable
-from celery_lockable.model.header import CALL_OPTIONS, HEADER
-from celery_lockable.model.message import fields_of
-from celery_lockable.store import Store
-from celery_lockable.worker.admission import Admission
-from celery_lockable.worker.backend import BackendQueue
-from celery_lockable.worker.backlog import Backlogs
+from celery_lockable.calls.options import CallOptions, guards_itself, is_lockable
+from celery_lockable.compat import requests
+from celery_lockable.compat.consumer import Consumer
+from celery_lockable.compat.types import App, Message
+from celery_lockable.limits.failure import failure
+from celery_lockable.limits.protocol import Limit, Received
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
+from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
+from celery_lockable.store.lease import new_token
+from celery_lockable.worker import admission
+from celery_lockable.worker.admission import Arrival, Fail, Guard, Hold, LeaveToCelery, Plan
 from celery_lockable.worker.delivery import Delivery
+from celery_lockable.worker.lifecycle import IN_THE_POOL, Event, State
+from celery_lockable.worker.limit_set import LimitSet
 from celery_lockable.worker.loop import Loop
-from celery_lockable.worker.outage import OutageQueue
 
-if TYPE_CHECKING:
-    from celery_lockable.worker.serial.runner import Desk
+_TICK_SECONDS = 0.5
 
-_SWEEP_SECONDS = 0.5
+#: A kind of limit. It returns the message's limit of that kind, if the header names one.
+Kind = Callable[[Received], Limit | None]
+MakeDelivery = Callable[[Message, Header | None, LimitSet, Callable[[Delivery], None]], Delivery]
 
 
-class Gate:
-    def __init__(self, consumer: Any, loop: Loop) -> None:
-        self.consumer, self.app, self.loop = consumer, consumer.app, loop
-        self.settings = runtime.settings_for(self.app)
-        self.accept = prepare_accept_content(self.app.conf.accept_content)
-        self.outage = OutageQueue(self.app, loop)
-        self.backend, self.backlogs = BackendQueue(loop), Backlogs(self.app, self.settings.lease)
+class Dispatcher:
+    def __init__(
+        self, app: App, consumer: Consumer, loop: Loop, kinds: Sequence[Kind], make_delivery: MakeDelivery
+    ) -> None:
+        self._app, self._consumer, self._loop, self._kinds, self._make = app, consumer, loop, kinds, make_delivery
+        self._settings = runtime.settings_for(app)
         self.deliveries: set[Delivery] = set()
-        #: Celery's own handler of messages, while the consumer is running.
-        self.to_celery: Callable[[Any], object] | None = None
-        self.reconnecting = self.hung = False
-        self.swept_at = monotonic()
-        self.to_pool: Callable[[Any], object] = consumer.on_task_request
-        self._create_handler = consumer.create_task_handler
-        consumer.create_task_handler, consumer.on_task_request = self._open, self._on_request
-        signals.task_received.connect(_bind_request, sender=consumer)
-        loop.later(_SWEEP_SECONDS, self._sweep)
+        #: When the loop last showed that it is alive.
+        self.ticked_at = monotonic()
+        consumer.intercept(self.receive, self._on_due)
+        signals.task_received.connect(_bind_request)
+        loop.later(_TICK_SECONDS, self._tick)
 
-    @property
-    def store(self) -> Store:
-        return runtime.store_for(self.app)
+    def receive(self, message: Message) -> None:
+        if self._is_guarded(message):
+            self._deliver(message, [], guarded=True)
+        else:
+            self._consumer.to_celery(message)
 
-    def receive(self, message: Any, desk: Desk | None = None) -> None:
-        """``desk`` comes with a message from a serial queue."""
-        fields = fields_of(message)
-        guarded = self._is_guarded(message, fields)
-        if not (guarded or desk):
-            if self.to_celery:
-                self.to_celery(message)
-            return
-        with self.loop.mutex:
-            delivery = Delivery(self, message, desk)
-            if self.to_celery is None:
-                delivery.recall()
-            elif not guarded:
-                delivery.enter()
-            elif not self.outage.run(Admission(self, delivery, fields).run):
-                delivery.step_aside()
+    def receive_under(self, message: Message, limit: Limit) -> Callable[[], None]:
+        """Take a message that has one more limit than its header names. Return what hands it back."""
+        return partial(self._deliver(message, [limit], guarded=self._is_guarded(message)).handle, Event.HAND_BACK)
 
     def close(self, *, reconnecting: bool = False) -> None:
         """Celery has dropped the requests that it had not started, so hand them back."""
-        with self.loop.mutex:
-            self.to_celery, self.reconnecting = None, reconnecting
-            for delivery in list(self.deliveries):
-                self.loop.run(delivery.recall)
+        with self._loop.mutex:
+            self._consumer.close(reconnecting=reconnecting)
+            self._tell_all(Event.HAND_BACK)
 
     def has_running(self) -> bool:
-        """For a closed pool, which no longer reports the death of a child."""
-        with self.loop.mutex:
+        """After :meth:`close`: whether the pool still has a guarded task."""
+        with self._loop.mutex:
             for delivery in list(self.deliveries):
-                if delivery.job:
-                    delivery.job.notice_death(final=self.loop.closed)
-            return bool(self.deliveries)
+                delivery.notice_death(final=self._loop.closed)
+            return any(delivery.state in IN_THE_POOL for delivery in self.deliveries)
 
-    def _open(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
-        self.to_celery, self.reconnecting = self._create_handler(*args, **kwargs), False
-        return self.receive
-
-    def _is_guarded(self, message: Any, fields: Mapping[str, Any]) -> bool:
+    def _is_guarded(self, message: Message) -> bool:
+        fields = fields_of(message)
         name = fields.get("task")
         if not isinstance(name, str) or "id" not in fields:
             return False
         if HEADER in message.headers or not CALL_OPTIONS.isdisjoint(message.properties):
             return True
-        task = self.app.tasks.get(name)
+        task = self._app.tasks.get(name)
         return is_lockable(task) and guards_itself(task)
 
-    def _on_request(self, request: Any) -> None:
-        """Celery calls this once a request is due and within its rate limit."""
-        if delivery := Delivery.of(request):
-            with self.loop.mutex:
-                delivery.due(request)
-        else:
-            self.to_pool(request)
+    def _deliver(self, message: Message, limits: list[Limit], *, guarded: bool) -> Delivery:
+        with self._loop.mutex:
+            plan = self._plan(message, limits) if guarded and self._consumer.is_open else LeaveToCelery()
+            header = plan.header if isinstance(plan, Guard) else None
+            delivery = self._make(message, header, LimitSet(limits), self.deliveries.discard)
+            self.deliveries.add(delivery)
+            vars(message)["lockable_delivery"] = delivery
+            if not self._consumer.is_open:
+                delivery.handle(Event.HAND_BACK)
+            elif isinstance(plan, Fail):
+                delivery.refuse(failure(self._app, message, plan.error))
+            elif isinstance(plan, Hold):
+                delivery.quarantine(plan.reason)
+            else:
+                delivery.handle(Event.ARRIVED)
+            return delivery
 
-    def _sweep(self) -> None:
-        self.loop.later(_SWEEP_SECONDS, self._sweep)
-        self.swept_at = monotonic()
+    def _plan(self, message: Message, limits: list[Limit]) -> Plan:
+        """Work out the plan, and add the limits that it names to ``limits``."""
+        fields = fields_of(message)
+        try:
+            arrival = _arrival(message, fields)
+            plan = admission.plan(arrival, self._settings, partial(self._read_options, message, arrival.task))
+            if isinstance(plan, Guard) and (plan.header.lock or plan.header.lane):
+                facts = (arrival.delivery_id, plan.attempt, arrival.redelivered, plan.first_delivery)
+                received = Received(self._app, runtime.store_for(self._app), plan.header, message, fields, *facts)
+                limits += [limit for kind in self._kinds if (limit := kind(received))]
+        except Exception as error:  # this worker has no Redis, say
+            return Hold(f"{type(error).__name__}: {error}")
+        return plan
+
+    def _read_options(self, message: Message, name: str, given: Mapping[str, object]) -> CallOptions | None:
+        task, request = self._app.tasks.get(name), request_in(message)
+        return CallOptions(name, task, request.args, request.kwargs, given) if task and request else None
+
+    def _on_due(self, request: object) -> None:
+        delivery = _delivery_of(request)
+        if delivery is None:
+            return self._consumer.to_pool(request)
+        with self._loop.mutex:
+            if delivery.state in (State.RELEASING, State.ENDED):
+                return requests.forget(request)
+            delivery.bind(request)
+            delivery.handle(Event.DUE)
+
+    def _tick(self) -> None:
+        self._loop.later(_TICK_SECONDS, self._tick)
+        self.ticked_at = monotonic()
+        self._tell_all(Event.TICK)
+
+    def _tell_all(self, event: Event) -> None:
         for delivery in list(self.deliveries):
-            delivery.review()
+            self._loop.run(partial(delivery.handle, event))
 
 
-def _bind_request(request: Any, **_: Any) -> None:
-    if delivery := Delivery.of(request):
+def _arrival(message: Message, fields: Mapping[str, Any]) -> Arrival:
+    return Arrival(
+        task=fields["task"],
+        id=fields["id"],
+        delivery_id=new_token(),
+        header=message.headers.get(HEADER),
+        properties=message.properties,
+        retries=fields.get("retries") or 0,
+        replacements=fields.get("replaced_task_nesting") or 0,
+        rejections=rejections_of(message),
+        redelivered=is_redelivered(message),
+        has_eta=bool(fields.get("eta")),
+    )
+
+
+def _delivery_of(request: object) -> Delivery | None:
+    return getattr(getattr(request, "message", None), "lockable_delivery", None)
+
+
+def _bind_request(request: object, **_: object) -> None:
+    """On ``task_received``."""
+    if delivery := _delivery_of(request):
         delivery.bind(request)

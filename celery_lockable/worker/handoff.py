@@ -2,53 +2,65 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-from celery.worker import state
+from kombu.serialization import prepare_accept_content
 
 from celery_lockable.compat import shutdown
+from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.pool import Pool
+from celery_lockable.compat.types import App, Message
 from celery_lockable.model.parked import Parked
+from celery_lockable.model.routes import route_of
 from celery_lockable.store.lanes import Slot
-
-if TYPE_CHECKING:
-    from celery_lockable.worker.dispatcher import Gate
+from celery_lockable.worker.loop import Loop
 
 #: Every so often the call does go through the broker, in case this worker has stopped consuming its queue.
 _LONGEST_STREAK = 8
 
 
-class Shortcut:
-    """For the call after ``message``. It is still admitted by its ticket, so the lane covers any failure here."""
+class HandedOff(LocalMessage):
+    #: How many calls in a row have skipped the broker, counting this one.
+    streak = 0
 
-    def __init__(self, gate: Gate, message: Any) -> None:
-        self._gate, self._streak = gate, getattr(message, "lockable_streak", 0) + 1
-        self._route = (message.delivery_info.get("exchange") or "", message.delivery_info.get("routing_key"))
-        self._first_delivery = {"redelivered": False} if gate.consumer.conninfo.transport.driver_type == "amqp" else {}
 
-    def __call__(self, slot: Slot) -> bool:
-        """Return whether this worker takes the call."""
-        gate = self._gate
-        idle = len(state.reserved_requests) < gate.consumer.pool.limit
-        if not idle or self._streak > _LONGEST_STREAK or gate.to_celery is None or shutdown.has_begun():
+class LocalHandoff:
+    """The call is still admitted by its ticket, so the lane covers any failure here."""
+
+    def __init__(
+        self, app: App, consumer: Consumer, pool: Pool, loop: Loop, receive: Callable[[Message], None]
+    ) -> None:
+        self._app, self._consumer, self._pool, self._loop, self._receive = app, consumer, pool, loop, receive
+        self._accept = prepare_accept_content(app.conf.accept_content)
+
+    def offer(self, previous: Message, slot: Slot) -> bool:
+        """Return whether this worker takes the call that follows ``previous``."""
+        streak = previous.streak + 1 if isinstance(previous, HandedOff) else 1
+        if streak == 1 and isinstance(previous, LocalMessage):  # it came from a serial queue, which has its own order
             return False
-        parked = Parked.decode(slot.message)
-        if (parked.exchange, parked.routing_key) != self._route or parked.headers.get("eta"):
+        if streak > _LONGEST_STREAK or not (self._consumer.is_open and self._pool.is_idle()) or shutdown.has_begun():
             return False
-        task = gate.app.tasks.get(parked.header().task)
-        if task is None or (task.acks_late and gate.consumer.conninfo.transport.driver_type != "redis"):
+        parked, broker = Parked.decode(slot.message), self._consumer.broker_type
+        if (parked.exchange, parked.routing_key) != route_of(previous) or parked.headers.get("eta"):
+            return False
+        task = self._app.tasks.get(parked.header().task)
+        if task is None or (task.acks_late and broker != "redis"):
             return False  # the message may be rejected, and only the broker can then dead-letter it
-        message = LocalMessage(
+        delivery_info: dict[str, object] = {"exchange": parked.exchange, "routing_key": parked.routing_key}
+        if broker == "amqp":
+            delivery_info["redelivered"] = False
+        message = HandedOff(
             lambda message, outcome: None,  # the lane hears how it ended
             body=parked.body,
             content_type=parked.content_type,
             content_encoding=parked.content_encoding,
             headers=parked.headers_with(slot.token),
             properties=parked.properties,
-            delivery_info={"exchange": parked.exchange, "routing_key": parked.routing_key, **self._first_delivery},
-            accept=gate.accept,
+            delivery_info=delivery_info,
+            accept=self._accept,
         )
-        message.lockable_streak = self._streak
-        gate.loop.post(partial(gate.receive, message))
+        message.streak = streak
+        self._loop.post(partial(self._receive, message))
         return True

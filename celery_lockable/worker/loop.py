@@ -11,13 +11,17 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from socket import socket
 from time import monotonic, sleep
 from typing import Any
 
+from celery_lockable.compat.pool import Pool
 from celery_lockable.store import native
 from celery_lockable.store.server import describe
 
 logger = logging.getLogger(__name__)
+
+UNEXPECTED = "celery_lockable met an unexpected error and carries on"
 
 Step = Callable[[], object]
 
@@ -44,7 +48,7 @@ class Waker:
     def clear(self) -> None:
         self._read.read(4096)
 
-    def wait(self, timeout: float, socket: Any = None) -> bool:
+    def wait(self, timeout: float, socket: socket | None = None) -> bool:
         """Return whether ``socket`` is readable."""
         poll = select.poll()
         poll.register(self.fileno(), select.POLLIN)
@@ -96,9 +100,9 @@ class Loop:
             try:
                 step()
             except Exception:
-                logger.exception("celery_lockable met an unexpected error and carries on")
+                logger.exception(UNEXPECTED)
 
-    def run_until(self, done: Callable[[], bool], pool: Any) -> None:
+    def run_until(self, done: Callable[[], bool], pool: Pool) -> None:
         """Keep the pool's events going while Celery is out of its loop."""
         while not done():
             if self._hub is None:
@@ -106,7 +110,7 @@ class Loop:
                 continue
             try:
                 if self._waker.fileno() not in self._hub.readers:  # an error resets the hub, and so does Celery 5.5
-                    pool.register_with_event_loop(self._hub)
+                    pool.register_with(self._hub)
                     self.attach()
                 next(self._hub.create_loop(), None)
             except Exception as error:  # the broker's connection, most likely

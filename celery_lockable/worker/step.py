@@ -1,8 +1,7 @@
-"""The bootstep that ties the gate, lane recovery and serial queues to a consumer's life."""
+"""The bootstep. It builds the worker's parts, gives each its collaborators, and ties them to the consumer's life."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,19 +9,25 @@ from functools import partial
 from typing import Any
 
 from celery import bootsteps
-from celery.concurrency.thread import TaskPool as ThreadPool
-from kombu.utils import functional
 
 from celery_lockable import events, runtime
 from celery_lockable.compat import shutdown
+from celery_lockable.compat.consumer import Consumer
+from celery_lockable.compat.pool import Pool
+from celery_lockable.compat.probe import probe, probe_started_pool
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.limits import lane, task_lock
 from celery_lockable.store import native
-from celery_lockable.worker import watchdog
+from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.checks import check_worker
-from celery_lockable.worker.dispatcher import Gate
+from celery_lockable.worker.delivery import Delivery
+from celery_lockable.worker.dispatcher import Dispatcher, Kind
+from celery_lockable.worker.handoff import LocalHandoff
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.recovery import LaneRecovery
+from celery_lockable.worker.retries import BackendRetries, RedisRetries
 from celery_lockable.worker.serial import SerialQueues
+from celery_lockable.worker.watchdog import Watchdog
 
 
 class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -30,79 +35,87 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
-    def __init__(self, consumer: Any, **kwargs: Any) -> None:
-        super().__init__(consumer, **kwargs)
-        runtime.forget(consumer.app)  # something may have read them before they were all set
-        settings = runtime.settings_for(consumer.app)
-        self.enabled = settings.enabled and check_worker(consumer.app, consumer.pool, settings)
+    def __init__(self, parent: Any, **kwargs: object) -> None:
+        super().__init__(parent, **kwargs)
+        app, self._parent, self._started = parent.app, parent, False
+        runtime.forget(app)  # something may have read the settings before they were all set
+        self._settings = settings = runtime.settings_for(app)
+        self.enabled = settings.enabled
+        if self.enabled:
+            probe(parent)
+            self._pool = pool = Pool(parent)
+            self.enabled = check_worker(app, pool, settings)
         if not self.enabled:
             return
-        events.follow_worker(consumer.app, consumer.hostname, partial(_sends_task_events, consumer))
-        self._loop = Loop(consumer.hub)
-        self._gate = Gate(consumer, self._loop)
-        self._serial = SerialQueues(self._gate) if settings.serial_queues else None
-        self._recovery, self._started = None, False
-        consumer.ensure_connected = partial(self._connect, consumer, consumer.ensure_connected)
-        if consumer.pool.is_green:
-            # gevent's patching imports this module before it replaces sleep. Each pause between tries to reach the
-            # broker would stop every greenlet, and so hold the locks of tasks that are about to end.
-            functional.sleep = time.sleep
-        if consumer.pool.is_green or isinstance(consumer.pool, ThreadPool):
-            # After a reconnect Celery calls this in a task's thread or greenlet, which then reads the loop's socket
-            # and may wait for ever, with a guarded task in hand.
-            restore = consumer._restore_prefetch_count_after_connection_restart
-            consumer._restore_prefetch_count_after_connection_restart = partial(consumer.call_soon, restore)
-        with suppress(ConfigurationError):  # no Redis, so no lanes
-            self._recovery = LaneRecovery(self._gate)
 
-    def start(self, consumer: Any) -> None:
+        store = partial(runtime.store_for, app)  # a worker without guarded tasks may have no Redis at all
+        self._consumer, self._loop = consumer, loop = Consumer(parent), Loop(parent.hub)
+        self._redis = redis = RedisRetries(loop, store)
+        make_delivery = partial(
+            Delivery, loop=loop, consumer=consumer, pool=pool, store=store, redis=redis, backend=BackendRetries(loop)
+        )
+        backlogs = Backlogs(app, settings.lease)
+        handoff = LocalHandoff(app, consumer, pool, loop, lambda message: self._dispatcher.receive(message))
+        kinds: list[Kind] = [
+            partial(task_lock.for_message, is_reconnecting=lambda: consumer.is_reconnecting),
+            partial(lane.for_message, hand_off=handoff.offer, on_ticket=backlogs.note_arrival),
+        ]
+        self._dispatcher = dispatcher = Dispatcher(app, consumer, loop, kinds, make_delivery)
+        watchdog = Watchdog(dispatcher, pool, loop, settings.lease)
+        self._threads = [watchdog.watch]
+        with suppress(ConfigurationError):  # no Redis, so no lanes
+            recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open and not redis.is_down)
+            self._threads.append(recovery.watch)
+        self._serial = None
+        if settings.serial_queues:
+            self._serial = SerialQueues(app, consumer, pool, loop, dispatcher.receive_under, lambda: watchdog.is_hung)
+            self._serial.select(parent.controller)
+
+        events.follow_worker(app, consumer.hostname, consumer.sends_task_events)
+        consumer.mend_reconnects()
+        consumer.around_connecting(self._connect)
+
+    def start(self, parent: object) -> None:
         if not self._started:
+            probe_started_pool(self._parent.pool)
             self._started = True
             self._loop.start()
-            native.start_thread(partial(watchdog.watch, self._gate))
-            if self._recovery:
-                native.start_thread(self._recovery.watch)
+            for target in self._threads:
+                native.start_thread(target)
         if self._serial:
-            self._serial.start(consumer.task_consumer)
+            self._serial.start(self._parent.task_consumer)
 
-    def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
+    def register_with_event_loop(self, parent: object, hub: object) -> None:
         self._loop.attach()
 
-    def stop(self, consumer: Any) -> None:
-        leaving = consumer.blueprint.state == bootsteps.CLOSE
-        if leaving and consumer.task_consumer:  # or what is handed back could come straight here again
-            with suppress(*consumer.connection_errors, *consumer.channel_errors):
-                consumer.task_consumer.cancel()
+    def stop(self, parent: object) -> None:
+        leaving = self._consumer.is_leaving
+        if leaving:
+            self._consumer.stop_fetching()  # or what is handed back could come straight here again
         if self._serial:
             self._serial.stop()
-        self._gate.close(reconnecting=not leaving)
+        self._dispatcher.close(reconnecting=not leaving)
         if leaving:
             # Celery would now wait for the whole pool with its loop stopped, and each lock would wait with it.
-            self._loop.run_until(lambda: shutdown.is_cold() or not self._gate.has_running(), consumer.pool)
+            self._loop.run_until(lambda: shutdown.is_cold() or not self._dispatcher.has_running(), self._pool)
 
-    def shutdown(self, consumer: Any) -> None:
+    def shutdown(self, parent: object) -> None:
         if self._serial:
             self._serial.stop()
-        self._gate.close()
+        self._dispatcher.close()
         self._loop.close()
-        self._gate.has_running()
-        self._gate.outage.finish(0 if shutdown.is_cold() else self._gate.settings.lease)
+        self._dispatcher.has_running()
+        self._redis.finish(0 if shutdown.is_cold() else self._settings.lease)
         if self._serial:
             self._serial.shutdown()
 
-    def _connect(self, consumer: Any, ensure_connected: Callable[[Any], Any], connection: Any) -> Any:
-        """Celery stops its loop while it seeks the broker, so a task that ended meanwhile would keep its holds."""
-        if not (consumer.hub and self._gate.reconnecting and (self._gate.deliveries or self._gate.outage.down)):
-            return ensure_connected(connection)
+    def _connect(self, connect: Callable[[], object]) -> object:
+        """Celery stops its loop while it seeks the broker, so a task that ended meanwhile would keep its leases."""
+        busy = self._dispatcher.deliveries or self._redis.is_down
+        if not (self._parent.hub and self._consumer.is_reconnecting and busy):
+            return connect()
         with ThreadPoolExecutor(1) as thread:
-            connected = thread.submit(ensure_connected, connection)
+            connected = thread.submit(connect)
             connected.add_done_callback(lambda _: self._loop.wake())
-            self._loop.run_until(connected.done, consumer.pool)
+            self._loop.run_until(connected.done, self._pool)
             return connected.result()
-
-
-def _sends_task_events(consumer: Any) -> bool:
-    dispatcher = consumer.event_dispatcher
-    if dispatcher is None:  # not yet connected, as when the pool's children were forked
-        return bool(consumer.controller.task_events)
-    return bool(dispatcher.enabled and (not dispatcher.groups or "task" in dispatcher.groups))

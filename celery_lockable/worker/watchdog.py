@@ -4,29 +4,31 @@ from __future__ import annotations
 
 from time import monotonic
 
-from celery.concurrency.solo import TaskPool as SoloPool
-from celery.worker import state
-
 from celery_lockable.compat import shutdown
+from celery_lockable.compat.pool import Pool
 from celery_lockable.store import native
-from celery_lockable.worker.dispatcher import Gate
+from celery_lockable.worker.dispatcher import Dispatcher
+from celery_lockable.worker.loop import Loop
 
 #: Added to the lease, so that a loop that is waiting out one socket timeout is not taken for hung.
 _ALLOWANCE = 5
 
 
-def watch(gate: Gate) -> None:
-    """A cold shutdown counts at once: Celery joins the pool inside its signal handler, for up to half a minute."""
-    pool, suspect = gate.consumer.pool, False
-    tasks_block_the_loop = isinstance(pool, SoloPool) or pool.is_green
-    excused_at = 0.0
-    while not gate.loop.closed:
-        native.sleep(0.5)
-        if tasks_block_the_loop and state.active_requests:
-            excused_at = monotonic()
-        silent = monotonic() > max(gate.swept_at, excused_at) + gate.settings.lease + _ALLOWANCE
-        was_suspect, suspect = suspect, silent or shutdown.is_cold()
-        gate.hung = suspect and was_suspect  # twice, as the whole process may just have thawed
-        if gate.hung:
-            for delivery in list(gate.deliveries):
-                delivery.let_lapse()
+class Watchdog:
+    def __init__(self, dispatcher: Dispatcher, pool: Pool, loop: Loop, lease: float) -> None:
+        self._dispatcher, self._pool, self._loop, self._patience = dispatcher, pool, loop, lease + _ALLOWANCE
+        self.is_hung = False
+
+    def watch(self) -> None:
+        """A cold shutdown counts at once: Celery joins the pool inside its signal handler, for up to half a minute."""
+        suspect, excused_at = False, 0.0
+        while not self._loop.closed:
+            native.sleep(0.5)
+            if self._pool.is_blocking_the_loop():
+                excused_at = monotonic()
+            silent = monotonic() > max(self._dispatcher.ticked_at, excused_at) + self._patience
+            was_suspect, suspect = suspect, silent or shutdown.is_cold()
+            self.is_hung = suspect and was_suspect  # twice, as the whole process may just have thawed
+            if self.is_hung:
+                for delivery in list(self._dispatcher.deliveries):
+                    delivery.loop_hung()

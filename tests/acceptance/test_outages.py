@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_lockable import RedisUnavailable, TaskLocked
+from celery_lockable import RedisUnavailable, TaskLocked, runtime
 from celery_lockable.store.lanes import Lane
 from celery_lockable.store.scripts import script
 from tests.support.history import most_at_once
@@ -88,7 +88,7 @@ def test_in_publish_mode_a_call_that_joined_runs_once_though_the_reply_was_lost(
     task, history, join = celery_setup.tasks["laned"], celery_setup.history, Lane.join
 
     def join_unanswered(*args, **kwargs):
-        join(*args, **kwargs)
+        runtime.store_for(celery_setup.app).run(join(*args, **kwargs))
         history.release("end")
         history.ended("second")
         wait_for(lambda: not [key for key in celery_setup.redis.our_keys() if ":slots:" in key])

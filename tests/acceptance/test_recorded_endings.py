@@ -26,6 +26,7 @@ def test_a_failing_result_backend_delays_only_the_call_that_must_be_recorded(cel
     results.mkdir()
     with pytest.raises(TaskLocked):
         duplicate.get(30, interval=0.05)
+    wait_for(lambda: len(history.events("signal")) > 1)
     assert [event["signal"] for event in history.events("signal")] == ["call_rejected", "call_skipped"]
 
 

@@ -5,9 +5,19 @@ import random
 import pytest
 
 from celery_lockable import runtime
-from celery_lockable.store.lanes import Lane, Missing, find_overdue
+from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, SlotState, find_overdue
 from celery_lockable.store.lease import new_token
 from tests.support.waiting import wait_for
+
+
+class RunningLane:
+    """A lane whose commands are run as they are made."""
+
+    def __init__(self, store, name):
+        self.name, self._store, self._lane = name, store, Lane(store, name)
+
+    def __getattr__(self, method):
+        return lambda *args, **kwargs: self._store.run(getattr(self._lane, method)(*args, **kwargs))
 
 
 class World:
@@ -15,7 +25,7 @@ class World:
 
     def __init__(self, store, redis, seed):
         self.store, self.redis, self.random = store, redis, random.Random(seed)
-        self.lane = Lane(store, f"lane:{seed}")
+        self.lane = RunningLane(store, f"lane:{seed}")
         self.waiting, self.admitted, self.finished, self.limit = [], set(), [], 1
         self.calls, self.messages = 0, {}
         self.tickets = {}  # call -> its one good ticket
@@ -28,7 +38,7 @@ class World:
         """Any script may be sent again by the client; the first reply stands for both."""
         reply = step()
         if self.random.random() < 0.2:
-            assert step() in (reply, [], ("known", []))
+            assert step() in (reply, [], (Joined.EARLIER, []))
         return reply
 
     def expect_sent(self, slots, again=()):
@@ -37,7 +47,7 @@ class World:
             filled.append(self.waiting.pop(0))
             self.admitted.add(filled[-1])
         assert [(s.call, s.state, s.message) for s in slots] == [
-            (call, "sending", self.messages[call]) for call in (*again, *filled)
+            (call, SlotState.SENDING, self.messages[call]) for call in (*again, *filled)
         ]
         for slot in slots:
             self.tickets[slot.call] = slot.token
@@ -55,12 +65,13 @@ class World:
         call, self.limit = f"c{self.calls}", self.random.choice([1, 1, 2, 3])
         self.messages[call] = call.encode()
         self.waiting.append(call)
-        self.expect_sent(self.twice(lambda: self.lane.join(call, call.encode(), self.limit, 1000))[1])
+        self.expect_sent(self.twice(lambda: self.lane.join(call, call.encode(), self.limit, 1000, Joining()))[1])
 
     def deliver_unanswered(self):
         mark = self.unanswered.pop()
-        assert self.lane.join(mark, b"a copy", self.limit, 1000, mark=mark) in (("known", []), ("gone", []))
-        self.lane.unmark(mark)
+        answer = self.lane.join(mark, b"a copy", self.limit, 1000, Joining(mark))
+        assert answer in ((Joined.EARLIER, []), (Joined.AND_LEFT, []))
+        self.lane.remove_dedup_key(mark)
 
     def deliver(self):
         if self.unanswered and self.random.random() < 0.1:
@@ -84,8 +95,8 @@ class World:
             self.workers[token][1] = "late" if rerun else "early"
         elif state != "retrying" and self.random.random() < 0.2:
             self.messages[call] += b"+"
-            assert self.twice(lambda: self.lane.retry(token, self.messages[call], mark=token))
-            self.unanswered.append(token) if self.random.random() < 0.5 else self.lane.unmark(token)
+            assert self.twice(lambda: self.lane.retry(token, self.messages[call], token))
+            self.unanswered.append(token) if self.random.random() < 0.5 else self.lane.remove_dedup_key(token)
             self.workers[token][1] = "retrying"
         else:
             del self.workers[token]
@@ -109,7 +120,7 @@ class World:
             (slot,) = self.twice(lambda token=token: self.lane.recover(token))
             call, state = self.lapsing.pop(token, (slot.call, "queued"))
             if state == "early":
-                assert (slot.call, slot.state) == (call, "running")
+                assert (slot.call, slot.state) == (call, SlotState.RUNNING)
                 self.finish(call, self.lane.end(slot.token))
             else:
                 assert slot.call == call and slot.message == self.messages[call]

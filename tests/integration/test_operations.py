@@ -158,7 +158,8 @@ def test_a_purge_revokes_the_waiting_calls_of_one_lane_and_leaves_nothing(app, r
     assert {result.state for result in (admitted, *other)} == {"PENDING"}
     with pytest.raises(TaskRevokedError, match="purged from the lane 'a'"):
         waiting[0].get(5)
-    assert Lane(runtime.store_for(app), "a").end(ticket) == []
+    store = runtime.store_for(app)
+    assert store.run(Lane(store, "a").end(ticket)) == []
     assert not [key for key in redis_server.our_keys() if key.endswith((":a", "purged"))]
 
 

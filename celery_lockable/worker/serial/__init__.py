@@ -1,18 +1,31 @@
-"""Serial queues. ``ownership`` wins a queue, a feed fetches its messages, and its ``desk`` lets one run at a time."""
+"""Serial queues. ``ownership`` wins a queue, a reader fetches its messages, and its ``runner`` runs one at a time."""
 
 from __future__ import annotations
 
 import glob
 import logging
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
-from celery.utils.text import str_to_list
+from kombu import Queue
+from kombu.serialization import prepare_accept_content
 
+from celery_lockable import runtime
+from celery_lockable.compat import queues, shutdown
+from celery_lockable.compat.consumer import Consumer
+from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.pool import Pool
+from celery_lockable.compat.types import App, Message
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.worker.dispatcher import Gate
+from celery_lockable.limits.protocol import Limit
+from celery_lockable.limits.serial import SerialTurn
+from celery_lockable.store import Store
+from celery_lockable.store.owners import Membership
+from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.serial.amqp_transport import AmqpTransport
 from celery_lockable.worker.serial.ownership import Ownership
 from celery_lockable.worker.serial.redis_transport import RedisTransport
+from celery_lockable.worker.serial.runner import SerialQueueRunner
 from celery_lockable.worker.serial.transport import SerialTransport
 
 logger = logging.getLogger(__name__)
@@ -21,35 +34,43 @@ logger = logging.getLogger(__name__)
 class SerialQueues:
     """The ordinary consumer keeps serial queues on its list, so it declares and reports them, but never reads one."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._settings = gate.settings
-        self._feed = _feed_for(gate)
-        self._ownership = Ownership(gate, self._feed)
-        self._select_named(gate.app, gate.consumer.controller)
-        for queue in gate.app.amqp.queues.consume_from.values():
+    def __init__(
+        self,
+        app: App,
+        consumer: Consumer,
+        pool: Pool,
+        loop: Loop,
+        receive_under: Callable[[Message, Limit], Callable[[], None]],
+        is_hung: Callable[[], bool],
+    ) -> None:
+        self._app, self._consumer, self._loop, self._receive_under = app, consumer, loop, receive_under
+        store, self._accept = runtime.store_for(app), prepare_accept_content(app.conf.accept_content)
+        self._settings, self._transport = store.settings, _transport_for(app, store)
+        self._ownership = Ownership(
+            store,
+            consumer.hostname,
+            open_runner=self._open_runner,
+            # Under the solo pool, the loop hears of a shutdown only after its task.
+            can_serve=lambda: not (shutdown.has_begun() or is_hung()),
+            is_pool_full=pool.is_full,
+            on_finish=self._transport.stop,
+        )
+
+    def select(self, worker: object) -> None:
+        """Without ``-Q``, naming a queue in the setting is enough for a worker to serve it."""
+        known = self._app.amqp.queues
+        named = [name for name in self._settings.serial_queues if not glob.has_magic(name)]
+        for name in [name for name in named if queues.may_add_queue(self._app, worker, name)]:
+            if name not in known and not known.create_missing:
+                raise ConfigurationError(f"lockable_serial_queues names {name!r}, which is not in task_queues")
+            known.select_add(known[name])
+        for queue in known.consume_from.values():
             if self._settings.is_serial(queue.name):
-                self._feed.check(queue)
+                self._transport.check(queue)
 
-    def start(self, consumer: Any) -> None:
-        consume, cancel, ownership = consumer._basic_consume, consumer.cancel_by_queue, self._ownership
-
-        def basic_consume(queue: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._settings.is_serial(queue.name):
-                return consume(queue, *args, **kwargs)
-            try:
-                self._feed.check(queue)
-                ownership.want(ownership.wanted | {queue.name: queue})
-            except ConfigurationError as error:
-                logger.error("Not consuming: %s", error)
-            return None
-
-        def cancel_by_queue(queue: Any) -> None:
-            cancel(queue)
-            gone = getattr(queue, "name", queue)
-            ownership.want({name: kept for name, kept in ownership.wanted.items() if name != gone})
-
-        consumer._basic_consume, consumer.cancel_by_queue = basic_consume, cancel_by_queue
-        ownership.start()
+    def start(self, task_consumer: object) -> None:
+        queues.divert(task_consumer, self._on_consume, self._on_cancel)
+        self._ownership.start()
 
     def stop(self) -> None:
         self._ownership.want({})
@@ -57,28 +78,45 @@ class SerialQueues:
     def shutdown(self) -> None:
         self._ownership.finish()
 
-    def _select_named(self, app: Any, worker: Any) -> None:
-        """Without ``-Q``, naming a queue in the setting is enough for a worker to serve it."""
-        included, excluded = getattr(worker, "_lockable_queue_options", (None, None))
-        queues = app.amqp.queues
-        if included or (queues._consume_from is not None and not excluded):
-            return
-        for name in self._settings.serial_queues:
-            if not glob.has_magic(name) and name not in (str_to_list(excluded) or ()):
-                if name not in queues and not queues.create_missing:
-                    raise ConfigurationError(f"lockable_serial_queues names {name!r}, which is not in task_queues")
-                queues.select_add(queues[name])
+    def _on_consume(self, queue: Queue) -> bool:
+        if not self._settings.is_serial(queue.name):
+            return False
+        try:
+            self._transport.check(queue)
+            self._ownership.want(self._ownership.wanted | {queue.name: queue})
+        except ConfigurationError as error:
+            logger.error("Not consuming: %s", error)
+        return True
+
+    def _on_cancel(self, gone: str) -> None:
+        self._ownership.want({name: queue for name, queue in self._ownership.wanted.items() if name != gone})
+
+    def _open_runner(self, queue: Queue, membership: Membership, on_quiet: Callable[[], None]) -> SerialQueueRunner:
+        return SerialQueueRunner(
+            queue.name,
+            membership.lease,
+            self._loop,
+            open_reader=partial(self._transport.open, queue, membership.lease),
+            can_deliver=lambda: self._consumer.is_open,
+            deliver=self._deliver,
+            redis_clock=membership.clock,
+            on_quiet=on_quiet,
+        )
+
+    def _deliver(self, message: LocalMessage, runner: SerialQueueRunner) -> Callable[[], None]:
+        message.accept = self._accept
+        return self._receive_under(message, SerialTurn(runner, self._settings.serial_lock_timeout))
 
 
-def _feed_for(gate: Gate) -> SerialTransport:
-    broker = gate.consumer.conninfo
+def _transport_for(app: App, store: Store) -> SerialTransport:
+    broker = app.connection_for_read()
     modules = {cls.__module__ for cls in type(broker.transport).__mro__}
     if "kombu.transport.pyamqp" in modules:
-        return AmqpTransport(gate.app, gate.settings.lease)
+        return AmqpTransport(app, store.settings.lease)
     if "kombu.transport.redis" in modules and "kombu.transport.rediscluster" not in modules:
         if len(broker.alt) > 1 and broker.transport_cls != "sentinel":
             raise ConfigurationError("lockable_serial_queues needs one Redis broker, or Sentinel, not a failover list")
-        return RedisTransport(gate.app, gate.store)
+        return RedisTransport(app, store)
     raise ConfigurationError(
         f"lockable_serial_queues needs Redis or RabbitMQ as the broker, not {broker.transport_cls!r}; "
         "a concurrency_key keeps order on any broker"

@@ -1,106 +1,114 @@
-"""One owned queue: it gives the gate one message, and the next only when that one's turn has ended."""
+"""One owned serial queue. It delivers one message, and the next only when that one's turn has ended."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from time import monotonic
-from typing import Any
 
 from celery_lockable.compat.messages import LocalMessage
-from celery_lockable.limits.protocol import Ending, Refusal
-from celery_lockable.limits.running import Grant
+from celery_lockable.model.verdicts import Ending
 from celery_lockable.store import native
 from celery_lockable.store.lease import Lease
-from celery_lockable.worker.dispatcher import Gate
-from celery_lockable.worker.serial.transport import SerialTransport
+from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.serial.transport import QueueReader
 
 #: Before a requeued message is tried again, so that one that keeps coming back does not spin.
 _REQUEUE_PAUSE = 0.1
 
 
-class Desk:
-    """The loop takes messages, a pool's thread may begin one, and the ownership thread closes the desk."""
+class SerialQueueRunner:
+    """The loop takes messages, a pool's thread may start one, and the ownership thread closes the runner."""
 
     def __init__(
         self,
-        gate: Gate,
-        feed: SerialTransport,
-        queue: Any,
+        name: str,
         lease: Lease,
-        clock: Callable[[], int],
+        loop: Loop,
+        *,
+        open_reader: Callable[[Callable[[], None]], QueueReader],
+        can_deliver: Callable[[], bool],
+        deliver: Callable[[LocalMessage, SerialQueueRunner], Callable[[], None]],
+        redis_clock: Callable[[], int],
         on_quiet: Callable[[], None],
     ) -> None:
-        self._gate, self._lease, self._clock, self._on_quiet = gate, lease, clock, on_quiet
-        self._name: str = queue.name
+        self.name, self.lease, self._loop = name, lease, loop
+        self._can_deliver, self._deliver, self._redis_clock, self._on_quiet = (
+            can_deliver,
+            deliver,
+            redis_clock,
+            on_quiet,
+        )
         self._mutex = native.new_lock()
         self._message: LocalMessage | None = None
-        self._taking = False
-        self._fence = 0
-        self.open = True
+        self._hand_back: Callable[[], None] = lambda: None
+        self._taking, self._fence = False, 0
+        self.is_open = True
         #: The task whose body has begun.
         self.running: str | None = None
         #: Since when a message may have been waiting for this worker.
         self.waiting_since: float | None = None
-        self._source = feed.open(queue, lease, self._ring)
-        self.fault = self._source.fault
-        self._ring()
+        self._reader = open_reader(self._notify)
+        self.fault = self._reader.fault
+        self._notify()
 
     def close(self) -> bool:
-        """Start nothing more. Return whether the queue may now pass on: that never waits for a busy loop."""
+        """Start nothing more. Return whether the queue may now pass on, which never waits for a busy loop."""
         with self._mutex:
-            was_open, self.open = self.open, False
-            busy, message = self._taking or self.running, self._message
-        if was_open and message is not None:
-            self._gate.loop.post(lambda: message.lockable_delivery.recall())
-        return not busy and self._source.close()
+            was_open, self.is_open = self.is_open, False
+            busy = self._taking or self.running
+        if was_open:
+            self._loop.post(lambda: self._hand_back())
+        return not busy and self._reader.close()
 
-    def begin(self, grant: Grant, task: str) -> Refusal | None:
+    def mark_running(self, task: str) -> bool:
         with self._mutex:
-            if not (self.open and self._lease.valid):
-                return Refusal.RECALLED
-            self.running, self.waiting_since = task, None
-            # A lock or a lane reads Redis's clock itself, so its fence is ahead of this worker's estimate.
-            self._fence = max(self._fence + 1, self._clock(), grant.fence)
-        grant.add(replace(self._lease, key=self._name), self._fence)
-        return None
+            if may_start := self.is_open and self.lease.valid:
+                self.running, self.waiting_since = task, None
+            return may_start
 
-    def end(self, ending: Ending) -> None:
+    def mark_stopped(self) -> None:
+        self.running = None
+
+    def next_fence(self, at_least: int) -> int:
+        self._fence = max(self._fence + 1, self._redis_clock(), at_least)
+        return self._fence
+
+    def end_turn(self, ending: Ending) -> None:
+        """Celery or the delivery has settled the message by now, unless it is handed back. A second word is ignored."""
         assert self._message is not None
         if ending is Ending.DONE:
             self._message.ack()
         else:
             self._message.requeue()
         self._message = self.running = None
-        if not self.open:
+        if not self.is_open:
             self._on_quiet()
         elif ending is Ending.AGAIN:
-            self._gate.loop.later(_REQUEUE_PAUSE, self._ring)
+            self._loop.later(_REQUEUE_PAUSE, self._notify)
         else:
-            self._ring()
+            self._notify()
 
-    def _ring(self) -> None:
+    def _notify(self) -> None:
+        """There may be a message to take."""
         if self._message is None:
             self.waiting_since = self.waiting_since or monotonic()
-        self._gate.loop.post(self._take)
+        self._loop.post(self._take)
 
     def _take(self) -> None:
         with self._mutex:
-            if self._message is not None or not self.open:
+            if self._message is not None or not self.is_open:
                 return
-            self._taking = self._lease.valid and self._gate.to_celery is not None
+            self._taking = self.lease.valid and self._can_deliver()
         if not self._taking:
-            return self._gate.loop.later(_REQUEUE_PAUSE, self._ring)
+            return self._loop.later(_REQUEUE_PAUSE, self._notify)
         try:
-            message = self._message = self._source.take()
+            message = self._message = self._reader.take()
         except Exception:
-            self._gate.loop.later(1, self._ring)
+            self._loop.later(1, self._notify)
             raise
         finally:
             self._taking = False
         if message is None:
             self.waiting_since = None
         else:
-            message.accept = self._gate.accept
-            self._gate.receive(message, self)
-        return None
+            self._hand_back = self._deliver(message, self)

@@ -1,0 +1,100 @@
+"""The worker's pool, and billiard's record of one job in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from celery.concurrency.solo import TaskPool as SoloPool
+
+from celery_lockable.compat.requests import count_active, count_reserved
+
+NEEDS = [("celery.concurrency.base", "BasePool.uses_semaphore"), ("celery.concurrency.base", "BasePool.is_green")]
+#: On the worker, on a started prefork pool, on one of its children, and on one of its jobs.
+WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concurrency", "task_events")
+PREFORK_NEEDS = ("_pool._pool",)
+CHILD_NEEDS = ("_is_alive", "pid")
+JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid")
+
+
+class Pool:
+    def __init__(self, consumer: Any) -> None:
+        self._pool, self._worker = consumer.pool, consumer.controller
+        self.name: str = type(self._pool).__module__.rpartition(".")[2]
+        self.is_prefork = bool(self._pool.uses_semaphore)
+        self.is_green = bool(self._pool.is_green)
+        self.is_solo = isinstance(self._pool, SoloPool)
+
+    @property
+    def reports_on_the_loop(self) -> bool:
+        """Whether prefork calls its callbacks from Celery's event loop. Without one, it has a thread for them."""
+        return self._worker.hub is not None
+
+    @property
+    def default_time_limits(self) -> tuple[float | None, float | None]:
+        """Hard, then soft."""
+        return self._worker.time_limit, self._worker.soft_time_limit
+
+    def is_idle(self) -> bool:
+        """Whether one more request would start at once."""
+        return bool(count_reserved() < self._pool.limit)
+
+    def is_full(self) -> bool:
+        return bool(count_active() >= (self._worker.max_concurrency or self._pool.limit))
+
+    def is_blocking_the_loop(self) -> bool:
+        """Whether a running task may be the reason why the worker's loop is silent."""
+        return (self.is_solo or self.is_green) and count_active() > 0
+
+    def give_slot_back(self) -> None:
+        """Prefork takes a slot before it executes a request. Giving it back starts the next request at once."""
+        if self.is_prefork and self._worker.semaphore:
+            self._worker.semaphore.release()
+
+    def run_in_child(self, target: Callable[..., object], args: tuple[object, ...], **options: object) -> Job | None:
+        """Return None if the pool is closed."""
+        result = self._pool.apply_async(target, args=args, **options)
+        return None if result is None else Job(result, self._pool)
+
+    def run_in_process(self, target: Callable[[], object], **options: object) -> None:
+        if self.is_green:  # a full gevent pool blocks whoever submits to it
+            self._pool.spawn_n(lambda: self._pool.apply_async(target, **options))
+        else:
+            self._pool.apply_async(target, **options)
+
+    def register_with(self, hub: object) -> None:
+        self._pool.register_with_event_loop(hub)
+
+
+class Job:
+    """A job that prefork has taken. It waits to be written to a child, and that child then accepts it."""
+
+    def __init__(self, result: Any, pool: Any) -> None:
+        #: billiard's ``ApplyResult``. Celery's request keeps it to terminate the job with.
+        self.result, self._pool = result, pool
+
+    @property
+    def is_accepted(self) -> bool:
+        return bool(self.result._worker_pid)
+
+    @property
+    def has_outcome(self) -> bool:
+        return bool(self.result.ready())
+
+    def is_in_a_live_child(self) -> bool:
+        pid = self.result._worker_pid or getattr(self.result._write_to, "pid", None)
+        children = getattr(self._pool._pool, "_pool", ())  # a terminated pool has none
+        return any(child.pid == pid and child._is_alive() for child in list(children))
+
+    def survive_flush(self) -> bool:
+        """When the consumer closes, prefork forgets jobs, even some that a child has. Those would never report.
+
+        Put such a job back. Return False if it is forgotten and no child has it, so that it will never run.
+        """
+        result = self.result
+        if result.ready() or result._job in result._cache:
+            return True
+        if result._write_to is None or not result._write_to._is_alive():
+            return False
+        result._cache[result._job] = result
+        return True

@@ -1,0 +1,106 @@
+"""Celery's ``Request``, and the worker's lists of requests."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from celery.worker import state
+from celery.worker.request import Request
+
+from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.types import App
+
+NEEDS = [
+    ("celery.worker.state", name)
+    for name in ("requests", "reserved_requests", "active_requests", "revoked", "task_ready", "task_reserved")
+]
+REQUEST_NEEDS = ("_on_ack", "on_reject", "_already_cancelled", "request_dict", "execute_using_pool", "message")
+
+
+def sample_request(app: App) -> object:
+    """A request that is never run, for the probe to look at."""
+    message = LocalMessage(lambda *_: None, headers={"id": "probe", "task": "celery.map"})
+    return Request(message, app=app, body=((), {}, None), decoded=True)
+
+
+def count_reserved() -> int:
+    """How many requests wait for the pool or run in it."""
+    return len(state.reserved_requests)
+
+
+def count_active() -> int:
+    return len(state.active_requests)
+
+
+class GuardedRequest:
+    """A request of Celery's that goes to ``execute``, instead of straight to the pool, when a pool slot is free."""
+
+    def __init__(self, request: Any, execute: Callable[[], None]) -> None:
+        self.raw = request
+        self.id: str = request.id
+        self.acks_late = bool(request.task.acks_late)
+        self._on_reject, self._requeued = request.on_reject, False
+        if isinstance(request.message, LocalMessage):
+            # Celery would put these off until its loop next turns, which under the solo pool is after the task.
+            request._on_ack, self._on_reject = request.message.ack_log_error, request.message.reject_log_error
+        request.on_reject, request.execute_using_pool = self._reject, lambda pool, **_: execute()
+
+    def _reject(self, log: logging.Logger, errors: object, requeue: bool = False) -> None:
+        self._requeued = requeue
+        self._on_reject(log, errors, requeue)
+
+    def __str__(self) -> str:
+        return str(self.raw.humaninfo())
+
+    def set_header(self, name: str, value: str) -> None:
+        """Change what the task will see in ``self.request``."""
+        self.raw.request_dict[name] = value
+
+    def submit_to(self, pool: object) -> None:
+        """Have Celery call ``pool.apply_async``. It raises TaskRevokedError if the request is revoked."""
+        Request.execute_using_pool(self.raw, pool)
+
+    def check_revoked(self) -> bool:
+        """If it is revoked or expired, Celery records that and acknowledges it. The result backend may raise."""
+        return bool(self.raw.revoked())
+
+    def acknowledge(self) -> None:
+        self.raw.acknowledge()
+
+    def requeue_unless_revoked(self) -> None:
+        if self.id not in state.revoked:
+            self.raw.reject(requeue=True)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether Celery has acknowledged or rejected it."""
+        return bool(self.raw.acknowledged)
+
+    @property
+    def will_be_redelivered(self) -> bool:
+        return self._requeued or not self.raw.acknowledged
+
+    @property
+    def was_cancelled(self) -> bool:
+        """Whether the worker stopped the body, as it does in a cold shutdown."""
+        return bool(self.raw._already_cancelled)
+
+    def forget(self) -> None:
+        """Celery may still hold the request, but it no longer points here, so its body can be freed at once."""
+        forget(self.raw)
+        self.raw.on_reject = self._on_reject
+
+    def count_as_reserved(self, reserved: bool) -> None:
+        if reserved:
+            state.task_reserved(self.raw)
+        else:
+            state.reserved_requests.discard(self.raw)
+
+
+def forget(request: Any) -> None:
+    """Take a request off the worker's lists. Unlike ``task_ready``, it leaves another delivery of the same id alone."""
+    state.reserved_requests.discard(request)
+    if state.requests.get(request.id) is request:
+        state.task_ready(request)

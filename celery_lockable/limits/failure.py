@@ -1,0 +1,23 @@
+"""The verdict for a message whose call must fail without running."""
+
+from __future__ import annotations
+
+import logging
+
+from celery_lockable.compat.types import App, Message
+from celery_lockable.model.message import fields_of, request_in
+from celery_lockable.model.verdicts import Drop, Why
+from celery_lockable.outcome import record_failure
+
+logger = logging.getLogger(__name__)
+
+
+def failure(app: App, message: Message, error: Exception) -> Drop:
+    reason, fields = f"{type(error).__name__}: {error}", fields_of(message)
+
+    def record() -> None:
+        if request := request_in(message):
+            record_failure(app, request, error)
+        logger.error("Failed %s[%s] without running it: %s", fields["task"], fields["id"], reason)
+
+    return Drop(Why.REFUSED, reason, record)

@@ -1,0 +1,183 @@
+"""A lane, for those who send: putting a call in it, and publishing the calls that it lets through."""
+
+from __future__ import annotations
+
+import logging
+import struct
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import Any
+
+from amqp import FrameSyntaxError
+
+from celery_lockable import signals
+from celery_lockable.compat.types import App, Producer
+from celery_lockable.errors import ConfigurationError, LaneFull, LockableError, RedisUnavailable
+from celery_lockable.limits.protocol import Sending
+from celery_lockable.model.header import HEADER, Header, LanePart
+from celery_lockable.model.parked import PUBLISH_OPTIONS, Parked
+from celery_lockable.model.timing import delay_of
+from celery_lockable.model.verdicts import GRANTED, Granted
+from celery_lockable.outcome import record_failure
+from celery_lockable.settings import Settings
+from celery_lockable.store import Store
+from celery_lockable.store.lanes import Joined, Joining, Lane, Slot
+from celery_lockable.store.server import describe
+from celery_lockable.values import MAX_COUNT
+
+logger = logging.getLogger(__name__)
+
+_ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
+
+#: How AMQP refuses a header or a property, which no later try would change.
+_UNSENDABLE = (FrameSyntaxError, struct.error)
+
+
+class MessageTooLarge(ConfigurationError):
+    """Redis serves nobody else while a script copies a message, so a lane refuses one that is very large."""
+
+
+def for_call(call: Sending) -> OutgoingLane | None:
+    return OutgoingLane(call, call.header.lane) if call.header.lane else None
+
+
+def _check_size(settings: Settings, task: str, part: LanePart, message: Parked) -> None:
+    """Only the body counts. Headers grow a little on the way, and a call that fitted must fit as a retry too."""
+    if len(message.body) > (most := settings.lane_max_message_bytes):
+        raise MessageTooLarge(
+            f"this call of {task} is {len(message.body):,} bytes, too large for the lane {part.key!r}: "
+            f"lockable_lane_max_message_bytes is {most:,}. Pass a reference to the data, or raise that setting."
+        )
+
+
+async def join(
+    store: Store, header: Header, part: LanePart, message: Parked, how: Joining, *, already_accepted: bool
+) -> tuple[Joined, list[Slot]]:
+    """Put a call in its lane, and return the slots to send. An accepted call ignores the lane's length limit."""
+    _check_size(store.settings, header.task, part, message)
+    most = MAX_COUNT if already_accepted else store.settings.lane_max_length
+    status, slots = await Lane(store, part.key).join(part.call, message.encode(), part.limit, most, how)
+    if status is Joined.FULL:
+        raise LaneFull(
+            f"the lane {part.key!r} has {most:,} waiting calls, the most that lockable_lane_max_length allows"
+        )
+    if status is Joined.NOW and all(slot.call != part.call for slot in slots):
+        logger.debug("Parked %s[%s] in the lane %r", header.task, header.id, part.key)
+        signals.call_parked.send(sender=header.task, key=part.key, task_id=header.id)
+    return status, slots
+
+
+def send_slots(app: App, store: Store, lane: Lane, slots: list[Slot], producer: Producer | None = None) -> None:
+    """Publish calls that have been given a slot. If one fails, its slot lapses, and a worker sends it again."""
+    if not slots:
+        return
+    unsent = deque(slots)
+    try:
+        with app.producer_or_acquire(producer) as publisher:
+            while unsent:
+                slot = unsent.popleft()
+                message = Parked.decode(slot.message)
+                try:
+                    message.publish(publisher, slot.token, **_ONE_RETRY)
+                except _UNSENDABLE as error:
+                    logger.error("Failed a call of the lane %r that the broker cannot carry: %r", lane.name, error)
+                    record_failure(app, message.request(app), error)
+                    unsent += store.run(lane.end(slot.token))
+                else:
+                    store.run(lane.sent(slot.token, delay_of(app, message.headers)))
+    except Exception as error:
+        logger.warning(
+            "Could not send the next call of the lane %r; a worker will try again: %s", lane.name, describe(error)
+        )
+
+
+class OutgoingLane:
+    """It stands in for kombu's producer while Celery sends one call, and takes the finished message to the lane."""
+
+    def __init__(self, call: Sending, part: LanePart) -> None:
+        self._call, self._part, self._store = call, part, call.store
+        self._lane = Lane(call.store, part.key)
+        # A retry keeps the running attempt's slot. To change its lane or the limit, it joins as a new call does.
+        old = call.earlier.lane if call.earlier else None
+        self._slot_token = old.ticket if old and (old.key, old.limit) == (part.key, part.limit) else None
+
+    def stand_in(self, real: Producer) -> Producer:
+        return _StandIn(real, self._take)
+
+    async def on_send(self) -> Granted:
+        return GRANTED
+
+    async def on_sent(self) -> None:
+        pass
+
+    async def undo(self) -> bool:
+        return False
+
+    def _take(self, producer: Producer, message: Parked, options: dict[str, Any]) -> bool:
+        """Return whether the lane has the message. If not, it is published without a ticket, and joins at a worker."""
+        _check_size(self._store.settings, self._call.header.task, self._part, message)
+        if not self._slot_token and delay_of(self._call.app, self._call.options):
+            return False
+        own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
+        for entity in options.get("declare") or ():  # whoever sends it later may not know its queue
+            producer.maybe_declare(entity, retry=own.get("retry", False), **own.get("retry_policy") or {})
+        try:
+            return (
+                self._keep_slot(self._slot_token, message) if self._slot_token else self._join(producer, message, own)
+            )
+        except RedisUnavailable:
+            if not self._call.tolerates_outage():
+                raise
+            return False
+
+    def _join(self, producer: Producer, message: Parked, options: dict[str, Any]) -> bool:
+        call, store, lane = self._call, self._store, self._lane
+        # If Redis's reply is lost, the call is published as well. The dedup key then keeps that copy from joining.
+        dedup_key, accepted = self._part.call if call.tolerates_outage() else None, call.is_already_accepted()
+        how = Joining(dedup_key, even_if_full=accepted)
+        _, slots = store.run(join(store, call.header, self._part, message, how, already_accepted=accepted))
+        if dedup_key:
+            store.run(lane.remove_dedup_key(dedup_key))
+        mine = slots.pop() if slots and slots[-1].call == self._part.call else None
+        send_slots(call.app, store, lane, slots, producer)
+        if mine:
+            try:
+                message.publish(producer, mine.token, **options)
+            except Exception:
+                with suppress(LockableError):
+                    send_slots(call.app, store, lane, store.run(lane.end(mine.token)), producer)
+                raise
+            store.run(lane.sent(mine.token, 0))
+        return True
+
+    def _keep_slot(self, token: str, message: Parked) -> bool:
+        """Wait out an outage for as long as the slot could last, as the retry would otherwise lose its place."""
+        deadline = monotonic() + self._store.settings.lease
+        while True:
+            try:
+                kept = self._store.run(self._lane.retry(token, message.encode(), self._part.call))
+            except RedisUnavailable:
+                if monotonic() > deadline:
+                    raise
+                sleep(0.1)
+            else:
+                self._store.run(self._lane.remove_dedup_key(self._part.call))
+                return kept
+
+
+class _StandIn:
+    """A producer that offers the call's message to ``take`` first."""
+
+    def __init__(self, real: Producer, take: Callable[[Producer, Parked, dict[str, Any]], bool]) -> None:
+        self._real, self._take = real, take
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def publish(self, body: object, **options: Any) -> object:
+        is_call = HEADER in (options.get("headers") or ())  # Celery also sends its task-sent event through here
+        if is_call and self._take(self._real, Parked.from_publish(body, options), options):
+            return None
+        return self._real.publish(body, **options)

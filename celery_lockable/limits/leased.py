@@ -1,0 +1,44 @@
+"""The part that every limit with a lease of its own shares."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from celery_lockable.limits.running import Grant
+from celery_lockable.store import Store
+from celery_lockable.store.lease import Lease
+
+
+class LeasedLimit:
+    time_limit: float | None = None
+
+    def __init__(self, store: Store, lease: Lease) -> None:
+        self._store, self._lease = store, lease
+        #: The fence that ``reserve`` got.
+        self._fence = 0
+        self._renewed = self._committed = False
+
+    def commit(self, grant: Grant) -> None:
+        self._committed = True
+        grant.add(self._lease, self._fence)
+
+    def suspend_renewal(self) -> None:
+        self._store.renewer.drop(self._lease)
+
+    def resume_renewal(self) -> None:
+        if self._renewed:
+            self._store.renewer.keep(self._lease)
+
+    def _restart_lease(self) -> None:
+        """Call this just before asking Redis for the lease, so that our copy never outlasts Redis's."""
+        self._lease.renewed, self._lease.lost = monotonic(), False
+
+    def _start_renewal(self) -> None:
+        self._renewed = True
+        self._store.renewer.keep(self._lease)
+
+    def _stop_renewal(self) -> None:
+        self._renewed = False
+        self._store.renewer.drop(self._lease)
+        if self._committed and not self._lease.valid:  # after a freeze, the renewer may not have noticed yet
+            self._store.renewer.report_lost(self._lease)

@@ -1,0 +1,37 @@
+"""A message that this worker cannot guard. It never starts here, and operators can see it for as long as it is held."""
+
+from __future__ import annotations
+
+import json
+
+from celery_lockable.limits.leased import LeasedLimit
+from celery_lockable.limits.protocol import Start
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Verdict, Why
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Command, ignore
+from celery_lockable.store.lease import Lease, millis, new_token, process_name
+
+
+class Quarantine(LeasedLimit):
+    arrival_order = start_order = 0
+
+    def __init__(self, store: Store, task: str, task_id: str, reason: str) -> None:
+        super().__init__(store, Lease("quarantine", task_id, store.keys.quarantine, new_token(), store.settings.lease))
+        self._record = json.dumps({"task": task, "id": task_id, "host": process_name(), "reason": reason})
+
+    async def on_receive(self) -> Verdict:
+        self._restart_lease()
+        lease = self._lease
+        await Command("lease/put", lease.keys, (lease.token, self._record, millis(lease.seconds)), ignore)
+        self._start_renewal()
+        return GRANTED
+
+    async def reserve(self, start: Start) -> Verdict:
+        return Drop(Why.NOT_OURS, "this worker cannot guard it")
+
+    async def undo(self) -> None:
+        pass
+
+    async def release(self, ending: Ending) -> None:
+        self._stop_renewal()
+        await Command("lease/remove", self._lease.keys, (self._lease.token,), ignore)

@@ -1,0 +1,58 @@
+"""A message's turn in a serial queue. The worker's lease on the queue is kept by ``worker.serial.ownership``."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Protocol
+
+from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.running import Grant
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Verdict, Why
+from celery_lockable.store.lease import Lease
+
+
+class OwnedQueue(Protocol):
+    name: str
+    lease: Lease
+
+    def mark_running(self, task: str) -> bool:
+        """Keep the queue from passing to another worker. Return False if it is already being given up."""
+
+    def mark_stopped(self) -> None: ...
+
+    def next_fence(self, at_least: int) -> int: ...
+
+    def end_turn(self, ending: Ending) -> None: ...
+
+
+class SerialTurn:
+    # Last, so that the queue is never pinned to this worker by a call that then waits for another limit.
+    arrival_order = start_order = 100
+
+    def __init__(self, queue: OwnedQueue, time_limit: float | None) -> None:
+        self._queue, self.time_limit = queue, time_limit
+
+    async def on_receive(self) -> Verdict:
+        return GRANTED
+
+    async def reserve(self, start: Start) -> Verdict:
+        if self._queue.mark_running(start.task):
+            return GRANTED
+        return Drop(Why.NOT_OURS, "this worker no longer owns its queue")
+
+    def commit(self, grant: Grant) -> None:
+        # A lock or a lane reads Redis's clock itself, so its fence is ahead of this worker's estimate of that clock.
+        grant.add(replace(self._queue.lease, key=self._queue.name), self._queue.next_fence(grant.fence))
+
+    async def undo(self) -> None:
+        self._queue.mark_stopped()
+
+    async def release(self, ending: Ending) -> None:
+        self._queue.end_turn(ending)
+
+    def suspend_renewal(self) -> None:
+        """A hung worker gives up each queue in which nothing is running."""
+        self._queue.mark_stopped()
+
+    def resume_renewal(self) -> None:
+        pass

@@ -1,0 +1,52 @@
+"""What a limit can say of a call, and how a delivery of that call can end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Ending(Enum):
+    """What a limit is told when it is released."""
+
+    DONE = auto()  #: the call has run, or never will
+    AGAIN = auto()  #: the message goes back to the broker, which will deliver it again
+    PARKED = auto()  #: the call has moved to Redis, and will be sent from there as a new message
+    DIED = auto()  #: this message is gone, and another delivery or crash recovery must see to the call
+
+
+class Why(Enum):
+    """Why a delivery is dropped."""
+
+    REFUSED = auto()  #: the call fails: it is a duplicate, say, or its lane is full
+    COMPLETED = auto()  #: another delivery of the same call has run
+    STALE = auto()  #: the message is an old copy
+    PARKED = auto()  #: the call now waits in Redis
+    NOT_OURS = auto()  #: another worker must run it
+
+
+@dataclass(frozen=True)
+class Granted:
+    """This limit lets the call go on."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Ask again in ``seconds``. ``reason`` completes the sentence "The call waits for ..."."""
+
+    seconds: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Drop:
+    """This delivery will not run. For a refused call, ``record`` writes its failure to the result backend."""
+
+    why: Why
+    reason: str
+    record: Callable[[], None] = lambda: None
+
+
+Verdict = Granted | Wait | Drop
+GRANTED = Granted()

@@ -1,0 +1,86 @@
+"""All the limits of one delivery, asked in order. The first that says no gives the answer."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Iterable
+from operator import attrgetter
+
+from celery_lockable.limits.protocol import Limit, Start
+from celery_lockable.limits.running import Grant
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Verdict, Wait
+from celery_lockable.worker.loop import UNEXPECTED
+
+logger = logging.getLogger(__name__)
+
+
+class LimitSet:
+    def __init__(self, limits: Iterable[Limit] = ()) -> None:
+        self._limits = sorted(limits, key=attrgetter("start_order"))
+        self._unanswered = sorted(self._limits, key=attrgetter("arrival_order"))
+        self._reserved: list[Limit] = []
+        self._suspended = False
+
+    @property
+    def time_limit(self) -> float | None:
+        return min((limit.time_limit for limit in self._limits if limit.time_limit), default=None)
+
+    def add(self, limit: Limit) -> None:
+        """Add one that only needs renewing and releasing."""
+        self._limits.append(limit)
+
+    async def receive(self) -> Verdict:
+        """Ask each limit that has not granted the message yet. One that says to wait does not stop the others."""
+        answer: Verdict = GRANTED
+        for limit in list(self._unanswered):
+            verdict = await limit.on_receive()
+            if isinstance(verdict, Drop):
+                return verdict
+            if isinstance(verdict, Wait):
+                answer = verdict
+            else:
+                self._unanswered.remove(limit)
+        return answer
+
+    async def reserve(self, start: Start) -> Verdict:
+        """A Redis Cluster cannot reserve them all in one script. So unless the body starts, :meth:`undo` follows."""
+        for limit in self._limits:
+            self._reserved.append(limit)  # before it is asked, as its reply may be lost
+            verdict = await limit.reserve(start)
+            if not isinstance(verdict, Granted):
+                self._reserved.pop()
+                return verdict
+        return GRANTED
+
+    def commit(self, task_id: str) -> Grant:
+        grant = Grant(task_id)
+        for limit in self._limits:
+            limit.commit(grant)
+        return grant
+
+    def undo(self) -> list[Awaitable[None]]:
+        """One piece of work for each limit, so that one that needs no Redis need not wait for the others."""
+        reserved, self._reserved = self._reserved, []
+        return [_logged(limit.undo()) for limit in reversed(reserved)]
+
+    def release(self, ending: Ending) -> list[Awaitable[None]]:
+        self.suspend_renewal()  # all at once, in case the loop hangs in the first release
+        return [_logged(limit.release(ending)) for limit in self._limits]
+
+    def suspend_renewal(self) -> None:
+        self._suspended = True
+        for limit in self._limits:
+            limit.suspend_renewal()
+
+    def resume_renewal(self) -> None:
+        if self._suspended:
+            self._suspended = False
+            for limit in self._limits:
+                limit.resume_renewal()
+
+
+async def _logged(work: Awaitable[None]) -> None:
+    try:
+        await work
+    except Exception:
+        logger.exception(UNEXPECTED)

@@ -1,0 +1,41 @@
+"""News that the roster of serial queue owners has changed. Without it, the roster is read twice a second."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from celery_lockable.store import Store
+from celery_lockable.store.server import REDIS_ERRORS
+from celery_lockable.worker.loop import Waker
+
+
+class RosterNews:
+    def __init__(self, store: Store) -> None:
+        self._server, self._channel = store.server, store.keys.serial_channel
+        self._connection: Any = None
+        self._next_try = 0.0
+
+    def wait(self, waker: Waker, seconds: float) -> bool:
+        try:
+            if self._connection is None:
+                if monotonic() < self._next_try:
+                    return waker.wait(seconds)
+                self._next_try = monotonic() + 0.5
+                self._connection = self._server.connect()
+                self._connection.send_command("SUBSCRIBE", self._channel, check_health=False)
+                self._connection.read_response()
+                return True
+            news = waker.wait(seconds, self._connection._sock)
+            while news and self._connection.can_read(0):
+                self._connection.read_response()
+        except REDIS_ERRORS:
+            self.close()
+            return True
+        return news
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        with suppress(AttributeError, *REDIS_ERRORS):
+            connection.disconnect()

@@ -1,0 +1,211 @@
+"""One try to run a request in the pool, and learning for certain when its body has stopped."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol
+
+from billiard.einfo import ExceptionInfo
+from billiard.exceptions import TimeLimitExceeded
+from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
+
+from celery_lockable.compat import shutdown
+from celery_lockable.compat.pool import Job, Pool
+from celery_lockable.compat.requests import GuardedRequest
+from celery_lockable.limits.running import Grant, run_granted
+from celery_lockable.worker.lifecycle import Event
+from celery_lockable.worker.loop import Loop
+
+logger = logging.getLogger(__name__)
+
+#: A child may exit just after sending its result, which then needs a moment to be read.
+_RESULT_GRACE = 0.5
+
+Callback = Callable[..., object]
+
+
+class Owner(Protocol):
+    """The delivery that is being run."""
+
+    def start(self) -> Grant | Event:
+        """Called with a pool slot in hand. It returns the right to run the body, or else the event to report."""
+
+    def handle(self, event: Event) -> None: ...
+
+
+class PoolSubmission:
+    """It stands in for the pool while Celery submits one request, and reports events to its owner on the loop."""
+
+    def __init__(self, owner: Owner, request: GuardedRequest, pool: Pool, loop: Loop, time_limit: float | None) -> None:
+        self._owner, self._request, self._pool, self._loop, self._time_limit = owner, request, pool, loop, time_limit
+        self._job: Job | None = None
+        self._seen_dead: float | None = None
+        self._submitted = self._over = False
+        # Whether to report without waiting for the loop's next turn, which under solo may follow another task.
+        self._on_loop = pool.is_solo
+
+    def submit(self) -> None:
+        try:
+            self._request.submit_to(self)
+        except TaskRevokedError:
+            self._decline(Event.REVOKED)
+        except Exception:
+            if shutdown.is_cold():  # it has closed the pool
+                return self._owner.handle(Event.HAND_BACK)
+            if self._submitted:
+                raise
+            logger.exception("Could not start %s; trying again", self._request)
+            self._decline(Event.MUST_WAIT)
+
+    def apply_async(self, target: Callback, args: tuple[object, ...], **options: Any) -> object:
+        """Celery calls this as it would the pool's."""
+        if limit := self._time_limit:
+            default_hard, default_soft = self._pool.default_time_limits
+            options["timeout"] = hard = min(options["timeout"] or default_hard or limit, limit)
+            if soft := options["soft_timeout"] or default_soft:
+                options["soft_timeout"] = min(soft, hard)  # prefork only sets the hard timer when the soft one fires
+        self._submitted = True
+        if self._pool.is_prefork:
+            return self._in_child(target, args, options)
+        self._in_process(target, args, options)
+        return None
+
+    def is_over(self) -> bool:
+        """From any thread: whether the body has stopped, or was declined, whatever the loop has heard of that.
+
+        A job that no child has accepted may yet be written to one, even if the first that it went to has died.
+        """
+        job = self._job
+        return self._over or (job is not None and job.is_accepted and not job.is_in_a_live_child())
+
+    def survive_flush(self) -> None:
+        if self._job and not self._job.survive_flush():
+            self._stopped(cut_short=True)
+
+    def await_death(self) -> None:
+        """Prefork reports a time limit before it kills the child."""
+        if self._job and self._job.is_in_a_live_child():
+            self._loop.later(0.01, self.await_death)
+        else:
+            self._stopped()
+
+    def notice_death(self, *, final: bool) -> None:
+        """For a closed pool, which no longer reports the death of a child."""
+        if self._job is None or self._job.is_in_a_live_child():
+            self._seen_dead = None
+            return
+        self._seen_dead = self._seen_dead or monotonic()
+        if final or monotonic() > self._seen_dead + _RESULT_GRACE:
+            self._stopped(cut_short=not self._job.has_outcome)
+
+    def _stopped(self, *, cut_short: bool = False) -> None:
+        """The body has stopped, and Celery has done what it will with the message."""
+        self._job = None  # its callbacks point back here, and a cycle would keep the message's body in memory
+        if self._request.will_be_redelivered:
+            self._owner.handle(Event.REQUEUED)
+        else:
+            self._owner.handle(Event.CUT_SHORT if cut_short or self._request.was_cancelled else Event.FINISHED)
+
+    def _decline(self, event: Event) -> None:
+        self._over = True
+        if self._pool.is_prefork:  # not at once, as that would run the next request inside this one
+            self._loop.post(self._pool.give_slot_back)
+        self._report(partial(self._owner.handle, event))
+
+    def _report(self, step: Callable[[], None]) -> None:
+        if self._on_loop:
+            self._loop.run(step)
+        else:
+            self._loop.post(step)
+
+    def _then_stopped(self, callback: Callback, *args: object) -> None:
+        self._over = True
+        try:
+            callback(*args)
+        finally:
+            self._report(self._stopped)
+
+    def _accepted(self, callback: Callback, *args: object) -> None:
+        self._owner.handle(Event.POOL_ACCEPTED)  # it has no effects, so any thread may report it
+        callback(*args)
+
+    def _in_child(self, target: Callback, args: tuple[object, ...], options: dict[str, Any]) -> object:
+        grant = self._owner.start()
+        if isinstance(grant, Event):
+            self._decline(grant)
+            return None
+        options["accept_callback"] = partial(self._accepted, options["accept_callback"])
+        options["callback"] = partial(self._child_returned, options["callback"])
+        options["error_callback"] = partial(self._child_failed, options["error_callback"])
+        job = None
+        try:
+            job = self._job = self._pool.run_in_child(run_granted, (grant, target, *args), **options)
+        finally:
+            if job is None:
+                self._report(self._stopped)
+        return job and job.result
+
+    def _child_returned(self, callback: Callback, outcome: object) -> None:
+        self._on_loop = self._pool.reports_on_the_loop and not shutdown.has_begun()  # else maybe a signal handler
+        self._then_stopped(callback, outcome)
+
+    def _child_failed(self, callback: Callback, info: ExceptionInfo) -> None:
+        if info.type is not TimeLimitExceeded:
+            return self._then_stopped(callback, info)
+        try:
+            callback(info)
+        finally:
+            self._loop.post(partial(self._owner.handle, Event.TIME_LIMIT))
+
+    def _in_process(self, target: Callback, args: tuple[object, ...], options: dict[str, Any]) -> None:
+        """These pools queue what they are given, so the limits are reserved in the thread that runs the body.
+
+        They never call the error callback, and so leave a message unsettled if Celery's tracer fails, as when the
+        result cannot be stored. It would then run again and again, so this treats errors as prefork does.
+        """
+        accepted: list[tuple[object, ...]] = []
+        grant: Grant | Event = Event.MUST_WAIT  # should gevent's time limit strike before the limits have answered
+
+        def run() -> object:
+            nonlocal grant
+            if isinstance(grant := self._owner.start(), Event):
+                return None
+            try:
+                self._accepted(options["accept_callback"], *accepted[0])
+            except Exception:
+                logger.exception("Celery failed to note the start of task %r", self._request.id)
+            return self._run_body(grant, target, args)
+
+        def finish(callback: Callback, *values: object) -> None:
+            if isinstance(grant, Event):
+                return self._decline(grant)
+            self._then_stopped(options["error_callback"] if isinstance(values[0], ExceptionInfo) else callback, *values)
+
+        callbacks = {name: partial(finish, options[name]) for name in ("callback", "timeout_callback")}
+        self._pool.run_in_process(
+            run, **options | callbacks | {"accept_callback": lambda *values: accepted.append(values)}
+        )
+
+    def _run_body(self, grant: Grant, target: Callable[..., Any], args: tuple[object, ...]) -> object:
+        try:
+            outcome = run_granted(grant, target, *args)
+        except Exception:
+            return ExceptionInfo()
+        except (WorkerShutdown, WorkerTerminate):  # no callback follows these
+            self._report(self._stopped)
+            raise
+        except BaseException as error:
+            if type(error).__name__ == "GreenletExit":
+                self._requeue_interrupted()
+            raise
+        if shutdown.broke_into(outcome[1]):
+            self._requeue_interrupted()
+        return outcome
+
+    def _requeue_interrupted(self) -> None:
+        """Celery cancels a greenlet as a success, and under solo raises into the body. It would acknowledge both."""
+        if self._request.acks_late:
+            self._request.requeue_unless_revoked()
