@@ -1,11 +1,18 @@
-"""The Lua scripts in ``lua/``. A line ``--include NAME`` stands for the file ``includes/NAME.lua``."""
+"""The Lua scripts in ``lua/``.
+
+A script's first paragraph says what it does and returns, and gives names to its keys and arguments. A line
+``--include NAME`` stands for ``includes/NAME.lua``, which only defines functions.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import re
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
+
+_FUNCTION = re.compile(r"^local function (\w+).*?^end$", re.MULTILINE | re.DOTALL)
 
 
 class Script(NamedTuple):
@@ -15,20 +22,21 @@ class Script(NamedTuple):
 
 @cache
 def script(name: str, first_line: str = "") -> Script:
-    lines = _lines(name)
-    if first_line:
-        lines.insert(1 if lines[0].startswith("#!") else 0, first_line)
-    text = "\n".join(lines).encode()
+    """Leave out comments, indentation and unused functions: Redis defines every function anew on each run."""
+    source = f"{first_line}\n{_expand(name, included=set())}"
+    for function in reversed(list(_FUNCTION.finditer(source))):
+        before, after = source[: function.start()], source[function.end() :]
+        if not re.search(rf"\b{function[1]}\b", after):
+            source = before + after
+    text = "\n".join(filter(None, map(str.strip, source.splitlines()))).encode()
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 
 
-def _lines(name: str) -> list[str]:
-    """The script's lines, without comments or indentation, as some scripts are sent whole."""
-    lines = []
+def _expand(name: str, included: set[str]) -> str:
+    """The file without its comments, and with each include at the place where it is first named."""
+    if name in included:
+        return ""
+    included.add(name)
     source = (files("celery_lockable.store") / "lua" / f"{name}.lua").read_text(encoding="utf-8")
-    for line in map(str.strip, source.splitlines()):
-        if line.startswith("--include "):
-            lines += _lines(f"includes/{line.split()[1]}")
-        elif line and not line.startswith("--"):
-            lines.append(line)
-    return lines
+    source = re.sub(r"--include (\w+)", lambda line: _expand(f"includes/{line[1]}", included), source)
+    return re.sub(r"(?m)^ *--.*", "", source)

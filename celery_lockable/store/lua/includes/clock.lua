@@ -1,16 +1,24 @@
--- Shared: Redis's clock, in milliseconds, and fence numbers.
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+-- Return Redis's clock twice: in whole milliseconds, and in microseconds.
+local function read_clock()
+  local time = redis.call('TIME')
+  local micros = time[1] * 1000000 + time[2]
+  return math.floor(micros / 1000), micros
+end
 
--- Lua's tostring and cjson keep 14 digits, and a fence has 16.
+-- Return a whole number as text. Lua's tostring and cjson keep only 14 digits, and a fence has 16.
 local function digits(number)
   return string.format('%d', number)
 end
 
--- The next fence of `hash`. The clock keeps fences growing after the hash is gone.
-local function next_fence(hash)
+-- Return the next fence, and note it in `hash`. The clock keeps fences growing after the hash is gone.
+local function next_fence(hash, micros)
   local last = tonumber(redis.call('HGET', hash, 'fence')) or 0
-  local fence = digits(math.max(last + 1, time[1] * 1000000 + time[2]))
+  local fence = digits(math.max(last + 1, micros))
   redis.call('HSET', hash, 'fence', fence)
   return fence
+end
+
+-- Return whether a member of a sorted set of deadlines is there, and has not lapsed.
+local function is_live(deadlines, member, now)
+  return (tonumber(redis.call('ZSCORE', deadlines, member)) or 0) > now
 end

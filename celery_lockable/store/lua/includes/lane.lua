@@ -1,74 +1,86 @@
--- Shared: one lane. Its slots are leases in the shard's `due` set, which never expires, so a lapse is found.
+-- A lane's slots are leases in its shard's `due` set. That set never expires, so a lapsed slot is always found.
 -- A slot has its `call` and a `state`:
 --   sending, queued              under a ticket, which the published message carries
 --   held, running, finishing     under the token of the worker that redeemed the ticket
--- KEYS: due, sent, slots, waiting, calls, tickets   ARGV: lane, lease in ms, ...
 --include clock
 --include even_if_full
 --include lane_tickets
-local due, sent, slots, waiting, calls, tickets = unpack(KEYS)
-local lane, lease = ARGV[1], tonumber(ARGV[2])
 
--- What the caller must now act on: {token, call, state, message} of each slot.
-local handed = {}
-
-local function member(token)
-  return token .. ':' .. lane
+-- A lane's script starts with the six keys of LaneKeys in keys.py, and two arguments: its name, and a lease in ms.
+-- `handed` collects the slots that the caller must act on, each as {token, call, state, message}.
+local function open_lane(keys, arguments)
+  local now, micros = read_clock()
+  return {due = keys[1], sent = keys[2], slots = keys[3], waiting = keys[4], calls = keys[5], tickets = keys[6],
+    name = arguments[1], lease = tonumber(arguments[2]), now = now, micros = micros, handed = {}}
 end
 
-local function get(token)
-  local slot = redis.call('HGET', slots, token)
+-- Return the name of a slot or a call in the keys that the whole shard shares.
+local function member(lane, token)
+  return token .. ':' .. lane.name
+end
+
+local function get_slot(lane, token)
+  local slot = redis.call('HGET', lane.slots, token)
   return slot and cjson.decode(slot)
 end
 
-local function put(token, slot, ms)
-  redis.call('HSET', slots, token, cjson.encode(slot))
-  if ms then redis.call('ZADD', due, digits(now + ms), member(token)) end
+-- Without `ms`, the slot keeps its deadline.
+local function put_slot(lane, token, slot, ms)
+  redis.call('HSET', lane.slots, token, cjson.encode(slot))
+  if ms then redis.call('ZADD', lane.due, digits(lane.now + ms), member(lane, token)) end
 end
 
-local function remove(token)
-  redis.call('HDEL', slots, token)
-  redis.call('ZREM', due, member(token))
-  redis.call('ZREM', sent, member(token))
+local function remove_slot(lane, token)
+  redis.call('HDEL', lane.slots, token)
+  redis.call('ZREM', lane.due, member(lane, token))
+  redis.call('ZREM', lane.sent, member(lane, token))
 end
 
-local function hand(token, slot)
-  put(token, slot, lease)
-  handed[#handed + 1] = {token, slot.call, slot.state, redis.call('HGET', calls, slot.call)}
+-- The caller then has one lease to act on the slot.
+local function hand_to_caller(lane, token, slot)
+  put_slot(lane, token, slot, lane.lease)
+  lane.handed[#lane.handed + 1] = {token, slot.call, slot.state, redis.call('HGET', lane.calls, slot.call)}
 end
 
-local function send(call, redeliveries)
-  local ticket = issue_ticket(tickets, next_fence(calls))
-  hand(ticket, {call = call, state = 'sending', since = now, redeliveries = redeliveries})
+-- Give the call a slot under a new ticket, for the caller to publish.
+local function send_call(lane, call, redeliveries)
+  local ticket = issue_ticket(lane, next_fence(lane.calls, lane.micros))
+  hand_to_caller(lane, ticket, {call = call, state = 'sending', since = lane.now, redeliveries = redeliveries})
 end
 
 -- Send a slot's retry, which is a new message, or else redeliver the message that it has.
-local function send_again(slot)
-  send(slot.call, not slot.retry and (slot.redeliveries or 0) + 1 or nil)
+local function send_again(lane, slot)
+  send_call(lane, slot.call, not slot.retry and (slot.redeliveries or 0) + 1 or nil)
 end
 
--- Move the slot from its ticket to a worker's token. Return it, unless the ticket is no good.
-local function redeem(ticket, token, host)
-  local slot = get(ticket)
+-- Move the slot from its ticket to a worker's token, unless it is there already. Return it, if either has it.
+local function redeem(lane, ticket, token, host)
+  local slot = get_slot(lane, token)
+  if slot then return slot end
+  slot = get_slot(lane, ticket)
   if not slot or (slot.state ~= 'sending' and slot.state ~= 'queued') then return nil end
-  remove(ticket)
+  remove_slot(lane, ticket)
   slot = {call = slot.call, state = 'held', since = slot.since, redeliveries = slot.redeliveries, host = host}
-  put(token, slot, lease)
+  put_slot(lane, token, slot, lane.lease)
   return slot
 end
 
-local function why_missing(ticket)
-  return is_forgotten(tickets, ticket) and 'forgotten' or 'stale'
+local function why_missing(lane, ticket)
+  return is_forgotten(lane, ticket) and 'forgotten' or 'stale'
 end
 
--- Admit waiting calls. A limit raised by more than 100 is reached over several steps.
-local function fill()
-  local used = redis.call('HLEN', slots)
-  for _ = 1, math.min((tonumber(redis.call('HGET', calls, 'limit')) or 1) - used, 100) do
-    local entry = redis.call('LPOP', waiting)
+local function read_limit(lane)
+  return tonumber(redis.call('HGET', lane.calls, 'limit')) or 1
+end
+
+-- Give the free slots to waiting calls. A limit raised by more than 100 is reached over several steps.
+local function fill_slots(lane)
+  local used = redis.call('HLEN', lane.slots)
+  for _ = 1, math.min(read_limit(lane) - used, 100) do
+    local entry = redis.call('LPOP', lane.waiting)
     if not entry then break end
-    send(string.match(entry, ':(.*)'))
+    send_call(lane, string.match(entry, ':(.*)'))
     used = used + 1
   end
-  if used == 0 then redis.call('DEL', calls) end
+  if used == 0 then redis.call('DEL', lane.calls) end
 end

@@ -1,20 +1,25 @@
--- Shared: one write to the object in KEYS[1]. These scripts are not safe to run twice, and are sent only once.
--- ARGV: 'PEXPIRE', 'PEXPIREAT' or '' to keep the expiry; its ms; the most items of a list, or ''; ...
-local key = KEYS[1]
-local kept = ARGV[1] == '' and redis.call('PTTL', key) or -1
+-- One write to a shared object. These scripts are not safe to run twice, so they are sent only once.
 
--- Call last. A key that was emptied or replaced on the way has lost its expiry.
-local function written(result)
-  if ARGV[3] ~= '' then redis.call('LTRIM', key, '-' .. ARGV[3], -1) end
-  if ARGV[1] ~= '' then
-    redis.call(ARGV[1], key, ARGV[2])
-  elseif kept >= 0 and redis.call('PTTL', key) == -1 then
-    redis.call('PEXPIRE', key, string.format('%d', kept))
+-- The first key is the object's. The first three arguments are 'PEXPIRE', 'PEXPIREAT' or '' to keep the expiry;
+-- the ms for that command; and the most items that a list keeps, or ''.
+local function open_object(keys, arguments)
+  local object = {key = keys[1], expire = arguments[1], ms = arguments[2], max_length = arguments[3]}
+  object.ms_left = object.expire == '' and redis.call('PTTL', object.key) or -1
+  return object
+end
+
+-- Call this after the write, and return its `result`. It restores an expiry that was lost as the key was emptied.
+local function written(object, result)
+  if object.max_length ~= '' then redis.call('LTRIM', object.key, '-' .. object.max_length, -1) end
+  if object.expire ~= '' then
+    redis.call(object.expire, object.key, object.ms)
+  elseif object.ms_left >= 0 and redis.call('PTTL', object.key) == -1 then
+    redis.call('PEXPIRE', object.key, string.format('%d', object.ms_left))
   end
   return result
 end
 
 -- Lua unpacks only some thousands of values at once.
-local function add_all(command, items)
+local function add_all(command, key, items)
   for i = 1, #items, 1000 do redis.call(command, key, unpack(items, i, math.min(i + 999, #items))) end
 end

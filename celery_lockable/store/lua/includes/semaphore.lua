@@ -1,77 +1,83 @@
--- Shared: a semaphore. Its holders are a lease set. Each waiter is an entry, "<token> <limit> <host>", in two
--- sorted sets: `waiters`, by deadline, and `line`, by arrival.
--- KEYS: leases, records, waiters, line, the caller's wake list[, other waiters' wake lists]
--- ARGV: the caller's entry, ...
+-- A semaphore's holders are a lease set. Each waiter is an entry, "<token> <limit> <host>", in two sorted sets:
+-- `waiters`, by deadline, and `line`, by arrival. A waiter blocks on its own wake list until its fence arrives there.
 --include lease_set
-local waiters, line, wake = KEYS[3], KEYS[4], KEYS[5]
-local entry = ARGV[1]
-local token = string.match(entry, '^%S+')
 
-local function leave_line(waiter)
-  redis.call('ZREM', waiters, waiter)
-  redis.call('ZREM', line, waiter)
+-- `keys` are those of SemaphoreKeys in keys.py, and then the wake lists of any other waiters. `entry` is the caller's.
+local function open_semaphore(keys, entry)
+  local now, micros = read_clock()
+  return {leases = keys[1], records = keys[2], waiters = keys[3], line = keys[4], wake = keys[5], declared = keys,
+    entry = entry, token = string.match(entry, '^%S+'), now = now, micros = micros}
 end
 
-local function remove_lapsed()
-  for _, holder in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', digits(now))) do remove(holder) end
-  for _, waiter in ipairs(redis.call('ZRANGEBYSCORE', waiters, '-inf', digits(now))) do leave_line(waiter) end
+local function leave_line(semaphore, waiter)
+  redis.call('ZREM', semaphore.waiters, waiter)
+  redis.call('ZREM', semaphore.line, waiter)
 end
 
--- Give `waiter` a place if its own limit allows. Return its fence and token.
-local function grant(waiter, deadline)
+local function remove_lapsed(semaphore)
+  local now = digits(semaphore.now)
+  for _, holder in ipairs(redis.call('ZRANGEBYSCORE', semaphore.leases, '-inf', now)) do
+    remove_lease(semaphore, holder)
+  end
+  for _, waiter in ipairs(redis.call('ZRANGEBYSCORE', semaphore.waiters, '-inf', now)) do
+    leave_line(semaphore, waiter)
+  end
+end
+
+-- Give `waiter` a permit if its own limit allows. Return its fence and token.
+local function grant(semaphore, waiter, deadline)
   local holder, limit, host = string.match(waiter, '^(%S+) (%d+) (.*)$')
-  if redis.call('ZCARD', leases) >= tonumber(limit) then return end
-  local fence = next_fence(records)
-  put(holder, {host = host, since = now, fence = fence}, deadline)
+  if redis.call('ZCARD', semaphore.leases) >= tonumber(limit) then return end
+  local fence = next_fence(semaphore.records, semaphore.micros)
+  put_lease(semaphore, holder, {host = host, since = semaphore.now, fence = fence}, deadline)
   return fence, holder
 end
 
-local function wake_list(holder)
-  return string.sub(wake, 1, -#token - 1) .. holder
+local function wake_list(semaphore, token)
+  return string.sub(semaphore.wake, 1, -#semaphore.token - 1) .. token
 end
 
--- `serve` pushes to the wake lists of other waiters, which the caller cannot know in advance. If one of them is not
--- in KEYS, return the reply that makes Server.run repeat the script with them. Call it after `remove_lapsed`.
-local function ask_for_wake_lists(caller_leaves)
-  local taken = redis.call('ZCARD', leases)
-  if caller_leaves and redis.call('ZSCORE', leases, token) then taken = taken - 1 end
-  local declared, missing = {}, false
-  for n = 5, #KEYS do declared[KEYS[n]] = true end
-  local rank = 0
+-- `serve_line` pushes to the wake lists of other waiters, which the caller cannot know in advance. If one of them was
+-- not declared, return the reply that makes the executor repeat the script with them. Call it after `remove_lapsed`.
+local function ask_for_wake_lists(semaphore, caller_leaves)
+  local taken = redis.call('ZCARD', semaphore.leases)
+  if caller_leaves and redis.call('ZSCORE', semaphore.leases, semaphore.token) then taken = taken - 1 end
+  local declared, missing, rank = {}, false, 0
+  for n = 5, #semaphore.declared do declared[semaphore.declared[n]] = true end
   while true do
-    local waiter = redis.call('ZRANGE', line, rank, rank)[1]
+    local waiter = redis.call('ZRANGE', semaphore.line, rank, rank)[1]
     if not waiter then break end
-    if not (caller_leaves and waiter == entry) and redis.call('ZSCORE', waiters, waiter) then
-      local holder, limit = string.match(waiter, '^(%S+) (%d+)')
+    if not (caller_leaves and waiter == semaphore.entry) and redis.call('ZSCORE', semaphore.waiters, waiter) then
+      local token, limit = string.match(waiter, '^(%S+) (%d+)')
       if taken >= tonumber(limit) then break end
-      taken, missing = taken + 1, missing or not declared[wake_list(holder)]
+      taken, missing = taken + 1, missing or not declared[wake_list(semaphore, token)]
     end
     rank = rank + 1
   end
   if not missing then return end
   -- Ask for a few more, as other holders may serve the first ones before the caller is back.
   local reply = {'declare these keys'}
-  for n, waiter in ipairs(redis.call('ZRANGE', line, 0, rank + 15)) do
-    reply[n + 1] = wake_list(string.match(waiter, '^%S+'))
+  for n, waiter in ipairs(redis.call('ZRANGE', semaphore.line, 0, rank + 15)) do
+    reply[n + 1] = wake_list(semaphore, string.match(waiter, '^%S+'))
   end
   return reply
 end
 
--- Hand each free place to the first in line, so that no newcomer can take it. A waiter brings its deadline
--- along: however many have died in the line, they have all lapsed within one lease.
--- Return true if anyone is still waiting.
-local function serve()
+-- Hand each free permit to the first in line, so that no newcomer can take it. Return true if anyone still waits.
+-- The permit gets the waiter's own deadline, so however many waiters have died, all lapse within one lease.
+local function serve_line(semaphore)
   while true do
-    local first = redis.call('ZRANGE', line, 0, 0)[1]
+    local first = redis.call('ZRANGE', semaphore.line, 0, 0)[1]
     if not first then return false end
-    local deadline = tonumber(redis.call('ZSCORE', waiters, first))
-    if deadline then  -- else Redis evicted `waiters`; the entry returns with its next renewal
-      local fence, holder = grant(first, deadline)
+    -- There is no deadline if Redis has evicted `waiters`. The waiter then comes back when it next asks.
+    local deadline = tonumber(redis.call('ZSCORE', semaphore.waiters, first))
+    if deadline then
+      local fence, token = grant(semaphore, first, deadline)
       if not fence then return true end
-      local theirs = wake_list(holder)
-      redis.call('RPUSH', theirs, fence)
-      redis.call('PEXPIREAT', theirs, digits(deadline))
+      local wake = wake_list(semaphore, token)
+      redis.call('RPUSH', wake, fence)
+      redis.call('PEXPIREAT', wake, digits(deadline))
     end
-    leave_line(first)
+    leave_line(semaphore, first)
   end
 end

@@ -1,31 +1,44 @@
--- Shared: take the lock for a call, unless it is held. `by` names this request, so that a repeat is no conflict.
--- `heir` is the id of a holder that may be joined, or * for any.
--- KEYS: leases, records   ARGV: ticket, by, id, task, mode, state, host, ms, heir
 --include task_lock
-local ticket, by, heir = ARGV[1], ARGV[2], ARGV[9]
-local repeated = claims[ticket] and claims[ticket].by == by and claims[ticket]
 
--- The token of the claim that keeps this call out, if any.
-local function obstacle()
-  local token = holder()
-  return token and not repeated and heir ~= '*' and heir ~= claims[token].id and token
+-- `by` names this request, so that sending it twice is no conflict. `ms` is how long the claim lasts.
+-- `may_join` is the id of a holder that does not keep this call out, or * for any holder.
+local function read_call(arguments)
+  local ticket, by, id, task, mode, state, host, ms, may_join = unpack(arguments)
+  return {ticket = ticket, by = by, id = id, task = task, mode = mode, state = state, host = host, ms = ms,
+    may_join = may_join}
 end
 
--- Return nothing if the call is admitted, else what task_admit says of the holder.
-local function admit()
-  local token = obstacle()
+-- Return the claim that this same request has already made, if any.
+local function own_claim(lock, call)
+  local claim = lock.claims[call.ticket]
+  return claim and claim.by == call.by and claim
+end
+
+-- Return the token of the claim that keeps this call out, if any.
+local function find_obstacle(lock, call)
+  local token = find_holder(lock)
+  if not token or own_claim(lock, call) or call.may_join == '*' then return false end
+  return call.may_join ~= lock.claims[token].id and token
+end
+
+-- Take the lock for the call, unless it is held. Return the reply of task_lock/admit.
+local function admit(lock, call)
+  local token = find_obstacle(lock, call)
   if token then
-    local claim = claims[token]
+    local claim = lock.claims[token]
     if claim.state == 'sending' and not claim.seen then
-      claim.seen = true  -- if its publish fails, this caller must hear of it
-      put(token, claim)
+      -- If the holder's publish fails, it must store that failure for this caller, who now has its id.
+      claim.seen = true
+      put_lease(lock, token, claim)
     end
-    local result_left = claim.result_expires and claim.result_expires - now
-    return {claim.id, deadlines[token] - now, claim.task, claim.ticket, result_left}
+    local result_left = claim.result_expires and claim.result_expires - lock.now
+    return {claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, result_left}
   end
 
-  put(ticket, {ticket = ticket, by = by, id = ARGV[3], task = ARGV[4], mode = ARGV[5], state = ARGV[6],
-    host = ARGV[7], since = now, locks = true, seen = repeated and repeated.seen or nil}, now + ARGV[8])
-  expire()
+  local earlier = own_claim(lock, call)
+  put_lease(lock, call.ticket, {ticket = call.ticket, by = call.by, id = call.id, task = call.task, mode = call.mode,
+    state = call.state, host = call.host, since = lock.now, locks = true, seen = earlier and earlier.seen or nil},
+    lock.now + call.ms)
+  set_expiry(lock)
   return false
 end

@@ -1,29 +1,34 @@
--- Shared: a task lock is a lease set of claims. It is held while any claim has `locks`.
+-- A task lock is a lease set of claims. It is held while any claim has `locks`.
 -- A claim has the call's `id`, `task`, `mode` and `ticket`, and `host`, `since` and `state`:
 --   sending, queued, period      under the call's ticket
 --   held, running, finishing     under the token of one delivery to a worker
---   completed                    a delivery whose twin, of the same ticket, has run
+--   completed                    a delivery that must not run, as another with the same ticket has run
 --include lease_set
-local claims, deadlines = live()
 
-local function with_worker(claim)
+local function open_task_lock(leases, records)
+  local lock = open_lease_set(leases, records)
+  lock.claims, lock.deadlines = live_leases(lock)
+  return lock
+end
+
+local function is_with_worker(claim)
   return claim.state ~= 'sending' and claim.state ~= 'queued' and claim.state ~= 'period'
 end
 
--- The token of the locking claim that lasts longest.
-local function holder()
+-- Return the token of the locking claim that lasts longest, or nothing if the lock is free.
+local function find_holder(lock)
   local best
-  for token, claim in pairs(claims) do
-    if claim.locks and (not best or deadlines[token] > deadlines[best]) then best = token end
+  for token, claim in pairs(lock.claims) do
+    if claim.locks and (not best or lock.deadlines[token] > lock.deadlines[best]) then best = token end
   end
   return best
 end
 
-local function stop_locking(ticket)
-  for token, claim in pairs(claims) do
+local function stop_locking(lock, ticket)
+  for token, claim in pairs(lock.claims) do
     if claim.ticket == ticket and claim.locks then
       claim.locks = false
-      put(token, claim)
+      put_lease(lock, token, claim)
     end
   end
 end

@@ -1,14 +1,17 @@
--- Let go of a slot: to the same call if it is to run again, else to the next.
--- ARGV: ..., token, again, ticket or ''   Result: the slots to send, or 'forgotten'
+-- Let go of a slot: to the same call if it is to run again, else to the next. `ticket` may be ''.
+-- Returns the slots to send, or 'forgotten'.
 --include lane
-even_if_full(due)
-local slot = get(ARGV[3])
-if not slot then return is_forgotten(tickets, ARGV[5]) and 'forgotten' or handed end
-remove(ARGV[3])
-if slot.retry or ARGV[4] == '1' then
-  send_again(slot)
+local lane = open_lane(KEYS, ARGV)
+local token, again, ticket = ARGV[3], ARGV[4] == '1', ARGV[5]
+
+even_if_full(lane.due)
+local slot = get_slot(lane, token)
+if not slot then return is_forgotten(lane, ticket) and 'forgotten' or {} end
+remove_slot(lane, token)
+if slot.retry or again then
+  send_again(lane, slot)
 else
-  redis.call('HDEL', calls, slot.call)
+  redis.call('HDEL', lane.calls, slot.call)
 end
-fill()
-return handed
+fill_slots(lane)
+return lane.handed

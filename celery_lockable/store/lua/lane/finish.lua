@@ -1,9 +1,9 @@
--- The body has ended, though its result may not be stored yet.
--- ARGV: ..., token
+-- The body has ended, though its result may not be stored yet. Returns nil.
 --include lane
-even_if_full(due)
-local slot = get(ARGV[3])
-if slot then
-  slot.state = 'finishing'
-  put(ARGV[3], slot)
-end
+local lane, token = open_lane(KEYS, ARGV), ARGV[3]
+
+even_if_full(lane.due)
+local slot = get_slot(lane, token)
+if not slot then return end
+slot.state = 'finishing'
+put_slot(lane, token, slot)

@@ -1,10 +1,10 @@
--- Add a call at the back. If a copy of its message may reach a worker, a last key is the mark that keeps it out.
--- `accepted` is 1 for a call that cannot be refused, as its caller has gone on.
--- ARGV: ..., call, message, limit, most waiting, mark's ms, fresh, accepted
--- Result: 'joined', 'known', 'gone' (it has been and left) or 'full', and the slots to send
+-- Add a call at the back. If a copy of its message may reach a worker, `dedup_key` is given, and keeps the copy out.
+-- An `already_accepted` call is not refused for lack of memory, as its caller has gone on.
+-- Returns {status, the slots to send}. The status is 'joined', 'known', 'gone' (it has been and left) or 'full'.
 --include lane
-local call, mark, accepted = ARGV[3], KEYS[7], ARGV[9] == '1'
-if accepted then even_if_full(due) end
+local lane, dedup_key = open_lane(KEYS, ARGV), KEYS[7]
+local call, message, limit, max_waiting, dedup_ms = unpack(ARGV, 3)
+local first_delivery, already_accepted = ARGV[8] == '1', ARGV[9] == '1'
 
 -- A broker or a result backend in the same Redis needs the last tenth, or the lanes could never drain.
 local function nearly_full()
@@ -15,21 +15,22 @@ local function nearly_full()
   return most > 0 and field('used_memory') - field('mem_not_counted_for_evict') > most * 0.9
 end
 
-local marked = mark and redis.call('GET', mark)
-if redis.call('HEXISTS', calls, call) == 1 then
-  if mark and not marked then redis.call('SET', mark, call, 'PX', ARGV[7]) end
-  return {'known', handed}
+if already_accepted then even_if_full(lane.due) end
+local earlier = dedup_key and redis.call('GET', dedup_key)
+if redis.call('HEXISTS', lane.calls, call) == 1 then
+  if dedup_key and not earlier then redis.call('SET', dedup_key, call, 'PX', dedup_ms) end
+  return {'known', {}}
 end
-if marked == call or (marked and ARGV[8] ~= '1') then
-  return {redis.call('HEXISTS', calls, marked) == 1 and 'known' or 'gone', handed}
+if earlier == call or (earlier and not first_delivery) then
+  return {redis.call('HEXISTS', lane.calls, earlier) == 1 and 'known' or 'gone', {}}
 end
-if redis.call('LLEN', waiting) >= tonumber(ARGV[6]) then return {'full', handed} end
-if not accepted and redis.call('HLEN', slots) >= tonumber(ARGV[5]) and nearly_full() then
+if redis.call('LLEN', lane.waiting) >= tonumber(max_waiting) then return {'full', {}} end
+if not already_accepted and redis.call('HLEN', lane.slots) >= tonumber(limit) and nearly_full() then
   return redis.error_reply('OOM no more calls can wait in lanes, as over 90% of maxmemory is in use')
 end
 
-redis.call('HSET', calls, call, ARGV[4], 'limit', ARGV[5])
-redis.call('RPUSH', waiting, digits(now) .. ':' .. call)
-if mark then redis.call('SET', mark, call, 'PX', ARGV[7]) end
-fill()
-return {'joined', handed}
+redis.call('HSET', lane.calls, call, message, 'limit', limit)
+redis.call('RPUSH', lane.waiting, digits(lane.now) .. ':' .. call)
+if dedup_key then redis.call('SET', dedup_key, call, 'PX', dedup_ms) end
+fill_slots(lane)
+return {'joined', lane.handed}

@@ -1,7 +1,9 @@
--- KEYS: the waiting lists of some lanes of one shard   Result: of each, its length and the ms that its first has waited
+-- Measure some lanes of one shard. Returns, for each, {its length, the ms that its first call has waited}.
 --include clock
-local found = {}
-for i, waiting in ipairs(KEYS) do
+local waiting_lists = KEYS
+
+local found, now = {}, read_clock()
+for i, waiting in ipairs(waiting_lists) do
   local first = redis.call('LINDEX', waiting, 0)
   found[i] = {redis.call('LLEN', waiting), first and now - tonumber(string.match(first, '^%d+')) or 0}
 end

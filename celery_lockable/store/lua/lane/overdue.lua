@@ -1,6 +1,10 @@
--- KEYS: a shard's due and sent   ARGV: most of each   Result: the members of each whose time has come
+-- Look for work in one shard. Returns {the slots that have lapsed, the slots whose message is slow to arrive}.
 --include clock
+local due, sent = unpack(KEYS)
+local max_lapsed, max_slow = unpack(ARGV)
+
+local now = digits(read_clock())
 return {
-  redis.call('ZRANGEBYSCORE', KEYS[1], '-inf', digits(now), 'LIMIT', 0, ARGV[1]),
-  redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', digits(now), 'LIMIT', 0, ARGV[2]),
+  redis.call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, max_lapsed),
+  redis.call('ZRANGEBYSCORE', sent, '-inf', now, 'LIMIT', 0, max_slow),
 }

@@ -1,4 +1,6 @@
--- ARGV: ..., token   Result: the message in that slot, if any
+-- Returns the message in a slot, or nil.
 --include lane
-local slot = get(ARGV[3])
-return slot and redis.call('HGET', calls, slot.call)
+local lane, token = open_lane(KEYS, ARGV), ARGV[3]
+
+local slot = get_slot(lane, token)
+return slot and redis.call('HGET', lane.calls, slot.call)

@@ -1,25 +1,25 @@
 -- Take over one overdue slot. It comes back as 'sending', or, if the caller must first settle what became of
--- its body, as 'running' or 'finishing'.
--- ARGV: ..., token   Result: the slot, unless someone else was quicker
+-- its body, as 'running' or 'finishing'. Returns a list of that slot, which is empty if someone else was quicker.
 --include lane
-even_if_full(due)
-local token = ARGV[3]
-local function passed(index)
-  return (tonumber(redis.call('ZSCORE', index, member(token))) or now + 1) <= now
-end
-if not passed(due) and not passed(sent) then return handed end
+local lane, token = open_lane(KEYS, ARGV), ARGV[3]
 
-local slot = get(token)
-remove(token)
-if not slot then return handed end
+local function is_overdue(deadlines)
+  return (tonumber(redis.call('ZSCORE', deadlines, member(lane, token))) or math.huge) <= lane.now
+end
+
+even_if_full(lane.due)
+if not is_overdue(lane.due) and not is_overdue(lane.sent) then return {} end
+local slot = get_slot(lane, token)
+remove_slot(lane, token)
+if not slot then return {} end
 
 if slot.state == 'sending' or slot.state == 'queued' then
   -- The ticket stays good, or a backlog longer than the period would make every copy stale before its turn.
   slot.state, slot.copies = 'sending', (slot.copies or 0) + 1
-  hand(token, slot)
+  hand_to_caller(lane, token, slot)
 elseif slot.retry or slot.state == 'held' or (slot.state == 'running' and slot.rerun) then
-  send_again(slot)
+  send_again(lane, slot)
 else
-  hand(next_fence(calls), slot)
+  hand_to_caller(lane, next_fence(lane.calls, lane.micros), slot)
 end
-return handed
+return lane.handed

@@ -1,13 +1,16 @@
 -- Keep a retry's message in the slot. It is sent when the running attempt ends, so the two never overlap.
--- A caller that gets no reply publishes the retry as well, and the mark keeps that copy from joining.
--- KEYS: ..., mark   ARGV: ..., token, message, mark's ms   Result: 0 if the lane does not have the retry
+-- A caller that gets no reply publishes the retry as well, and `dedup_key` keeps that copy from joining.
+-- Returns 1 if the lane has the retry, else 0.
 --include lane
-even_if_full(due)
-if redis.call('EXISTS', KEYS[7]) == 1 then return 1 end
-local slot = get(ARGV[3])
+local lane, dedup_key = open_lane(KEYS, ARGV), KEYS[7]
+local token, message, dedup_ms = unpack(ARGV, 3)
+
+even_if_full(lane.due)
+if redis.call('EXISTS', dedup_key) == 1 then return 1 end
+local slot = get_slot(lane, token)
 if not slot then return 0 end
 slot.retry = true
-put(ARGV[3], slot)
-redis.call('HSET', calls, slot.call, ARGV[4])
-redis.call('SET', KEYS[7], slot.call, 'PX', ARGV[5])
+put_slot(lane, token, slot)
+redis.call('HSET', lane.calls, slot.call, message)
+redis.call('SET', dedup_key, slot.call, 'PX', dedup_ms)
 return 1

@@ -1,13 +1,14 @@
--- The message is in the broker. A worker can die with it unread, which only another copy repairs, so copies
--- follow after 1, 4, 16... leases if the message seems lost, and always after the period. The first to arrive
--- redeems the ticket.
--- ARGV: ..., ticket, ms until the message is due, period in ms
+-- The message is in the broker, and is due in `delay_ms`. A worker can die with it unread, which only another copy
+-- repairs. So copies follow after 1, 4, 16... leases if the message seems lost, and always after `period_ms`. The
+-- first to arrive redeems the ticket. Returns nil. Keep this script short, as it is sent whole with each call.
 --include lane
-even_if_full(due)
-local slot = get(ARGV[3])
-if slot and slot.state == 'sending' then
-  slot.state = 'queued'
-  put(ARGV[3], slot, ARGV[4] + ARGV[5])
-  local pause = lease * 4 ^ (slot.copies or 0)
-  if pause < tonumber(ARGV[5]) then redis.call('ZADD', sent, digits(now + ARGV[4] + pause), member(ARGV[3])) end
-end
+local lane = open_lane(KEYS, ARGV)
+local ticket, delay_ms, period_ms = ARGV[3], ARGV[4], tonumber(ARGV[5])
+
+even_if_full(lane.due)
+local slot = get_slot(lane, ticket)
+if not slot or slot.state ~= 'sending' then return end
+slot.state = 'queued'
+put_slot(lane, ticket, slot, delay_ms + period_ms)
+local pause = lane.lease * 4 ^ (slot.copies or 0)
+if pause < period_ms then redis.call('ZADD', lane.sent, digits(lane.now + delay_ms + pause), member(lane, ticket)) end

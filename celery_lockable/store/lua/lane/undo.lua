@@ -1,9 +1,9 @@
--- Take back a `begin`, as another limit keeps the body from starting.
--- ARGV: ..., token
+-- Take back a `begin`, as another limit keeps the body from starting. Returns nil.
 --include lane
-even_if_full(due)
-local slot = get(ARGV[3])
-if slot and slot.state == 'running' then
-  slot.state = 'held'
-  put(ARGV[3], slot)
-end
+local lane, token = open_lane(KEYS, ARGV), ARGV[3]
+
+even_if_full(lane.due)
+local slot = get_slot(lane, token)
+if not slot or slot.state ~= 'running' then return end
+slot.state = 'held'
+put_slot(lane, token, slot)

@@ -1,3 +1,5 @@
--- KEYS: leases   Result: how many have not lapsed
+-- Returns how many leases have not lapsed.
 --include clock
-return redis.call('ZCOUNT', KEYS[1], digits(now + 1), '+inf')
+local leases = KEYS[1]
+
+return redis.call('ZCOUNT', leases, digits(read_clock() + 1), '+inf')

@@ -1,3 +1,5 @@
--- KEYS: leases   ARGV: token   Result: 1 if the token's lease has not lapsed
+-- Returns 1 if the token has a lease that has not lapsed, else 0.
 --include clock
-return (tonumber(redis.call('ZSCORE', KEYS[1], ARGV[1])) or 0) > now and 1 or 0
+local leases, token = KEYS[1], ARGV[1]
+
+return is_live(leases, token, read_clock()) and 1 or 0

@@ -1,4 +1,6 @@
--- KEYS: leases, records   ARGV: token
+-- Remove one lease and its record. Returns nil.
 --include lease_set
-remove(ARGV[1])
-expire()
+local set, token = {leases = KEYS[1], records = KEYS[2]}, ARGV[1]
+
+remove_lease(set, token)
+close_lease_set(set)

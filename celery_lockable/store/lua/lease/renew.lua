@@ -1,8 +1,13 @@
--- Renew one lease. A lapsed one that is still listed is safe to renew: whoever grants its place removes it first.
--- KEYS: leases[, records]   ARGV: token, ms   Result: 1 if it is still held
+-- Renew one lease. A lapsed one that is still listed is safe to renew: whoever grants it to another removes it first.
+-- Without `records`, the keys' expiry is left alone. Returns 1 if the lease is still held, else 0.
+-- This script must never delete a key, as it also runs while a Cluster moves its slot: see cluster.py.
 --include lease_set
+local leases, records = unpack(KEYS)
+local token, lease_ms = unpack(ARGV)
+
+local set = open_lease_set(leases, records)
 even_if_full(leases)
-if not redis.call('ZSCORE', leases, ARGV[1]) then return 0 end
-redis.call('ZADD', leases, digits(now + ARGV[2]), ARGV[1])
-if records then expire() end
+if not redis.call('ZSCORE', leases, token) then return 0 end
+redis.call('ZADD', leases, digits(set.now + lease_ms), token)
+if records then set_expiry(set) end
 return 1

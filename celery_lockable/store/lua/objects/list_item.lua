@@ -1,9 +1,10 @@
--- Replace or remove one item of a list.
--- ARGV: ..., index, 'set' and the new item, or 'remove' and a unique marker   Result: the old item, or nil
+-- 'set' one item of a list, or 'remove' it, for which `item` is a unique marker. Returns the old item, or nil.
 --include object
-local index, item = ARGV[4], ARGV[6]
-local old = redis.call('LINDEX', key, index)
+local list = open_object(KEYS, ARGV)
+local index, action, item = unpack(ARGV, 4)
+
+local old = redis.call('LINDEX', list.key, index)
 if not old then return false end
-redis.call('LSET', key, index, item)
-if ARGV[5] == 'remove' then redis.call('LREM', key, tonumber(index) < 0 and -1 or 1, item) end
-return written(old)
+redis.call('LSET', list.key, index, item)
+if action == 'remove' then redis.call('LREM', list.key, tonumber(index) < 0 and -1 or 1, item) end
+return written(list, old)

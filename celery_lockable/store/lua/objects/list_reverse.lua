@@ -1,6 +1,8 @@
--- Reverse a list.
+-- Reverse a list. Returns nil.
 --include object
-local items = redis.call('LRANGE', key, 0, -1)
-redis.call('DEL', key)
-add_all('LPUSH', items)
-return written(false)
+local list = open_object(KEYS, ARGV)
+
+local items = redis.call('LRANGE', list.key, 0, -1)
+redis.call('DEL', list.key)
+add_all('LPUSH', list.key, items)
+return written(list, false)

@@ -1,10 +1,13 @@
--- Run commands on one object.
--- ARGV: ..., then for each command its number of arguments after the key, its name and those   Result: the replies
+-- Run commands on one object. Each is its number of arguments after the key, its name, and those arguments.
+-- Returns their replies.
 --include object
-local replies, i = {}, 4
-while ARGV[i] do
-  local last = i + 1 + ARGV[i]
-  replies[#replies + 1] = redis.call(ARGV[i + 1], key, unpack(ARGV, i + 2, last))
+--include rest
+local object, commands = open_object(KEYS, ARGV), rest(ARGV, 4)
+
+local replies, i = {}, 1
+while commands[i] do
+  local last = i + 1 + commands[i]
+  replies[#replies + 1] = redis.call(commands[i + 1], object.key, unpack(commands, i + 2, last))
   i = last + 1
 end
-return written(replies)
+return written(object, replies)

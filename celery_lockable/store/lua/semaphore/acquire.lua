@@ -1,61 +1,64 @@
--- Take a place, or join the line, or renew the caller's entry in it.
--- ARGV: entry, ms to hold, ms to stay in line (0 to try once)[, the turn from an earlier reply]
--- Result: the fence; or {turn, ms until a holder or waiter could lapse}; or nil when trying once
+-- Take a permit for `hold_ms`, or else stand in line for `wait_ms`, which is 0 to try only once. A waiter asks
+-- again before that time is up, with the `turn` from its last reply.
+-- Returns the fence; or {turn, ms until a holder or a waiter could lapse}; or nil if it tried once and failed.
+local keys, leases, records, waiters, line, wake = KEYS, unpack(KEYS, 1, 5)
+local entry, hold_ms, wait_ms, turn = unpack(ARGV)
 
--- Nobody is here: what `grant` and `expire` would do, in the fewest commands.
-if redis.call('EXISTS', KEYS[1], KEYS[2], KEYS[4]) == 0 then
+-- Nobody is here: do what `grant` and `set_expiry` would, in the fewest commands and before any function is defined.
+if redis.call('EXISTS', leases, records, line) == 0 then
   local time = redis.call('TIME')
-  local token, host = string.match(ARGV[1], '^(%S+) %d+ (.*)$')
+  local token, host = string.match(entry, '^(%S+) %d+ (.*)$')
   local fence = time[1] .. string.sub('00000' .. time[2], -6)
   local since = string.sub(fence, 1, -4)
-  local deadline = string.format('%d', since + ARGV[2])
+  local deadline = string.format('%d', since + hold_ms)
   local record = '{"host":' .. cjson.encode(host) .. ',"since":' .. since .. ',"fence":"' .. fence .. '"}'
-  redis.call('HSET', KEYS[2], token, record, 'fence', fence)
-  redis.call('ZADD', KEYS[1], deadline, token)
-  redis.call('PEXPIREAT', KEYS[1], deadline)
-  redis.call('PEXPIREAT', KEYS[2], deadline)
+  redis.call('HSET', records, token, record, 'fence', fence)
+  redis.call('ZADD', leases, deadline, token)
+  redis.call('PEXPIREAT', leases, deadline)
+  redis.call('PEXPIREAT', records, deadline)
   return fence
 end
 
 --include semaphore
-local deadline = now + ARGV[2]
+local semaphore = open_semaphore(keys, entry)
+local token, now = semaphore.token, semaphore.now
 
 local function score(key, rank)
   return tonumber(redis.call('ZRANGE', key, rank, rank, 'WITHSCORES')[2])
 end
 
-local function settle()
-  local others_wait = serve()
+-- Return the caller's fence, if it has been handed a permit or one is left when the line has been served.
+local function take_permit()
+  local others_wait = serve_line(semaphore)
   local record = redis.call('HGET', records, token)
   if record and redis.call('ZSCORE', leases, token) then
-    redis.call('ZADD', leases, digits(deadline), token)
+    redis.call('ZADD', leases, digits(now + hold_ms), token)
     redis.call('DEL', wake)
     return cjson.decode(record).fence
   end
-  return not others_wait and grant(entry, deadline)
+  return not others_wait and grant(semaphore, entry, now + hold_ms)
 end
 
-local function stand_in_line(turn)
+local function stand_in_line()
   redis.call('ZADD', line, turn, entry)
-  redis.call('ZADD', waiters, digits(now + ARGV[3]), entry)
+  redis.call('ZADD', waiters, digits(now + wait_ms), entry)
   local last = digits(score(waiters, -1))
   redis.call('PEXPIREAT', line, last)
   redis.call('PEXPIREAT', waiters, last)
 end
 
 -- A waiter that lapsed, or that Redis forgot, gets its old turn back.
-local turn = ARGV[4]
-if turn and not redis.call('ZSCORE', leases, token) then stand_in_line(turn) end
+if turn and not redis.call('ZSCORE', leases, token) then stand_in_line() end
 
-remove_lapsed()
-local request = ask_for_wake_lists(false)
+remove_lapsed(semaphore)
+local request = ask_for_wake_lists(semaphore, false)
 if request then return request end
 
-local fence = settle()
-expire()
-if fence or ARGV[3] == '0' then return fence end
+local fence = take_permit()
+close_lease_set(semaphore)
+if fence or wait_ms == '0' then return fence end
 
-turn = turn or digits(math.max((score(line, -1) or 0) + 1, time[1] * 1000000 + time[2]))
-stand_in_line(turn)
+turn = turn or digits(math.max((score(line, -1) or 0) + 1, semaphore.micros))
+stand_in_line()
 -- PEXPIREAT goes by the real clock, which is ahead of `now`, so it may have deleted either set: look again at once.
 return {turn, math.min(score(leases, 0) or now, score(waiters, 0) or now) - now}

@@ -1,5 +1,8 @@
--- Pause or resume a serial queue. A user who may not publish still succeeds: workers also read the roster unasked.
--- KEYS: paused   ARGV: SADD or SREM, queue, channel   Result: 1 if that changed anything
-local changed = redis.call(ARGV[1], KEYS[1], ARGV[2])
-redis.pcall('PUBLISH', ARGV[3], '')
+-- Pause a serial queue with SADD, or resume it with SREM. Returns 1 if that changed anything, else 0.
+local paused = KEYS[1]
+local command, queue, channel = unpack(ARGV)
+
+local changed = redis.call(command, paused, queue)
+-- A user who may not publish still succeeds, as workers also read the roster unasked.
+redis.pcall('PUBLISH', channel, '')
 return changed

@@ -1,12 +1,14 @@
--- On a Redis broker: acknowledge a taken message or, given a due time, defer it.
--- KEYS: taken, unacked, unacked_index   ARGV: tag[, due time, score for unacked_index]
+-- On a Redis broker: acknowledge a taken message or, given a due time, defer it. Returns nil.
 --include even_if_full
-even_if_full(KEYS[1])
-if ARGV[2] then
-  redis.call('ZADD', KEYS[1], 'XX', ARGV[2], ARGV[1])
-  redis.call('ZADD', KEYS[3], 'XX', ARGV[3], ARGV[1])
+local taken, unacked, unacked_index = unpack(KEYS)
+local tag, due, unacked_score = unpack(ARGV)
+
+even_if_full(taken)
+if due then
+  redis.call('ZADD', taken, 'XX', due, tag)
+  redis.call('ZADD', unacked_index, 'XX', unacked_score, tag)
 else
-  redis.call('ZREM', KEYS[1], ARGV[1])
-  redis.call('HDEL', KEYS[2], ARGV[1])
-  redis.call('ZREM', KEYS[3], ARGV[1])
+  redis.call('ZREM', taken, tag)
+  redis.call('HDEL', unacked, tag)
+  redis.call('ZREM', unacked_index, tag)
 end

@@ -1,14 +1,17 @@
 -- Write one worker's record, less any queue that another owns, and read everyone's. A record has `host`, `wants`,
--- `owns`, `full`, `running` and `faults`. A worker that wants and owns nothing leaves.
--- `joining` is 1 until this token is known to be listed; `previous` is the token that it replaces.
--- KEYS: leases, records, paused   ARGV: token, joining, previous, ms, record, channel to announce on or ''
--- Result: nothing if the lease is gone, else the clock in microseconds, the paused queues, {token, ms left, record}...
+-- `owns`, `full`, `running` and `faults`. A worker that wants and owns nothing leaves. It is `joining` until its token
+-- is known to be listed, in place of `previous_token`. Unless `channel` is '', the change is announced there.
+-- Returns nil if the lease is gone, else {the clock in microseconds, the paused queues, {{token, ms left, record}...}}.
 --include lease_set
+local leases, records, paused = unpack(KEYS)
+local token, joining, previous_token, lease_ms = ARGV[1], ARGV[2] == '1', ARGV[3], ARGV[4]
+local mine, channel = cjson.decode(ARGV[5]), ARGV[6]
+
+local roster = open_lease_set(leases, records)
 even_if_full(leases)
-local token, mine = ARGV[1], cjson.decode(ARGV[5])
-if ARGV[2] == '1' then remove(ARGV[3]) end
-local workers, deadlines = live()
-if ARGV[2] ~= '1' and not workers[token] then return false end
+if joining then remove_lease(roster, previous_token) end
+local workers, deadlines = live_leases(roster)
+if not joining and not workers[token] then return false end
 workers[token] = nil
 
 local taken, granted = {}, {}
@@ -21,16 +24,16 @@ end
 mine.owns = granted
 
 if #granted + #mine.wants > 0 then
-  workers[token], deadlines[token] = mine, now + ARGV[4]
-  put(token, mine, deadlines[token])
+  workers[token], deadlines[token] = mine, roster.now + lease_ms
+  put_lease(roster, token, mine, deadlines[token])
 else
-  remove(token)
+  remove_lease(roster, token)
 end
-expire()
-if ARGV[6] ~= '' then redis.pcall('PUBLISH', ARGV[6], token) end
+close_lease_set(roster)
+if channel ~= '' then redis.pcall('PUBLISH', channel, token) end
 
 local listed = {}
 for other, worker in pairs(workers) do
-  listed[#listed + 1] = {other, deadlines[other] - now, cjson.encode(worker)}
+  listed[#listed + 1] = {other, deadlines[other] - roster.now, cjson.encode(worker)}
 end
-return {digits(time[1] * 1000000 + time[2]), redis.call('SMEMBERS', KEYS[3]), listed}
+return {digits(roster.micros), redis.call('SMEMBERS', paused), listed}

@@ -1,4 +1,7 @@
 -- A caller takes the lock, unless it is held.
--- Result: nothing if admitted, else the holder's id, ms left, task and ticket, and its result's ms left if known
+-- Returns nil if it is admitted, else {the holder's id, ms left, task, ticket[, ms until its result expires]}.
 --include task_admission
-return admit()
+local leases, records = unpack(KEYS)
+local call = read_call(ARGV)
+
+return admit(open_task_lock(leases, records), call)

@@ -1,22 +1,25 @@
--- Ask to start the body now.
--- KEYS: leases, records   ARGV: token, ms   Result: a fence, or 'lost', 'completed' or 'wait'
+-- Ask to start the body now. Returns a fence, or why not: 'lost', 'completed' or 'wait'.
 --include task_lock
+local leases, records = unpack(KEYS)
+local token, lease_ms = unpack(ARGV)
+
+local lock = open_task_lock(leases, records)
 even_if_full(leases)
-local mine = claims[ARGV[1]]
+local mine = lock.claims[token]
 if not mine then return 'lost' end
 if mine.state == 'completed' then return 'completed' end
 
-for token, other in pairs(claims) do
-  if token ~= ARGV[1] then
-    local twin = other.ticket == mine.ticket and (other.state == 'running' or other.state == 'finishing')
-    local rival = other.state == 'running' and other.mode == 'finished' and mine.mode == 'finished'
-    if twin or rival then return 'wait' end
+for other_token, other in pairs(lock.claims) do
+  if other_token ~= token then
+    local duplicate_delivery = other.ticket == mine.ticket and (other.state == 'running' or other.state == 'finishing')
+    local other_run = other.state == 'running' and other.mode == 'finished' and mine.mode == 'finished'
+    if duplicate_delivery or other_run then return 'wait' end
   end
 end
 
 mine.state = 'running'
-put(ARGV[1], mine, now + ARGV[2])
-if mine.mode == 'started' then stop_locking(mine.ticket) end
-local fence = next_fence(records)
-expire()
+put_lease(lock, token, mine, lock.now + lease_ms)
+if mine.mode == 'started' then stop_locking(lock, mine.ticket) end
+local fence = next_fence(records, lock.micros)
+set_expiry(lock)
 return fence

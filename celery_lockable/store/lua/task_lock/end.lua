@@ -1,28 +1,34 @@
--- A worker lets go of a delivery. 'done' discards its twins and is remembered for `ms`. 'again' means that the
--- message is back in the broker, where its lock may wait for `ms`. 'died' leaves the work to a twin.
--- KEYS: leases, records, done   ARGV: ticket, token, ending, ms
+-- A worker lets go of a delivery. Returns nil. The ending is one of these:
+--   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`.
+--   again   The message is back in the broker, and its lock may wait there for `ms`.
+--   died    The work is left to another delivery of the message.
 --include task_lock
-even_if_full(leases)
-local mine, ending, twins = claims[ARGV[2]], ARGV[3], false
-local ticket = mine and mine.ticket or ARGV[1]  -- they differ once a later call has reused the task id
-remove(ARGV[2])
+local leases, records, done = unpack(KEYS)
+local message_ticket, token, ending, ms = unpack(ARGV)
 
-for token, twin in pairs(claims) do
-  if token ~= ARGV[2] and twin.ticket == ticket then
-    twins = true
-    if ending == 'done' and twin.state == 'held' then
-      twin.state, twin.locks = 'completed', false
-      put(token, twin)
-    elseif ending == 'done' and not with_worker(twin) then
-      remove(token)
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local mine, has_duplicates = lock.claims[token], false
+-- The two tickets differ once a later call has reused the task id: see task_lock/receive.
+local ticket = mine and mine.ticket or message_ticket
+remove_lease(lock, token)
+
+for other_token, other in pairs(lock.claims) do
+  if other_token ~= token and other.ticket == ticket then
+    has_duplicates = true
+    if ending == 'done' and other.state == 'held' then
+      other.state, other.locks = 'completed', false
+      put_lease(lock, other_token, other)
+    elseif ending == 'done' and not is_with_worker(other) then
+      remove_lease(lock, other_token)
     end
   end
 end
 
-if ending == 'done' and ticket == ARGV[1] then
-  redis.call('SET', KEYS[3], 1, 'PX', ARGV[4])
-elseif ending == 'again' and mine and mine.locks and not twins and ticket == ARGV[1] then
+if ending == 'done' and ticket == message_ticket then
+  redis.call('SET', done, 1, 'PX', ms)
+elseif ending == 'again' and mine and mine.locks and not has_duplicates and ticket == message_ticket then
   mine.state = 'queued'
-  put(ticket, mine, now + ARGV[4])
+  put_lease(lock, ticket, mine, lock.now + ms)
 end
-expire()
+close_lease_set(lock)

@@ -1,4 +1,7 @@
--- KEYS: leases, records   Result: nothing if the lock is free, else the holder's id and its ms left
+-- Look at the lock. Returns nil if it is free, else {the holder's id, ms left}.
 --include task_lock
-local token = holder()
-return token and {claims[token].id, deadlines[token] - now} or false
+local leases, records = unpack(KEYS)
+
+local lock = open_task_lock(leases, records)
+local token = find_holder(lock)
+return token and {lock.claims[token].id, lock.deadlines[token] - lock.now} or false

@@ -1,28 +1,31 @@
 -- A worker takes over an admitted call, whoever else holds the lock by now.
--- `fresh` says that the message cannot be a copy, so all else under its ticket is an earlier call's.
--- KEYS: leases, records, done   ARGV: ticket, token, id, task, mode, host, ms, locks, fresh
--- Result: 0 if this attempt has been completed
+-- `first_delivery` says that the message cannot be a copy, so all else under its ticket is an earlier call's.
+-- Returns 0 if another delivery has completed this attempt, else 1.
 --include task_lock
+local leases, records, done = unpack(KEYS)
+local ticket, token, id, task, mode, host, lease_ms = unpack(ARGV)
+local locks, first_delivery = ARGV[8] == '1', ARGV[9] == '1'
+
+local lock = open_task_lock(leases, records)
 even_if_full(leases)
-local ticket, locks = ARGV[1], ARGV[8] == '1'
-if ARGV[9] == '1' then
-  redis.call('DEL', KEYS[3])
-  for token, earlier in pairs(claims) do
-    if earlier.ticket == ticket and token ~= ARGV[2] and with_worker(earlier) then
-      earlier.ticket = token
-      put(token, earlier)
+if first_delivery then
+  redis.call('DEL', done)
+  for other_token, earlier in pairs(lock.claims) do
+    if earlier.ticket == ticket and other_token ~= token and is_with_worker(earlier) then
+      earlier.ticket = other_token
+      put_lease(lock, other_token, earlier)
     end
   end
 end
-local completed = redis.call('EXISTS', KEYS[3]) == 1
+local completed = redis.call('EXISTS', done) == 1
 
-remove(ticket)
+remove_lease(lock, ticket)
 if not completed then
-  for _, twin in pairs(claims) do
-    if twin.ticket == ticket and not twin.locks then locks = false end
+  for _, other in pairs(lock.claims) do
+    if other.ticket == ticket and not other.locks then locks = false end
   end
-  put(ARGV[2], {ticket = ticket, id = ARGV[3], task = ARGV[4], mode = ARGV[5], state = 'held', host = ARGV[6],
-    since = claims[ticket] and claims[ticket].since or now, locks = locks}, now + ARGV[7])
+  put_lease(lock, token, {ticket = ticket, id = id, task = task, mode = mode, state = 'held', host = host,
+    since = lock.claims[ticket] and lock.claims[ticket].since or lock.now, locks = locks}, lock.now + lease_ms)
 end
-expire()
+close_lease_set(lock)
 return completed and 0 or 1

@@ -1,11 +1,14 @@
--- The call is in the broker: lengthen its claim, unless a worker has it already.
--- KEYS: leases, records   ARGV: ticket, state, ms from when it was taken
+-- The call is in the broker: make its claim last `ms` from when it was taken, unless a worker has it already.
+-- Returns nil. Keep this script short, as it is sent whole with each call.
 --include lease_set
+local leases, records = unpack(KEYS)
+local ticket, state, ms = unpack(ARGV)
+
 even_if_full(leases)
-local claim = redis.call('HGET', records, ARGV[1])
+local claim = redis.call('HGET', records, ticket)
 claim = claim and cjson.decode(claim)
-if claim and claim.state == 'sending' then
-  claim.state = ARGV[2]
-  put(ARGV[1], claim, claim.since + ARGV[3])
-  expire()
-end
+if not claim or claim.state ~= 'sending' then return end
+claim.state = state
+local set = {leases = leases, records = records}
+put_lease(set, ticket, claim, claim.since + ms)
+set_expiry(set)

@@ -1,6 +1,8 @@
--- The broker has let go of a message that a worker accepted, so one lease is long enough to remember it.
--- KEYS: accepted   ARGV: the delivery's name, ms
-if redis.call('GET', KEYS[1]) == ARGV[1] then
-  redis.call('DEL', KEYS[1])  -- first, so that a full Redis lets the script go on
-  redis.call('SET', KEYS[1], 'done', 'PX', ARGV[2])
-end
+-- The broker has let go of a message that a worker accepted, so one lease is long enough to remember it. Returns nil.
+local accepted = KEYS[1]
+local delivery, lease_ms = unpack(ARGV)
+
+if redis.call('GET', accepted) ~= delivery then return end
+-- Deleting first makes a full Redis let the script go on.
+redis.call('DEL', accepted)
+redis.call('SET', accepted, 'done', 'PX', lease_ms)

@@ -1,15 +1,19 @@
--- Let new calls in. A worker's claim stays, so that a "finished" run is not overlapped, unless `force` is 1.
--- KEYS: leases, records   ARGV: force   Result: 1 if the lock was held
+-- Let new calls in. Without `force` a worker's claim stays, so that a "finished" run is not overlapped.
+-- Returns 1 if the lock was held, else 0.
 --include task_lock
+local leases, records = unpack(KEYS)
+local force = ARGV[1] == '1'
+
+local lock = open_task_lock(leases, records)
 even_if_full(leases)
-local held = holder()
-for token, claim in pairs(claims) do
-  if ARGV[1] == '1' or not with_worker(claim) then
-    remove(token)
+local held = find_holder(lock)
+for token, claim in pairs(lock.claims) do
+  if force or not is_with_worker(claim) then
+    remove_lease(lock, token)
   else
     claim.locks = false
-    put(token, claim)
+    put_lease(lock, token, claim)
   end
 end
-expire()
+close_lease_set(lock)
 return held and 1 or 0

@@ -1,7 +1,11 @@
 -- The call will never reach a worker: remove its claim.
--- KEYS: leases, records   ARGV: ticket   Result: 1 if a duplicate was handed its id while it was being sent
+-- Returns 1 if a duplicate was given its id while it was being sent, else 0.
 --include task_lock
-local claim = claims[ARGV[1]]
-remove(ARGV[1])
-expire()
+local leases, records = unpack(KEYS)
+local ticket = ARGV[1]
+
+local lock = open_task_lock(leases, records)
+local claim = lock.claims[ticket]
+remove_lease(lock, ticket)
+close_lease_set(lock)
 return claim and claim.seen and 1 or 0

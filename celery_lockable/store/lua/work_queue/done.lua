@@ -1,5 +1,7 @@
--- Forget the id that a consumer has handled.
--- KEYS: items, leases, backups, the consumer's backup   ARGV: consumer
-redis.call('ZREM', KEYS[2], ARGV[1])
-redis.call('ZREM', KEYS[3], ARGV[1])
-redis.call('DEL', KEYS[4])
+-- Forget the id that a consumer has handled. Returns nil.
+local _, leases, backups, backup = unpack(KEYS)
+local consumer = ARGV[1]
+
+redis.call('ZREM', leases, consumer)
+redis.call('ZREM', backups, consumer)
+redis.call('DEL', backup)
