@@ -5,7 +5,9 @@ from celery import signals as _celery_signals
 from celery_lockable import signals
 from celery_lockable.calls.send import carry_options as _carry_options
 from celery_lockable.calls.send import send_task
-from celery_lockable.celery_redis import hide_in_reports as _hide_in_reports
+from celery_lockable.calls.typos import warn_of_typos as _warn_of_typos
+from celery_lockable.compat.reports import hide_in_reports as _hide_in_reports
+from celery_lockable.decorator import lockable_task
 from celery_lockable.errors import (
     ConfigurationError,
     LaneFull,
@@ -37,6 +39,7 @@ __all__ = [
     "Semaphore",
     "TaskLocked",
     "current_lease",
+    "lockable_task",
     "send_task",
     "set_redis",
     "signals",
@@ -44,5 +47,6 @@ __all__ = [
 
 _hide_in_reports()
 _celery_signals.before_task_publish.connect(_carry_options)
+_celery_signals.before_task_publish.connect(_warn_of_typos)
 _celery_signals.celeryd_init.connect(_hooks.note_options)
 _celery_signals.worker_init.connect(_hooks.add_step)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 import redis
-from celery.app import utils as celery_utils
+from kombu import Connection
 
+from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.store.clients import TIMEOUT, copy_client
 
@@ -20,13 +21,16 @@ _TCP_OPTIONS = ("socket_keepalive", "socket_keepalive_options")
 
 
 class Found(NamedTuple):
-    source: Any
+    source: redis.Redis | dict[str, object]
     setting: str
     global_keyprefix: str = ""
 
 
-def find(app: Any) -> Found | None:
-    """Celery's timeouts are left behind: the backend's default, two minutes, outlasts a lease."""
+def find(app: App) -> Found | None:
+    """The broker if it is Redis, or else the result backend if that is.
+
+    Celery's timeouts are not copied, because the backend's default of two minutes is longer than a lease.
+    """
     conf = app.conf
     if _is_redis(conf.broker_write_url) or _is_redis(conf.broker_transport):
         prefix = conf.broker_transport_options.get("global_keyprefix") or ""
@@ -35,35 +39,21 @@ def find(app: Any) -> Found | None:
         prefix = conf.result_backend_transport_options.get("global_keyprefix") or ""
         if prefix and prefix[-1] not in ":_-.":  # as the backend does, so that one ACL pattern covers both
             prefix += "_"
-        with _reading("result_backend"):
+        with _hiding_url_errors("result_backend"):
             client = copy_client(app.backend.client, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT)
         return Found(client, "result_backend", prefix)
     return None
 
 
-def hide_in_reports() -> None:
-    """Make ``conf.humanize()``, ``celery report`` and ``inspect conf`` hide ``lockable_redis``.
-
-    Celery knows only its own URL settings. Every form of ours can show a password, even a client's ``repr``.
-    """
-    censor = celery_utils.filter_hidden_settings
-
-    def censor_ours_too(conf: Mapping[Any, Any]) -> dict[Any, Any]:
-        ours = [key for key, value in conf.items() if str(key).strip().lower().endswith("lockable_redis") and value]
-        return {**censor(conf), **dict.fromkeys(ours, "********")}
-
-    celery_utils.filter_hidden_settings = censor_ours_too
-
-
-def broker_options(make_connection: Callable[[], Any]) -> dict[str, Any]:
+def broker_options(make_connection: Callable[[], Connection]) -> dict[str, object]:
     """Client options that reach the server behind a kombu connection just as kombu does."""
-    with _reading("broker_url"):
+    with _hiding_url_errors("broker_url"):
         return _options_of(make_connection())
 
 
 @contextmanager
-def _reading(setting: str) -> Iterator[None]:
-    """A URL parser's error quotes what it took for the port, which may be the password."""
+def _hiding_url_errors(setting: str) -> Iterator[None]:
+    """Replace a URL parser's error with our own. The parser quotes a bad port, which may really be the password."""
     try:
         yield
     except ValueError:
@@ -73,8 +63,8 @@ def _reading(setting: str) -> Iterator[None]:
         ) from None
 
 
-def _options_of(broker: Any) -> dict[str, Any]:
-    def given(*names: str) -> dict[str, Any]:
+def _options_of(broker: Connection) -> dict[str, object]:
+    def given(*names: str) -> dict[str, object]:
         return {name: broker.transport_options.get(name) for name in names}
 
     options = given("client_name", "health_check_interval") | _credentials(broker)
@@ -96,12 +86,12 @@ def _options_of(broker: Any) -> dict[str, Any]:
     return options | {"db": str(database or "").strip("/")}
 
 
-def _credentials(broker: Any) -> dict[str, Any]:
+def _credentials(broker: Connection) -> dict[str, object]:
     if provider := getattr(broker, "credential_provider", None):
         return {"credential_provider": provider}
     return {"username": broker.userid, "password": broker.password}
 
 
-def _is_redis(url: Any) -> bool:
+def _is_redis(url: object) -> bool:
     first = url[0] if isinstance(url, (list, tuple)) and url else url
     return isinstance(first, str) and first.partition("://")[0].strip().lower() in _SCHEMES

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from celery import states
 from celery.app.task import Context
 
+from celery_lockable.compat.types import App
 from celery_lockable.store.server import describe
 
 logger = logging.getLogger(__name__)
 
 #: For an app that runs a worker: that worker's name, and whether it sends task events, which monitors can turn on.
-_workers: WeakKeyDictionary[Any, tuple[str, Callable[[], bool]]] = WeakKeyDictionary()
+_workers: WeakKeyDictionary[App, tuple[str, Callable[[], bool]]] = WeakKeyDictionary()
 
 
-def follow_worker(app: Any, hostname: str, sends_events: Callable[[], bool]) -> None:
+def follow_worker(app: App, hostname: str, sends_events: Callable[[], bool]) -> None:
     _workers[app] = (hostname, sends_events)
 
 
-def send_endings(app: Any, requests: Sequence[Context], error: BaseException, state: str) -> None:
+def send_endings(app: App, requests: Sequence[Context], error: BaseException, state: str) -> None:
     """Send an event for each call, if this worker or this app's settings ask for task events.
 
     An operator's revocation is always sent, as that process cannot see whether workers were started with ``-E``.
@@ -31,10 +31,11 @@ def send_endings(app: Any, requests: Sequence[Context], error: BaseException, st
     revoked = state == states.REVOKED
     if not (revoked or sends_events() or app.conf.task_send_sent_event):
         return
+    fields: dict[str, object]
     if revoked:
         kind, fields = "task-revoked", {"terminated": False, "signum": None, "expired": False}
     else:
-        kind, fields = "task-failed", {"exception": repr(error), "traceback": ""}  # type: ignore[dict-item]
+        kind, fields = "task-failed", {"exception": repr(error), "traceback": ""}
     try:
         with app.events.default_dispatcher(hostname) as dispatcher:
             for request in requests:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from celery import states
 from celery.app.task import Context
-from celery.backends.base import DisabledBackend
+from celery.backends.base import Backend, DisabledBackend
 from celery.backends.rpc import RPCBackend
+from celery.canvas import Signature
 from celery.utils.functional import maybe_list
 
 from celery_lockable import signals
+from celery_lockable.compat.types import App
 from celery_lockable.errors import TaskLocked
 from celery_lockable.events import send_endings
 
@@ -31,8 +33,8 @@ class Conflict:
     kwargs: dict[str, Any]
 
 
-def report_rejection(app: Any, name: str, conflict: Conflict, skipped: Context | None) -> None:
-    """``skipped`` is the rejected call, if someone may wait on its own id."""
+def report_rejection(app: App, name: str, conflict: Conflict, skipped: Context | None) -> None:
+    """Log and signal a rejected call. If someone may wait on its own id, pass it as ``skipped``, and it is failed."""
     if skipped is not None:  # first, as a worker calls this again if the result backend fails
         record_failure(app, skipped, TaskLocked(conflict.key, conflict.task_id))
     signals.call_rejected.send(sender=name, conflict=conflict)
@@ -43,12 +45,14 @@ def report_rejection(app: Any, name: str, conflict: Conflict, skipped: Context |
     signals.call_skipped.send(sender=name, conflict=conflict, task_id=skipped.id)
 
 
-def call_on_locked(on_locked: Any, conflict: Conflict, *, has_caller: bool) -> None:
-    """In a worker's own code an exception would hurt some other task, so there it is logged."""
+def call_on_locked(
+    on_locked: Callable[[Conflict], object] | str | None, conflict: Conflict, *, has_caller: bool
+) -> None:
+    """Run the ``on_locked`` option. With no caller to catch its exception, log that, or another task would fail."""
     if on_locked == "raise":
         if has_caller:
             raise TaskLocked(conflict.key, conflict.task_id)
-    elif on_locked:
+    elif callable(on_locked):
         try:
             on_locked(conflict)
         except Exception:
@@ -57,11 +61,11 @@ def call_on_locked(on_locked: Any, conflict: Conflict, *, has_caller: bool) -> N
             logger.exception("on_locked failed for the lock %r", conflict.key)
 
 
-def backend_for(app: Any, request: Context) -> Any:
+def backend_for(app: App, request: Context) -> Backend:
     return getattr(app.tasks.get(request.task), "backend", app.backend)
 
 
-def has_result(app: Any, request: Context) -> bool | None:
+def has_result(app: App, request: Context) -> bool | None:
     """Whether the result backend says that the call has ended, or None if there is no telling."""
     backend = backend_for(app, request)
     if request.ignore_result or isinstance(backend, (DisabledBackend, RPCBackend)):
@@ -69,7 +73,7 @@ def has_result(app: Any, request: Context) -> bool | None:
     return backend.get_task_meta(request.id, cache=False)["status"] in states.READY_STATES
 
 
-def record_failure(app: Any, request: Context, error: BaseException, state: str = states.FAILURE) -> None:
+def record_failure(app: App, request: Context, error: BaseException, state: str = states.FAILURE) -> None:
     """Fail the call and all that would have followed it."""
     backend = backend_for(app, request)
     stored = not request.ignore_result or getattr(app.tasks.get(request.task), "store_errors_even_if_ignored", False)
@@ -95,13 +99,15 @@ def record_failure(app: Any, request: Context, error: BaseException, state: str 
             logger.exception("An errback of task %r failed", request.id)
 
 
-def _inside(signature: Mapping[str, Any]) -> list[Any]:
+def _inside(signature: Signature) -> list[object]:
+    """The signatures that this one contains or links to."""
     options = signature.get("options") or {}
     parts = (signature.get("kwargs") or {}) if signature.get("subtask_type") else {}
     return [parts.get("tasks"), parts.get("header"), parts.get("body"), options.get("link"), options.get("chain")]
 
 
-def _each(signatures: Any) -> Iterator[Mapping[str, Any]]:
+def _each(signatures: object) -> Iterator[Signature]:
+    """Every signature in these nested lists, and every signature inside those."""
     for signature in maybe_list(signatures) or ():
         if isinstance(signature, Mapping):
             yield signature

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from celery_lockable import operations, signals, values
+from celery_lockable.compat.types import App
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store.survey import KINDS
 
@@ -61,12 +61,12 @@ class LockableCollector(Collector):
     ``scan_locks`` adds the gauges of held locks, which walk every key of Redis.
     """
 
-    def __init__(self, app: Any, *, scan_locks: bool = False) -> None:
+    def __init__(self, app: App, *, scan_locks: bool = False) -> None:
         self._app, self._queue_label = app, _Labels()  # the app may not be configured yet
         self._scan_locks = values.flag(scan_locks, "scan_locks")
 
     def describe(self) -> Iterator[GaugeMetricFamily]:
-        """Without it, registering would call Redis."""
+        """Prometheus calls this on registering. If it were missing, Prometheus would call ``collect``, and so Redis."""
         yield _up(False)
 
     def collect(self) -> list[GaugeMetricFamily]:

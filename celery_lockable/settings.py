@@ -8,17 +8,20 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
 
+if TYPE_CHECKING:
+    from celery.app.utils import Settings as CeleryConf
+
 
 @dataclass(frozen=True)
 class Settings:
-    """Durations are in seconds."""
+    """One field for each setting, without its ``lockable_`` prefix. Durations are in seconds."""
 
-    redis: Any = field(default=None, repr=False)
+    redis: object = field(default=None, repr=False)
     key_prefix: str = "lockable"
     lease: float = 30.0
     queued_period: float = 3600.0
@@ -43,7 +46,7 @@ def _prefix(value: object, name: str) -> str:
 
 _positive = partial(values.seconds, least=0.001)
 
-_READERS: dict[str, Callable[[Any, str], Any]] = {
+_READERS: dict[str, Callable[[object, str], object]] = {
     "redis": lambda value, name: value,  # checked where it becomes a client
     "key_prefix": _prefix,
     "lease": partial(values.seconds, least=values.MIN_LEASE),
@@ -59,7 +62,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
 _FULL_NAMES = [f"lockable_{name}" for name in _READERS]
 
 
-def read_settings(conf: Any) -> Settings:
+def read_settings(conf: CeleryConf) -> Settings:
     """Read a Celery ``app.conf``. ``None`` or a blank string, as an unset variable gives, is the default."""
     found: dict[str, Any] = {}
     for written, name, value in _entries(conf):
@@ -73,8 +76,8 @@ def read_settings(conf: Any) -> Settings:
     return Settings(**{name: value for name, value in found.items() if value is not None})
 
 
-def _entries(conf: Any) -> Iterator[tuple[str, str, Any]]:
-    """Each of our keys, the winning source first: as written, without its prefixes, and its value."""
+def _entries(conf: CeleryConf) -> Iterator[tuple[str, str, object]]:
+    """Yield each of our settings as (name as written, name without prefixes, value). Of two, the first wins."""
     conf.get("broker_url")  # Celery loads its configuration on the first read
     namespace = re.compile(rf"^(?:{re.escape(conf.prefix or 'celery_')}|celery_)", re.IGNORECASE)
     for source in conf.maps:

@@ -4,46 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
-from typing import Any
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any
 
 from celery import Task
 from celery.exceptions import Reject
 
-from celery_lockable import runtime
+from celery_lockable import runtime, values
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.calls.send import Call
+from celery_lockable.calls.typos import warn_of_typos
+from celery_lockable.compat.typed_task import P, R, Result, TypedTask
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import run_step
 from celery_lockable.store.task_locks import Holder, TaskLock
 
 
-class LockableTask(Task):  # type: ignore[misc]
+class LockableTask(TypedTask[P, R]):
     """A task that can take a lock when it is called, and can wait its turn in a lane.
 
     With no lock or concurrency option it is a plain task. A method given for a key, a period or a limit takes the
-    task, then the task's own arguments.
+    task, then the task's own arguments. For a type checker, ``P`` is the task's parameters and ``R`` its result.
     """
 
     #: Seconds, a timedelta or a method. Every call locks, and this wins over the call's ``lock``.
-    lock_period: Any = None
+    lock_period: values.Duration | Callable[..., object] | None = None
     #: "period" (the default), "started" or "finished".
     lock_until: str | None = None
     #: A format string or a method. It replaces the whole key.
-    lock_key: Any = None
+    lock_key: str | Callable[..., object] | None = None
     #: The parameters that count towards the key, or those that do not.
     lock_args: Sequence[str] | None = None
     lock_ignore: Sequence[str] | None = None
     #: A method that takes a Conflict, or "raise".
-    on_locked: Any = None
+    on_locked: str | Callable[..., object] | None = None
     #: A format string or a method. Calls with one key run in order, ``concurrency_limit`` (default 1) at a time.
-    concurrency_key: Any = None
-    concurrency_limit: Any = None
+    concurrency_key: str | Callable[..., object] | None = None
+    concurrency_limit: int | str | Callable[..., object] | None = None
 
     _lockable = True
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        # Celery has no hook between a body and the storing of its result, and another base's `__call__` may not
-        # call ours. So the outermost one is wrapped.
+    if not TYPE_CHECKING:
+        __class_getitem__ = classmethod(GenericAlias)  # older releases of Celery do not allow `Task[P, R]`
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        # A lock must be freed after the body and before Celery stores the result, and Celery has no hook there. So
+        # each subclass's `__call__` is wrapped: overriding it here would not do, as another base may never call ours.
         super().__init_subclass__(**kwargs)
         _wrap(cls, "__call__", is_body=True)
         if cls.before_start is not Task.before_start:
@@ -59,12 +65,13 @@ class LockableTask(Task):  # type: ignore[misc]
         link_error: Any = None,
         shadow: str | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> Result[R] | Any:
         """Send the call unless its lock is held. The result's ``duplicate`` says which happened.
 
         Beside Celery's options it takes ``lock``, ``lock_until``, ``lock_key``, ``lock_bypass``, ``on_locked``,
         ``concurrency_key`` and ``concurrency_limit``.
         """
+        warn_of_typos(self.name, options)  # an eager call is not published, so the signal would miss it
         named = {"task_id": task_id, "producer": producer, "link": link, "link_error": link_error, "shadow": shadow}
         options.update((name, value) for name, value in named.items() if value is not None)
         call = Call(self.app, self.name, self, args, kwargs, options, partial(super().apply_async, args, kwargs))
@@ -79,7 +86,7 @@ class LockableTask(Task):  # type: ignore[misc]
                 raise rejection.reason from rejection.reason.__cause__
             raise
 
-    def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
+    def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call ``delay`` when Django's transaction commits. A rolled-back call takes no lock."""
         self._from_django("delay_on_commit")(*args, **kwargs)
 
@@ -87,46 +94,47 @@ class LockableTask(Task):  # type: ignore[misc]
         """Call ``apply_async`` when Django's transaction commits."""
         self._from_django("apply_async_on_commit")(*args, **kwargs)
 
-    def is_locked(self, /, *args: Any, **kwargs: Any) -> bool:
+    def is_locked(self, /, *args: P.args, **kwargs: P.kwargs) -> bool:
         """Whether the lock of a call with these arguments is held."""
         return self._holder(args, kwargs) is not None
 
-    def lock_ttl(self, /, *args: Any, **kwargs: Any) -> float | None:
+    def lock_ttl(self, /, *args: P.args, **kwargs: P.kwargs) -> float | None:
         """Seconds until that lock lapses unless it is renewed, or None if it is free."""
         holder = self._holder(args, kwargs)
         return holder.ttl if holder else None
 
-    def unlock(self, /, *args: Any, **kwargs: Any) -> bool:
+    def unlock(self, /, *args: P.args, **kwargs: P.kwargs) -> bool:
         """Let the next such call in, and return whether the lock was held. A running task is not overlapped."""
         lock = self._task_lock(args, kwargs)
         return runtime.store_for(self.app).run(lock.unlock()) if lock else False
 
-    def _holder(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Holder | None:
+    def _holder(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Holder | None:
         lock = self._task_lock(args, kwargs)
         return runtime.store_for(self.app).run(lock.holder()) if lock else None
 
-    def _task_lock(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TaskLock | None:
+    def _task_lock(self, args: Sequence[object], kwargs: Mapping[str, object]) -> TaskLock | None:
         check_task(self)
         if not runtime.settings_for(self.app).enabled:
             return None
         return TaskLock(runtime.store_for(self.app), CallOptions(self.name, self, args, kwargs, {}).lock_key())
 
-    def _from_django(self, name: str) -> Any:
+    def _from_django(self, name: str) -> Callable[..., object]:
         """Celery gives these methods to the app's own base class, which ``base=LockableTask`` replaces."""
         from celery.contrib.django.task import DjangoTask
 
         return getattr(super(), name, None) or partial(getattr(DjangoTask, name), self)
 
 
-def _wrap(cls: Any, name: str, *, is_body: bool) -> None:
+def _wrap(cls: type[LockableTask], name: str, *, is_body: bool) -> None:
+    """Make the method ``name`` run through ``run_step``, unless it already does."""
     found = getattr(cls, name)
     if getattr(found, "_lockable_wrapper", None) is found:
         return
     own = vars(cls).get(name)
 
     @wraps(found)
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inner: Callable[..., Any] = own.__get__(self) if own else getattr(super(cls, self), name)
+    def wrapper(self: LockableTask, /, *args: object, **kwargs: object) -> object:
+        inner = own.__get__(self) if own else getattr(super(cls, self), name)
         return run_step(self, partial(inner, *args, **kwargs), is_body=is_body)
 
     wrapper._lockable_wrapper = wrapper  # type: ignore[attr-defined]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
 from uuid import uuid4
 
 import pytest
 
 from celery_lockable import locks, runtime, values
 from celery_lockable.calls.options import CallOptions, check_task, is_lockable
+from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError, TaskLocked
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token, process_name
@@ -72,8 +73,8 @@ def isolated_locks(lockable_redis: runtime.RedisSource) -> Iterator[str]:
     """Put every app of this process on ``lockable_redis``, under a new key prefix, which is the fixture's value."""
     prefix = f"lockable-test-{new_token()}"
     with ExitStack() as stack:
-        runtime.override(redis=lockable_redis, key_prefix=prefix, enabled=True)
-        stack.callback(runtime.override)
+        runtime.override(lambda settings: replace(settings, redis=lockable_redis, key_prefix=prefix, enabled=True))
+        stack.callback(runtime.override, None)
         stack.callback(_clean_up, runtime.store_for())
         yield prefix
 
@@ -82,10 +83,10 @@ def isolated_locks(lockable_redis: runtime.RedisSource) -> Iterator[str]:
 def hold_lock(isolated_locks: str) -> Callable[..., HeldLock]:
     """``hold_lock(task, *args, **kwargs)`` holds that call's lock, and ``hold_lock("key")`` a ``lock_key``."""
 
-    def hold(task: Any, /, *args: Any, **kwargs: Any) -> HeldLock:
+    def hold(task: Task | str, /, *args: object, **kwargs: object) -> HeldLock:
         if isinstance(task, str) and not (args or kwargs):
             return HeldLock(runtime.store_for(), values.key(task, "the key"), "hold_lock")
-        if not is_lockable(task):
+        if isinstance(task, str) or not is_lockable(task):
             raise ConfigurationError(f"hold_lock takes a LockableTask and its arguments, or a key alone, not {task!r}")
         check_task(task)
         key = CallOptions(task.name, task, args, kwargs, {}).lock_key()

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
 
-from celery import Task
+import celery
 
-from celery_lockable.calls.options import CLASS_OPTIONS, guards_itself, is_lockable
+from celery_lockable.calls.options import CLASS_OPTIONS, class_option, guards_itself, is_lockable
 from celery_lockable.calls.route import serial_queue_of
+from celery_lockable.compat.types import App, Task
 
 _ONLY_OURS = CLASS_OPTIONS - {"lock_key", "on_locked"}  # other libraries' tasks have these two
 
 
-def task_faults(app: Any) -> list[str]:
+def task_faults(app: App) -> list[str]:
     """One sentence for each such task, which says what is wrong and what to do."""
     tasks = [task for name, task in sorted(app.tasks.items()) if not name.startswith("celery.")]
     return [fault for task in tasks if (fault := _missing_base(task) or _own_strategy(task) or _missing_key(task))]
 
 
-def _missing_base(task: Any) -> str | None:
+def _missing_base(task: Task) -> str | None:
     options = sorted(option for option in _ONLY_OURS if getattr(task, option, None) is not None)
     if is_lockable(task) or not options:
         return None
@@ -29,8 +29,8 @@ def _missing_base(task: Any) -> str | None:
     )
 
 
-def _missing_key(task: Any) -> str | None:
-    if not is_lockable(task) or task.concurrency_limit is None or task.concurrency_key is not None:
+def _missing_key(task: Task) -> str | None:
+    if class_option(task, "concurrency_limit") is None or class_option(task, "concurrency_key") is not None:
         return None
     return (
         f"The task {task.name} sets concurrency_limit but no concurrency_key, so a call without a key has no limit; "
@@ -38,9 +38,9 @@ def _missing_key(task: Any) -> str | None:
     )
 
 
-def _own_strategy(task: Any) -> str | None:
+def _own_strategy(task: Task) -> str | None:
     """A strategy hands a task's messages to the pool. Only Celery's own passes them through our guards."""
-    if task.Strategy == Task.Strategy:
+    if task.Strategy == celery.Task.Strategy:
         return None
     cause = f"The task {task.name} replaces Celery's Strategy, as celery-batches does, so"
     if is_lockable(task) and guards_itself(task):

@@ -16,7 +16,9 @@ from typing import Any
 from kombu.utils import json as kombu_json
 
 from celery_lockable import values
-from celery_lockable.calls.models import key_data, validator_of
+from celery_lockable.calls.models import key_data
+from celery_lockable.compat.types import Task
+from celery_lockable.compat.validation import validator_of
 from celery_lockable.errors import ConfigurationError
 
 _as_sent = kombu_json.JSONEncoder().encode
@@ -33,36 +35,36 @@ else:
     _signature = inspect.signature
 
 
-def _canonical(value: Any) -> str:
-    """The trip through JSON makes tuples lists and keys strings, as the worker will see them."""
+def _canonical(value: object) -> str:
+    """The value as sorted JSON. It is encoded and decoded first, so that it looks as it will in the worker."""
     return _sorted(json.loads(_as_sent(value)))
 
 
-def _encodable(value: Any) -> bool:
+def _encodable(value: object) -> bool:
     with suppress(*_UNENCODABLE):
         return bool(_canonical(value))
     return False
 
 
 class Parameters:
-    """One task's signature."""
+    """One task's parameters. They give each argument its name, so that ``f(1)`` and ``f(a=1)`` get one key."""
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, task: Task) -> None:
         self._task_name = task.name
         self._signature = _signature(task.run)
         parameters = self._signature.parameters.values()
-        self._rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
+        self._var_keyword = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
         self._plain = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._all_plain = len(self._plain) == len(parameters)
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        # A default such as a sentinel never travels, so it is left out of the key.
+        # A default that JSON cannot encode, such as a sentinel, is never sent, so it is left out of the key.
         self._local_defaults = {name: value for name, value in self._defaults.items() if not _encodable(value)}
         #: None unless the task has ``pydantic=True``.
         self.validate = validator_of(task, list(self._signature.parameters))
 
     def check(self, names: Sequence[str], option: str) -> None:
-        """With ``**kwargs`` any name may come, and is checked at the call."""
-        if not self._rest:
+        """Refuse a name that is not a parameter. If the task takes ``**kwargs``, only a call can tell."""
+        if not self._var_keyword:
             for name in names:
                 if name not in self._signature.parameters:
                     raise self._lacks(name, option)
@@ -71,7 +73,7 @@ class Parameters:
         return any(f"{{{name}}}" in text for name in self._signature.parameters)
 
     def digest(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], only: Sequence[str] | None, ignore: Sequence[str]
+        self, args: Sequence[object], kwargs: Mapping[str, object], only: Sequence[str] | None, ignore: Sequence[str]
     ) -> str:
         """The md5 of the arguments that count."""
         bound = self._bind(args, kwargs)
@@ -79,8 +81,10 @@ class Parameters:
             bound = self._pick(bound, only, "lock_args")
         for name in ignore:
             bound.pop(name, None)
-            if self._rest in bound:
-                bound[self._rest] = {key: value for key, value in bound[self._rest].items() if key != name}
+            if self._var_keyword in bound:
+                bound[self._var_keyword] = {
+                    key: value for key, value in bound[self._var_keyword].items() if key != name
+                }
         for name, default in self._local_defaults.items():
             if name in bound and bound[name] is default:
                 del bound[name]
@@ -94,7 +98,7 @@ class Parameters:
             ) from None
         return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
-    def format(self, template: str, option: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    def format(self, template: str, option: str, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
         names = placeholders(template, option)
         if not names:
             return template.format()
@@ -108,7 +112,7 @@ class Parameters:
                 f"otherwise make {option} a method."
             ) from None
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
         if self._all_plain:  # the usual case, in a fifth of the time that `inspect` takes
             given = dict(zip(self._plain, args, strict=False), **kwargs)
             whole = self._defaults | given
@@ -121,8 +125,8 @@ class Parameters:
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    def _pick(self, bound: dict[str, Any], names: Sequence[str], option: str) -> dict[str, Any]:
-        known = bound[self._rest] | bound if self._rest else bound
+    def _pick(self, bound: dict[str, Any], names: Sequence[str], option: str) -> dict[str, object]:
+        known = bound[self._var_keyword] | bound if self._var_keyword else bound
         try:
             return {name: known[name] for name in names}
         except KeyError as error:
@@ -152,12 +156,12 @@ def placeholders(template: str, option: str) -> tuple[str, ...]:
 
 
 class _KeyFormatter(Formatter):
-    """Never uses an object's own ``repr``, which may be alike for different objects, or hold an address."""
+    """Fills placeholders from JSON. An object's ``repr`` could hold an address, or be the same for two objects."""
 
     def __init__(self, *, has_models: bool) -> None:
         self._has_models = has_models
 
-    def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    def get_field(self, field_name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[object, object]:
         value, name = super().get_field(field_name.strip(), args, kwargs)
         if self._has_models and not _encodable(value):
             value = key_data(value)

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
-from celery import signature
+from celery.canvas import Signature
 
 from celery_lockable import runtime
 from celery_lockable.calls.options import CallOptions, take_call_options
 from celery_lockable.calls.route import serial_queue_of
+from celery_lockable.compat.maps import check_items_first
+from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import holds
 
 
-def refuse_guarded_maps(app: Any) -> None:
-    """Make a map of a guarded task fail before it runs any item. ``chunks`` is a group of ``starmap`` calls."""
-    for name, star in (("celery.map", False), ("celery.starmap", True)):
-        builtin = app.tasks[name]
-        builtin.run = partial(_checked, app, builtin.run, star)
+def refuse_guarded_maps(app: App) -> None:
+    """Make a map of a guarded task fail before it runs any item."""
+    check_items_first(app, _refuse_if_guarded)
 
 
-def _checked(app: Any, run: Callable[[Any, Any], Any], star: bool, task: Any, it: Sequence[Any]) -> Any:
-    mapped, items = signature(task, app=app), list(it)
-    for item in items:
-        if guard := _guard(mapped.type, item if star else (item,), dict(mapped.options)):
-            raise ConfigurationError(
-                f"{mapped.task} has {guard}, which map, starmap and chunks would bypass, so no item was run. "
-                f"Send each item as its own call: group(task.s({'*' * star}item) for item in items)"
-            )
-    return run(task, items)
+def _refuse_if_guarded(mapped: Signature, args: Sequence[object], star: bool) -> None:
+    if guard := _guard(mapped.type, args, dict(mapped.options)):
+        raise ConfigurationError(
+            f"{mapped.task} has {guard}, which map, starmap and chunks would bypass, so no item was run. "
+            f"Send each item as its own call: group(task.s({'*' * star}item) for item in items)"
+        )
 
 
-def _guard(task: Any, args: Sequence[Any], options: dict[str, Any]) -> str | None:
+def _guard(task: Task, args: Sequence[object], options: dict[str, object]) -> str | None:
     """The guard that this item would have as a call of its own, unless the map itself holds it."""
     call = CallOptions(task.name, task, args, {}, take_call_options(options))
     if call.asks_for_guard:

@@ -6,39 +6,48 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Literal, TypeVar
 
 from celery_lockable import values
 from celery_lockable.calls.key import Parameters, placeholders
-from celery_lockable.calls.models import Arguments, as_dict, convert_models, key_data
+from celery_lockable.calls.models import as_dict, convert_models, key_data
+from celery_lockable.compat.types import Task
+from celery_lockable.compat.validation import Arguments
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import CALL_OPTIONS, LanePart, LockPart
 from celery_lockable.settings import Settings
 
 CLASS_OPTIONS = CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
 
+T = TypeVar("T")
+
 _MODES = ("period", "started", "finished")
 _OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
 
 
-def is_lockable(task: Any) -> bool:
+def is_lockable(task: object) -> bool:
     return getattr(task, "_lockable", False) is True
 
 
-def guards_itself(task: Any) -> bool:
-    """Whether the task's class asks for a lock or a lane, whatever the call says."""
-    return not (task.lock_period is None and task.lock_until is None and task.concurrency_key is None)
+def class_option(task: Task | None, option: str) -> object:
+    """The option as a LockableTask's class sets it. object other task has none, whatever its attributes are called."""
+    return getattr(task, option) if is_lockable(task) else None
 
 
-def take_call_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Move our options out of Celery's."""
+def guards_itself(task: Task) -> bool:
+    """Whether a LockableTask's class asks for a lock or a lane, whatever the call says."""
+    return any(getattr(task, option) is not None for option in ("lock_period", "lock_until", "concurrency_key"))
+
+
+def take_call_options(options: dict[str, object]) -> dict[str, object]:
+    """Remove our options from ``options``, which leaves Celery's, and return them."""
     ours = {name: options.pop(name) for name in list(options) if _looks_like_ours(name)}
     for name in ours.keys() - CALL_OPTIONS:
         if name in CLASS_OPTIONS:
             instead = "; on a call, pass lock=" if name == "lock_period" else ""
             raise ConfigurationError(f"{name} is an option of the task's class{instead}")
         raise ConfigurationError(f"{name} is not a call option; those are {', '.join(sorted(CALL_OPTIONS))}")
-    if ours.get("lock", 0) is None and len(ours) > 1:  # it says that the other options are to have no effect
+    if ours.get("lock", 0) is None and len(ours) > 1:  # lock=None means no lock, even beside a lock_key
         ours["lock"] = 0
     return {name: value for name, value in ours.items() if value is not None}
 
@@ -55,7 +64,7 @@ def _meant(name: str) -> str | None:
     return close[0] if close and close[0][0] == name[0] else None
 
 
-def check_task(task: Any) -> None:
+def check_task(task: Task) -> None:
     """Refuse, once for each task, a class whose options no call could use."""
     if "_lockable_checked" in vars(task):
         return
@@ -64,10 +73,10 @@ def check_task(task: Any) -> None:
         _check_values(task)
     except ConfigurationError as error:
         raise ConfigurationError(f"task {task.name}: {error}") from None
-    task._lockable_checked = True
+    vars(task)["_lockable_checked"] = True
 
 
-def _check_names(task: Any) -> None:
+def _check_names(task: Task) -> None:
     if getattr(task, "lock", None) is not None:
         raise ConfigurationError("lock is a call option; on a class, set lock_period")
     if getattr(task, "lock_bypass", None) is not None:
@@ -77,16 +86,16 @@ def _check_names(task: Any) -> None:
             raise ConfigurationError(f"{name} is not an option; did you mean {meant}?")
 
 
-def _check_values(task: Any) -> None:
-    readers: dict[str, Callable[[Any, str], object]] = {
+def _check_values(task: Task) -> None:
+    readers: dict[str, Callable[[object, str], object]] = {
         "lock_period": values.seconds,
         "concurrency_limit": values.count,
     }
     for option, read in readers.items():
         if (value := getattr(task, option)) is not None and not callable(value):
             read(value, option)
-    _mode(task.lock_until)
-    _callback(task.on_locked)
+    _mode(class_option(task, "lock_until"))
+    _callback(class_option(task, "on_locked"))
     for option in ("lock_args", "lock_ignore"):
         if (value := getattr(task, option)) is not None:
             _parameters(task).check(values.names(value, option), option)
@@ -95,10 +104,10 @@ def _check_values(task: Any) -> None:
             _parameters(task).check(placeholders(values.key(value, option), option), option)
 
 
-def _parameters(task: Any) -> Parameters:
+def _parameters(task: Task) -> Parameters:
     if "_lockable_parameters" not in vars(task):
-        task._lockable_parameters = Parameters(task)
-    parameters: Parameters = task._lockable_parameters
+        vars(task)["_lockable_parameters"] = Parameters(task)
+    parameters: Parameters = vars(task)["_lockable_parameters"]
     return parameters
 
 
@@ -106,7 +115,7 @@ def _mode(value: object) -> str:
     return "period" if value is None else values.choice(value, "lock_until", _MODES)
 
 
-def _callback(value: Any) -> Any:
+def _callback(value: object) -> Callable[..., object] | Literal["raise"] | None:
     if value is None or callable(value):
         return value
     if isinstance(value, str) and value.strip().lower() == "raise":
@@ -115,29 +124,34 @@ def _callback(value: Any) -> Any:
 
 
 class CallOptions:
-    """One call's options over its task's. ``task`` is None where the task's code is not at hand."""
+    """A call's options together with its task's; the call's win. ``task`` is None if this process lacks its code."""
 
     def __init__(
-        self, name: str, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], given: Mapping[str, Any]
+        self,
+        name: str,
+        task: Task | None,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        given: Mapping[str, object],
     ) -> None:
         self._name, self._task, self.given = name, task, given
         self._class = task if is_lockable(task) else None
         self._args, self._kwargs = args, kwargs
-        self.on_locked = _callback(self._either("on_locked"))
+        self.on_locked = _callback(self._call_or_class("on_locked"))
 
     @property
     def asks_for_guard(self) -> bool:
         return bool(self.given) or (self._class is not None and guards_itself(self._class))
 
     def lock(self, settings: Settings, ticket: str) -> LockPart | None:
-        mode = _mode(self._either("lock_until"))
+        mode = _mode(self._call_or_class("lock_until"))
         period = values.seconds(self.given.get("lock", 0), "lock")
         if "lock_bypass" in self.given and values.flag(self.given["lock_bypass"], "lock_bypass"):
             return None
         if (own := self._computed("lock_period")) is not None:
             period = values.seconds(own, "lock_period") or period
         if mode == "period" and not period:
-            if "lock_key" in self.given and "lock" not in self.given and self._either("lock_period") is None:
+            if "lock_key" in self.given and "lock" not in self.given and self._call_or_class("lock_period") is None:
                 raise ConfigurationError("lock_key alone takes no lock: pass lock=SECONDS or lock_until= with it")
             return None
         return LockPart(self.lock_key(), mode, period or settings.queued_period, ticket)
@@ -145,17 +159,15 @@ class CallOptions:
     def lock_key(self) -> str:
         if (key := self.key("lock_key")) is not None:
             return key
-        if self._task is None:
-            raise ConfigurationError(f"the code of {self._name} is not at hand to bind its arguments; pass lock_key=")
         only, ignore = getattr(self._class, "lock_args", None), getattr(self._class, "lock_ignore", None)
         only = None if only is None else values.names(only, "lock_args")
         if only == ():
             return self._name
         args, kwargs = self._args, self._kwargs
-        if _parameters(self._task).validate:
+        if self._parameters.validate:
             args, kwargs = convert_models(self._validated or (args, kwargs), key_data)
         ignore = values.names(ignore, "lock_ignore") if ignore else ()
-        return f"{self._name}:{_parameters(self._task).digest(args, kwargs, only, ignore)}"
+        return f"{self._name}:{self._parameters.digest(args, kwargs, only, ignore)}"
 
     def lane(self, call: str) -> LanePart | None:
         key = self.key("concurrency_key")
@@ -163,34 +175,41 @@ class CallOptions:
             if "concurrency_limit" in self.given:
                 raise ConfigurationError("concurrency_limit needs a concurrency_key")
             return None
-        limit = 1 if self._either("concurrency_limit") is None else self.given.get("concurrency_limit")
+        limit = 1 if self._call_or_class("concurrency_limit") is None else self.given.get("concurrency_limit")
         if limit is None:
             limit = self._computed("concurrency_limit")
         return LanePart(key, values.count(limit, "concurrency_limit"), call)
 
     def key(self, option: str) -> str | None:
         """The ``lock_key`` or ``concurrency_key`` that the call or its class gives, filled in."""
-        value = self._either(option)
+        value = self._call_or_class(option)
         if value is None:
             return None
         if option not in self.given:
             if isinstance(value, str):
-                value = self._from_arguments(partial(_parameters(self._task).format, value, option))
+                value = self._from_arguments(partial(self._parameters.format, value, option))
             else:
                 value = self._computed(option)
-        elif self._task and isinstance(value, str) and "{" in value and _parameters(self._task).is_template(value):
+        elif self._task and isinstance(value, str) and "{" in value and self._parameters.is_template(value):
             raise ConfigurationError(f"on a call, {option} is the key itself, so fill in {value!r:.80} first")
         return values.key(value, option)
 
     def has_arguments_of(self, other: CallOptions) -> bool:
         return (tuple(self._args), self._kwargs) == (tuple(other._args), other._kwargs)
 
-    def _either(self, option: str) -> Any:
+    def _call_or_class(self, option: str) -> object:
         return self.given[option] if option in self.given else getattr(self._class, option, None)
 
-    def _computed(self, option: str) -> Any:
+    def _computed(self, option: str) -> object:
+        """The class's option or, if that is a method, its result for this call."""
         value = getattr(self._class, option, None)
         return self._from_arguments(lambda args, kwargs: value(*args, **kwargs)) if callable(value) else value
+
+    @property
+    def _parameters(self) -> Parameters:
+        if self._task is None:
+            raise ConfigurationError(f"the code of {self._name} is not at hand to bind its arguments; pass lock_key=")
+        return _parameters(self._task)
 
     @cached_property
     def _validated(self) -> Arguments | None:
@@ -198,28 +217,31 @@ class CallOptions:
 
         None if they fail validation here. That is for the worker to report, as some validators work only there.
         """
-        if validate := _parameters(self._task).validate:
+        if validate := self._parameters.validate:
             with suppress(Exception):
                 return validate(self._args, self._kwargs)
         return None
 
-    def _from_arguments(self, read: Callable[[Sequence[Any], Mapping[str, Any]], Any]) -> Any:
-        """A pydantic task's template or method gets the models. One that was written for dicts gets dicts."""
-        if not _parameters(self._task).validate:
+    def _from_arguments(self, read: Callable[[Sequence[object], Mapping[str, object]], T]) -> T:
+        """Call ``read``, which is a format string or a method, with the call's arguments.
+
+        For a pydantic task it gets the models. If that fails, it may have been written for dicts, so it gets those.
+        """
+        if not self._parameters.validate:
             return read(self._args, self._kwargs)
-        misfits = (ConfigurationError, TypeError, AttributeError, LookupError)
+        wrong_shape = (ConfigurationError, TypeError, AttributeError, LookupError)
         if self._validated is None:
             try:
                 return read(self._args, self._kwargs)
-            except misfits as error:
+            except wrong_shape as error:
                 raise ConfigurationError(
                     f"{self._name}: its options need this call's arguments, which do not pass pydantic's validation"
                 ) from error
         try:
             return read(*self._validated)
-        except misfits:
-            with suppress(*misfits):
+        except wrong_shape:
+            with suppress(*wrong_shape):
                 return read(self._args, self._kwargs)
-            with suppress(*misfits):
+            with suppress(*wrong_shape):
                 return read(*convert_models(self._validated, as_dict))
             raise

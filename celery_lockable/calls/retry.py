@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from celery_lockable.calls.options import CallOptions, is_lockable
+from celery_lockable.compat.types import Task
 from celery_lockable.model.header import Header
 from celery_lockable.values import as_text
 
@@ -14,14 +15,14 @@ LOCK_OPTIONS = frozenset({"lock", "lock_until", "lock_key", "lock_bypass"})
 LANE_OPTIONS = frozenset({"concurrency_key", "concurrency_limit"})
 
 
-def moved_keys(task: Any, earlier: Header, retry: CallOptions) -> dict[str, str]:
+def moved_keys(task: Task | None, earlier: Header, retry: CallOptions) -> dict[str, str]:
     """The keys that the task's own ``lock_key`` and ``concurrency_key`` give for a retry's new arguments.
 
-    A key moves only if the old arguments still lead to it. Any other key came from an option of the first call, or
+    A key moves only if the old arguments still lead to it. object other key came from an option of the first call, or
     from something that only the first caller knew.
     """
     moved: dict[str, str] = {}
-    if not is_lockable(task) or task.request.id != earlier.id:
+    if task is None or not is_lockable(task) or task.request.id != earlier.id:
         return moved
     first = CallOptions(task.name, task, task.request.args or (), task.request.kwargs or {}, {})
     for option, part in (("lock_key", earlier.lock), ("concurrency_key", earlier.lane)):
@@ -34,9 +35,9 @@ def moved_keys(task: Any, earlier: Header, retry: CallOptions) -> dict[str, str]
     return moved
 
 
-def completed(given: Mapping[str, Any], earlier: Header) -> dict[str, Any]:
-    """A retry's options, with whatever they leave unsaid about the same lock or lane taken from the earlier attempt."""
-    kept: dict[str, Any] = {}
+def completed(given: Mapping[str, object], earlier: Header) -> dict[str, Any]:
+    """Complete a retry's options. If it changes part of its lock or lane, the rest comes from the earlier attempt."""
+    kept: dict[str, object] = {}
     if (lock := earlier.lock) and not LOCK_OPTIONS.isdisjoint(given):
         kept |= {"lock_key": lock.key, "lock_until": lock.mode}
         if as_text(given.get("lock_until", lock.mode)).strip().lower() == lock.mode:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from celery_lockable import runtime
+from celery_lockable.compat.types import Task
 
 
-def serial_queue_of(task: Any, args: Sequence[Any], options: Mapping[str, Any]) -> str | None:
+def serial_queue_of(task: Task, args: Sequence[object], options: Mapping[str, object]) -> str | None:
     """The name of the call's queue, if that queue is serial.
 
     Celery's own ``Router.route`` would add a missing queue to the app, and a worker would then consume from it.
@@ -21,5 +21,5 @@ def serial_queue_of(task: Any, args: Sequence[Any], options: Mapping[str, Any]) 
     if not queue:
         route = app.amqp.router.lookup_route(task.name, args, {}, dict(options), task)
         queue = route.get("queue") if isinstance(route, Mapping) else route
-    name: str = getattr(queue, "name", queue) or app.conf.task_default_queue
+    name: str = (queue if isinstance(queue, str) else getattr(queue, "name", None)) or app.conf.task_default_queue
     return name if settings.is_serial(name) else None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 from celery.bin.base import handle_preload_options
 
@@ -16,5 +14,5 @@ __all__ = ["lockable"]
 @click.group(commands=[list_locks, status, release, purge, pause, resume, check])
 @click.pass_context
 @handle_preload_options  # type: ignore[untyped-decorator]
-def lockable(context: click.Context, **preload_options: Any) -> None:
+def lockable(context: click.Context, **preload_options: object) -> None:
     """Inspect and manage locks, lanes and serial queues."""

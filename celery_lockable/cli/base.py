@@ -21,11 +21,13 @@ yes_option = click.option("-y", "--yes", "-f", "--force", "yes", is_flag=True, h
 
 
 class Command(click.Command):
+    """A command that takes ``--json``, and reports our errors without a traceback."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.params.append(click.Option(["-j", "--json", "as_json"], is_flag=True, help="Print JSON."))
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         runtime.forget(ctx.obj.app)  # importing the app may have read its settings before they were all set
         try:
             return super().invoke(ctx)
@@ -45,7 +47,7 @@ def answer(as_json: bool, data: object, words: Callable[[], str]) -> None:
 
 
 def confirm(question: str) -> None:
-    """On standard error, which leaves standard output to the JSON."""
+    """Ask, and raise unless the answer is yes. The question goes to standard error, so it cannot spoil JSON."""
     try:
         agreed = click.confirm(question, err=True)
     except click.Abort:

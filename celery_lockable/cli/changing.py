@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
+from celery.bin.base import CLIContext
 
 from celery_lockable import values
 from celery_lockable.cli import text
@@ -21,7 +20,7 @@ def _noun(kind: str) -> str:
 @click.option("--kind", default="task", metavar="task|lock|semaphore", show_default=True, help="As `list` shows it.")
 @yes_option
 @click.pass_obj
-def release(cli: Any, key: str, kind: str, yes: bool, as_json: bool) -> None:
+def release(cli: CLIContext, key: str, kind: str, yes: bool, as_json: bool) -> None:
     """Free a lock by force. Its holder is not stopped."""
     from celery_lockable import operations
     from celery_lockable.store.survey import KINDS
@@ -51,7 +50,7 @@ def release(cli: Any, key: str, kind: str, yes: bool, as_json: bool) -> None:
 @click.argument("lane")
 @yes_option
 @click.pass_obj
-def purge(cli: Any, lane: str, yes: bool, as_json: bool) -> None:
+def purge(cli: CLIContext, lane: str, yes: bool, as_json: bool) -> None:
     """Revoke the calls that wait in a lane.
 
     LANE is a concurrency key. Calls that already have a slot still run.
@@ -76,7 +75,7 @@ def purge(cli: Any, lane: str, yes: bool, as_json: bool) -> None:
 @click.command(cls=Command)
 @click.argument("queue")
 @click.pass_obj
-def pause(cli: Any, queue: str, as_json: bool) -> None:
+def pause(cli: CLIContext, queue: str, as_json: bool) -> None:
     """Pause a serial queue on all workers.
 
     Its running task finishes, and new calls wait in the broker.
@@ -92,7 +91,7 @@ def pause(cli: Any, queue: str, as_json: bool) -> None:
 @click.command(cls=Command)
 @click.argument("queue")
 @click.pass_obj
-def resume(cli: Any, queue: str, as_json: bool) -> None:
+def resume(cli: CLIContext, queue: str, as_json: bool) -> None:
     """Resume a paused serial queue."""
     from celery_lockable import operations
 

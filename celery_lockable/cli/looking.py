@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
+from celery.bin.base import CLIContext
 
 from celery_lockable import values
 from celery_lockable.cli import text
@@ -23,7 +24,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 @click.command("list", cls=Command)
 @click.argument("pattern", default="")
 @click.pass_obj
-def list_locks(cli: Any, pattern: str, as_json: bool) -> None:
+def list_locks(cli: CLIContext, pattern: str, as_json: bool) -> None:
     """List held task locks, locks and semaphores.
 
     With PATTERN, the keys that contain it, or that match it with * as the one wildcard.
@@ -41,7 +42,7 @@ def list_locks(cli: Any, pattern: str, as_json: bool) -> None:
 @click.option("--interval", default="2", metavar="SECONDS", show_default=True, help="The pause between repeats.")
 @click.option("--top", default=10, type=click.IntRange(0), show_default=True, help="How many lanes to show.")
 @click.pass_obj
-def status(cli: Any, watch: bool, interval: str, top: int, as_json: bool) -> None:
+def status(cli: CLIContext, watch: bool, interval: str, top: int, as_json: bool) -> None:
     """Show each serial queue, the longest lanes, and any calls that a worker cannot run."""
     from celery_lockable import operations
 
@@ -69,7 +70,7 @@ def status(cli: Any, watch: bool, interval: str, top: int, as_json: bool) -> Non
 @click.command(cls=Command)
 @click.option("-t", "--timeout", default="1", metavar="SECONDS", show_default=True, help="The wait for workers.")
 @click.pass_obj
-def check(cli: Any, timeout: str, as_json: bool) -> None:
+def check(cli: CLIContext, timeout: str, as_json: bool) -> None:
     """Check the settings, the tasks, Redis, the broker's queues and their workers.
 
     The exit status is 1 if there is a fault.

@@ -1,0 +1,36 @@
+"""Warn of a call's option that looks like a misspelling of ours, such as ``lokc=10``.
+
+Celery sends any option that it does not know as a property of the message. So this one may be meant, and only warns.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from difflib import get_close_matches
+from functools import lru_cache
+
+from celery_lockable.model.header import CALL_OPTIONS
+
+logger = logging.getLogger(__name__)
+
+
+def warn_of_typos(sender: str, properties: Iterable[str], **_: object) -> None:
+    """``sender`` is the task's name, and ``properties`` the names of the options, as in ``before_task_publish``."""
+    for name in properties:
+        if meant := _resembled_option(name):
+            _warn_once(sender, name, meant)
+
+
+@lru_cache(maxsize=1024)
+def _resembled_option(name: str) -> str | None:
+    # 0.75 is how alike "lokc" and "lock" are.
+    close = [] if name in CALL_OPTIONS else get_close_matches(name.lower(), CALL_OPTIONS, n=1, cutoff=0.75)
+    return close[0] if close else None
+
+
+@lru_cache(maxsize=4096)
+def _warn_once(task_name: str, name: str, meant: str) -> None:
+    logger.warning(
+        "A call of %s has the option %r, which celery_lockable does not know; did you mean %r?", task_name, name, meant
+    )

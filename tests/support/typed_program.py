@@ -1,0 +1,89 @@
+"""A user's program, for mypy --strict. It is never run.
+
+Each mistake has an ignore comment. Strict mode reports one that is not needed, so a mistake that goes unseen fails too.
+"""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+from celery import Celery
+from celery.result import AsyncResult
+
+import celery_lockable
+from celery_lockable import Conflict, LockableTask, lockable_task, operations
+from celery_lockable.prometheus import LockableCollector
+
+app = Celery()
+
+
+class PerTenant(LockableTask):
+    lock_until = "finished"
+    lock_period = timedelta(minutes=5)
+    lock_ignore = ("requested_by",)
+    concurrency_limit = 2
+
+    def lock_key(self, report: int) -> str:
+        return f"report:{report}"
+
+    def on_locked(self, conflict: Conflict) -> None: ...
+
+    def run(self, report: int) -> int:
+        return report
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)
+
+    def delay(self, *args: Any, **kwargs: Any) -> AsyncResult[Any]:
+        return super().delay(*args, **kwargs)
+
+    def apply_async(self, *args: Any, **options: Any) -> AsyncResult[Any]:
+        return super().apply_async(*args, **options)
+
+
+@lockable_task(app, lock_until="finished", lock_key="report:{report}", acks_late=True, autoretry_for=(OSError,))
+def rebuild(report: int, *, force: bool = False) -> str:
+    return str(report)
+
+
+@lockable_task(bind=True, base=PerTenant, concurrency_key=lambda task, host: host)
+def fetch(self: PerTenant, host: str) -> int:
+    raise self.retry(countdown=self.request.retries, lock=5)
+
+
+@lockable_task(app)
+def plain(number: int) -> int:
+    return number
+
+
+@lockable_task(app, pydantic=True)
+def validated(conflict: Conflict) -> None: ...
+
+
+def correct() -> tuple[bool, bool, str, str, int, bool]:
+    result = rebuild.delay(7, force=True)
+    again = rebuild.apply_async((7,), lock=10, countdown=1)
+    validated.delay({"key": "k"})
+    (rebuild.si(7) | fetch.s()).delay()
+    celery_lockable.send_task(app, "rebuild", (7,), lock=10, lock_key="report:7")
+    operations.lanes(app)
+    LockableCollector(app)
+    named: LockableTask[[str], int] = fetch
+    return result.duplicate, again.duplicate, result.get(timeout=5), rebuild(7), named.delay("a").get(), plain.unlock(7)
+
+
+def mistaken() -> None:
+    lockable_task(app, lock_untill="finished")  # type: ignore[call-overload]
+    lockable_task(app, lock_until="done")  # type: ignore[call-overload]
+    lockable_task(concurrency_limit="many")  # type: ignore[call-overload]
+    rebuild.delay("seven")  # type: ignore[arg-type]
+    rebuild.is_locked(7, forced=True)  # type: ignore[call-arg]
+    plain.delay()  # type: ignore[call-arg]
+    fetch.delay(7)  # type: ignore[arg-type]
+    len(rebuild.delay(7).duplicate)  # type: ignore[arg-type]
+    len(rebuild.apply_async((7,)).duplicate)  # type: ignore[arg-type]
+    len(plain.delay(7).get())  # type: ignore[arg-type]
+
+    class Wrong(LockableTask):
+        concurrency_key = 7  # type: ignore[assignment]
