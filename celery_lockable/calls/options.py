@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cached_property, lru_cache, partial
-from typing import Literal, TypeVar
+from typing import Literal, TypeGuard, TypeVar
 
 from celery_lockable import values
 from celery_lockable.calls.key import Parameters, placeholders
@@ -25,12 +25,12 @@ _MODES = ("period", "started", "finished")
 _OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
 
 
-def is_lockable(task: object) -> bool:
+def is_lockable(task: Task | None) -> TypeGuard[Task]:
     return getattr(task, "_lockable", False) is True
 
 
 def class_option(task: Task | None, option: str) -> object:
-    """The option as a LockableTask's class sets it. object other task has none, whatever its attributes are called."""
+    """The option as a LockableTask's class sets it. Any other task has none, whatever its attributes are called."""
     return getattr(task, option) if is_lockable(task) else None
 
 

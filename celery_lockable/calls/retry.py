@@ -18,7 +18,7 @@ LANE_OPTIONS = frozenset({"concurrency_key", "concurrency_limit"})
 def moved_keys(task: Task | None, earlier: Header, retry: CallOptions) -> dict[str, str]:
     """The keys that the task's own ``lock_key`` and ``concurrency_key`` give for a retry's new arguments.
 
-    A key moves only if the old arguments still lead to it. object other key came from an option of the first call, or
+    A key moves only if the old arguments still lead to it. Any other key came from an option of the first call, or
     from something that only the first caller knew.
     """
     moved: dict[str, str] = {}

@@ -17,8 +17,9 @@ from celery_lockable.compat.types import Message
 NEEDS = [("kombu.utils.functional", "sleep")]
 CONSUMER_NEEDS = (
     *("create_task_handler", "on_task_request", "ensure_connected", "call_soon", "blueprint.state", "hub"),
-    *("_restore_prefetch_count_after_connection_restart", "max_prefetch_count", "conninfo.transport.driver_type"),
+    *("_restore_prefetch_count_after_connection_restart", "conninfo.transport.driver_type"),
 )
+STARTED_CONSUMER_NEEDS = ("max_prefetch_count", "qos.increment_eventually", "qos.decrement_eventually")
 
 #: How far waiting deliveries may raise the worker's prefetch.
 _MOST_EXTRA_PREFETCH = 1000

@@ -15,7 +15,7 @@ from typing import Any
 from billiard.pool import ApplyResult
 
 from celery_lockable import compat
-from celery_lockable.compat.consumer import CONSUMER_NEEDS
+from celery_lockable.compat.consumer import CONSUMER_NEEDS, STARTED_CONSUMER_NEEDS
 from celery_lockable.compat.pool import CHILD_NEEDS, JOB_NEEDS, PREFORK_NEEDS, WORKER_NEEDS
 from celery_lockable.compat.requests import REQUEST_NEEDS, sample_request
 from celery_lockable.errors import ConfigurationError
@@ -32,8 +32,10 @@ def probe(consumer: Any) -> None:
         _require(ApplyResult({}, None), "billiard's ApplyResult", JOB_NEEDS, "billiard")
 
 
-def probe_started_pool(pool: Any) -> None:
-    """The pool has these parts only once it has started, which is still before the first message."""
+def probe_started(consumer: Any) -> None:
+    """These parts exist only once the pool has started, which is still before the first message."""
+    _require(consumer, "the worker's Consumer", STARTED_CONSUMER_NEEDS, "celery")
+    pool = consumer.pool
     if pool.uses_semaphore:
         _require(pool, "the prefork pool", PREFORK_NEEDS, "billiard")
         for child in pool._pool._pool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from celery_lockable import runtime
+from celery_lockable.calls.options import class_option
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.operations import broker, routes
@@ -24,7 +25,7 @@ def findings(app: App, timeout: float) -> Iterator[Finding]:
         queue: task.name
         for queue, tasks in routes.guarded_tasks(app).items()
         for task in tasks
-        if task.concurrency_key is not None
+        if class_option(task, "concurrency_key") is not None
     }
     is_serial = runtime.settings_for(app).is_serial  # those have findings of their own
     queues = {queue for queue in {*waiting, *routed} - at_work if not is_serial(queue)}

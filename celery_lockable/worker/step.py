@@ -14,7 +14,7 @@ from celery_lockable import events, runtime
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
-from celery_lockable.compat.probe import probe, probe_started_pool
+from celery_lockable.compat.probe import probe, probe_started
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits import lane, task_lock
 from celery_lockable.store import native
@@ -77,7 +77,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, parent: object) -> None:
         if not self._started:
-            probe_started_pool(self._parent.pool)
+            probe_started(parent)
             self._started = True
             self._loop.start()
             for target in self._threads:
