@@ -10,7 +10,7 @@ from celery import states
 from celery.app.task import Context
 
 from celery_lockable.compat.types import App
-from celery_lockable.store.server import describe
+from celery_lockable.store.failures import describe
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from celery.local import Proxy
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockableError, LockLost, LockNotOwned, LockTimeout
 from celery_lockable.store import Store
-from celery_lockable.store.semaphores import Place, already_held, count_holders
+from celery_lockable.store.semaphores import Permit, already_held, count_holders
 
 __all__ = ["Lock", "Semaphore"]
 
@@ -28,57 +28,57 @@ _S = TypeVar("_S", bound="Semaphore")
 _PRUNE_EVERY = 1024
 
 
-class _Places(dict[Hashable, Place]):
+class _Permits(dict[Hashable, Permit]):
     """What one thread or greenlet holds."""
 
-    def add(self, owner: Hashable, place: Place) -> None:
-        self[owner] = place
+    def add(self, owner: Hashable, permit: Permit) -> None:
+        self[owner] = permit
         if len(self) % _PRUNE_EVERY == 0:  # locks that are left to expire must not pile up
-            for lapsed in [owner for owner, place in self.items() if not place.lease.valid]:
+            for lapsed in [owner for owner, permit in self.items() if not permit.lease.valid]:
                 self.pop(lapsed).abandon()
 
 
 class _ThreadEnd:
-    """Goes with its thread, whose places nobody else can release. A traceback could keep the places themselves."""
+    """Goes with its thread, whose permits nobody else can release. A traceback could keep the permits themselves."""
 
-    def __init__(self, places: _Places) -> None:
-        self._places = places
+    def __init__(self, permits: _Permits) -> None:
+        self._permits = permits
 
     def __del__(self) -> None:
-        for place in self._places.values():
-            place.abandon()
+        for permit in self._permits.values():
+            permit.abandon()
 
 
 _locals: dict[Hashable, threading.local] = {}
 
 
-def _places() -> _Places:
+def _permits() -> _Permits:
     # Looked up late: a forked child holds nothing, and gevent may replace threading.local after our import.
     scope = (os.getpid(), threading.local)
     local = _locals.get(scope) or _locals.setdefault(scope, threading.local())
-    if not hasattr(local, "places"):
-        local.places = _Places()
-        local.end = _ThreadEnd(local.places)
-    places: _Places = local.places
-    return places
+    if not hasattr(local, "permits"):
+        local.permits = _Permits()
+        local.end = _ThreadEnd(local.permits)
+    permits: _Permits = local.permits
+    return permits
 
 
 def let_go_under(root: str) -> None:
-    """Forget this thread's places under a key prefix whose keys are being deleted."""
-    places = _places()
-    for owner in [owner for owner, place in places.items() if place.lease.keys[0].startswith(root)]:
-        places.pop(owner).abandon()
+    """Forget this thread's permits under a key prefix whose keys are being deleted."""
+    permits = _permits()
+    for owner in [owner for owner, permit in permits.items() if permit.lease.keys[0].startswith(root)]:
+        permits.pop(owner).abandon()
 
 
 class Semaphore:
     """Lets at most ``limit`` holders in at once, first come first served.
 
-    :param lease: how long a dead holder keeps its place; by default ``lockable_lease``.
+    :param lease: how long a dead holder keeps its permit; by default ``lockable_lease``.
     :param timeout: the longest wait; by default none, and 0 tries once.
-    :param renew: whether to keep the place for as long as its holder lives, or for one lease.
+    :param renew: whether to keep the permit for as long as its holder lives, or for one lease.
     :param redis: any form that ``lockable_redis`` takes.
 
-    A place belongs to the object and thread (or greenlet) that acquired it, so threads can share one object.
+    A permit belongs to the object and thread (or greenlet) that acquired it, so threads can share one object.
     """
 
     _kind = "semaphore"
@@ -113,56 +113,56 @@ class Semaphore:
         return f"<{type(self).__name__} {self.name!r}>"
 
     def acquire(self, blocking: bool = True, timeout: values.Duration | EllipsisType | None = ...) -> bool:
-        """Wait for a place, and return whether it came. ``timeout`` replaces the object's; None or -1 is none."""
+        """Wait for a permit, and return whether it came. ``timeout`` replaces the object's; None or -1 is none."""
         wait = self._timeout if timeout is ... else values.wait_limit(timeout, "timeout")
         if not values.flag(blocking, "blocking"):
             if timeout is not ... and 0 < wait < math.inf:
                 raise ConfigurationError("acquire(blocking=False) does not wait, so it takes no timeout")
             wait = 0
-        places = _places()
-        if earlier := places.get(self._owner):
+        permits = _permits()
+        if earlier := permits.get(self._owner):
             if earlier.lease.valid:
                 raise already_held(earlier.lease)
             earlier.abandon()
         store = self._store()
-        place = Place(store, self._kind, self._name, self._limit, self._lease or store.settings.lease, self._renew)
-        if acquired := place.acquire(wait, beside=places.values()):
-            places.add(self._owner, place)
+        permit = Permit(store, self._kind, self._name, self._limit, self._lease or store.settings.lease, self._renew)
+        if acquired := permit.acquire(wait, beside=permits.values()):
+            permits.add(self._owner, permit)
         return acquired
 
     def release(self) -> None:
         """Raise :class:`LockNotOwned` if this thread did not acquire it, and :class:`LockLost` if it overran."""
-        place = self._place("release")
-        del _places()[self._owner]
+        permit = self._permit("release")
+        del _permits()[self._owner]
         try:
-            held = place.release()
+            held = permit.release()
         except LockableError:
-            place.report_if_overrun()
+            permit.report_if_overrun()
             raise
         if not held:
-            raise self._lost(place)
+            raise self._lost(permit)
 
     def extend(self, seconds: values.Duration | None = None) -> None:
         """Hold on for ``seconds`` from now, by default one lease. It raises as :meth:`release` does."""
         length = None if seconds is None else values.seconds(seconds, "seconds", least=values.MIN_LEASE)
-        place = self._place("extend")
-        if not place.extend(length or place.lease.seconds):
-            raise self._lost(place)
+        permit = self._permit("extend")
+        if not permit.extend(length or permit.lease.seconds):
+            raise self._lost(permit)
 
     def locked(self) -> bool:
-        """Ask Redis whether every place is taken, by anyone."""
+        """Ask Redis whether every permit is taken, by anyone."""
         return count_holders(self._store(), self._kind, self.name) >= self.limit
 
     def owned(self) -> bool:
-        """Ask Redis whether this object and thread still hold a place."""
-        place = _places().get(self._owner)
-        return place is not None and place.held()
+        """Ask Redis whether this object and thread still hold a permit."""
+        permit = _permits().get(self._owner)
+        return permit is not None and permit.held()
 
     @property
     def fence(self) -> int | None:
         """A number above every earlier holder's, from this thread's ``acquire`` to its ``release``; else None."""
-        place = _places().get(self._owner)
-        return place.fence if place else None
+        permit = _permits().get(self._owner)
+        return permit.fence if permit else None
 
     def __enter__(self: _S) -> _S:
         if not self.acquire():
@@ -198,16 +198,16 @@ class Semaphore:
     def _store(self) -> Store:
         return runtime.store_for(runtime.current_task_app(), self._redis)
 
-    def _place(self, action: str) -> Place:
-        place = _places().get(self._owner)
-        if place is None:
+    def _permit(self, action: str) -> Permit:
+        permit = _permits().get(self._owner)
+        if permit is None:
             raise LockNotOwned(f"cannot {action} {self._title}: this object has not acquired it in this thread")
-        return place
+        return permit
 
-    def _lost(self, place: Place) -> LockLost:
-        place.report_lost()
+    def _lost(self, permit: Permit) -> LockLost:
+        permit.report_lost()
         return LockLost(
-            f"{self._title} was lost while it was held: its lease of {place.lease.seconds:g} s ran out, or Redis "
+            f"{self._title} was lost while it was held: its lease of {permit.lease.seconds:g} s ran out, or Redis "
             "forgot it. Another holder may have run meanwhile."
         )
 

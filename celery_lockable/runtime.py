@@ -14,7 +14,7 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.settings import Settings, read_settings
 from celery_lockable.store import Store
-from celery_lockable.store.clients import identity_of, recipe_for
+from celery_lockable.store.clients import client_factory, identity_of
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.renewer import LeaseRenewer
 from celery_lockable.store.server import Server
@@ -100,7 +100,7 @@ def _state(app: App) -> _AppState:
 def _connect(source: object, name: str) -> tuple[Server, LeaseRenewer]:
     identity = identity_of(source)
     if identity not in _servers:
-        server = Server(recipe_for(source, name))
+        server = Server(client_factory(source, name))
         _servers.setdefault(identity, (server, LeaseRenewer(server), source))  # kept alive, so its id is not reused
     return _servers[identity][:2]
 

@@ -15,9 +15,9 @@ from celery_lockable.calls.options import CallOptions, check_task, is_lockable
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError, TaskLocked
 from celery_lockable.store import Store
+from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.store.scan import pages, scan
-from celery_lockable.store.server import translating_errors
 from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 
 __all__ = ["hold_lock", "isolated_locks", "lockable_redis"]

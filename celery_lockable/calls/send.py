@@ -30,8 +30,8 @@ from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.store import Store
+from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.server import describe
 
 logger = logging.getLogger(__name__)
 

@@ -23,8 +23,8 @@ from celery_lockable.model.verdicts import GRANTED, Granted
 from celery_lockable.outcome import record_failure
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
+from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Joined, Joining, Lane, Slot
-from celery_lockable.store.server import describe
 from celery_lockable.values import MAX_COUNT
 
 logger = logging.getLogger(__name__)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.objects.codec import Codec
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Argument, Reply
+from celery_lockable.store.connections import Words
+from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import millis
 from celery_lockable.store.once import run_once
-from celery_lockable.store.server import Argument, Command, translating_errors
 
 #: A duration from each write, a moment, or a function that gives either at each write.
 Expiry = values.Duration | datetime | Callable[[], values.Duration | datetime] | None
@@ -33,7 +35,7 @@ def _expiry_command(expire: Expiry) -> tuple[str, int]:
     return "PEXPIREAT", millis(expire.timestamp())
 
 
-def in_batches(command: str, arguments: Sequence[Argument]) -> list[Command]:
+def in_batches(command: str, arguments: Sequence[Argument]) -> list[Words]:
     return [(command, *arguments[start : start + PAGE]) for start in range(0, len(arguments), PAGE)]
 
 
@@ -81,18 +83,18 @@ class SharedObject:
     def _store(self) -> Store:
         return runtime.store_for(runtime.current_task_app(), self._redis)
 
-    def _read(self, method: str, *args: object, **options: object) -> Any:
+    def _read(self, method: str, *args: object, **options: object) -> Reply:
         """Call a method of redis-py's client on the key."""
         with translating_errors():
             return getattr(self._store.server.client, method)(self.key, *args, **options)
 
-    def _write(self, *commands: Command) -> list[Any]:
+    def _write(self, *commands: Words) -> list[Reply]:
         """Run commands, each given without the key, together with the trim and the expiry."""
         arguments = [part for command in commands for part in (len(command) - 1, *command)]
         replies: list[object] = self._run("objects/object_write", *arguments)
         return replies
 
-    def _run(self, script: str, *args: Argument, other_keys: Sequence[str] = (), keep_expiry: bool = False) -> Any:
+    def _run(self, script: str, *args: Argument, other_keys: Sequence[str] = (), keep_expiry: bool = False) -> Reply:
         expire = None if keep_expiry else self._expire() if callable(self._expire) else self._expire
         shared = (*_expiry_command(expire), self._maxlength or "")
         return run_once(self._store.server, script, (self.key, *other_keys), *shared, *args)
@@ -105,7 +107,7 @@ class SerializedObject(SharedObject):
         super().__init__(name, expire=expire, redis=redis)
         self._codec = Codec.named(serializer)
 
-    def _ranked(self, method: str, **options: object) -> Iterator[Any]:
+    def _ranked(self, method: str, **options: object) -> Iterator[Reply]:
         """Each entry of a list or sorted set, in pages."""
         start = 0
         while True:
@@ -115,7 +117,7 @@ class SerializedObject(SharedObject):
                 return
             start += PAGE
 
-    def _scanned(self, method: str) -> Iterator[tuple[bytes, Any]]:
+    def _scanned(self, method: str) -> Iterator[tuple[bytes, Reply]]:
         """Each member of a set or hash, with its value if it has one, in pages."""
         cursor, seen = 0, set()
         while True:

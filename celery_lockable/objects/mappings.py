@@ -13,7 +13,8 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.objects.base import SerializedObject, in_batches, several
 from celery_lockable.objects.codec import JSON, Member
 from celery_lockable.objects.positions import inclusive
-from celery_lockable.store.server import Argument, Command
+from celery_lockable.store.commands import Argument
+from celery_lockable.store.connections import Words
 
 _MISSING = object()
 
@@ -93,7 +94,7 @@ class _SharedMapping(SerializedObject, MutableMapping[Member, Any]):
         """Hold ``other`` and nothing else."""
         self._write(("DEL",), *self._setting(other))
 
-    def _setting(self, other: Any) -> list[Command]:
+    def _setting(self, other: Any) -> list[Words]:
         pairs = other.items() if isinstance(other, Mapping) else dict(several(other)).items()
         return in_batches(self._SET, [part for key, value in pairs for part in self._dump_pair(key, value)])
 

@@ -2,13 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, MutableSet, Sequence
 from collections.abc import Set as AbstractSet
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from redis.cluster import RedisCluster
 
 from celery_lockable.objects.base import SerializedObject, in_batches, several
 from celery_lockable.objects.codec import Member
-from celery_lockable.store.server import Argument, translating_errors
+from celery_lockable.store.commands import Argument, Reply
+from celery_lockable.store.failures import translating_errors
 
 
 class Set(SerializedObject, MutableSet[Member]):
@@ -113,7 +114,7 @@ class Set(SerializedObject, MutableSet[Member]):
     def _combined(self, operation: str, *operands: Iterable[object]) -> set[object]:
         return set(map(self._codec.load_member, self._combine(operation, "read", operands)))
 
-    def _combine(self, operation: str, action: str, operands: Sequence[Iterable[object]]) -> Any:
+    def _combine(self, operation: str, action: str, operands: Sequence[Iterable[object]]) -> Reply:
         keys: list[str] = []
         arguments: list[Argument] = []
         for operand in operands:

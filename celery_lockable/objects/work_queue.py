@@ -38,13 +38,13 @@ class _Consumer:
         self.stopping = False
 
     def handle_next(self, handler: Callable[[bytes], object]) -> bool:
-        server, keeper = self.store.server, self.store.renewer
+        server, renewer = self.store.server, self.store.renewer
         lease = Lease("work queue", self.queue, (self.keys.leases,), self.name, self.store.settings.lease)
         item = server.run("work_queue/take", self.keys, self.name, millis(lease.seconds))
         if item is None:
             return False
         try:
-            keeper.keep(lease)
+            renewer.keep(lease)
             if inspect.iscoroutine(result := handler(item)):  # as from a lambda around an async function
                 result.close()
                 raise ConfigurationError(f"handler returned a coroutine, which has not run; {_FINISH_FIRST}")
@@ -59,7 +59,7 @@ class _Consumer:
 
     def _let_go(self, lease: Lease) -> None:
         self.store.renewer.drop(lease)
-        if not lease.valid:  # a frozen process can get here before its keeper wakes
+        if not lease.valid:  # a frozen process can get here before its renewer wakes
             self.store.renewer.report_lost(lease)
 
     def wait(self, seconds: float) -> None:

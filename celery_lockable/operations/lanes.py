@@ -17,7 +17,7 @@ from celery_lockable.model.parked import Parked
 from celery_lockable.operations import routes
 from celery_lockable.outcome import record_failure
 from celery_lockable.store import Store, lane_survey
-from celery_lockable.store.server import describe
+from celery_lockable.store.failures import describe
 from celery_lockable.store.task_locks import TaskLock
 
 logger = logging.getLogger(__name__)

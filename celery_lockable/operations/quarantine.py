@@ -25,7 +25,7 @@ class QuarantinedCall:
 def quarantined(app: App) -> list[QuarantinedCall]:
     """The calls that live workers hold unacknowledged, usually because a later release sent them."""
     store = runtime.store_for(app)
-    records = [entry.record for entry in survey._read(store, [store.keys.quarantine])[0]]
+    records = [entry.record for entry in survey.read_lease_sets(store, [store.keys.quarantine])[0]]
     calls = [QuarantinedCall(*(str(record[name]) for name in ("task", "id", "host", "reason"))) for record in records]
     return sorted(calls, key=lambda call: (call.host, call.task_name, call.task_id))
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import suppress
 
 from celery_lockable.calls.options import guards_itself, is_lockable
+from celery_lockable.calls.route import queue_for
 from celery_lockable.compat.types import App, Task
 from celery_lockable.model.parked import Parked
 
@@ -16,7 +16,7 @@ def guarded_tasks(app: App) -> dict[str, list[Task]]:
     for _, task in sorted(app.tasks.items()):
         if is_lockable(task) and guards_itself(task):
             with suppress(Exception):  # a router may need the arguments of a real call
-                tasks.setdefault(_usual_queue(app, task), []).append(task)
+                tasks.setdefault(queue_for(task, (), {}), []).append(task)
     return tasks
 
 
@@ -28,9 +28,3 @@ def queue_of(app: App, message: Parked) -> str | None:
         if queue.exchange and (queue.exchange.name, queue.routing_key) == (message.exchange, message.routing_key):
             return str(queue.name)
     return None
-
-
-def _usual_queue(app: App, task: Task) -> str:
-    route = getattr(task, "queue", None) or app.amqp.router.lookup_route(task.name, (), {}, {}, task)
-    queue = route.get("queue") if isinstance(route, Mapping) else route
-    return str(getattr(queue, "name", queue) or app.conf.task_default_queue)

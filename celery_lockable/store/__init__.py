@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
 from celery_lockable.settings import Settings
@@ -10,7 +10,7 @@ from celery_lockable.store.commands import Command, Conversation, T
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.lease import Lease
 from celery_lockable.store.renewer import LeaseRenewer
-from celery_lockable.store.server import Server
+from celery_lockable.store.server import Server, unwrap
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,16 @@ class Store:
         """Run a command, or a coroutine that awaits commands, and wait for the result."""
         return Conversation(work).finish(self.send)
 
+    def run_all(self, commands: Sequence[Command[T]]) -> list[T]:
+        """Run commands that do not depend on each other in one round trip. Raise the first one's error, if any."""
+        replies = self.server.send_all(commands)
+        return [command.decode(unwrap(reply)) for command, reply in zip(commands, replies, strict=True)]
+
     def send(self, command: Command[object]) -> object:
         """Return Redis's reply as it came."""
         if command.needs_reply:
             return self.server.run(command.script, command.keys, *command.args)
-        self.server.run_unawaited(command.script, command.keys, *command.args)
+        self.server.send_unawaited(command)
         return None
 
     def holds(self, lease: Lease) -> bool:

@@ -99,7 +99,7 @@ def _one_url(text: str) -> dict[str, Any]:
     return dict(parse_url(text))
 
 
-def _whole(value: Any, most: int) -> int:
+def _whole(value: object, most: int) -> int:
     number = int(str(value))
     if not 0 <= number <= most:
         raise ValueError
@@ -122,14 +122,14 @@ def _nodes(nodes: Any, default_port: int) -> list[tuple[str, int]]:
     return pairs
 
 
-def _verification(value: Any) -> Any:
+def _verification(value: object) -> object:
     """Celery's documents spell it ``CERT_REQUIRED``, and redis-py's ``required``."""
     if not isinstance(value, str):
         return value
     return values.choice(value.upper().strip().removeprefix("CERT_"), "", ("required", "optional", "none"))
 
 
-def _credential_provider(value: Any) -> Any:
+def _credential_provider(value: object) -> object:
     """In a URL it is the dotted name of a class, as for Celery's broker."""
     return pkgutil.resolve_name(value.strip())() if isinstance(value, str) else value
 
@@ -137,7 +137,7 @@ def _credential_provider(value: Any) -> Any:
 _flag = partial(values.flag, name="")
 _seconds = partial(values.seconds, name="", least=0.001)
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+_READERS: dict[str, Callable[[Any], object]] = {
     "host": str.strip,
     "port": _port,
     "db": partial(_whole, most=2**31),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import redis
 from redis.exceptions import AskError, ClusterDownError
 
-from celery_lockable.store.server import Server, translating_errors
+from celery_lockable.store.commands import Reply
+from celery_lockable.store.failures import translating_errors
+from celery_lockable.store.server import Server
 
 #: Redis looks at its blocked clients ten times a second, or at the very least once.
 _LATEST_REPLY = 1.0
@@ -16,7 +16,7 @@ _LATEST_REPLY = 1.0
 _INTERRUPTIONS = (redis.ConnectionError, redis.ReadOnlyError, AskError, ClusterDownError)
 
 
-def block(server: Server, seconds: float, command: str, key: str, *args: str) -> Any:
+def block(server: Server, seconds: float, command: str, key: str, *args: str) -> Reply:
     """Send ``command key *args seconds``. None means "look again": the reply may have been lost."""
     with translating_errors():
         idle = server.spare(key)

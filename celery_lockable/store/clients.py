@@ -1,4 +1,4 @@
-"""From each way of naming a Redis to a recipe for clients of our own.
+"""From each way of naming a Redis to a factory for clients of our own.
 
 A user's client is copied, not shared, so that ours always has timeouts, returns bytes, speaks RESP2 and never
 repeats a command unasked.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import redis
@@ -22,8 +22,12 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.store.addresses import read_options
 from celery_lockable.store.cluster import Cluster
 
-#: Makes a new ``redis.Redis`` or ``RedisCluster``. Its keyword arguments override connection options.
-Recipe = Callable[..., Any]
+#: A ``redis.Redis`` or a ``RedisCluster``. redis-py's annotations say that each reply may be an awaitable.
+Client: TypeAlias = Any
+#: Options as redis-py takes them.
+Options = Mapping[str, Any]
+#: Makes a new client. Its keyword arguments override connection options.
+ClientFactory = Callable[..., Client]
 
 #: Seconds to wait for a connection or a reply, unless the user's options give a limit.
 TIMEOUT = 3.0
@@ -36,17 +40,17 @@ _BOUND_OPTIONS = ("maint_notifications", "oss_cluster", "orig_", "himport_", "co
 #: Options that tell one server, or one way to reach it, from another. fakeredis has ``server``.
 _NAMING_OPTIONS = ("host", "port", "path", "db", "username", "password", "credential_", "server", "socket_", "ssl")
 
-_pool_identities: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
+_pool_identities: WeakKeyDictionary[object, Hashable] = WeakKeyDictionary()
 
 
-def recipe_for(source: Any, name: str) -> Recipe:
+def client_factory(source: object, name: str) -> ClientFactory:
     """Check ``source`` without connecting. No error repeats it, as it may hold a password."""
     if isinstance(source, RedisCluster):
         return partial(_copy_cluster, source)
     if isinstance(source, redis.Redis):
         return partial(copy_client, source)
     if callable(source):
-        return lambda **overrides: recipe_for(source(), f"the result of {name}")(**overrides)
+        return lambda **overrides: client_factory(source(), f"the result of {name}")(**overrides)
     if not isinstance(source, (str, Mapping)):
         raise ConfigurationError(
             f"{name} must be a URL, a dict of client options, a redis-py client or a callable that "
@@ -59,7 +63,7 @@ def recipe_for(source: Any, name: str) -> Recipe:
         raise ConfigurationError(f"{name} has an option that redis-py refuses: {error}") from None
 
 
-def identity_of(source: Any) -> Hashable:
+def identity_of(source: object) -> Hashable:
     """Equal for sources that name the same Redis, so that a client made for each request costs no thread."""
     if isinstance(source, (str, int, float, type(None))):
         return source
@@ -75,14 +79,14 @@ def identity_of(source: Any) -> Hashable:
     return source if isinstance(source, Hashable) else id(source)
 
 
-def _pool_identity(pool: Any) -> Hashable:
+def _pool_identity(pool: redis.ConnectionPool) -> Hashable:
     options = {option: value for option, value in pool.connection_kwargs.items() if option.startswith(_NAMING_OPTIONS)}
     if isinstance(pool, SentinelConnectionPool):
         options["sentinels"] = pool.service_name, frozenset(map(identity_of, pool.sentinel_manager.sentinels))
     return pool.connection_class, identity_of(options)
 
 
-def _from_options(options: dict[str, Any]) -> Recipe:
+def _from_options(options: dict[str, Any]) -> ClientFactory:
     options = _with_defaults(options)
     if "startup_nodes" in options:
         own = inspect.signature(RedisCluster.__init__).parameters
@@ -102,7 +106,7 @@ def _from_options(options: dict[str, Any]) -> Recipe:
     return partial(copy_client, sentinel.master_for(master_name, **options))
 
 
-def _checked(options: Mapping[str, Any]) -> redis.Redis:
+def _checked(options: Options) -> redis.Redis:
     client = redis.Redis(**options)
     client.connection_pool.make_connection()  # does not connect
     return client
@@ -115,10 +119,10 @@ class _Credentials(redis.CredentialProvider):
     client. When the server ends a connection whose token has expired, the next one logs in with the new token.
     """
 
-    def __init__(self, provider: Any) -> None:
+    def __init__(self, provider: redis.CredentialProvider) -> None:
         self._provider = provider
 
-    def get_credentials(self) -> Any:
+    def get_credentials(self) -> tuple[str] | tuple[str, str]:
         return self._provider.get_credentials()
 
 
@@ -131,15 +135,15 @@ class _RetryHealthChecks(Retry):
         return super().call_with_retry(do, *args, **options)
 
 
-def _with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
-    if hasattr(provider := options.get("credential_provider"), "on_next"):
+def _with_defaults(options: Options) -> dict[str, Any]:
+    if (provider := options.get("credential_provider")) and hasattr(provider, "on_next"):
         options = {**options, "credential_provider": _Credentials(provider)}
     timeout = options.get("socket_timeout") or TIMEOUT
     connect_timeout = options.get("socket_connect_timeout") or timeout
     return {**options, "socket_timeout": timeout, "socket_connect_timeout": connect_timeout}
 
 
-def _our_options(theirs: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _our_options(theirs: Options, overrides: Options) -> dict[str, Any]:
     options = {option: value for option, value in theirs.items() if not option.startswith(_BOUND_OPTIONS)}
     return _with_defaults(options) | {
         "decode_responses": False,
@@ -158,7 +162,7 @@ class _Client(redis.Redis):
         return f"<Redis {' '.join(str(options[part]) for part in ('host', 'port', 'path') if part in options)}>"
 
 
-def copy_client(client: Any, **overrides: Any) -> redis.Redis:
+def copy_client(client: Client, **overrides: object) -> redis.Redis:
     pool = client.connection_pool
     options = _our_options(pool.connection_kwargs, overrides) | {"connection_class": pool.connection_class}
     if not isinstance(pool, SentinelConnectionPool):
@@ -170,7 +174,7 @@ def copy_client(client: Any, **overrides: Any) -> redis.Redis:
     return _Client(connection_pool=SentinelConnectionPool(pool.service_name, ours, **options))
 
 
-def _copy_cluster(client: Any, **overrides: Any) -> Any:
+def _copy_cluster(client: Client, **overrides: object) -> Cluster:
     options = dict(client.get_connection_kwargs(), address_remap=client.nodes_manager.address_remap)
     options["redis_connect_func"] = client.user_on_connect_func
     if issubclass(options.pop("connection_class", object), redis.SSLConnection):  # so `from_url` says "rediss"
@@ -178,7 +182,7 @@ def _copy_cluster(client: Any, **overrides: Any) -> Any:
     return _cluster(options | {"startup_nodes": [(node.host, node.port) for node in client.get_nodes()]}, **overrides)
 
 
-def _cluster(options: Mapping[str, Any], **overrides: Any) -> Any:
+def _cluster(options: Options, **overrides: object) -> Cluster:
     ours = _our_options(options, overrides)
     for option in ("db", "host", "port"):
         ours.pop(option, None)

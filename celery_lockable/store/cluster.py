@@ -14,6 +14,7 @@ from redis.cluster import ClusterNode, RedisCluster
 from redis.crc import key_slot
 from redis.exceptions import ClusterError
 
+from celery_lockable.store.commands import Reply
 from celery_lockable.store.scripts import Script, script
 
 #: Scripts that delete no key, so they can run while their slot moves. Leases must be renewed throughout.
@@ -21,13 +22,13 @@ RUN_WHILE_MOVING = ("lease/renew",)
 
 
 class Cluster(RedisCluster):
-    def get_node(self, host: Any = None, port: Any = None, node_name: Any = None) -> Any:
+    def get_node(self, host: Any = None, port: Any = None, node_name: str | None = None) -> ClusterNode:
         """redis-py knows only the nodes that own slots, but ASK can name one that is receiving its first."""
         if node_name:
             host, _, port = node_name.rpartition(":")
         return RedisCluster.get_node(self, host, int(port)) or ClusterNode(host, int(port))
 
-    def command(self, **options: Any) -> Any:
+    def command(self, **options: object) -> Reply:
         """redis-py calls this as it starts. It would ask only the first node, which may be down."""
         *others, last = self.get_primaries()
         for node in others:
@@ -35,7 +36,7 @@ class Cluster(RedisCluster):
                 return self.execute_command("COMMAND", target_nodes=node)
         return self.execute_command("COMMAND", target_nodes=last)
 
-    def follow(self, *command: Any, wait: bool = True, **options: Any) -> Any:
+    def follow(self, *command: object, wait: bool = True, **options: object) -> Reply:
         """Run a command wherever its keys are. If their slot is moving, wait as long as for a reply."""
         deadline = monotonic() + (self.get_connection_kwargs()["socket_timeout"] if wait else 0)
         while True:

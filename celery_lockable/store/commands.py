@@ -16,24 +16,27 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 Argument = str | bytes | int | float
+#: What Redis answered: bytes, a number, None or a list of these. Only the command knows which.
+Reply: TypeAlias = Any
 
 
 @dataclass(slots=True)
-class Command(Generic[T]):
+class Command(Generic[T_co]):
     """One run of the script ``lua/<script>.lua``. It must be safe to run twice, as a lost reply makes us resend it."""
 
     script: str
     keys: Sequence[str]
     args: Sequence[Argument]
-    decode: Callable[[Any], T]
+    decode: Callable[[Reply], T_co]
     #: False for a command whose failure is harmless. Nobody waits for it, and ``decode`` is given None.
     needs_reply: bool = True
 
-    def __await__(self) -> Generator[Command[T], object, T]:
+    def __await__(self) -> Generator[Command[T_co], object, T_co]:
         return self.decode((yield self))
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from redis import ResponseError
 from redis.cluster import RedisCluster
 
 from celery_lockable.store import Store
+from celery_lockable.store.clients import Client
+from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.semaphores import Place
-from celery_lockable.store.server import translating_errors
+from celery_lockable.store.semaphores import Permit
 
 
 class Node(NamedTuple):
@@ -25,9 +26,9 @@ class Node(NamedTuple):
 
 def try_lock(store: Store) -> None:
     """Take and release a lock that nobody else knows. A replica, a full Redis and a wrong ACL all answer PING."""
-    place = Place(store, "check", new_token(), 1, store.settings.lease, renew=False)
-    place.acquire(0)
-    place.release()
+    permit = Permit(store, "check", new_token(), 1, store.settings.lease, renew=False)
+    permit.acquire(0)
+    permit.release()
 
 
 def primaries(store: Store) -> list[Node]:
@@ -38,7 +39,7 @@ def primaries(store: Store) -> list[Node]:
         return [_node("Redis", client)]
 
 
-def _node(name: str, client: Any) -> Node:
+def _node(name: str, client: Client) -> Node:
     info, config = {}, {}
     with suppress(ResponseError):
         info = client.info()

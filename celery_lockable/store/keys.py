@@ -105,6 +105,10 @@ class Keys:
         """On a Redis broker: a sorted set of the messages taken from a serial queue, by when each is due."""
         return f"{self.root}taken:{queue}"
 
+    def serial_saved(self, queue: str) -> str:
+        """A sorted set, oldest first, of the messages that a serial queue's owner has moved here from RabbitMQ."""
+        return f"{self.root}{{serial}}:saved:{queue}"
+
     def semaphore(self, kind: str, name: str, token: str) -> SemaphoreKeys:
         """``kind`` is "lock" or "semaphore"."""
         base = f"{self.root}{{{kind}:{name}}}"

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from celery_lockable.store import Store
+from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.keys import LANE_SHARDS
 from celery_lockable.store.scan import pages
-from celery_lockable.store.server import translating_errors
 
 _PURGE_CALLS = 100
 _PURGE_BYTES = 1_000_000

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from celery_lockable.errors import LockableError
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Argument, Command, T, ignore
+from celery_lockable.store.commands import Argument, Command, Reply, T, ignore
 from celery_lockable.store.keys import LANE_SHARDS
-from celery_lockable.store.lease import MARK_SECONDS, Lease, millis, process_name
+from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, process_name
 
 #: The most lapsed slots, and the most early copies, that one check takes from a shard.
 _LAPSED_BATCH = 100
@@ -83,7 +83,7 @@ class Lane:
         self._lease_ms = millis(store.settings.lease)
 
     def _command(
-        self, script: str, decode: Callable[[Any], T], *args: Argument, dedup_key: str | None = None
+        self, script: str, decode: Callable[[Reply], T], *args: Argument, dedup_key: str | None = None
     ) -> Command[T]:
         keys = (*self._keys, self._store.keys.lane_joined(self.name, dedup_key)) if dedup_key else self._keys
         return Command(script, keys, (self.name, self._lease_ms, *args), decode)
@@ -92,7 +92,7 @@ class Lane:
         self, call: str, message: bytes, limit: int, most: int, how: Joining
     ) -> Command[tuple[Joined, list[Slot]]]:
         """Add a call, unless ``most`` are waiting. Return what happened, and the slots to send."""
-        arguments = (call, message, limit, most, millis(MARK_SECONDS), int(how.first_delivery), int(how.even_if_full))
+        arguments = (call, message, limit, most, millis(DEDUP_SECONDS), int(how.first_delivery), int(how.even_if_full))
         return self._command(
             "lane/join", lambda it: (Joined(it[0]), _slots(it[1])), *arguments, dedup_key=how.dedup_key
         )
@@ -132,7 +132,7 @@ class Lane:
 
     def retry(self, token: str, message: bytes, dedup_key: str) -> Command[bool]:
         """Keep a retry in the running attempt's slot. Return False if that slot is gone."""
-        return self._command("lane/retry", bool, token, message, millis(MARK_SECONDS), dedup_key=dedup_key)
+        return self._command("lane/retry", bool, token, message, millis(DEDUP_SECONDS), dedup_key=dedup_key)
 
     def end(self, token: str, *, again: bool = False) -> Command[list[Slot]]:
         """Free a slot, for the same call ``again`` or for the next. Return the slots to send."""
@@ -159,7 +159,9 @@ def find_overdue(store: Store) -> Overdue:
     with suppress(LockableError):  # a Cluster's node may be down, and the shards on the others must still be seen
         if not store.server.count_keys([shard.due for shard in shards]):
             return Overdue([], [], more=False)
-    answers = store.server.run_each("lane/overdue", [(shard, (_LAPSED_BATCH, _COPIES_BATCH)) for shard in shards])
+    answers = store.server.send_all(
+        [Command("lane/overdue", shard, (_LAPSED_BATCH, _COPIES_BATCH), ignore) for shard in shards]
+    )
     replies = [answer for answer in answers if not isinstance(answer, LockableError)]
     more = any(len(lapsed) == _LAPSED_BATCH for lapsed, _ in replies)
     slots = [_lane_and_token(member) for lapsed, _ in replies for member in lapsed]

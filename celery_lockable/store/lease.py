@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 #: How long Redis remembers that a worker or a lane took a message, unless it is told that no copy can follow.
-MARK_SECONDS = 7 * 86400
+DEDUP_SECONDS = 7 * 86400
 
 
 def new_token() -> str:

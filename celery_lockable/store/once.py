@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from redis.exceptions import NoScriptError
 
 from celery_lockable.store.cluster import Cluster, for_cluster
+from celery_lockable.store.commands import Argument, Reply
+from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.scripts import script
-from celery_lockable.store.server import Argument, Server, translating_errors
+from celery_lockable.store.server import Server
 
 
-def run_once(server: Server, name: str, keys: Sequence[str], *args: Argument) -> Any:
+def run_once(server: Server, name: str, keys: Sequence[str], *args: Argument) -> Reply:
     """Like :meth:`Server.run`, but a lost reply is an error: the script has then run once or not at all."""
     with translating_errors():
         client = server.client

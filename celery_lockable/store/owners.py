@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from time import monotonic
-from typing import Any
 
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Reply
 from celery_lockable.store.lease import Lease, millis, new_token
 
 #: How stale the running task that operators see may be.
@@ -42,7 +42,7 @@ class Roster:
     read_at: float
 
     @classmethod
-    def decode(cls, reply: Any) -> Roster:
+    def decode(cls, reply: Reply) -> Roster:
         (micros, paused, listed), now = reply, monotonic()
         return cls(
             members={token.decode(): Member.decode(record) for token, _, record in listed},
@@ -60,7 +60,7 @@ class Membership:
         self._store, self._host = store, host
         self._written = self._asked = Member(host)
         self._due = self._synced = 0.0
-        self._shunned: dict[str, float] = {}
+        self._cooling_off: dict[str, float] = {}
         self._replacing = ""
         self.lease = self._new_lease()
         #: Whether Redis is known to have this lease.
@@ -85,8 +85,10 @@ class Membership:
         """Those that nobody owns, and whose last owner cannot still be at work."""
         assert self.roster is not None
         owned = {queue for member in self.roster.members.values() for queue in member.owns}
-        self._shunned = {queue: end for queue, end in self._shunned.items() if queue not in owned and monotonic() < end}
-        return set(queues) - owned - self._shunned.keys()
+        self._cooling_off = {
+            queue: end for queue, end in self._cooling_off.items() if queue not in owned and monotonic() < end
+        }
+        return set(queues) - owned - self._cooling_off.keys()
 
     def renew_if_lost(self) -> bool:
         """Return whether the lease was lost. The next sync then joins with a new one."""
@@ -134,7 +136,9 @@ class Membership:
         if self._replacing and self.roster:
             # Redis may have forgotten the other workers too, and their tasks may still be running.
             others = (member for token, member in self.roster.members.items() if token != self._replacing)
-            self._shunned |= {queue: roster.read_at + self.lease.seconds for other in others for queue in other.owns}
+            self._cooling_off |= {
+                queue: roster.read_at + self.lease.seconds for other in others for queue in other.owns
+            }
         self.roster, self._asked, self._synced, self._replacing = roster, asked, now, ""
         self.listed = self.token in roster.members
         self._written = roster.members.get(self.token, Member(self._host))

@@ -1,4 +1,4 @@
-"""The keeper renews this process's leases on one Redis, in batches, from a native thread.
+"""Renews this process's leases on one Redis, in batches, from a native thread.
 
 On a Cluster it has a thread for each node, so that a node that does not answer delays only its own leases.
 """
@@ -13,6 +13,7 @@ from time import monotonic
 from celery_lockable import signals
 from celery_lockable.errors import LockableError
 from celery_lockable.store import native
+from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import Lease, millis
 from celery_lockable.store.server import Server
 
@@ -114,8 +115,8 @@ class LeaseRenewer:
 
     def _renew(self, leases: list[Lease]) -> None:
         asked = monotonic()
-        calls = [(lease.keys, (lease.token, millis(lease.seconds))) for lease in leases]
-        for lease, reply in zip(leases, self._server.run_each("lease/renew", calls), strict=True):
+        renewals = [Command("lease/renew", each.keys, (each.token, millis(each.seconds)), bool) for each in leases]
+        for lease, reply in zip(leases, self._server.send_all(renewals), strict=True):
             if isinstance(reply, LockableError):
                 logger.debug("Could not renew the lease on %s %r: %s", lease.kind, lease.key, reply)
                 if not lease.valid and lease in self._leases:

@@ -14,7 +14,7 @@ class SavedMessages:
 
     def __init__(self, store: Store, queue: str) -> None:
         self._server, self._leases = store.server, store.keys.serial.leases
-        self._key = f"{store.keys.root}{{serial}}:saved:{queue}"
+        self._key = store.keys.serial_saved(queue)
 
     def add(self, entry: bytes, lease: Lease) -> bool:
         """Return False, and save nothing, if the owner's lease is gone."""

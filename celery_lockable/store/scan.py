@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
-from celery_lockable.store.server import Server, translating_errors
+from celery_lockable.store.failures import translating_errors
+from celery_lockable.store.server import Server
 
 T = TypeVar("T")
 

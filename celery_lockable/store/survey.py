@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Member
 from celery_lockable.store.scan import scan
@@ -38,20 +39,22 @@ def lock_names(store: Store) -> Iterator[Name]:
 
 def read_locks(store: Store, names: Sequence[Name]) -> list[list[Entry]]:
     keys = store.keys
-    return _read(
+    return read_lease_sets(
         store, [keys.task_lock(key) if kind == "task" else keys.semaphore(kind, key, "") for kind, key in names]
     )
 
 
 def evict_holder(store: Store, name: Name, token: str) -> bool:
-    """Release a place of a lock or semaphore in its holder's stead, which also wakes the next waiter."""
+    """Release a permit of a lock or semaphore in its holder's stead, which also wakes the next waiter."""
     keys = store.keys.semaphore(*name, token)
     return bool(store.server.run("semaphore/release", keys, f"{token} 1 {process_name()}"))
 
 
 def read_workers(store: Store) -> list[Member]:
     """Those that serve serial queues. Unlike a worker's own reading, this one does not join the roster."""
-    return [Member.decode(json.dumps(entry.record).encode()) for entry in _read(store, [store.keys.serial])[0]]
+    return [
+        Member.decode(json.dumps(entry.record).encode()) for entry in read_lease_sets(store, [store.keys.serial])[0]
+    ]
 
 
 def read_paused(store: Store) -> set[str]:
@@ -63,13 +66,13 @@ def set_paused(store: Store, queue: str, paused: bool) -> bool:
     return bool(store.server.run("serial/pause", [store.keys.serial.paused], *arguments))
 
 
-def _read(store: Store, lease_sets: Sequence[tuple[str, ...]]) -> list[list[Entry]]:
+def read_lease_sets(store: Store, lease_sets: Sequence[tuple[str, ...]]) -> list[list[Entry]]:
     found: list[dict[str, Entry]] = [{} for _ in lease_sets]
     cursors = dict.fromkeys(range(len(lease_sets)), "0")
     while cursors:
-        calls = [(lease_sets[index][:2], (cursor,)) for index, cursor in cursors.items()]
-        for index, reply in zip(list(cursors), store.server.run_many("lease/list", calls), strict=True):
-            cursors[index], now, *entries = json.loads(reply)
+        pages = [Command("lease/list", lease_sets[index][:2], (at,), json.loads) for index, at in cursors.items()]
+        for index, reply in zip(list(cursors), store.run_all(pages), strict=True):
+            cursors[index], now, *entries = reply
             found[index] |= {token: Entry(token, left / 1000, record, now) for token, left, record in entries}
         cursors = {index: cursor for index, cursor in cursors.items() if cursor != "0"}
     return [list(entries.values()) for entries in found]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Argument, Command, ignore
-from celery_lockable.store.lease import MARK_SECONDS, Lease, millis, new_token, process_name
+from celery_lockable.store.commands import Argument, Command, Reply, ignore
+from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
 
 #: As ``shares_with``: no holder keeps this call out.
 ANY_HOLDER = "*"
@@ -54,8 +54,8 @@ class Begin(Enum):
     WAIT = b"wait"  # another run must end first
 
 
-def _holder(reply: list[bytes | int] | None) -> Holder | None:
-    parts: list[Any] = [part.decode() if isinstance(part, bytes) else part / 1000 for part in reply or ()]
+def _holder(reply: Reply) -> Holder | None:
+    parts: list[Reply] = [part.decode() if isinstance(part, bytes) else part / 1000 for part in reply or ()]
     return Holder(*parts) if parts else None
 
 
@@ -94,7 +94,7 @@ class TaskLock:
         """As :meth:`admit`, at a worker. Redis remembers an accepted message until :meth:`settle_message`."""
         keys = (*self._keys, self._store.keys.task_accepted(self._keys, claim.ticket))
         arguments = _admission(claim, state, seconds, request_id, shares_with)
-        arguments += delivery_id, int(redelivered), millis(MARK_SECONDS)
+        arguments += delivery_id, int(redelivered), millis(DEDUP_SECONDS)
         return Command(
             "task_lock/admit_message",
             keys,

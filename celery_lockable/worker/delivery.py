@@ -23,7 +23,7 @@ from celery_lockable.model.message import fields_of
 from celery_lockable.model.verdicts import Drop, Ending, Granted, Verdict, Wait, Why
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Conversation, ignore
-from celery_lockable.store.server import REDIS_ERRORS, describe
+from celery_lockable.store.failures import REDIS_ERRORS, describe
 from celery_lockable.worker import lifecycle
 from celery_lockable.worker.lifecycle import Effect, Event, State
 from celery_lockable.worker.limit_set import LimitSet

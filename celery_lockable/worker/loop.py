@@ -13,11 +13,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from socket import socket
 from time import monotonic, sleep
-from typing import Any
+
+from kombu.asynchronous import Hub
 
 from celery_lockable.compat.pool import Pool
 from celery_lockable.store import native
-from celery_lockable.store.server import describe
+from celery_lockable.store.failures import describe
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Waker:
 class Loop:
     """Celery's own timers and callbacks will not do: a reconnect clears them, and not all can be set from a thread."""
 
-    def __init__(self, hub: Any) -> None:
+    def __init__(self, hub: Hub) -> None:
         #: Held by every step. Take it to act as one from a callback of Celery's.
         self.mutex = threading.RLock()
         self.closed = False

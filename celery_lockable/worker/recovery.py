@@ -15,8 +15,8 @@ from celery_lockable.limits.lane_sending import send_slots
 from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store, native
+from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue
-from celery_lockable.store.server import describe
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.loop import Loop
 

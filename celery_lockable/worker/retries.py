@@ -15,7 +15,7 @@ from time import monotonic, sleep
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.store import Store, native
 from celery_lockable.store.commands import Command, Conversation, T
-from celery_lockable.store.server import describe
+from celery_lockable.store.failures import describe
 from celery_lockable.worker.loop import UNEXPECTED, Loop, Step
 
 logger = logging.getLogger(__name__)

@@ -175,12 +175,13 @@ class Excuses:
     def hung(self, process, stacks, aborted):
         """It does blocking work in a signal handler, which may have interrupted the holder of a lock.
 
-        Our gate is in the stack of every plain message too, which it only passes on.
+        Our dispatcher is in the stack of every plain message too, which it only passes on.
         """
         if aborted and self._record.pools.get(process) == "solo":
             return "Celery's solo pool survived a cold shutdown"
         deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
-        theirs = any(deeper) and not any(re.search("celery_lockable/(?!worker/gate)", frames) for frames in deeper)
+        ours = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
+        theirs = any(deeper) and not any(map(ours.search, deeper))
         return "Celery's cold shutdown deadlocked" if theirs else None
 
     def logged(self, entry):

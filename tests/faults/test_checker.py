@@ -319,7 +319,9 @@ def test_a_worker_may_only_crash_in_celerys_own_code_as_the_broker_breaks(story,
 def test_a_hung_shutdown_and_an_unexpected_error_are_violations(story):
     story.add("hung", 1, process="w1", stacks=["in on_cold_shutdown ... celery_lockable/worker/loop.py"])
     story.add("hung", 1, process="w2", stacks=["in on_cold_shutdown ... gevent/pool.py", "celery_lockable/locks.py"])
-    story.add("hung", 1, process="w3", stacks=["in on_cold_shutdown ... celery_lockable/worker/gate.py ... thread.py"])
+    story.add(
+        "hung", 1, process="w3", stacks=["in on_cold_shutdown ... celery_lockable/worker/dispatcher.py ... thread.py"]
+    )
     story.add("logged", 1, process="w1", entry="celery_lockable met an unexpected error")
     assert story.violations() == ["stuck", "error"]
 

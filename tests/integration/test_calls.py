@@ -13,7 +13,7 @@ from kombu.exceptions import EncodeError, OperationalError
 
 import celery_lockable
 from celery_lockable import ConfigurationError, LaneFull, LockableTask, RedisUnavailable, TaskLocked, send_task
-from celery_lockable.store.server import _Link
+from celery_lockable.store.connections import Link
 from tests.support.processes import free_port
 from tests.support.site import Site
 from tests.support.waiting import wait_for
@@ -240,14 +240,14 @@ def test_a_silent_redis_gives_an_error_and_never_a_duplicate(site, define, publi
     ],
 )
 def test_a_call_awaits_at_most_one_round_trip(define, monkeypatch, options, trips):
-    task, ask, waits = define(), _Link.ask, []
+    task, ask, waits = define(), Link.ask, []
 
     def counted(link, commands, awaited=True):
         waits.append(awaited)
         return ask(link, commands, awaited)
 
     task.apply_async(("loads the scripts",), **options)
-    monkeypatch.setattr(_Link, "ask", counted)
+    monkeypatch.setattr(Link, "ask", counted)
     task.apply_async(**options)
     task.apply_async(**options)
     assert sum(waits) == 2 * trips

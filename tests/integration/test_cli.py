@@ -42,7 +42,7 @@ def test_the_command_is_installed_and_importing_it_loads_no_machinery():
         import sys
         sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and print(event))
         import celery_lockable.cli
-        print([name for name in sys.modules if name.endswith(("lockable.operations", "worker.gate", "pytest"))])
+        print([name for name in sys.modules if name.endswith(("lockable.operations", "worker.dispatcher", "pytest"))])
     """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
 

@@ -8,6 +8,7 @@ import pytest
 
 from celery_lockable import Lock, LockableError, LockLost, RedisUnavailable, runtime, set_redis
 from celery_lockable.objects import Counter, List
+from celery_lockable.store.commands import Command
 from celery_lockable.store.keys import Keys
 from tests.support import topologies
 from tests.support.site import LEASE
@@ -71,7 +72,9 @@ def test_a_new_process_reaches_the_healthy_nodes_while_the_first_node_is_down(cl
     cluster.nodes[1].redis.set(keys[1], "the wrong type")
     cluster.nodes[0].kill()
     try:
-        down, broken, healthy = runtime.store_for().server.run_each("lease/count", [([key], ()) for key in keys])
+        down, broken, healthy = runtime.store_for().server.send_all(
+            [Command("lease/count", [key], (), int) for key in keys]
+        )
     finally:
         cluster.nodes[0].start()
         topologies.wait_for_cluster(cluster.nodes)

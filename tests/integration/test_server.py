@@ -5,6 +5,7 @@ import pytest
 import redis
 
 from celery_lockable import RedisUnavailable, runtime, signals
+from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import Lease
 from tests.support.waiting import stays, wait_for
 
@@ -41,7 +42,7 @@ def test_a_fakeredis_client_keeps_its_data():
 def test_an_unawaited_reply_is_never_taken_for_the_next_one(redis_server):
     server = runtime.store_for(redis=redis_server.url).server
     for _ in range(3):
-        server.run_unawaited("lease/holds", ["k"], "token")
+        server.send_unawaited(Command("lease/holds", ["k"], ["token"], bool))
     assert server.execute(("ECHO", "mine")) == [b"mine"]
 
 

@@ -1,4 +1,4 @@
-"""One serial queue on RabbitMQ. Only the feed's thread talks to the broker, in :meth:`AmqpReader.tend`.
+"""One serial queue on RabbitMQ. Only the transport's thread talks to the broker, in :meth:`AmqpReader.poll`.
 
 A quorum queue counts each time that a message comes back to it, and drops the message at its delivery limit. It also
 puts a returned message behind those that were returned earlier. So the owner fetches one message at a time from such
@@ -15,13 +15,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic, time
-from typing import Any
 
+import amqp
 from amqp.exceptions import IrrecoverableConnectionError
+from kombu import Queue
 from kombu.serialization import prepare_accept_content
 
 from celery_lockable import runtime
 from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.model.header import HEADER
 from celery_lockable.model.message import due_at, fields_of
@@ -44,14 +46,20 @@ class AmqpReader:
 
     def __init__(
         self,
-        app: Any,
-        queue: Any,
+        app: App,
+        queue: Queue,
         lease: Lease,
-        ring: Callable[[], None],
-        wake_feed: Callable[[], None],
-        unconfirmed: deque[Any],
+        notify: Callable[[], None],
+        wake_transport: Callable[[], None],
+        unconfirmed: deque[object],
     ) -> None:
-        self._app, self._queue, self._lease, self._ring, self._wake_feed = app, queue, lease, ring, wake_feed
+        self._app, self._queue, self._lease, self._notify, self._wake_transport = (
+            app,
+            queue,
+            lease,
+            notify,
+            wake_transport,
+        )
         self._unconfirmed = unconfirmed
         self._saved = SavedMessages(runtime.store_for(app), queue.name)
         self._accept = prepare_accept_content(app.conf.accept_content)
@@ -80,14 +88,14 @@ class AmqpReader:
     def close(self) -> bool:
         if not self._closing:
             self._closing = True
-            self._wake_feed()
+            self._wake_transport()
         return self.closed
 
     def reset(self) -> None:
         """The channel is gone."""
         self._session, self.closed = None, self._closing
 
-    def tend(self, connection: Any) -> None:
+    def poll(self, connection: amqp.Connection) -> None:
         """Raise only if the whole connection has failed."""
         try:
             if self._closing:
@@ -115,7 +123,7 @@ class AmqpReader:
         self._paused_until = monotonic() + self._pause
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
 
-    def _advance(self, connection: Any) -> None:
+    def _advance(self, connection: amqp.Connection) -> None:
         if (session := self._session) is None:
             session = self._session = Session(connection.channel())
             self._queue(session.channel).declare()
@@ -128,13 +136,13 @@ class AmqpReader:
             self._consume(session)
         while session.deferred and session.deferred[0][0] <= time():
             session.ready.append(heapq.heappop(session.deferred)[2])
-        self._ring_if_awaited(session)
+        self._notify_if_awaited(session)
         self._save(session, session.save_now)
 
-    def _ring_if_awaited(self, session: Session) -> None:
+    def _notify_if_awaited(self, session: Session) -> None:
         if self._awaited and session.ready and not session.settling:
             self._awaited = False
-            self._ring()
+            self._notify()
 
     def _confirm(self, session: Session) -> None:
         while session.settling:
@@ -214,7 +222,7 @@ class AmqpReader:
             accept=self._accept,
         )
 
-    def _receive(self, session: Session, raw: Any) -> None:
+    def _receive(self, session: Session, raw: amqp.Message) -> None:
         held = Held(raw.body, raw.properties, raw.delivery_info)
         message = self._message(session, held)
         if held.returns and (identity := _identity(message)) in session.saved:
@@ -227,7 +235,7 @@ class AmqpReader:
             session.deferred_on_tag += 1
         elif held.returns:
             session.save_on_close[held] = None
-        self._ring_if_awaited(session)
+        self._notify_if_awaited(session)
 
     def _line_up(self, session: Session, message: LocalMessage) -> bool:
         """Return whether it is due."""
@@ -244,7 +252,7 @@ class AmqpReader:
         else:
             self._unconfirmed.append(_identity(message))
             session.settling.append((held, message, outcome))
-            self._wake_feed()
+            self._wake_transport()
 
     def _close(self) -> None:
         if session := self._session:
@@ -260,6 +268,6 @@ class AmqpReader:
         self.reset()
 
 
-def _identity(message: LocalMessage) -> tuple[Any, ...]:
+def _identity(message: LocalMessage) -> tuple[object, ...]:
     fields = fields_of(message)
     return fields.get("id"), fields.get("retries"), message.headers.get(HEADER), hash(message.body)

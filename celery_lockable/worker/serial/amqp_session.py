@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from amqp import spec
+from amqp import Channel
 from kombu.utils import json
 
+from celery_lockable.compat.brokers import catch_channel_error
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.store.lease import new_token
 
@@ -46,10 +47,9 @@ class Held:
 class Session:
     """What belongs to one channel, and is void once that is gone."""
 
-    def __init__(self, channel: Any) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        # py-amqp would raise this channel's error in whichever channel was waiting for a reply at the time.
-        channel._callbacks[spec.Channel.Close] = self._on_close
+        catch_channel_error(channel, self._on_close)
         #: Why the broker closed the channel or cancelled its consumer.
         self.error: str | None = None
         self.ready: deque[LocalMessage] = deque()
@@ -59,7 +59,7 @@ class Session:
         self.save_now: dict[Held, None] = {}
         self.save_on_close: dict[Held, None] = {}
         #: The identities of the messages read from Redis. If their last owner died at once, the broker has them too.
-        self.saved: list[tuple[Any, ...]] = []
+        self.saved: list[tuple[object, ...]] = []
         self.tag: str | None = None
         self.deferred_on_tag = 0
         self.opened = self.next_try = monotonic()
@@ -68,8 +68,5 @@ class Session:
     def on_cancel(self, tag: str) -> None:
         self.error = "The broker cancelled the consumer, as it does when a queue is deleted"
 
-    def _on_close(self, code: int, text: str, *method: int) -> None:
+    def _on_close(self, text: str) -> None:
         self.error = f"The broker closed the channel: {text}"
-        self.channel.send_method(spec.Channel.CloseOk)
-        if not self.channel.is_closing:
-            self.channel.collect()  # which also ends any wait for a reply on it

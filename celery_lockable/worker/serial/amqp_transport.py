@@ -10,8 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
+from kombu import Connection, Queue
+
+from celery_lockable.compat.types import App
 from celery_lockable.store import native
 from celery_lockable.store.lease import Lease
 from celery_lockable.worker.loop import Waker
@@ -23,25 +25,25 @@ _TICK = 0.1
 
 
 class AmqpTransport:
-    def __init__(self, app: Any, lease: float) -> None:
+    def __init__(self, app: App, lease: float) -> None:
         self._app = app
         # The broker drops a silent connection after two or three of these: about when its lease ends.
         self._heartbeat = min(max(int(lease / 3), 1), 60)
-        self._sources: dict[str, AmqpReader] = {}
-        self._unconfirmed: dict[str, deque[Any]] = {}
+        self._readers: dict[str, AmqpReader] = {}
+        self._unconfirmed: dict[str, deque[object]] = {}
         self._waker, self._started, self._stopped = Waker(), False, False
 
-    def check(self, queue: Any) -> None:
+    def check(self, queue: Queue) -> None:
         """Any queue will do."""
 
-    def open(self, queue: Any, lease: Lease, ring: Callable[[], None]) -> AmqpReader:
+    def open(self, queue: Queue, lease: Lease, notify: Callable[[], None]) -> AmqpReader:
         unconfirmed = self._unconfirmed.setdefault(queue.name, deque(maxlen=16))
-        source = self._sources[queue.name] = AmqpReader(self._app, queue, lease, ring, self._waker.wake, unconfirmed)
+        reader = self._readers[queue.name] = AmqpReader(self._app, queue, lease, notify, self._waker.wake, unconfirmed)
         self._waker.wake()
         if not self._started:
             self._started = True
             native.start_thread(self._run)
-        return source
+        return reader
 
     def stop(self) -> None:
         self._stopped = True
@@ -59,23 +61,23 @@ class AmqpTransport:
                 if not failing:
                     logger.warning("Serial queues lost their connection to the broker, and reconnect: %r", error)
                 failing = True
-                for source in list(self._sources.values()):
-                    source.reset()
-                    source.fault.reason = source.fault.reason or f"Its connection to the broker failed: {error!r}"
+                for reader in list(self._readers.values()):
+                    reader.reset()
+                    reader.fault.reason = reader.fault.reason or f"Its connection to the broker failed: {error!r}"
                 with suppress(Exception):
                     broker.collect()
                 broker.maybe_switch_next()
                 self._waker.wait(0.2)
 
-    def _serve(self, broker: Any) -> None:
+    def _serve(self, broker: Connection) -> None:
         connection, next_tick = broker.connection, 0.0
         connection.sock.settimeout(max(3 * self._heartbeat, 10))  # no heartbeat is checked while a reply is awaited
         while not self._stopped:
             if monotonic() >= next_tick:
                 next_tick = monotonic() + _TICK
                 broker.heartbeat_check()
-            for source in list(self._sources.values()):
-                source.tend(connection)
+            for reader in list(self._readers.values()):
+                reader.poll(connection)
             # TLS decrypts a whole record at once. Frames that are left of it do not make the socket readable.
             decrypted = connection.ssl and connection.sock.pending()
             if decrypted or self._waker.wait(next_tick - monotonic(), connection.sock):

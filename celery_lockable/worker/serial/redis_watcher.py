@@ -11,14 +11,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, time
-from typing import Any
 
 import redis
 from redis.exceptions import NoPermissionError
 
 from celery_lockable.errors import LockableError
 from celery_lockable.store import native
-from celery_lockable.store.server import REDIS_ERRORS, Server, describe
+from celery_lockable.store.connections import Connection, socket_of
+from celery_lockable.store.failures import REDIS_ERRORS, describe
+from celery_lockable.store.server import Server
 from celery_lockable.worker.loop import Waker
 
 logger = logging.getLogger(__name__)
@@ -30,12 +31,12 @@ _POLL_SECONDS = 0.1
 class Watch:
     lists: list[str]
     taken: str
-    ring: Callable[[], None]
+    notify: Callable[[], None]
     due: float | None = None
     only_when_due: bool = False
 
 
-def _read_count(connection: Any) -> int:
+def _read_count(connection: Connection) -> int:
     """With hiredis, redis-py 5 hands over a notice as if it were a reply."""
     while not isinstance(reply := connection.read_response(), int):
         pass
@@ -43,13 +44,13 @@ def _read_count(connection: Any) -> int:
 
 
 class QueueWatcher:
-    """Its thread also calls ``chore`` every ``period`` seconds."""
+    """Its thread also calls ``periodic_callback`` every ``period`` seconds."""
 
-    def __init__(self, server: Server, period: float, chore: Callable[[], None]) -> None:
-        self._server, self._period, self._chore = server, period, chore
+    def __init__(self, server: Server, period: float, periodic_callback: Callable[[], None]) -> None:
+        self._server, self._period, self._periodic_callback = server, period, periodic_callback
         self._watches: set[Watch] = set()
         self._waker = Waker()
-        self._connection: Any = None
+        self._connection: Connection = None
         self._tracking, self._started, self._stopped = True, False, False
         self._refused = False
 
@@ -63,7 +64,7 @@ class QueueWatcher:
         self._waker.wake()
 
     def watch(self, watch: Watch, due: float | None, *, only_then: bool = False) -> None:
-        """Ring once: when one of its lists has a message, or at the Unix time ``due``."""
+        """Notify once: when one of its lists has a message, or at the Unix time ``due``."""
         watch.due, watch.only_when_due = due, only_then
         self._watches.add(watch)
         self._waker.wake()
@@ -72,24 +73,24 @@ class QueueWatcher:
         self._watches.discard(watch)
 
     def _run(self) -> None:
-        next_chore = monotonic() + self._period
+        next_call = monotonic() + self._period
         while not self._stopped:
             try:
-                if chore_due := monotonic() >= next_chore:
-                    next_chore = monotonic() + self._period
-                    self._chore()
-                if not self._look(thorough=chore_due):
-                    self._wait(next_chore - monotonic())
+                if is_due := monotonic() >= next_call:
+                    next_call = monotonic() + self._period
+                    self._periodic_callback()
+                if not self._look(thorough=is_due):
+                    self._wait(next_call - monotonic())
             except Exception as error:
                 if not isinstance(error, (LockableError, *REDIS_ERRORS)):
                     logger.exception("The watcher of serial queues met an unexpected error and carries on")
                 elif isinstance(error, NoPermissionError):
-                    self._ring_blindly(error)
+                    self._notify_blindly(error)
                 self._disconnect()
                 self._waker.wait(0.2)
         self._disconnect()
 
-    def _ring_blindly(self, refusal: Exception) -> None:
+    def _notify_blindly(self, refusal: Exception) -> None:
         """Let each queue look for itself. One that the broker also refuses then reports it."""
         if not self._refused:
             self._refused = True
@@ -97,10 +98,10 @@ class QueueWatcher:
         native.sleep(_POLL_SECONDS)  # each queue's next watch would cut a wait short
         for watch in list(self._watches):
             self.unwatch(watch)
-            watch.ring()
+            watch.notify()
 
     def _look(self, *, thorough: bool) -> bool:
-        """Ring for each queue with work, and return whether any had. An owner that froze can leave some in `taken`."""
+        """Notify each queue that has work, and say if any had. An owner that froze can leave some in `taken`."""
         watches = list(self._watches)
         ready = [watch for watch in watches if watch.due is not None and watch.due <= time()]
         keys = {w: [*w.lists, w.taken] if thorough else w.lists for w in watches if not w.only_when_due}
@@ -112,7 +113,7 @@ class QueueWatcher:
                 return True
         for watch in ready:
             self.unwatch(watch)
-            watch.ring()
+            watch.notify()
         return bool(ready)
 
     def _wait(self, longest: float) -> None:
@@ -123,14 +124,14 @@ class QueueWatcher:
         elif not self._tracking:
             self._waker.wait(min(seconds, _POLL_SECONDS))
         elif not self._connection.can_read(0):
-            self._waker.wait(seconds, self._connection._sock)
+            self._waker.wait(seconds, socket_of(self._connection))
 
     def _ask(self, *groups: list[str]) -> list[int]:
         connection = self._connection or self._connect()
         connection.send_packed_command(connection.pack_commands([("EXISTS", *keys) for keys in groups]), False)
         return [_read_count(connection) for _ in groups]
 
-    def _connect(self) -> Any:
+    def _connect(self) -> Connection:
         if not self._tracking:
             self._connection = self._server.connect()
             return self._connection

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
 from celery_lockable.store import Store
-from celery_lockable.store.server import REDIS_ERRORS
+from celery_lockable.store.connections import Connection, socket_of
+from celery_lockable.store.failures import REDIS_ERRORS
 from celery_lockable.worker.loop import Waker
 
 
 class RosterNews:
     def __init__(self, store: Store) -> None:
         self._server, self._channel = store.server, store.keys.serial_channel
-        self._connection: Any = None
+        self._connection: Connection = None
         self._next_try = 0.0
 
     def wait(self, waker: Waker, seconds: float) -> bool:
@@ -27,7 +27,7 @@ class RosterNews:
                 self._connection.send_command("SUBSCRIBE", self._channel, check_health=False)
                 self._connection.read_response()
                 return True
-            news = waker.wait(seconds, self._connection._sock)
+            news = waker.wait(seconds, socket_of(self._connection))
             while news and self._connection.can_read(0):
                 self._connection.read_response()
         except REDIS_ERRORS:

@@ -1,10 +1,12 @@
-"""What the desk of a serial queue needs from a broker."""
+"""What the runner of a serial queue needs from a broker."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
+
+from kombu import Queue
 
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.store.lease import Lease
@@ -36,16 +38,16 @@ class QueueReader(Protocol):
     fault: Fault
 
     def take(self) -> LocalMessage | None:
-        """The next message that is due, a requeued one first. After None, it rings when there may be one."""
+        """The next message that is due, a requeued one first. After None, it notifies when there may be one."""
 
     def close(self) -> bool:
         """Leave every unacknowledged message to the next owner. False means not yet: call again."""
 
 
 class SerialTransport(Protocol):
-    def check(self, queue: Any) -> None:
+    def check(self, queue: Queue) -> None:
         """Raise ConfigurationError if this broker cannot serve the queue in order."""
 
-    def open(self, queue: Any, lease: Lease, ring: Callable[[], None]) -> QueueReader: ...
+    def open(self, queue: Queue, lease: Lease, notify: Callable[[], None]) -> QueueReader: ...
 
     def stop(self) -> None: ...

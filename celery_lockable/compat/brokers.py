@@ -1,0 +1,61 @@
+"""How kombu keeps messages in a Redis broker, and how py-amqp reports a channel's error."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+
+from amqp import Channel, spec
+from kombu.transport import redis
+from kombu.utils import json
+
+from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.types import App
+
+_OPTIONS = ("global_keyprefix", "unacked_key", "unacked_index_key", "sep", "priority_steps")
+NEEDS = [("amqp", "Channel._callbacks"), *(("kombu.transport.redis", f"Channel.{name}") for name in _OPTIONS)]
+
+
+class RedisLayout:
+    """A queue is a list for each priority. A fetched message waits in the hash ``unacked`` until it is settled."""
+
+    def __init__(self, app: App) -> None:
+        given = app.connection_for_read().transport_options
+        options = [getattr(redis.Channel, name) if given.get(name) is None else given[name] for name in _OPTIONS]
+        prefix, unacked, index, self._separator, self._steps = options
+        self.prefix: str = prefix or ""
+        self.unacked: str = self.prefix + unacked
+        self.unacked_index: str = self.prefix + index
+
+    def lists(self, queue: str) -> list[str]:
+        """In the order in which kombu reads them."""
+        return [self.prefix + queue + (f"{self._separator}{step}" if step else "") for step in self._steps]
+
+
+def unacked_message(tag: str, entry: bytes, settle: Callable[[LocalMessage, str], None]) -> LocalMessage:
+    """Read an entry of the ``unacked`` hash."""
+    payload = json.loads(entry)[0]
+    properties, body = payload["properties"], payload["body"]
+    return LocalMessage(
+        settle,
+        body=base64.b64decode(body) if properties.get("body_encoding") == "base64" else body,
+        delivery_tag=tag,
+        content_type=payload.get("content-type"),
+        content_encoding=payload.get("content-encoding"),
+        headers=dict(payload.get("headers") or {}),
+        properties=properties,
+        delivery_info=properties["delivery_info"],
+        postencode="utf-8",
+    )
+
+
+def catch_channel_error(channel: Channel, on_error: Callable[[str], None]) -> None:
+    """py-amqp would raise this channel's error in whichever channel was waiting for a reply at the time."""
+
+    def on_close(code: int, text: str, *method: int) -> None:
+        on_error(text)
+        channel.send_method(spec.Channel.CloseOk)
+        if not channel.is_closing:
+            channel.collect()  # which also ends any wait for a reply on it
+
+    channel._callbacks[spec.Channel.Close] = on_close

@@ -1,0 +1,92 @@
+"""The connections to one Redis server, which we keep beside redis-py's pool because taking one from it is slow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from socket import socket
+from typing import Any, TypeAlias
+
+import redis
+
+from celery_lockable.store.clients import Client
+from celery_lockable.store.commands import Argument
+from celery_lockable.store.failures import REDIS_ERRORS
+
+#: One of redis-py's connection classes, whose methods have no annotations.
+Connection: TypeAlias = Any
+#: A command's name and arguments, as Redis takes them.
+Words = Sequence[Argument]
+
+#: How a server says that it is no longer the primary, or soon will not be.
+_DEMOTIONS = ("READONLY", "NOREPLICAS")
+
+
+class Link:
+    """A client of one server or Cluster node, and its idle connections."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self._idle: list[tuple[Connection, int]] = []  # each with its count of unread replies
+        #: Idle connections for blocking commands.
+        self.spare: list[Connection] = []
+
+    def ask(self, commands: Sequence[Words], awaited: bool = True) -> list[object]:
+        """Make one round trip. Return the replies, with Redis's refusals among them as exceptions."""
+        try:
+            return self._ask_on(*self._idle.pop(), commands, awaited)
+        except (IndexError, redis.ConnectionError):  # none was idle, or it died while it was
+            return self._ask_on(new_connection(self.client), 0, commands, awaited)
+
+    def _ask_on(self, connection: Connection, unread: int, commands: Sequence[Words], awaited: bool) -> list[object]:
+        awaited = awaited or bool(connection.health_check_interval)  # its PING must find no reply unread
+        try:
+            # Closing a socket with a reply unread resets it, which could discard an unawaited command behind it.
+            while unread and not awaited:
+                _read(connection)
+                unread -= 1
+            connection.send_packed_command(connection.pack_commands(commands))
+            replies = [_read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
+        except BaseException as error:
+            connection.disconnect()
+            if isinstance(error, REDIS_ERRORS):
+                self._drop_idle()
+            raise
+        if any(isinstance(reply, Exception) and any(word in str(reply) for word in _DEMOTIONS) for reply in replies):
+            connection.disconnect()  # the next connection looks the primary up again
+            self._drop_idle()
+            self.client.connection_pool.disconnect(inuse_connections=False)
+        else:
+            self._idle.append((connection, 0 if awaited else len(commands)))
+        return replies
+
+    def _drop_idle(self) -> None:
+        """What broke one connection has likely broken all, and each would cost a timeout to find out."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop()[0].disconnect()
+        with suppress(IndexError):
+            while True:
+                self.spare.pop().disconnect()
+
+
+def new_connection(client: Client) -> Connection:
+    pool = client.connection_pool
+    connection = pool.connection_class(**pool.connection_kwargs)
+    connection.connect()  # left to its first command, a Sentinel connection would not look the primary up
+    return connection
+
+
+def socket_of(connection: Connection) -> socket | None:
+    """For waiting on a connection and on something else at once, which redis-py does not offer."""
+    found: socket | None = connection._sock
+    return found
+
+
+def _read(connection: Connection) -> object:
+    try:
+        return connection.read_response()
+    except redis.ReadOnlyError as error:
+        return redis.ResponseError(f"READONLY {error}")
+    except redis.ResponseError as error:
+        return error
