@@ -16,7 +16,7 @@ from celery_lockable import signals
 from celery_lockable.compat.types import App, Producer
 from celery_lockable.errors import ConfigurationError, LaneFull, LockableError, RedisUnavailable
 from celery_lockable.limits.protocol import Sending
-from celery_lockable.model.header import HEADER, Header, LanePart
+from celery_lockable.model.header import HEADER, Header, LanePart, MalformedHeader
 from celery_lockable.model.parked import PUBLISH_OPTIONS, Parked
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Granted
@@ -31,8 +31,8 @@ logger = logging.getLogger(__name__)
 
 _ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
 
-#: How AMQP refuses a header or a property, which no later try would change.
-_UNSENDABLE = (FrameSyntaxError, struct.error)
+#: No later try would change these. The first two are how AMQP refuses a header or a property.
+_UNSENDABLE = (FrameSyntaxError, struct.error, MalformedHeader)
 
 
 class MessageTooLarge(ConfigurationError):
@@ -78,12 +78,14 @@ def send_slots(app: App, store: Store, lane: Lane, slots: list[Slot], producer: 
         with app.producer_or_acquire(producer) as publisher:
             while unsent:
                 slot = unsent.popleft()
-                message = Parked.decode(slot.message)
+                message = None
                 try:
+                    message = Parked.decode(slot.message)
                     message.publish(publisher, slot.token, **_ONE_RETRY)
                 except _UNSENDABLE as error:
-                    logger.error("Failed a call of the lane %r that the broker cannot carry: %r", lane.name, error)
-                    record_failure(app, message.request(app), error)
+                    logger.error("Failed a call of the lane %r that cannot be sent: %r", lane.name, error)
+                    if message:
+                        record_failure(app, message.request(app), error)
                     unsent += store.run(lane.end(slot.token))
                 else:
                     store.run(lane.sent(slot.token, delay_of(app, message.headers)))

@@ -12,6 +12,7 @@ from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App, Message
+from celery_lockable.model.header import MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import route_of
 from celery_lockable.store.lanes import Slot
@@ -42,10 +43,13 @@ class LocalHandoff:
             return False
         if streak > _LONGEST_STREAK or not (self._consumer.is_open and self._pool.is_idle()) or shutdown.has_begun():
             return False
-        parked, broker = Parked.decode(slot.message), self._consumer.broker_type
+        try:
+            parked, broker = Parked.decode(slot.message), self._consumer.broker_type
+            task, headers = self._app.tasks.get(parked.task_and_id()[0]), parked.headers_with(slot.token)
+        except (MalformedHeader, NewerHeader):  # the ordinary way of sending it deals with these
+            return False
         if (parked.exchange, parked.routing_key) != route_of(previous) or parked.headers.get("eta"):
             return False
-        task = self._app.tasks.get(parked.header().task)
         if task is None or (task.acks_late and broker != "redis"):
             return False  # the message may be rejected, and only the broker can then dead-letter it
         delivery_info: dict[str, object] = {"exchange": parked.exchange, "routing_key": parked.routing_key}
@@ -56,7 +60,7 @@ class LocalHandoff:
             body=parked.body,
             content_type=parked.content_type,
             content_encoding=parked.content_encoding,
-            headers=parked.headers_with(slot.token),
+            headers=headers,
             properties=parked.properties,
             delivery_info=delivery_info,
             accept=self._accept,

@@ -12,6 +12,7 @@ from celery.exceptions import WorkerLostError
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits.lane_sending import send_slots
+from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store, native
@@ -65,8 +66,10 @@ class LaneRecovery:
 
     def _recover(self, lane: Lane, token: str, *, lapsed: bool) -> None:
         data = self._store.run(lane.peek(token))
-        message = Parked.decode(data) if data else None
-        if message and message.header().task not in self._app.tasks:
+        message = None
+        with suppress(MalformedHeader):  # `send_slots` drops what is no message
+            message = Parked.decode(data) if data else None
+        if message and message.task_and_id()[0] not in self._app.tasks:
             return  # it may be another application's, which shares the Redis but not the broker
         if message and not lapsed and not self._backlogs.seems_lost(message, token):
             return self._store.run(lane.postpone(token))

@@ -28,6 +28,10 @@ def test_a_decorated_task_runs_and_locks(site, app):
     assert (first.duplicate, second.duplicate, second.id) == (False, True, first.id)
 
 
+def echo(number):
+    return number
+
+
 def test_a_base_may_have_type_parameters_or_none(site):
     class Bare(Generic[T], LockableTask):
         lock_period = 10
@@ -36,7 +40,7 @@ def test_a_base_may_have_type_parameters_or_none(site):
         lock_period = 10
 
     for base in (Bare, Typed):
-        task = lockable_task(site.app, base=base, name=base.__name__)(lambda number: number)
+        task = lockable_task(site.app, base=base, name=base.__name__)(echo)
         assert isinstance(task, base)
         assert [task.delay(1).duplicate, task.delay(1).duplicate] == [False, True]
 

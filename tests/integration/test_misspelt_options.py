@@ -12,6 +12,10 @@ from celery_lockable import LockableTask, send_task
 from celery_lockable.calls.typos import warn_of_typos
 
 
+def nothing():
+    pass
+
+
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.name.startswith("celery_lockable")]
 
@@ -20,7 +24,7 @@ def warnings(caplog):
 def test_a_misspelt_option_is_logged_once_for_each_task_and_name(site, caplog, way):
     site.app.conf.task_always_eager = way == "eager"
     for name in (f"{way}.a", f"{way}.b"):
-        task = site.app.task(base=LockableTask, name=name, shared=False)(lambda: None)
+        task = site.app.task(base=LockableTask, name=name, shared=False)(nothing)
         for options in ({"lokc": 10}, {"lokc": 10}, {"LOCK": 10}):
             if way == "send_task":
                 send_task(site.app, name, **options)
@@ -36,7 +40,7 @@ def test_a_misspelt_option_is_logged_once_for_each_task_and_name(site, caplog, w
 
 
 def test_a_users_own_properties_still_travel(site, redis_server, caplog):
-    task = site.app.task(base=LockableTask, name="properties", shared=False)(lambda: None)
+    task = site.app.task(base=LockableTask, name="properties", shared=False)(nothing)
     task.apply_async(lock=10, tenant="acme", locked="yes")
     properties = json.loads(redis_server.redis.lindex("celery", 0))["properties"]
     assert (properties["tenant"], properties["locked"]) == ("acme", "yes")

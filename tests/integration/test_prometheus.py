@@ -86,7 +86,9 @@ def test_events_are_counted(site, registry):
         site.app.tasks["laned"].delay()
     with pytest.raises(LockLost), Lock("k"):
         operations.release(site.app, "k", kind="lock")
+    signals.lane_lost.send(sender="laned", key="k")
     assert scrape(registry) == {
+        ("lanes_lost_total", "laned"): 1,
         ("calls_rejected_total", "period"): 2,
         ("calls_skipped_total", "period"): 1,
         ("calls_parked_total", "laned"): 2,

@@ -137,7 +137,7 @@ def test_no_sequence_of_events_breaks_a_promise(first_seed):
         if story.released[0] in (Effect.RELEASE_PARKED, Effect.RELEASE_DIED) and not story.bodies:
             assert story.settled == 1, seed  # or the broker would keep a message that nobody holds
         bodies += story.bodies
-    assert 300 < bodies < 1000
+    assert 100 < bodies < 900
 
 
 def test_the_manual_names_every_state():

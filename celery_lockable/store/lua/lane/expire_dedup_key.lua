@@ -1,3 +1,4 @@
--- Forget, now or soon, that a lane took a message.
+-- Forget, now or in `ms`, that a lane took a message. Returns nil.
 local dedup_key, ms = KEYS[1], ARGV[1]
-return redis.call('PEXPIRE', dedup_key, ms)
+
+redis.call('PEXPIRE', dedup_key, ms)
