@@ -73,7 +73,7 @@ class Call:
         if header is None:
             return _marked(self._publish(**self._options), duplicate=False)
 
-        sending = self._sending(header, earlier, options) if header.lock or header.lane else None
+        sending = self._sending(header, earlier, options) if header.has_limits else None
         limits = [limit for kind in _KINDS if sending and (limit := kind(sending))]
         asked: list[Outgoing] = []
         try:
@@ -123,7 +123,7 @@ class Call:
         if text is None and self._retries and self._task is not None:
             text = self._task.request.get(HEADER)
         header = Header.decode(text, self._name, self._options.get("task_id")) if text else None
-        return header if header and (header.lock or header.lane or header.options is None) else None
+        return header if header and (header.has_limits or header.options is None) else None
 
     def _header(self, options: CallOptions, earlier: Header | None) -> Header:
         token = new_token()

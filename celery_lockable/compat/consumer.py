@@ -12,6 +12,7 @@ from celery import bootsteps
 from celery.concurrency.thread import TaskPool as ThreadPool
 from kombu.utils import functional
 
+from celery_lockable.compat.requests import count_reserved
 from celery_lockable.compat.types import Message
 
 NEEDS = [("kombu.utils.functional", "sleep")]
@@ -19,10 +20,19 @@ CONSUMER_NEEDS = (
     *("create_task_handler", "on_task_request", "ensure_connected", "call_soon", "blueprint.state", "hub"),
     *("_restore_prefetch_count_after_connection_restart", "conninfo.transport.driver_type"),
 )
-STARTED_CONSUMER_NEEDS = ("max_prefetch_count", "qos.increment_eventually", "qos.decrement_eventually")
+STARTED_CONSUMER_NEEDS = (
+    "max_prefetch_count",
+    "qos.increment_eventually",
+    "qos.decrement_eventually",
+    "task_consumer._active_tags",
+    "task_consumer._receive_callback",
+    "task_consumer._add_tag",
+)
 
-#: How far waiting deliveries may raise the worker's prefetch.
-_MOST_EXTRA_PREFETCH = 1000
+#: How long a loop without a hub may block on the broker while one of our threads is about to wake it.
+_SHORT_WAIT = 0.01
+#: A message may still be on its way to a consumer that was cancelled, so this many are remembered.
+_OLD_TAGS = 5000
 
 
 class Consumer:
@@ -38,6 +48,32 @@ class Consumer:
         #: Celery then counts its reserved requests, and not its prefetch, to decide whether to fetch.
         self.fetches_only_when_idle = bool(consumer.app.conf.get("worker_disable_prefetch"))
         self.is_reconnecting = False
+        #: Whether the broker fixes a consumer's prefetch as it subscribes, as RabbitMQ 4 and quorum queues do.
+        self.has_fixed_window = False
+        self._old_tags: dict[str, str] = {}
+        self._unknown_to_celery: set[object] = set()
+
+    def on_connected(self, is_expecting: Callable[[], bool]) -> None:
+        """``is_expecting`` says whether an answer is on its way, after which more messages may be fetched."""
+        consumer, connection = self._consumer, self._consumer.connection
+        self._old_tags.clear()
+        if self.broker_type == "amqp":
+            self.has_fixed_window = not getattr(consumer, "qos_global", not connection.qos_semantics_matches_spec)
+        if consumer.hub is None and self.broker_type in ("amqp", "redis"):
+            drain = connection.drain_events
+            connection.drain_events = lambda timeout=None: drain(timeout=_SHORT_WAIT if is_expecting() else timeout)
+        if self.fetches_only_when_idle and self.broker_type == "redis":
+            qos = consumer.task_consumer.channel.qos
+            qos.can_consume = partial(self._can_consume, qos.can_consume)
+
+    def _can_consume(self, celery_agrees: Callable[[], bool]) -> bool:
+        size = self._consumer.controller.max_concurrency or self._consumer.pool.num_processes
+        return count_reserved() + len(self._unknown_to_celery) < size and celery_agrees()
+
+    def count_as_reserved(self) -> Callable[[], None]:
+        """Count a message of which Celery has no request yet. Return what ends that, and may be called twice."""
+        self._unknown_to_celery.add(mark := object())
+        return partial(self._unknown_to_celery.discard, mark)
 
     def intercept(self, on_message: Callable[[Message], None], on_due: Callable[[object], None]) -> None:
         """Send each message to ``on_message``, and each request that is due and within its rate limit to ``on_due``."""
@@ -74,14 +110,37 @@ class Consumer:
             with suppress(*self._consumer.connection_errors, *self._consumer.channel_errors):
                 self._consumer.task_consumer.cancel()
 
-    def raise_prefetch(self) -> Callable[[], None] | None:
-        """Let the worker fetch one more message. Return what undoes that, or None if it has fetched too many."""
+    def raise_prefetch(self) -> Callable[[], None]:
+        """Let the worker fetch one more message. Return what undoes that."""
         qos = self._consumer.qos
-        if qos.value >= self._consumer.max_prefetch_count + _MOST_EXTRA_PREFETCH:
-            return None
         qos.increment_eventually()
         lower: Callable[[], None] = qos.decrement_eventually
         return lower
+
+    @property
+    def window(self) -> int:
+        return int(self._consumer.qos.value)
+
+    def renew_window(self) -> None:
+        """Subscribe anew. The messages in hand stay with this worker, but no longer count against its prefetch.
+
+        The new subscription comes first, or an auto-delete queue would go. Nothing here waits for the broker.
+        """
+        tasks = self._consumer.task_consumer
+        for queue in tasks.queues:
+            if old := tasks._active_tags.get(queue.name):
+                queue.consume(tasks._add_tag(queue), tasks._receive_callback, no_ack=queue.no_ack, nowait=True)
+                tasks.channel.basic_cancel(old, nowait=True)
+                self._old_tags[old] = queue.name
+        while len(self._old_tags) > _OLD_TAGS:
+            del self._old_tags[oldest := next(iter(self._old_tags))]
+            tasks.channel.callbacks.pop(oldest, None)
+
+    def queue_of(self, message: Message) -> str | None:
+        """The queue that a message came from, if the broker says."""
+        queues = {tag: name for name, tag in self._consumer.task_consumer._active_tags.items()}
+        tag = message.delivery_info.get("consumer_tag", "")
+        return queues.get(tag) or self._old_tags.get(tag)
 
     def sends_task_events(self) -> bool:
         dispatcher = self._consumer.event_dispatcher
@@ -94,7 +153,7 @@ class Consumer:
         connect = self._consumer.ensure_connected
         self._consumer.ensure_connected = lambda connection: wrapper(partial(connect, connection))
 
-    def mend_reconnects(self) -> None:
+    def prevent_reconnect_hangs(self) -> None:
         """Two things that Celery does around a reconnect would leave a guarded task holding its leases."""
         consumer = self._consumer
         if consumer.pool.is_green:

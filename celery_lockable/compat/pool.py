@@ -10,9 +10,10 @@ from celery.concurrency.solo import TaskPool as SoloPool
 from celery_lockable.compat.requests import count_active, count_reserved
 
 NEEDS = [("celery.concurrency.base", "BasePool.uses_semaphore"), ("celery.concurrency.base", "BasePool.is_green")]
-#: On the worker, on a started prefork pool, on one of its children, and on one of its jobs.
+#: On the worker, on a started prefork pool, on its semaphore, on one of its children, and on one of its jobs.
 WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concurrency", "task_events")
 PREFORK_NEEDS = ("_pool._pool",)
+SEMAPHORE_NEEDS = ("_waiting", "value")
 CHILD_NEEDS = ("_is_alive", "pid")
 JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid")
 
@@ -24,6 +25,12 @@ class Pool:
         self.is_prefork = bool(self._pool.uses_semaphore)
         self.is_green = bool(self._pool.is_green)
         self.is_solo = isinstance(self._pool, SoloPool)
+        #: Whether Celery takes a slot from a semaphore before it gives a request to the pool.
+        self.has_slots = self.is_prefork and self._worker.semaphore is not None
+
+    @property
+    def size(self) -> int:
+        return int(self._worker.max_concurrency or self._pool.limit)
 
     @property
     def reports_on_the_loop(self) -> bool:
@@ -40,7 +47,7 @@ class Pool:
         return bool(count_reserved() < self._pool.limit)
 
     def is_full(self) -> bool:
-        return bool(count_active() >= (self._worker.max_concurrency or self._pool.limit))
+        return count_active() >= self.size
 
     def is_blocking_the_loop(self) -> bool:
         """Whether a running task may be the reason why the worker's loop is silent."""
@@ -48,8 +55,15 @@ class Pool:
 
     def give_slot_back(self) -> None:
         """Prefork takes a slot before it executes a request. Giving it back starts the next request at once."""
-        if self.is_prefork and self._worker.semaphore:
+        if self.has_slots:
             self._worker.semaphore.release()
+
+    def take_free_slot(self) -> bool:
+        return bool(self._worker.semaphore.value > 0 and self._worker.semaphore.acquire(lambda: None))
+
+    def count_queuing(self) -> int:
+        """How many requests wait for a slot."""
+        return len(self._worker.semaphore._waiting)
 
     def run_in_child(self, target: Callable[..., object], args: tuple[object, ...], **options: object) -> Job | None:
         """Return None if the pool is closed."""

@@ -16,7 +16,7 @@ from billiard.pool import ApplyResult
 
 from celery_lockable import compat
 from celery_lockable.compat.consumer import CONSUMER_NEEDS, STARTED_CONSUMER_NEEDS
-from celery_lockable.compat.pool import CHILD_NEEDS, JOB_NEEDS, PREFORK_NEEDS, WORKER_NEEDS
+from celery_lockable.compat.pool import CHILD_NEEDS, JOB_NEEDS, PREFORK_NEEDS, SEMAPHORE_NEEDS, WORKER_NEEDS
 from celery_lockable.compat.requests import REQUEST_NEEDS, sample_request
 from celery_lockable.errors import ConfigurationError
 
@@ -28,6 +28,8 @@ def probe(consumer: Any) -> None:
     _require(consumer, "the worker's Consumer", CONSUMER_NEEDS, "celery")
     _require(consumer.controller, "the worker", WORKER_NEEDS, "celery")
     _require(sample_request(consumer.app), "Celery's Request", REQUEST_NEEDS, "celery")
+    if semaphore := consumer.controller.semaphore:
+        _require(semaphore, "the pool's semaphore", SEMAPHORE_NEEDS, "kombu")
     if consumer.pool.uses_semaphore:
         _require(ApplyResult({}, None), "billiard's ApplyResult", JOB_NEEDS, "billiard")
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from time import monotonic
 
 from celery_lockable import signals
+from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import Message
 from celery_lockable.errors import LaneFull
 from celery_lockable.limits.failure import failure
@@ -19,8 +22,9 @@ from celery_lockable.model.message import request_in
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import show_as_redelivered
 from celery_lockable.model.timing import delay_of
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Verdict, Wait, Why
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import has_result
+from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot
 from celery_lockable.store.lease import new_token
 
@@ -29,6 +33,14 @@ logger = logging.getLogger(__name__)
 #: It is given the message that has just ended and the next slot, and returns whether this worker takes that call.
 HandOff = Callable[[Message, Slot], bool]
 
+
+class HandedOff(LocalMessage):
+    """A lane's next call, which this worker took without the broker."""
+
+    #: How many calls in a row have skipped the broker, counting this one.
+    streak = 0
+
+
 _STALE = Drop(Why.STALE, "its lane has sent it again, or has finished with it")
 
 
@@ -36,7 +48,7 @@ def for_message(
     received: Received, *, hand_off: HandOff, on_ticket: Callable[[Message, str], None]
 ) -> LaneLimit | None:
     part = received.header.lane
-    if part and part.ticket:
+    if part and part.ticket and not isinstance(received.message, HandedOff):
         on_ticket(received.message, part.ticket)
     return LaneLimit(received, part, hand_off) if part else None
 
@@ -48,14 +60,20 @@ class LaneLimit(LeasedLimit):
         self._received, self._part, self._hand_off = received, part, hand_off
         self._lane, self._token = Lane(received.store, part.key), new_token()
         super().__init__(received.store, self._lane.lease(self._token))
-        #: The message's ticket, for as long as it may stand for a slot.
+        #: The message's ticket. It becomes None if Redis has forgotten the slot.
         self._ticket = part.ticket
         # An old copy must be dropped before it takes a lock, and a duplicate before it joins the lane.
         self.arrival_order = 0 if part.ticket else 20
+        self.line = None if part.ticket else part.key
         self._dedup_key = received.attempt or part.call
-        self._waited = self._forgotten = self._acks_late = False
+        self._waited = self._forgotten = self._acks_late = self._is_asleep = False
+        # No other worker has a handed-off ticket, so redeeming it is left to `reserve`, which saves a round trip.
+        self._is_unredeemed = isinstance(received.message, HandedOff)
 
     async def on_receive(self) -> Verdict:
+        if self._is_unredeemed:
+            self._part.ticket = self._token
+            return GRANTED
         if self._ticket:
             self._restart_lease()
             answer = await self._lane.receive(self._ticket, self._token)
@@ -71,15 +89,16 @@ class LaneLimit(LeasedLimit):
     async def reserve(self, start: Start) -> Verdict:
         if not self._ticket:  # an outage interrupted this method as it joined the lane
             return await self._join_when_due()
+        asked_at = monotonic()
         answer = await self._lane.begin(self._ticket, self._token, rerun=start.acks_late)
+        was_unredeemed, self._is_unredeemed = self._is_unredeemed, False
         if isinstance(answer, Missing):
             self._stop_renewal()
-            self._store.renewer.report_lost(self._lease)
+            if not was_unredeemed:
+                self._store.renewer.report_lost(self._lease)
             self._waited = True
             return await self._without_slot(answer)
-        if self._lease.lost:  # a failover took the slot from this worker, and `begin` has taken it back
-            self._restart_lease()
-            self._start_renewal()
+        self._note_renewal(asked_at)  # if a failover took the slot from this worker, `begin` has taken it back
         self._fence, self._acks_late = answer, start.acks_late
         return GRANTED
 
@@ -91,6 +110,18 @@ class LaneLimit(LeasedLimit):
     async def undo(self) -> None:
         await self._lane.undo(self._token)
 
+    async def park(self, wait: Wait, room: Room) -> Drop | Wait:
+        """The call sleeps in its slot, so it keeps its place. The stored message must say that its lock is taken."""
+        if not self._ticket:
+            return wait
+        self.suspend_renewal()
+        message = Parked.from_delivery(self._received.message, self._received.header).encode()
+        if not (slot := await self._lane.sleep(self._ticket, self._token, room.seconds, message)):
+            return wait  # `reserve` will find out why the slot is gone
+        self._is_asleep = True
+        room.on_sleep(slot)
+        return Drop(Why.PARKED, f"it sleeps in the lane {self._lane.name!r}")
+
     async def release(self, ending: Ending) -> None:
         self._stop_renewal()
         message = self._received.message
@@ -99,12 +130,13 @@ class LaneLimit(LeasedLimit):
             # keeps its key, as its lane may have sent several copies.
             if message.acknowledged and not self._forgotten:
                 await self._lane.shorten_dedup_key(self._dedup_key)
-        elif ending is not Ending.DIED:  # after DIED the slot lapses, and is recovered as after any death
-            slots = await self._lane.end_received(self._ticket, self._token, again=ending is not Ending.DONE)
+        elif ending is not Ending.DIED and not self._is_asleep:  # after DIED the slot lapses, as after any death
+            token = self._ticket if self._is_unredeemed else self._token
+            slots = await self._lane.end_received(self._ticket, token, again=ending is not Ending.DONE)
             if isinstance(slots, Missing):
                 self._report_forgotten()
             elif not (ending is Ending.DONE and len(slots) == 1 and self._hand_off(message, slots[0])):
-                send_slots(self._received.app, self._store, self._lane, slots)
+                await send_slots(self._received.app, self._lane, slots, self._received.producer)
 
     async def _without_slot(self, why: Missing) -> Verdict:
         """If Redis has forgotten the lane, the call joins it afresh, unless the result backend says that it has run."""
@@ -112,7 +144,9 @@ class LaneLimit(LeasedLimit):
             return _STALE
         self._report_forgotten()
         with suppress(Exception):
-            if has_result(self._received.app, request_in(self._received.message)):
+            if await Errand(
+                Service.BACKEND, partial(has_result, self._received.app, request_in(self._received.message))
+            ):
                 return _STALE
         self._ticket = self._part.ticket = None
         self._forgotten = True
@@ -131,8 +165,12 @@ class LaneLimit(LeasedLimit):
             status, slots = await join(self._store, header, self._part, message, how, already_accepted=accepted)
         except (LaneFull, MessageTooLarge) as error:
             return failure(received.app, received.message, error)
-        send_slots(received.app, self._store, self._lane, slots)
-        return _STALE if status is Joined.AND_LEFT else Drop(Why.PARKED, f"it has joined the lane {self._lane.name!r}")
+        await send_slots(received.app, self._lane, slots, received.producer)
+        return (
+            _STALE
+            if status is Joined.ALREADY_FINISHED
+            else Drop(Why.PARKED, f"it has joined the lane {self._lane.name!r}")
+        )
 
     def _report_forgotten(self) -> None:
         logger.error(

@@ -7,6 +7,7 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
@@ -23,13 +24,12 @@ from celery_lockable.model.verdicts import GRANTED, Granted
 from celery_lockable.outcome import record_failure
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Joined, Joining, Lane, Slot
 from celery_lockable.values import MAX_COUNT
 
 logger = logging.getLogger(__name__)
-
-_ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
 
 #: No later try would change these. The first two are how AMQP refuses a header or a property.
 _UNSENDABLE = (FrameSyntaxError, struct.error, MalformedHeader)
@@ -69,30 +69,30 @@ async def join(
     return status, slots
 
 
-def send_slots(app: App, store: Store, lane: Lane, slots: list[Slot], producer: Producer | None = None) -> None:
+async def send_slots(app: App, lane: Lane, slots: list[Slot], producer: Callable[[], Producer]) -> None:
     """Publish calls that have been given a slot. If one fails, its slot lapses, and a worker sends it again."""
-    if not slots:
-        return
     unsent = deque(slots)
     try:
-        with app.producer_or_acquire(producer) as publisher:
-            while unsent:
-                slot = unsent.popleft()
-                message = None
-                try:
-                    message = Parked.decode(slot.message)
-                    message.publish(publisher, slot.token, **_ONE_RETRY)
-                except _UNSENDABLE as error:
-                    logger.error("Failed a call of the lane %r that cannot be sent: %r", lane.name, error)
-                    if message:
-                        record_failure(app, message.request(app), error)
-                    unsent += store.run(lane.end(slot.token))
-                else:
-                    store.run(lane.sent(slot.token, delay_of(app, message.headers)))
+        while unsent:
+            slot, message = unsent.popleft(), None
+            try:
+                message = Parked.decode(slot.message)
+                await Errand(Service.BROKER, partial(_publish, message, slot.token, producer))
+            except _UNSENDABLE as error:
+                logger.error("Failed a call of the lane %r that cannot be sent: %r", lane.name, error)
+                if message:
+                    await Errand(Service.BACKEND, partial(record_failure, app, message.request(app), error))
+                unsent += await lane.end(slot.token)
+            else:
+                await lane.sent(slot.token, delay_of(app, message.headers))
     except Exception as error:
         logger.warning(
             "Could not send the next call of the lane %r; a worker will try again: %s", lane.name, describe(error)
         )
+
+
+def _publish(message: Parked, ticket: str, producer: Callable[[], Producer]) -> None:
+    message.publish(producer(), ticket)
 
 
 class OutgoingLane:
@@ -143,13 +143,13 @@ class OutgoingLane:
         if dedup_key:
             store.run(lane.remove_dedup_key(dedup_key))
         mine = slots.pop() if slots and slots[-1].call == self._part.call else None
-        send_slots(call.app, store, lane, slots, producer)
+        store.run(send_slots(call.app, lane, slots, lambda: producer))
         if mine:
             try:
                 message.publish(producer, mine.token, **options)
             except Exception:
                 with suppress(LockableError):
-                    send_slots(call.app, store, lane, store.run(lane.end(mine.token)), producer)
+                    store.run(send_slots(call.app, lane, store.run(lane.end(mine.token)), lambda: producer))
                 raise
             store.run(lane.sent(mine.token, 0))
         return True

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from time import monotonic
 
 from celery_lockable.limits.running import Grant
+from celery_lockable.model.verdicts import Drop, Room, Wait
 from celery_lockable.store import Store
 from celery_lockable.store.lease import Lease
 
 
 class LeasedLimit:
     time_limit: float | None = None
+    line: Hashable = None
 
     def __init__(self, store: Store, lease: Lease) -> None:
         self._store, self._lease = store, lease
@@ -22,6 +25,9 @@ class LeasedLimit:
         self._committed = True
         grant.add(self._lease, self._fence)
 
+    async def park(self, wait: Wait, room: Room) -> Drop | Wait | None:
+        return None
+
     def suspend_renewal(self) -> None:
         self._store.renewer.drop(self._lease)
 
@@ -32,6 +38,11 @@ class LeasedLimit:
     def _restart_lease(self) -> None:
         """Call this just before asking Redis for the lease, so that our copy never outlasts Redis's."""
         self._lease.renewed, self._lease.lost = monotonic(), False
+
+    def _note_renewal(self, asked_at: float) -> None:
+        """A command that was made at ``asked_at`` has given the lease its full length again."""
+        self._lease.renewed, self._lease.lost = max(self._lease.renewed, asked_at), False
+        self._start_renewal()
 
     def _start_renewal(self) -> None:
         self._renewed = True

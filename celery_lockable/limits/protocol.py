@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import Header
-from celery_lockable.model.verdicts import Ending, Granted, Verdict
+from celery_lockable.model.verdicts import Drop, Ending, Granted, Room, Verdict, Wait
 from celery_lockable.store import Store
 from celery_lockable.store.task_locks import Holder
 
@@ -79,6 +79,8 @@ class Received:
     redelivered: bool
     #: Whether to take it for a new call, even if Redis remembers an earlier one under the same name.
     first_delivery: bool
+    #: The producer for errands to the broker.
+    producer: Callable[[], Producer]
 
 
 class Start(NamedTuple):
@@ -91,8 +93,8 @@ class Start(NamedTuple):
 class Limit(Protocol):
     """One limit of one delivery, in a worker.
 
-    The coroutines await Redis commands (see ``store.commands``), and need not handle an outage. The worker's loop
-    calls them, except that a pool's thread may call ``reserve`` and ``commit``.
+    The coroutines await Redis commands and errands (see ``store.commands``), and need not handle an outage. They
+    must not block, except in an errand, and may go on in another thread after each ``await``.
     """
 
     #: A delivery's limits are asked in these orders, lowest first: as the message arrives, and as the body starts.
@@ -100,6 +102,8 @@ class Limit(Protocol):
     start_order: int
     #: The hard time limit that this limit puts on the body, in seconds.
     time_limit: float | None
+    #: Messages with the same line, unless it is None, must be admitted in the order in which they arrive.
+    line: Hashable
 
     async def on_receive(self) -> Verdict:
         """The message has arrived. After ``Wait`` this is called again, though not before the message's ETA."""
@@ -112,6 +116,12 @@ class Limit(Protocol):
 
     async def undo(self) -> None:
         """Give back what ``reserve`` took, or may have taken, as the body does not start now."""
+
+    async def park(self, wait: Wait, room: Room) -> Drop | Wait | None:
+        """Some limit has a long wait for the call. The limits are asked, last first, to move it to Redis.
+
+        Return ``Drop`` if this one has, ``wait`` if the call must stay in the worker, or None to leave it to others.
+        """
 
     async def release(self, ending: Ending) -> None:
         """The body has stopped, or will not start. This is called once, even if ``on_receive`` never was."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Protocol
 
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Verdict, Why
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.store.lease import Lease
 
 
@@ -28,6 +29,7 @@ class OwnedQueue(Protocol):
 class SerialTurn:
     # Last, so that the queue is never pinned to this worker by a call that then waits for another limit.
     arrival_order = start_order = 100
+    line: Hashable = None  # its queue delivers one message at a time
 
     def __init__(self, queue: OwnedQueue, time_limit: float | None) -> None:
         self._queue, self.time_limit = queue, time_limit
@@ -46,6 +48,9 @@ class SerialTurn:
 
     async def undo(self) -> None:
         self._queue.mark_stopped()
+
+    async def park(self, wait: Wait, room: Room) -> Wait:
+        return wait  # the rest of the queue waits behind it
 
     async def release(self, ending: Ending) -> None:
         self._queue.end_turn(ending)

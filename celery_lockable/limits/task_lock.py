@@ -5,15 +5,17 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Duplicate, Received, Sending, Start
 from celery_lockable.limits.running import Grant
+from celery_lockable.limits.waiting_room import WaitingRoom, room_name, wake
 from celery_lockable.model.header import Header, LockPart
 from celery_lockable.model.message import request_in
 from celery_lockable.model.timing import longest_wait
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Verdict, Wait, Why
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room, Verdict, Wait, Why
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
@@ -23,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _COMPLETED = Drop(Why.COMPLETED, "another delivery of it has run")
-_REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.PARKED: "again", Ending.DIED: "died"}
+_REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.PARKED: "parked", Ending.DIED: "died"}
 
 
 def for_call(call: Sending) -> OutgoingLock | None:
@@ -92,6 +94,9 @@ class RunLock(LeasedLimit):
         self._excludes = part.mode == "finished" or (part.mode == "started" and not header.retries)
         self._asked = False
         self._pause = _FIRST_PAUSE
+        #: The slot in which this call sleeps, and the one that its end must wake.
+        self._sleeps_in: str | None = None
+        self._to_wake: str | None = None
 
     async def take_over(self, *, first_delivery: bool = False) -> Verdict:
         self._asked = True
@@ -102,8 +107,10 @@ class RunLock(LeasedLimit):
         return GRANTED
 
     async def reserve(self, start: Start) -> Verdict:
+        asked_at = monotonic()
         answer = await self._held.begin()
         if isinstance(answer, int):
+            self._note_renewal(asked_at)
             self._fence = answer
             return GRANTED
         if answer is Begin.LOST:  # an accepted call is never skipped, so it asks for the lock again
@@ -112,7 +119,15 @@ class RunLock(LeasedLimit):
         if answer is Begin.COMPLETED or (answer is Begin.LOST and await self.take_over() is _COMPLETED):
             return _COMPLETED
         pause, self._pause = self._pause, min(self._pause * 2, _LONGEST_PAUSE)
-        return Wait(pause, f"another run under the lock {self._part.key!r} to end")
+        return Wait(pause, f"another run under the lock {self._part.key!r} to end", self._room_for(answer, pause))
+
+    def _room_for(self, answer: Begin, pause: float) -> Room | None:
+        """A retry often arrives just before the attempt that sent it ends, so that wait begins in the worker."""
+        if answer is Begin.LOST or (answer is Begin.WAIT and pause < _LONGEST_PAUSE):
+            return None
+        awaited = f"lock {self._part.key}" if answer is Begin.BUSY else f"task {self._held.claim.task_id}"
+        # A holder that dies wakes nobody, so the first waiter also looks for itself.
+        return Room(room_name(awaited), self._lease.seconds / 3, partial(setattr, self, "_sleeps_in"))
 
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
@@ -125,7 +140,8 @@ class RunLock(LeasedLimit):
     async def release(self, ending: Ending) -> None:
         self._stop_renewal()
         if self._asked:
-            await self._held.end(_REDIS_ENDINGS[ending], self._seconds_to_keep(ending))
+            seconds = self._seconds_to_keep(ending)
+            self._to_wake = await self._held.end(_REDIS_ENDINGS[ending], seconds, self._sleeps_in or "")
 
     def _seconds_to_keep(self, ending: Ending) -> float:
         """How long Redis remembers a completed call, or keeps the lock of one that will be delivered again."""
@@ -140,6 +156,7 @@ class MessageLock(RunLock):
         self._received, self._is_reconnecting = received, is_reconnecting
         self._lock = TaskLock(received.store, part.key)
         self._accepted_here = False
+        self._room: WaitingRoom | None = None
 
     async def on_receive(self) -> Verdict:
         if self._received.header.retries and self._part.mode == "period":
@@ -154,8 +171,16 @@ class MessageLock(RunLock):
             self._received.first_delivery &= answer is not Earlier.ACCEPTED
         return await self.take_over(first_delivery=self._received.first_delivery)
 
+    async def park(self, wait: Wait, room: Room) -> Drop | None:
+        self._room = WaitingRoom(self._received, room, self._part.ticket)
+        return await self._room.enter()
+
     async def release(self, ending: Ending) -> None:
         await super().release(ending)
+        while self._to_wake and not await wake(self._received, self._to_wake):
+            self._to_wake = await self._held.next_sleeper()
+        if self._room:
+            await self._room.forget_message()
         if self._accepted_here and ending is not Ending.AGAIN:
             await self._lock.settle_message(self._part.ticket, self._received.delivery_id)
         if self._asked and self._part.mode == "period" and ending in (Ending.DONE, Ending.DIED):
@@ -166,7 +191,7 @@ class MessageLock(RunLock):
         received, header, part = self._received, self._received.header, self._part
         follows_itself = (header.lane and header.lane.ticket) or received.fields.get("replaced_task_nesting")
         shares_with = ANY_HOLDER if header.retries else header.id if follows_itself else ""
-        # Under its producer's name, as that producer's own request may have reached a stalled Redis after all.
+        # Reuse the producer's request id. Its own request may reach a stalled Redis late, and must be no conflict.
         request_id = received.delivery_id if received.attempt else part.ticket
         state, seconds = ClaimState.PERIOD, part.period
         if part.mode != "period":

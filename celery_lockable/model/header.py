@@ -22,6 +22,9 @@ CALL_OPTIONS = frozenset(
     {"lock", "lock_until", "lock_key", "lock_bypass", "on_locked", "concurrency_key", "concurrency_limit"}
 )
 
+#: The name of a waiting room starts with this. Such a lane is ours, and not one that the call asked for.
+WAITING_ROOM = "(waiting for) "
+
 _KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options"})
 _MAX_LENGTH = 1_000_000
 _MAX_DEPTH = 20
@@ -70,6 +73,10 @@ class Header:
     options: Mapping[str, object] | None = None  # call options that only the worker can resolve
     unknown: dict[str, object] = field(default_factory=dict)  # a later release's optional fields, which are passed on
 
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.lock or self.lane)
+
     def encode(self) -> str:
         record = {"v": VERSION, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
         if self.lock:
@@ -107,6 +114,10 @@ class Header:
                 f"the {HEADER!r} header of {task}[{task_id}] is malformed: {error}. "
                 "Only celery_lockable should write that header; make the call again without it"
             ) from None
+
+    def for_task(self) -> Header:
+        """The header as the task sees it, and so as its retry has it. A retry must not keep a waiting room's slot."""
+        return replace(self, lane=None) if self.lane and self.lane.key.startswith(WAITING_ROOM) else self
 
     def for_attempt(self, retries: int, rejections: int = 0) -> Header:
         """Give a new attempt its own tickets, so that it is not mistaken for a copy of the attempt before it.

@@ -13,6 +13,9 @@ from celery_lockable.compat.types import App, Message
 from celery_lockable.model.parked import request_of
 from celery_lockable.model.timing import delay_of
 
+#: A header with the Unix time at which a worker published this message again, in place of holding it.
+RETURNED = "lockable_returned"
+
 
 def fields_of(message: Message) -> Mapping[str, Any]:
     """Where a message keeps its task, id and ETA: the headers, or in Celery's first protocol the body."""
@@ -34,7 +37,12 @@ def is_redelivered(message: Message) -> bool:
     """Whether the broker says so. It is a hint: some brokers never say, and the first delivery may have gone unread."""
     info = message.delivery_info
     sqs_count = info.get("sqs_message", {}).get("Attributes", {}).get("ApproximateReceiveCount", 1)
-    return bool(info.get("redelivered")) or int(sqs_count) > 1
+    return bool(info.get("redelivered")) or int(sqs_count) > 1 or RETURNED in message.headers
+
+
+def was_just_returned(message: Message) -> bool:
+    moment = message.headers.get(RETURNED)
+    return isinstance(moment, float) and abs(time() - moment) < 0.5
 
 
 def rejections_of(message: Message) -> int:

@@ -26,6 +26,7 @@ _NOT_PROPERTIES = frozenset(
     | {*PUBLISH_OPTIONS, *CALL_OPTIONS}
 )
 _BROKER_HEADERS = ("x-death", "x-first-death", "x-last-death", "x-delivery-count", "compression", "redelivered")
+_ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
 
 
 def _headers(given: Mapping[str, object]) -> dict[str, object]:
@@ -68,17 +69,25 @@ class Parked:
         return cls(*routing, content_type, encoding, headers, _properties(options), str_to_bytes(data))
 
     @classmethod
-    def from_delivery(cls, message: Message, header: Header) -> Parked:
-        """From a received message, which kombu has already decompressed."""
+    def copy_of(cls, message: Message) -> Parked:
+        """A received message, which kombu has already decompressed."""
         return cls(
             message.delivery_info.get("exchange") or "",
             message.delivery_info["routing_key"],
             message.content_type,
             message.content_encoding,
-            _headers(message.headers) | {HEADER: header.encode()},
-            _properties(message.properties),
+            {name: value for name, value in message.headers.items() if name not in ("compression", "x-delivery-count")},
+            {name: value for name, value in message.properties.items() if name in CALL_OPTIONS}
+            | _properties(message.properties),
             str_to_bytes(message.body),
         )
+
+    @classmethod
+    def from_delivery(cls, message: Message, header: Header) -> Parked:
+        """A received message for a lane to keep. ``header`` takes the place of any call options in it."""
+        copy = cls.copy_of(message)
+        copy.headers, copy.properties = _headers(copy.headers) | {HEADER: header.encode()}, _properties(copy.properties)
+        return copy
 
     def encode(self) -> bytes:
         fields = [value for name, value in vars(self).items() if name != "body"]
@@ -116,16 +125,17 @@ class Parked:
         header.lane.ticket = ticket
         return self.headers | {HEADER: header.encode()}
 
-    def publish(self, producer: Producer, ticket: str, **options: object) -> None:
+    def publish(self, producer: Producer, ticket: str | None = None, **options: object) -> None:
+        """Without ``options`` it is tried twice, in case the connection died while it was idle."""
         producer.publish(
             self.body,
             exchange=self.exchange,
             routing_key=self.routing_key,
             content_type=self.content_type,
             content_encoding=self.content_encoding,
-            headers=self.headers_with(ticket),
+            headers=self.headers_with(ticket) if ticket else self.headers,
             **self.properties,
-            **options,
+            **options or _ONE_RETRY,
         )
 
     def request(self, app: App) -> Context:

@@ -32,11 +32,26 @@ class Granted:
 
 
 @dataclass(frozen=True)
+class Room:
+    """How a call can wait in Redis. It sleeps in its own lane's slot, or if it has none joins the lane ``name``."""
+
+    name: str
+    #: How long it sleeps if nothing wakes it.
+    seconds: float
+    #: It is told the name of the slot, if the call sleeps in one, so that the limit can have it woken.
+    on_sleep: Callable[[str | None], None]
+
+
+@dataclass(frozen=True)
 class Wait:
-    """Ask again in ``seconds``. ``reason`` completes the sentence "The call waits for ..."."""
+    """Ask again in ``seconds``. ``reason`` completes the sentence "The call waits for ...".
+
+    A wait that may be long has a ``room``. The call then leaves the worker, if it can.
+    """
 
     seconds: float
     reason: str
+    room: Room | None = None
 
 
 @dataclass(frozen=True)

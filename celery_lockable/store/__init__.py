@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
 from celery_lockable.settings import Settings
-from celery_lockable.store.commands import Command, Conversation, T
+from celery_lockable.store.commands import Command, Conversation, Errand, T
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.lease import Lease
 from celery_lockable.store.renewer import LeaseRenewer
@@ -31,8 +31,10 @@ class Store:
         replies = self.server.send_all(commands)
         return [command.decode(unwrap(reply)) for command, reply in zip(commands, replies, strict=True)]
 
-    def send(self, command: Command[object]) -> object:
-        """Return Redis's reply as it came."""
+    def send(self, command: Command[object] | Errand[object]) -> object:
+        """Return Redis's reply as it came, or what the errand returned."""
+        if isinstance(command, Errand):
+            return command.do()
         if command.needs_reply:
             return self.server.run(command.script, command.keys, *command.args)
         self.server.send_unawaited(command)

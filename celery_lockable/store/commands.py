@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class Command(Generic[T_co]):
     keys: Sequence[str]
     args: Sequence[Argument]
     decode: Callable[[Reply], T_co]
-    #: False for a command whose failure is harmless. Nobody waits for it, and ``decode`` is given None.
+    #: False for a command whose failure is harmless. ``Store.run`` does not wait for its reply.
     needs_reply: bool = True
 
     def __await__(self) -> Generator[Command[T_co], object, T_co]:
@@ -44,32 +45,53 @@ def ignore(reply: object) -> None:
     """The ``decode`` of a command whose reply says nothing."""
 
 
-class Conversation(Generic[T]):
-    """A command or a coroutine, part of the way through. ``command`` is what it waits for, or None once it is over."""
+def optional_text(reply: bytes | None) -> str | None:
+    return reply.decode() if reply else None
 
-    def __init__(self, work: Awaitable[T]) -> None:
+
+class Service(Enum):
+    BROKER = "broker"
+    BACKEND = "result backend"
+
+
+@dataclass(slots=True)
+class Errand(Generic[T_co]):
+    """A blocking call to another service, which a coroutine awaits as it does a command."""
+
+    service: Service
+    do: Callable[[], T_co]
+    #: Whether a worker should try it again after an error, for as long as that takes.
+    until_it_works: bool = False
+
+    def __await__(self) -> Generator[Errand[T_co], object, T_co]:
+        return cast(T_co, (yield self))
+
+
+class Conversation(Generic[T_co]):
+    """A command or a coroutine, part of the way through. ``awaited`` is what it waits for, or None once it is over."""
+
+    #: For a worker: whether it waits out an outage, and whether any of its commands has been sent.
+    is_patient = has_reached_redis = False
+
+    def __init__(self, work: Awaitable[T_co]) -> None:
         self._steps = work.__await__()
-        self.command: Command[object] | None = None
+        self.awaited: Command[object] | Errand[object] | None = None
         self.answer(None)
 
     def answer(self, reply: object) -> None:
-        """Give it the reply to ``command``, or the exception that took the reply's place."""
-        self.command = None
+        """Give it the reply to ``awaited``, or the exception that took the reply's place."""
+        self.awaited = None
         try:
-            self.command = self._steps.throw(reply) if isinstance(reply, Exception) else self._steps.send(reply)
+            self.awaited = self._steps.throw(reply) if isinstance(reply, Exception) else self._steps.send(reply)
         except StopIteration as end:
-            self.result = cast(T, end.value)
+            self.result = cast(T_co, end.value)
 
-    def finish(self, send: Callable[[Command[object]], object]) -> T:
+    def finish(self, send: Callable[[Command[object] | Errand[object]], object]) -> T_co:
         """Answer each command with what ``send`` returns or raises."""
-        while self.command is not None:
+        while self.awaited is not None:
             try:
-                reply = send(self.command)
+                reply = send(self.awaited)
             except Exception as error:
                 reply = error
             self.answer(reply)
         return self.result
-
-    def abandon(self) -> None:
-        self.command = None
-        self._steps.close()

@@ -80,6 +80,10 @@ class Keys:
         """A string that marks one attempt as completed, for a lease."""
         return f"{claims.leases}:{ticket}:done"
 
+    def task_sleepers(self, claims: LeaseSet) -> str:
+        """A sorted set, oldest first: "<ticket>:<lane>" of each slot that sleeps until a run under this lock ends."""
+        return f"{claims.leases}:sleepers"
+
     def task_accepted(self, claims: LeaseSet, ticket: str) -> str:
         """A string that marks a message as accepted by a worker, while the broker may deliver it again."""
         return f"{claims.leases}:{ticket}:accepted"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
@@ -47,7 +49,7 @@ class Joining(NamedTuple):
 class Joined(Enum):
     NOW = b"joined"
     EARLIER = b"known"  # a copy of the message joined, and is still in the lane
-    AND_LEFT = b"gone"  # a copy of the message joined, and has been through the lane
+    ALREADY_FINISHED = b"gone"  # a copy of the message joined, and has been through the lane
     FULL = b"full"
 
 
@@ -64,6 +66,7 @@ class Overdue(NamedTuple):
     slots: list[tuple[str, str]]  # those that have lapsed
     unreceived: list[tuple[str, str]]  # those whose message is slow to reach a worker
     more: bool
+    seconds_to_next: float = math.inf  # until the next slot lapses, unless it is renewed
 
 
 def issued_at(ticket: str) -> float:
@@ -143,6 +146,14 @@ class Lane:
         arguments = (token, int(again), ticket)
         return self._command("lane/end", lambda it: _slots(it) if isinstance(it, list) else Missing(it), *arguments)
 
+    def sleep(self, ticket: str, token: str, seconds: float, message: bytes = b"") -> Command[str | None]:
+        """Keep the call's slot, with no message, for ``seconds``. Return its name, unless it is gone."""
+        arguments = (ticket, token, millis(seconds), message)
+        return self._command("lane/sleep", lambda it: f"{it.decode()}:{self.name}" if it else None, *arguments)
+
+    def wake(self, ticket: str) -> Command[list[Slot]]:
+        return self._command("lane/wake", _slots, ticket)
+
     def postpone(self, ticket: str) -> Command[None]:
         return self._command("lane/postpone", ignore, ticket)
 
@@ -153,21 +164,23 @@ class Lane:
         return self._command("lane/recover", _slots, token)
 
 
-def find_overdue(store: Store) -> Overdue:
-    """The slots to recover. Its cost does not grow with the number of lanes, and is one command with none."""
+def find_overdue(store: Store, *, anywhere: bool = False) -> Overdue:
+    """The oldest slots to recover, or some from ``anywhere``. Its cost does not grow with the number of lanes."""
     shards = [store.keys.shard(number) for number in range(LANE_SHARDS)]
     with suppress(LockableError):  # a Cluster's node may be down, and the shards on the others must still be seen
         if not store.server.count_keys([shard.due for shard in shards]):
             return Overdue([], [], more=False)
-    answers = store.server.send_all(
-        [Command("lane/overdue", shard, (_LAPSED_BATCH, _COPIES_BATCH), ignore) for shard in shards]
-    )
+    arguments = (_LAPSED_BATCH, _COPIES_BATCH, random.random() if anywhere else 0)
+    answers = store.server.send_all([Command("lane/overdue", shard, arguments, ignore) for shard in shards])
     replies = [answer for answer in answers if not isinstance(answer, LockableError)]
-    more = any(len(lapsed) == _LAPSED_BATCH for lapsed, _ in replies)
-    slots = [_lane_and_token(member) for lapsed, _ in replies for member in lapsed]
-    return Overdue(slots, [_lane_and_token(member) for _, unreceived in replies for member in unreceived], more)
+    return Overdue(
+        [lane_and_token(member.decode()) for reply in replies for member in reply[0]],
+        [lane_and_token(member.decode()) for reply in replies for member in reply[1]],
+        more=any(len(reply[0]) == _LAPSED_BATCH for reply in replies),
+        seconds_to_next=min((ms / 1000 for reply in replies for ms in reply[2:]), default=math.inf),
+    )
 
 
-def _lane_and_token(member: bytes) -> tuple[str, str]:
-    token, _, lane = member.decode().partition(":")
+def lane_and_token(slot_name: str) -> tuple[str, str]:
+    token, _, lane = slot_name.partition(":")
     return lane, token

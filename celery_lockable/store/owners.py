@@ -90,7 +90,7 @@ class Membership:
         }
         return set(queues) - owned - self._cooling_off.keys()
 
-    def renew_if_lost(self) -> bool:
+    def replace_lease_if_lost(self) -> bool:
         """Return whether the lease was lost. The next sync then joins with a new one."""
         if not self.listed or self.lease.valid:
             return False

@@ -116,14 +116,14 @@ class LeaseRenewer:
     def _renew(self, leases: list[Lease]) -> None:
         asked = monotonic()
         renewals = [Command("lease/renew", each.keys, (each.token, millis(each.seconds)), bool) for each in leases]
-        for lease, reply in zip(leases, self._server.send_all(renewals), strict=True):
+        for lease, renewal, reply in zip(leases, renewals, self._server.send_all(renewals), strict=True):
             if isinstance(reply, LockableError):
                 logger.debug("Could not renew the lease on %s %r: %s", lease.kind, lease.key, reply)
                 if not lease.valid and lease in self._leases:
                     self.report_lost(lease)  # yet keep trying: nobody may have taken it
             elif reply:
                 lease.renewed = asked
-            elif lease in self._leases:
+            elif lease in self._leases and lease.token == renewal.args[0] and lease.renewed < asked:  # else taken anew
                 self.drop(lease)
                 self.report_lost(lease)
 

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Argument, Command, Reply, ignore
+from celery_lockable.store.commands import Argument, Command, Reply, ignore, optional_text
 from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
 
 #: As ``shares_with``: no holder keeps this call out.
@@ -51,7 +51,8 @@ class Begin(Enum):
 
     LOST = b"lost"  # the lease has lapsed
     COMPLETED = b"completed"  # another delivery of the call has run
-    WAIT = b"wait"  # another run must end first
+    BUSY = b"busy"  # another call's run must end first
+    WAIT = b"wait"  # another delivery or attempt of this call must end first
 
 
 def _holder(reply: Reply) -> Holder | None:
@@ -129,6 +130,7 @@ class TaskLease:
     def __init__(self, store: Store, key: str, claim: Claim) -> None:
         self._keys = store.keys.task_attempt(claim.ticket) if claim.mode == "period" else store.keys.task_lock(key)
         self._with_done_key = (*self._keys, store.keys.task_done(self._keys, claim.ticket))
+        self._sleepers = store.keys.task_sleepers(self._keys)
         self.claim, self.lease = claim, Lease("task lock", key, self._keys, new_token(), store.settings.lease)
 
     def receive(self, *, locks: bool, first_delivery: bool) -> Command[bool]:
@@ -149,6 +151,10 @@ class TaskLease:
     def finish(self) -> Command[None]:
         return Command("task_lock/finish", self._keys, (self.lease.token,), ignore)
 
-    def end(self, ending: str, seconds: float) -> Command[None]:
-        arguments = (self.claim.ticket, self.lease.token, ending, millis(seconds))
-        return Command("task_lock/end", self._with_done_key, arguments, ignore)
+    def end(self, ending: str, seconds: float, sleeper: str) -> Command[str | None]:
+        """Return a sleeper to wake, if there is one. ``sleeper`` is this call's own slot if it sleeps, or else ""."""
+        arguments = (self.claim.ticket, self.lease.token, ending, millis(seconds), sleeper, millis(self.lease.seconds))
+        return Command("task_lock/end", (*self._with_done_key, self._sleepers), arguments, optional_text)
+
+    def next_sleeper(self) -> Command[str | None]:
+        return Command("task_lock/next_sleeper", [self._sleepers], (), optional_text)

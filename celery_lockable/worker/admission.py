@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from celery_lockable.calls.options import CallOptions
 from celery_lockable.model.header import CALL_OPTIONS, Header, MalformedHeader, NewerHeader
@@ -48,7 +48,7 @@ class Fail:
 
 
 @dataclass(frozen=True)
-class Hold:
+class Quarantine:
     """Another worker may be able to run this call, so neither run it nor drop it."""
 
     reason: str
@@ -59,7 +59,7 @@ class LeaveToCelery:
     """No limit applies. Celery runs the call, or reports that its task is unknown or its body unreadable."""
 
 
-Plan = Guard | Fail | Hold | LeaveToCelery
+Plan = Guard | Fail | Quarantine | LeaveToCelery
 
 #: It lays call options over the task's own, or returns None if the task is unknown or the body unreadable.
 ReadOptions = Callable[[Mapping[str, object]], CallOptions | None]
@@ -69,7 +69,7 @@ def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Pla
     try:
         header = Header.decode(arrival.header, arrival.task, arrival.id)
     except NewerHeader as error:
-        return Hold(str(error))
+        return Quarantine(str(error))
     except MalformedHeader as error:
         return Fail(error)
     header = header and header.for_attempt(arrival.retries, arrival.rejections)
@@ -87,19 +87,20 @@ def _from_options(arrival: Arrival, header: Header | None, settings: Settings, r
     options = read_options({name: value for name, value in (given or {}).items() if value is not None})
     if options is None:
         return LeaveToCelery()
-    lock, lane = (header.lock, header.lane) if header else (None, None)
+    header = header or Header(arrival.task, arrival.id, arrival.retries)
+    lock, lane = header.lock, header.lane
     ticket = lock.ticket if lock else lane.call if lane else None
     attempt = f"{arrival.id}.{arrival.retries}.{arrival.replacements}"
     lock = lock or options.lock(settings, ticket or attempt)
     lane = lane or options.lane(ticket or arrival.delivery_id)
-    return _guard(arrival, Header(arrival.task, arrival.id, arrival.retries, lock, lane), None if ticket else attempt)
+    return _guard(arrival, replace(header, lock=lock, lane=lane, options=None), None if ticket else attempt)
 
 
 def _guard(arrival: Arrival, header: Header, attempt: str | None) -> Guard:
-    """Two calls can share a name: plain ones that were given one id, or a dead letter that was sent back twice.
+    """Two calls can get one ticket: plain ones that were given one id, or a dead letter that was sent back twice.
 
     The second must run, so it counts as new unless it may be a copy. A Redis broker copies a message that waits for
-    its ETA past the visibility timeout, and the original is then not marked.
+    its ETA past the visibility timeout, and the original then lacks the ``redelivered`` flag.
     """
     may_share_name = (attempt is not None and not arrival.has_eta) or arrival.rejections > 0
     return Guard(header, attempt, first_delivery=may_share_name and not arrival.redelivered)

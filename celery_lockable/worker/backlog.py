@@ -6,11 +6,10 @@ from celery_lockable.compat.types import App, Message
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import queues_of, route_of
 from celery_lockable.store.lanes import issued_at
-from celery_lockable.worker.handoff import HandedOff
 
 
 class Backlogs:
-    """Use it from the loop."""
+    """The loop notes arrivals, and recovery's thread asks."""
 
     def __init__(self, app: App, lease: float) -> None:
         self._app, self._lease = app, lease
@@ -19,9 +18,8 @@ class Backlogs:
         self._lengths: dict[str, int] = {}
 
     def note_arrival(self, message: Message, ticket: str) -> None:
-        if not isinstance(message, HandedOff):  # that one went round the broker's backlog
-            route = (*route_of(message), message.properties.get("priority") or 0)
-            self._newest[route] = max(self._newest.get(route, 0), issued_at(ticket))
+        route = (*route_of(message), message.properties.get("priority") or 0)
+        self._newest[route] = max(self._newest.get(route, 0), issued_at(ticket))
 
     def forget_lengths(self) -> None:
         self._lengths.clear()

@@ -5,43 +5,37 @@ from __future__ import annotations
 import logging
 from _thread import RLock
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
+from time import monotonic
 
 from celery_lockable.compat import shutdown
-from celery_lockable.compat.consumer import Consumer
-from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.pool import Pool
-from celery_lockable.compat.requests import GuardedRequest
-from celery_lockable.compat.types import Message
-from celery_lockable.errors import LockableError, RedisUnavailable
-from celery_lockable.limits.protocol import Start
+from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.quarantine import Quarantine
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.header import HEADER, Header
-from celery_lockable.model.message import fields_of
 from celery_lockable.model.verdicts import Drop, Ending, Granted, Verdict, Wait, Why
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Conversation, ignore
-from celery_lockable.store.failures import REDIS_ERRORS, describe
+from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.failures import describe
 from celery_lockable.worker import lifecycle
+from celery_lockable.worker.conversations import Conversations
+from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.lifecycle import Effect, Event, State
 from celery_lockable.worker.limit_set import LimitSet
 from celery_lockable.worker.loop import Loop
-from celery_lockable.worker.retries import BackendRetries, RedisRetries
+from celery_lockable.worker.prefetch import Prefetch
+from celery_lockable.worker.relief import Relief
+from celery_lockable.worker.slots import PoolSlots
+from celery_lockable.worker.steps import Steps
 from celery_lockable.worker.submission import PoolSubmission
 
 logger = logging.getLogger(__name__)
 
-_DROPS = {
-    Why.REFUSED: Event.REFUSED,
-    Why.COMPLETED: Event.COMPLETED,
-    Why.STALE: Event.STALE,
-    Why.PARKED: Event.PARKED,
-    Why.NOT_OURS: Event.NOT_OURS,
-}
+_DROPS = {why: Event[why.name] for why in Why}
 _FOR_REDIS = Wait(0.01, "Redis to come back")
+_FOR_A_SLOT = Wait(0, "a pool slot")
 _AFTER_ERROR = Wait(0.5, "another try, after an error")
+_NOT_OURS = Drop(Why.NOT_OURS, "")
 
 
 class Delivery:
@@ -52,33 +46,31 @@ class Delivery:
 
     def __init__(
         self,
-        message: Message,
-        header: Header | None,
+        message: HeldMessage,
         limits: LimitSet,
-        on_end: Callable[[Delivery], None],
+        on_end: Callable[[Delivery], object],
         *,
         loop: Loop,
-        consumer: Consumer,
         pool: Pool,
         store: Callable[[], Store],
-        redis: RedisRetries,
-        backend: BackendRetries,
+        conversations: Conversations,
+        slots: PoolSlots,
+        prefetch: Prefetch,
+        relief: Relief,
     ) -> None:
         self.state = State.ADMITTING
-        self._header, self._limits, self._on_end = header, limits, on_end
-        self._loop, self._consumer, self._pool = loop, consumer, pool
-        self._store, self._redis, self._backend = store, redis, backend
+        self._message, self._limits, self._on_end = message, limits, on_end
+        self._loop, self._pool, self._store, self._conversations = loop, pool, store, conversations
+        self._slots, self._prefetch, self._relief = slots, prefetch, relief
+        self._steps = Steps(conversations, relief.watch)
         # Held for one change of state, never across I/O. It is re-entrant, as a signal handler may report an event.
         self._mutex = RLock()
-        # These are let go when the delivery is released. Each points back here, and would keep the body in memory.
-        self._message: Message | None = message
-        self._request: GuardedRequest | None = None
         self._submission: PoolSubmission | None = None
-        self._admission: Conversation[Event] | Conversation[None] | None = None
         # What a limit last said, if it was not a yes.
-        self._wait, self._drop = _AFTER_ERROR, Drop(Why.NOT_OURS, "")
-        self._lower_prefetch: Callable[[], None] | None = None
-        self._unreleased, self._is_watched = 0, False
+        self._wait, self._drop = _AFTER_ERROR, _NOT_OURS
+        self._quarantine_reason = ""
+        self._started_at: float | None = None
+        self._is_reserved = self._lost_a_start = False
 
     def handle(self, event: Event) -> None:
         for effect in self._step(event):
@@ -88,44 +80,50 @@ class Delivery:
         self.handle(self._event_for(drop))
 
     def quarantine(self, reason: str) -> None:
-        self._wait = Wait(0, reason)
-        self.handle(Event.UNREADABLE)
+        self._quarantine_reason = reason
+        self.handle(Event.NOT_OURS if shutdown.is_cold() else Event.UNREADABLE)
 
     def bind(self, request: object) -> None:
         """Celery has made a request of the message."""
-        if self._message and not self._request:
-            self._request = GuardedRequest(request, self._on_pool_slot)
-            if self._header:
-                self._request.set_header(HEADER, self._header.encode())
+        self._message.bind(request, self._on_pool_slot)
+
+    @property
+    def keeps_order(self) -> bool:
+        return self._limits.line is not None
+
+    def give_way(self, *, is_overdue: bool) -> None:
+        """A message that only waits its turn at a working Redis stays, as does one that has yet to join its lane."""
+        is_stuck = self.state is not State.ADMITTING or self._conversations.is_redis_down
+        if is_overdue or (is_stuck and not self.keeps_order):
+            self.handle(Event.MUST_GIVE_WAY)
 
     def start(self) -> Grant | Event:
-        """Reserve every limit, with a pool slot in hand. Return the right to run the body, or the event to report."""
-        if Effect.RESERVE not in self._step(Event.SLOT_FREE) or not (request := self._request):
-            return Event.MUST_WAIT  # it was released while the pool kept it in a queue
-        if shutdown.is_cold():
-            return Event.NOT_OURS
-        if self._is_revoked(request):
-            return Event.REVOKED
-        try:
-            verdict = self._redis.run_now(self._limits.reserve(Start(str(request), request.acks_late)))
-        except RedisUnavailable:
-            verdict = _FOR_REDIS
-        except Exception:
-            logger.exception("Could not start %s; trying again", request)
-            verdict = _AFTER_ERROR
-        if not isinstance(verdict, Granted):
-            return self._event_for(verdict, waiting=Event.MUST_WAIT)
+        """With a pool slot in hand: return the right to run the body, or the event to report."""
+        if not self._is_reserved:  # a pool's thread waits for the limits itself
+            if event := self._begin_start():
+                return event
+            answer: Verdict | Exception
+            try:
+                answer = self._conversations.run_now(self._limits.reserve(self._message.start))
+            except Exception as error:
+                answer = error
+            if event := self._obstacle_in(answer):
+                return event
+        self._is_reserved = False
         if Effect.RUN_BODY not in self._step(Event.GRANTED):
-            return Event.MUST_WAIT
-        grant = self._limits.commit(request.id)
+            return Event.MUST_WAIT  # it is LEAVING
+        if self._pool.has_slots:
+            self._slots.leave(self)
+        else:
+            self._loop.post(partial(self._slots.leave, self))
+        grant, self._started_at = self._limits.commit(self._message.task_id), monotonic()
         if grant.leases:
-            self._is_watched, store = True, self._store()
-            held = " and ".join(f"{lease.kind} {lease.key!r}" for lease in grant.leases)
-            store.renewer.watch(self, f"The {held} of {request}", store.settings.long_hold_warning)
+            held, store = " and ".join(f"{lease.kind} {lease.key!r}" for lease in grant.leases), self._store()
+            store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
         return grant
 
     def loop_hung(self) -> None:
-        with self._mutex:  # so that no new try can start between the look and the event
+        with self._mutex:  # so that no new try can start between `is_over` and the change of state
             is_over = self._submission is not None and self._submission.is_over()
             self._step(Event.LOOP_HUNG_AFTER_BODY if is_over else Event.LOOP_HUNG)
 
@@ -150,9 +148,9 @@ class Delivery:
                     left.append(effect)
         return left
 
-    def _event_for(self, verdict: Verdict, waiting: Event = Event.NOT_DUE) -> Event:
+    def _event_for(self, verdict: Verdict, waiting: Event = Event.MUST_WAIT) -> Event:
         if isinstance(verdict, Granted):
-            self._wait = Wait(0, "a pool slot")
+            self._wait = _FOR_A_SLOT
             return Event.ACCEPTED
         if isinstance(verdict, Wait):
             self._wait = verdict
@@ -161,102 +159,149 @@ class Delivery:
         # A cold shutdown's signal handler can raise into any line, so no error is then blamed on a call.
         return Event.NOT_OURS if verdict.why is Why.REFUSED and shutdown.is_cold() else _DROPS[verdict.why]
 
+    def _as_verdict(self, answer: Verdict | Exception) -> Verdict:
+        if not isinstance(answer, Exception):
+            return answer
+        if isinstance(answer, RedisUnavailable):
+            return _FOR_REDIS
+        logger.error("Could not start %s; trying again", self._message, exc_info=answer)
+        return _AFTER_ERROR
+
+    # Starting
+
     def _on_pool_slot(self) -> None:
         """Celery would now give the request to the pool."""
-        if not self._request:
+        if self.state is not State.WAITING:  # it was released while it queued
             return self._loop.post(self._pool.give_slot_back)
-        self._submission = PoolSubmission(self, self._request, self._pool, self._loop, self._limits.time_limit)
-        self._submission.submit()
+        if not self._pool.has_slots:
+            return self._submit()
+        self._slots.hold(self, will_lend=not self._lost_a_start)
+        if event := self._begin_start():
+            return self.handle(event)
+        self._steps.take(self._limits.reserve(self._message.start), self._on_reserved, patient=False)
 
-    def _is_revoked(self, request: GuardedRequest) -> bool:
-        try:
-            return request.check_revoked()
-        except Exception:  # Celery found it revoked or expired, and the result backend failed to record that
-            self._loop.post(partial(self._backend.run, request.check_revoked))
-            request.acknowledge()
-            return True
+    def _begin_start(self) -> Event | None:
+        """Return the event that ends this try before any limit is asked, if there is one."""
+        if Effect.RESERVE not in self._step(Event.SLOT_FREE):
+            return Event.MUST_WAIT  # it was released while the pool kept it in a queue
+        if shutdown.is_cold():
+            return Event.NOT_OURS
+        return Event.REVOKED if self._message.is_revoked() else None
+
+    def _obstacle_in(self, answer: Verdict | Exception) -> Event | None:
+        verdict = self._as_verdict(answer)
+        if isinstance(verdict, Granted):
+            return None
+        is_long = isinstance(verdict, Wait) and verdict.room is not None
+        return self._event_for(verdict, Event.MUST_WAIT_LONG if is_long else Event.MUST_WAIT)
+
+    def _on_reserved(self, answer: Verdict | Exception) -> None:
+        if event := self._obstacle_in(answer):
+            return self.handle(event)
+        if self.state is State.STARTING and self._slots.use(self):
+            self._is_reserved = True
+            return self._submit()
+        self._lost_a_start = True
+        self.handle(self._event_for(_FOR_A_SLOT))
+
+    def _submit(self) -> None:
+        self._submission = PoolSubmission(self, self._message.request, self._pool, self._loop, self._limits.time_limit)
+        self._submission.submit()
 
     # The effects
 
     def _admit(self) -> None:
-        async def ask() -> Event:
-            try:
-                return self._event_for(await self._limits.receive())
-            except Exception as error:
-                logger.debug("A limit failed", exc_info=True)
-                self._wait = Wait(0, f"{type(error).__name__}: {describe(error)}")
-                return Event.UNREADABLE
+        self._steps.take(self._limits.receive(), self._on_admitted, patient=True, line=self._limits.line)
+        if self._relief.is_needed or self._conversations.is_redis_down:
+            self.handle(Event.HELD_UP)
 
-        admission = self._redis.run(ask(), self.handle)
-        if admission.command is not None:
-            self._admission = admission
-            self.handle(Event.OUTAGE)
+    def _on_admitted(self, answer: Verdict | Exception) -> None:
+        if not isinstance(answer, Exception):
+            return self.handle(self._event_for(answer, Event.NOT_DUE))
+        logger.debug("A limit failed", exc_info=answer)
+        self.quarantine(f"{type(answer).__name__}: {describe(answer)}")
 
     def _quarantine(self) -> None:
-        assert self._message
-        fields, reason = fields_of(self._message), self._wait.reason
-        task, task_id = str(fields.get("task")), str(fields.get("id"))
-        logger.error(
-            "Cannot guard %s[%s], so it waits here, unacknowledged, until this worker stops: %s", task, task_id, reason
-        )
+        task, task_id, reason = self._message.task_name, self._message.task_id, self._quarantine_reason
+        logger.error("Cannot guard %s[%s], so it waits for a worker that can: %s", task, task_id, reason)
 
         async def show_to_operators() -> None:
-            with suppress(LockableError):  # the reason may be that there is no usable Redis
-                self._limits.add(listing := Quarantine(self._store(), task, task_id, reason))
-                await listing.on_receive()
+            self._limits.add(listing := Quarantine(self._store(), task, task_id, reason))
+            await listing.on_receive()
 
-        self._admission = self._redis.run(show_to_operators(), ignore)
+        self._steps.take(show_to_operators(), lambda _: None, patient=True)  # there may be no usable Redis
 
     def _record(self) -> None:
-        def record() -> None:
-            if self.state is State.RECORDING:
-                self._drop.record()
+        def on_answer(error: Exception | None) -> None:
+            self.handle(Event.MUST_WAIT if error else Event.RECORDED)
 
-        if not self._backend.run(record, partial(self.handle, Event.RECORDED)):
-            self.handle(Event.OUTAGE)
+        self._slots.leave(self)
+        self._steps.take(Errand(Service.BACKEND, self._drop.record, until_it_works=True), on_answer, patient=True)
+        self._loop.later(0 if self._conversations.is_backend_in_trouble else 0.2, self._if_still_recording)
+
+    def _if_still_recording(self) -> None:
+        if self.state is State.RECORDING:
+            self.handle(Event.HELD_UP)
 
     def _give_to_celery(self) -> None:
         """Celery keeps the request's ETA and rate limit, and the dispatcher then reports DUE."""
-        assert self._message
-        if self._request:  # Celery has had it before
-            return self._loop.later(self._wait.seconds, partial(self.handle, Event.DUE))
-        try:
-            self._consumer.to_celery(self._message)
-        except Exception as error:
-            for_now = self._request is not None or isinstance(error, REDIS_ERRORS) or shutdown.is_cold()
-            if not shutdown.is_cold():  # by then Celery may have dropped its pool
-                logger.exception("Celery could not take a message, which is %s", "requeued" if for_now else "rejected")
-            self.handle(Event.CELERY_FAILED_FOR_NOW if for_now else Event.CELERY_FAILED_FOR_GOOD)
-        else:
-            if self._request is None:
-                self.handle(Event.DISCARDED)
+        if self._message.is_bound:  # Celery has had it before
+            self._loop.later(self._wait.seconds, partial(self.handle, Event.DUE))
+        elif event := self._message.give_to_celery():
+            self.handle(event)
+        if self not in self._slots:
+            self._prefetch.lower_for(self)
 
     def _give_to_pool(self) -> None:
-        assert self._request
-        self._request.count_as_reserved(True)
-        self._consumer.to_pool(self._request.raw)
+        self._slots.ask(self, self._message.give_to_pool)
 
     def _raise_prefetch(self) -> None:
         """While this message waits, let the worker fetch another in its place."""
-        if not (self._lower_prefetch or isinstance(self._message, LocalMessage)):
-            self._lower_prefetch = self._consumer.raise_prefetch()
-        if self._request and self._consumer.fetches_only_when_idle:
-            self._request.count_as_reserved(False)
+        if not self._message.takes_prefetch or (self.state is State.WAITING and self not in self._slots):
+            return
+        self._message.stop_counting()
+        if not self._prefetch.raise_for(self) and not self._message.was_just_returned:
+            self._loop.post(partial(self.give_way, is_overdue=False))
 
     def _check_revoked(self) -> None:
-        if (request := self._request) and (request.is_settled or self._is_revoked(request)):
+        if self._message.is_bound and (self._message.request.is_settled or self._message.is_revoked()):
             self.handle(Event.DISCARDED)
 
     def _undo(self) -> None:
-        for work in self._limits.undo():
-            self._redis.run(work, ignore)
+        self._is_reserved = False
+        self._slots.leave(self)
+        self._steps.clean_up(self._limits.undo())
 
     def _pause(self) -> None:
+        """After an outage the undo has not ended, so the pause lasts until Redis is back."""
         self._submission = None
-        logger.debug("%s waits for %s", self._request, self._wait.reason)
-        self._loop.later(self._wait.seconds, partial(self._redis.when_up, partial(self.handle, Event.PAUSE_OVER)))
+        logger.debug("%s waits for %s", self._message, self._wait.reason)
+        end_pause = partial(self._loop.later, self._wait.seconds, partial(self.handle, Event.PAUSE_OVER))
+        self._steps.when_all_over(end_pause)
 
-    def _survive_flush(self) -> None:
+    def _park(self) -> None:
+        def on_answer(answer: Verdict | Exception) -> None:
+            self.handle(self._event_for(self._as_verdict(answer)))
+
+        assert self._wait.room
+        self._submission = None
+        self._steps.take(self._limits.park(self._wait, self._wait.room), on_answer, patient=True)
+
+    def _return(self) -> None:
+        def publish() -> None:
+            if self.state is State.RETURNING:
+                self._steps.take(self._message.publish_again(), on_answer, patient=False)
+
+        def on_answer(error: Exception | None) -> None:
+            receive_again = self._message.after_failed_return(error) if error else None
+            stays = self.state is State.RETURNING
+            self.handle(Event.NOT_OURS if error else Event.RETURNED)
+            if receive_again and stays:
+                receive_again()
+
+        self._steps.after_step(publish)
+
+    def _keep_job(self) -> None:
         assert self._submission
         self._submission.survive_flush()
 
@@ -265,51 +310,26 @@ class Delivery:
         self._submission.await_death()
 
     def _ack(self) -> None:
-        assert self._message
         if self._drop.why in (Why.COMPLETED, Why.STALE):
-            logger.info("Discarded a copy of task %r: %s", fields_of(self._message).get("id"), self._drop.reason)
-        self._settle(self._message.ack)
-
-    def _reject(self, *, requeue: bool) -> None:
-        assert self._message
-        self._settle(partial(self._message.reject, requeue=requeue))
-
-    def _settle(self, settle: Callable[[], None]) -> None:
-        try:
-            settle()
-        except Exception as error:
-            logger.warning(
-                "Could not settle a message with the broker, which will deliver it again: %s", describe(error)
-            )
+            logger.info("Discarded a copy of task %r: %s", self._message.task_id, self._drop.reason)
+        self._message.ack()
 
     def _release(self, ending: Ending) -> None:
-        if self._admission:
-            self._admission.abandon()
-        if self._request:
-            self._request.forget()
-        if self._lower_prefetch:
-            self._lower_prefetch()
-        if self._is_watched:
+        limits, self._limits = self._limits, LimitSet()
+        limits.suspend_renewal()
+        self._slots.leave(self)
+        self._prefetch.lower_for(self)
+        if self._started_at is not None:
+            self._relief.note_run(monotonic() - self._started_at)
             self._store().renewer.unwatch(self)
-        releases = self._limits.release(ending)
-        self._message = self._request = self._submission = self._admission = None
-        self._limits, self._drop = LimitSet(), Drop(Why.NOT_OURS, "")
-        self._unreleased = len(releases) + 1
-        for work in releases:
-            self._redis.run(work, self._count_release)
-        self._count_release(None)
-
-    def _count_release(self, _: None) -> None:
-        self._unreleased -= 1
-        if not self._unreleased:
-            self.handle(Event.RELEASED)
-
-    def _forget(self) -> None:
-        self._on_end(self)
+        # Each of these points back here, and would keep the message's body in memory.
+        self._message.forget()
+        self._submission, self._wait, self._drop = None, _AFTER_ERROR, _NOT_OURS
+        self._steps.finish(partial(limits.release, ending), partial(self.handle, Event.RELEASED))
 
 
-#: RESERVE and RUN_BODY are done in :meth:`Delivery.start`, and the two changes of renewal in :meth:`Delivery._step`.
-_EFFECTS: dict[Effect, Callable[[Delivery], None]] = {
+#: RESERVE and RUN_BODY are done in the methods for starting, and the two changes of renewal in :meth:`Delivery._step`.
+_EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.ADMIT: Delivery._admit,
     Effect.QUARANTINE: Delivery._quarantine,
     Effect.RECORD: Delivery._record,
@@ -319,14 +339,17 @@ _EFFECTS: dict[Effect, Callable[[Delivery], None]] = {
     Effect.CHECK_REVOKED: Delivery._check_revoked,
     Effect.UNDO: Delivery._undo,
     Effect.PAUSE: Delivery._pause,
-    Effect.SURVIVE_FLUSH: Delivery._survive_flush,
+    Effect.PARK: Delivery._park,
+    Effect.HURRY: lambda self: self._steps.hurry(),
+    Effect.RETURN: Delivery._return,
+    Effect.KEEP_JOB: Delivery._keep_job,
     Effect.AWAIT_DEATH: Delivery._await_death,
     Effect.ACK: Delivery._ack,
-    Effect.REQUEUE: partial(Delivery._reject, requeue=True),
-    Effect.REJECT: partial(Delivery._reject, requeue=False),
+    Effect.REQUEUE: lambda self: self._message.reject(requeue=True),
+    Effect.REJECT: lambda self: self._message.reject(requeue=False),
     Effect.RELEASE_DONE: partial(Delivery._release, ending=Ending.DONE),
     Effect.RELEASE_AGAIN: partial(Delivery._release, ending=Ending.AGAIN),
     Effect.RELEASE_PARKED: partial(Delivery._release, ending=Ending.PARKED),
     Effect.RELEASE_DIED: partial(Delivery._release, ending=Ending.DIED),
-    Effect.FORGET: Delivery._forget,
+    Effect.FORGET: lambda self: self._on_end(self),
 }

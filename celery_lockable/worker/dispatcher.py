@@ -13,38 +13,48 @@ from celery_lockable import runtime
 from celery_lockable.calls.options import CallOptions, guards_itself, is_lockable
 from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
-from celery_lockable.compat.types import App, Message
+from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits.failure import failure
 from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import admission
-from celery_lockable.worker.admission import Arrival, Fail, Guard, Hold, LeaveToCelery, Plan
+from celery_lockable.worker.admission import Arrival, Fail, Guard, LeaveToCelery, Plan, Quarantine
 from celery_lockable.worker.delivery import Delivery
-from celery_lockable.worker.lifecycle import IN_THE_POOL, Event, State
+from celery_lockable.worker.held_message import HeldMessage
+from celery_lockable.worker.lifecycle import AT_WORK, Event, State
 from celery_lockable.worker.limit_set import LimitSet
 from celery_lockable.worker.loop import Loop
 
-_TICK_SECONDS = 0.5
-
 #: A kind of limit. It returns the message's limit of that kind, if the header names one.
 Kind = Callable[[Received], Limit | None]
-MakeDelivery = Callable[[Message, Header | None, LimitSet, Callable[[Delivery], None]], Delivery]
+MakeDelivery = Callable[[HeldMessage, LimitSet, Callable[[Delivery], object]], Delivery]
+Hold = Callable[[Message, Header | None, Callable[[Message], None]], HeldMessage]
 
 
 class Dispatcher:
     def __init__(
-        self, app: App, consumer: Consumer, loop: Loop, kinds: Sequence[Kind], make_delivery: MakeDelivery
+        self,
+        app: App,
+        consumer: Consumer,
+        loop: Loop,
+        kinds: Sequence[Kind],
+        *,
+        hold: Hold,
+        make_delivery: MakeDelivery,
+        producer: Callable[[], Producer],
+        on_plain_request: Callable[[], None],
     ) -> None:
-        self._app, self._consumer, self._loop, self._kinds, self._make = app, consumer, loop, kinds, make_delivery
+        self._app, self._consumer, self._loop, self._kinds = app, consumer, loop, kinds
+        self._hold, self._make, self._producer, self._on_plain_request = hold, make_delivery, producer, on_plain_request
         self._settings = runtime.settings_for(app)
-        self.deliveries: set[Delivery] = set()
+        #: In the order of their arrival.
+        self.deliveries: dict[Delivery, None] = {}
         #: When the loop last showed that it is alive.
         self.ticked_at = monotonic()
         consumer.intercept(self.receive, self._on_due)
         signals.task_received.connect(_bind_request)
-        loop.later(_TICK_SECONDS, self._tick)
 
     def receive(self, message: Message) -> None:
         if self._is_guarded(message):
@@ -60,14 +70,14 @@ class Dispatcher:
         """Celery has dropped the requests that it had not started, so hand them back."""
         with self._loop.mutex:
             self._consumer.close(reconnecting=reconnecting)
-            self._tell_all(Event.HAND_BACK)
+            self.tell_all(Event.HAND_BACK)
 
-    def has_running(self) -> bool:
-        """After :meth:`close`: whether the pool still has a guarded task."""
+    def has_running(self, *, final: bool = False) -> bool:
+        """After :meth:`close`: whether a guarded task is still at work. With ``final``, the pool is gone."""
         with self._loop.mutex:
             for delivery in list(self.deliveries):
-                delivery.notice_death(final=self._loop.closed)
-            return any(delivery.state in IN_THE_POOL for delivery in self.deliveries)
+                delivery.notice_death(final=final)
+            return any(delivery.state in AT_WORK for delivery in self.deliveries)
 
     def _is_guarded(self, message: Message) -> bool:
         fields = fields_of(message)
@@ -83,14 +93,14 @@ class Dispatcher:
         with self._loop.mutex:
             plan = self._plan(message, limits) if guarded and self._consumer.is_open else LeaveToCelery()
             header = plan.header if isinstance(plan, Guard) else None
-            delivery = self._make(message, header, LimitSet(limits), self.deliveries.discard)
-            self.deliveries.add(delivery)
+            delivery = self._make(self._hold(message, header, self.receive), LimitSet(limits), self.deliveries.pop)
+            self.deliveries[delivery] = None
             vars(message)["lockable_delivery"] = delivery
             if not self._consumer.is_open:
-                delivery.handle(Event.HAND_BACK)
+                delivery.handle(Event.NOT_OURS)
             elif isinstance(plan, Fail):
                 delivery.refuse(failure(self._app, message, plan.error))
-            elif isinstance(plan, Hold):
+            elif isinstance(plan, Quarantine):
                 delivery.quarantine(plan.reason)
             else:
                 delivery.handle(Event.ARRIVED)
@@ -102,12 +112,12 @@ class Dispatcher:
         try:
             arrival = _arrival(message, fields)
             plan = admission.plan(arrival, self._settings, partial(self._read_options, message, arrival.task))
-            if isinstance(plan, Guard) and (plan.header.lock or plan.header.lane):
-                facts = (arrival.delivery_id, plan.attempt, arrival.redelivered, plan.first_delivery)
+            if isinstance(plan, Guard) and plan.header.has_limits:
+                facts = (arrival.delivery_id, plan.attempt, arrival.redelivered, plan.first_delivery, self._producer)
                 received = Received(self._app, runtime.store_for(self._app), plan.header, message, fields, *facts)
                 limits += [limit for kind in self._kinds if (limit := kind(received))]
         except Exception as error:  # this worker has no Redis, say
-            return Hold(f"{type(error).__name__}: {error}")
+            return Quarantine(f"{type(error).__name__}: {error}")
         return plan
 
     def _read_options(self, message: Message, name: str, given: Mapping[str, object]) -> CallOptions | None:
@@ -117,19 +127,19 @@ class Dispatcher:
     def _on_due(self, request: object) -> None:
         delivery = _delivery_of(request)
         if delivery is None:
-            return self._consumer.to_pool(request)
+            self._consumer.to_pool(request)
+            return self._on_plain_request()
         with self._loop.mutex:
             if delivery.state in (State.RELEASING, State.ENDED):
                 return requests.forget(request)
             delivery.bind(request)
             delivery.handle(Event.DUE)
 
-    def _tick(self) -> None:
-        self._loop.later(_TICK_SECONDS, self._tick)
+    def tick(self) -> None:
         self.ticked_at = monotonic()
-        self._tell_all(Event.TICK)
+        self.tell_all(Event.TICK)
 
-    def _tell_all(self, event: Event) -> None:
+    def tell_all(self, event: Event) -> None:
         for delivery in list(self.deliveries):
             self._loop.run(partial(delivery.handle, event))
 

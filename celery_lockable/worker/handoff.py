@@ -12,6 +12,7 @@ from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App, Message
+from celery_lockable.limits.lane import HandedOff
 from celery_lockable.model.header import MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import route_of
@@ -20,11 +21,6 @@ from celery_lockable.worker.loop import Loop
 
 #: Every so often the call does go through the broker, in case this worker has stopped consuming its queue.
 _LONGEST_STREAK = 8
-
-
-class HandedOff(LocalMessage):
-    #: How many calls in a row have skipped the broker, counting this one.
-    streak = 0
 
 
 class LocalHandoff:

@@ -10,29 +10,34 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 
-class State(Enum):
+class _Name(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each message is looked up dozens of times
+
+
+class State(_Name):
     ADMITTING = auto()  #: its limits are being asked whether it may stay
     DEFERRED = auto()  #: Celery keeps it until its ETA, and it is then admitted again
     WAITING = auto()  #: for its ETA, Celery's rate limit or a pool slot
     STARTING = auto()  #: it has a pool slot, and its limits are being reserved
-    LEAVING = auto()  #: as STARTING, but it will be handed back as soon as the limits have answered
-    BLOCKED = auto()  #: a limit has told it to wait, so it has given its pool slot back
+    BLOCKED = auto()  #: a limit has told it to wait a moment, so it has given its pool slot back
+    PARKING = auto()  #: a limit has told it to wait long, so it is being moved to Redis
     SUBMITTED = auto()  #: the pool has it, and the body may start at any moment
     RUNNING = auto()
     STOPPING = auto()  #: it is past its time limit, but its process may still be alive
     RECORDING = auto()  #: it is refused, and the result backend must hear of that before the broker does
     QUARANTINED = auto()  #: this worker cannot guard it, and holds it unacknowledged
+    RETURNING = auto()  #: it cannot wait here any longer, so a copy is being published at the back of its queue
+    LEAVING = auto()  #: it will be handed back as soon as the step that is under way has ended
     RELEASING = auto()  #: its limits are being let go, and their leases are no longer renewed
     ENDED = auto()
 
 
-class Event(Enum):
+class Event(_Name):
     # From admission
     ARRIVED = auto()
     ACCEPTED = auto()
     NOT_DUE = auto()
     UNREADABLE = auto()
-    OUTAGE = auto()  #: Redis or the result backend must come back first
     # A limit has dropped it: see model.verdicts.Why
     REFUSED = auto()
     COMPLETED = auto()
@@ -40,6 +45,7 @@ class Event(Enum):
     PARKED = auto()
     NOT_OURS = auto()
     RECORDED = auto()
+    RETURNED = auto()
     # From Celery
     DUE = auto()
     DISCARDED = auto()  #: Celery has settled it: it is revoked, expired, unknown or undecodable
@@ -49,6 +55,7 @@ class Event(Enum):
     SLOT_FREE = auto()
     GRANTED = auto()
     MUST_WAIT = auto()
+    MUST_WAIT_LONG = auto()
     REVOKED = auto()  #: found at the last moment
     PAUSE_OVER = auto()
     # From the pool
@@ -59,13 +66,15 @@ class Event(Enum):
     CUT_SHORT = auto()  #: the worker stopped the body, and its message is gone
     # From the rest of the worker
     HAND_BACK = auto()  #: the worker is leaving, reconnecting, or giving up the serial queue
+    HELD_UP = auto()  #: Redis or the result backend is slow, silent or down
+    MUST_GIVE_WAY = auto()  #: too many messages wait in this worker, or this one has waited too long
     TICK = auto()  #: twice a second
     LOOP_HUNG = auto()
     LOOP_HUNG_AFTER_BODY = auto()  #: and the pool is known to have finished with this delivery
     RELEASED = auto()
 
 
-class Effect(Enum):
+class Effect(_Name):
     ADMIT = auto()
     QUARANTINE = auto()
     RECORD = auto()
@@ -76,8 +85,11 @@ class Effect(Enum):
     RESERVE = auto()
     UNDO = auto()
     PAUSE = auto()
+    PARK = auto()
+    HURRY = auto()  #: let the step that is under way fail, rather than wait out an outage
+    RETURN = auto()
     RUN_BODY = auto()
-    SURVIVE_FLUSH = auto()
+    KEEP_JOB = auto()  #: Celery empties the pool's list of jobs as the consumer closes
     AWAIT_DEATH = auto()
     SUSPEND_RENEWAL = auto()
     RESUME_RENEWAL = auto()
@@ -98,8 +110,8 @@ class Step(NamedTuple):
     effects: tuple[Effect, ...] = ()
 
 
-#: In these states the pool may be running the body, or about to.
-IN_THE_POOL = frozenset({State.STARTING, State.LEAVING, State.SUBMITTED, State.RUNNING, State.STOPPING})
+#: A worker that is shutting down waits for deliveries in these states.
+AT_WORK = frozenset({State.STARTING, State.LEAVING, State.SUBMITTED, State.RUNNING, State.STOPPING})
 
 
 def _to(state: State, *effects: Effect) -> Step:
@@ -140,10 +152,12 @@ def _with_celery(state: State) -> dict[Event, Step]:
     }
 
 
-def _reserving(state: State) -> dict[Event, Step]:
-    return _dropped(Effect.UNDO) | {
-        Event.REVOKED: _release(Effect.RELEASE_DONE),
-        Event.LOOP_HUNG_AFTER_BODY: _to(state, Effect.SUSPEND_RENEWAL),
+def _in_a_step(state: State) -> dict[Event, Step]:
+    """Redis or the result backend is being asked. It may be taking the call over, so its answer must come first."""
+    return _before_the_pool(state) | {
+        Event.HAND_BACK: _to(State.LEAVING, Effect.HURRY),
+        Event.HELD_UP: _to(state, Effect.RAISE_PREFETCH),
+        Event.MUST_GIVE_WAY: _GIVE_WAY,
     }
 
 
@@ -154,19 +168,26 @@ def _body_may_run(state: State) -> dict[Event, Step]:
         Event.REQUEUED: _release(Effect.RELEASE_AGAIN),
         Event.CUT_SHORT: _release(Effect.RELEASE_DIED),
         Event.TIME_LIMIT: _to(State.STOPPING, Effect.AWAIT_DEATH),
-        Event.HAND_BACK: _to(state, Effect.SURVIVE_FLUSH),
+        Event.HAND_BACK: _to(state, Effect.KEEP_JOB),
         Event.LOOP_HUNG_AFTER_BODY: _to(state, Effect.SUSPEND_RENEWAL),
     }
 
 
+_RECORDED = _release(Effect.ACK, Effect.RELEASE_DONE)
+_RETURNED = _release(Effect.ACK, Effect.RELEASE_AGAIN)
+_GIVE_WAY = _to(State.RETURNING, Effect.HURRY, Effect.RETURN)
+_BLOCK = _to(State.BLOCKED, Effect.UNDO, Effect.RAISE_PREFETCH, Effect.PAUSE)
+
+#: The answers after which a delivery would stay in the worker. One that is leaving is handed back instead.
+_WOULD_STAY = (Event.ACCEPTED, Event.NOT_DUE, Event.UNREADABLE, Event.REFUSED, Event.MUST_WAIT, Event.MUST_WAIT_LONG)
+
 _TABLE: dict[State, dict[Event, Step]] = {
     State.ADMITTING: {
-        **_before_the_pool(State.ADMITTING),
+        **_in_a_step(State.ADMITTING),
         **_dropped(),
         Event.ARRIVED: _to(State.ADMITTING, Effect.ADMIT),
         Event.ACCEPTED: _to(State.WAITING, Effect.GIVE_TO_CELERY),
         Event.NOT_DUE: _to(State.DEFERRED, Effect.GIVE_TO_CELERY),
-        Event.OUTAGE: _to(State.ADMITTING, Effect.RAISE_PREFETCH),
         Event.UNREADABLE: _to(State.QUARANTINED, Effect.RAISE_PREFETCH, Effect.QUARANTINE),
     },
     State.DEFERRED: {
@@ -176,25 +197,31 @@ _TABLE: dict[State, dict[Event, Step]] = {
     State.WAITING: {
         **_with_celery(State.WAITING),
         Event.DUE: _to(State.WAITING, Effect.GIVE_TO_POOL),
+        Event.HELD_UP: _to(State.WAITING, Effect.RAISE_PREFETCH),
         Event.SLOT_FREE: _to(State.STARTING, Effect.RESUME_RENEWAL, Effect.RESERVE),
-        # Celery or the pool failed before the limits were asked.
-        Event.MUST_WAIT: _to(State.BLOCKED, Effect.RAISE_PREFETCH, Effect.PAUSE),
+        Event.MUST_WAIT: _BLOCK,  # Celery or the pool failed before the limits were asked
         Event.REVOKED: _release(Effect.RELEASE_DONE),
     },
     State.STARTING: {
-        **_reserving(State.STARTING),
+        **_dropped(Effect.UNDO),
         Event.GRANTED: _to(State.SUBMITTED, Effect.RUN_BODY),
-        Event.MUST_WAIT: _to(State.BLOCKED, Effect.UNDO, Effect.RAISE_PREFETCH, Effect.PAUSE),
+        Event.MUST_WAIT: _BLOCK,
+        Event.MUST_WAIT_LONG: _to(State.PARKING, Effect.UNDO, Effect.PARK),
+        Event.REVOKED: _release(Effect.RELEASE_DONE),
+        Event.HELD_UP: _to(State.STARTING, Effect.RAISE_PREFETCH),
         Event.HAND_BACK: _to(State.LEAVING),
-    },
-    State.LEAVING: {
-        **_reserving(State.LEAVING),
-        Event.REFUSED: _release(Effect.UNDO, Effect.RELEASE_AGAIN),  # the next delivery is refused again
-        Event.MUST_WAIT: _release(Effect.UNDO, Effect.RELEASE_AGAIN),  # also follows a GRANTED, which starts nothing
+        Event.LOOP_HUNG_AFTER_BODY: _to(State.STARTING, Effect.SUSPEND_RENEWAL),
     },
     State.BLOCKED: {
         **_with_celery(State.BLOCKED),
         Event.PAUSE_OVER: _to(State.WAITING, Effect.GIVE_TO_POOL),
+        Event.MUST_GIVE_WAY: _GIVE_WAY,
+    },
+    State.PARKING: {
+        **_in_a_step(State.PARKING),
+        Event.TICK: _to(State.PARKING),  # a lane has stopped renewing the slot that it is putting to sleep
+        Event.PARKED: _dropped()[Event.PARKED],
+        Event.MUST_WAIT: _BLOCK,
     },
     State.SUBMITTED: {
         **_body_may_run(State.SUBMITTED),
@@ -206,11 +233,30 @@ _TABLE: dict[State, dict[Event, Step]] = {
         Event.TIME_LIMIT: _to(State.STOPPING),
     },
     State.RECORDING: {
-        **_before_the_pool(State.RECORDING),
-        Event.OUTAGE: _to(State.RECORDING, Effect.RAISE_PREFETCH),
-        Event.RECORDED: _release(Effect.ACK, Effect.RELEASE_DONE),
+        **_in_a_step(State.RECORDING),
+        Event.RECORDED: _RECORDED,
     },
-    State.QUARANTINED: _before_the_pool(State.QUARANTINED),
+    State.QUARANTINED: {
+        **_before_the_pool(State.QUARANTINED),
+        Event.MUST_GIVE_WAY: _GIVE_WAY,
+    },
+    State.RETURNING: {
+        **_before_the_pool(State.RETURNING),
+        **_dropped(),  # the step that was hurried may have ended well after all
+        Event.REFUSED: _to(State.RETURNING),
+        Event.RECORDED: _RECORDED,
+        Event.RETURNED: _RETURNED,
+        Event.HAND_BACK: _to(State.LEAVING),
+    },
+    State.LEAVING: {
+        **_dropped(Effect.UNDO),
+        **dict.fromkeys(_WOULD_STAY, _release(Effect.UNDO, Effect.RELEASE_AGAIN)),
+        Event.RECORDED: _RECORDED,
+        Event.RETURNED: _RETURNED,
+        Event.REVOKED: _release(Effect.RELEASE_DONE),
+        Event.LOOP_HUNG: _to(State.LEAVING, Effect.SUSPEND_RENEWAL),
+        Event.LOOP_HUNG_AFTER_BODY: _to(State.LEAVING, Effect.SUSPEND_RENEWAL),
+    },
     State.RELEASING: {Event.RELEASED: _to(State.ENDED, Effect.FORGET)},
     State.ENDED: {},
 }

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Hashable, Iterable
 from operator import attrgetter
 
 from celery_lockable.limits.protocol import Limit, Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Verdict, Wait
-from celery_lockable.worker.loop import UNEXPECTED
-
-logger = logging.getLogger(__name__)
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room, Verdict, Wait
 
 
 class LimitSet:
@@ -20,6 +16,10 @@ class LimitSet:
         self._unanswered = sorted(self._limits, key=attrgetter("arrival_order"))
         self._reserved: list[Limit] = []
         self._suspended = False
+
+    @property
+    def line(self) -> Hashable:
+        return next((limit.line for limit in self._limits if limit.line is not None), None)
 
     @property
     def time_limit(self) -> float | None:
@@ -58,14 +58,19 @@ class LimitSet:
             limit.commit(grant)
         return grant
 
+    async def park(self, wait: Wait, room: Room) -> Verdict:
+        for limit in reversed(self._limits):
+            if verdict := await limit.park(wait, room):
+                return verdict
+        return wait
+
     def undo(self) -> list[Awaitable[None]]:
-        """One piece of work for each limit, so that one that needs no Redis need not wait for the others."""
+        """One piece of work for each limit, so that they share a round trip."""
         reserved, self._reserved = self._reserved, []
-        return [_logged(limit.undo()) for limit in reversed(reserved)]
+        return [limit.undo() for limit in reversed(reserved)]
 
     def release(self, ending: Ending) -> list[Awaitable[None]]:
-        self.suspend_renewal()  # all at once, in case the loop hangs in the first release
-        return [_logged(limit.release(ending)) for limit in self._limits]
+        return [limit.release(ending) for limit in self._limits]
 
     def suspend_renewal(self) -> None:
         self._suspended = True
@@ -77,10 +82,3 @@ class LimitSet:
             self._suspended = False
             for limit in self._limits:
                 limit.resume_renewal()
-
-
-async def _logged(work: Awaitable[None]) -> None:
-    try:
-        await work
-    except Exception:
-        logger.exception(UNEXPECTED)

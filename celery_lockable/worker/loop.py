@@ -67,7 +67,7 @@ class Loop:
     def __init__(self, hub: Hub) -> None:
         #: Held by every step. Take it to act as one from a callback of Celery's.
         self.mutex = threading.RLock()
-        self.closed = False
+        self.closed = self._is_woken = False
         self._hub, self._waker = hub, Waker()
         self._steps: deque[Step] = deque()
         self._timed: deque[tuple[float, int, Step]] = deque()
@@ -79,14 +79,16 @@ class Loop:
             threading.Thread(target=self._read, name="celery_lockable", daemon=True).start()
 
     def attach(self) -> None:
-        self._hub.add_reader(self._waker.fileno(), self._drain)
+        self._hub.add_reader(self._waker.fileno(), self.drain)
+        self._waker.wake()  # in case a signal handler broke into an earlier `post` or `drain`
 
     def post(self, step: Step) -> None:
         """Safe from any thread."""
         self._steps.append(step)
         if self.closed:  # a pool's thread can outlive a cold shutdown
-            self._drain()
-        else:
+            self.drain()
+        elif not self._is_woken:
+            self._is_woken = True
             self._waker.wake()
 
     def wake(self) -> None:
@@ -122,11 +124,12 @@ class Loop:
     def close(self) -> None:
         self.closed = True
         self._alarm.ring()
-        self._drain()
+        self.drain()
         self._waker.wake()
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         self._waker.clear()
+        self._is_woken = False
         with self.mutex:
             for _ in range(len(self._steps)):  # a step that posts another must not starve Celery
                 if self._steps:
@@ -135,7 +138,7 @@ class Loop:
     def _read(self) -> None:
         while not self.closed:
             self._waker.wait(1)
-            self._drain()
+            self.drain()
 
     def _keep_time(self) -> None:
         heap: list[tuple[float, int, Step]] = []

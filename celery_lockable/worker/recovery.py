@@ -1,11 +1,12 @@
-"""Moving lanes on after a death. Ordinary completion never comes here."""
+"""The worker's timer for lanes. It sends each call whose slot is due: its sleep is over, or its worker has died."""
 
 from __future__ import annotations
 
 import logging
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from celery.exceptions import WorkerLostError
 
@@ -15,54 +16,59 @@ from celery_lockable.limits.lane_sending import send_slots
 from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import has_result, record_failure
-from celery_lockable.store import Store, native
+from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.publisher import Publisher
 
 logger = logging.getLogger(__name__)
 
+#: Slots that fall due close together share a look.
+_SHORTEST_PAUSE = 0.02
+
 
 class LaneRecovery:
-    """A thread looks for overdue slots, so that an outage does not stall the loop, and the loop recovers them."""
+    """It has a thread of its own, which under gevent is a greenlet. Ordinary completion never comes here."""
 
     def __init__(self, app: App, store: Store, loop: Loop, backlogs: Backlogs, can_send: Callable[[], bool]) -> None:
         self._app, self._store, self._loop, self._backlogs, self._can_send = app, store, loop, backlogs, can_send
-        self._recovered, self._progressed = native.Alarm(), False
+        self._publisher = Publisher(app)
+        self._progressed = self._met_foreign = False
 
-    def watch(self) -> None:
-        pause = self._store.settings.lease / 3
-        native.sleep(pause)
-        while not self._loop.closed:
-            more = self._progressed = False
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="celery_lockable lanes", daemon=True).start()
+
+    def _watch(self) -> None:
+        """Wake for the earliest slot in Redis, and three times a lease to hear of earlier ones."""
+        longest = pause = self._store.settings.lease / 3
+        while True:
+            time.sleep(pause)
+            if self._loop.closed:
+                return
+            pause, self._progressed = longest, False
             with suppress(LockableError):
-                overdue = find_overdue(self._store)
-                more = overdue.more
-                if overdue.slots or overdue.unreceived:
-                    self._loop.post(partial(self._recover_all, overdue))
-                    self._recovered.wait(3600)
-            native.sleep(0 if more and self._progressed else pause)
+                # Slots that this worker must leave to others could otherwise hide every slot behind them.
+                overdue = find_overdue(self._store, anywhere=self._met_foreign)
+                next_look, self._met_foreign = time.monotonic() + min(overdue.seconds_to_next, longest), False
+                self._recover_all(overdue)
+                pause = 0 if overdue.more and self._progressed else max(next_look - time.monotonic(), _SHORTEST_PAUSE)
 
     def _recover_all(self, overdue: Overdue) -> None:
         """A failure needs no retry here: the slot lapses again."""
         self._backlogs.forget_lengths()
-        try:
-            for slots, lapsed in ((overdue.slots, True), (overdue.unreceived, False)):
-                for name, token in slots:
-                    if not self._can_send():
-                        return
-                    try:
-                        self._recover(Lane(self._store, name), token, lapsed=lapsed)
-                    except LockableError as error:
-                        logger.warning("Could not recover the lane %r: %s", name, error)
-                        return
-                    except Exception as error:
-                        logger.error(
-                            "Could not recover the lane %r: %s: %s", name, type(error).__name__, describe(error)
-                        )
-        finally:
-            self._recovered.ring()
+        for slots, lapsed in ((overdue.slots, True), (overdue.unreceived, False)):
+            for name, token in slots:
+                if not self._can_send():
+                    return
+                try:
+                    self._recover(Lane(self._store, name), token, lapsed=lapsed)
+                except LockableError as error:
+                    logger.warning("Could not recover the lane %r: %s", name, error)
+                    return
+                except Exception as error:
+                    logger.error("Could not recover the lane %r: %s: %s", name, type(error).__name__, describe(error))
 
     def _recover(self, lane: Lane, token: str, *, lapsed: bool) -> None:
         data = self._store.run(lane.peek(token))
@@ -70,13 +76,14 @@ class LaneRecovery:
         with suppress(MalformedHeader):  # `send_slots` drops what is no message
             message = Parked.decode(data) if data else None
         if message and message.task_and_id()[0] not in self._app.tasks:
+            self._met_foreign = True
             return  # it may be another application's, which shares the Redis but not the broker
         if message and not lapsed and not self._backlogs.seems_lost(message, token):
             return self._store.run(lane.postpone(token))
         self._progressed = True
         for slot in self._store.run(lane.recover(token)):
             to_send = [slot] if slot.state is SlotState.SENDING else self._settle(lane, slot)
-            send_slots(self._app, self._store, lane, to_send)
+            self._store.run(send_slots(self._app, lane, to_send, lambda: self._publisher.producer))
 
     def _settle(self, lane: Lane, slot: Slot) -> list[Slot]:
         """The worker died after this call's body had started, or had ended but was not yet reported."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from time import monotonic, sleep
 from typing import Any
 
 from celery import bootsteps
@@ -20,14 +21,24 @@ from celery_lockable.limits import lane, task_lock
 from celery_lockable.store import native
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.checks import check_worker
+from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.dispatcher import Dispatcher, Kind
 from celery_lockable.worker.handoff import LocalHandoff
+from celery_lockable.worker.held_message import HeldMessage
+from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.prefetch import Prefetch
+from celery_lockable.worker.publisher import Publisher
 from celery_lockable.worker.recovery import LaneRecovery
-from celery_lockable.worker.retries import BackendRetries, RedisRetries
+from celery_lockable.worker.relief import Relief
 from celery_lockable.worker.serial import SerialQueues
+from celery_lockable.worker.slots import PoolSlots
 from celery_lockable.worker.watchdog import Watchdog
+
+_TICK_SECONDS = 0.5
+#: How long a cold shutdown waits for Redis.
+_COLD_SECONDS = 1
 
 
 class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -50,38 +61,53 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
         store = partial(runtime.store_for, app)  # a worker without guarded tasks may have no Redis at all
         self._consumer, self._loop = consumer, loop = Consumer(parent), Loop(parent.hub)
-        self._redis = redis = RedisRetries(loop, store)
-        make_delivery = partial(
-            Delivery, loop=loop, consumer=consumer, pool=pool, store=store, redis=redis, backend=BackendRetries(loop)
-        )
+        self._conversations = conversations = Conversations(loop, store)
+        self._prefetch = prefetch = Prefetch(consumer, pool, loop, settings.lease)
+        slots, publisher = PoolSlots(pool, loop, conversations), Publisher(app)
+        relief = Relief(pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP))
         backlogs = Backlogs(app, settings.lease)
         handoff = LocalHandoff(app, consumer, pool, loop, lambda message: self._dispatcher.receive(message))
         kinds: list[Kind] = [
             partial(task_lock.for_message, is_reconnecting=lambda: consumer.is_reconnecting),
             partial(lane.for_message, hand_off=handoff.offer, on_ticket=backlogs.note_arrival),
         ]
-        self._dispatcher = dispatcher = Dispatcher(app, consumer, loop, kinds, make_delivery)
+        parts = partial(Delivery, loop=loop, pool=pool, store=store, conversations=conversations)
+        self._dispatcher = dispatcher = Dispatcher(
+            app,
+            consumer,
+            loop,
+            kinds,
+            hold=partial(HeldMessage, consumer=consumer, publisher=publisher, record_later=conversations.record_later),
+            make_delivery=partial(parts, slots=slots, prefetch=prefetch, relief=relief),
+            producer=lambda: publisher.producer,
+            on_plain_request=slots.lend_if_needed,
+        )
         watchdog = Watchdog(dispatcher, pool, loop, settings.lease)
-        self._threads = [watchdog.watch]
+        self._starts: list[Callable[[], object]] = [
+            loop.start,
+            conversations.start,
+            partial(native.start_thread, watchdog.watch),
+            self._tick,
+        ]
         with suppress(ConfigurationError):  # no Redis, so no lanes
-            recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open and not redis.is_down)
-            self._threads.append(recovery.watch)
+            recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open)
+            self._starts += recovery.start, conversations.time_a_round_trip
         self._serial = None
         if settings.serial_queues:
             self._serial = SerialQueues(app, consumer, pool, loop, dispatcher.receive_under, lambda: watchdog.is_hung)
             self._serial.select(parent.controller)
 
         events.follow_worker(app, consumer.hostname, consumer.sends_task_events)
-        consumer.mend_reconnects()
+        consumer.prevent_reconnect_hangs()
         consumer.around_connecting(self._connect)
 
     def start(self, parent: object) -> None:
         if not self._started:
             probe_started(parent)
             self._started = True
-            self._loop.start()
-            for target in self._threads:
-                native.start_thread(target)
+            for start in self._starts:
+                start()
+        self._consumer.on_connected(is_expecting=lambda: bool(self._conversations.unfinished))
         if self._serial:
             self._serial.start(self._parent.task_consumer)
 
@@ -103,15 +129,28 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if self._serial:
             self._serial.stop()
         self._dispatcher.close()
+        self._dispatcher.has_running(final=True)
+        self._finish_conversations()
         self._loop.close()
-        self._dispatcher.has_running()
-        self._redis.finish(0 if shutdown.is_cold() else self._settings.lease)
         if self._serial:
             self._serial.shutdown()
 
+    def _tick(self) -> None:
+        self._loop.later(_TICK_SECONDS, self._tick)
+        self._dispatcher.tick()
+        self._prefetch.tick()
+
+    def _finish_conversations(self) -> None:
+        """A call whose end Redis never hears of would be taken for interrupted."""
+        deadline = monotonic() + (_COLD_SECONDS if shutdown.is_cold() else self._settings.lease)
+        self._loop.drain()
+        while self._conversations.unfinished and monotonic() < deadline:
+            sleep(0.005)
+            self._loop.drain()
+
     def _connect(self, connect: Callable[[], object]) -> object:
         """Celery stops its loop while it seeks the broker, so a task that ended meanwhile would keep its leases."""
-        busy = self._dispatcher.deliveries or self._redis.is_down
+        busy = self._dispatcher.deliveries
         if not (self._parent.hub and self._consumer.is_reconnecting and busy):
             return connect()
         with ThreadPoolExecutor(1) as thread:

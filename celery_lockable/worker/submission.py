@@ -125,6 +125,9 @@ class PoolSubmission:
         self._over = True
         try:
             callback(*args)
+        except MemoryError:  # Celery has stored the task's failure, but raises it again before it acknowledges
+            self._request.acknowledge()
+            raise
         finally:
             self._report(self._stopped)
 
@@ -149,7 +152,7 @@ class PoolSubmission:
         return job and job.result
 
     def _child_returned(self, callback: Callback, outcome: object) -> None:
-        self._on_loop = self._pool.reports_on_the_loop and not shutdown.has_begun()  # else maybe a signal handler
+        self._on_loop = self._pool.reports_on_the_loop and not shutdown.has_begun()  # or it may be in a signal handler
         self._then_stopped(callback, outcome)
 
     def _child_failed(self, callback: Callback, info: ExceptionInfo) -> None:
@@ -201,11 +204,11 @@ class PoolSubmission:
             if type(error).__name__ == "GreenletExit":
                 self._requeue_interrupted()
             raise
-        if shutdown.broke_into(outcome[1]):
+        if shutdown.has_interrupted(outcome[1]):
             self._requeue_interrupted()
         return outcome
 
     def _requeue_interrupted(self) -> None:
-        """Celery cancels a greenlet as a success, and under solo raises into the body. It would acknowledge both."""
+        """Celery would acknowledge a greenlet that it has killed, or a solo task that it has interrupted."""
         if self._request.acks_late:
             self._request.requeue_unless_revoked()

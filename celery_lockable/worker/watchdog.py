@@ -28,7 +28,7 @@ class Watchdog:
                 excused_at = monotonic()
             silent = monotonic() > max(self._dispatcher.ticked_at, excused_at) + self._patience
             was_suspect, suspect = suspect, silent or shutdown.is_cold()
-            self.is_hung = suspect and was_suspect  # twice, as the whole process may just have thawed
+            self.is_hung = suspect and was_suspect  # a process that was frozen looks hung once
             if self.is_hung:
                 for delivery in list(self._dispatcher.deliveries):
                     delivery.loop_hung()

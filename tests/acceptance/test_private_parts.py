@@ -25,7 +25,7 @@ from celery_lockable.worker import dispatcher
 
 class Curfew:
     arrival_order = start_order = 50
-    time_limit = None
+    time_limit = line = None
 
     async def on_receive(self):
         return GRANTED
@@ -38,13 +38,14 @@ class Curfew:
         Path(ending.name).touch()
 
     async def undo(self): ...
+    async def park(self, wait, room): ...
     def commit(self, grant): ...
     def suspend_renewal(self): ...
     def resume_renewal(self): ...
 
 
-def with_curfew(self, app, consumer, loop, kinds, *others, build=dispatcher.Dispatcher.__init__):
-    build(self, app, consumer, loop, [*kinds, lambda received: Curfew()], *others)
+def with_curfew(self, app, consumer, loop, kinds, build=dispatcher.Dispatcher.__init__, **others):
+    build(self, app, consumer, loop, [*kinds, lambda received: Curfew()], **others)
 
 
 dispatcher.Dispatcher.__init__ = with_curfew

@@ -70,7 +70,7 @@ class World:
     def deliver_unanswered(self):
         mark = self.unanswered.pop()
         answer = self.lane.join(mark, b"a copy", self.limit, 1000, Joining(mark))
-        assert answer in ((Joined.EARLIER, []), (Joined.AND_LEFT, []))
+        assert answer in ((Joined.EARLIER, []), (Joined.ALREADY_FINISHED, []))
         self.lane.remove_dedup_key(mark)
 
     def deliver(self):

@@ -7,7 +7,7 @@ from celery_lockable import ConfigurationError, LockableTask
 from celery_lockable.calls.options import CallOptions
 from celery_lockable.model.header import Header, LanePart, LockPart
 from celery_lockable.settings import Settings
-from celery_lockable.worker.admission import Arrival, Fail, Guard, Hold, LeaveToCelery, plan
+from celery_lockable.worker.admission import Arrival, Fail, Guard, LeaveToCelery, Quarantine, plan
 
 LOCK, LANE = LockPart("key", "finished", 60, "ticket", admitted=True), LanePart("lane", 1, "call", "123")
 SENT = Header("job", "id", 0, LOCK, LANE)
@@ -60,4 +60,4 @@ def test_what_no_worker_could_guard_fails(message):
 
 def test_what_a_later_release_wrote_is_held():
     found = plan_for('{"v":99,"task":"job","id":"id"}')
-    assert isinstance(found, Hold) and "upgrade" in found.reason
+    assert isinstance(found, Quarantine) and "upgrade" in found.reason

@@ -159,7 +159,7 @@ class AmqpReader:
                     session.channel.basic_ack(held.tag)
                 else:
                     session.channel.basic_reject(held.tag, requeue=False)
-                session.channel.basic_qos(0, self._prefetch, False)  # unlike those two, it has a reply
+                session.channel.basic_qos(0, self._prefetch, False)  # its reply shows that the broker has that
             session.save_now.pop(held, None)
             session.save_on_close.pop(held, None)
             with suppress(ValueError):

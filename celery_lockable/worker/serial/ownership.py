@@ -83,7 +83,7 @@ class Ownership:
         membership, now = self._membership, monotonic()
         wanted = self.wanted if self._can_serve() else {}
         stalled = self._stalled(now)
-        if membership.renew_if_lost():
+        if membership.replace_lease_if_lost():
             self._give_up(set(self._runners))
         self._give_up({name for name, runner in self._runners.items() if name not in wanted or not runner.is_open})
         if not self._sync(wanted, set(), news) or (roster := membership.roster) is None:

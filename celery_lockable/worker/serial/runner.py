@@ -74,7 +74,7 @@ class SerialQueueRunner:
         return self._fence
 
     def end_turn(self, ending: Ending) -> None:
-        """Celery or the delivery has settled the message by now, unless it is handed back. A second word is ignored."""
+        """Celery or the delivery has settled the message by now, unless it is handed back. Twice does no harm."""
         assert self._message is not None
         if ending is Ending.DONE:
             self._message.ack()

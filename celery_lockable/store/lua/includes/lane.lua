@@ -2,6 +2,7 @@
 -- A slot has its `call` and a `state`:
 --   sending, queued              under a ticket, which the published message carries
 --   held, running, finishing     under the token of the worker that redeemed the ticket
+-- A slot that is `asleep` counts as sending, but has no message yet: see lane/sleep.
 --include clock
 --include even_if_full
 --include lane_tickets

@@ -1,11 +1,11 @@
 --include task_lock
 
 -- `by` names this request, so that sending it twice is no conflict. `ms` is how long the claim lasts.
--- `may_join` is the id of a holder that does not keep this call out, or * for any holder.
+-- `shares_with` is the id of a holder that does not keep this call out, or * for any holder.
 local function read_call(arguments)
-  local ticket, by, id, task, mode, state, host, ms, may_join = unpack(arguments)
+  local ticket, by, id, task, mode, state, host, ms, shares_with = unpack(arguments)
   return {ticket = ticket, by = by, id = id, task = task, mode = mode, state = state, host = host, ms = ms,
-    may_join = may_join}
+    shares_with = shares_with}
 end
 
 -- Return the claim that this same request has already made, if any.
@@ -17,8 +17,8 @@ end
 -- Return the token of the claim that keeps this call out, if any.
 local function find_obstacle(lock, call)
   local token = find_holder(lock)
-  if not token or own_claim(lock, call) or call.may_join == '*' then return false end
-  return call.may_join ~= lock.claims[token].id and token
+  if not token or own_claim(lock, call) or call.shares_with == '*' then return false end
+  return call.shares_with ~= lock.claims[token].id and token
 end
 
 -- Take the lock for the call, unless it is held. Return the reply of task_lock/admit.

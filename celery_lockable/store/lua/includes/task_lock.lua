@@ -15,6 +15,15 @@ local function is_with_worker(claim)
   return claim.state ~= 'sending' and claim.state ~= 'queued' and claim.state ~= 'period'
 end
 
+local function has_begun(claim)
+  return claim.state == 'running' or claim.state == 'finishing'
+end
+
+-- Return the token for a second delivery of a message that waits in a lane for the first to end.
+local function parked_copy(ticket)
+  return ticket .. ':copy'
+end
+
 -- Return the token of the locking claim that lasts longest, or nothing if the lock is free.
 local function find_holder(lock)
   local best

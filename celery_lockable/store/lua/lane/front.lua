@@ -11,4 +11,4 @@ end
 local used, limit = redis.call('HLEN', lane.slots), read_limit(lane)
 local message = oldest and redis.call('HGET', lane.calls, oldest.call)
 if not message then return {used, limit} end
-return {used, limit, oldest.state, oldest.host or '', string.match(message, '^[^\n]*')}
+return {used, limit, oldest.asleep and 'asleep' or oldest.state, oldest.host or '', string.match(message, '^[^\n]*')}

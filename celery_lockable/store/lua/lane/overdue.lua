@@ -1,10 +1,15 @@
--- Look for work in one shard. Returns {the slots that have lapsed, the slots whose message is slow to arrive}.
+-- Look for work in one shard. Each list starts `fraction` of the way through all that is overdue.
+-- Returns {the slots that have lapsed, the slots whose message is slow to arrive[, ms until the next slot lapses]}.
 --include clock
 local due, sent = unpack(KEYS)
-local max_lapsed, max_slow = unpack(ARGV)
+local max_lapsed, max_slow, fraction = unpack(ARGV)
 
 local now = digits(read_clock())
-return {
-  redis.call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, max_lapsed),
-  redis.call('ZRANGEBYSCORE', sent, '-inf', now, 'LIMIT', 0, max_slow),
-}
+local function overdue(deadlines, most)
+  local count = redis.call('ZCOUNT', deadlines, '-inf', now)
+  local first = math.floor(fraction * math.max(count - most + 1, 0))
+  return count > 0 and redis.call('ZRANGE', deadlines, first, math.min(first + most, count) - 1) or {}
+end
+
+local next_due = redis.call('ZRANGEBYSCORE', due, '(' .. now, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
+return {overdue(due, max_lapsed), overdue(sent, max_slow), next_due and next_due - now}

@@ -15,7 +15,7 @@ if not slot then return {} end
 
 if slot.state == 'sending' or slot.state == 'queued' then
   -- The ticket stays good, or a backlog longer than the period would make every copy stale before its turn.
-  slot.state, slot.copies = 'sending', (slot.copies or 0) + 1
+  slot.state, slot.copies, slot.asleep = 'sending', (slot.copies or 0) + (slot.asleep and 0 or 1), nil
   hand_to_caller(lane, token, slot)
 elseif slot.retry or slot.state == 'held' or (slot.state == 'running' and slot.rerun) then
   send_again(lane, slot)

@@ -1,4 +1,5 @@
--- Ask to start the body now. Returns a fence, or why not: 'lost', 'completed' or 'wait'.
+-- Ask to start the body now. Returns a fence, or why not: 'lost', 'completed', 'busy' (another call runs) or
+-- 'wait' (another delivery or attempt of this call runs).
 --include task_lock
 local leases, records = unpack(KEYS)
 local token, lease_ms = unpack(ARGV)
@@ -11,9 +12,9 @@ if mine.state == 'completed' then return 'completed' end
 
 for other_token, other in pairs(lock.claims) do
   if other_token ~= token then
-    local duplicate_delivery = other.ticket == mine.ticket and (other.state == 'running' or other.state == 'finishing')
+    local duplicate_delivery = other.ticket == mine.ticket and has_begun(other)
     local other_run = other.state == 'running' and other.mode == 'finished' and mine.mode == 'finished'
-    if duplicate_delivery or other_run then return 'wait' end
+    if duplicate_delivery or other_run then return other.id == mine.id and 'wait' or 'busy' end
   end
 end
 

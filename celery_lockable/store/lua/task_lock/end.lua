@@ -1,19 +1,26 @@
--- A worker lets go of a delivery. Returns nil. The ending is one of these:
+-- A worker lets go of a delivery. Returns a sleeper for the worker to wake, or nil. The ending is one of these:
 --   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`.
 --   again   The message is back in the broker, and its lock may wait there for `ms`.
+--   parked  As `again`, but the call waits in a lane. If it sleeps there until a run ends, `sleeper` names its slot.
 --   died    The work is left to another delivery of the message.
 --include task_lock
-local leases, records, done = unpack(KEYS)
-local message_ticket, token, ending, ms = unpack(ARGV)
+local leases, records, done, sleepers = unpack(KEYS)
+local message_ticket, token, ending, ms, sleeper, lease_ms = unpack(ARGV)
+
+-- Every script reads every claim, so a crowd of parked calls keeps only so many. The lock is still held by those.
+local MOST_PARKED_CLAIMS = 8
 
 local lock = open_task_lock(leases, records)
 even_if_full(leases)
-local mine, has_duplicates = lock.claims[token], false
+local mine, has_duplicates, others, is_running = lock.claims[token], false, 0, false
 -- The two tickets differ once a later call has reused the task id: see task_lock/receive.
 local ticket = mine and mine.ticket or message_ticket
 remove_lease(lock, token)
 
 for other_token, other in pairs(lock.claims) do
+  if other_token ~= token then
+    others, is_running = others + 1, is_running or has_begun(other)
+  end
   if other_token ~= token and other.ticket == ticket then
     has_duplicates = true
     if ending == 'done' and other.state == 'held' then
@@ -25,10 +32,23 @@ for other_token, other in pairs(lock.claims) do
   end
 end
 
+local will_return = mine and (ending == 'again' or (ending == 'parked' and others < MOST_PARKED_CLAIMS))
 if ending == 'done' and ticket == message_ticket then
   redis.call('SET', done, 1, 'PX', ms)
-elseif ending == 'again' and mine and mine.locks and not has_duplicates and ticket == message_ticket then
+elseif mine and ending == 'parked' and (has_duplicates or mine.state == 'completed') then
+  -- It stays, so that the other delivery can mark it as completed however long it is parked.
+  mine.locks = false
+  put_lease(lock, parked_copy(ticket), mine, lock.now + ms)
+elseif will_return and mine.locks and not has_duplicates and ticket == message_ticket then
   mine.state = 'queued'
   put_lease(lock, ticket, mine, lock.now + ms)
 end
 close_lease_set(lock)
+
+if sleeper ~= '' then
+  -- A sleeper also wakes by itself within a lease, and then leaves its entry behind.
+  redis.call('ZREMRANGEBYSCORE', sleepers, '-inf', digits(lock.now - lease_ms))
+  redis.call('ZADD', sleepers, digits(lock.now), sleeper)
+  redis.call('PEXPIRE', sleepers, lease_ms)
+end
+if not is_running or (mine and has_begun(mine)) then return redis.call('ZPOPMIN', sleepers)[1] end

@@ -17,9 +17,14 @@ if first_delivery then
     end
   end
 end
-local completed = redis.call('EXISTS', done) == 1
+local copy = lock.claims[parked_copy(ticket)]
+local completed = redis.call('EXISTS', done) == 1 or (copy and copy.state == 'completed' and copy.ticket == ticket)
 
-remove_lease(lock, ticket)
+if copy then
+  remove_lease(lock, parked_copy(ticket))
+  lock.claims[parked_copy(ticket)] = nil
+end
+if lock.claims[ticket] then remove_lease(lock, ticket) end
 if not completed then
   for _, other in pairs(lock.claims) do
     if other.ticket == ticket and not other.locks then locks = false end

@@ -1,0 +1,57 @@
+"""Where a call without a lane waits for a limit. A waiting room is a lane whose first call sleeps until it is woken."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from celery_lockable.errors import LaneFull
+from celery_lockable.limits.lane_sending import MessageTooLarge, join, send_slots
+from celery_lockable.limits.protocol import Received
+from celery_lockable.model.header import WAITING_ROOM, LanePart
+from celery_lockable.model.parked import Parked
+from celery_lockable.model.verdicts import Drop, Room, Why
+from celery_lockable.store.lanes import Joining, Lane, lane_and_token
+from celery_lockable.values import MAX_KEY_LENGTH
+
+
+def room_name(awaited: str) -> str:
+    """A long name is cut short to fit a key. Two calls that then share a room only wait in one line."""
+    return f"{WAITING_ROOM}{awaited}"[:MAX_KEY_LENGTH]
+
+
+async def wake(received: Received, slot_name: str) -> bool:
+    """Send a sleeping call. Return False if it has woken already."""
+    name, ticket = lane_and_token(slot_name)
+    lane = Lane(received.store, name)
+    slots = await lane.wake(ticket)
+    await send_slots(received.app, lane, slots, received.producer)
+    return bool(slots)
+
+
+class WaitingRoom:
+    """One delivery's entry. ``dedup_key`` keeps a copy of its message from entering too."""
+
+    def __init__(self, received: Received, room: Room, dedup_key: str) -> None:
+        self._received, self._room, self._dedup_key = received, room, dedup_key
+        self._lane = Lane(received.store, room.name)
+
+    async def enter(self) -> Drop | None:
+        """Return None if the call is too large for a lane, and so must wait in the worker."""
+        received, lane = self._received, self._lane
+        part = LanePart(lane.name, 1, received.delivery_id)
+        header = replace(received.header, lane=part)
+        message = Parked.from_delivery(received.message, header)
+        how = Joining(self._dedup_key, received.first_delivery, even_if_full=True)
+        try:
+            _, slots = await join(received.store, header, part, message, how, already_accepted=True)
+        except (MessageTooLarge, LaneFull):
+            return None
+        if slots and slots[-1].call == part.call:  # it is first, and has only just been told to wait
+            first = slots.pop()
+            self._room.on_sleep(await lane.sleep(first.token, first.token, self._room.seconds))
+        await send_slots(received.app, lane, slots, received.producer)
+        return Drop(Why.PARKED, f"it waits in the lane {lane.name!r}")
+
+    async def forget_message(self) -> None:
+        if self._received.message.acknowledged:
+            await self._lane.shorten_dedup_key(self._dedup_key)

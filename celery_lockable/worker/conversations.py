@@ -1,0 +1,143 @@
+"""Runs the limits' coroutines for the loop, which never waits for Redis, the broker or the result backend.
+
+A coroutine starts on the loop. Each thing that it awaits goes to the thread for that service, and the coroutine goes on
+in that thread. So a lane's next call is sent even while the loop is busy. The result comes back to the loop.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
+from typing import cast
+
+from celery_lockable.errors import RedisUnavailable
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Command, Conversation, Errand, Service, T, ignore
+from celery_lockable.worker.errands import ErrandRunner
+from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.pipeline import Pipeline
+
+
+class Conversations:
+    def __init__(self, loop: Loop, store: Callable[[], Store]) -> None:
+        self._loop, self._store = loop, store
+        #: By Cluster node, so that a node that does not answer holds up only its own keys.
+        self._pipelines: dict[str | None, Pipeline] = {}
+        self._runners: dict[Service, ErrandRunner] = {}
+        self._lines: dict[Hashable, deque[Conversation[object]]] = {}
+        #: Those that are not over, each with what to do when it is.
+        self.unfinished: dict[Conversation[object], tuple[Callable[[object], object], Hashable]] = {}
+
+    def start(self) -> None:
+        """Call it on the main thread, to which gevent would tie the runners."""
+        for service in Service:
+            self._runners[service] = ErrandRunner(service, self._answer)
+            self._runners[service].start()
+
+    def run(
+        self, work: Awaitable[T], then: Callable[[T | Exception], object], *, patient: bool, line: Hashable = None
+    ) -> Conversation[T] | None:
+        """Give ``then`` the result of ``work``, or its exception. Return None if that has happened already.
+
+        Patient work waits out an outage, and goes on from the command that failed. Other work gets RedisUnavailable.
+        Work with the same ``line`` is done one piece at a time, in order.
+        """
+        try:
+            conversation = Conversation(work)
+        except Exception as error:
+            then(error)
+            return None
+        if conversation.awaited is None:
+            then(conversation.result)
+            return None
+        conversation.is_patient = patient
+        self.unfinished[conversation] = (cast(Callable[[object], object], then), line)
+        if line is not None:
+            self._lines.setdefault(line, deque()).append(conversation)
+        if line is None or self._lines[line][0] is conversation:
+            self._submit(conversation)
+        return conversation
+
+    def run_now(self, work: Awaitable[T]) -> T:
+        """For a pool's thread, which does wait. In a known outage it gets RedisUnavailable without a timeout."""
+        return Conversation(work).finish(self._send_now)
+
+    def record_later(self, record: Callable[[], object]) -> None:
+        """From any thread: write to the result backend, however many tries that takes."""
+        errand = Errand(Service.BACKEND, record, until_it_works=True)
+        self._loop.post(partial(self.run, errand, ignore, patient=True))
+
+    def time_a_round_trip(self) -> None:
+        """Connect and time a reply before the first message, or a distant Redis would seem silent at first."""
+
+        async def ask_twice() -> None:
+            for _ in range(2):
+                await Command("lease/count", self._store().keys.quarantine[:1], (), ignore)
+
+        self._loop.post(partial(self.run, ask_twice(), ignore, patient=False))
+
+    def hurry(self, conversation: Conversation[object]) -> None:
+        """Let it finish if it can, but not wait for an outage to end."""
+        conversation.is_patient = False
+        for pipeline in list(self._pipelines.values()):
+            pipeline.hurry(conversation)
+        self._runners[Service.BACKEND].hurry(conversation)
+
+    @property
+    def is_redis_down(self) -> bool:
+        return any(pipeline.is_down for pipeline in list(self._pipelines.values()))
+
+    @property
+    def is_redis_silent(self) -> bool:
+        """True if it is down, or a reply is overdue."""
+        return any(pipeline.is_silent for pipeline in list(self._pipelines.values()))
+
+    @property
+    def round_trip(self) -> float:
+        return max((pipeline.round_trip for pipeline in list(self._pipelines.values())), default=0)
+
+    @property
+    def is_backend_in_trouble(self) -> bool:
+        return self._runners[Service.BACKEND].is_in_trouble
+
+    def _submit(self, conversation: Conversation[object]) -> None:
+        if isinstance(awaited := conversation.awaited, Errand):
+            self._runners[awaited.service].submit(conversation)
+        elif awaited:
+            self._pipeline_for(awaited).submit(conversation)
+
+    def _pipeline_for(self, command: Command[object]) -> Pipeline:
+        server = self._store().server
+        node = server.node_of(command.keys[0])
+        if node not in self._pipelines:
+            new = Pipeline(server, self._answer)
+            if self._pipelines.setdefault(node, new) is new:
+                new.start()
+        return self._pipelines[node]
+
+    def _answer(self, conversation: Conversation[object], reply: object) -> None:
+        """From any thread."""
+        try:
+            conversation.answer(reply)
+            if conversation.awaited is not None:
+                return self._submit(conversation)
+            outcome = conversation.result
+        except Exception as error:
+            outcome = error
+        self._loop.post(partial(self._conclude, conversation, outcome))
+
+    def _conclude(self, conversation: Conversation[object], outcome: object) -> None:
+        then, line = self.unfinished.pop(conversation)
+        if line is not None:
+            self._lines[line].popleft()
+            if self._lines[line]:
+                self._submit(self._lines[line][0])
+            else:
+                del self._lines[line]
+        then(outcome)
+
+    def _send_now(self, awaited: Command[object] | Errand[object]) -> object:
+        if isinstance(awaited, Command) and self._pipeline_for(awaited).is_down:
+            raise RedisUnavailable("Redis is unavailable")
+        return self._store().send(awaited)

@@ -1,0 +1,87 @@
+"""A thread that does the worker's blocking calls to one service: the broker, or the result backend."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+from typing import cast
+
+from celery_lockable.store.commands import Conversation, Errand, Service
+from celery_lockable.store.failures import describe
+from celery_lockable.worker.loop import Waker
+from celery_lockable.worker.pipeline import Answer
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
+_SLOW_SECONDS = 0.1
+
+
+class ErrandRunner:
+    """Under gevent its thread is a greenlet, as Celery's connections then belong to the main thread."""
+
+    def __init__(self, service: Service, answer: Answer) -> None:
+        self._service, self._answer, self._waker = service, answer, Waker()
+        self._queue: deque[Conversation[object]] = deque()
+        self._failed: deque[tuple[Conversation[object], Exception]] = deque()
+        self._pause, self._retry_at, self._late_at = _FIRST_PAUSE, 0.0, float("inf")
+        self._is_idle = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=f"celery_lockable {self._service.value}", daemon=True).start()
+
+    @property
+    def is_in_trouble(self) -> bool:
+        return bool(self._failed) or monotonic() > self._late_at
+
+    def submit(self, conversation: Conversation[object]) -> None:
+        self._queue.append(conversation)
+        if self._is_idle:
+            self._is_idle = False
+            self._waker.wake()
+
+    def hurry(self, conversation: Conversation[object]) -> None:
+        """It is no longer patient. If it waits here for another try, fail it now."""
+        for entry in list(self._failed):
+            if entry[0] is conversation:
+                with suppress(ValueError):  # that try has just begun
+                    self._failed.remove(entry)
+                    self._answer(*entry)
+
+    def _run(self) -> None:
+        while True:
+            self._is_idle = True  # before the look, so that no errand is missed
+            if self._queue:
+                self._do(self._queue.popleft())
+            elif self._failed and monotonic() >= self._retry_at:
+                with suppress(IndexError):
+                    self._do(self._failed.popleft()[0])
+            else:
+                self._waker.wait(self._retry_at - monotonic() if self._failed else 60)
+
+    def _do(self, conversation: Conversation[object]) -> None:
+        """One that fails goes to the back, in case the fault is its own."""
+        errand = cast(Errand[object], conversation.awaited)
+        self._is_idle, self._late_at = False, monotonic() + _SLOW_SECONDS
+        try:
+            reply = errand.do()
+        except Exception as error:
+            if errand.until_it_works and conversation.is_patient:
+                return self._try_later(conversation, error)
+            reply = error
+        finally:
+            self._late_at = float("inf")
+        if not self._failed:
+            self._pause = _FIRST_PAUSE
+        self._answer(conversation, reply)
+
+    def _try_later(self, conversation: Conversation[object], error: Exception) -> None:
+        if self._pause == _FIRST_PAUSE:
+            cause = f"{type(error).__name__}: {describe(error)}"
+            logger.error("The %s fails, so calls wait for their ending to be recorded. %s", self._service.value, cause)
+        self._failed.append((conversation, error))
+        if monotonic() >= self._retry_at:
+            self._retry_at, self._pause = monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)

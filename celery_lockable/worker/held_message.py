@@ -1,0 +1,123 @@
+"""A guarded message in a worker's hands, and the request that Celery makes of it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from celery_lockable.compat import shutdown
+from celery_lockable.compat.consumer import Consumer
+from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.requests import GuardedRequest
+from celery_lockable.compat.types import Message
+from celery_lockable.limits.protocol import Start
+from celery_lockable.model.header import HEADER, Header
+from celery_lockable.model.message import fields_of, was_just_returned
+from celery_lockable.store.commands import Errand
+from celery_lockable.store.failures import REDIS_ERRORS, describe
+from celery_lockable.worker.lifecycle import Event
+from celery_lockable.worker.publisher import Publisher
+
+logger = logging.getLogger(__name__)
+
+
+class HeldMessage:
+    """``record_later`` takes a write to the result backend that has failed, from any thread."""
+
+    request: GuardedRequest
+    start: Start
+
+    def __init__(
+        self,
+        message: Message,
+        header: Header | None,
+        receive: Callable[[Message], None],
+        *,
+        consumer: Consumer,
+        publisher: Publisher,
+        record_later: Callable[[Callable[[], object]], None],
+    ) -> None:
+        self._message, self._header, self._receive = message, header, receive
+        self._consumer, self._publisher, self._record_later = consumer, publisher, record_later
+        fields = fields_of(message)
+        self.task_name, self.task_id = str(fields.get("task")), str(fields.get("id"))
+        #: False for a message of a serial queue, or one that skipped the broker.
+        self.takes_prefetch = not isinstance(message, LocalMessage)
+        self.is_bound = self._is_forgotten = False
+        #: Until Celery has a request for it, Celery does not know that it needs a pool slot.
+        self._stop_counting = consumer.count_as_reserved()
+
+    def __str__(self) -> str:
+        return f"{self.task_name}[{self.task_id}]"
+
+    def bind(self, request: object, on_pool_slot: Callable[[], None]) -> None:
+        if not (self.is_bound or self._is_forgotten):
+            self.is_bound, self.request = True, GuardedRequest(request, on_pool_slot)
+            self.start = Start(str(self.request), self.request.acks_late)
+            self._stop_counting()
+            if self._header:
+                self.request.set_header(HEADER, self._header.for_task().encode())
+
+    def give_to_celery(self) -> Event | None:
+        """Return the event to report if Celery did not take it."""
+        try:
+            self._consumer.to_celery(self._message)
+        except Exception as error:
+            for_now = self.is_bound or isinstance(error, REDIS_ERRORS) or shutdown.is_cold()
+            if not shutdown.is_cold():  # by then Celery may have dropped its pool
+                logger.exception("Celery could not take a message, which is %s", "requeued" if for_now else "rejected")
+            return Event.CELERY_FAILED_FOR_NOW if for_now else Event.CELERY_FAILED_FOR_GOOD
+        return None if self.is_bound or self._is_forgotten else Event.DISCARDED
+
+    def give_to_pool(self) -> None:
+        self.request.count_as_reserved(True)
+        self._consumer.to_pool(self.request.raw)
+
+    def stop_counting(self) -> None:
+        """With ``worker_disable_prefetch``, let the worker fetch another message while this one waits."""
+        self._stop_counting()
+        if self.is_bound and self._consumer.fetches_only_when_idle:
+            self.request.count_as_reserved(False)
+
+    def is_revoked(self) -> bool:
+        try:
+            return self.request.check_revoked()
+        except Exception:  # Celery found it revoked or expired, and the result backend failed to record that
+            self._record_later(self.request.check_revoked)
+            self.request.acknowledge()
+            return True
+
+    @property
+    def was_just_returned(self) -> bool:
+        return was_just_returned(self._message)
+
+    def publish_again(self) -> Errand[None]:
+        return self._publisher.publish_again(self._message, self._consumer.queue_of(self._message))
+
+    def after_failed_return(self, error: Exception) -> Callable[[], None]:
+        """Return what makes a new delivery of this same message. A requeue would count towards its delivery limit."""
+        logger.warning("Could not put %s back in its queue, so it stays in this worker: %s", self, describe(error))
+        return partial(self._receive, self._message)
+
+    def ack(self) -> None:
+        self._settle(self._message.ack)
+
+    def reject(self, *, requeue: bool) -> None:
+        self._settle(partial(self._message.reject, requeue=requeue))
+
+    def forget(self) -> None:
+        self._stop_counting()
+        if self.is_bound:
+            self.request.forget()
+            del self.request
+        self.is_bound, self._is_forgotten = False, True
+        del self._message
+
+    def _settle(self, settle: Callable[[], None]) -> None:
+        try:
+            settle()
+        except Exception as error:
+            logger.warning(
+                "Could not settle a message with the broker, which will deliver it again: %s", describe(error)
+            )

@@ -1,0 +1,113 @@
+"""A thread that sends the worker's commands to one Redis server, so that the loop never waits for a reply.
+
+Commands that are queued while one round trip is under way share the next. In an outage they wait here, in order.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import cast
+
+from celery_lockable.errors import RedisUnavailable
+from celery_lockable.store import native
+from celery_lockable.store.commands import Command, Conversation
+from celery_lockable.store.failures import describe
+from celery_lockable.store.server import Server
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_BATCH = 100
+_RETRY_SECONDS = 0.2
+#: What we allow for each command's own work, so that a large batch is not taken for a slow network.
+_SECONDS_PER_COMMAND = 0.0002
+#: Redis counts as silent once a reply is this much later than three round trips. The first needs time to connect.
+_PATIENCE, _FIRST_PATIENCE = 0.025, 0.25
+
+Answer = Callable[[Conversation[object], object], None]
+
+
+class Pipeline:
+    def __init__(self, server: Server, answer: Answer) -> None:
+        self._server, self._answer = server, answer
+        self._queue: deque[Conversation[object]] = deque()
+        self._alarm = native.Alarm()
+        self._times: deque[float] = deque(maxlen=3)
+        self._due_at = float("inf")
+        self.is_down = self._has_warned = False
+        #: Seconds for one round trip: the best of the last few, as a busy processor only ever adds to it.
+        self.round_trip = 0.0
+
+    def start(self) -> None:
+        native.start_thread(self._run)
+
+    @property
+    def is_silent(self) -> bool:
+        return self.is_down or monotonic() > self._due_at
+
+    def submit(self, conversation: Conversation[object]) -> None:
+        if self.is_down and not conversation.is_patient:
+            return self._refuse(conversation)
+        self._queue.append(conversation)
+        self._alarm.ring()
+
+    def hurry(self, conversation: Conversation[object]) -> None:
+        """It is no longer patient. If it only waits here for an outage to end, fail its command now."""
+        if self.is_down:
+            try:
+                self._queue.remove(conversation)
+            except ValueError:
+                return
+            self._refuse(conversation)
+
+    def _refuse(self, conversation: Conversation[object]) -> None:
+        self._answer(conversation, RedisUnavailable("Redis is unavailable"))
+
+    def _run(self) -> None:
+        while True:
+            if self.is_down:
+                for conversation in [each for each in list(self._queue) if not each.is_patient]:
+                    self.hurry(conversation)
+                native.sleep(_RETRY_SECONDS)
+            batch: list[Conversation[object]] = []
+            with suppress(IndexError):
+                while self._queue and len(batch) < (1 if self.is_down else _LARGEST_BATCH):
+                    batch.append(self._queue.popleft())
+            if batch:
+                self._send(batch)
+            else:
+                self.is_down = False  # nothing is left to try it with
+                self._alarm.wait(60)
+
+    def _send(self, batch: list[Conversation[object]]) -> None:
+        began = monotonic() + len(batch) * _SECONDS_PER_COMMAND
+        self._due_at = began + (_PATIENCE + 3 * self.round_trip if self._times else _FIRST_PATIENCE)
+        replies: list[object]
+        try:
+            replies = self._server.send_all([cast(Command[object], each.awaited) for each in batch])
+        except Exception as error:  # the user's function for making a client, say
+            replies = [RedisUnavailable(f"Redis is unavailable: {describe(error)}")] * len(batch)
+        self._due_at = float("inf")
+        outage = next((reply for reply in replies if isinstance(reply, RedisUnavailable)), None)
+        if outage is None:
+            self._times.append(max(monotonic() - began, 0))
+            self.round_trip = min(self._times)
+        self._note(outage)
+        again = []
+        for conversation, reply in zip(batch, replies, strict=True):
+            conversation.has_reached_redis = True
+            if conversation.is_patient and isinstance(reply, RedisUnavailable):
+                again.append(conversation)
+            else:
+                self._answer(conversation, reply)
+        self._queue.extendleft(reversed(again))
+
+    def _note(self, outage: RedisUnavailable | None) -> None:
+        if outage and not self._has_warned:
+            logger.warning("Guarded tasks wait until Redis is back. %s", describe(outage))
+        elif self._has_warned and not outage:
+            logger.info("Redis is back; guarded tasks go on")
+        self.is_down = self._has_warned = outage is not None

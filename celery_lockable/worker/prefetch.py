@@ -1,0 +1,90 @@
+"""Guarded messages' share of the worker's prefetch. While they wait, plain messages must still be fetched.
+
+For each message that waits, the worker fetches one more, up to an allowance. A message beyond the allowance, or one
+that has waited too long for RabbitMQ's liking, is published again at the back of its queue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Protocol
+
+from celery_lockable.compat.consumer import Consumer
+from celery_lockable.compat.pool import Pool
+from celery_lockable.worker.loop import Loop
+
+ALLOWANCE = 1000
+#: A message that has yet to join its lane could lose its place at the back of a queue, so it is kept this many leases.
+_LEASES_IF_ORDERED = 10
+_RENEWAL_PAUSE = 0.005
+
+
+class Waiter(Protocol):
+    """A delivery."""
+
+    @property
+    def keeps_order(self) -> bool: ...
+
+    def give_way(self, *, is_overdue: bool) -> None: ...
+
+
+@dataclass
+class _Wait:
+    since: float
+    lower: Callable[[], None] | None = None
+
+
+class Prefetch:
+    """Use it from the loop."""
+
+    def __init__(self, consumer: Consumer, pool: Pool, loop: Loop, lease: float) -> None:
+        self._consumer, self._pool, self._loop, self._lease = consumer, pool, loop, lease
+        self._waits: dict[Waiter, _Wait] = {}
+        self._raised = self._raised_in_window = 0
+
+    def __contains__(self, waiter: Waiter) -> bool:
+        return waiter in self._waits
+
+    def raise_for(self, waiter: Waiter) -> bool:
+        """Return False if the allowance is used up."""
+        wait = self._waits.setdefault(waiter, _Wait(monotonic()))
+        if wait.lower is None and self._raised < ALLOWANCE:
+            self._raised += 1
+            wait.lower = self._raise()
+        return wait.lower is not None
+
+    def lower_for(self, waiter: Waiter) -> None:
+        if (wait := self._waits.pop(waiter, None)) and wait.lower:
+            self._raised -= 1
+            wait.lower()
+
+    def tick(self) -> None:
+        """Those that keep order go back together, so that they at least stay in order among themselves."""
+        self._renew_window()
+        now = monotonic()
+        longest = self._lease if self._consumer.broker_type == "amqp" else float("inf")  # see consumer_timeout
+        waits = list(self._waits.items())
+        ordered_are_overdue = any(now > wait.since + longest * _LEASES_IF_ORDERED for _, wait in waits)
+        for waiter, wait in waits:
+            is_overdue = ordered_are_overdue if waiter.keeps_order else now > wait.since + longest
+            if waiter in self._waits and (is_overdue or not self.raise_for(waiter)):
+                waiter.give_way(is_overdue=is_overdue)
+
+    def _raise(self) -> Callable[[], None]:
+        if not self._consumer.has_fixed_window:
+            return self._consumer.raise_prefetch()
+        self._raised_in_window += 1
+        if self._raised_in_window == self._consumer.window:
+            self._loop.post(self._renew_window)
+        elif self._raised_in_window == 1:
+            self._loop.later(_RENEWAL_PAUSE, self._renew_window)
+        return lambda: None
+
+    def _renew_window(self) -> None:
+        """A new window brings a whole prefetch of messages, so a pool that is full gets none."""
+        if self._raised_in_window and self._consumer.is_open and not self._pool.is_full():
+            self._raised_in_window = 0
+            if self._raised:
+                self._consumer.renew_window()

@@ -1,0 +1,39 @@
+"""The worker's own connections for publishing. Only the broker's errand thread uses them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from time import time
+
+from celery_lockable.compat.types import App, Message, Producer
+from celery_lockable.model.message import RETURNED
+from celery_lockable.model.parked import Parked
+from celery_lockable.store.commands import Errand, Service
+
+
+class Publisher:
+    """It keeps out of Celery's pool of connections, whose lock a forked child could inherit while it is held."""
+
+    def __init__(self, app: App) -> None:
+        self._app = app
+
+    @cached_property
+    def producer(self) -> Producer:
+        return self._connect()
+
+    @cached_property
+    def _confirming_producer(self) -> Producer:
+        return self._connect(confirm_publish=True)
+
+    def publish_again(self, message: Message, queue: str | None) -> Errand[None]:
+        """Put a copy at the back of its queue. RabbitMQ confirms it, as the original is acknowledged next."""
+        message.headers[RETURNED] = time()
+        copy = Parked.copy_of(message)
+        if queue:  # its exchange might lead to other queues too
+            copy.exchange, copy.routing_key = "", queue
+        return Errand(Service.BROKER, lambda: copy.publish(self._confirming_producer))
+
+    def _connect(self, **options: object) -> Producer:
+        connection = self._app.connection_for_write(transport_options=options)
+        producer: Producer = self._app.amqp.Producer(connection, auto_declare=False)
+        return producer

@@ -1,0 +1,83 @@
+"""Keeps one delivery's work in Redis in order: a step at a time, and each release after all that came before it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+
+from celery_lockable.errors import RedisUnavailable
+from celery_lockable.store.commands import Conversation, T
+from celery_lockable.worker.conversations import Conversations
+from celery_lockable.worker.loop import UNEXPECTED, Step
+
+logger = logging.getLogger(__name__)
+
+
+class Steps:
+    """Use it from the loop. ``on_wait`` is called whenever a step has to wait for an answer."""
+
+    def __init__(self, conversations: Conversations, on_wait: Step) -> None:
+        self._conversations, self._on_wait = conversations, on_wait
+        self._step: Conversation[object] | None = None
+        self._clean_ups = 0
+        self._after_step: Step | None = None
+        self._after_all: Step | None = None
+        # A message that only sat out an outage has nothing in Redis, and its release must not pile up with others.
+        self._was_refused = self._has_reached_redis = False
+
+    def take(
+        self, work: Awaitable[T], then: Callable[[T | Exception], object], *, patient: bool, line: Hashable = None
+    ) -> None:
+        def on_answer(answer: T | Exception) -> None:
+            step, self._step = self._step, None
+            self._has_reached_redis |= step is not None and step.has_reached_redis
+            self._was_refused |= isinstance(answer, RedisUnavailable)
+            then(answer)
+            self._go_on()
+
+        if step := self._conversations.run(work, on_answer, patient=patient, line=line):
+            self._step = step
+            self._on_wait()
+
+    def hurry(self) -> None:
+        if self._step:
+            self._conversations.hurry(self._step)
+
+    def clean_up(self, works: Iterable[Awaitable[None]], *, patient: bool = True) -> None:
+        """These run side by side, and nobody needs their answers."""
+        self._clean_ups += 1
+        for work in works:
+            self._clean_ups += 1
+            self._conversations.run(work, self._on_cleaned, patient=patient)
+        self._on_cleaned(None)
+
+    def after_step(self, then: Step) -> None:
+        self._after_step = then
+        self._go_on()
+
+    def when_all_over(self, then: Step) -> None:
+        self._after_all = then
+        self._go_on()
+
+    def finish(self, releases: Callable[[], Iterable[Awaitable[None]]], then: Step) -> None:
+        def release() -> None:
+            self.clean_up(releases(), patient=self._has_reached_redis or not self._was_refused)
+            self.when_all_over(then)
+
+        self._after_step = None
+        self.when_all_over(release)
+        self.hurry()
+
+    def _on_cleaned(self, error: Exception | None) -> None:
+        if error and not isinstance(error, RedisUnavailable):
+            logger.error(UNEXPECTED, exc_info=error)
+        self._clean_ups -= 1
+        self._go_on()
+
+    def _go_on(self) -> None:
+        if not self._step and (then := self._after_step):
+            self._after_step = None
+            then()
+        if not (self._step or self._clean_ups) and (then := self._after_all):
+            self._after_all = None
+            then()
