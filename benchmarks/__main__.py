@@ -5,7 +5,7 @@ from importlib import import_module
 
 from benchmarks.figures import HEADING
 
-PARTS = ("recovery", "scale", "calls", "throughput", "locks")
+PARTS = ("recovery", "scale", "calls", "throughput", "distant", "plain_tasks", "locks")
 
 
 def measure(part, rounds):

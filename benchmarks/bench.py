@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from benchmarks.relay import Relay
 from benchmarks.tasks import make_app
 from tests.support.processes import RedisServer
 from tests.support.rabbit import RabbitServer
@@ -18,6 +19,25 @@ class Bench(Site):
         super().__init__(directory, **{"lockable_lease": 30, "lockable_redis": redis_server.url} | config)
         self.app, self.redis = make_app(self.config, directory), redis_server.redis
         self.tasks, self.numbers, self._ran = self.app.tasks, itertools.count(), self.directory / "ran"
+        self._lock_server, self._relays = redis_server, []
+
+    def relay(self, delay):
+        self._relays.append(Relay(self._lock_server, delay))
+        return self._relays[-1]
+
+    def teardown(self):
+        super().teardown()
+        for relay in self._relays:
+            relay.teardown()
+
+    def wait_until_read(self):
+        with self.app.connection_for_write() as connection:
+            queue = self.app.amqp.queues["celery"](connection)
+            wait_for(lambda: not queue.queue_declare().message_count, 300)
+
+    def wait_until_done(self):
+        wait_for(lambda: not self.redis.keys("*:records") and not self.redis.keys("*:due"), 300)
+        self.forget_runs()
 
     def worker(self, *options, **keywords):
         worker = self.start_worker("-l", "WARNING", *options, app="benchmarks.worker_app", wait=False, **keywords)
@@ -35,7 +55,7 @@ class Bench(Site):
 
 
 @contextmanager
-def bench(broker="redis", **config):
+def bench(broker="redis", own_lock_redis=False, **config):
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.callback((redis := RedisServer(directory)).teardown)
@@ -43,5 +63,7 @@ def bench(broker="redis", **config):
         if broker == "rabbitmq":
             stack.callback((rabbit := RabbitServer(directory / "rabbit")).teardown)
             url = rabbit.url
+        elif own_lock_redis:
+            stack.callback((redis := RedisServer(directory / "locks")).teardown)
         stack.callback((site := Bench(directory, redis, broker_url=url, **config)).teardown)
         yield site

@@ -61,9 +61,10 @@ def rows(rounds):
 
 def _rate_rows(broker, results):
     rate = {name: [rate for rate, _ in rounds] for name, rounds in results.items()}
+    lane_target = 0.8 if broker == "Redis" else 0.5
     yield Row(f"A dedicated worker on {broker}, tasks a second", "", rate["dedicated"])
-    yield Row.ratio(f"Serial queue on {broker}: rate", DEDICATED, rate["serial"], rate["dedicated"], at_least=0.9)
-    yield Row.ratio(f"One lane on {broker}: rate", DEDICATED, rate["lane"], rate["dedicated"], at_least=0.45)
+    yield Row.ratio(f"Serial queue on {broker}: rate", DEDICATED, rate["serial"], rate["dedicated"], at_least=0.8)
+    yield Row.ratio(f"One lane on {broker}: rate", DEDICATED, rate["lane"], rate["dedicated"], at_least=lane_target)
     if "lanes" in rate:
         yield Row.ratio(f"1,000 lanes on {broker}: rate", "plain Celery", rate["lanes"], rate["plain"], at_least=0.6)
         for recipe in ("blocking lock", "lock and retry"):

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable
+import os
+from bisect import bisect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from amqp import Channel, spec
 from kombu.transport import redis
@@ -14,6 +17,8 @@ from celery_lockable.compat.types import App
 
 _OPTIONS = ("global_keyprefix", "unacked_key", "unacked_index_key", "sep", "priority_steps")
 NEEDS = [("amqp", "Channel._callbacks"), *(("kombu.transport.redis", f"Channel.{name}") for name in _OPTIONS)]
+
+_encode: Callable[[object], str] = json.JSONEncoder().encode
 
 
 class RedisLayout:
@@ -30,6 +35,29 @@ class RedisLayout:
     def lists(self, queue: str) -> list[str]:
         """In the order in which kombu reads them."""
         return [self.prefix + queue + (f"{self._separator}{step}" if step else "") for step in self._steps]
+
+    def list_for(self, queue: str, priority: object) -> str:
+        with suppress(TypeError, ValueError):
+            step = self._steps[bisect(self._steps, max(min(int(str(priority)), 9), 0)) - 1]
+            return self.prefix + queue + (f"{self._separator}{step}" if step else "")
+        return self.list_for(queue, 0)
+
+
+def list_entry(
+    queue: str, body: bytes, content: tuple[str, str], headers: Mapping[str, object], properties: Mapping[str, object]
+) -> str:
+    """A message as kombu would push it onto a queue's list. ``content`` is its type and encoding."""
+    more = {"delivery_info": {"exchange": "", "routing_key": queue}, "body_encoding": "base64"}
+    tag = {"delivery_tag": os.urandom(16).hex(), "priority": properties.get("priority") or 0}
+    return _encode(
+        {
+            "body": base64.b64encode(body).decode(),
+            "content-encoding": content[1],
+            "content-type": content[0],
+            "headers": headers,
+            "properties": {**properties, **more, **tag},
+        }
+    )
 
 
 def unacked_message(tag: str, entry: bytes, settle: Callable[[LocalMessage, str], None]) -> LocalMessage:

@@ -46,6 +46,9 @@ class Pool:
         """Whether one more request would start at once."""
         return bool(count_reserved() < self._pool.limit)
 
+    def has_one_request_at_most(self) -> bool:
+        return self.reports_on_the_loop and count_reserved() <= 1
+
     def is_full(self) -> bool:
         return count_active() >= self.size
 

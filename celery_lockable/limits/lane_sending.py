@@ -17,6 +17,7 @@ from celery_lockable import signals
 from celery_lockable.compat.types import App, Producer
 from celery_lockable.errors import ConfigurationError, LaneFull, LockableError, RedisUnavailable
 from celery_lockable.limits.protocol import Sending
+from celery_lockable.limits.redis_queues import redis_queues
 from celery_lockable.model.header import HEADER, Header, LanePart, MalformedHeader
 from celery_lockable.model.parked import PUBLISH_OPTIONS, Parked
 from celery_lockable.model.timing import delay_of
@@ -77,22 +78,28 @@ async def send_slots(app: App, lane: Lane, slots: list[Slot], producer: Callable
             slot, message = unsent.popleft(), None
             try:
                 message = Parked.decode(slot.message)
-                await Errand(Service.BROKER, partial(_publish, message, slot.token, producer))
+                await _publish(app, lane, message, slot.token, producer)
             except _UNSENDABLE as error:
                 logger.error("Failed a call of the lane %r that cannot be sent: %r", lane.name, error)
                 if message:
                     await Errand(Service.BACKEND, partial(record_failure, app, message.request(app), error))
                 unsent += await lane.end(slot.token)
-            else:
-                await lane.sent(slot.token, delay_of(app, message.headers))
     except Exception as error:
         logger.warning(
             "Could not send the next call of the lane %r; a worker will try again: %s", lane.name, describe(error)
         )
 
 
-def _publish(message: Parked, ticket: str, producer: Callable[[], Producer]) -> None:
-    message.publish(producer(), ticket)
+async def _publish(app: App, lane: Lane, message: Parked, ticket: str, producer: Callable[[], Producer]) -> None:
+    queues, delay = redis_queues(app, lane.store), delay_of(app, message.headers)
+    push = queues and queues.push_for(message, message.headers_with(ticket))
+    if queues and push and queues.holds_locks:
+        return await lane.push(ticket, delay, *push)
+    if queues and push:
+        await Errand(Service.BROKER, partial(queues.server.execute, ("LPUSH", *push)))
+    else:
+        await Errand(Service.BROKER, lambda: message.publish(producer(), ticket))
+    await lane.sent(ticket, delay)
 
 
 class OutgoingLane:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+import celery.signals
+from celery.backends.base import DisabledBackend
 from celery.exceptions import Reject
 
 from celery_lockable import runtime
@@ -18,6 +20,9 @@ from celery_lockable.store.lease import Lease
 
 logger = logging.getLogger(__name__)
 
+_HOOKS = ("on_success", "on_failure", "after_return")
+_SIGNALS = (celery.signals.task_success, celery.signals.task_failure, celery.signals.task_postrun)
+
 
 @dataclass
 class Grant:
@@ -28,6 +33,8 @@ class Grant:
     leases: list[Lease] = field(default_factory=list)
     #: What to send once the body has ended, before Celery stores its result.
     after_body: list[Command[None]] = field(default_factory=list)
+    #: The same, for what matters only if someone can learn at once that the body has ended.
+    after_watched_body: list[Command[None]] = field(default_factory=list)
     entered: bool = False
 
     def add(self, lease: Lease, fence: int) -> None:
@@ -98,7 +105,19 @@ def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
 
 def _finish(task: Task, grant: Grant) -> None:
     try:
-        for command in grant.after_body:
+        for command in (grant.after_watched_body if _is_watched(task) else []) + grant.after_body:
             runtime.store_for(task.app).run(command)
     except LockableError as error:
         logger.warning("Task %s ended; its worker will free its lock when it can. %s", grant.task_id, error)
+
+
+def _is_watched(task: Task) -> bool:
+    """Whether a result, a later step or a hook follows the body. Each may call the task again at once."""
+    request = task.request
+    stores = not request.ignore_result or getattr(task, "store_errors_even_if_ignored", False)
+    return bool(
+        (stores and not isinstance(task.backend, DisabledBackend))
+        or any((request.callbacks, request.errbacks, request.chain, request.chord, request.group))
+        or any(getattr(type(task), hook) is not getattr(celery.Task, hook) for hook in _HOOKS)
+        or any(signal.receivers for signal in _SIGNALS)
+    )

@@ -92,7 +92,7 @@ class RunLock(LeasedLimit):
         super().__init__(store, self._held.lease)
         #: Whether it keeps other calls out until the body starts.
         self._excludes = part.mode == "finished" or (part.mode == "started" and not header.retries)
-        self._asked = False
+        self._asked = self._waits_for_itself = False
         self._pause = _FIRST_PAUSE
         #: The slot in which this call sleeps, and the one that its end must wake.
         self._sleeps_in: str | None = None
@@ -125,14 +125,15 @@ class RunLock(LeasedLimit):
         """A retry often arrives just before the attempt that sent it ends, so that wait begins in the worker."""
         if answer is Begin.LOST or (answer is Begin.WAIT and pause < _LONGEST_PAUSE):
             return None
-        awaited = f"lock {self._part.key}" if answer is Begin.BUSY else f"task {self._held.claim.task_id}"
+        self._waits_for_itself = answer is Begin.WAIT
+        awaited = f"task {self._held.claim.task_id}" if self._waits_for_itself else f"lock {self._part.key}"
         # A holder that dies wakes nobody, so the first waiter also looks for itself.
         return Room(room_name(awaited), self._lease.seconds / 3, partial(setattr, self, "_sleeps_in"))
 
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
         if self._part.mode == "finished":
-            grant.after_body.append(self._held.finish())
+            grant.after_watched_body.append(self._held.finish())
 
     async def undo(self) -> None:
         await self._held.undo(lock_again=self._excludes and self._part.mode == "started")
@@ -140,8 +141,8 @@ class RunLock(LeasedLimit):
     async def release(self, ending: Ending) -> None:
         self._stop_renewal()
         if self._asked:
-            seconds = self._seconds_to_keep(ending)
-            self._to_wake = await self._held.end(_REDIS_ENDINGS[ending], seconds, self._sleeps_in or "")
+            word = "copy" if ending is Ending.PARKED and self._waits_for_itself else _REDIS_ENDINGS[ending]
+            self._to_wake = await self._held.end(word, self._seconds_to_keep(ending), self._sleeps_in or "")
 
     def _seconds_to_keep(self, ending: Ending) -> float:
         """How long Redis remembers a completed call, or keeps the lock of one that will be delivered again."""

@@ -23,7 +23,7 @@ def fields_of(message: Message) -> Mapping[str, Any]:
     if "task" not in fields:
         with suppress(Exception):  # Celery reports a body that cannot be read
             fields = message.payload
-    return fields if isinstance(fields, Mapping) else {}
+    return fields if isinstance(fields, dict) else {}
 
 
 def request_in(message: Message) -> Context | None:

@@ -36,7 +36,7 @@ class Store:
         if isinstance(command, Errand):
             return command.do()
         if command.needs_reply:
-            return self.server.run(command.script, command.keys, *command.args)
+            return self.server.send(command)
         self.server.send_unawaited(command)
         return None
 

@@ -79,6 +79,17 @@ def identity_of(source: object) -> Hashable:
     return source if isinstance(source, Hashable) else id(source)
 
 
+def address_of(factory: ClientFactory) -> Hashable:
+    """Where a factory's clients connect, and as whom. None for Sentinel, a Cluster or a function of the user's."""
+    if not (isinstance(factory, partial) and factory.func is copy_client):
+        return None
+    pool = factory.args[0].connection_pool
+    parts = [pool.connection_kwargs.get(part) for part in ("host", "port", "path", "db", "username", "server")]
+    return (
+        None if isinstance(pool, SentinelConnectionPool) else (pool.connection_class, *(str(it or "") for it in parts))
+    )
+
+
 def _pool_identity(pool: redis.ConnectionPool) -> Hashable:
     options = {option: value for option, value in pool.connection_kwargs.items() if option.startswith(_NAMING_OPTIONS)}
     if isinstance(pool, SentinelConnectionPool):

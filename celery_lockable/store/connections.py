@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import select
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from socket import socket
 from typing import Any, TypeAlias
 
 import redis
 
 from celery_lockable.store.clients import Client
+from celery_lockable.store.cluster import Cluster
 from celery_lockable.store.commands import Argument
 from celery_lockable.store.failures import REDIS_ERRORS
 
@@ -20,6 +23,27 @@ Words = Sequence[Argument]
 
 #: How a server says that it is no longer the primary, or soon will not be.
 _DEMOTIONS = ("READONLY", "NOREPLICAS")
+#: So many bytes can be written to an idle socket without waiting.
+_SOCKET_BUFFER = 8192
+
+
+class Unanswered:
+    """A command that has been sent. Any one thread may read its reply."""
+
+    def __init__(self, connection: Connection, read: Callable[[], list[object]]) -> None:
+        self._connection, self._read = connection, read
+
+    def is_answered_within(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self._connection._sock, select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
+
+    def reply(self) -> object:
+        """Wait for it. A failure is returned, as redis-py's exception."""
+        try:
+            return self._read()[0]
+        except REDIS_ERRORS as error:
+            return error
 
 
 class Link:
@@ -27,6 +51,7 @@ class Link:
 
     def __init__(self, client: Client) -> None:
         self.client = client
+        self.is_cluster = isinstance(client, Cluster)  # asked once, as that class makes `isinstance` slow
         self._idle: list[tuple[Connection, int]] = []  # each with its count of unread replies
         #: Idle connections for blocking commands.
         self.spare: list[Connection] = []
@@ -38,14 +63,33 @@ class Link:
         except (IndexError, redis.ConnectionError):  # none was idle, or it died while it was
             return self._ask_on(new_connection(self.client), 0, commands, awaited)
 
-    def _ask_on(self, connection: Connection, unread: int, commands: Sequence[Words], awaited: bool) -> list[object]:
+    def send_ahead(self, command: Words) -> Unanswered | None:
+        """Send a command without blocking, if a connection is ready for that."""
+        try:
+            connection, unread = self._idle.pop()
+        except IndexError:
+            return None
+        packed = connection.pack_commands([command])
+        if unread or connection.health_check_interval or sum(map(len, packed)) > _SOCKET_BUFFER:
+            self._idle.append((connection, unread))
+            return None
+        try:
+            connection.send_packed_command(packed)
+        except REDIS_ERRORS:  # redis-py has closed the connection
+            return None
+        return Unanswered(connection, partial(self._ask_on, connection, 0, [command], True, is_sent=True))
+
+    def _ask_on(
+        self, connection: Connection, unread: int, commands: Sequence[Words], awaited: bool, is_sent: bool = False
+    ) -> list[object]:
         awaited = awaited or bool(connection.health_check_interval)  # its PING must find no reply unread
         try:
             # Closing a socket with a reply unread resets it, which could discard an unawaited command behind it.
             while unread and not awaited:
                 _read(connection)
                 unread -= 1
-            connection.send_packed_command(connection.pack_commands(commands))
+            if not is_sent:
+                connection.send_packed_command(connection.pack_commands(commands))
             replies = [_read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
         except BaseException as error:
             connection.disconnect()

@@ -82,13 +82,13 @@ def _slots(reply: list[list[bytes]]) -> list[Slot]:
 class Lane:
     def __init__(self, store: Store, name: str) -> None:
         self.name = name
-        self._store, self._keys = store, store.keys.lane(name)
+        self.store, self._keys = store, store.keys.lane(name)
         self._lease_ms = millis(store.settings.lease)
 
     def _command(
         self, script: str, decode: Callable[[Reply], T], *args: Argument, dedup_key: str | None = None
     ) -> Command[T]:
-        keys = (*self._keys, self._store.keys.lane_joined(self.name, dedup_key)) if dedup_key else self._keys
+        keys = (*self._keys, self.store.keys.lane_joined(self.name, dedup_key)) if dedup_key else self._keys
         return Command(script, keys, (self.name, self._lease_ms, *args), decode)
 
     def join(
@@ -102,20 +102,25 @@ class Lane:
 
     def shorten_dedup_key(self, dedup_key: str) -> Command[None]:
         """The broker will not deliver the message again, so a lease is long enough to remember it."""
-        key = self._store.keys.lane_joined(self.name, dedup_key)
+        key = self.store.keys.lane_joined(self.name, dedup_key)
         return Command("lane/expire_dedup_key", [key], (self._lease_ms,), ignore)
 
     def remove_dedup_key(self, dedup_key: str) -> Command[None]:
         """The message never went to the broker, so no copy can come."""
-        key = self._store.keys.lane_joined(self.name, dedup_key)
+        key = self.store.keys.lane_joined(self.name, dedup_key)
         return Command("lane/expire_dedup_key", [key], (0,), ignore, needs_reply=False)
 
     def sent(self, ticket: str, delay: float) -> Command[None]:
-        arguments = (self.name, self._lease_ms, ticket, millis(delay), millis(self._store.settings.queued_period))
+        arguments = (self.name, self._lease_ms, ticket, millis(delay), millis(self.store.settings.queued_period))
         return Command("lane/sent", self._keys, arguments, ignore, needs_reply=False)
 
+    def push(self, ticket: str, delay: float, queue_key: str, entry: str) -> Command[None]:
+        """Publish to a broker in this same Redis, and note that the message is sent."""
+        sent = self.sent(ticket, delay)
+        return Command(sent.script, (*sent.keys, queue_key), (*sent.args, entry), ignore)
+
     def lease(self, token: str) -> Lease:
-        return Lease("lane", self.name, (self._keys.due,), f"{token}:{self.name}", self._store.settings.lease)
+        return Lease("lane", self.name, (self._keys.due,), f"{token}:{self.name}", self.store.settings.lease)
 
     def receive(self, ticket: str, token: str) -> Command[int | Missing]:
         """Move the slot from its ticket to ``token``. Return how often its message has been redelivered."""

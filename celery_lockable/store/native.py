@@ -97,8 +97,9 @@ class Alarm:
         self._quiet.acquire()
 
     def ring(self) -> None:
-        with suppress(RuntimeError):
-            self._quiet.release()
+        if self._quiet.locked():
+            with suppress(RuntimeError):  # another thread has just rung
+                self._quiet.release()
 
     def wait(self, timeout: float) -> bool:
         if ours := (thread := _original("get_ident")()) in _resting:

@@ -6,15 +6,16 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import cast
 
 import redis
 from redis.exceptions import AskError, NoScriptError, RedisClusterException, TryAgainError
 
 from celery_lockable.errors import RedisUnavailable
-from celery_lockable.store.clients import Client, ClientFactory
+from celery_lockable.store.clients import Client, ClientFactory, address_of
 from celery_lockable.store.cluster import RUN_WHILE_MOVING, Cluster, for_cluster
 from celery_lockable.store.commands import Argument, Command, Reply, ignore
-from celery_lockable.store.connections import Connection, Link, Words, new_connection
+from celery_lockable.store.connections import Connection, Link, Unanswered, Words, new_connection
 from celery_lockable.store.failures import REDIS_ERRORS, translated, translating_errors
 from celery_lockable.store.native import HubLocal
 from celery_lockable.store.scripts import script
@@ -38,10 +39,19 @@ class Server:
         """A redis-py client that returns bytes. Do not keep it: another thread or a child may need its own."""
         return self._link().client
 
+    def is_same_as(self, other: Server) -> bool:
+        """Whether both name one database under one login, however that was written. It does not connect."""
+        return (
+            self is other
+            or ((address := address_of(self._make_client)) is not None
+            and address == address_of(other._make_client))
+        )
+
     def node_of(self, key: str) -> str | None:
         """The name of the Cluster node that has ``key``, as far as is known without any I/O."""
-        with suppress(KeyError, RedisClusterException):
-            return str(self._maps[os.getpid()].get_node_from_key(key).name)
+        if cluster := self._maps and self._maps.get(os.getpid()):
+            with suppress(KeyError, RedisClusterException):
+                return str(cluster.get_node_from_key(key).name)
         return None
 
     def connect(self, key: str | None = None, **overrides: object) -> Connection:
@@ -70,10 +80,34 @@ class Server:
         """Run the script ``lua/<name>.lua``. If it asks for keys that were not declared, run it again with them."""
         more: Sequence[str] = ()
         while True:
-            reply = unwrap(self.send_all([Command(name, (*keys, *more), args, ignore)])[0])
+            reply = self.send(Command(name, (*keys, *more), args, ignore))
             if not (isinstance(reply, list) and reply[:1] == [b"declare these keys"]):
                 return reply
             more = [key.decode() for key in reply[1:]]
+
+    def send(self, command: Command[object]) -> Reply:
+        """Return one command's reply, not yet decoded."""
+        try:
+            link = self._link()
+            if not link.is_cluster:  # the usual case, kept short
+                (reply,) = link.ask([self._words(b"EVALSHA", command)])
+                if isinstance(reply, NoScriptError):
+                    (reply,) = link.ask([self._words(b"EVAL", command)])
+                return unwrap(reply)
+        except REDIS_ERRORS as error:
+            return unwrap(error)
+        return unwrap(self.send_all([command])[0])
+
+    def send_ahead(self, command: Command[object]) -> Unanswered | None:
+        """Send a command, and leave its reply for :meth:`finish`. Return None if sending it now could block."""
+        link = self._links.here().get(os.getpid())
+        return link.send_ahead(self._words(b"EVALSHA", command)) if link and not link.is_cluster else None
+
+    def finish(self, command: Command[object], reply: object) -> Reply:
+        """Make of an ``Unanswered``'s reply what :meth:`send_all` would have, which may take another round trip."""
+        if isinstance(reply, (NoScriptError, redis.ConnectionError)):
+            return self.send_all([command])[0]
+        return translated(reply)
 
     def send_all(self, commands: Sequence[Command[object]]) -> list[Reply]:
         """Send commands in one round trip to each node, and return their replies, not yet decoded.
@@ -121,7 +155,7 @@ class Server:
         """To the server, or to the Cluster's node for ``key``. Trouble on another node cannot delay it."""
         if (pid := os.getpid()) not in self._maps:
             link = self._link()
-            if not isinstance(link.client, Cluster):
+            if not link.is_cluster:
                 return link
         cluster = self._maps[pid]
         node, links = cluster.get_node_from_key(key), self._links.here()
@@ -129,8 +163,8 @@ class Server:
         return found or links.setdefault((pid, node.name), Link(cluster.get_redis_connection(node)))
 
     def _words(self, verb: bytes, command: Command[object]) -> Words:
-        name, keys = command.script, command.keys
-        (text, sha), keys = for_cluster(name, keys) if os.getpid() in self._maps else (script(name), keys)
+        name, keys, is_cluster = command.script, command.keys, self._maps and os.getpid() in self._maps
+        (text, sha), keys = for_cluster(name, keys) if is_cluster else (script(name), keys)
         return (verb, text if verb == b"EVAL" else sha, len(keys), *keys, *command.args)
 
     def _run_on(self, link: Link, verb: bytes, commands: Sequence[Command[object]]) -> list[object]:
@@ -175,13 +209,13 @@ class Server:
     def _exchange(self, commands: Sequence[Words], awaited: bool = True) -> Iterable[object]:
         with translating_errors():
             link = self._link()
-            if isinstance(link.client, Cluster):
+            if link.is_cluster:
                 return (self._follow(command, wait=awaited) for command in commands)
             return link.ask(commands, awaited)
 
 
 def unwrap(reply: object) -> Reply:
     """Raise a reply that is an error."""
-    if isinstance(error := translated(reply), Exception):
-        raise error
+    if isinstance(reply, Exception):
+        raise cast(Exception, translated(reply))
     return reply

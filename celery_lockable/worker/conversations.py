@@ -16,12 +16,13 @@ from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Conversation, Errand, Service, T, ignore
 from celery_lockable.worker.errands import ErrandRunner
 from celery_lockable.worker.loop import Loop
-from celery_lockable.worker.pipeline import Pipeline
+from celery_lockable.worker.pipeline import LATER, Pipeline
 
 
 class Conversations:
-    def __init__(self, loop: Loop, store: Callable[[], Store]) -> None:
-        self._loop, self._store = loop, store
+    def __init__(self, loop: Loop, store: Callable[[], Store], is_alone: Callable[[], bool]) -> None:
+        """``is_alone`` says whether the loop has no other task to see to."""
+        self._loop, self._store, self._is_alone = loop, store, is_alone
         #: By Cluster node, so that a node that does not answer holds up only its own keys.
         self._pipelines: dict[str | None, Pipeline] = {}
         self._runners: dict[Service, ErrandRunner] = {}
@@ -43,19 +44,25 @@ class Conversations:
         Patient work waits out an outage, and goes on from the command that failed. Other work gets RedisUnavailable.
         Work with the same ``line`` is done one piece at a time, in order.
         """
+        is_submitted = False
         try:
             conversation = Conversation(work)
+            conversation.is_patient = patient
+            while isinstance(conversation.awaited, Command) and not self.unfinished and self._is_alone():
+                reply = self._pipeline_for(conversation.awaited).ask_briefly(conversation)
+                if is_submitted := reply is LATER:
+                    break
+                conversation.answer(reply)
         except Exception as error:
             then(error)
             return None
-        if conversation.awaited is None:
+        if not is_submitted and conversation.awaited is None:
             then(conversation.result)
             return None
-        conversation.is_patient = patient
         self.unfinished[conversation] = (cast(Callable[[object], object], then), line)
         if line is not None:
             self._lines.setdefault(line, deque()).append(conversation)
-        if line is None or self._lines[line][0] is conversation:
+        if not is_submitted and (line is None or self._lines[line][0] is conversation):
             self._submit(conversation)
         return conversation
 
@@ -86,7 +93,7 @@ class Conversations:
 
     @property
     def is_redis_down(self) -> bool:
-        return any(pipeline.is_down for pipeline in list(self._pipelines.values()))
+        return True in [pipeline.is_down for pipeline in self._pipelines.copy().values()]
 
     @property
     def is_redis_silent(self) -> bool:

@@ -27,6 +27,9 @@ _SECONDS_PER_COMMAND = 0.0002
 #: Redis counts as silent once a reply is this much later than three round trips. The first needs time to connect.
 _PATIENCE, _FIRST_PATIENCE = 0.025, 0.25
 
+_BRIEF_SECONDS = 0.001
+
+LATER = object()
 Answer = Callable[[Conversation[object], object], None]
 
 
@@ -37,6 +40,8 @@ class Pipeline:
         self._alarm = native.Alarm()
         self._times: deque[float] = deque(maxlen=3)
         self._due_at = float("inf")
+        #: A conversation in the queue whose command the loop has already sent, and what reads its reply.
+        self._sent_ahead: tuple[Conversation[object], Callable[[], object]] | None = None
         self.is_down = self._has_warned = False
         #: Seconds for one round trip: the best of the last few, as a busy processor only ever adds to it.
         self.round_trip = 0.0
@@ -53,6 +58,22 @@ class Pipeline:
             return self._refuse(conversation)
         self._queue.append(conversation)
         self._alarm.ring()
+
+    def ask_briefly(self, conversation: Conversation[object]) -> object:
+        """For a loop with nothing else to do. A reply from nearby comes sooner than this thread could be woken.
+
+        Return the reply. If there is none in a millisecond, return LATER: the thread then has the conversation.
+        """
+        is_near = self._times and self.round_trip < _BRIEF_SECONDS / 2 and not self.is_down
+        if sent := is_near and self._server.send_ahead(cast(Command[object], conversation.awaited)):
+            conversation.has_reached_redis, read = True, sent.reply
+            if sent.is_answered_within(_BRIEF_SECONDS):
+                if not isinstance(reply := read(), Exception):
+                    return reply
+                read = lambda: reply  # noqa: E731
+            self._sent_ahead = (conversation, read)
+        self.submit(conversation)
+        return LATER
 
     def hurry(self, conversation: Conversation[object]) -> None:
         """It is no longer patient. If it only waits here for an outage to end, fail its command now."""
@@ -87,7 +108,7 @@ class Pipeline:
         self._due_at = began + (_PATIENCE + 3 * self.round_trip if self._times else _FIRST_PATIENCE)
         replies: list[object]
         try:
-            replies = self._server.send_all([cast(Command[object], each.awaited) for each in batch])
+            replies = self._replies_to(batch)
         except Exception as error:  # the user's function for making a client, say
             replies = [RedisUnavailable(f"Redis is unavailable: {describe(error)}")] * len(batch)
         self._due_at = float("inf")
@@ -104,6 +125,13 @@ class Pipeline:
             else:
                 self._answer(conversation, reply)
         self._queue.extendleft(reversed(again))
+
+    def _replies_to(self, batch: list[Conversation[object]]) -> list[object]:
+        commands = [cast(Command[object], each.awaited) for each in batch]
+        ahead, self._sent_ahead = self._sent_ahead, None
+        if not (ahead and ahead[0] is batch[0]):
+            return self._server.send_all(commands)
+        return [self._server.finish(commands[0], ahead[1]()), *self._server.send_all(commands[1:])]
 
     def _note(self, outage: RedisUnavailable | None) -> None:
         if outage and not self._has_warned:

@@ -9,7 +9,8 @@ from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.slots import PoolSlots
 
-_LOOK_SECONDS = 0.01
+#: The seconds between looks while Redis is in trouble, and while it is not.
+_OFTEN, _SELDOM = 0.01, 0.025
 _SLOW_ROUND_TRIP = 0.005
 
 
@@ -20,7 +21,7 @@ class Relief:
         self, pool: Pool, loop: Loop, conversations: Conversations, slots: PoolSlots, on_need: Callable[[], None]
     ) -> None:
         self._pool, self._loop, self._conversations, self._slots = pool, loop, conversations, slots
-        self._on_need, self._is_watching = on_need, False
+        self._on_need, self._is_watching, self._is_troubled = on_need, False, False
         self._usual_run: float | None = None
         #: While this is true, a delivery raises the prefetch as it arrives.
         self.is_needed = False
@@ -28,13 +29,14 @@ class Relief:
     def watch(self) -> None:
         if not self._is_watching:
             self._is_watching = True
-            self._loop.later(_LOOK_SECONDS, self._look)
+            self._loop.later(_OFTEN if self._is_troubled else _SELDOM, self._look)
 
     def note_run(self, seconds: float) -> None:
         self._usual_run = seconds if self._usual_run is None else 0.75 * self._usual_run + 0.25 * seconds
 
     def _look(self) -> None:
         self._is_watching = False
+        self._is_troubled = self._conversations.is_redis_silent or self._conversations.round_trip > _SLOW_ROUND_TRIP
         if self._conversations.unfinished:
             self.watch()
         self._slots.lend_if_needed()

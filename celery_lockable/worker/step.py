@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from time import monotonic, sleep
 from typing import Any
 
@@ -59,9 +59,9 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if not self.enabled:
             return
 
-        store = partial(runtime.store_for, app)  # a worker without guarded tasks may have no Redis at all
+        store = cache(partial(runtime.store_for, app))  # a worker without guarded tasks may have no Redis at all
         self._consumer, self._loop = consumer, loop = Consumer(parent), Loop(parent.hub)
-        self._conversations = conversations = Conversations(loop, store)
+        self._conversations = conversations = Conversations(loop, store, pool.has_one_request_at_most)
         self._prefetch = prefetch = Prefetch(consumer, pool, loop, settings.lease)
         slots, publisher = PoolSlots(pool, loop, conversations), Publisher(app)
         relief = Relief(pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP))

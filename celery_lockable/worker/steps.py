@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store.commands import Conversation, T
@@ -30,10 +30,12 @@ class Steps:
     ) -> None:
         def on_answer(answer: T | Exception) -> None:
             step, self._step = self._step, None
-            self._has_reached_redis |= step is not None and step.has_reached_redis
-            self._was_refused |= isinstance(answer, RedisUnavailable)
+            if isinstance(answer, RedisUnavailable):
+                self._was_refused = True
+            self._has_reached_redis |= not self._was_refused or (step is not None and step.has_reached_redis)
             then(answer)
-            self._go_on()
+            if self._after_step or self._after_all:
+                self._go_on()
 
         if step := self._conversations.run(work, on_answer, patient=patient, line=line):
             self._step = step
@@ -43,13 +45,11 @@ class Steps:
         if self._step:
             self._conversations.hurry(self._step)
 
-    def clean_up(self, works: Iterable[Awaitable[None]], *, patient: bool = True) -> None:
+    def clean_up(self, works: Sequence[Awaitable[None]], *, patient: bool = True) -> None:
         """These run side by side, and nobody needs their answers."""
-        self._clean_ups += 1
+        self._clean_ups += len(works)
         for work in works:
-            self._clean_ups += 1
             self._conversations.run(work, self._on_cleaned, patient=patient)
-        self._on_cleaned(None)
 
     def after_step(self, then: Step) -> None:
         self._after_step = then
@@ -59,7 +59,7 @@ class Steps:
         self._after_all = then
         self._go_on()
 
-    def finish(self, releases: Callable[[], Iterable[Awaitable[None]]], then: Step) -> None:
+    def finish(self, releases: Callable[[], Sequence[Awaitable[None]]], then: Step) -> None:
         def release() -> None:
             self.clean_up(releases(), patient=self._has_reached_redis or not self._was_refused)
             self.when_all_over(then)
@@ -72,7 +72,8 @@ class Steps:
         if error and not isinstance(error, RedisUnavailable):
             logger.error(UNEXPECTED, exc_info=error)
         self._clean_ups -= 1
-        self._go_on()
+        if self._after_all:
+            self._go_on()
 
     def _go_on(self) -> None:
         if not self._step and (then := self._after_step):

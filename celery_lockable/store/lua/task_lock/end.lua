@@ -2,6 +2,7 @@
 --   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`.
 --   again   The message is back in the broker, and its lock may wait there for `ms`.
 --   parked  As `again`, but the call waits in a lane. If it sleeps there until a run ends, `sleeper` names its slot.
+--   copy    As `parked`, and what it waits for may be another delivery of the same message.
 --   died    The work is left to another delivery of the message.
 --include task_lock
 local leases, records, done, sleepers = unpack(KEYS)
@@ -32,10 +33,10 @@ for other_token, other in pairs(lock.claims) do
   end
 end
 
-local will_return = mine and (ending == 'again' or (ending == 'parked' and others < MOST_PARKED_CLAIMS))
+local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'parked' and others < MOST_PARKED_CLAIMS))
 if ending == 'done' and ticket == message_ticket then
   redis.call('SET', done, 1, 'PX', ms)
-elseif mine and ending == 'parked' and (has_duplicates or mine.state == 'completed') then
+elseif mine and ending == 'copy' and (has_duplicates or mine.state == 'completed') then
   -- It stays, so that the other delivery can mark it as completed however long it is parked.
   mine.locks = false
   put_lease(lock, parked_copy(ticket), mine, lock.now + ms)

@@ -1,0 +1,56 @@
+"""Publishing to a Redis broker without kombu, so that a script can publish in the same step as its own work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from celery_lockable import runtime
+from celery_lockable.compat.brokers import RedisLayout, list_entry
+from celery_lockable.compat.types import App
+from celery_lockable.model.parked import Parked
+from celery_lockable.store import Store
+from celery_lockable.store.server import Server
+
+_known: WeakKeyDictionary[App, tuple[Store, RedisQueues | None]] = WeakKeyDictionary()
+
+
+class Push(NamedTuple):
+    """What to add to which list."""
+
+    key: str
+    entry: str
+
+
+class RedisQueues:
+    def __init__(self, app: App, server: Server, *, holds_locks: bool) -> None:
+        self.server, self._layout = server, RedisLayout(app)
+        #: Whether it is the lock's Redis too: the same database of the same server, under the same login.
+        self.holds_locks = holds_locks
+
+    def push_for(self, message: Parked, headers: Mapping[str, object]) -> Push | None:
+        """None if it goes through an exchange, whose bindings kombu must look up."""
+        if message.exchange:
+            return None
+        queue, properties = message.routing_key, message.properties
+        entry = list_entry(queue, message.body, (message.content_type, message.content_encoding), headers, properties)
+        return Push(self._layout.list_for(queue, properties.get("priority")), entry)
+
+
+def redis_queues(app: App, store: Store) -> RedisQueues | None:
+    """None unless the broker is one Redis, or Sentinel, behind kombu's own transport."""
+    if (known := _known.get(app)) is None or known[0] is not store:
+        known = _known[app] = (store, _find(app, store))
+    return known[1]
+
+
+def _find(app: App, store: Store) -> RedisQueues | None:
+    broker = app.connection_for_write()
+    is_sentinel = broker.transport_cls == "sentinel"
+    is_plain = broker.transport_cls in ("redis", "rediss") and len(broker.alt) <= 1
+    unusual = {"body_encoding", "client"} & broker.transport_options.keys()
+    if not (is_plain or is_sentinel) or unusual or app.conf.broker_read_url != app.conf.broker_write_url:
+        return None
+    server = runtime.broker_server(app)
+    return RedisQueues(app, server, holds_locks=server.is_same_as(store.server))
