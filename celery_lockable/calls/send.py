@@ -242,7 +242,7 @@ class Call:
             store.run(lock.take_over())
             if isinstance(store.run(lock.reserve(Start(self._name, acks_late=False))), Granted):
                 lock.commit(grant)
-            grant.after_watched_body.clear()  # an eager retry runs after the body has raised, and keeps the lock
+            grant.after_body.clear()  # an eager retry runs after the body has raised, and keeps the lock
             return run_granted(grant, run)
         finally:
             if grant.entered:  # an error from the body is no failed send

@@ -17,7 +17,7 @@ from celery_lockable.limits.lane_sending import MessageTooLarge, join, send_slot
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.header import LanePart
+from celery_lockable.model.header import Header, LanePart
 from celery_lockable.model.message import request_in
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import show_as_redelivered
@@ -39,6 +39,8 @@ class HandedOff(LocalMessage):
 
     #: How many calls in a row have skipped the broker, counting this one.
     streak = 0
+    #: Its header, already read, and with its ticket.
+    header: Header
 
 
 _STALE = Drop(Why.STALE, "its lane has sent it again, or has finished with it")
@@ -105,7 +107,7 @@ class LaneLimit(LeasedLimit):
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
         if self._acks_late:
-            grant.after_body.append(self._lane.finish(self._token))
+            grant.send_after_body(self._lane.finish(self._token))
 
     async def undo(self) -> None:
         await self._lane.undo(self._token)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 
 import celery.signals
 from celery.backends.base import DisabledBackend
@@ -15,7 +14,7 @@ from celery_lockable import runtime
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, T
+from celery_lockable.store.commands import Argument, Command, T
 from celery_lockable.store.lease import Lease
 
 logger = logging.getLogger(__name__)
@@ -24,22 +23,23 @@ _HOOKS = ("on_success", "on_failure", "after_return")
 _SIGNALS = (celery.signals.task_success, celery.signals.task_failure, celery.signals.task_postrun)
 
 
-@dataclass
 class Grant:
-    """The right to run one body. It is pickled on its way to a prefork child."""
+    """The right to run one body. It is pickled on its way to a prefork child, so it holds only plain tuples."""
 
-    task_id: str
-    fence: int = 0
-    leases: list[Lease] = field(default_factory=list)
-    #: What to send once the body has ended, before Celery stores its result.
-    after_body: list[Command[None]] = field(default_factory=list)
-    #: The same, for what matters only if someone can learn at once that the body has ended.
-    after_watched_body: list[Command[None]] = field(default_factory=list)
-    entered: bool = False
+    def __init__(self, task_id: str) -> None:
+        self.task_id, self.fence, self.entered = task_id, 0, False
+        #: Each lease's kind, key, Redis keys and token.
+        self.leases: list[tuple[str, str, tuple[str, ...], str]] = []
+        #: Each command's script, keys and arguments, and whether it is only for a watched body.
+        self.after_body: list[tuple[str, Sequence[str], Sequence[Argument], bool]] = []
 
-    def add(self, lease: Lease, fence: int) -> None:
-        self.leases.append(lease)
+    def add(self, lease: Lease, fence: int, key: str = "") -> None:
+        self.leases.append((lease.kind, key or lease.key, lease.keys, lease.token))
         self.fence = max(self.fence, fence)
+
+    def send_after_body(self, command: Command[None], *, if_watched: bool = False) -> None:
+        """Send it before Celery stores the result. ``if_watched`` skips it unless someone learns of the end at once."""
+        self.after_body.append((command.script, command.keys, command.args, if_watched))
 
 
 _grant: ContextVar[Grant | None] = ContextVar("celery_lockable_grant", default=None)
@@ -49,7 +49,7 @@ class CurrentLease:
     """The hold that a running task has on its lock, its lane's slot and its serial queue."""
 
     def __init__(self, store: Store, grant: Grant) -> None:
-        self._store, self._leases = store, grant.leases
+        self._store, self._leases = store, [Lease(*parts, store.settings.lease) for parts in grant.leases]
         #: Larger than the fence of every earlier run under the same lock, lane or queue.
         self.fence = grant.fence
 
@@ -73,7 +73,7 @@ def current_lease() -> CurrentLease | None:
 def holds(kind: str, key: str) -> bool:
     """Whether the task that is running here has a lease of this kind on ``key``."""
     grant = _grant.get()
-    return grant is not None and any((lease.kind, lease.key) == (kind, key) for lease in grant.leases)
+    return grant is not None and any(lease[:2] == (kind, key) for lease in grant.leases)
 
 
 def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs: object) -> T:
@@ -105,8 +105,9 @@ def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
 
 def _finish(task: Task, grant: Grant) -> None:
     try:
-        for command in (grant.after_watched_body if _is_watched(task) else []) + grant.after_body:
-            runtime.store_for(task.app).run(command)
+        for script, keys, args, if_watched in grant.after_body:
+            if not if_watched or _is_watched(task):
+                runtime.store_for(task.app).server.run(script, keys, *args)
     except LockableError as error:
         logger.warning("Task %s ended; its worker will free its lock when it can. %s", grant.task_id, error)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Protocol
 
 from celery_lockable.limits.protocol import Start
@@ -44,7 +43,7 @@ class SerialTurn:
 
     def commit(self, grant: Grant) -> None:
         # A lock or a lane reads Redis's clock itself, so its fence is ahead of this worker's estimate of that clock.
-        grant.add(replace(self._queue.lease, key=self._queue.name), self._queue.next_fence(grant.fence))
+        grant.add(self._queue.lease, self._queue.next_fence(grant.fence), self._queue.name)
 
     async def undo(self) -> None:
         self._queue.mark_stopped()

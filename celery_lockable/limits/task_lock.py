@@ -133,7 +133,7 @@ class RunLock(LeasedLimit):
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
         if self._part.mode == "finished":
-            grant.after_watched_body.append(self._held.finish())
+            grant.send_after_body(self._held.finish(), if_watched=True)
 
     async def undo(self) -> None:
         await self._held.undo(lock_again=self._excludes and self._part.mode == "started")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from json import JSONDecoder
 from typing import Any
 
 from celery.app.task import Context
@@ -26,6 +27,8 @@ _NOT_PROPERTIES = frozenset(
     | {*PUBLISH_OPTIONS, *CALL_OPTIONS}
 )
 _BROKER_HEADERS = ("x-death", "x-first-death", "x-last-death", "x-delivery-count", "compression", "redelivered")
+_encode: Callable[[object], str] = json.JSONEncoder(separators=(",", ":")).encode
+_decode = JSONDecoder(object_hook=json.object_hook).decode
 _ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
 
 
@@ -91,39 +94,37 @@ class Parked:
 
     def encode(self) -> bytes:
         fields = [value for name, value in vars(self).items() if name != "body"]
-        text: str = json.dumps(fields, separators=(",", ":"))
-        return text.encode() + b"\n" + self.body
+        return _encode(fields).encode() + b"\n" + self.body
 
     @classmethod
     def decode(cls, data: bytes) -> Parked:
         """Raise MalformedHeader if it is no message. The first release could store a number in a message's place."""
         fields, _, body = data.partition(b"\n")
         try:
-            exchange, routing_key, content_type, encoding, headers, properties = json.loads(fields)
+            exchange, routing_key, content_type, encoding, headers, properties = _decode(fields.decode())
         except (ValueError, TypeError):
             raise MalformedHeader("a lane holds something that is not a message") from None
         return cls(exchange, routing_key, content_type, encoding, headers, properties, body)
 
     def task_and_id(self) -> tuple[str, str]:
         """The task's name and id, which can be read even if the rest of the header cannot."""
-        fields = self.headers  # Celery's first protocol has no names here, so our own header comes first
-        with suppress(ValueError):
-            fields = fields | parse(fields.get(HEADER))
-        return fields.get("task", ""), fields.get("id", "")
+        fields = self.headers
+        if "task" not in fields:  # Celery's first protocol has no names here
+            with suppress(ValueError):
+                fields = parse(fields.get(HEADER))
+        return str(fields.get("task", "")), str(fields.get("id", ""))
 
-    def header(self) -> Header:
+    def header(self, ticket: str | None = None) -> Header:
         """Raise MalformedHeader or NewerHeader if another release parked something that this one cannot read."""
         task, task_id = self.task_and_id()
         header = Header.decode(self.headers.get(HEADER), task, task_id)
-        if header is None:
-            raise MalformedHeader(f"{task}[{task_id}] was parked without a {HEADER!r} header")
+        if header is None or header.lane is None:
+            raise MalformedHeader(f"{task}[{task_id}] was parked without a lane in its {HEADER!r} header")
+        header.lane.ticket = ticket
         return header
 
     def headers_with(self, ticket: str) -> dict[str, object]:
-        header = self.header()
-        assert header.lane is not None
-        header.lane.ticket = ticket
-        return self.headers | {HEADER: header.encode()}
+        return self.headers | {HEADER: self.header(ticket).encode()}
 
     def publish(self, producer: Producer, ticket: str | None = None, **options: object) -> None:
         """Without ``options`` it is tried twice, in case the connection died while it was idle."""

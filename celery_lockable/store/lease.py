@@ -6,6 +6,7 @@ import math
 import os
 import socket
 from dataclasses import dataclass, field
+from functools import cache
 from time import monotonic
 
 #: How long Redis remembers that a worker or a lane took a message, unless it is told that no copy can follow.
@@ -20,8 +21,12 @@ def millis(seconds: float) -> int:
     return max(math.ceil(seconds * 1000), 1)
 
 
+@cache
 def process_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
+
+
+os.register_at_fork(after_in_child=process_name.cache_clear)
 
 
 @dataclass(eq=False)

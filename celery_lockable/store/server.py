@@ -41,10 +41,8 @@ class Server:
 
     def is_same_as(self, other: Server) -> bool:
         """Whether both name one database under one login, however that was written. It does not connect."""
-        return (
-            self is other
-            or ((address := address_of(self._make_client)) is not None
-            and address == address_of(other._make_client))
+        return self is other or (
+            (address := address_of(self._make_client)) is not None and address == address_of(other._make_client)
         )
 
     def node_of(self, key: str) -> str | None:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from celery_lockable.calls.options import CallOptions
 from celery_lockable.model.header import CALL_OPTIONS, Header, MalformedHeader, NewerHeader
 from celery_lockable.settings import Settings
 
 
-@dataclass(frozen=True)
-class Arrival:
+class Arrival(NamedTuple):
     """What a message says of itself."""
 
     task: str
     id: str
     #: A name that is unique to this delivery.
     delivery_id: str
-    #: The text of our header, which a message from plain ``send_task`` may lack.
+    #: Our header or its text, which a message from plain ``send_task`` may lack.
     header: object
     #: The message's properties. A producer without this package leaves its call options there.
     properties: Mapping[str, object]
@@ -67,7 +67,8 @@ ReadOptions = Callable[[Mapping[str, object]], CallOptions | None]
 
 def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Plan:
     try:
-        header = Header.decode(arrival.header, arrival.task, arrival.id)
+        given = arrival.header
+        header = given if isinstance(given, Header) else Header.decode(given, arrival.task, arrival.id)
     except NewerHeader as error:
         return Quarantine(str(error))
     except MalformedHeader as error:

@@ -118,7 +118,7 @@ class Delivery:
             self._loop.post(partial(self._slots.leave, self))
         grant, self._started_at = self._limits.commit(self._message.task_id), monotonic()
         if grant.leases:
-            held, store = " and ".join(f"{lease.kind} {lease.key!r}" for lease in grant.leases), self._store()
+            held, store = " and ".join([f"{kind} {key!r}" for kind, key, _, _ in grant.leases]), self._store()
             store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
         return grant
 

@@ -15,6 +15,7 @@ from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits.failure import failure
+from celery_lockable.limits.lane import HandedOff
 from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
@@ -149,7 +150,7 @@ def _arrival(message: Message, fields: Mapping[str, Any]) -> Arrival:
         task=fields["task"],
         id=fields["id"],
         delivery_id=new_token(),
-        header=message.headers.get(HEADER),
+        header=message.header if isinstance(message, HandedOff) else message.headers.get(HEADER),
         properties=message.properties,
         retries=fields.get("retries") or 0,
         replacements=fields.get("replaced_task_nesting") or 0,

@@ -41,11 +41,12 @@ class LocalHandoff:
             return False
         try:
             parked, broker = Parked.decode(slot.message), self._consumer.broker_type
-            task, headers = self._app.tasks.get(parked.task_and_id()[0]), parked.headers_with(slot.token)
+            header = parked.header(slot.token)
         except (MalformedHeader, NewerHeader):  # the ordinary way of sending it deals with these
             return False
         if (parked.exchange, parked.routing_key) != route_of(previous) or parked.headers.get("eta"):
             return False
+        task = self._app.tasks.get(header.task)
         if task is None or (task.acks_late and broker != "redis"):
             return False  # the message may be rejected, and only the broker can then dead-letter it
         delivery_info: dict[str, object] = {"exchange": parked.exchange, "routing_key": parked.routing_key}
@@ -56,11 +57,11 @@ class LocalHandoff:
             body=parked.body,
             content_type=parked.content_type,
             content_encoding=parked.content_encoding,
-            headers=headers,
+            headers=parked.headers,
             properties=parked.properties,
             delivery_info=delivery_info,
             accept=self._accept,
         )
-        message.streak = streak
+        message.streak, message.header = streak, header
         self._loop.post(partial(self._receive, message))
         return True

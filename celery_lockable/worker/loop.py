@@ -105,6 +105,15 @@ class Loop:
             except Exception:
                 logger.exception(UNEXPECTED)
 
+    def run_with_followers(self, step: Step) -> None:
+        """Run ``step``, and then what it posts. Leaving those to Celery's next turn would cost more than they do."""
+        was_woken, self._is_woken = self._is_woken, True
+        try:
+            self.run(step)
+        finally:
+            self._is_woken = was_woken
+            self._run_posted()
+
     def run_until(self, done: Callable[[], bool], pool: Pool) -> None:
         """Keep the pool's events going while Celery is out of its loop."""
         while not done():
@@ -130,6 +139,9 @@ class Loop:
     def drain(self) -> None:
         self._waker.clear()
         self._is_woken = False
+        self._run_posted()
+
+    def _run_posted(self) -> None:
         with self.mutex:
             for _ in range(len(self._steps)):  # a step that posts another must not starve Celery
                 if self._steps:

@@ -9,7 +9,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, process_time
 from typing import cast
 
 from celery_lockable.errors import RedisUnavailable
@@ -28,6 +28,9 @@ _SECONDS_PER_COMMAND = 0.0002
 _PATIENCE, _FIRST_PATIENCE = 0.025, 0.25
 
 _BRIEF_SECONDS = 0.001
+#: A round trip costs this process more than a command does. So while the processor, not Redis, is what limits it, the
+#: thread waits this long for more commands.
+_GATHER_SECONDS = 0.003
 
 LATER = object()
 Answer = Callable[[Conversation[object], object], None]
@@ -38,6 +41,7 @@ class Pipeline:
         self._server, self._answer = server, answer
         self._queue: deque[Conversation[object]] = deque()
         self._alarm = native.Alarm()
+        self._load_since, self._is_loaded = (monotonic(), process_time()), False
         self._times: deque[float] = deque(maxlen=3)
         self._due_at = float("inf")
         #: A conversation in the queue whose command the loop has already sent, and what reads its reply.
@@ -93,6 +97,8 @@ class Pipeline:
                 for conversation in [each for each in list(self._queue) if not each.is_patient]:
                     self.hurry(conversation)
                 native.sleep(_RETRY_SECONDS)
+            elif self._queue and len(self._queue) < _LARGEST_BATCH and self._is_process_loaded():
+                native.sleep(_GATHER_SECONDS)
             batch: list[Conversation[object]] = []
             with suppress(IndexError):
                 while self._queue and len(batch) < (1 if self.is_down else _LARGEST_BATCH):
@@ -102,6 +108,13 @@ class Pipeline:
             else:
                 self.is_down = False  # nothing is left to try it with
                 self._alarm.wait(60)
+
+    def _is_process_loaded(self) -> bool:
+        (then, used), now = self._load_since, monotonic()
+        if now > then + 0.05:
+            self._load_since = (now, process_time())
+            self._is_loaded = self._load_since[1] - used > 0.6 * (now - then)
+        return self._is_loaded
 
     def _send(self, batch: list[Conversation[object]]) -> None:
         began = monotonic() + len(batch) * _SECONDS_PER_COMMAND

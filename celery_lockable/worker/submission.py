@@ -116,7 +116,9 @@ class PoolSubmission:
         self._report(partial(self._owner.handle, event))
 
     def _report(self, step: Callable[[], None]) -> None:
-        if self._on_loop:
+        if self._on_loop and self._pool.is_prefork:
+            self._loop.run_with_followers(step)
+        elif self._on_loop:
             self._loop.run(step)
         else:
             self._loop.post(step)
