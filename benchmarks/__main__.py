@@ -5,11 +5,13 @@ from importlib import import_module
 
 from benchmarks.figures import HEADING
 
-PARTS = ("recovery", "scale", "calls", "throughput", "distant", "plain_tasks", "locks")
+PARTS = ("recovery", "scale", "calls", "calls.with_results", "calls.with_two_servers")
+PARTS += ("throughput", "distant", "plain_tasks", "locks")
 
 
 def measure(part, rounds):
-    return list(import_module(f"benchmarks.{part}").rows(rounds))
+    module, _, function = part.partition(".")
+    return list(getattr(import_module(f"benchmarks.{module}"), function or "rows")(rounds))
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the figures as a Markdown table.")

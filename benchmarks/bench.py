@@ -55,11 +55,12 @@ class Bench(Site):
 
 
 @contextmanager
-def bench(broker="redis", own_lock_redis=False, **config):
+def bench(broker="redis", own_lock_redis=False, results=False, **config):
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.callback((redis := RedisServer(directory)).teardown)
         url = redis.url
+        config |= {"result_backend": url, "task_ignore_result": False} if results else {}
         if broker == "rabbitmq":
             stack.callback((rabbit := RabbitServer(directory / "rabbit")).teardown)
             url = rabbit.url

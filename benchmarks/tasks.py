@@ -14,7 +14,7 @@ from celery_lockable import LockableTask
 
 def make_app(config, directory):
     app, directory = Celery("benchmarks", set_as_current=False), Path(directory)
-    app.conf.update(config, task_ignore_result=True)
+    app.conf.update({"task_ignore_result": True} | config)
     url = config.get("lockable_redis") or config["broker_url"]
     app.conf.update(ONCE={"backend": "celery_once.backends.Redis", "settings": {"url": url}}, singleton_backend_url=url)
     client, log = redis.Redis.from_url(url), os.open(directory / "ran", os.O_WRONLY | os.O_APPEND | os.O_CREAT)

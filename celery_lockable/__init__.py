@@ -3,9 +3,8 @@
 from celery import signals as _celery_signals
 
 from celery_lockable import signals
-from celery_lockable.calls.send import carry_options as _carry_options
 from celery_lockable.calls.send import send_task
-from celery_lockable.calls.typos import warn_of_typos as _warn_of_typos
+from celery_lockable.calls.unread_options import carry_options as _carry_options
 from celery_lockable.compat.reports import hide_in_reports as _hide_in_reports
 from celery_lockable.decorator import lockable_task
 from celery_lockable.errors import (
@@ -47,6 +46,5 @@ __all__ = [
 
 _hide_in_reports()
 _celery_signals.before_task_publish.connect(_carry_options)
-_celery_signals.before_task_publish.connect(_warn_of_typos)
 _celery_signals.celeryd_init.connect(_hooks.note_options)
 _celery_signals.worker_init.connect(_hooks.add_step)

@@ -74,8 +74,9 @@ class LockableTask(TypedTask[P, R]):
         warn_of_typos(self.name, options)  # an eager call is not published, so the signal would miss it
         named = {"task_id": task_id, "producer": producer, "link": link, "link_error": link_error, "shadow": shadow}
         options.update((name, value) for name, value in named.items() if value is not None)
-        call = Call(self.app, self.name, self, args, kwargs, options, partial(super().apply_async, args, kwargs))
-        return call.send(may_be_eager=True)
+        publish = super().apply_async
+        call = Call(self.app, self.name, self, args, kwargs, options, partial(publish, args, kwargs))
+        return call.send(may_be_eager=True, publishes_plainly=getattr(publish, "__func__", None) is Task.apply_async)
 
     def retry(self, *args: Any, **kwargs: Any) -> Any:
         """Celery's ``retry``, which here also takes the call options. A wrong one raises ConfigurationError."""

@@ -42,6 +42,8 @@ def guards_itself(task: Task) -> bool:
 def take_call_options(options: dict[str, object]) -> dict[str, object]:
     """Remove our options from ``options``, which leaves Celery's, and return them."""
     ours = {name: options.pop(name) for name in list(options) if _looks_like_ours(name)}
+    if not ours:
+        return ours
     for name in ours.keys() - CALL_OPTIONS:
         if name in CLASS_OPTIONS:
             instead = "; on a call, pass lock=" if name == "lock_period" else ""

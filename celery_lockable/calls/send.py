@@ -6,27 +6,29 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from celery import Celery
 from celery.app.task import Context
+from celery.backends.base import Backend
 from celery.backends.rpc import RPCBackend
 from celery.result import AsyncResult
+from celery.signals import before_task_publish
 from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
-from celery_lockable import runtime, values
+from celery_lockable import runtime
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
 from celery_lockable.calls.options import CallOptions, check_task, is_lockable, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError, LockableError, TaskLocked
-from celery_lockable.limits import lane_sending, task_lock
+from celery_lockable.limits import lane_sending, task_lock, task_lock_sending
 from celery_lockable.limits.lane_sending import MessageTooLarge
-from celery_lockable.limits.protocol import Duplicate, Outgoing, Sending, Start
+from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
-from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
+from celery_lockable.model.header import HEADER, Header
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.store import Store
@@ -37,9 +39,10 @@ logger = logging.getLogger(__name__)
 
 #: With any of these, someone may wait on the call's own id or on what follows it.
 _WORKFLOW_OPTIONS = ("task_id", "link", "link_error", "chain", "chord", "group_id")
+_OWN_CONNECTION = frozenset({"producer", "publisher", "connection"})
 
 #: The kinds of limit, in the order in which they see a call. Each returns the call's limit of its kind, if it has one.
-_KINDS: Sequence[Callable[[Sending], Outgoing | None]] = (task_lock.for_call, lane_sending.for_call)
+_KINDS: Sequence[Callable[[Sending], Outgoing | None]] = (task_lock_sending.for_call, lane_sending.for_call)
 
 
 class Call:
@@ -61,8 +64,12 @@ class Call:
         self._settings = runtime.settings_for(app)
         self._retries: int = options.get("retries") or 0
 
-    def send(self, *, may_be_eager: bool = False) -> AsyncResult:
-        """Return an AsyncResult: the holder's if the call is a duplicate."""
+    def send(self, *, may_be_eager: bool = False, publishes_plainly: bool = False) -> AsyncResult:
+        """Return an AsyncResult: the holder's if the call is a duplicate.
+
+        ``publishes_plainly`` says that ``publish`` is Celery's own ``apply_async``, and no other base class's.
+        """
+        self._publishes_plainly = publishes_plainly
         try:
             earlier = self._earlier_header()
             options = self._read_options(earlier)
@@ -81,13 +88,16 @@ class Call:
             if duplicate is None and may_be_eager and self._app.conf.task_always_eager:
                 return _marked(self._run_eagerly(header, asked), duplicate=False)
             result = None if duplicate else self._publish_under(header, limits)
+        except FoundDuplicate as found:
+            duplicate = found.duplicate
         except BaseException as error:
             self._undo(header, asked, error)
             if isinstance(error, MessageTooLarge):
                 return self._refuse(error)
             raise
         if duplicate:
-            self._undo(header, asked, TaskLocked(duplicate.key, duplicate.holder.task_id))
+            if asked:
+                self._undo(header, asked, TaskLocked(duplicate.key, duplicate.holder.task_id))
             return self._reject(header, duplicate, options)
         for limit in limits:
             self._store.run(limit.on_sent())
@@ -149,6 +159,20 @@ class Call:
             names_lock=not LOCK_OPTIONS.isdisjoint(options.given),
             replaces=self._replaced_id,
             is_already_accepted=lambda: self._retries > 0 or self._continues_workflow(),
+            may_be_made_first=self._may_be_made_first,
+        )
+
+    def _may_be_made_first(self) -> bool:
+        """No code of the user's may see a rejected call, and no result backend may be told to expect its result."""
+        app, task, options = self._app, self._task, self._options
+        ignored = options.get("ignore_result", getattr(task, "ignore_result", False))
+        return (
+            self._publishes_plainly
+            and len(before_task_publish.receivers) == 1  # our own
+            and type(app).send_task is Celery.send_task
+            and _OWN_CONNECTION.isdisjoint(options)
+            and bool(ignored or type(app.backend).on_task_call is Backend.on_task_call)
+            and not app.conf.task_always_eager
         )
 
     def _replaced_id(self) -> str:
@@ -233,7 +257,9 @@ class Call:
     def _run_eagerly(self, header: Header, asked: list[Outgoing]) -> AsyncResult:
         """Act as the worker too. Eager calls run where they are made, so no lane holds them back."""
         run = partial(self._publish, **self._options | {"task_id": header.id})
-        if not (header.lock and any(isinstance(limit, task_lock.OutgoingLock) and limit.taken for limit in asked)):
+        if not (
+            header.lock and any(isinstance(limit, task_lock_sending.OutgoingLock) and limit.taken for limit in asked)
+        ):
             return run()
         store, lock, grant = self._store, task_lock.RunLock(self._store, header, header.lock), Grant(header.id)
         for limit in asked:
@@ -279,25 +305,3 @@ def send_task(
     """
     publish = partial(app.send_task, name, args, kwargs)
     return Call(app, name, app.tasks.get(name), args, kwargs, options, publish).send()
-
-
-def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: dict[str, Any], **_: object) -> None:
-    """On ``before_task_publish``: move call options that reached Celery unread into the header, for the worker.
-
-    Celery leaves them among the message's properties, which RabbitMQ drops.
-    """
-    if not CALL_OPTIONS.isdisjoint(properties):
-        given = {name: properties.pop(name) for name in CALL_OPTIONS.intersection(properties)}
-        options = {
-            name: value.total_seconds() if isinstance(value, timedelta) else values.as_text(value)
-            for name, value in given.items()
-            if value is not None and name != "on_locked"
-        }
-        fields = headers if "id" in headers else body
-        header = Header.decode(headers.get(HEADER), sender, fields["id"])  # task_routes adds options after ours
-        retries = fields.get("retries") or 0
-        if header and header.retries != retries:  # a retry by a task that is no LockableTask, with the old header
-            options = completed(options, header)
-            header.lock = header.lock if LOCK_OPTIONS.isdisjoint(options) else None
-            header.lane = header.lane if LANE_OPTIONS.isdisjoint(options) else None
-        headers[HEADER] = replace(header or Header(sender, fields["id"], retries), options=options).encode()

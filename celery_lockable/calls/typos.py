@@ -15,8 +15,8 @@ from celery_lockable.model.header import CALL_OPTIONS
 logger = logging.getLogger(__name__)
 
 
-def warn_of_typos(sender: str, properties: Iterable[str], **_: object) -> None:
-    """``sender`` is the task's name, and ``properties`` the names of the options, as in ``before_task_publish``."""
+def warn_of_typos(sender: str, properties: Iterable[str]) -> None:
+    """``sender`` is the task's name, and ``properties`` the names of the options."""
     for name in properties:
         if meant := _resembled_option(name):
             _warn_once(sender, name, meant)

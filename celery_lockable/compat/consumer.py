@@ -136,6 +136,9 @@ class Consumer:
             del self._old_tags[oldest := next(iter(self._old_tags))]
             tasks.channel.callbacks.pop(oldest, None)
 
+    def consumes(self, queue: str) -> bool:
+        return queue in getattr(self._consumer.task_consumer, "_active_tags", ())
+
     def queue_of(self, message: Message) -> str | None:
         """The queue that a message came from, if the broker says."""
         queues = {tag: name for name, tag in self._consumer.task_consumer._active_tags.items()}

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
-from typing import Any
 
 from amqp import FrameSyntaxError
 
@@ -18,7 +17,8 @@ from celery_lockable.compat.types import App, Producer
 from celery_lockable.errors import ConfigurationError, LaneFull, LockableError, RedisUnavailable
 from celery_lockable.limits.protocol import Sending
 from celery_lockable.limits.redis_queues import redis_queues
-from celery_lockable.model.header import HEADER, Header, LanePart, MalformedHeader
+from celery_lockable.limits.stand_in import PublishOptions, StandIn
+from celery_lockable.model.header import Header, LanePart, MalformedHeader
 from celery_lockable.model.parked import PUBLISH_OPTIONS, Parked
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Granted
@@ -113,7 +113,7 @@ class OutgoingLane:
         self._slot_token = old.ticket if old and (old.key, old.limit) == (part.key, part.limit) else None
 
     def stand_in(self, real: Producer) -> Producer:
-        return _StandIn(real, self._take)
+        return StandIn(real, self._take)
 
     async def on_send(self) -> Granted:
         return GRANTED
@@ -124,7 +124,7 @@ class OutgoingLane:
     async def undo(self) -> bool:
         return False
 
-    def _take(self, producer: Producer, message: Parked, options: dict[str, Any]) -> bool:
+    def _take(self, producer: Producer, message: Parked, options: PublishOptions) -> bool:
         """Return whether the lane has the message. If not, it is published without a ticket, and joins at a worker."""
         _check_size(self._store.settings, self._call.header.task, self._part, message)
         if not self._slot_token and delay_of(self._call.app, self._call.options):
@@ -141,7 +141,7 @@ class OutgoingLane:
                 raise
             return False
 
-    def _join(self, producer: Producer, message: Parked, options: dict[str, Any]) -> bool:
+    def _join(self, producer: Producer, message: Parked, options: PublishOptions) -> bool:
         call, store, lane = self._call, self._store, self._lane
         # If Redis's reply is lost, the call is published as well. The dedup key then keeps that copy from joining.
         dedup_key, accepted = self._part.call if call.tolerates_outage() else None, call.is_already_accepted()
@@ -174,19 +174,3 @@ class OutgoingLane:
             else:
                 self._store.run(self._lane.remove_dedup_key(self._part.call))
                 return kept
-
-
-class _StandIn:
-    """A producer that offers the call's message to ``take`` first."""
-
-    def __init__(self, real: Producer, take: Callable[[Producer, Parked, dict[str, Any]], bool]) -> None:
-        self._real, self._take = real, take
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
-
-    def publish(self, body: object, **options: Any) -> object:
-        is_call = HEADER in (options.get("headers") or ())  # Celery also sends its task-sent event through here
-        if is_call and self._take(self._real, Parked.from_publish(body, options), options):
-            return None
-        return self._real.publish(body, **options)

@@ -32,6 +32,8 @@ class Sending:
     replaces: Callable[[], str]
     #: Retries and later steps of a workflow are already accepted, so no limit may refuse them for lack of room.
     is_already_accepted: Callable[[], bool]
+    #: Whether Celery may make its message before the lock is taken, as nobody could tell if it is then dropped.
+    may_be_made_first: Callable[[], bool]
 
     def tolerates_outage(self) -> bool:
         """Whether to send the call when Redis does not answer, and leave the checks to the worker."""
@@ -43,6 +45,13 @@ class Duplicate(NamedTuple):
 
     key: str
     holder: Holder
+
+
+class FoundDuplicate(Exception):
+    """A stand-in raises this through Celery, which then sends no signal or event for the call."""
+
+    def __init__(self, duplicate: Duplicate) -> None:
+        self.duplicate = duplicate
 
 
 class Outgoing(Protocol):

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from celery_lockable import runtime
 from celery_lockable.compat.brokers import RedisLayout, list_entry
 from celery_lockable.compat.types import App
+from celery_lockable.limits.stand_in import PublishOptions
 from celery_lockable.model.parked import Parked
 from celery_lockable.store import Store
 from celery_lockable.store.server import Server
@@ -36,6 +37,14 @@ class RedisQueues:
         queue, properties = message.routing_key, message.properties
         entry = list_entry(queue, message.body, (message.content_type, message.content_encoding), headers, properties)
         return Push(self._layout.list_for(queue, properties.get("priority")), entry)
+
+    def push_for_call(self, message: Parked, options: PublishOptions) -> Push | None:
+        """For a message straight from Celery. None also if its queue expires, which kombu must then put off."""
+        if any(queue.expires or "x-expires" in (queue.queue_arguments or ()) for queue in options.get("declare") or ()):
+            return None
+        if (seconds := options.get("expiration")) is not None:
+            message.properties["expiration"] = str(int(seconds * 1000))
+        return self.push_for(message, options["headers"] | message.headers)
 
 
 def redis_queues(app: App, store: Store) -> RedisQueues | None:

@@ -1,85 +1,32 @@
-"""A task lock: taken by the caller, passed to a worker with the message, and freed as its mode says."""
+"""A task lock, in a worker. It comes with the message, and is freed as its mode says."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
-from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.leased import LeasedLimit
-from celery_lockable.limits.protocol import Duplicate, Received, Sending, Start
+from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
+from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.limits.waiting_room import WaitingRoom, room_name, wake
 from celery_lockable.model.header import Header, LockPart
 from celery_lockable.model.message import request_in
 from celery_lockable.model.timing import longest_wait
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room, Verdict, Wait, Why
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.task_locks import ANY_HOLDER, Begin, Claim, ClaimState, Earlier, Holder, TaskLease, TaskLock
-
-logger = logging.getLogger(__name__)
+from celery_lockable.store.task_locks import ANY_HOLDER, Begin, ClaimState, Earlier, Holder, TaskLease, TaskLock
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _COMPLETED = Drop(Why.COMPLETED, "another delivery of it has run")
 _REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.PARKED: "parked", Ending.DIED: "died"}
 
 
-def for_call(call: Sending) -> OutgoingLock | None:
-    return OutgoingLock(call, call.header.lock) if call.header.lock else None
-
-
 def for_message(received: Received, *, is_reconnecting: Callable[[], bool]) -> MessageLock | None:
     return MessageLock(received, received.header.lock, is_reconnecting) if received.header.lock else None
-
-
-def _claim(header: Header, part: LockPart) -> Claim:
-    return Claim(part.ticket, header.id, header.task, part.mode)
-
-
-class OutgoingLock:
-    """A lock that is to last longer than a lease is first taken for one lease, in case the caller dies."""
-
-    stand_in = None
-
-    def __init__(self, call: Sending, part: LockPart) -> None:
-        self._call, self._part, self._lock = call, part, TaskLock(call.store, part.key)
-        #: The claim's state and length once the call is in the broker.
-        self._in_broker = (ClaimState.PERIOD, part.period)
-        self.taken = self._provisional = False
-
-    async def on_send(self) -> Granted | Duplicate:
-        call, part, lease = self._call, self._part, self._call.store.settings.lease
-        part.admitted = call.is_retry
-        if call.is_retry and part.mode != "finished" and not call.names_lock:
-            return GRANTED
-        if part.mode != "period":
-            self._in_broker = (ClaimState.QUEUED, longest_wait(call.app, part.period, call.options))
-        provisional = self._in_broker[1] > lease
-        state, seconds = (ClaimState.SENDING, lease) if provisional else self._in_broker
-        shares_with = ANY_HOLDER if call.is_retry else call.replaces()
-        try:
-            holder = await self._lock.admit(_claim(call.header, part), state, seconds, part.ticket, shares_with)
-        except RedisUnavailable as error:
-            if not call.tolerates_outage():
-                raise
-            task = f"{call.header.task}[{call.header.id}]"
-            logger.warning("Sending %s unchecked, for the worker to check. %s", task, error)
-            return GRANTED
-        if holder:
-            return Duplicate(part.key, holder)
-        part.admitted, self.taken, self._provisional = True, True, provisional
-        return GRANTED
-
-    async def on_sent(self) -> None:
-        if self._provisional:
-            await self._lock.sent(self._part.ticket, *self._in_broker)
-
-    async def undo(self) -> bool:
-        return self.taken and await self._lock.withdraw(self._part.ticket)
 
 
 class RunLock(LeasedLimit):
@@ -88,7 +35,7 @@ class RunLock(LeasedLimit):
     arrival_order = start_order = 10
 
     def __init__(self, store: Store, header: Header, part: LockPart) -> None:
-        self._part, self._held = part, TaskLease(store, part.key, _claim(header, part))
+        self._part, self._held = part, TaskLease(store, part.key, claim_of(header, part))
         super().__init__(store, self._held.lease)
         #: Whether it keeps other calls out until the body starts.
         self._excludes = part.mode == "finished" or (part.mode == "started" and not header.retries)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import datetime
 from time import time
-from typing import SupportsFloat
+from typing import cast
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
@@ -14,10 +14,12 @@ from celery_lockable.compat.types import App
 
 def seconds_until(app: App, moment: object) -> float | None:
     """``moment`` is as Celery takes it: seconds from now, a datetime or ISO text. Celery reports a bad one."""
+    if moment is None:
+        return None
     try:
         if isinstance(moment, (str, datetime)):
             return float(maybe_make_aware(maybe_iso8601(moment), app.timezone).timestamp()) - time()
-        return float(moment) if isinstance(moment, SupportsFloat) else None
+        return float(cast(float, moment))
     except (TypeError, ValueError, OverflowError, AttributeError):
         return None
 

@@ -10,6 +10,7 @@ from socket import socket
 from typing import Any, TypeAlias
 
 import redis
+from redis.exceptions import NoScriptError
 
 from celery_lockable.store.clients import Client
 from celery_lockable.store.cluster import Cluster
@@ -53,6 +54,7 @@ class Link:
         self.client = client
         self.is_cluster = isinstance(client, Cluster)  # asked once, as that class makes `isinstance` slow
         self._idle: list[tuple[Connection, int]] = []  # each with its count of unread replies
+        self._loaded: set[str] = set()
         #: Idle connections for blocking commands.
         self.spare: list[Connection] = []
 
@@ -61,7 +63,17 @@ class Link:
         try:
             return self._ask_on(*self._idle.pop(), commands, awaited)
         except (IndexError, redis.ConnectionError):  # none was idle, or it died while it was
+            self._loaded.clear()
             return self._ask_on(new_connection(self.client), 0, commands, awaited)
+
+    def tell(self, words: Callable[[bytes], Words], script: str) -> None:
+        """Run a script without waiting. Nobody would read a NOSCRIPT, so it goes whole until Redis surely has it.
+
+        Redis forgets every script at once. So any NOSCRIPT, or a new connection, means that this one may be gone.
+        """
+        verb = b"EVALSHA" if script in self._loaded and self._idle else b"EVAL"
+        self.ask([words(verb)], awaited=False)
+        self._loaded.add(script)
 
     def send_ahead(self, command: Words) -> Unanswered | None:
         """Send a command without blocking, if a connection is ready for that."""
@@ -86,23 +98,34 @@ class Link:
         try:
             # Closing a socket with a reply unread resets it, which could discard an unawaited command behind it.
             while unread and not awaited:
-                _read(connection)
+                self._read(connection)
                 unread -= 1
             if not is_sent:
                 connection.send_packed_command(connection.pack_commands(commands))
-            replies = [_read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
+            replies = [self._read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
         except BaseException as error:
             connection.disconnect()
             if isinstance(error, REDIS_ERRORS):
                 self._drop_idle()
             raise
-        if any(isinstance(reply, Exception) and any(word in str(reply) for word in _DEMOTIONS) for reply in replies):
+        errors = [str(reply) for reply in replies if isinstance(reply, Exception)]
+        if errors and any(word in error for error in errors for word in _DEMOTIONS):
             connection.disconnect()  # the next connection looks the primary up again
             self._drop_idle()
             self.client.connection_pool.disconnect(inuse_connections=False)
         else:
             self._idle.append((connection, 0 if awaited else len(commands)))
         return replies
+
+    def _read(self, connection: Connection) -> object:
+        try:
+            return connection.read_response()
+        except redis.ReadOnlyError as error:
+            return redis.ResponseError(f"READONLY {error}")
+        except redis.ResponseError as error:
+            if isinstance(error, NoScriptError):
+                self._loaded.clear()
+            return error
 
     def _drop_idle(self) -> None:
         """What broke one connection has likely broken all, and each would cost a timeout to find out."""
@@ -125,12 +148,3 @@ def socket_of(connection: Connection) -> socket | None:
     """For waiting on a connection and on something else at once, which redis-py does not offer."""
     found: socket | None = connection._sock
     return found
-
-
-def _read(connection: Connection) -> object:
-    try:
-        return connection.read_response()
-    except redis.ReadOnlyError as error:
-        return redis.ResponseError(f"READONLY {error}")
-    except redis.ResponseError as error:
-        return error

@@ -19,7 +19,7 @@ def run_once(server: Server, name: str, keys: Sequence[str], *args: Argument) ->
     with translating_errors():
         client = server.client
         send, (text, sha) = client.execute_command, script(name)
-        if isinstance(client, Cluster):
+        if type(client) is Cluster:
             # A Cluster client may repeat a command, unless it is told the node. It still follows redirections.
             send = partial(client.follow, target_nodes=client.get_node_from_key(keys[0]))
             (text, sha), keys = for_cluster(name, keys)

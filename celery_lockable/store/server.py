@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import cast
 
 import redis
@@ -131,10 +132,13 @@ class Server:
         return [translated(reply) for reply in replies]
 
     def send_unawaited(self, command: Command[object]) -> None:
-        """Send a script whose failure is harmless. It goes whole, as nobody would read a NOSCRIPT."""
+        """Send a script whose failure is harmless, and do not wait for its reply."""
         with suppress(*REDIS_ERRORS):
-            self._link()  # which tells whether this is a Cluster
-            self.execute_unawaited(self._words(b"EVAL", command))
+            link = self._link()
+            if link.is_cluster:
+                self._follow(self._words(b"EVAL", command), wait=False)
+            else:
+                link.tell(partial(self._words, command=command), command.script)
 
     def execute_unawaited(self, command: Words) -> None:
         with suppress(RedisUnavailable):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from enum import Enum
+from json.encoder import encode_basestring as _quote
 from typing import NamedTuple
 
 from celery_lockable.store import Store
@@ -55,14 +57,19 @@ class Begin(Enum):
     WAIT = b"wait"  # another delivery or attempt of this call must end first
 
 
-def _holder(reply: Reply) -> Holder | None:
-    parts: list[Reply] = [part.decode() if isinstance(part, bytes) else part / 1000 for part in reply or ()]
+def _holder(reply: bytes | None) -> Holder | None:
+    """It comes as JSON, which is quicker to read than a list of Redis's own."""
+    parts: list[Reply] = [it if isinstance(it, str) else it / 1000 for it in json.loads(reply)] if reply else []
     return Holder(*parts) if parts else None
 
 
 def _admission(claim: Claim, state: ClaimState, seconds: float, request_id: str, shares_with: str) -> list[Argument]:
     ticket, task_id, task_name, mode = claim
-    return [ticket, request_id, task_id, task_name, mode, state.value, process_name(), millis(seconds), shares_with]
+    record = (
+        f'{{"ticket":{_quote(ticket)},"by":{_quote(request_id)},"id":{_quote(task_id)},"task":{_quote(task_name)},'
+        f'"mode":"{mode}","state":"{state.value}","host":{_quote(process_name())},"locks":true}}'
+    )
+    return [ticket, request_id, shares_with, millis(seconds), record]
 
 
 class TaskLock:
@@ -82,6 +89,13 @@ class TaskLock:
             "task_lock/admit", self._keys, _admission(claim, state, seconds, request_id, shares_with), _holder
         )
 
+    def admit_and_push(
+        self, claim: Claim, state: ClaimState, seconds: float, queue_key: str, entry: str
+    ) -> Command[Holder | None]:
+        """As :meth:`admit`. In the same step, publish the call to a broker in this same Redis."""
+        arguments = (*_admission(claim, state, seconds, claim.ticket, ""), entry)
+        return Command("task_lock/admit", (*self._keys, queue_key), arguments, _holder)
+
     def admit_message(
         self,
         claim: Claim,
@@ -100,7 +114,7 @@ class TaskLock:
             "task_lock/admit_message",
             keys,
             arguments,
-            lambda reply: Earlier(reply) if isinstance(reply, bytes) else _holder(reply),
+            lambda reply: Earlier(reply) if reply in (b"accepted", b"completed") else _holder(reply),
         )
 
     def settle_message(self, ticket: str, delivery_id: str) -> Command[None]:

@@ -15,12 +15,12 @@ from celery_lockable.compat.types import App, Message
 from celery_lockable.limits.lane import HandedOff
 from celery_lockable.model.header import MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
-from celery_lockable.model.routes import route_of
+from celery_lockable.model.routes import queues_of, route_of
 from celery_lockable.store.lanes import Slot
 from celery_lockable.worker.loop import Loop
 
-#: Every so often the call does go through the broker, in case this worker has stopped consuming its queue.
-_LONGEST_STREAK = 8
+#: Every so often the call does go through the broker, so that other workers get a share of the lane.
+_LONGEST_STREAK = 32
 
 
 class LocalHandoff:
@@ -46,6 +46,8 @@ class LocalHandoff:
             return False
         if (parked.exchange, parked.routing_key) != route_of(previous) or parked.headers.get("eta"):
             return False
+        if not any(map(self._consumer.consumes, queues_of(self._app, parked.exchange, parked.routing_key))):
+            return False  # it has been told to stop
         task = self._app.tasks.get(header.task)
         if task is None or (task.acks_late and broker != "redis"):
             return False  # the message may be rejected, and only the broker can then dead-letter it

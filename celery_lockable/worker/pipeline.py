@@ -31,6 +31,7 @@ _BRIEF_SECONDS = 0.001
 #: A round trip costs this process more than a command does. So while the processor, not Redis, is what limits it, the
 #: thread waits this long for more commands.
 _GATHER_SECONDS = 0.003
+_FAIR_BATCH = 6
 
 LATER = object()
 Answer = Callable[[Conversation[object], object], None]
@@ -97,7 +98,7 @@ class Pipeline:
                 for conversation in [each for each in list(self._queue) if not each.is_patient]:
                     self.hurry(conversation)
                 native.sleep(_RETRY_SECONDS)
-            elif self._queue and len(self._queue) < _LARGEST_BATCH and self._is_process_loaded():
+            elif 0 < len(self._queue) < _FAIR_BATCH and self._is_process_loaded():
                 native.sleep(_GATHER_SECONDS)
             batch: list[Conversation[object]] = []
             with suppress(IndexError):

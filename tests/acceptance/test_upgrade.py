@@ -103,22 +103,22 @@ def test_both_releases_drain_the_same_lanes_and_one_takes_over_from_the_other(ce
         worker.wait_for_log(" ready.")
     lanes = [f"lane {number}" for number in range(12)]
     for lane in lanes:
-        for number in range(21):  # a worker keeps a lane for up to nine calls in a row
-            task.delay(lane, f"{lane}/{number}", seconds=0.01, hold="kill" if number == 19 else None)
-    wait_for(lambda: {run.host for run in history.runs() if run.label.endswith("/19")} == {victim.name, survivor.name})
+        for number in range(70):  # a worker keeps a lane for up to 33 calls in a row
+            task.delay(lane, f"{lane}/{number}", hold="kill" if number == 68 else None)
+    wait_for(lambda: {run.host for run in history.runs() if run.label.endswith("/68")} == {victim.name, survivor.name})
     victim.kill()
     history.release("kill")
     for lane in lanes:
-        history.ended(f"{lane}/20")
+        history.ended(f"{lane}/69")
     celery_setup.no_keys_left()
     shared = 0
     for lane in lanes:
         runs = history.runs(key=lane)
         killed = [run for run in runs if run.host == victim.name][-1:]  # only this one may run again
         kept = [run for run in runs if run not in killed or len(history.runs(run.label)) == 1]
-        assert [run.label for run in kept] == [f"{lane}/{number}" for number in range(21)]
+        assert [run.label for run in kept] == [f"{lane}/{number}" for number in range(70)]
         assert most_at_once(kept) == 1 and [run.fence for run in runs] == sorted({run.fence for run in runs})
-        shared += len({run.host for run in runs if int(run.label.split("/")[1]) < 19}) == 2
+        shared += len({run.host for run in runs if int(run.label.split("/")[1]) < 68}) == 2
     assert shared and any(run.end is None for run in history.runs())
 
 

@@ -2,10 +2,10 @@
 
 -- `by` names this request, so that sending it twice is no conflict. `ms` is how long the claim lasts.
 -- `shares_with` is the id of a holder that does not keep this call out, or * for any holder.
+-- `record` is the claim as JSON, but for its `since`.
 local function read_call(arguments)
-  local ticket, by, id, task, mode, state, host, ms, shares_with = unpack(arguments)
-  return {ticket = ticket, by = by, id = id, task = task, mode = mode, state = state, host = host, ms = ms,
-    shares_with = shares_with}
+  local ticket, by, shares_with, ms, record = unpack(arguments)
+  return {ticket = ticket, by = by, shares_with = shares_with, ms = ms, record = record}
 end
 
 -- Return the claim that this same request has already made, if any.
@@ -21,24 +21,25 @@ local function find_obstacle(lock, call)
   return call.shares_with ~= lock.claims[token].id and token
 end
 
--- Take the lock for the call, unless it is held. Return the reply of task_lock/admit.
-local function admit(lock, call)
-  local token = find_obstacle(lock, call)
-  if token then
-    local claim = lock.claims[token]
-    if claim.state == 'sending' and not claim.seen then
-      -- If the holder's publish fails, it must store that failure for this caller, who now has its id.
-      claim.seen = true
-      put_lease(lock, token, claim)
-    end
-    local result_left = claim.result_expires and claim.result_expires - lock.now
-    return {claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, result_left}
+-- Return what task_lock/admit tells a rejected call.
+local function reject(lock, token)
+  local claim = lock.claims[token]
+  if claim.state == 'sending' and not claim.seen then
+    -- If the holder's publish fails, it must store that failure for this caller, who now has its id.
+    claim.seen = true
+    put_lease(lock, token, claim)
   end
+  local result_left = claim.result_expires and claim.result_expires - lock.now
+  return cjson.encode({claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, result_left})
+end
 
-  local earlier = own_claim(lock, call)
-  put_lease(lock, call.ticket, {ticket = call.ticket, by = call.by, id = call.id, task = call.task, mode = call.mode,
-    state = call.state, host = call.host, since = lock.now, locks = true, seen = earlier and earlier.seen or nil},
-    lock.now + call.ms)
-  set_expiry(lock)
-  return false
+-- Every accepted call comes here, so it spends no step on JSON, or on finding the last deadline if it has the only one.
+local function add_claim(lock, call)
+  local earlier, deadline = own_claim(lock, call), digits(lock.now + call.ms)
+  local start = '{"since":' .. digits(lock.now) .. (earlier and earlier.seen and ',"seen":true,' or ',')
+  redis.call('HSET', lock.records, call.ticket, start .. string.sub(call.record, 2))
+  redis.call('ZADD', lock.leases, deadline, call.ticket)
+  if next(lock.claims) then return set_expiry(lock) end
+  redis.call('PEXPIREAT', lock.leases, deadline)
+  redis.call('PEXPIREAT', lock.records, deadline)
 end

@@ -4,7 +4,7 @@
 --include task_admission
 local leases, records, accepted = unpack(KEYS)
 local call = read_call(ARGV)
-local delivery, redelivered, remember_ms = ARGV[10], ARGV[11] == '1', ARGV[12]
+local delivery, redelivered, remember_ms = ARGV[6], ARGV[7] == '1', ARGV[8]
 
 local lock = open_task_lock(leases, records)
 even_if_full(leases)
@@ -21,6 +21,8 @@ else
   end
 end
 
-local result = was_accepted and 'accepted' or admit(lock, call)
-if type(result) ~= 'table' then redis.call('SET', accepted, delivery, 'PX', remember_ms) end
-return result
+local obstacle = not was_accepted and find_obstacle(lock, call)
+if obstacle then return reject(lock, obstacle) end
+if not was_accepted then add_claim(lock, call) end
+redis.call('SET', accepted, delivery, 'PX', remember_ms)
+return was_accepted and 'accepted'

@@ -1,5 +1,5 @@
 -- The call is in the broker: make its claim last `ms` from when it was taken, unless a worker has it already.
--- Returns nil. Keep this script short, as it is sent whole with each call.
+-- Returns nil.
 --include lease_set
 local leases, records = unpack(KEYS)
 local ticket, state, ms = unpack(ARGV)

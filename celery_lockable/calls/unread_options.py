@@ -1,0 +1,35 @@
+"""Call options that reach Celery without passing through a LockableTask, as from plain ``send_task``."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from celery_lockable import values
+from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed
+from celery_lockable.calls.typos import warn_of_typos
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
+
+
+def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: dict[str, Any], **_: object) -> None:
+    """On ``before_task_publish``: move call options that reached Celery unread into the header, for the worker.
+
+    Celery leaves them among the message's properties, which RabbitMQ drops.
+    """
+    warn_of_typos(sender, properties)
+    if not CALL_OPTIONS.isdisjoint(properties):
+        given = {name: properties.pop(name) for name in CALL_OPTIONS.intersection(properties)}
+        options = {
+            name: value.total_seconds() if isinstance(value, timedelta) else values.as_text(value)
+            for name, value in given.items()
+            if value is not None and name != "on_locked"
+        }
+        fields = headers if "id" in headers else body
+        header = Header.decode(headers.get(HEADER), sender, fields["id"])  # task_routes adds options after ours
+        retries = fields.get("retries") or 0
+        if header and header.retries != retries:  # a retry by a task that is no LockableTask, with the old header
+            options = completed(options, header)
+            header.lock = header.lock if LOCK_OPTIONS.isdisjoint(options) else None
+            header.lane = header.lane if LANE_OPTIONS.isdisjoint(options) else None
+        headers[HEADER] = replace(header or Header(sender, fields["id"], retries), options=options).encode()

@@ -1,0 +1,107 @@
+"""A task lock, for the caller: taking it, and where that is safe, publishing the call in the same step."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from celery_lockable.compat.types import Producer
+from celery_lockable.errors import RedisUnavailable
+from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Sending
+from celery_lockable.limits.redis_queues import RedisQueues, redis_queues
+from celery_lockable.limits.stand_in import PublishOptions, StandIn
+from celery_lockable.model.header import Header, LockPart
+from celery_lockable.model.parked import Parked
+from celery_lockable.model.timing import longest_wait
+from celery_lockable.model.verdicts import GRANTED, Granted
+from celery_lockable.store.task_locks import ANY_HOLDER, Claim, ClaimState, TaskLock
+
+logger = logging.getLogger(__name__)
+
+#: By task name, whether this process's last call was accepted. Making a message for a duplicate is wasted work, so a
+#: task's calls take the one step only while they are being accepted.
+_last_was_accepted: dict[str, bool] = {}
+
+
+def for_call(call: Sending) -> OutgoingLock | None:
+    return OutgoingLock(call, call.header.lock) if call.header.lock else None
+
+
+def claim_of(header: Header, part: LockPart) -> Claim:
+    return Claim(part.ticket, header.id, header.task, part.mode)
+
+
+class OutgoingLock:
+    """In two steps, a lock that is to outlast a lease is first taken for one lease, in case the caller dies."""
+
+    def __init__(self, call: Sending, part: LockPart) -> None:
+        self._call, self._part, self._lock = call, part, TaskLock(call.store, part.key)
+        #: The claim's state and length once the call is in the broker.
+        self._in_broker = (ClaimState.PERIOD, part.period)
+        self.taken = self._provisional = False
+        self.stand_in: Callable[[Producer], Producer] | None = None
+
+    async def on_send(self) -> Granted | Duplicate:
+        call, part = self._call, self._part
+        part.admitted = call.is_retry
+        if call.is_retry and part.mode != "finished" and not call.names_lock:
+            return GRANTED
+        if part.mode != "period":
+            self._in_broker = (ClaimState.QUEUED, longest_wait(call.app, part.period, call.options))
+        if queues := self._queues_for_one_step():
+            part.admitted, self.stand_in = True, partial(StandIn, take=partial(self._take_and_publish, queues))
+            return GRANTED
+        return await self._take()
+
+    async def on_sent(self) -> None:
+        if self._provisional:
+            await self._lock.sent(self._part.ticket, *self._in_broker)
+
+    async def undo(self) -> bool:
+        return self.taken and await self._lock.withdraw(self._part.ticket)
+
+    async def _take(self) -> Granted | Duplicate:
+        call, part, lease = self._call, self._part, self._call.store.settings.lease
+        provisional = self._in_broker[1] > lease
+        state, seconds = (ClaimState.SENDING, lease) if provisional else self._in_broker
+        shares_with = ANY_HOLDER if call.is_retry else call.replaces()
+        _last_was_accepted[call.header.task] = False
+        try:
+            holder = await self._lock.admit(claim_of(call.header, part), state, seconds, part.ticket, shares_with)
+        except RedisUnavailable as error:
+            if not call.tolerates_outage():
+                raise
+            task = f"{call.header.task}[{call.header.id}]"
+            logger.warning("Sending %s unchecked, for the worker to check. %s", task, error)
+            return GRANTED
+        if holder:
+            return Duplicate(part.key, holder)
+        part.admitted = self.taken = _last_was_accepted[call.header.task] = True
+        self._provisional = provisional
+        return GRANTED
+
+    def _queues_for_one_step(self) -> RedisQueues | None:
+        call = self._call
+        if not _last_was_accepted.get(call.header.task) or call.header.lane or call.is_retry:
+            return None
+        queues = redis_queues(call.app, call.store)
+        is_safe = queues and queues.holds_locks and call.may_be_made_first()
+        return queues if is_safe and not (call.tolerates_outage() or call.replaces()) else None
+
+    def _take_and_publish(
+        self, queues: RedisQueues, producer: Producer, message: Parked, options: PublishOptions
+    ) -> bool:
+        """Return whether the call is published. If only kombu can publish it, take the lock in a step of its own."""
+        store, task = self._call.store, self._call.header.task
+        if not (push := queues.push_for_call(message, options)):
+            if isinstance(answer := store.run(self._take()), Duplicate):
+                raise FoundDuplicate(answer)
+            return False
+        _last_was_accepted[task] = False
+        if holder := store.run(
+            self._lock.admit_and_push(claim_of(self._call.header, self._part), *self._in_broker, *push)
+        ):
+            raise FoundDuplicate(Duplicate(self._part.key, holder))
+        _last_was_accepted[task] = True
+        return True
