@@ -158,6 +158,28 @@ def test_a_cold_shutdown_of_an_in_process_pool_does_not_lose_the_running_task(ce
     assert finish(celery_setup.history) == REPEATED
 
 
+SLOW_RETRY = """
+import time
+from celery import signals
+from tests.support.worker_app import app
+
+@signals.before_task_publish.connect
+def stall(**_):
+    print("sending the retry")
+    time.sleep(600)
+"""
+
+
+def test_a_cold_shutdown_that_breaks_into_a_retry_does_not_lose_the_call(celery_setup):
+    (celery_setup.directory / "slow_retry.py").write_text(SLOW_RETRY)
+    worker = celery_setup.start_worker(app="slow_retry", pool="solo")
+    result = celery_setup.tasks["laned_late"].delay(then=["retry"])
+    worker.wait_for_log("sending the retry")
+    worker.kill("SIGQUIT")
+    celery_setup.start_worker()
+    assert result.get(30) == "k"
+
+
 HANGING = """
 import time
 from celery.worker.control import control_command

@@ -171,3 +171,12 @@ def test_a_task_whose_result_cannot_be_stored_does_not_run_again_and_again(celer
     send("first"), send("second")
     celery_setup.history.ended("second")
     assert celery_setup.history.labels() == ["first", "second"]
+
+
+def test_a_memory_error_in_a_thread_fails_its_call_once(celery_setup):
+    """Celery raises that error again in the worker, before it acknowledges the message."""
+    task = celery_setup.tasks["laned_late"]
+    task.delay("lane", "fails", then=["run_out_of_memory"] * 2)
+    behind = task.delay("lane", "behind")
+    celery_setup.start_worker(pool="threads")
+    assert behind.get(30) == "behind" and celery_setup.history.labels() == ["fails", "behind"]

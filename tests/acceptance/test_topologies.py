@@ -287,3 +287,22 @@ def test_with_rabbitmq_the_locks_live_in_the_result_backend(start, redis_server,
     site.queues.add("ledger")
     exercise(site)
     assert databases_with_ours(redis_server, "shop_lockable") == [2]
+
+
+def test_a_silent_node_holds_up_only_the_calls_whose_keys_it_has(tmp_path, enter, start, redis_server):
+    cluster = enter(topologies.cluster(tmp_path / "cluster"))
+    for node in cluster.nodes:
+        node.redis.config_set("cluster-node-timeout", 600_000)
+    config = {"broker_url": redis_server.url, "result_backend": redis_server.url}
+    site = start(lockable_redis={"url": cluster.url, "socket_timeout": 100}, **config)
+    task, node_of = site.app.tasks["laned"], lambda lane: cluster.owner(Keys("lockable").lane(lane).due)
+    stuck = "lane 0"
+    healthy = next(lane for lane in map("lane {}".format, range(100)) if node_of(lane) is not node_of(stuck))
+    waiting = [task.delay(stuck, f"stuck {number}", hold="end") for number in range(2)]
+    site.history.started("stuck 0")
+    node_of(stuck).freeze()
+    site.history.release("end")
+    waiting[0].get(30)
+    assert [task.delay(healthy, number).get(30) for number in range(3)] == [0, 1, 2] and not waiting[1].ready()
+    node_of(stuck).thaw()
+    assert waiting[1].get(30) == "stuck 1"

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 
 from tests.support.processes import free_port
 
@@ -13,6 +14,8 @@ class Proxy:
         self.url = server.url.replace(f":{server.port}/", f":{self.port}/")
         self._listener = socket.create_server(("127.0.0.1", self.port))
         self._sockets, self._flowing = [], threading.Event()
+        #: Seconds that each piece of data is held back.
+        self.delay = 0
         self.mend()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -23,6 +26,9 @@ class Proxy:
     def cut(self):
         """Nothing passes, and nobody is told."""
         self._flowing.clear()
+
+    def is_cut(self):
+        return not self._flowing.is_set()
 
     def cut_after(self, request):
         """The server gets the next request that contains these bytes, and its reply is cut off."""
@@ -64,6 +70,7 @@ class Proxy:
             while (data := source.recv(65536)) and self._flowing.wait():
                 if self._last_request and self._last_request in data:
                     self.cut()
+                time.sleep(self.delay)
                 sink.sendall(data)
         self._flowing.wait()
         _close(source, sink)

@@ -97,6 +97,8 @@ def finish(task, how, key, label, lease):
             return task.replace(task.s(key, f"{label} replaced"))
         case "again":
             task.delay(key, label, then=task.request.kwargs["then"])
+        case "run_out_of_memory":
+            raise MemoryError
         case "exit":
             raise SystemExit(3)
         case "die":

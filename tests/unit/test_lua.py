@@ -39,7 +39,7 @@ def test_a_script_defines_each_function_that_it_calls_once_and_no_other():
     for name in SCRIPTS:
         text = re.sub(r"'.*?'", "''", script(name).text.decode())
         called = set(re.findall(r"(?<![.\w])(?<!function )(\w+)\(", text))
-        called -= {"ipairs", "pairs", "tonumber", "tostring", "type", "unpack", "function"}
+        called -= {"ipairs", "next", "pairs", "tonumber", "tostring", "type", "unpack", "function"}
         assert sorted(re.findall(r"local function (\w+)", text)) == sorted(called), name
 
 

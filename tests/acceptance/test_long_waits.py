@@ -1,0 +1,119 @@
+"""A call that must wait long waits in Redis, and not unacknowledged in a worker."""
+
+import pytest
+
+from celery_lockable import operations
+from celery_lockable.model.header import WAITING_ROOM
+from tests.support.history import most_at_once
+from tests.support.matrix import each_broker
+from tests.support.rabbit import quorum_queue
+from tests.support.site import LEASE
+from tests.support.waiting import stays, wait_for
+
+ROOM = f"{WAITING_ROOM}lock k"
+
+
+def accept(site, label, task="finished", *, options=None, **script):
+    """An accepted call under the lock "k", whoever holds it, as after a backlog that outlasted its period."""
+    return site.tasks[task].apply_async(
+        ("k", label), script, lock_until="finished", lock_key="k", retries=1, **options or {}
+    )
+
+
+def room(site, name=ROOM):
+    return operations.lane(site.app, name)
+
+
+def scripts_run(site):
+    return site.redis.redis.info("commandstats")["cmdstat_evalsha"]["calls"]
+
+
+def test_a_crowd_that_waits_for_one_lock_costs_nothing_and_is_woken_one_by_one(celery_setup):
+    celery_setup.configure(lockable_lease=300)  # so that no timer can stand in for a wake-up
+    history, redis = celery_setup.history, celery_setup.redis.redis
+    celery_setup.start_worker()
+    accept(celery_setup, "first", hold="end"), history.started("first")
+    for number in range(200):
+        accept(celery_setup, number)
+    wait_for(lambda: room(celery_setup).waiting == 199 and not redis.hlen("unacked"))
+    assert celery_setup.tasks["plain"].delay("plain").get(30) == "plain" and room(celery_setup).state == "asleep"
+    assert redis.zcard("lockable:v1:{task:k}:leases") < 20
+    before = scripts_run(celery_setup)
+    stays(lambda: scripts_run(celery_setup) < before + 5, 1.5)
+    history.release("end")
+    history.ended(count=202)
+    assert sorted(history.labels(key="k")[1:]) == list(range(200)) and most_at_once(history.runs(key="k")) == 1
+    wait_for(lambda: not operations.lanes(celery_setup.app).count and not list(operations.list_locks(celery_setup.app)))
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_call_sleeps_in_its_own_lane_and_keeps_its_place_and_its_lock(celery_setup, pool):
+    celery_setup.configure(lockable_lease=300)
+    history = celery_setup.history
+    celery_setup.start_worker(pool=pool)
+    accept(celery_setup, "first", hold="end"), history.started("first")
+    accept(celery_setup, "sleeper", "laned")
+    behind = celery_setup.tasks["laned"].delay("k", "behind")
+    wait_for(lambda: room(celery_setup, "k").state == "asleep")
+    wait_for(lambda: sorted(lock.state for lock in operations.list_locks(celery_setup.app)) == ["queued", "running"])
+    history.release("end")
+    assert behind.get(30) == "behind" and history.labels() == ["first", "sleeper", "behind"]
+
+
+@each_broker
+def test_waiters_outlive_the_holders_worker_and_their_own(celery_setup):
+    history, worker = celery_setup.history, celery_setup.start_worker()
+    accept(celery_setup, "first", hold="never"), history.started("first")
+    results = [accept(celery_setup, number) for number in range(3)]
+    wait_for(lambda: room(celery_setup).waiting == 2 and room(celery_setup).state == "asleep")
+    worker.kill()
+    celery_setup.start_worker()
+    assert [result.get(30) for result in results] == [0, 1, 2] and len(history.runs()) == 4
+
+
+def test_a_waiters_retry_does_not_keep_the_room_through_its_countdown(celery_setup):
+    history = celery_setup.history
+    celery_setup.start_worker()
+    accept(celery_setup, "first", hold="end"), history.started("first")
+    accept(celery_setup, "retries", then=["retry"])
+    wait_for(lambda: room(celery_setup).state == "asleep")
+    accept(celery_setup, "next")
+    wait_for(lambda: room(celery_setup).waiting)
+    history.release("end")
+    history.ended("retries", count=2)
+    assert history.labels() == ["first", "retries", "next", "retries"]
+    celery_setup.no_keys_left()
+
+
+def test_a_parked_second_delivery_is_discarded_however_late_it_comes_back(celery_setup):
+    history, redis, task = celery_setup.history, celery_setup.redis.redis, celery_setup.tasks["finished_late"]
+    result = task.delay(hold="end")
+    redis.lpush("celery", redis.lindex("celery", 0).replace(b'"delivery_tag": "', b'"delivery_tag": "copy-'))
+    worker = celery_setup.start_worker()
+    wait_for(lambda: room(celery_setup, f"{WAITING_ROOM}task {result.id}").state == "asleep")
+    celery_setup.app.control.cancel_consumer("celery", reply=True, limit=1, timeout=30)
+    history.release("end")
+    result.get(30)
+    wait_for(lambda: not task.is_locked() and not redis.hlen("unacked"))
+    stays(lambda: len(history.runs()) == 1, LEASE + 0.5)  # Redis forgets a completed call after a lease
+    celery_setup.app.control.add_consumer("celery")
+    worker.wait_for_log("another delivery of it has run")
+    celery_setup.no_keys_left()
+    assert len(history.runs()) == 1
+
+
+@pytest.mark.parametrize("broker", ["quorum"])
+@pytest.mark.parametrize("cause", ["another run", "an outage"])
+def test_a_wait_outlasts_rabbitmqs_consumer_timeout_and_delivery_limit(celery_setup, proxy_to, cause):
+    queue = quorum_queue("timed", {"x-consumer-timeout": 4000, "x-delivery-limit": 1})
+    celery_setup.configure(task_queues=[queue], task_default_queue="timed")
+    history, proxy = celery_setup.history, proxy_to(celery_setup.redis)
+    worker = celery_setup.start_worker(lockable_redis=proxy.url)
+    if cause == "an outage":
+        proxy.refuse()
+    else:
+        accept(celery_setup, "first", hold="end"), history.started("first")
+    result = accept(celery_setup, "waits")
+    stays(lambda: worker.ready() and not history.runs("waits"), 7)
+    proxy.mend(), history.release("end")
+    assert result.get(30) == "waits" and len(history.runs("waits")) == 1 and "timed out" not in worker.logs()

@@ -1,0 +1,167 @@
+"""Plain tasks run while guarded ones wait for Redis, the broker or the result backend.
+
+Each fault here lasts until the test ends it, and no timeout is shorter than the test. So a loop that waited would fail.
+"""
+
+import pytest
+
+from celery_lockable.store.scripts import script
+from celery_lockable.worker.prefetch import ALLOWANCE
+from tests.support.history import most_at_once
+from tests.support.processes import RedisServer
+from tests.support.waiting import wait_for
+
+EVERY_BROKER = pytest.mark.parametrize("broker", ["redis", "rabbitmq4", "quorum"])
+
+#: Its result backend, and its own way of publishing, each block until the test releases them.
+BLOCKING = """
+import os, time
+from celery_lockable.model.parked import Parked
+from tests.support.history import History
+from tests.support.worker_app import app
+
+history, main = History("."), os.getpid()
+
+def block(owner, name):
+    real = getattr(owner, name)
+
+    def blocked(*args, **kwargs):
+        if os.getpid() == main:
+            history.write(blocked=name)
+            while not history.is_released(name):
+                time.sleep(0.02)
+        return real(*args, **kwargs)
+
+    setattr(owner, name, blocked)
+
+block(type(app.backend), "mark_as_failure"), block(Parked, "publish")
+"""
+
+
+@pytest.fixture
+def locks(celery_setup, tmp_path):
+    server = RedisServer(tmp_path / "locks")
+    celery_setup.configure(lockable_redis=server.url, lockable_lease=60)
+    yield server
+    server.teardown()
+
+
+@pytest.fixture
+def proxy(locks, proxy_to):
+    return proxy_to(locks)
+
+
+def start_behind(site, proxy, **options):
+    return site.start_worker(lockable_redis=f"{proxy.url}?socket_timeout=100", **options)
+
+
+def run_plain_tasks(site):
+    assert [site.tasks["plain"].delay("plain", number).get(30) for number in range(3)] == [0, 1, 2]
+
+
+def send_guarded(site, count):
+    for number in range(count):
+        site.tasks["finished" if number % 2 else "laned"].apply_async((f"k{number}",), ignore_result=True)
+
+
+def is_idle(locks):
+    """The keys that only remember a call stay for a lease, which is long here."""
+    return not [key for key in locks.our_keys() if not (key.endswith((":done", ":accepted")) or ":joined:" in key)]
+
+
+def each_ran_once(site, locks, count):
+    site.history.ended(count=count + 3)
+    wait_for(lambda: is_idle(locks))
+    assert sorted(run.key for run in site.history.runs() if run.key != "plain") == sorted(f"k{n}" for n in range(count))
+
+
+@pytest.mark.parametrize(
+    ("pool", "concurrency", "step"),
+    [
+        ("prefork", 1, "receive"),
+        ("prefork", 1, "begin"),
+        ("prefork", 2, "end"),
+        ("threads", 2, "begin"),
+        ("gevent", 2, "begin"),
+        ("solo", 1, "receive"),
+    ],
+)
+def test_redis_falls_silent_at_any_step(celery_setup, locks, proxy, pool, concurrency, step):
+    send_guarded(celery_setup, 30)
+    proxy.cut_after(locks.redis.script_load(script(f"task_lock/{step}").text).encode())
+    start_behind(celery_setup, proxy, pool=pool, concurrency=concurrency)
+    wait_for(proxy.is_cut)
+    run_plain_tasks(celery_setup)
+    proxy.mend()
+    each_ran_once(celery_setup, locks, 30)
+
+
+@pytest.mark.parametrize(("broker", "pool"), [("rabbitmq4", "prefork"), ("quorum", "prefork"), ("quorum", "gevent")])
+def test_rabbitmq_4_fetches_past_calls_that_wait_out_an_outage(celery_setup, locks, proxy, pool):
+    send_guarded(celery_setup, 40)
+    proxy.refuse()
+    start_behind(celery_setup, proxy, pool=pool)
+    run_plain_tasks(celery_setup)
+    proxy.mend()
+    each_ran_once(celery_setup, locks, 40)
+
+
+def test_plain_countdowns_do_not_use_up_the_allowance_for_an_outage(celery_setup, locks, proxy):
+    for _ in range(ALLOWANCE + 100):
+        celery_setup.tasks["plain"].apply_async(countdown=1000, ignore_result=True)
+    send_guarded(celery_setup, 16)
+    proxy.refuse()
+    start_behind(celery_setup, proxy)
+    run_plain_tasks(celery_setup)
+    proxy.mend()
+    each_ran_once(celery_setup, locks, 16)
+
+
+@EVERY_BROKER
+def test_past_the_allowance_calls_go_to_the_back_unless_that_would_change_a_lanes_order(celery_setup, locks, proxy):
+    small = (
+        "from celery_lockable.worker import prefetch\nfrom tests.support.worker_app import app\nprefetch.ALLOWANCE = 5"
+    )
+    (celery_setup.directory / "small.py").write_text(small)
+    send_guarded(celery_setup, 40)
+    for number in range(4):
+        celery_setup.app.send_task("laned", ("plain", f"in order {number}"), ignore_result=True)
+        celery_setup.app.send_task("finished", ("plain", "once"), {"hold": "end"}, ignore_result=True)
+    proxy.refuse()
+    worker = start_behind(celery_setup, proxy, app="small")
+    run_plain_tasks(celery_setup)
+    proxy.mend()
+    worker.wait_for_log("Skipped finished", 3)
+    celery_setup.history.release("end")
+    celery_setup.history.ended(count=48)
+    each_ran_once(celery_setup, locks, 40)
+    labels = celery_setup.history.labels(key="plain")[3:]
+    assert [label for label in labels if label != "once"] == [f"in order {n}" for n in range(4)] and len(labels) == 5
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_neither_the_result_backend_nor_a_lanes_publish_is_awaited_by_the_loop(celery_setup):
+    tasks, history = celery_setup.tasks, celery_setup.history
+    (celery_setup.directory / "blocking.py").write_text(BLOCKING)
+    celery_setup.configure(lockable_lease=60)
+    celery_setup.start_worker(app="blocking")
+    tasks["period"].delay().get(30)
+    duplicates = [celery_setup.app.send_task("period") for _ in range(20)]
+    laned = [tasks["laned_late"].delay("lane", number, hold="end") for number in range(2)]
+    history.release("end")
+    wait_for(lambda: len(history.events("blocked")) == 2)
+    run_plain_tasks(celery_setup)
+    history.release("mark_as_failure"), history.release("publish")
+    assert [result.get(30) for result in laned] == [0, 1]
+    wait_for(lambda: all(result.failed() for result in duplicates))
+
+
+def test_a_distant_redis_starves_neither_kind_of_task_in_a_pool_of_one(celery_setup, locks, proxy):
+    """Each plain task outlasts a round trip, so a call that lends its slot always finds it taken."""
+    tasks, history, proxy.delay = celery_setup.tasks, celery_setup.history, 0.02
+    for number in range(40):
+        tasks["coalesced" if number < 3 else "plain"].delay(number, seconds=0.15)
+    start_behind(celery_setup, proxy, concurrency=1)
+    history.ended(count=40)
+    assert max(map(history.labels().index, range(3))) < 35 and most_at_once(history.runs()) == 1
+    wait_for(lambda: is_idle(locks))
