@@ -290,9 +290,7 @@ def test_with_rabbitmq_the_locks_live_in_the_result_backend(start, redis_server,
 
 
 def test_a_silent_node_holds_up_only_the_calls_whose_keys_it_has(tmp_path, enter, start, redis_server):
-    cluster = enter(topologies.cluster(tmp_path / "cluster"))
-    for node in cluster.nodes:
-        node.redis.config_set("cluster-node-timeout", 600_000)
+    cluster = enter(topologies.cluster(tmp_path, "--cluster-node-timeout", 600_000))
     config = {"broker_url": redis_server.url, "result_backend": redis_server.url}
     site = start(lockable_redis={"url": cluster.url, "socket_timeout": 100}, **config)
     task, node_of = site.app.tasks["laned"], lambda lane: cluster.owner(Keys("lockable").lane(lane).due)
