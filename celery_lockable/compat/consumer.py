@@ -18,6 +18,7 @@ from celery_lockable.compat.types import Message
 NEEDS = [("kombu.utils.functional", "sleep")]
 CONSUMER_NEEDS = (
     *("create_task_handler", "on_task_request", "ensure_connected", "call_soon", "blueprint.state", "hub"),
+    "task_buckets",
     *("_restore_prefetch_count_after_connection_restart", "conninfo.transport.driver_type"),
 )
 STARTED_CONSUMER_NEEDS = (
@@ -120,6 +121,10 @@ class Consumer:
     @property
     def window(self) -> int:
         return int(self._consumer.qos.value)
+
+    def count_rate_limited(self) -> int:
+        """How many requests wait for their task's ``rate_limit``."""
+        return sum(len(bucket.contents) for bucket in self._consumer.task_buckets.values() if bucket)
 
     def renew_window(self) -> None:
         """Subscribe anew. The messages in hand stay with this worker, but no longer count against its prefetch.

@@ -129,8 +129,8 @@ class LaneLimit(LeasedLimit):
         message = self._received.message
         if not self._ticket:
             # The dedup key is this worker's, or that of a sender who got no reply from the lane. A forgotten call
-            # keeps its key, as its lane may have sent several copies.
-            if message.acknowledged and not self._forgotten:
+            # keeps its key, as its lane may have sent several copies. So does one that was published again.
+            if message.acknowledged and not self._forgotten and ending is not Ending.AGAIN:
                 await self._lane.shorten_dedup_key(self._dedup_key)
         elif ending is not Ending.DIED and not self._is_asleep:  # after DIED the slot lapses, as after any death
             token = self._ticket if self._is_unredeemed else self._token

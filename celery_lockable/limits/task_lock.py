@@ -127,7 +127,7 @@ class MessageLock(RunLock):
         await super().release(ending)
         while self._to_wake and not await wake(self._received, self._to_wake):
             self._to_wake = await self._held.next_sleeper()
-        if self._room:
+        if self._room and ending is not Ending.AGAIN:
             await self._room.forget_message()
         if self._accepted_here and ending is not Ending.AGAIN:
             await self._lock.settle_message(self._part.ticket, self._received.delivery_id)

@@ -10,7 +10,7 @@ from celery_lockable.limits.protocol import Received
 from celery_lockable.model.header import WAITING_ROOM, LanePart
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.verdicts import Drop, Room, Why
-from celery_lockable.store.lanes import Joining, Lane, lane_and_token
+from celery_lockable.store.lanes import Joined, Joining, Lane, lane_and_token
 from celery_lockable.values import MAX_KEY_LENGTH
 
 
@@ -43,9 +43,11 @@ class WaitingRoom:
         message = Parked.from_delivery(received.message, header)
         how = Joining(self._dedup_key, received.first_delivery, even_if_full=True)
         try:
-            _, slots = await join(received.store, header, part, message, how, already_accepted=True)
+            status, slots = await join(received.store, header, part, message, how, already_accepted=True)
         except (MessageTooLarge, LaneFull):
             return None
+        if status is Joined.ALREADY_FINISHED:
+            return Drop(Why.STALE, "a copy of it has been through its waiting room")
         if slots and slots[-1].call == part.call:  # it is first, and has only just been told to wait
             first = slots.pop()
             self._room.on_sleep(await lane.sleep(first.token, first.token, self._room.seconds))

@@ -138,10 +138,12 @@ class Conversations:
         then, line = self.unfinished.pop(conversation)
         if line is not None:
             self._lines[line].popleft()
-            if self._lines[line]:
-                self._submit(self._lines[line][0])
-            else:
+            if not self._lines[line]:
                 del self._lines[line]
+            elif isinstance(outcome, RedisUnavailable) and not self._lines[line][0].is_patient:
+                self._answer(self._lines[line][0], outcome)  # or it would overtake this one
+            else:
+                self._submit(self._lines[line][0])
         then(outcome)
 
     def _send_now(self, awaited: Command[object] | Errand[object]) -> object:

@@ -178,7 +178,8 @@ class Delivery:
         self._slots.hold(self, will_lend=not self._lost_a_start)
         if event := self._begin_start():
             return self.handle(event)
-        self._steps.take(self._limits.reserve(self._message.start), self._on_reserved, patient=False)
+        on_answer = partial(self._on_reserved, monotonic())
+        self._steps.take(self._limits.reserve(self._message.start), on_answer, patient=False)
 
     def _begin_start(self) -> Event | None:
         """Return the event that ends this try before any limit is asked, if there is one."""
@@ -195,10 +196,11 @@ class Delivery:
         is_long = isinstance(verdict, Wait) and verdict.room is not None
         return self._event_for(verdict, Event.MUST_WAIT_LONG if is_long else Event.MUST_WAIT)
 
-    def _on_reserved(self, answer: Verdict | Exception) -> None:
+    def _on_reserved(self, asked_at: float, answer: Verdict | Exception) -> None:
         if event := self._obstacle_in(answer):
             return self.handle(event)
-        if self.state is State.STARTING and self._slots.use(self):
+        is_fresh = monotonic() < asked_at + self._store().settings.lease  # this process may have been frozen since
+        if self.state is State.STARTING and is_fresh and self._slots.use(self):
             self._is_reserved = True
             return self._submit()
         self._lost_a_start = True
@@ -291,6 +293,8 @@ class Delivery:
         def publish() -> None:
             if self.state is State.RETURNING:
                 self._steps.take(self._message.publish_again(), on_answer, patient=False)
+            else:
+                self.handle(Event.NOT_OURS)  # if it is LEAVING, the step may have ended with no event
 
         def on_answer(error: Exception | None) -> None:
             receive_again = self._message.after_failed_return(error) if error else None

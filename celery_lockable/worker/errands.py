@@ -26,7 +26,7 @@ class ErrandRunner:
     def __init__(self, service: Service, answer: Answer) -> None:
         self._service, self._answer, self._waker = service, answer, Waker()
         self._queue: deque[Conversation[object]] = deque()
-        self._failed: deque[tuple[Conversation[object], Exception]] = deque()
+        self._failed: deque[Conversation[object]] = deque()
         self._pause, self._retry_at, self._late_at = _FIRST_PAUSE, 0.0, float("inf")
         self._is_idle = False
 
@@ -44,23 +44,23 @@ class ErrandRunner:
             self._waker.wake()
 
     def hurry(self, conversation: Conversation[object]) -> None:
-        """It is no longer patient. If it waits here for another try, fail it now."""
-        for entry in list(self._failed):
-            if entry[0] is conversation:
-                with suppress(ValueError):  # that try has just begun
-                    self._failed.remove(entry)
-                    self._answer(*entry)
+        """It is no longer patient. If it waits here for a service that is in trouble, fail it now."""
+        if self.is_in_trouble:
+            for waiting in (self._queue, self._failed):
+                with suppress(ValueError):
+                    waiting.remove(conversation)
+                    self._answer(conversation, TimeoutError(f"the {self._service.value} is not answering"))
 
     def _run(self) -> None:
         while True:
             self._is_idle = True  # before the look, so that no errand is missed
-            if self._queue:
-                self._do(self._queue.popleft())
-            elif self._failed and monotonic() >= self._retry_at:
-                with suppress(IndexError):
-                    self._do(self._failed.popleft()[0])
-            else:
+            try:
+                is_retry_due = not self._queue and monotonic() >= self._retry_at
+                conversation = (self._failed if is_retry_due else self._queue).popleft()
+            except IndexError:
                 self._waker.wait(self._retry_at - monotonic() if self._failed else 60)
+            else:
+                self._do(conversation)
 
     def _do(self, conversation: Conversation[object]) -> None:
         """One that fails goes to the back, in case the fault is its own."""
@@ -82,6 +82,6 @@ class ErrandRunner:
         if self._pause == _FIRST_PAUSE:
             cause = f"{type(error).__name__}: {describe(error)}"
             logger.error("The %s fails, so calls wait for their ending to be recorded. %s", self._service.value, cause)
-        self._failed.append((conversation, error))
+        self._failed.append(conversation)
         if monotonic() >= self._retry_at:
             self._retry_at, self._pause = monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)

@@ -221,6 +221,7 @@ _TABLE: dict[State, dict[Event, Step]] = {
         **_in_a_step(State.PARKING),
         Event.TICK: _to(State.PARKING),  # a lane has stopped renewing the slot that it is putting to sleep
         Event.PARKED: _dropped()[Event.PARKED],
+        Event.STALE: _dropped()[Event.STALE],
         Event.MUST_WAIT: _BLOCK,
     },
     State.SUBMITTED: {

@@ -66,7 +66,7 @@ class Prefetch:
         now = monotonic()
         longest = self._lease if self._consumer.broker_type == "amqp" else float("inf")  # see consumer_timeout
         waits = list(self._waits.items())
-        ordered_are_overdue = any(now > wait.since + longest * _LEASES_IF_ORDERED for _, wait in waits)
+        ordered_are_overdue = any(now > it.since + longest * _LEASES_IF_ORDERED for who, it in waits if who.keeps_order)
         for waiter, wait in waits:
             is_overdue = ordered_are_overdue if waiter.keeps_order else now > wait.since + longest
             if waiter in self._waits and (is_overdue or not self.raise_for(waiter)):
@@ -83,8 +83,10 @@ class Prefetch:
         return lambda: None
 
     def _renew_window(self) -> None:
-        """A new window brings a whole prefetch of messages, so a pool that is full gets none."""
-        if self._raised_in_window and self._consumer.is_open and not self._pool.is_full():
+        """A new window brings a whole prefetch of messages, so a worker that has work enough gets none."""
+        if not (self._raised_in_window and self._consumer.is_open):
+            return
+        if not self._pool.is_full() and self._consumer.count_rate_limited() < self._consumer.window:
             self._raised_in_window = 0
             if self._raised:
                 self._consumer.renew_window()

@@ -1,7 +1,8 @@
-"""The worker's own connections for publishing. Only the broker's errand thread uses them."""
+"""The worker's own connections for publishing."""
 
 from __future__ import annotations
 
+import threading
 from functools import cached_property
 from time import time
 
@@ -15,11 +16,15 @@ class Publisher:
     """It keeps out of Celery's pool of connections, whose lock a forked child could inherit while it is held."""
 
     def __init__(self, app: App) -> None:
-        self._app = app
+        self._app, self._local = app, threading.local()
 
-    @cached_property
+    @property
     def producer(self) -> Producer:
-        return self._connect()
+        """This thread's own. A pool's thread needs one only if Redis has forgotten its call's lane."""
+        if not hasattr(self._local, "producer"):
+            self._local.producer = self._connect()
+        producer: Producer = self._local.producer
+        return producer
 
     @cached_property
     def _confirming_producer(self) -> Producer:

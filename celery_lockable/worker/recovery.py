@@ -20,7 +20,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue
 from celery_lockable.worker.backlog import Backlogs
-from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.loop import UNEXPECTED, Loop
 from celery_lockable.worker.publisher import Publisher
 
 logger = logging.getLogger(__name__)
@@ -48,12 +48,16 @@ class LaneRecovery:
             if self._loop.closed:
                 return
             pause, self._progressed = longest, False
-            with suppress(LockableError):
+            try:
                 # Slots that this worker must leave to others could otherwise hide every slot behind them.
                 overdue = find_overdue(self._store, anywhere=self._met_foreign)
                 next_look, self._met_foreign = time.monotonic() + min(overdue.seconds_to_next, longest), False
                 self._recover_all(overdue)
                 pause = 0 if overdue.more and self._progressed else max(next_look - time.monotonic(), _SHORTEST_PAUSE)
+            except LockableError as error:
+                logger.debug("Could not look for overdue calls. %s", error)
+            except Exception:
+                logger.exception(UNEXPECTED)
 
     def _recover_all(self, overdue: Overdue) -> None:
         """A failure needs no retry here: the slot lapses again."""

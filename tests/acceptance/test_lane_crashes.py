@@ -34,12 +34,13 @@ def start_dying_worker(celery_setup, script, nth=1):
 
 @pytest.mark.parametrize("script", ["lane/receive", "lane/begin", "lane/end", "lane/sent"])
 def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, script):
-    results = [celery_setup.tasks["laned_late"].delay("lane", number) for number in range(12)]
+    count = 36  # a worker takes up to 33 calls in a row without publishing one
+    results = [celery_setup.tasks["laned_late"].delay("lane", number) for number in range(count)]
     start_dying_worker(celery_setup, script)
     celery_setup.start_worker()
-    assert [result.get(30) for result in results] == list(range(12))
+    assert [result.get(30) for result in results] == list(range(count))
     celery_setup.no_keys_left()
-    assert celery_setup.history.labels() == list(range(12))
+    assert celery_setup.history.labels() == list(range(count))
 
 
 def test_a_worker_killed_as_it_moves_a_plain_message_into_the_lane_does_not_double_it(celery_setup):

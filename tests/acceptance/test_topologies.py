@@ -298,9 +298,10 @@ def test_a_silent_node_holds_up_only_the_calls_whose_keys_it_has(tmp_path, enter
     healthy = next(lane for lane in map("lane {}".format, range(100)) if node_of(lane) is not node_of(stuck))
     waiting = [task.delay(stuck, f"stuck {number}", hold="end") for number in range(2)]
     site.history.started("stuck 0")
-    node_of(stuck).freeze()
+    silent = node_of(stuck)
+    silent.freeze()
     site.history.release("end")
     waiting[0].get(30)
     assert [task.delay(healthy, number).get(30) for number in range(3)] == [0, 1, 2] and not waiting[1].ready()
-    node_of(stuck).thaw()
+    silent.thaw()
     assert waiting[1].get(30) == "stuck 1"

@@ -22,7 +22,7 @@ from celery_lockable import (
     signals,
 )
 from celery_lockable.locks import Lock, Semaphore
-from celery_lockable.store import server as server_module
+from celery_lockable.store.connections import Link
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.scripts import script
 from tests.support.processes import RedisServer
@@ -437,7 +437,7 @@ def test_locks_that_are_left_to_expire_do_not_pile_up_in_memory(server, threads,
             Lock(name, lease=0.1, renew=False).acquire()
             if name == 14:
                 wait_for(lambda: not server.our_keys())
-        return len(locks._places())
+        return len(locks._permits())
 
     monkeypatch.setattr(locks, "_PRUNE_EVERY", 16)
     assert threads.submit(throttle).result(30) <= 5
@@ -461,14 +461,14 @@ def test_holder_and_waiter_outlive_dropped_connections(server, threads):
 
 
 def test_an_acquire_that_is_sent_twice_takes_one_place(server, monkeypatch):
-    semaphore, ask = Semaphore("a", 2), server_module._ask
+    semaphore, ask = Semaphore("a", 2), Link.ask
 
-    def twice(link, connection, unread, commands, awaited):
-        ask(link, connection, unread, commands, awaited)
-        return ask(link, *link.idle.pop(), commands, awaited)
+    def twice(*args, **kwargs):
+        ask(*args, **kwargs)
+        return ask(*args, **kwargs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(server_module, "_ask", twice)
+        patch.setattr(Link, "ask", twice)
         semaphore.acquire()
     assert len(deadlines(server, "leases", "semaphore:a")) == 1
     semaphore.release()

@@ -9,7 +9,7 @@ from celery import Celery
 
 from celery_lockable import ConfigurationError, RedisUnavailable, runtime
 from celery_lockable.objects import WorkQueue
-from celery_lockable.store import server as server_module
+from celery_lockable.store.connections import Link
 from tests.support.waiting import stays, wait_for
 
 
@@ -112,14 +112,14 @@ def test_dead_consumers_ids_are_recovered_in_order_and_a_live_ones_is_not(server
 
 
 def test_commands_that_are_sent_twice_skip_no_id(server, monkeypatch):
-    queue, ask = WorkQueue("q"), server_module._ask
+    queue, ask = WorkQueue("q"), Link.ask
 
-    def twice(link, connection, unread, commands, awaited):
-        ask(link, connection, unread, commands, awaited)
-        return ask(link, *link.idle.pop(), commands, awaited)
+    def twice(*args, **kwargs):
+        ask(*args, **kwargs)
+        return ask(*args, **kwargs)
 
     queue.push(1, 2, 3)
-    monkeypatch.setattr(server_module, "_ask", twice)
+    monkeypatch.setattr(Link, "ask", twice)
     assert drained(queue) == [1, 2, 3]
 
 

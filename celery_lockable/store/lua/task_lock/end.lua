@@ -13,14 +13,14 @@ local MOST_PARKED_CLAIMS = 8
 
 local lock = open_task_lock(leases, records)
 even_if_full(leases)
-local mine, has_duplicates, others, is_running = lock.claims[token], false, 0, false
+local mine, has_duplicates, holders, is_running = lock.claims[token], false, 0, false
 -- The two tickets differ once a later call has reused the task id: see task_lock/receive.
 local ticket = mine and mine.ticket or message_ticket
 remove_lease(lock, token)
 
 for other_token, other in pairs(lock.claims) do
   if other_token ~= token then
-    others, is_running = others + 1, is_running or has_begun(other)
+    holders, is_running = holders + (other.locks and 1 or 0), is_running or has_begun(other)
   end
   if other_token ~= token and other.ticket == ticket then
     has_duplicates = true
@@ -33,7 +33,7 @@ for other_token, other in pairs(lock.claims) do
   end
 end
 
-local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'parked' and others < MOST_PARKED_CLAIMS))
+local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'parked' and holders < MOST_PARKED_CLAIMS))
 if ending == 'done' and ticket == message_ticket then
   redis.call('SET', done, 1, 'PX', ms)
 elseif mine and ending == 'copy' and (has_duplicates or mine.state == 'completed') then
