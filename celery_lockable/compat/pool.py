@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from celery.concurrency.solo import TaskPool as SoloPool
@@ -15,7 +16,8 @@ WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concur
 PREFORK_NEEDS = ("_pool._pool",)
 SEMAPHORE_NEEDS = ("_waiting", "value")
 CHILD_NEEDS = ("_is_alive", "pid")
-JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid")
+CHILD_NEEDS_WITH_A_HUB = ("inq._reader",)
+JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid", "_accepted")
 
 
 class Pool:
@@ -106,12 +108,29 @@ class Job:
     def survive_flush(self) -> bool:
         """When the consumer closes, prefork forgets jobs, even some that a child has. Those would never report.
 
-        Put such a job back. Return False if it is forgotten and no child has it, so that it will never run.
+        Put such a job back. Return False if it is forgotten and was written to no child, so that it will never run.
         """
         result = self.result
         if result.ready() or result._job in result._cache:
             return True
-        if result._write_to is None or not result._write_to._is_alive():
+        if result._write_to is None:
             return False
         result._cache[result._job] = result
         return True
+
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether it was written to a child that died before it accepted the job."""
+        return not (self.is_accepted or self.has_outcome or self.result._write_to is None or self.is_in_a_live_child())
+
+    @property
+    def is_still_in_the_pipe(self) -> bool:
+        """If it is, the child that takes the dead one's place will run it."""
+        with suppress(OSError):  # the pool has closed the pipe
+            return bool(self.result._write_to.inq._reader.poll(0))
+        return False
+
+    def abandon(self) -> None:
+        """The pool writes no job that is accepted."""
+        self.result._accepted = True
+        self.result._cache.pop(self.result._job, None)

@@ -16,7 +16,14 @@ from billiard.pool import ApplyResult
 
 from celery_lockable import compat
 from celery_lockable.compat.consumer import CONSUMER_NEEDS, STARTED_CONSUMER_NEEDS
-from celery_lockable.compat.pool import CHILD_NEEDS, JOB_NEEDS, PREFORK_NEEDS, SEMAPHORE_NEEDS, WORKER_NEEDS
+from celery_lockable.compat.pool import (
+    CHILD_NEEDS,
+    CHILD_NEEDS_WITH_A_HUB,
+    JOB_NEEDS,
+    PREFORK_NEEDS,
+    SEMAPHORE_NEEDS,
+    WORKER_NEEDS,
+)
 from celery_lockable.compat.requests import REQUEST_NEEDS, sample_request
 from celery_lockable.errors import ConfigurationError
 
@@ -41,7 +48,12 @@ def probe_started(consumer: Any) -> None:
     if pool.uses_semaphore:
         _require(pool, "the prefork pool", PREFORK_NEEDS, "billiard")
         for child in pool._pool._pool:
-            _require(child, "a child of the prefork pool", CHILD_NEEDS, "billiard")
+            _require(
+                child,
+                "a child of the prefork pool",
+                CHILD_NEEDS + (CHILD_NEEDS_WITH_A_HUB if consumer.hub else ()),
+                "billiard",
+            )
     elif pool.is_green:
         _require(pool, "the gevent pool", ["spawn_n"], "celery")
 

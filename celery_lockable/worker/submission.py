@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 #: A child may exit just after sending its result, which then needs a moment to be read.
 _RESULT_GRACE = 0.5
+#: How long a child may take to say that it has read a job.
+_ACCEPT_GRACE = 2
 
 Callback = Callable[..., object]
 
@@ -84,6 +86,18 @@ class PoolSubmission:
     def survive_flush(self) -> None:
         if self._job and not self._job.survive_flush():
             self._stopped(cut_short=True)
+        else:
+            self._watch_orphan(monotonic())
+
+    def _watch_orphan(self, unread_at: float) -> None:
+        """A job that has left a dead child's pipe was lost with that child, unless the next soon accepts it."""
+        if not (self._job and self._job.is_orphaned):
+            return
+        unread_at = monotonic() if self._job.is_still_in_the_pipe else unread_at
+        if monotonic() < unread_at + _ACCEPT_GRACE:
+            return self._loop.later(0.1, partial(self._watch_orphan, unread_at))
+        self._job.abandon()
+        self._stopped(cut_short=True)
 
     def await_death(self) -> None:
         """Prefork reports a time limit before it kills the child."""

@@ -42,3 +42,37 @@ def test_a_job_on_its_way_to_a_child_keeps_its_lock_and_is_not_overlapped(celery
     history.release("loop")
     assert [first.get(30), second.get(30)] == ["first", "second"]
     assert most_at_once(history.runs()) == 1
+
+
+#: The only child is stopped, is sent a job, and dies. The broker's connection breaks before the pool hears of that.
+ORPHANING = """
+import os, signal, time
+from celery.concurrency.prefork import TaskPool
+from kombu.asynchronous import get_event_loop
+from redis import ConnectionError
+from tests.support.worker_app import app
+
+submit = TaskPool.apply_async
+
+def submit_to_a_stopped_child(self, *args, **kwargs):
+    TaskPool.apply_async, child, hub = submit, self._pool._pool[0].pid, get_event_loop()
+    os.kill(child, signal.SIGSTOP)
+    hub.call_later(0.3, hub.call_soon, kill_and_disconnect, child)
+    return submit(self, *args, **kwargs)
+
+def kill_and_disconnect(child):
+    os.kill(child, signal.SIGKILL)
+    time.sleep(0.2)
+    raise ConnectionError("the broker is gone")
+
+TaskPool.apply_async = submit_to_a_stopped_child
+"""
+
+
+def test_a_job_that_a_dead_child_left_in_its_pipe_does_not_run_beside_its_redelivery(celery_setup):
+    """The child that takes its place reads that pipe, though Celery has forgotten the job."""
+    celery_setup.configure(lockable_serial_queues="ledger")
+    (celery_setup.directory / "orphaning.py").write_text(ORPHANING)
+    celery_setup.start_worker(app="orphaning", concurrency=1)
+    results = [celery_setup.tasks["plain"].apply_async((number,), queue="ledger") for number in range(2)]
+    assert [result.get(30) for result in results] == [0, 1] == celery_setup.history.labels()
