@@ -16,6 +16,7 @@ from celery_lockable.errors import (
     LockTimeout,
     RedisUnavailable,
     TaskLocked,
+    TooManyDeliveries,
 )
 from celery_lockable.limits.running import current_lease
 from celery_lockable.locks import Lock, Semaphore
@@ -37,6 +38,7 @@ __all__ = [
     "RedisUnavailable",
     "Semaphore",
     "TaskLocked",
+    "TooManyDeliveries",
     "current_lease",
     "lockable_task",
     "send_task",

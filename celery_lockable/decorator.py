@@ -30,6 +30,7 @@ class TaskOptions(TypedDict, total=False):
     on_locked: Literal["raise"] | Callable[..., object] | None
     concurrency_key: str | Callable[..., object] | None
     concurrency_limit: int | Callable[..., int] | None
+    max_deliveries: int | None
 
     # Celery's own options.
     name: str

@@ -31,6 +31,10 @@ class LaneFull(LockableError):
     """A call was refused because its concurrency key already has the most waiting calls allowed."""
 
 
+class TooManyDeliveries(LockableError):
+    """A call was failed because it had killed its worker or been requeued ``max_deliveries`` times."""
+
+
 class LockTimeout(LockableError):
     """A lock did not become free within the time allowed."""
 

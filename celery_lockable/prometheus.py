@@ -12,7 +12,7 @@ from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store.survey import KINDS
 
 try:
-    from prometheus_client import REGISTRY, CollectorRegistry, Counter
+    from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
     from prometheus_client.core import GaugeMetricFamily
     from prometheus_client.registry import Collector
 except ImportError as error:
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_LABELS = 100
 _OTHER = "(other)"
+_WAIT_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, 21600, 86400)
 
 _QUEUE_GAUGES: dict[str, tuple[str, Callable[[operations.QueueInfo], int | None]]] = {
     "backlog": ("Messages that wait in the broker.", lambda queue: queue.backlog),
@@ -109,6 +110,11 @@ def count_events(registry: CollectorRegistry = REGISTRY) -> None:
     """Count this process's signals from now on. Call it once in each program whose events you want."""
     for signal, name, label, meaning in _EVENTS:
         signal.connect(_receiver(Counter(f"celery_lockable_{name}", meaning, [label], registry=registry)), weak=False)
+    meaning, task_label = "Seconds from a guarded call, or its ETA, to the start of its body.", _Labels()
+    waits = Histogram("celery_lockable_run_wait_seconds", meaning, ["task"], registry=registry, buckets=_WAIT_BUCKETS)
+    signals.run_started.connect(
+        lambda sender, waited, **_: waits.labels(task_label(sender)).observe(waited), weak=False
+    )
 
 
 def _receiver(counter: Counter) -> Callable[..., None]:

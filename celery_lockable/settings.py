@@ -30,6 +30,7 @@ class Settings:
     long_hold_warning: float = 3600.0
     serial_queues: tuple[str, ...] = ()
     serial_lock_timeout: float | None = None
+    max_deliveries: int | None = None
     on_redis_error: str = "raise"
     enabled: bool = True
 
@@ -56,6 +57,7 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "long_hold_warning": _positive,
     "serial_queues": values.names,
     "serial_lock_timeout": _positive,
+    "max_deliveries": values.count,
     "on_redis_error": partial(values.choice, choices=("raise", "publish")),
     "enabled": values.flag,
 }

@@ -2,7 +2,16 @@
 
 from celery.utils.dispatch import Signal
 
-__all__ = ["call_parked", "call_rejected", "call_skipped", "lane_lost", "lease_lost", "owner_changed"]
+__all__ = [
+    "call_parked",
+    "call_rejected",
+    "call_skipped",
+    "lane_lost",
+    "lease_lost",
+    "owner_changed",
+    "run_ended",
+    "run_started",
+]
 
 #: A call met a held lock and was not run. The sender is the task's name.
 call_rejected = Signal(name="call_rejected", providing_args={"conflict"})
@@ -21,3 +30,9 @@ lease_lost = Signal(name="lease_lost", providing_args={"key"})
 
 #: This worker took or gave up a serial queue. Sent from a background thread. The sender is the queue's name.
 owner_changed = Signal(name="owner_changed", providing_args={"hostname", "owned"})
+
+#: A guarded body is about to start. ``waited`` is the seconds since its call, or its ETA. The sender is the task's name.
+run_started = Signal(name="run_started", providing_args={"task_id", "waited"})
+
+#: That body has stopped, however it ended, after ``seconds``. The sender is the task's name.
+run_ended = Signal(name="run_ended", providing_args={"task_id", "waited", "seconds"})

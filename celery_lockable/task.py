@@ -41,6 +41,8 @@ class LockableTask(TypedTask[P, R]):
     #: A format string or a method. Calls with one key run in order, ``concurrency_limit`` (default 1) at a time.
     concurrency_key: str | Callable[..., object] | None = None
     concurrency_limit: int | str | Callable[..., object] | None = None
+    #: Fail an ``acks_late`` call once it has killed its worker or been requeued this many times.
+    max_deliveries: int | str | None = None
 
     _lockable = True
 

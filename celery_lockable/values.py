@@ -20,6 +20,7 @@ MAX_SECONDS = 100 * 365 * 86400
 MAX_COUNT = 10**12
 MAX_WHOLE = 10**15  # Lua's numbers are exact for the sum of any two
 MAX_KEY_LENGTH = 1024
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 MIN_LEASE = 0.1
 
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -147,3 +148,11 @@ def key(value: object, name: str) -> str:
     except UnicodeEncodeError:
         raise _refuse(name, "valid Unicode text", value) from None
     return text
+
+
+def duration(seconds: float) -> str:
+    """For people, as in "4.2s" or "14m05s"."""
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    (unit, size), (small_unit, small) = [pair for pair in _UNITS if pair[1] <= seconds][:2]
+    return f"{seconds // size:.0f}{unit}{seconds % size // small:02.0f}{small_unit}"

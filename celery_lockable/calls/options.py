@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -16,6 +17,8 @@ from celery_lockable.compat.validation import Arguments
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import CALL_OPTIONS, LanePart, LockPart
 from celery_lockable.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 CLASS_OPTIONS = CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
 
@@ -86,6 +89,10 @@ def _check_names(task: Task) -> None:
     for name in set(dir(task)) - CLASS_OPTIONS:
         if (meant := _meant(name)) and meant != name:
             raise ConfigurationError(f"{name} is not an option; did you mean {meant}?")
+        if name != "max_deliveries" and get_close_matches(
+            name, ["max_deliveries"], 1, 0.85
+        ):  # it may be the user's own
+            logger.warning("The task %s has the attribute %r; did you mean max_deliveries?", task.name, name)
 
 
 def _check_values(task: Task) -> None:
@@ -96,6 +103,8 @@ def _check_values(task: Task) -> None:
     for option, read in readers.items():
         if (value := getattr(task, option)) is not None and not callable(value):
             read(value, option)
+    if (most := class_option(task, "max_deliveries")) is not None:
+        values.count(most, "max_deliveries")
     _mode(class_option(task, "lock_until"))
     _callback(class_option(task, "on_locked"))
     for option in ("lock_args", "lock_ignore"):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from time import time
 from typing import Any
 
 from celery import Celery
@@ -146,7 +147,8 @@ class Call:
             lane = earlier.lane and replace(earlier.lane, call=token, ticket=None)
         else:
             lane = options.lane(token)
-        return Header(self._name, str(self._options.get("task_id") or uuid()), self._retries, lock, lane)
+        task_id = str(self._options.get("task_id") or uuid())
+        return Header(self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 3))
 
     def _sending(self, header: Header, earlier: Header | None, options: CallOptions) -> Sending:
         return Sending(

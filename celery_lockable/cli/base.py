@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from celery_lockable import runtime
+from celery_lockable import runtime, values
 from celery_lockable.cli import text
+from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError, RedisUnavailable
 
 if TYPE_CHECKING:
-    from celery_lockable.operations import LockInfo
+    from celery_lockable.operations import LaneInfo, LockInfo
 
 # -f and --force are how `celery purge` spells it.
 yes_option = click.option("-y", "--yes", "-f", "--force", "yes", is_flag=True, help="Do not ask first.")
@@ -56,9 +61,39 @@ def confirm(question: str) -> None:
         raise LockableError("The answer was no, so nothing was changed.")
 
 
+def require_lane(app: App, key: str, also: str = "") -> LaneInfo:
+    """A lane exists only while it has a call or is paused, so a misspelt one cannot be told from an idle one."""
+    from celery_lockable import operations
+
+    info = operations.lane(app, key)
+    if not (info.waiting or info.admitted or info.paused):
+        close = get_close_matches(key, [it.key for it in operations.lanes(app, top=100).longest], n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "`status` shows the lanes in use."
+        raise LockableError(f"No call waits or runs in a lane named {key!r}. {hint} {also}".strip())
+    return info
+
+
+@contextmanager
+def progress(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Yield what takes the count so far. On a terminal, the count is shown once the work has taken a moment."""
+    next_at, shown = monotonic() + 0.5, ""
+
+    def show(count: int) -> None:
+        nonlocal next_at, shown
+        if monotonic() > next_at and sys.stderr.isatty():
+            next_at, shown = monotonic() + 0.2, f"{what}: {count:,}" + (f" of {total:,}" if total else "")
+            click.echo(f"\r{shown}", err=True, nl=False)
+
+    try:
+        yield show
+    finally:
+        if shown:
+            click.echo(f"\r{' ' * len(shown)}\r", err=True, nl=False)
+
+
 def lock_table(locks: Iterable[LockInfo]) -> str:
     rows = (
-        (i.key, i.kind, i.task_name, i.task_id, i.state, i.host, text.duration(i.age), text.duration(i.ttl))
+        (i.key, i.kind, i.task_name, i.task_id, i.state, i.host, values.duration(i.age), values.duration(i.ttl))
         for i in locks
     )
     return text.table(("KEY", "KIND", "TASK", "TASK ID", "STATE", "HOST", "AGE", "LEFT"), rows)

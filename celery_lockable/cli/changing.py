@@ -7,7 +7,7 @@ from celery.bin.base import CLIContext
 
 from celery_lockable import values
 from celery_lockable.cli import text
-from celery_lockable.cli.base import Command, answer, confirm, lock_table, yes_option
+from celery_lockable.cli.base import Command, answer, confirm, lock_table, progress, require_lane, yes_option
 from celery_lockable.errors import LockableError
 
 
@@ -62,40 +62,62 @@ def purge(cli: CLIContext, lane: str, yes: bool, as_json: bool) -> None:
     if not yes:
         unfinished = operations.lanes(cli.app, top=0).unfinished_purges.get(lane, 0)
         if not (waiting := operations.lane(cli.app, lane).waiting + unfinished):
+            require_lane(cli.app, lane)
             return answer(as_json, {"lane": lane, "purged": 0}, lambda: f"No call waits in the lane {lane!r}.")
         confirm(f"Revoke {text.plural(waiting, 'waiting call')} of the lane {lane!r}? There is no undo.")
     try:
-        count = operations.purge(cli.app, lane)
+        with progress("Revoked", operations.lane(cli.app, lane).waiting) as show:
+            count = operations.purge(cli.app, lane, on_progress=show)
     except KeyboardInterrupt:
         raise LockableError(f"Interrupted. Purge the lane {lane!r} again to finish.") from None
     data = {"lane": lane, "purged": count}
     answer(as_json, data, lambda: f"Revoked {text.plural(count, 'waiting call')} of the lane {lane!r}.")
 
 
-@click.command(cls=Command)
-@click.argument("queue")
-@click.pass_obj
-def pause(cli: CLIContext, queue: str, as_json: bool) -> None:
-    """Pause a serial queue on all workers.
+_lane_option = click.option("--lane", metavar="KEY", help="A concurrency key, in place of QUEUE.")
 
-    Its running task finishes, and new calls wait in the broker.
+
+def _target(queue: str | None, lane: str | None) -> tuple[str, str]:
+    """The kind of thing that was named, and its name."""
+    if lane is not None and queue is None:
+        return "lane", text.typed(lane)
+    if queue is not None and lane is None:
+        return "queue", text.typed(queue).strip()
+    raise click.UsageError("Give either QUEUE or --lane KEY.")
+
+
+@click.command(cls=Command)
+@click.argument("queue", required=False)
+@_lane_option
+@click.option("--idle", is_flag=True, help="Pause the lane even if it has no call now.")
+@click.pass_obj
+def pause(cli: CLIContext, queue: str | None, lane: str | None, idle: bool, as_json: bool) -> None:
+    """Pause a serial queue or a lane, on all workers.
+
+    A task that has started finishes, and new calls wait.
     """
     from celery_lockable import operations
 
-    queue = text.typed(queue).strip()
-    changed = operations.pause(cli.app, queue)
-    words = f"Paused {queue!r}. A task that has started will finish." if changed else f"{queue!r} is paused already."
-    answer(as_json, {"queue": queue, "paused": True, "changed": changed}, lambda: words)
+    kind, name = _target(queue, lane)
+    if kind == "lane" and not idle:
+        require_lane(cli.app, name, also="To pause it all the same, add --idle.")
+    changed = operations.pause(cli.app, **{kind: name})
+    rest = "Calls that have a slot still run." if kind == "lane" else "A task that has started will finish."
+    words = f"Paused {name!r}. {rest}" if changed else f"{name!r} is paused already."
+    answer(as_json, {kind: name, "paused": True, "changed": changed}, lambda: words)
 
 
 @click.command(cls=Command)
-@click.argument("queue")
+@click.argument("queue", required=False)
+@_lane_option
 @click.pass_obj
-def resume(cli: CLIContext, queue: str, as_json: bool) -> None:
-    """Resume a paused serial queue."""
+def resume(cli: CLIContext, queue: str | None, lane: str | None, as_json: bool) -> None:
+    """Resume a paused serial queue or lane."""
     from celery_lockable import operations
 
-    queue = text.typed(queue).strip()
-    changed = operations.resume(cli.app, queue)
-    words = f"Resumed {queue!r}." if changed else f"{queue!r} was not paused."
-    answer(as_json, {"queue": queue, "paused": False, "changed": changed}, lambda: words)
+    kind, name = _target(queue, lane)
+    if kind == "lane":
+        require_lane(cli.app, name)
+    changed = operations.resume(cli.app, **{kind: name})
+    words = f"Resumed {name!r}." if changed else f"{name!r} was not paused."
+    answer(as_json, {kind: name, "paused": False, "changed": changed}, lambda: words)

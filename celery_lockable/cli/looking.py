@@ -12,11 +12,11 @@ from celery.bin.base import CLIContext
 
 from celery_lockable import values
 from celery_lockable.cli import text
-from celery_lockable.cli.base import Command, answer, lock_table, report
+from celery_lockable.cli.base import Command, answer, lock_table, progress, report
 from celery_lockable.errors import RedisUnavailable
 
 if TYPE_CHECKING:
-    from celery_lockable.operations import Finding, Lanes, QuarantinedCall, QueueInfo
+    from celery_lockable.operations import Finding, Lanes, QuarantinedCall, QueueInfo, RepeatingCall
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -27,13 +27,20 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 def list_locks(cli: CLIContext, pattern: str, as_json: bool) -> None:
     """List held task locks, locks and semaphores.
 
-    With PATTERN, the keys that contain it, or that match it with * as the one wildcard.
+    With PATTERN, the keys that contain it, or that match it with * as the one wildcard. PATTERN may also be a task id.
     """
     from celery_lockable import operations
 
     pattern = text.typed(pattern)
-    locks = sorted(operations.list_locks(cli.app, pattern), key=lambda lock: (lock.key, lock.kind, -lock.age))
+    locks = []
+    with progress("Found") as show:
+        for lock in operations.list_locks(cli.app, pattern):
+            locks.append(lock)
+            show(len(locks))
+    locks.sort(key=lambda lock: (lock.key, lock.kind, -lock.age))
     nothing = f"No held lock matches {pattern!r}." if pattern else "No lock is held."
+    if pattern.strip() and not locks and (call := operations.explain(cli.app, pattern)):
+        nothing = text.line(f"{call.task_name}[{call.task_id}] holds no lock. {call.reason}")
     answer(as_json, locks, lambda: lock_table(locks) if locks else nothing)
 
 
@@ -48,12 +55,13 @@ def status(cli: CLIContext, watch: bool, interval: str, top: int, as_json: bool)
 
     def show() -> None:
         queues, lanes = operations.serial_queues(cli.app), operations.lanes(cli.app, top=top)
-        held = operations.quarantined(cli.app)
+        held, repeats = operations.quarantined(cli.app), operations.repeating(cli.app)
         if watch and not as_json:
             click.clear()
             click.echo(time.strftime("%Y-%m-%d %H:%M:%S %Z\n"))
-        data = {"serial_queues": queues, "lanes": lanes, "quarantined": held}
-        answer(as_json, data, lambda: "\n\n".join([_queue_table(queues), *_lane_paragraphs(lanes), *_quarantine(held)]))
+        data = {"serial_queues": queues, "lanes": lanes, "quarantined": held, "repeating": repeats}
+        parts = [_queue_table(queues), *_lane_paragraphs(lanes), *_quarantine(held), *_repeating(repeats)]
+        answer(as_json, data, lambda: "\n\n".join(parts))
 
     pause = values.seconds(interval, "--interval", least=0.1)
     if not watch:
@@ -114,23 +122,31 @@ def _quarantine(calls: list[QuarantinedCall]) -> Iterator[str]:
         yield f"{text.plural(len(calls), 'call')} in quarantine. {ADVICE}"
 
 
+def _repeating(calls: list[RepeatingCall]) -> Iterator[str]:
+    if calls:
+        yield text.table(
+            ("REPEATING", "DELIVERIES"), [(f"{it.task_name}[{it.task_id}]", it.deliveries) for it in calls[:10]]
+        )
+        yield "Each was requeued or lost its worker that many times. Cancel it, or set max_deliveries."
+
+
 def _lane_paragraphs(lanes: Lanes) -> Iterator[str]:
     rows = [
         (
             lane.key,
             lane.waiting,
-            text.duration(lane.oldest_wait) if lane.waiting else None,
+            values.duration(lane.oldest_wait) if lane.waiting else None,
             f"{lane.admitted}/{lane.limit}",
             lane.task_id and f"{lane.task_name}[{lane.task_id}]",
             lane.queue,
-            lane.state,
+            (f"{lane.state}, paused" if lane.state else "paused") if lane.paused else lane.state,
             lane.host,
         )
         for lane in lanes.longest
     ]
     if rows:
         yield text.table(("LANE", "WAITING", "OLDEST WAIT", "SLOTS", "BEHIND", "QUEUE", "STATE", "HOST"), rows)
-    oldest = f", the oldest for {text.duration(lanes.oldest_wait)}" if lanes.waiting else ""
+    oldest = f", the oldest for {values.duration(lanes.oldest_wait)}" if lanes.waiting else ""
     yield f"{text.plural(lanes.count, 'lane')} in use; {text.plural(lanes.waiting, 'call')} waiting{oldest}."
     for name, count in lanes.unfinished_purges.items():
         yield f"A purge of {text.shown(name)} has yet to record {text.plural(count, 'call')}."

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 _WIDEST_COLUMN = 80
-_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def shown(text: str) -> str:
@@ -27,13 +26,6 @@ def typed(text: str) -> str:
 def line(text: str) -> str:
     """A message, with whatever is not printable escaped."""
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f}s"
-    (unit, size), (small_unit, small) = [pair for pair in _UNITS if pair[1] <= seconds][:2]
-    return f"{seconds // size:.0f}{unit}{seconds % size // small:02.0f}{small_unit}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import logging
 
+from celery import states
+from celery.exceptions import TaskRevokedError
+
 from celery_lockable.compat.types import App, Message
 from celery_lockable.model.message import fields_of, request_in
 from celery_lockable.model.verdicts import Drop, Why
@@ -21,3 +24,13 @@ def failure(app: App, message: Message, error: Exception) -> Drop:
         logger.error("Failed %s[%s] without running it: %s", fields["task"], fields["id"], reason)
 
     return Drop(Why.REFUSED, reason, record)
+
+
+def cancelled(app: App, message: Message) -> Drop:
+    """Whoever cancelled it had no message, and so could not fail the steps that follow it."""
+
+    def record() -> None:
+        if request := request_in(message):
+            record_failure(app, request, TaskRevokedError("cancelled"), states.REVOKED)
+
+    return Drop(Why.REFUSED, "it is cancelled", record)

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 
 from celery_lockable import signals
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import Message
 from celery_lockable.errors import LaneFull
-from celery_lockable.limits.failure import failure
+from celery_lockable.limits.failure import cancelled, failure
 from celery_lockable.limits.lane_sending import MessageTooLarge, join, send_slots
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
@@ -24,9 +24,10 @@ from celery_lockable.model.routes import show_as_redelivered
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import has_result
+from celery_lockable.store.call_notes import Delayed, DelayedNote
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot
-from celery_lockable.store.lease import new_token
+from celery_lockable.store.lease import new_token, process_name
 
 logger = logging.getLogger(__name__)
 
@@ -62,12 +63,16 @@ class LaneLimit(LeasedLimit):
         self._received, self._part, self._hand_off = received, part, hand_off
         self._lane, self._token = Lane(received.store, part.key), new_token()
         super().__init__(received.store, self._lane.lease(self._token))
+        self._lease.is_cancellable = True
         #: The message's ticket. It becomes None if Redis has forgotten the slot.
         self._ticket = part.ticket
         # An old copy must be dropped before it takes a lock, and a duplicate before it joins the lane.
         self.arrival_order = 0 if part.ticket else 20
         self.line = None if part.ticket else part.key
         self._dedup_key = received.attempt or part.call
+        # Until a call with an ETA has joined its lane, a cancel finds it through its lock, or else through this note.
+        needs_note = received.fields.get("eta") and not (part.ticket or received.header.lock)
+        self._note = DelayedNote(received.store, received.header.id) if needs_note else None
         self._waited = self._forgotten = self._acks_late = self._is_asleep = False
         # No other worker has a handed-off ticket, so redeeming it is left to `reserve`, which saves a round trip.
         self._is_unredeemed = isinstance(received.message, HandedOff)
@@ -96,7 +101,7 @@ class LaneLimit(LeasedLimit):
         was_unredeemed, self._is_unredeemed = self._is_unredeemed, False
         if isinstance(answer, Missing):
             self._stop_renewal()
-            if not was_unredeemed:
+            if not (was_unredeemed or (answer is Missing.STALE and self._lease.valid)):  # or it is cancelled
                 self._store.renewer.report_lost(self._lease)
             self._waited = True
             return await self._without_slot(answer)
@@ -106,6 +111,7 @@ class LaneLimit(LeasedLimit):
 
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
+        self._lease.is_cancellable = False
         if self._acks_late:
             grant.send_after_body(self._lane.finish(self._token))
 
@@ -132,9 +138,13 @@ class LaneLimit(LeasedLimit):
             # keeps its key, as its lane may have sent several copies. So does one that was published again.
             if message.acknowledged and not self._forgotten and ending is not Ending.AGAIN:
                 await self._lane.shorten_dedup_key(self._dedup_key)
+            if self._note and ending is Ending.DONE:
+                await self._note.remove()
         elif ending is not Ending.DIED and not self._is_asleep:  # after DIED the slot lapses, as after any death
             token = self._ticket if self._is_unredeemed else self._token
-            slots = await self._lane.end_received(self._ticket, token, again=ending is not Ending.DONE)
+            slots = await self._lane.end_received(
+                self._ticket, token, self._received.header.id, again=ending is not Ending.DONE
+            )
             if isinstance(slots, Missing):
                 self._report_forgotten()
             elif not (ending is Ending.DONE and len(slots) == 1 and self._hand_off(message, slots[0])):
@@ -158,8 +168,12 @@ class LaneLimit(LeasedLimit):
         """The lane takes the message before the broker lets go of it. The dedup key keeps a copy from joining too."""
         received, header = self._received, self._received.header
         if not self._waited and (delay := delay_of(received.app, received.fields)):
-            self._waited = True
+            self._waited, call = True, Delayed(header.task, self._lane.name, time() + delay, time(), process_name())
+            if self._note and await self._note.put(call, delay + self._store.settings.queued_period):
+                return cancelled(received.app, received.message)
             return Wait(delay, "its ETA, and will then join its lane")
+        if self._note and await self._note.take():
+            return cancelled(received.app, received.message)
         message = Parked.from_delivery(received.message, header)
         how = Joining(self._dedup_key, received.first_delivery, even_if_full=True)
         accepted = received.attempt is None or header.retries > 0

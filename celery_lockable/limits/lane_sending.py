@@ -59,7 +59,7 @@ async def join(
     """Put a call in its lane, and return the slots to send. An accepted call ignores the lane's length limit."""
     _check_size(store.settings, header.task, part, message)
     most = MAX_COUNT if already_accepted else store.settings.lane_max_length
-    status, slots = await Lane(store, part.key).join(part.call, message.encode(), part.limit, most, how)
+    status, slots = await Lane(store, part.key).join(part.call, header.id, message.encode(), part.limit, most, how)
     if status is Joined.FULL:
         raise LaneFull(
             f"the lane {part.key!r} has {most:,} waiting calls, the most that lockable_lane_max_length allows"
@@ -83,7 +83,7 @@ async def send_slots(app: App, lane: Lane, slots: list[Slot], producer: Callable
                 logger.error("Failed a call of the lane %r that cannot be sent: %r", lane.name, error)
                 if message:
                     await Errand(Service.BACKEND, partial(record_failure, app, message.request(app), error))
-                unsent += await lane.end(slot.token)
+                unsent += await lane.end(slot.token, message.task_and_id()[1] if message else "")
     except Exception as error:
         logger.warning(
             "Could not send the next call of the lane %r; a worker will try again: %s", lane.name, describe(error)
@@ -156,7 +156,9 @@ class OutgoingLane:
                 message.publish(producer, mine.token, **options)
             except Exception:
                 with suppress(LockableError):
-                    store.run(send_slots(call.app, lane, store.run(lane.end(mine.token)), lambda: producer))
+                    store.run(
+                        send_slots(call.app, lane, store.run(lane.end(mine.token, call.header.id)), lambda: producer)
+                    )
                 raise
             store.run(lane.sent(mine.token, 0))
         return True

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 
+from celery_lockable.limits.failure import cancelled
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
@@ -13,7 +14,7 @@ from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.limits.waiting_room import WaitingRoom, room_name, wake
 from celery_lockable.model.header import Header, LockPart
 from celery_lockable.model.message import request_in
-from celery_lockable.model.timing import longest_wait
+from celery_lockable.model.timing import delay_of, longest_wait
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
@@ -45,13 +46,19 @@ class RunLock(LeasedLimit):
         self._sleeps_in: str | None = None
         self._to_wake: str | None = None
 
-    async def take_over(self, *, first_delivery: bool = False) -> Verdict:
+    async def take_over(self, *, first_delivery: bool = False, delay: float = 0) -> Verdict:
         self._asked = True
         self._restart_lease()
-        if not await self._held.receive(locks=self._excludes, first_delivery=first_delivery):
-            return _COMPLETED
+        eta = time() + delay if delay else None
+        if refusal := await self._held.receive(locks=self._excludes, first_delivery=first_delivery, eta=eta):
+            return self._drop_for(refusal)
         self._start_renewal()
+        if self._held.index.is_apart:
+            await self._held.index.note(delay + self._store.settings.queued_period)
         return GRANTED
+
+    def _drop_for(self, answer: Begin) -> Drop:
+        return _COMPLETED
 
     async def reserve(self, start: Start) -> Verdict:
         asked_at = monotonic()
@@ -63,8 +70,10 @@ class RunLock(LeasedLimit):
         if answer is Begin.LOST:  # an accepted call is never skipped, so it asks for the lock again
             self._store.renewer.report_lost(self._lease)
             self._lease.token = new_token()
-        if answer is Begin.COMPLETED or (answer is Begin.LOST and await self.take_over() is _COMPLETED):
-            return _COMPLETED
+            if isinstance(verdict := await self.take_over(), Drop):
+                return verdict
+        if answer in (Begin.COMPLETED, Begin.CANCELLED):
+            return self._drop_for(answer)
         pause, self._pause = self._pause, min(self._pause * 2, _LONGEST_PAUSE)
         return Wait(pause, f"another run under the lock {self._part.key!r} to end", self._room_for(answer, pause))
 
@@ -90,6 +99,8 @@ class RunLock(LeasedLimit):
         if self._asked:
             word = "copy" if ending is Ending.PARKED and self._waits_for_itself else _REDIS_ENDINGS[ending]
             self._to_wake = await self._held.end(word, self._seconds_to_keep(ending), self._sleeps_in or "")
+            if self._held.index.is_apart and ending in (Ending.DONE, Ending.DIED):
+                await self._held.index.forget()
 
     def _seconds_to_keep(self, ending: Ending) -> float:
         """How long Redis remembers a completed call, or keeps the lock of one that will be delivered again."""
@@ -117,7 +128,11 @@ class MessageLock(RunLock):
                 return _COMPLETED
             self._part.admitted = self._accepted_here = True
             self._received.first_delivery &= answer is not Earlier.ACCEPTED
-        return await self.take_over(first_delivery=self._received.first_delivery)
+        delay = delay_of(self._received.app, self._received.fields)
+        return await self.take_over(first_delivery=self._received.first_delivery, delay=delay)
+
+    def _drop_for(self, answer: Begin) -> Drop:
+        return cancelled(self._received.app, self._received.message) if answer is Begin.CANCELLED else _COMPLETED
 
     async def park(self, wait: Wait, room: Room) -> Drop | None:
         self._room = WaitingRoom(self._received, room, self._part.ticket)

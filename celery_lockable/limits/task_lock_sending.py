@@ -39,6 +39,7 @@ class OutgoingLock:
         self._call, self._part, self._lock = call, part, TaskLock(call.store, part.key)
         #: The claim's state and length once the call is in the broker.
         self._in_broker = (ClaimState.PERIOD, part.period)
+        self._claim = claim_of(call.header, part)
         self.taken = self._provisional = False
         self.stand_in: Callable[[Producer], Producer] | None = None
 
@@ -56,10 +57,10 @@ class OutgoingLock:
 
     async def on_sent(self) -> None:
         if self._provisional:
-            await self._lock.sent(self._part.ticket, *self._in_broker)
+            await self._lock.sent(self._claim, *self._in_broker)
 
     async def undo(self) -> bool:
-        return self.taken and await self._lock.withdraw(self._part.ticket)
+        return self.taken and await self._lock.withdraw(self._claim)
 
     async def _take(self) -> Granted | Duplicate:
         call, part, lease = self._call, self._part, self._call.store.settings.lease
@@ -68,7 +69,7 @@ class OutgoingLock:
         shares_with = ANY_HOLDER if call.is_retry else call.replaces()
         _last_was_accepted[call.header.task] = False
         try:
-            holder = await self._lock.admit(claim_of(call.header, part), state, seconds, part.ticket, shares_with)
+            holder = await self._lock.admit(self._claim, state, seconds, part.ticket, shares_with)
         except RedisUnavailable as error:
             if not call.tolerates_outage():
                 raise
@@ -79,6 +80,8 @@ class OutgoingLock:
             return Duplicate(part.key, holder)
         part.admitted = self.taken = _last_was_accepted[call.header.task] = True
         self._provisional = provisional
+        if call.store.server.is_cluster:
+            await self._lock.index_of(self._claim).note(self._in_broker[1])
         return GRANTED
 
     def _queues_for_one_step(self) -> RedisQueues | None:
@@ -99,9 +102,7 @@ class OutgoingLock:
                 raise FoundDuplicate(answer)
             return False
         _last_was_accepted[task] = False
-        if holder := store.run(
-            self._lock.admit_and_push(claim_of(self._call.header, self._part), *self._in_broker, *push)
-        ):
+        if holder := store.run(self._lock.admit_and_push(self._claim, *self._in_broker, *push)):
             raise FoundDuplicate(Duplicate(self._part.key, holder))
         _last_was_accepted[task] = True
         return True

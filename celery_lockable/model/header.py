@@ -7,6 +7,7 @@ raises ``"v"`` or lists it under ``"limits"``. In every version, ``"task"`` and 
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,8 @@ from celery_lockable.errors import ConfigurationError, LockableError
 
 HEADER = "lockable"
 VERSION = 1
+#: It grows whenever workers learn something that all of them must know before anyone uses it. The first release is 1.
+GENERATION = 2
 
 #: The options that a call can have. A producer without this package leaves them in the message's properties.
 CALL_OPTIONS = frozenset(
@@ -25,7 +28,7 @@ CALL_OPTIONS = frozenset(
 #: The name of a waiting room starts with this. Such a lane is ours, and not one that the call asked for.
 WAITING_ROOM = "(waiting for) "
 
-_KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options"})
+_KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options", "at"})
 _MAX_LENGTH = 1_000_000
 _MAX_DEPTH = 20
 
@@ -72,6 +75,7 @@ class Header:
     lane: LanePart | None = None
     options: Mapping[str, object] | None = None  # call options that only the worker can resolve
     unknown: dict[str, object] = field(default_factory=dict)  # a later release's optional fields, which are passed on
+    sent_at: float | None = None  # the caller's Unix time
 
     @property
     def has_limits(self) -> bool:
@@ -79,6 +83,8 @@ class Header:
 
     def encode(self) -> str:
         record = {"v": VERSION, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
+        if self.sent_at:
+            record["at"] = self.sent_at
         if self.lock:
             record["lock"] = vars(self.lock)
         if self.lane:
@@ -108,7 +114,8 @@ class Header:
             if (options or unknown) and _is_deeper(record, _MAX_DEPTH):  # `encode` could run out of stack
                 raise ConfigurationError("it is nested too deeply")
             given = None if options is None else _object(options, "options")
-            return cls(task, task_id, retries, lock, lane, given, unknown)
+            sent_at = at if isinstance(at := record.get("at"), float) and 0 < at < math.inf else None
+            return cls(task, task_id, retries, lock, lane, given, unknown, sent_at)
         except ConfigurationError as error:
             raise MalformedHeader(
                 f"the {HEADER!r} header of {task}[{task_id}] is malformed: {error}. "
@@ -182,7 +189,7 @@ def _read_lane(value: object, task_id: str) -> LanePart:
     limit, call, ticket = part.get("limit"), _token(part.get("call"), "lane.call", task_id), part.get("ticket")
     if type(limit) is not int or not 1 <= limit <= values.MAX_COUNT:
         raise _wrong("lane.limit", f"a whole number from 1 to {values.MAX_COUNT:,}", limit)
-    if call in ("limit", "fence"):  # a lane keeps these two fields in the same hash as its calls
+    if call in ("limit", "fence", "cancelled"):  # a lane keeps these fields in the same hash as its calls
         raise ConfigurationError(f"lane.call cannot be {call!r}")
     ticket = None if ticket is None else _token(ticket, "lane.ticket")
     return LanePart(_key(part.get("key"), "lane.key"), limit, call, ticket)

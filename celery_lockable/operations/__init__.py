@@ -1,20 +1,26 @@
 """What ``celery lockable`` does, for your own scripts and dashboards. Each function takes the Celery app first."""
 
+from celery_lockable.operations.calls import CallInfo, cancel, explain, waiting
 from celery_lockable.operations.checks import check
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import LaneInfo, Lanes, lane, lanes, purge
 from celery_lockable.operations.locks import LockInfo, holders, list_locks, release
-from celery_lockable.operations.quarantine import QuarantinedCall, quarantined
+from celery_lockable.operations.quarantine import QuarantinedCall, quarantined, repeating
 from celery_lockable.operations.queues import QueueInfo, pause, resume, serial_queues
+from celery_lockable.store.survey import RepeatingCall
 
 __all__ = [
+    "CallInfo",
     "Finding",
     "LaneInfo",
     "Lanes",
     "LockInfo",
     "QuarantinedCall",
     "QueueInfo",
+    "RepeatingCall",
+    "cancel",
     "check",
+    "explain",
     "holders",
     "lane",
     "lanes",
@@ -23,6 +29,8 @@ __all__ = [
     "purge",
     "quarantined",
     "release",
+    "repeating",
     "resume",
     "serial_queues",
+    "waiting",
 ]

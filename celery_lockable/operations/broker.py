@@ -65,6 +65,17 @@ def consumers(app: App, timeout: float) -> Counter[tuple[str, str]]:
         return Counter((host, queue) for host, queues in _active_queues(app, broker, timeout) for queue in queues)
 
 
+def generations(app: App, timeout: float) -> list[tuple[str, int]]:
+    """Each worker that answers, and its generation. That is 1 for the first release, or if the package is missing."""
+    with _broker(app) as broker:
+        if broker.transport.driver_type not in ("amqp", "redis"):
+            return []
+        _connect(broker)
+        replies = app.control.broadcast("stats", reply=True, timeout=timeout, connection=broker)
+    answers = [answer for reply in replies for answer in reply.items()]
+    return [(host, stats.get("lockable", {}).get("generation", 1)) for host, stats in answers if "pid" in stats]
+
+
 def _active_queues(app: App, broker: Connection, timeout: float) -> list[tuple[str, list[str]]]:
     _connect(broker)
     replies = app.control.broadcast("active_queues", reply=True, timeout=timeout, connection=broker)

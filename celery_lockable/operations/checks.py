@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from celery_lockable import runtime, values
@@ -12,6 +13,7 @@ from celery_lockable.calls.audit import task_faults
 from celery_lockable.calls.options import check_task, is_lockable
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.model.header import GENERATION
 from celery_lockable.operations import broker, lane_checks, quarantine, rabbit_checks
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.queues import QueueInfo, serial_queues
@@ -47,7 +49,18 @@ def _findings(app: App, timeout: float) -> Iterator[Finding]:
     yield from lane_checks.findings(app, timeout)
     queues = serial_queues(app)
     yield from _serial(app, store, queues, timeout)
+    yield from _old_workers(app, timeout)
     yield from rabbit_checks.findings(app, [queue.name for queue in queues])
+
+
+def _old_workers(app: App, timeout: float) -> Iterator[Finding]:
+    """Other checks report a broker that is down, where that matters."""
+    with suppress(LockableError):
+        if old := sorted(host for host, generation in broker.generations(app, timeout) if generation < GENERATION):
+            cure = "if guarded calls reach them, upgrade them before you use cancel, max_deliveries or a lane's pause"
+            yield Finding(
+                "warning", "workers", f"These run an older celery_lockable, or none: {', '.join(old)}; {cure}"
+            )
 
 
 def _bad_tasks(app: App) -> Iterator[Finding]:

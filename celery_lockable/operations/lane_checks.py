@@ -8,7 +8,7 @@ from celery_lockable import runtime
 from celery_lockable.calls.options import class_option
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
-from celery_lockable.operations import broker, routes
+from celery_lockable.operations import broker, reasons, routes
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import lanes
 
@@ -19,6 +19,11 @@ _MOST_LANES = 1000
 def findings(app: App, timeout: float) -> Iterator[Finding]:
     """It is a fault only if a call waits in the queue, other queues have workers, and none can have been overlooked."""
     in_use = lanes(app, top=_MOST_LANES).longest
+    for each in in_use:
+        if each.paused:
+            yield Finding("warning", "lanes", f"The lane {each.key!r} is paused")
+        if each.state == "undelivered":
+            yield Finding("fault", "lanes", reasons.vanishing(each.key, each.queue))
     waiting = {lane.queue: lane for lane in reversed(in_use) if lane.queue and lane.state == "queued"}
     at_work = {lane.queue for lane in in_use if lane.state in ("held", "running", "finishing")}
     routed = {

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import heapq
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-
-from celery import states
-from celery.exceptions import TaskRevokedError
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
-from celery_lockable.model.header import MalformedHeader, NewerHeader
+from celery_lockable.limits.cancel import publish, record_as_revoked
+from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.operations import routes
-from celery_lockable.outcome import record_failure
 from celery_lockable.store import Store, lane_survey
 from celery_lockable.store.failures import describe
-from celery_lockable.store.task_locks import TaskLock
+from celery_lockable.store.lanes import Lane
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LaneInfo:
-    """One concurrency key. The last five fields describe the call that has had a slot for longest."""
+    """One concurrency key. From ``task_name`` to ``queue``, the fields describe the call that has had a slot for longest."""
 
     key: str
     waiting: int
@@ -37,6 +35,7 @@ class LaneInfo:
     state: str | None
     host: str | None
     queue: str | None = None  #: the broker's queue that the call is sent to
+    paused: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,37 +69,34 @@ def lane(app: App, key: str) -> LaneInfo:
     return _info(app, store, lane_survey.lengths(store, [values.key(key, "the lane")])[0])
 
 
-def purge(app: App, key: str) -> int:
+def purge(app: App, key: str, *, on_progress: Callable[[int], object] | None = None) -> int:
     """Revoke the calls that wait in a lane now, and return how many. Those that have a slot still run.
 
     If it is interrupted, call it again: the calls that it had removed are kept until they are recorded.
+    ``on_progress`` is given the count so far, after each call.
     """
     store, name, count = runtime.store_for(app), values.key(key, "the lane"), 0
-    for data in lane_survey.drain(store, name):
+    for call, data in lane_survey.drain(store, name):
         try:
-            _revoke(app, store, name, Parked.decode(data))
-        except MalformedHeader as error:
-            logger.warning("Purged a call from the lane %r without recording it: %s", name, error)
+            record_as_revoked(app, store, name, call, data, f"purged from the lane {name!r}")
         except Exception as error:
             raise LockableError(
                 f"The purge of the lane {name!r} stopped after {count:,} calls; purge it again to finish. "
                 f"{type(error).__name__}: {describe(error)}"
             ) from error
         count += 1
+        if on_progress:
+            on_progress(count)
     logger.info("Purged %d calls from the lane %r", count, name)
     return count
 
 
-def _revoke(app: App, store: Store, name: str, message: Parked) -> None:
-    """The lock goes first, so that whoever sees the result can call again at once."""
-    try:
-        lock = message.header().lock
-    except (MalformedHeader, NewerHeader) as error:
-        logger.warning("If this purged call holds a task lock, the lock stays until it lapses: %s", error)
-        lock = None
-    if lock:
-        store.run(TaskLock(store, lock.key).withdraw(lock.ticket))
-    record_failure(app, message.request(app), TaskRevokedError(f"purged from the lane {name!r}"), states.REVOKED)
+def set_paused(app: App, key: str, paused: bool) -> bool:
+    lane = Lane(runtime.store_for(app), values.key(key, "the lane"))
+    changed, slots = lane.store.run(lane.set_paused(paused))
+    publish(app, lane, slots)
+    logger.info("%s the lane %r", "Paused" if paused else "Resumed", lane.name)
+    return changed
 
 
 def _info(app: App, store: Store, length: lane_survey.Length) -> LaneInfo:
@@ -108,6 +104,6 @@ def _info(app: App, store: Store, length: lane_survey.Length) -> LaneInfo:
     try:
         message = Parked.decode(front.message)
     except MalformedHeader:  # no call has a slot, or its message cannot be read
-        return LaneInfo(*length, front.used, front.limit, None, None, None, None)
+        return LaneInfo(*length, front.used, front.limit, None, None, None, None, paused=bool(front.paused))
     state, host, queue = front.state.decode(), front.host.decode() or None, routes.queue_of(app, message)
-    return LaneInfo(*length, front.used, front.limit, *message.task_and_id(), state, host, queue)
+    return LaneInfo(*length, front.used, front.limit, *message.task_and_id(), state, host, queue, bool(front.paused))

@@ -13,6 +13,7 @@ from typing import Any
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
 from celery_lockable.store import survey
+from celery_lockable.store.call_notes import find_lock
 from celery_lockable.store.scan import pages
 from celery_lockable.store.task_locks import TaskLock
 
@@ -35,11 +36,16 @@ class LockInfo:
 
 
 def list_locks(app: App, pattern: str | None = None) -> Iterator[LockInfo]:
-    """Each holder, in no order, of the keys that contain ``pattern`` or match it with ``*`` as the one wildcard."""
+    """Each holder, in no order, of the keys that contain ``pattern`` or match it with ``*`` as the one wildcard.
+
+    If ``pattern`` is the task id of a call with a task lock, it is the holders of that lock.
+    """
     store, wanted = runtime.store_for(app), _matcher(pattern)
+    lock = store.run(find_lock(store, str(pattern).strip())) if pattern else None
+    names = [survey.Name("task", lock.key)] if lock else (it for it in survey.lock_names(store) if wanted(it.key))
     return (
         _info(name, entry)
-        for page in pages(name for name in survey.lock_names(store) if wanted(name.key))
+        for page in pages(names)
         for name, entries in zip(page, survey.read_locks(store, page), strict=True)
         for entry in entries
         if _keeps_others_out(entry.record)

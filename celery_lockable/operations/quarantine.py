@@ -1,4 +1,4 @@
-"""Calls that a worker holds without running them, because it cannot guard them."""
+"""Calls in trouble: those that a worker holds because it cannot guard them, and those that keep coming back."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from celery_lockable import runtime
 from celery_lockable.compat.types import App
 from celery_lockable.operations.finding import Finding
 from celery_lockable.store import survey
+from celery_lockable.store.survey import RepeatingCall
 
 ADVICE = "Upgrade or restart the worker. Its calls go back to the broker when it stops."
 
@@ -30,6 +31,11 @@ def quarantined(app: App) -> list[QuarantinedCall]:
     return sorted(calls, key=lambda call: (call.host, call.task_name, call.task_id))
 
 
+def repeating(app: App) -> list[RepeatingCall]:
+    """The calls that have killed their worker or been requeued three times or more, and came back in the last minutes."""
+    return sorted(survey.read_repeating(runtime.store_for(app)), key=lambda call: -call.deliveries)
+
+
 def findings(app: App) -> Iterator[Finding]:
     """One fault for each worker, as a worker may hold many calls for one reason."""
     by_host = defaultdict(list)
@@ -38,3 +44,6 @@ def findings(app: App) -> Iterator[Finding]:
     for host, (call, *others) in by_host.items():
         held = f"{call.task_name}[{call.task_id}]" + (f" and {len(others):,} more" if others else "")
         yield Finding("fault", "quarantine", f"The worker {host} cannot run {held}: {call.reason}. {ADVICE}")
+    for it in repeating(app)[:10]:
+        history = f"has been requeued or lost its worker {it.deliveries} times; cancel it, or set max_deliveries"
+        yield Finding("warning", "deliveries", f"{it.task_name}[{it.task_id}] {history}")

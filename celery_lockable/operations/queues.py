@@ -11,6 +11,7 @@ from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.operations import broker
+from celery_lockable.operations.lanes import set_paused as set_lane_paused
 from celery_lockable.store import survey
 from celery_lockable.store.owners import Member
 
@@ -40,22 +41,29 @@ def serial_queues(app: App) -> list[QueueInfo]:
     return [_info(name, workers, backlogs.get(name), name in paused) for name in sorted(names | backlogs.keys())]
 
 
-def pause(app: App, queue: str) -> bool:
-    """Have every worker start no more of its tasks until it is resumed. Return False if it was paused already."""
-    return _set_paused(app, queue, True)
+def pause(app: App, queue: str | None = None, *, lane: str | None = None) -> bool:
+    """Start no more tasks of a serial queue, or of a lane, until it is resumed. Return False if it was paused already."""
+    return _set_paused(app, queue, lane, True)
 
 
-def resume(app: App, queue: str) -> bool:
+def resume(app: App, queue: str | None = None, *, lane: str | None = None) -> bool:
     """Return False if it was not paused."""
-    return _set_paused(app, queue, False)
+    return _set_paused(app, queue, lane, False)
 
 
-def _set_paused(app: App, queue: str, paused: bool) -> bool:
+def _set_paused(app: App, queue: str | None, lane: str | None, paused: bool) -> bool:
+    if lane is not None:
+        if queue is not None:
+            raise ConfigurationError("name a serial queue or a lane, not both")
+        return set_lane_paused(app, lane, paused)
     store, name = runtime.store_for(app), values.key(queue, "the queue").strip()
     known = _known(app, survey.read_workers(store)) | survey.read_paused(store)
     if name not in known and (glob.has_magic(name) or not store.settings.is_serial(name)):
         patterns = list(store.settings.serial_queues)
-        raise ConfigurationError(f"{name!r} is not the name of a serial queue; lockable_serial_queues is {patterns}")
+        raise ConfigurationError(
+            f"{name!r} is not the name of a serial queue; lockable_serial_queues is {patterns}. "
+            "For a concurrency key, use --lane"
+        )
     changed = survey.set_paused(store, name, paused)
     logger.info("%s the serial queue %r", "Paused" if paused else "Resumed", name)
     return changed

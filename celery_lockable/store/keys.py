@@ -35,6 +35,7 @@ class LaneKeys(NamedTuple):
     waiting: str  # list: "<ms when parked>:<call>", oldest first
     calls: str  # hash: call -> its message; also the lane's "limit" and last "fence"
     tickets: str  # hash for the whole shard, which is never removed: the ranges of tickets that this Redis issued
+    ids: str  # hash for the whole shard: see lua/includes/lane_ids.lua
 
 
 class SerialKeys(NamedTuple):
@@ -64,6 +65,8 @@ class Keys:
         self.serial = SerialKeys(*self._lease_set("serial"), f"{self.root}{{serial}}:paused")
         #: The messages that workers hold because they cannot read them. A record has "task", "id", "host", "reason".
         self.quarantine = self._lease_set("quarantine")
+        #: The calls that keep being delivered again. A record has "task", "id" and "starts".
+        self.repeating = self._lease_set("repeating")
         self.serial_channel = f"{self.root}{{serial}}:changed"
 
     def _lease_set(self, tag: str) -> LeaseSet:
@@ -95,7 +98,26 @@ class Keys:
         number = _shard_of(name)
         base = f"{self.root}{{lane:{number}}}"
         own = (f"{base}:slots:{name}", f"{base}:waiting:{name}", f"{base}:calls:{name}")
-        return LaneKeys(*self.shard(number), *own, f"{base}:tickets")
+        return LaneKeys(*self.shard(number), *own, self.lane_tickets(number), self.lane_ids(number))
+
+    def lane_tickets(self, shard: int) -> str:
+        """It also has a field "paused:<lane>" for each paused lane."""
+        return f"{self.root}{{lane:{shard}}}:tickets"
+
+    def lane_ids(self, shard: int) -> str:
+        return f"{self.root}{{lane:{shard}}}:ids"
+
+    def call_lock(self, task_id: str) -> str:
+        """A string, as JSON: the ticket, the mode and the key of this call's task lock."""
+        return f"{self.root}call:{task_id}"
+
+    def call_delayed(self, task_id: str) -> str:
+        """A string, as JSON: a call that will join its lane at its ETA. Or "cancelled <request>"."""
+        return f"{self.root}delayed:{task_id}"
+
+    def starts(self, task_id: str) -> str:
+        """A string, as JSON: how often this call's latest attempt has started."""
+        return f"{self.root}{{repeating}}:starts:{task_id}"
 
     def lane_joined(self, name: str, call: str) -> str:
         """A string that marks a message as taken by the lane, so that a copy from the broker does not join too."""

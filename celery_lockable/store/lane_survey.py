@@ -26,24 +26,29 @@ class Front(NamedTuple):
 
     used: int
     limit: int
+    paused: int
     state: bytes = b""
     host: bytes = b""
     message: bytes = b""  # without its body
 
 
 def all_lengths(store: Store) -> Iterator[Length]:
-    """A lane in use has a slot, so the shards' indexes name them all, whatever else Redis holds."""
+    """A lane in use has a slot or is paused, so the shards' indexes name them all, whatever else Redis holds."""
     for number in range(LANE_SHARDS):
         with translating_errors():
             slots = store.server.client.zscan_iter(store.keys.shard(number).due, count=500)
             names = {_lane_of(member) for member, _ in slots}
+            marks = store.server.client.hkeys(store.keys.lane_tickets(number))
+        names |= {_lane_of(mark) for mark in marks if mark.startswith(b"paused:")}
         for page in pages(names):
             yield from lengths(store, page)
 
 
 def lengths(store: Store, names: Sequence[str]) -> list[Length]:
     """Of lanes in one shard."""
-    replies = store.server.run("lane/lengths", [store.keys.lane(name).waiting for name in names])
+    replies = store.server.run(
+        "lane/lengths", [key for it in map(store.keys.lane, names) for key in (it.waiting, it.calls)]
+    )
     return [Length(name, count, max(ms, 0) / 1000) for name, (count, ms) in zip(names, replies, strict=True)]
 
 
@@ -57,10 +62,10 @@ def unrecorded(store: Store) -> Counter[str]:
     return Counter(_lane_of(field) for fields in store.server.execute(*commands) for field in fields)
 
 
-def drain(store: Store, name: str) -> Iterator[bytes]:
-    """The messages of the calls that wait now, and of any that an interrupted purge left.
+def drain(store: Store, name: str) -> Iterator[tuple[str, bytes]]:
+    """The name and message of each call that waits now, and of any that an interrupted purge or cancel left.
 
-    Redis forgets each only when the next is asked for, so one that the caller did not finish with comes again.
+    Redis keeps each until ``lane_calls.recorded``, so one that the caller did not finish with comes again.
     """
     server, keys = store.server, store.keys.lane(name)
     purged, cutoff, moved = store.keys.purged(keys), "", True
@@ -68,8 +73,7 @@ def drain(store: Store, name: str) -> Iterator[bytes]:
         cutoff, moved = server.run("lane/purge", (*keys, purged), name, 0, cutoff, _PURGE_CALLS, _PURGE_BYTES)
         for field in server.execute(("HKEYS", purged))[0]:
             if _lane_of(field) == name and (message := server.execute(("HGET", purged, field))[0]):
-                yield message
-                server.execute(("HDEL", purged, field))
+                yield field.decode().partition(":")[0], message
 
 
 def _lane_of(member: bytes) -> str:

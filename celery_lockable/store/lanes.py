@@ -75,7 +75,7 @@ def issued_at(ticket: str) -> float:
     return int(micros) / 1e6 if micros.isdecimal() else 0
 
 
-def _slots(reply: list[list[bytes]]) -> list[Slot]:
+def read_slots(reply: list[list[bytes]]) -> list[Slot]:
     return [Slot(token.decode(), call.decode(), SlotState(state), message) for token, call, state, message in reply]
 
 
@@ -85,19 +85,28 @@ class Lane:
         self.store, self._keys = store, store.keys.lane(name)
         self._lease_ms = millis(store.settings.lease)
 
-    def _command(
+    def command(
         self, script: str, decode: Callable[[Reply], T], *args: Argument, dedup_key: str | None = None
     ) -> Command[T]:
         keys = (*self._keys, self.store.keys.lane_joined(self.name, dedup_key)) if dedup_key else self._keys
         return Command(script, keys, (self.name, self._lease_ms, *args), decode)
 
     def join(
-        self, call: str, message: bytes, limit: int, most: int, how: Joining
+        self, call: str, task_id: str, message: bytes, limit: int, most: int, how: Joining
     ) -> Command[tuple[Joined, list[Slot]]]:
         """Add a call, unless ``most`` are waiting. Return what happened, and the slots to send."""
-        arguments = (call, message, limit, most, millis(DEDUP_SECONDS), int(how.first_delivery), int(how.even_if_full))
-        return self._command(
-            "lane/join", lambda it: (Joined(it[0]), _slots(it[1])), *arguments, dedup_key=how.dedup_key
+        arguments = (
+            call,
+            message,
+            limit,
+            most,
+            millis(DEDUP_SECONDS),
+            int(how.first_delivery),
+            int(how.even_if_full),
+            task_id,
+        )
+        return self.command(
+            "lane/join", lambda it: (Joined(it[0]), read_slots(it[1])), *arguments, dedup_key=how.dedup_key
         )
 
     def shorten_dedup_key(self, dedup_key: str) -> Command[None]:
@@ -125,55 +134,63 @@ class Lane:
     def receive(self, ticket: str, token: str) -> Command[int | Missing]:
         """Move the slot from its ticket to ``token``. Return how often its message has been redelivered."""
         arguments = (ticket, token, process_name())
-        return self._command("lane/receive", lambda it: it if isinstance(it, int) else Missing(it), *arguments)
+        return self.command("lane/receive", lambda it: it if isinstance(it, int) else Missing(it), *arguments)
 
     def begin(self, ticket: str, token: str, *, rerun: bool) -> Command[int | Missing]:
         """Return the run's fence. ``rerun`` says whether the call should run again if its worker dies."""
         arguments = (ticket, token, process_name(), int(rerun))
-        return self._command("lane/begin", lambda it: int(it) if it.isdigit() else Missing(it), *arguments)
+        return self.command("lane/begin", lambda it: int(it) if it.isdigit() else Missing(it), *arguments)
 
     def undo(self, token: str) -> Command[None]:
-        return self._command("lane/undo", ignore, token)
+        return self.command("lane/undo", ignore, token)
 
     def finish(self, token: str) -> Command[None]:
-        return self._command("lane/finish", ignore, token)
+        return self.command("lane/finish", ignore, token)
 
     def retry(self, token: str, message: bytes, dedup_key: str) -> Command[bool]:
         """Keep a retry in the running attempt's slot. Return False if that slot is gone."""
-        return self._command("lane/retry", bool, token, message, millis(DEDUP_SECONDS), dedup_key=dedup_key)
+        return self.command("lane/retry", bool, token, message, millis(DEDUP_SECONDS), dedup_key=dedup_key)
 
-    def end(self, token: str, *, again: bool = False) -> Command[list[Slot]]:
+    def end(self, token: str, task_id: str, *, again: bool = False) -> Command[list[Slot]]:
         """Free a slot, for the same call ``again`` or for the next. Return the slots to send."""
-        return self._command("lane/end", _slots, token, int(again), "")
+        return self.command("lane/end", read_slots, token, int(again), "", task_id)
 
-    def end_received(self, ticket: str, token: str, *, again: bool) -> Command[list[Slot] | Missing]:
+    def end_received(self, ticket: str, token: str, task_id: str, *, again: bool) -> Command[list[Slot] | Missing]:
         """As :meth:`end`, for a slot that was received with ``ticket``."""
-        arguments = (token, int(again), ticket)
-        return self._command("lane/end", lambda it: _slots(it) if isinstance(it, list) else Missing(it), *arguments)
+        arguments = (token, int(again), ticket, task_id)
+        return self.command("lane/end", lambda it: read_slots(it) if isinstance(it, list) else Missing(it), *arguments)
 
     def sleep(self, ticket: str, token: str, seconds: float, message: bytes = b"") -> Command[str | None]:
         """Keep the call's slot, with no message, for ``seconds``. Return its name, unless it is gone."""
         arguments = (ticket, token, millis(seconds), message)
-        return self._command("lane/sleep", lambda it: f"{it.decode()}:{self.name}" if it else None, *arguments)
+        return self.command("lane/sleep", lambda it: f"{it.decode()}:{self.name}" if it else None, *arguments)
 
     def wake(self, ticket: str) -> Command[list[Slot]]:
-        return self._command("lane/wake", _slots, ticket)
+        return self.command("lane/wake", read_slots, ticket)
 
     def postpone(self, ticket: str) -> Command[None]:
-        return self._command("lane/postpone", ignore, ticket)
+        return self.command("lane/postpone", ignore, ticket)
 
     def peek(self, token: str) -> Command[bytes | None]:
-        return self._command("lane/peek", lambda message: message, token)
+        return self.command("lane/peek", lambda message: message, token)
 
-    def recover(self, token: str) -> Command[list[Slot]]:
-        return self._command("lane/recover", _slots, token)
+    def recover(self, token: str, *, seems_lost: bool = False) -> Command[list[Slot] | None]:
+        """Return None if the lane now gives up sending the call, as too many copies have vanished."""
+        return self.command(
+            "lane/recover", lambda it: None if it == b"given up" else read_slots(it), token, int(seems_lost)
+        )
+
+    def set_paused(self, paused: bool) -> Command[tuple[bool, list[Slot]]]:
+        """Return whether that changed anything, and the slots to send."""
+        return self.command("lane/pause", lambda it: (bool(it[0]), read_slots(it[1])), int(paused))
 
 
 def find_overdue(store: Store, *, anywhere: bool = False) -> Overdue:
     """The oldest slots to recover, or some from ``anywhere``. Its cost does not grow with the number of lanes."""
-    shards = [store.keys.shard(number) for number in range(LANE_SHARDS)]
+    keys = store.keys
+    shards = [(*keys.shard(n), keys.lane_ids(n), keys.lane_tickets(n)) for n in range(LANE_SHARDS)]
     with suppress(LockableError):  # a Cluster's node may be down, and the shards on the others must still be seen
-        if not store.server.count_keys([shard.due for shard in shards]):
+        if not store.server.count_keys([key for due, _, ids, _ in shards for key in (due, ids)]):
             return Overdue([], [], more=False)
     arguments = (_LAPSED_BATCH, _COPIES_BATCH, random.random() if anywhere else 0)
     answers = store.server.send_all([Command("lane/overdue", shard, arguments, ignore) for shard in shards])

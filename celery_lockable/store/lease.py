@@ -40,6 +40,10 @@ class Lease:
     seconds: float
     renewed: float = field(default_factory=monotonic)
     lost: bool = False
+    #: A key to keep alive with it: see lua/includes/call_index.lua.
+    index: str = ""
+    #: Whether a cancel may remove it, which is then no loss.
+    is_cancellable: bool = False
 
     @property
     def valid(self) -> bool:

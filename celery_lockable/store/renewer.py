@@ -115,7 +115,7 @@ class LeaseRenewer:
 
     def _renew(self, leases: list[Lease]) -> None:
         asked = monotonic()
-        renewals = [Command("lease/renew", each.keys, (each.token, millis(each.seconds)), bool) for each in leases]
+        renewals = [_renewal(lease) for lease in leases]
         for lease, renewal, reply in zip(leases, renewals, self._server.send_all(renewals), strict=True):
             if isinstance(reply, LockableError):
                 logger.debug("Could not renew the lease on %s %r: %s", lease.kind, lease.key, reply)
@@ -125,12 +125,18 @@ class LeaseRenewer:
                 lease.renewed = asked
             elif lease in self._leases and lease.token == renewal.args[0] and lease.renewed < asked:  # else taken anew
                 self.drop(lease)
-                self.report_lost(lease)
+                if not (lease.is_cancellable and lease.valid):
+                    self.report_lost(lease)
 
     def _warn_of_long_holds(self) -> None:
         for holder, (what, seconds, moment) in self._holds.copy().items():
             if monotonic() >= moment and self._holds.pop(holder, None) is not None:
                 logger.warning("%s has been held for over %g s; others may be waiting for it", what, seconds)
+
+
+def _renewal(lease: Lease) -> Command[bool]:
+    keys = (*lease.keys, lease.index) if lease.index else lease.keys
+    return Command("lease/renew", keys, (lease.token, millis(lease.seconds)), bool, outside_key=lease.index)
 
 
 def _seconds_to_next_try(lease: Lease, last_pass: float) -> float:

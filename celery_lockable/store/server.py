@@ -40,6 +40,11 @@ class Server:
         """A redis-py client that returns bytes. Do not keep it: another thread or a child may need its own."""
         return self._link().client
 
+    @property
+    def is_cluster(self) -> bool:
+        """It is known once this process has connected."""
+        return bool(self._maps)
+
     def is_same_as(self, other: Server) -> bool:
         """Whether both name one database under one login, however that was written. It does not connect."""
         return self is other or (
@@ -166,6 +171,8 @@ class Server:
 
     def _words(self, verb: bytes, command: Command[object]) -> Words:
         name, keys, is_cluster = command.script, command.keys, self._maps and os.getpid() in self._maps
+        if is_cluster and command.outside_key:
+            keys = [keys[0] if key == command.outside_key else key for key in keys]
         (text, sha), keys = for_cluster(name, keys) if is_cluster else (script(name), keys)
         return (verb, text if verb == b"EVAL" else sha, len(keys), *keys, *command.args)
 

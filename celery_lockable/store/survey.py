@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from celery_lockable.store import Store
+from celery_lockable.store.call_notes import LockEntry
 from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Member
@@ -42,6 +44,28 @@ def read_locks(store: Store, names: Sequence[Name]) -> list[list[Entry]]:
     return read_lease_sets(
         store, [keys.task_lock(key) if kind == "task" else keys.semaphore(kind, key, "") for kind, key in names]
     )
+
+
+def read_claims(store: Store, lock: LockEntry, task_id: str) -> list[Entry]:
+    """One call's claims. A period's lock does not follow its call, so a worker's claim on that call is kept apart."""
+    sets = [store.keys.task_lock(lock.key), *[store.keys.task_attempt(lock.ticket)] * (lock.mode == "period")]
+    return [
+        claim for claims in reversed(read_lease_sets(store, sets)) for claim in claims if claim.record["id"] == task_id
+    ]
+
+
+@dataclass(frozen=True)
+class RepeatingCall:
+    """A call that keeps killing its worker or being requeued."""
+
+    task_name: str
+    task_id: str
+    deliveries: int
+
+
+def read_repeating(store: Store) -> list[RepeatingCall]:
+    records = [entry.record for entry in read_lease_sets(store, [store.keys.repeating])[0]]
+    return [RepeatingCall(record["task"], record["id"], record["starts"]) for record in records]
 
 
 def evict_holder(store: Store, name: Name, token: str) -> bool:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Sequence
 from enum import Enum
 from json.encoder import encode_basestring as _quote
 from typing import NamedTuple
 
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Argument, Command, Reply, ignore, optional_text
+from celery_lockable.store.call_notes import LockEntry, LockIndex
+from celery_lockable.store.commands import Argument, Command, Reply, T, ignore, optional_text
 from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
 
 #: As ``shares_with``: no holder keeps this call out.
 ANY_HOLDER = "*"
+#: How long Redis remembers a cancelled call whose message reaches no worker.
+CANCELLED_SECONDS = 365 * 86400
 
 
 class Holder(NamedTuple):
@@ -53,6 +57,7 @@ class Begin(Enum):
 
     LOST = b"lost"  # the lease has lapsed
     COMPLETED = b"completed"  # another delivery of the call has run
+    CANCELLED = b"cancelled"
     BUSY = b"busy"  # another call's run must end first
     WAIT = b"wait"  # another delivery or attempt of this call must end first
 
@@ -76,7 +81,16 @@ class TaskLock:
     """The lock as callers see it."""
 
     def __init__(self, store: Store, key: str) -> None:
-        self._store, self._keys = store, store.keys.task_lock(key)
+        self._store, self._key, self._keys = store, key, store.keys.task_lock(key)
+
+    def index_of(self, claim: Claim) -> LockIndex:
+        return LockIndex(self._store, claim.task_id, LockEntry(claim.ticket, claim.mode, self._key))
+
+    def _indexed(
+        self, script: str, claim: Claim, arguments: Sequence[Argument], decode: Callable[[Reply], T]
+    ) -> Command[T]:
+        index = self.index_of(claim)
+        return Command(script, (*self._keys, index.key), (*arguments, index.entry), decode, outside_key=index.key)
 
     def admit(
         self, claim: Claim, state: ClaimState, seconds: float, request_id: str, shares_with: str = ""
@@ -85,16 +99,17 @@ class TaskLock:
 
         A repeat with the same ``request_id`` is no conflict. Neither is a holder whose task id is ``shares_with``.
         """
-        return Command(
-            "task_lock/admit", self._keys, _admission(claim, state, seconds, request_id, shares_with), _holder
+        return self._indexed(
+            "task_lock/admit", claim, _admission(claim, state, seconds, request_id, shares_with), _holder
         )
 
     def admit_and_push(
         self, claim: Claim, state: ClaimState, seconds: float, queue_key: str, entry: str
     ) -> Command[Holder | None]:
         """As :meth:`admit`. In the same step, publish the call to a broker in this same Redis."""
-        arguments = (*_admission(claim, state, seconds, claim.ticket, ""), entry)
-        return Command("task_lock/admit", (*self._keys, queue_key), arguments, _holder)
+        command = self.admit(claim, state, seconds, claim.ticket)
+        command.keys, command.args = (*command.keys, queue_key), (*command.args, entry)
+        return command
 
     def admit_message(
         self,
@@ -121,15 +136,25 @@ class TaskLock:
         key = self._store.keys.task_accepted(self._keys, ticket)
         return Command("task_lock/settle_message", [key], (delivery_id, millis(self._store.settings.lease)), ignore)
 
-    def sent(self, ticket: str, state: ClaimState, seconds: float) -> Command[None]:
-        return Command("task_lock/sent", self._keys, (ticket, state.value, millis(seconds)), ignore, needs_reply=False)
+    def sent(self, claim: Claim, state: ClaimState, seconds: float) -> Command[None]:
+        index, arguments = self._store.keys.call_lock(claim.task_id), (claim.ticket, state.value, millis(seconds))
+        return Command("task_lock/sent", (*self._keys, index), arguments, ignore, needs_reply=False, outside_key=index)
 
     def note_result_expiry(self, task_id: str, seconds: float) -> Command[None]:
         return Command("task_lock/result_expiry", self._keys, (task_id, millis(seconds)), ignore, needs_reply=False)
 
-    def withdraw(self, ticket: str) -> Command[bool]:
+    async def withdraw(self, claim: Claim) -> bool:
         """Free the lock of a call that will reach no worker. Return whether a duplicate was given its id meanwhile."""
-        return Command("task_lock/withdraw", self._keys, (ticket,), bool)
+        was_seen = await self._indexed("task_lock/withdraw", claim, (claim.ticket,), bool)
+        if (index := self.index_of(claim)).is_apart:
+            await index.forget()
+        return was_seen
+
+    async def free(self, claim: Claim) -> None:
+        """The call is cancelled. A worker may still hold it, but it keeps no other call out."""
+        keys = (*self._keys, self._store.keys.task_done(self._keys, claim.ticket))
+        await Command("task_lock/cancel", keys, (claim.ticket, claim.task_id, "", 0, 0), ignore)
+        await self.withdraw(claim)
 
     def holder(self) -> Command[Holder | None]:
         return Command("task_lock/holder", self._keys, (), _holder)
@@ -145,14 +170,22 @@ class TaskLease:
         self._keys = store.keys.task_attempt(claim.ticket) if claim.mode == "period" else store.keys.task_lock(key)
         self._with_done_key = (*self._keys, store.keys.task_done(self._keys, claim.ticket))
         self._sleepers = store.keys.task_sleepers(self._keys)
-        self.claim, self.lease = claim, Lease("task lock", key, self._keys, new_token(), store.settings.lease)
+        self.claim, self.index = claim, LockIndex(store, claim.task_id, LockEntry(claim.ticket, claim.mode, key))
+        self.lease = Lease("task lock", key, self._keys, new_token(), store.settings.lease, index=self.index.key)
 
-    def receive(self, *, locks: bool, first_delivery: bool) -> Command[bool]:
-        """Take the claim over. Return False if another delivery has completed this attempt."""
-        lease, claim = self.lease, self.claim
+    def receive(self, *, locks: bool, first_delivery: bool, eta: float | None) -> Command[Begin | None]:
+        """Take the claim over. Return why not, if the attempt is completed or cancelled."""
+        lease, claim, index = self.lease, self.claim, self.index
         arguments: list[Argument] = [claim.ticket, lease.token, claim.task_id, claim.task_name, claim.mode]
-        arguments += process_name(), millis(lease.seconds), int(locks), int(first_delivery)
-        return Command("task_lock/receive", self._with_done_key, arguments, bool)
+        arguments += process_name(), millis(lease.seconds), int(locks), int(first_delivery), index.entry, eta or ""
+        keys = (*self._with_done_key, index.key)
+        return Command("task_lock/receive", keys, arguments, lambda it: it and Begin(it), outside_key=index.key)
+
+    def cancel(self, request_id: str) -> Command[bool]:
+        """Keep the call from ever starting, unless it has."""
+        ticket, task_id, _, mode = self.claim
+        arguments = (ticket, task_id, request_id, millis(CANCELLED_SECONDS), int(mode != "period"))
+        return Command("task_lock/cancel", self._with_done_key, arguments, bool)
 
     def begin(self) -> Command[int | Begin]:
         """Return the run's fence."""
@@ -168,7 +201,8 @@ class TaskLease:
     def end(self, ending: str, seconds: float, sleeper: str) -> Command[str | None]:
         """Return a sleeper to wake, if there is one. ``sleeper`` is this call's own slot if it sleeps, or else ""."""
         arguments = (self.claim.ticket, self.lease.token, ending, millis(seconds), sleeper, millis(self.lease.seconds))
-        return Command("task_lock/end", (*self._with_done_key, self._sleepers), arguments, optional_text)
+        keys = (*self._with_done_key, self._sleepers, self.index.key)
+        return Command("task_lock/end", keys, (*arguments, self.index.entry), optional_text, outside_key=self.index.key)
 
     def next_sleeper(self) -> Command[str | None]:
         return Command("task_lock/next_sleeper", [self._sleepers], (), optional_text)

@@ -75,6 +75,10 @@ class Conversations:
         errand = Errand(Service.BACKEND, record, until_it_works=True)
         self._loop.post(partial(self.run, errand, ignore, patient=True))
 
+    def cancel_later(self, cancel: Callable[[], object]) -> None:
+        """From any thread: cancel a call, however many tries that takes."""
+        self._loop.post(partial(self.run, Errand(Service.ALL, cancel, until_it_works=True), ignore, patient=True))
+
     def time_a_round_trip(self) -> None:
         """Connect and time a reply before the first message, or a distant Redis would seem silent at first."""
 

@@ -120,6 +120,7 @@ class Delivery:
         if grant.leases:
             held, store = " and ".join([f"{kind} {key!r}" for kind, key, _, _ in grant.leases]), self._store()
             store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
+        self._message.announce_start()
         return grant
 
     def loop_hung(self) -> None:
@@ -324,7 +325,8 @@ class Delivery:
         self._slots.leave(self)
         self._prefetch.lower_for(self)
         if self._started_at is not None:
-            self._relief.note_run(monotonic() - self._started_at)
+            self._relief.note_run(seconds := monotonic() - self._started_at)
+            self._message.announce_end(seconds)
             self._store().renewer.unwatch(self)
         # Each of these points back here, and would keep the message's body in memory.
         self._message.forget()

@@ -14,6 +14,7 @@ from celery_lockable.calls.options import CallOptions, guards_itself, is_lockabl
 from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
+from celery_lockable.limits import deliveries
 from celery_lockable.limits.failure import failure
 from celery_lockable.limits.lane import HandedOff
 from celery_lockable.limits.protocol import Limit, Received
@@ -92,7 +93,7 @@ class Dispatcher:
 
     def _deliver(self, message: Message, limits: list[Limit], *, guarded: bool) -> Delivery:
         with self._loop.mutex:
-            plan = self._plan(message, limits) if guarded and self._consumer.is_open else LeaveToCelery()
+            plan = self._plan(message, limits, guarded=guarded) if self._consumer.is_open else LeaveToCelery()
             header = plan.header if isinstance(plan, Guard) else None
             delivery = self._make(self._hold(message, header, self.receive), LimitSet(limits), self.deliveries.pop)
             self.deliveries[delivery] = None
@@ -107,16 +108,19 @@ class Dispatcher:
                 delivery.handle(Event.ARRIVED)
             return delivery
 
-    def _plan(self, message: Message, limits: list[Limit]) -> Plan:
+    def _plan(self, message: Message, limits: list[Limit], *, guarded: bool) -> Plan:
         """Work out the plan, and add the limits that it names to ``limits``."""
-        fields = fields_of(message)
+        plan: Plan = LeaveToCelery()
         try:
-            arrival = _arrival(message, fields)
-            plan = admission.plan(arrival, self._settings, partial(self._read_options, message, arrival.task))
+            if guarded:
+                arrival = _arrival(message, fields := fields_of(message))
+                plan = admission.plan(arrival, self._settings, partial(self._read_options, message, arrival.task))
             if isinstance(plan, Guard) and plan.header.has_limits:
                 facts = (arrival.delivery_id, plan.attempt, arrival.redelivered, plan.first_delivery, self._producer)
                 received = Received(self._app, runtime.store_for(self._app), plan.header, message, fields, *facts)
                 limits += [limit for kind in self._kinds if (limit := kind(received))]
+            if limits and (count := deliveries.for_message(self._app, message, getattr(plan, "header", None))):
+                limits.append(count)
         except Exception as error:  # this worker has no Redis, say
             return Quarantine(f"{type(error).__name__}: {error}")
         return plan

@@ -5,15 +5,22 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import partial
+from time import time
 
-from celery_lockable.compat import shutdown
+from celery import states
+from celery.exceptions import TaskRevokedError
+
+from celery_lockable import signals
+from celery_lockable.compat import control, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.requests import GuardedRequest
-from celery_lockable.compat.types import Message
+from celery_lockable.compat.types import App, Message
 from celery_lockable.limits.protocol import Start
 from celery_lockable.model.header import HEADER, Header
-from celery_lockable.model.message import fields_of, was_just_returned
+from celery_lockable.model.message import fields_of, request_in, was_just_returned
+from celery_lockable.model.timing import seconds_until
+from celery_lockable.outcome import record_failure
 from celery_lockable.store.commands import Errand
 from celery_lockable.store.failures import REDIS_ERRORS, describe
 from celery_lockable.worker.lifecycle import Event
@@ -34,17 +41,19 @@ class HeldMessage:
         header: Header | None,
         receive: Callable[[Message], None],
         *,
+        app: App,
         consumer: Consumer,
         publisher: Publisher,
         record_later: Callable[[Callable[[], object]], None],
     ) -> None:
-        self._message, self._header, self._receive = message, header, receive
+        self._app, self._message, self._header, self._receive = app, message, header, receive
         self._consumer, self._publisher, self._record_later = consumer, publisher, record_later
         fields = fields_of(message)
         self.task_name, self.task_id = str(fields.get("task")), str(fields.get("id"))
         #: False for a message of a serial queue, or one that skipped the broker.
         self.takes_prefetch = not isinstance(message, LocalMessage)
         self.is_bound = self._is_forgotten = False
+        self._arrived_at, self._waited = time(), 0.0
         #: Until Celery has a request for it, Celery does not know that it needs a pool slot.
         self._stop_counting = consumer.count_as_reserved()
 
@@ -82,11 +91,31 @@ class HeldMessage:
 
     def is_revoked(self) -> bool:
         try:
-            return self.request.check_revoked()
+            if revoked := self.request.check_revoked():
+                self._fail_later_steps()
+            return revoked
         except Exception:  # Celery found it revoked or expired, and the result backend failed to record that
             self._record_later(self.request.check_revoked)
             self.request.acknowledge()
             return True
+
+    def _fail_later_steps(self) -> None:
+        """Celery fails only a revoked call's chord. If the call was in a lane, its cancel has failed the rest."""
+        header, request = self._header, request_in(self._message)
+        if header and request and control.is_revoked(self.task_id) and not (header.lane and header.lane.ticket):
+            request.chord = None
+            self._record_later(partial(record_failure, self._app, request, TaskRevokedError("revoked"), states.REVOKED))
+
+    def announce_start(self) -> None:
+        if signals.run_started.receivers or signals.run_ended.receivers:
+            waited = time() - ((self._header and self._header.sent_at) or self._arrived_at)
+            until_eta = seconds_until(self._app, fields_of(self._message).get("eta"))
+            self._waited = max(waited if until_eta is None else min(waited, -until_eta), 0.0)
+            signals.run_started.send(sender=self.task_name, task_id=self.task_id, waited=self._waited)
+
+    def announce_end(self, seconds: float) -> None:
+        if signals.run_ended.receivers:
+            signals.run_ended.send(sender=self.task_name, task_id=self.task_id, waited=self._waited, seconds=seconds)
 
     @property
     def was_just_returned(self) -> bool:

@@ -18,7 +18,7 @@ from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
-from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue
+from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue, issued_at
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.loop import UNEXPECTED, Loop
 from celery_lockable.worker.publisher import Publisher
@@ -82,12 +82,23 @@ class LaneRecovery:
         if message and message.task_and_id()[0] not in self._app.tasks:
             self._met_foreign = True
             return  # it may be another application's, which shares the Redis but not the broker
-        if message and not lapsed and not self._backlogs.seems_lost(message, token):
+        seems_lost = bool(message and self._seems_lost(message, token, lapsed=lapsed))
+        if message and not lapsed and not seems_lost:
             return self._store.run(lane.postpone(token))
         self._progressed = True
-        for slot in self._store.run(lane.recover(token)):
+        if (slots := self._store.run(lane.recover(token, seems_lost=seems_lost))) is None:
+            logger.error(
+                "The lane %r stops sending its first call: four copies have left the broker, and no worker has reported "
+                "one. A worker without celery_lockable may be running them. See `celery lockable check`.",
+                lane.name,
+            )
+        for slot in slots or ():
             to_send = [slot] if slot.state is SlotState.SENDING else self._settle(lane, slot)
             self._store.run(send_slots(self._app, lane, to_send, lambda: self._publisher.producer))
+
+    def _seems_lost(self, message: Parked, token: str, *, lapsed: bool) -> bool:
+        """A lapsed slot is recovered whatever the answer, so the broker is asked only about one that has a ticket."""
+        return (not lapsed or issued_at(token) > 0) and self._backlogs.seems_lost(message, token)
 
     def _settle(self, lane: Lane, slot: Slot) -> list[Slot]:
         """The worker died after this call's body had started, or had ended but was not yet reported."""
@@ -104,4 +115,4 @@ class LaneRecovery:
             return []
         # Without a result to look at, run it again only if later steps of a workflow may not have been sent.
         unreported = bool(request.chain or request.callbacks or request.chord) if stored is None else not stored
-        return self._store.run(lane.end(slot.token, again=unreported and slot.state is SlotState.FINISHING))
+        return self._store.run(lane.end(slot.token, request.id, again=unreported and slot.state is SlotState.FINISHING))

@@ -12,12 +12,14 @@ from typing import Any
 from celery import bootsteps
 
 from celery_lockable import events, runtime
-from celery_lockable.compat import shutdown
+from celery_lockable.compat import control, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.probe import probe, probe_started
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits import lane, task_lock
+from celery_lockable.limits.cancel import cancel
+from celery_lockable.model.header import GENERATION
 from celery_lockable.store import native
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.checks import check_worker
@@ -77,7 +79,9 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             consumer,
             loop,
             kinds,
-            hold=partial(HeldMessage, consumer=consumer, publisher=publisher, record_later=conversations.record_later),
+            hold=partial(
+                HeldMessage, app=app, consumer=consumer, publisher=publisher, record_later=conversations.record_later
+            ),
             make_delivery=partial(parts, slots=slots, prefetch=prefetch, relief=relief),
             producer=lambda: publisher.producer,
             on_plain_request=slots.lend_if_needed,
@@ -92,6 +96,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         with suppress(ConfigurationError):  # no Redis, so no lanes
             recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open)
             self._starts += recovery.start, conversations.time_a_round_trip
+            control.on_revoke(lambda task_id: conversations.cancel_later(partial(cancel, app, store(), task_id)))
         self._serial = None
         if settings.serial_queues:
             self._serial = SerialQueues(app, consumer, pool, loop, dispatcher.receive_under, lambda: watchdog.is_hung)
@@ -110,6 +115,10 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._consumer.on_connected(is_expecting=lambda: bool(self._conversations.unfinished))
         if self._serial:
             self._serial.start(self._parent.task_consumer)
+
+    def info(self, parent: object) -> dict[str, object]:
+        """For ``inspect stats``, by which ``check`` tells this release's workers from older ones."""
+        return {"lockable": {"generation": GENERATION}} if self.enabled else {}
 
     def register_with_event_loop(self, parent: object, hub: object) -> None:
         self._loop.attach()

@@ -5,14 +5,15 @@
 -- A slot that is `asleep` counts as sending, but has no message yet: see lane/sleep.
 --include clock
 --include even_if_full
+--include lane_ids
 --include lane_tickets
 
--- A lane's script starts with the six keys of LaneKeys in keys.py, and two arguments: its name, and a lease in ms.
+-- A lane's script starts with the seven keys of LaneKeys in keys.py, and two arguments: its name, and a lease in ms.
 -- `handed` collects the slots that the caller must act on, each as {token, call, state, message}.
 local function open_lane(keys, arguments)
   local now, micros = read_clock()
   return {due = keys[1], sent = keys[2], slots = keys[3], waiting = keys[4], calls = keys[5], tickets = keys[6],
-    name = arguments[1], lease = tonumber(arguments[2]), now = now, micros = micros, handed = {}}
+    ids = keys[7], name = arguments[1], lease = tonumber(arguments[2]), now = now, micros = micros, handed = {}}
 end
 
 -- Return the name of a slot or a call in the keys that the whole shard shares.
@@ -74,14 +75,57 @@ local function read_limit(lane)
   return tonumber(redis.call('HGET', lane.calls, 'limit')) or 1
 end
 
+-- A pause must outlast the lane's calls, so it is a field of the shard's one permanent key.
+local function paused_mark(lane)
+  return 'paused:' .. lane.name
+end
+
+local function is_paused(lane)
+  return redis.call('HEXISTS', lane.tickets, paused_mark(lane)) == 1
+end
+
+-- `calls` has this field for a cancelled call whose entry is still in the list, and counts those as 'cancelled'.
+local function cancelled_mark(call)
+  return 'cancelled:' .. call
+end
+
+-- Return whether a call that has just left the list was cancelled.
+local function unmark(lane, call)
+  if redis.call('HDEL', lane.calls, cancelled_mark(call)) == 0 then return false end
+  if redis.call('HINCRBY', lane.calls, 'cancelled', -1) <= 0 then redis.call('HDEL', lane.calls, 'cancelled') end
+  return true
+end
+
+-- Return whether so many copies of the slot's message have vanished that the lane sends no more.
+local function has_given_up(slot)
+  return (slot.vanished or 0) >= 4
+end
+
+-- Return the state that operators see.
+local function shown_state(slot)
+  return slot.asleep and 'asleep' or has_given_up(slot) and 'undelivered' or slot.state
+end
+
 -- Give the free slots to waiting calls. A limit raised by more than 100 is reached over several steps.
+-- After skipping 1,000 cancelled calls it sends the next one's stub, so that the lane goes on in another script.
 local function fill_slots(lane)
-  local used = redis.call('HLEN', lane.slots)
-  for _ = 1, math.min(read_limit(lane) - used, 100) do
+  local used, settings = redis.call('HLEN', lane.slots), redis.call('HMGET', lane.calls, 'limit', 'cancelled')
+  local last, skipped = math.min(tonumber(settings[1]) or 1, used + 100), 0
+  if used < last and is_paused(lane) then last = 0 end
+  while used < last do
     local entry = redis.call('LPOP', lane.waiting)
     if not entry then break end
-    send_call(lane, string.match(entry, ':(.*)'))
-    used = used + 1
+    local call = string.match(entry, ':(.*)')
+    if settings[2] and unmark(lane, call) and skipped < 1000 then
+      redis.call('HDEL', lane.calls, call)
+      skipped = skipped + 1
+    else
+      send_call(lane, call)
+      used = used + 1
+    end
   end
-  if used == 0 then redis.call('DEL', lane.calls) end
+  if used == 0 and redis.call('EXISTS', lane.waiting) == 0 then
+    redis.call('DEL', lane.calls)
+    redis.call('HDEL', lane.ids, lane_field(lane))
+  end
 end

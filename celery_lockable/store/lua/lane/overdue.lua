@@ -1,7 +1,7 @@
 -- Look for work in one shard. Each list starts `fraction` of the way through all that is overdue.
 -- Returns {the slots that have lapsed, the slots whose message is slow to arrive[, ms until the next slot lapses]}.
 --include clock
-local due, sent = unpack(KEYS)
+local due, sent, ids, tickets = unpack(KEYS)
 local max_lapsed, max_slow, fraction = unpack(ARGV)
 
 local now = digits(read_clock())
@@ -9,6 +9,11 @@ local function overdue(deadlines, most)
   local count = redis.call('ZCOUNT', deadlines, '-inf', now)
   local first = math.floor(fraction * math.max(count - most + 1, 0))
   return count > 0 and redis.call('ZRANGE', deadlines, first, math.min(first + most, count) - 1) or {}
+end
+
+-- A worker of the first release leaves its calls' ids behind. They go once the shard has no call, and none is paused.
+if redis.call('EXISTS', due) == 0 and not string.find(table.concat(redis.call('HKEYS', tickets), ' '), 'paused:') then
+  redis.call('UNLINK', ids)
 end
 
 local next_due = redis.call('ZRANGEBYSCORE', due, '(' .. now, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]

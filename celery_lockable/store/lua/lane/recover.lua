@@ -1,7 +1,9 @@
 -- Take over one overdue slot. It comes back as 'sending', or, if the caller must first settle what became of
--- its body, as 'running' or 'finishing'. Returns a list of that slot, which is empty if someone else was quicker.
+-- its body, as 'running' or 'finishing'. `seems_lost` says that its message has left its queue.
+-- Returns a list of that slot, which is empty if someone else was quicker. Returns 'given up' if the lane now stops
+-- sending the call: a worker without this package would run every copy, and report none.
 --include lane
-local lane, token = open_lane(KEYS, ARGV), ARGV[3]
+local lane, token, seems_lost = open_lane(KEYS, ARGV), ARGV[3], ARGV[4] == '1'
 
 local function is_overdue(deadlines)
   return (tonumber(redis.call('ZSCORE', deadlines, member(lane, token))) or math.huge) <= lane.now
@@ -13,7 +15,12 @@ local slot = get_slot(lane, token)
 remove_slot(lane, token)
 if not slot then return {} end
 
-if slot.state == 'sending' or slot.state == 'queued' then
+local had_given_up = has_given_up(slot)
+if slot.state == 'queued' and seems_lost then slot.vanished = (slot.vanished or 0) + 1 end
+if has_given_up(slot) then
+  put_slot(lane, token, slot, 86400000)
+  if not had_given_up then return 'given up' end
+elseif slot.state == 'sending' or slot.state == 'queued' then
   -- The ticket stays good, or a backlog longer than the period would make every copy stale before its turn.
   slot.state, slot.copies, slot.asleep = 'sending', (slot.copies or 0) + (slot.asleep and 0 or 1), nil
   hand_to_caller(lane, token, slot)

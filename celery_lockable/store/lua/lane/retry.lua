@@ -2,7 +2,7 @@
 -- A caller that gets no reply publishes the retry as well, and `dedup_key` keeps that copy from joining.
 -- Returns 1 if the lane has the retry, else 0.
 --include lane
-local lane, dedup_key = open_lane(KEYS, ARGV), KEYS[7]
+local lane, dedup_key = open_lane(KEYS, ARGV), KEYS[8]
 local token, message, dedup_ms = unpack(ARGV, 3)
 
 even_if_full(lane.due)

@@ -4,7 +4,7 @@
 --include lane
 local lane = open_lane(KEYS, ARGV)
 local ticket, delay_ms, period_ms = ARGV[3], ARGV[4], tonumber(ARGV[5])
-local queue, entry = KEYS[7], ARGV[6]
+local queue, entry = KEYS[8], ARGV[6]
 
 even_if_full(lane.due)
 local slot = get_slot(lane, ticket)

@@ -1,8 +1,9 @@
 -- Renew one lease. A lapsed one that is still listed is safe to renew: whoever grants it to another removes it first.
--- Without `records`, the keys' expiry is left alone. Returns 1 if the lease is still held, else 0.
+-- Without `records`, the keys' expiry is left alone. `index` is as in includes/call_index.
+-- Returns 1 if the lease is still held, else 0.
 -- This script must never delete a key, as it also runs while a Cluster moves its slot: see cluster.py.
 --include lease_set
-local leases, records = unpack(KEYS)
+local leases, records, index = unpack(KEYS)
 local token, lease_ms = unpack(ARGV)
 
 local set = open_lease_set(leases, records)
@@ -10,4 +11,7 @@ even_if_full(leases)
 if not redis.call('ZSCORE', leases, token) then return 0 end
 redis.call('ZADD', leases, digits(set.now + lease_ms), token)
 if records then set_expiry(set) end
+if index and index ~= leases and redis.call('PTTL', index) < tonumber(lease_ms) then
+  redis.call('PEXPIRE', index, lease_ms)
+end
 return 1

@@ -1,5 +1,5 @@
--- Ask to start the body now. Returns a fence, or why not: 'lost', 'completed', 'busy' (another call runs) or
--- 'wait' (another delivery or attempt of this call runs).
+-- Ask to start the body now. Returns a fence, or why not: 'lost', 'completed', 'cancelled',
+-- 'busy' (another call runs) or 'wait' (another delivery or attempt of this call runs).
 --include task_lock
 local leases, records = unpack(KEYS)
 local token, lease_ms = unpack(ARGV)
@@ -8,7 +8,7 @@ local lock = open_task_lock(leases, records)
 even_if_full(leases)
 local mine = lock.claims[token]
 if not mine then return 'lost' end
-if mine.state == 'completed' then return 'completed' end
+if mine.state == 'completed' then return mine.cancelled and 'cancelled' or 'completed' end
 
 for other_token, other in pairs(lock.claims) do
   if other_token ~= token then

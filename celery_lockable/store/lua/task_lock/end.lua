@@ -4,9 +4,10 @@
 --   parked  As `again`, but the call waits in a lane. If it sleeps there until a run ends, `sleeper` names its slot.
 --   copy    As `parked`, and what it waits for may be another delivery of the same message.
 --   died    The work is left to another delivery of the message.
+--include call_index
 --include task_lock
-local leases, records, done, sleepers = unpack(KEYS)
-local message_ticket, token, ending, ms, sleeper, lease_ms = unpack(ARGV)
+local leases, records, done, sleepers, index = unpack(KEYS)
+local message_ticket, token, ending, ms, sleeper, lease_ms, index_entry = unpack(ARGV)
 
 -- Every script reads every claim, so a crowd of parked calls keeps only so many. The lock is still held by those.
 local MOST_PARKED_CLAIMS = 8
@@ -45,6 +46,10 @@ elseif will_return and mine.locks and not has_duplicates and ticket == message_t
   put_lease(lock, ticket, mine, lock.now + ms)
 end
 close_lease_set(lock)
+
+if is_indexed(lock, index, index_entry) and not (has_duplicates and ending ~= 'done') then
+  redis.call('PEXPIRE', index, (ending == 'done' or ending == 'died') and 0 or ms)
+end
 
 if sleeper ~= '' then
   -- A sleeper also wakes by itself within a lease, and then leaves its entry behind.

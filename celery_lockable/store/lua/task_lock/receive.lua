@@ -1,14 +1,19 @@
 -- A worker takes over an admitted call, whoever else holds the lock by now.
 -- `first_delivery` says that the message cannot be a copy, so all else under its ticket is an earlier call's.
--- Returns 0 if another delivery has completed this attempt, else 1.
+-- Returns 'completed' if another delivery has completed this attempt, or 'cancelled', or else nil.
+--include call_index
 --include task_lock
-local leases, records, done = unpack(KEYS)
+local leases, records, done, index = unpack(KEYS)
 local ticket, token, id, task, mode, host, lease_ms = unpack(ARGV)
 local locks, first_delivery = ARGV[8] == '1', ARGV[9] == '1'
+local index_entry, eta = ARGV[10], tonumber(ARGV[11])
 
 local lock = open_task_lock(leases, records)
 even_if_full(leases)
-if first_delivery then
+local ended = redis.call('GET', done)
+local cancelled = ended and string.find(ended, '^cancelled')
+if first_delivery and not cancelled then
+  ended = false
   redis.call('DEL', done)
   for other_token, earlier in pairs(lock.claims) do
     if earlier.ticket == ticket and other_token ~= token and is_with_worker(earlier) then
@@ -18,7 +23,7 @@ if first_delivery then
   end
 end
 local copy = lock.claims[parked_copy(ticket)]
-local completed = redis.call('EXISTS', done) == 1 or (copy and copy.state == 'completed' and copy.ticket == ticket)
+local completed = ended or (copy and copy.state == 'completed' and copy.ticket == ticket)
 
 if copy then
   remove_lease(lock, parked_copy(ticket))
@@ -30,7 +35,9 @@ if not completed then
     if other.ticket == ticket and not other.locks then locks = false end
   end
   put_lease(lock, token, {ticket = ticket, id = id, task = task, mode = mode, state = 'held', host = host,
-    since = lock.claims[ticket] and lock.claims[ticket].since or lock.now, locks = locks}, lock.now + lease_ms)
+    since = lock.claims[ticket] and lock.claims[ticket].since or lock.now, locks = locks, eta = eta},
+    lock.now + lease_ms)
+  index_call(lock, index, index_entry, lease_ms)
 end
 close_lease_set(lock)
-return completed and 0 or 1
+return cancelled and 'cancelled' or completed and 'completed' or false

@@ -1,7 +1,7 @@
 -- The call is in the broker: make its claim last `ms` from when it was taken, unless a worker has it already.
 -- Returns nil.
 --include lease_set
-local leases, records = unpack(KEYS)
+local leases, records, index = unpack(KEYS)
 local ticket, state, ms = unpack(ARGV)
 
 even_if_full(leases)
@@ -12,3 +12,4 @@ claim.state = state
 local set = {leases = leases, records = records}
 put_lease(set, ticket, claim, claim.since + ms)
 set_expiry(set)
+if index ~= leases then redis.call('PEXPIREAT', index, digits(claim.since + ms)) end

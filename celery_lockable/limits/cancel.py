@@ -1,0 +1,117 @@
+"""Cancelling a call that has not started. One script decides, so either the cancel wins or the start does.
+
+That script is the lane's if the call is in one, and otherwise the lock's.
+"""
+
+from __future__ import annotations
+
+import logging
+from contextlib import ExitStack, suppress
+from time import time
+
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import TaskRevokedError
+
+from celery_lockable.compat.types import App
+from celery_lockable.errors import LockableError
+from celery_lockable.limits.lane_sending import send_slots
+from celery_lockable.limits.whereabouts import look_up
+from celery_lockable.model.header import HEADER, MalformedHeader, NewerHeader
+from celery_lockable.model.parked import Parked
+from celery_lockable.outcome import record_failure
+from celery_lockable.store import Store, lane_calls, survey
+from celery_lockable.store.call_notes import DelayedNote, LockEntry
+from celery_lockable.store.deliveries import StartCount
+from celery_lockable.store.lanes import Lane, Slot
+from celery_lockable.store.lease import new_token
+from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
+
+logger = logging.getLogger(__name__)
+
+
+def cancel(app: App, store: Store, task_id: str) -> bool:
+    found, request_id = look_up(store, task_id), new_token()
+    claims = survey.read_claims(store, found.lock, task_id) if found.lock else []
+    places = store.run_all([lane_calls.place_of(store, entry) for entry in found.lanes])
+    running = [claim.record["state"] for claim in claims] + [
+        place.slot.state for place in places if place and place.slot
+    ]
+    if "running" in running or "finishing" in running:
+        return False
+    for entry, place in zip(found.lanes, places, strict=True):
+        if place:
+            taken = store.run(lane_calls.cancel(store, entry, task_id, _stub_of(place.head), request_id))
+            if taken:
+                publish(app, Lane(store, entry.lane), taken[1])
+                record_as_revoked(app, store, entry.lane, entry.call, taken[0], "cancelled")
+            return bool(taken)
+    if found.lock and _cancel_by_lock(store, found.lock, task_id, request_id):
+        task = claims[0].record["task"] if claims else None
+    elif (call := found.delayed) and store.run(DelayedNote(store, task_id).cancel(call, request_id, call.eta - time())):
+        task = call.task
+    else:
+        return False
+    # Only its message says which steps follow it, so the worker that has or gets that message fails those.
+    ignored = getattr(app.tasks.get(task or ""), "ignore_result", False)
+    request = Context(id=task_id, task=task, ignore_result=ignored, delivery_info={})
+    record_failure(app, request, TaskRevokedError("cancelled"), states.REVOKED)
+    return True
+
+
+def publish(app: App, lane: Lane, slots: list[Slot]) -> None:
+    """Send the calls that an operator's change has let through."""
+    with ExitStack() as stack:
+        lane.store.run(send_slots(app, lane, slots, lambda: stack.enter_context(app.producer_or_acquire())))
+
+
+def record_as_revoked(app: App, store: Store, lane: str, call: str, data: bytes, why: str) -> None:
+    """For a call that has been taken out of its lane. The lock goes first, so whoever sees the result can call again."""
+    task_id = ""
+    try:
+        message = Parked.decode(data)
+    except MalformedHeader as error:
+        logger.warning("Removed a call from the lane %r without recording it: %s", lane, error)
+    else:
+        request = message.request(app)
+        task_id = request.id
+        _free_lock(store, message)
+        store.run(StartCount(store, request.task, task_id, f"{request.retries}.{request.replaced_task_nesting}").end())
+        record_failure(app, request, TaskRevokedError(why), states.REVOKED)
+    store.run(lane_calls.recorded(store, lane, call, task_id))
+
+
+def _free_lock(store: Store, message: Parked) -> None:
+    try:
+        header = message.header()
+    except (MalformedHeader, NewerHeader) as error:
+        return logger.warning("If this removed call holds a task lock, the lock stays until it lapses: %s", error)
+    if lock := header.lock:
+        store.run(TaskLock(store, lock.key).free(Claim(lock.ticket, header.id, header.task, lock.mode)))
+
+
+def _cancel_by_lock(store: Store, lock: LockEntry, task_id: str, request_id: str) -> bool:
+    claim = Claim(lock.ticket, task_id, "", lock.mode)
+    if not store.run(TaskLease(store, lock.key, claim).cancel(request_id)):
+        return False
+    with suppress(LockableError):  # the call is cancelled either way
+        store.run(TaskLock(store, lock.key).free(claim))
+    return True
+
+
+def _stub_of(head: bytes) -> bytes:
+    """A message that any worker finds expired, and so only frees its slot for. It has no lock and no later steps."""
+    try:
+        stub = Parked.decode(head)
+        header = stub.header()
+    except (MalformedHeader, NewerHeader):
+        return head
+    header.lock = None
+    stub.headers = {
+        "task": header.task,
+        "id": header.id,
+        "expires": "2000-01-01T00:00:00+00:00",
+        HEADER: header.encode(),
+    }
+    stub.content_type, stub.content_encoding, stub.body = "application/json", "utf-8", b"[[],{},{}]"
+    return stub.encode()

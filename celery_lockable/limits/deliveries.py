@@ -1,0 +1,92 @@
+"""A limit on how often one call may start, and how fast, when it keeps killing its worker or being requeued."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable
+
+from celery_lockable import runtime, values
+from celery_lockable.compat.types import App, Message
+from celery_lockable.errors import TooManyDeliveries
+from celery_lockable.limits.failure import failure
+from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.running import Grant
+from celery_lockable.limits.waiting_room import room_name
+from celery_lockable.model.header import Header
+from celery_lockable.model.message import fields_of, is_redelivered
+from celery_lockable.model.verdicts import GRANTED, Ending, Room, Verdict, Wait
+from celery_lockable.store.deliveries import May, StartCount
+
+logger = logging.getLogger(__name__)
+
+#: A shorter pause than this is spent in the worker.
+_LONG_PAUSE = 5
+_LOGGED_FROM = 3
+
+
+def for_message(app: App, message: Message, header: Header | None) -> DeliveryCount | None:
+    """Only an ``acks_late`` call can come back once it has started."""
+    name = fields_of(message).get("task")
+    task = app.tasks.get(name) if isinstance(name, str) else None
+    if task is None or not task.acks_late:
+        return None
+    own = getattr(task, "max_deliveries", None) if getattr(task, "_lockable", False) else None
+    most = runtime.settings_for(app).max_deliveries if own is None else values.count(own, "max_deliveries")
+    return DeliveryCount(app, message, most, is_from_a_room=header is not None and header.for_task() is not header)
+
+
+class DeliveryCount:
+    """Without a limit it counts only redeliveries, so an ordinary call costs nothing."""
+
+    # After the lock and the lane, which drop a copy of a call that is running.
+    arrival_order = start_order = 30
+    time_limit: float | None = None
+    line: Hashable = None
+
+    def __init__(self, app: App, message: Message, most: int | None, *, is_from_a_room: bool) -> None:
+        self._app, self._message, self._most, self._is_from_a_room = app, message, most, is_from_a_room
+        self._count: StartCount | None = None
+
+    async def on_receive(self) -> Verdict:
+        """By now a lane has said whether this is a redelivery. A waiting room does not know."""
+        if self._most or self._is_from_a_room or is_redelivered(self._message):
+            fields = fields_of(self._message)
+            attempt = f"{fields.get('retries') or 0}.{fields.get('replaced_task_nesting') or 0}"
+            self._count = StartCount(runtime.store_for(self._app), fields["task"], str(fields.get("id")), attempt)
+        return GRANTED
+
+    async def reserve(self, start: Start) -> Verdict:
+        if self._count is None:
+            return GRANTED
+        may, starts, seconds = await self._count.begin(
+            self._most, int(not self._most and is_redelivered(self._message))
+        )
+        history = f"has started {starts} times, and each time was requeued or lost its worker"
+        if may is May.REFUSE:
+            return failure(self._app, self._message, TooManyDeliveries(f"{start.task} {history}"))
+        if may is May.WAIT:
+            room = Room(room_name(f"a repeat of {start.task}"), seconds, lambda slot: None)
+            return Wait(seconds, "a pause between repeats", room if seconds > _LONG_PAUSE else None)
+        if starts >= _LOGGED_FROM:
+            logger.warning("%s %s. Cancel it, or set max_deliveries, to let others go on", start.task, history)
+        return GRANTED
+
+    def commit(self, grant: Grant) -> None:
+        pass
+
+    async def undo(self) -> None:
+        if self._count:
+            await self._count.undo()
+
+    async def park(self, wait: Wait, room: Room) -> None:
+        return None
+
+    async def release(self, ending: Ending) -> None:
+        if self._count and ending is Ending.DONE:
+            await self._count.end()
+
+    def suspend_renewal(self) -> None:
+        pass
+
+    def resume_renewal(self) -> None:
+        pass

@@ -1,0 +1,47 @@
+"""The commands that count how often one attempt has started."""
+
+from __future__ import annotations
+
+import json
+from enum import Enum
+from typing import NamedTuple
+
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Command, ignore
+from celery_lockable.store.lease import millis, new_token
+
+#: Well over a Redis broker's visibility timeout, which may lie between a death and the next delivery.
+_REMEMBER_SECONDS = 86400
+
+
+class May(Enum):
+    START = b"start"
+    WAIT = b"wait"
+    REFUSE = b"refuse"
+
+
+class Answer(NamedTuple):
+    may: May
+    earlier_starts: int
+    seconds_to_wait: float
+
+
+class StartCount:
+    def __init__(self, store: Store, task: str, task_id: str, attempt: str) -> None:
+        self._keys = (store.keys.starts(task_id), *store.keys.repeating)
+        self._task, self._id, self._attempt, self._token = task, task_id, attempt, new_token()
+
+    def begin(self, most: int | None, assumed: int) -> Command[Answer]:
+        """``assumed`` is the number of earlier starts if none has been counted."""
+        arguments = (self._token, self._attempt, self._id, self._task, most or 0, assumed, millis(_REMEMBER_SECONDS))
+        return Command("deliveries/begin", self._keys, arguments, lambda it: Answer(May(it[0]), it[1], it[2] / 1000))
+
+    def undo(self) -> Command[None]:
+        return Command("deliveries/undo", self._keys, (self._token,), ignore)
+
+    def end(self) -> Command[None]:
+        return Command("deliveries/end", self._keys, (self._attempt, self._id), ignore)
+
+
+def count_starts(store: Store, task_id: str) -> Command[int]:
+    return Command("call/read", [store.keys.starts(task_id)], (), lambda it: json.loads(it)["starts"] if it else 0)
