@@ -31,7 +31,7 @@ lease_lost = Signal(name="lease_lost", providing_args={"key"})
 #: This worker took or gave up a serial queue. Sent from a background thread. The sender is the queue's name.
 owner_changed = Signal(name="owner_changed", providing_args={"hostname", "owned"})
 
-#: A guarded body is about to start. ``waited`` is the seconds since its call, or its ETA. The sender is the task's name.
+#: A guarded body is about to start. ``waited`` is the seconds since its call or ETA. The sender is the task's name.
 run_started = Signal(name="run_started", providing_args={"task_id", "waited"})
 
 #: That body has stopped, however it ended, after ``seconds``. The sender is the task's name.

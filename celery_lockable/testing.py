@@ -32,15 +32,15 @@ class HeldLock:
         self.key = key
         #: The id that a duplicate's result gets.
         self.task_id = str(uuid4())
-        self._store, self._lock, self._ticket = store, TaskLock(store, key), new_token()
-        claim = Claim(self._ticket, self.task_id, task_name, "finished")
+        self._store, self._lock = store, TaskLock(store, key)
+        self._claim = claim = Claim(new_token(), self.task_id, task_name, "finished")
         if holder := store.run(
             self._lock.admit(claim, ClaimState.QUEUED, store.settings.queued_period, process_name())
         ):
             raise TaskLocked(key, holder.task_id)
 
     def release(self) -> None:
-        self._store.run(self._lock.withdraw(self._ticket))
+        self._store.run(self._lock.withdraw(self._claim))
 
     def __enter__(self) -> HeldLock:
         return self

@@ -66,7 +66,7 @@ def publish(app: App, lane: Lane, slots: list[Slot]) -> None:
 
 
 def record_as_revoked(app: App, store: Store, lane: str, call: str, data: bytes, why: str) -> None:
-    """For a call that has been taken out of its lane. The lock goes first, so whoever sees the result can call again."""
+    """For a call that has been taken out of its lane. The lock goes first, so whoever sees the result may call."""
     task_id = ""
     try:
         message = Parked.decode(data)

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LaneInfo:
-    """One concurrency key. From ``task_name`` to ``queue``, the fields describe the call that has had a slot for longest."""
+    """One concurrency key. ``task_name`` to ``queue`` describe the call that has had a slot for longest."""
 
     key: str
     waiting: int

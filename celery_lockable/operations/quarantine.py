@@ -32,7 +32,7 @@ def quarantined(app: App) -> list[QuarantinedCall]:
 
 
 def repeating(app: App) -> list[RepeatingCall]:
-    """The calls that have killed their worker or been requeued three times or more, and came back in the last minutes."""
+    """The calls that have just come back, after killing their worker or being requeued three times or more."""
     return sorted(survey.read_repeating(runtime.store_for(app)), key=lambda call: -call.deliveries)
 
 

@@ -42,7 +42,7 @@ def serial_queues(app: App) -> list[QueueInfo]:
 
 
 def pause(app: App, queue: str | None = None, *, lane: str | None = None) -> bool:
-    """Start no more tasks of a serial queue, or of a lane, until it is resumed. Return False if it was paused already."""
+    """Start no more tasks of a serial queue or a lane until it is resumed. Return False if it was already."""
     return _set_paused(app, queue, lane, True)
 
 

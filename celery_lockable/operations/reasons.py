@@ -42,8 +42,8 @@ def undelivered(lane: str, queue: str | None) -> Why:
 def vanishing(lane: str, queue: str | None) -> str:
     where = f"the queue {queue!r}" if queue else "its queue"
     return (
-        f"The lane {lane!r} has stopped sending its first call, as four copies left {where} and no worker reported one, "
-        "which happens when a worker without celery_lockable runs them; give every such worker the package and "
+        f"The lane {lane!r} has stopped sending its first call, as four copies left {where} and no worker reported "
+        "one, which happens when a worker without celery_lockable runs them; give every such worker the package and "
         "`resume --lane`"
     )
 

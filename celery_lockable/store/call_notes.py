@@ -18,7 +18,7 @@ class LockEntry(NamedTuple):
 
 
 class LockIndex:
-    """From a task id to its task lock. The lock's own scripts keep it, except on a Cluster, where it is ``is_apart``."""
+    """From a task id to its task lock. The lock's own scripts keep it, except on a Cluster, where it ``is_apart``."""
 
     def __init__(self, store: Store, task_id: str, entry: LockEntry) -> None:
         self._store, self.key = store, store.keys.call_lock(task_id)

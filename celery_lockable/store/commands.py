@@ -36,7 +36,7 @@ class Command(Generic[T_co]):
     decode: Callable[[Reply], T_co]
     #: False for a command whose failure is harmless. ``Store.run`` does not wait for its reply.
     needs_reply: bool = True
-    #: One of the keys that is in another hash slot. On a Cluster, the script is given its first key in that one's place.
+    #: A key among them from another hash slot. On a Cluster, the script is given its first key in that one's place.
     outside_key: str = ""
 
     def __await__(self) -> Generator[Command[T_co], object, T_co]:

@@ -88,8 +88,8 @@ class LaneRecovery:
         self._progressed = True
         if (slots := self._store.run(lane.recover(token, seems_lost=seems_lost))) is None:
             logger.error(
-                "The lane %r stops sending its first call: four copies have left the broker, and no worker has reported "
-                "one. A worker without celery_lockable may be running them. See `celery lockable check`.",
+                "The lane %r stops sending its first call: four copies have left the broker, and no worker has "
+                "reported one. A worker without celery_lockable may be running them. See `lockable check`.",
                 lane.name,
             )
         for slot in slots or ():

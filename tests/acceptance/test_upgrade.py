@@ -13,6 +13,7 @@ import pytest
 from celery_lockable import operations
 from tests.support import upgrade_steps
 from tests.support.history import most_at_once
+from tests.support.long_lanes import in_the_middle_of_a_long_lane
 from tests.support.matrix import each_broker
 from tests.support.site import ROOT
 from tests.support.waiting import wait_for
@@ -183,3 +184,24 @@ def test_each_release_reads_and_changes_the_others_shared_objects(releases):
         "sorted set": {"one": 3, "three": 5},
         "queue": ["three 1", "three 2"],
     }
+
+
+def test_calls_that_the_first_release_parked_are_listed_and_check_names_its_workers(celery_setup, old, new):
+    ids = old.run(upgrade_steps.fill_lane, "lane", [0, 1, 2])
+    assert [call.task_id for call in operations.waiting(celery_setup.app, "lane")] == ids[1:]
+    old_worker, new_worker = old.start_worker(), new.start_worker()
+    (message,) = wait_for(lambda: [it.message for it in operations.check(celery_setup.app) if it.subject == "workers"])
+    assert old_worker.name in message and new_worker.name not in message
+    assert celery_setup.app.AsyncResult(ids[-1]).get(30) == 2
+
+
+def test_the_first_release_never_runs_a_call_that_this_one_has_cancelled(celery_setup, old):
+    app, tasks, history = celery_setup.app, celery_setup.tasks, celery_setup.history
+    laned = [tasks["laned"].delay("lane", number) for number in range(5)]
+    locked = [tasks[name].delay(name) for name in ("finished", "period")]
+    with in_the_middle_of_a_long_lane(app, celery_setup.redis.redis, "lane"):
+        assert operations.cancel(app, laned[2].id)
+    assert all(operations.cancel(app, result.id) for result in (laned[0], laned[3], *locked))
+    old.start_worker()
+    assert [laned[4].get(30), tasks["plain"].delay("last").get(30)] == [4, "last"]
+    assert history.labels() == [1, 4, "last"] and laned[2].state == "REVOKED"

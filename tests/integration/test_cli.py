@@ -1,5 +1,6 @@
 """``celery lockable``, invoked in this process."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -14,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_lockable import Lock, operations, runtime
-from celery_lockable.cli import changing, lockable, looking, text
+from celery_lockable.cli import base, changing, lockable, looking, text
 from tests.support.processes import free_port
 
 COMMANDS = [["list"], ["status"], ["release", "k"], ["purge", "k"], ["pause", "q"], ["resume", "q"], ["check"]]
+COMMANDS += [["explain", "id"], ["cancel", "id"], ["waiting", "k"]]
 
 
 @pytest.fixture
@@ -109,7 +111,7 @@ def test_release_needs_the_kind_of_a_lock_and_warns_of_a_live_holder(run):
 def test_purge_asks_first(site, run):
     results = [site.app.tasks["laned"].delay("a") for _ in range(3)]
     assert "Revoke 2 waiting calls of the lane 'a'?" in run("purge", "a", answer="n", status=1).output
-    assert "No call waits in the lane 'A'" in run("purge", "A").output
+    assert "Did you mean" not in run("purge", "A", "--yes").output and "'A'" in run("purge", "A", status=1).output
     assert json.loads(run("purge", "a", "--yes", "--json").stdout) == {"lane": "a", "purged": 2}
     assert [result.state for result in results] == ["PENDING", "REVOKED", "REVOKED"]
 
@@ -207,3 +209,40 @@ def test_the_apps_preload_options_are_taken(site, run, monkeypatch):
     signals.user_preload_options.connect(receiver)
     run("--tier", "gold", "list")
     assert seen == [{"tier": "gold"}]
+
+
+def test_one_call_is_listed_explained_and_cancelled(site, run):
+    first, second, third = (site.app.tasks["laned"].delay("account:7", number) for number in range(3))
+    locked = site.app.tasks["finished"].delay("report")
+    table = run("waiting", "account:7").output
+    assert first.id not in table and table.index(second.id) < table.index(third.id) and "2 waiting calls" in table
+    assert f"2nd in line in the lane 'account:7', behind laned[{first.id}]" in run("explain", f" {third.id} ").output
+    assert "1st in line" in run("list", second.id).output and "finished:" in run("list", locked.id).output
+    assert json.loads(run("cancel", second.id, "--json").output) == {"task_id": second.id, "cancelled": True}
+    assert json.loads(run("explain", third.id, "--json").output)["position"] == 1
+    assert [call["task_id"] for call in json.loads(run("waiting", "account:7", "-j").output)] == [third.id]
+
+
+def test_an_unknown_id_or_a_misspelt_lane_is_an_error(site, run):
+    site.app.tasks["laned"].delay("account:7")
+    for command in ("explain", "cancel"):
+        assert "knows no call with the id 'nope'" in (output := run(command, "nope", status=1).output)
+        assert "serial queue's backlog: see `status`" in output
+    for command in (["waiting"], ["purge"], ["pause", "--lane"], ["resume", "--lane"]):
+        assert "Did you mean 'account:7'?" in run(*command, "acount:7", status=1).output
+    run("pause", status=2), run("pause", "q", "--lane", "k", status=2)
+
+
+def test_an_idle_lane_can_be_paused_and_status_shows_it(run):
+    run("pause", "--lane", "later", "--idle")
+    assert "paused" in run("status").output.split("later")[1].splitlines()[0]
+    assert "Resumed" in run("resume", "--lane", "later").output and "later" not in run("status").output
+
+
+def test_a_long_command_shows_progress_only_on_a_terminal(monkeypatch, capsys):
+    for is_terminal in (False, True):
+        monkeypatch.setattr(base, "monotonic", itertools.count().__next__)
+        monkeypatch.setattr(sys.stderr, "isatty", lambda answer=is_terminal: answer)
+        with base.progress("Revoked", 100_000) as show:
+            show(1234)
+        assert ("Revoked: 1,234 of 100,000" in capsys.readouterr().err) == is_terminal

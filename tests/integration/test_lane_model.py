@@ -65,11 +65,13 @@ class World:
         call, self.limit = f"c{self.calls}", self.random.choice([1, 1, 2, 3])
         self.messages[call] = call.encode()
         self.waiting.append(call)
-        self.expect_sent(self.twice(lambda: self.lane.join(call, call.encode(), self.limit, 1000, Joining()))[1])
+        self.expect_sent(
+            self.twice(lambda: self.lane.join(call, f"id {call}", call.encode(), self.limit, 1000, Joining()))[1]
+        )
 
     def deliver_unanswered(self):
         mark = self.unanswered.pop()
-        answer = self.lane.join(mark, b"a copy", self.limit, 1000, Joining(mark))
+        answer = self.lane.join(mark, "id", b"a copy", self.limit, 1000, Joining(mark))
         assert answer in ((Joined.EARLIER, []), (Joined.ALREADY_FINISHED, []))
         self.lane.remove_dedup_key(mark)
 
@@ -101,7 +103,7 @@ class World:
         else:
             del self.workers[token]
             again = self.random.random() < 0.1
-            slots = self.twice(lambda: self.lane.end(token, again=again))
+            slots = self.twice(lambda: self.lane.end(token, f"id {call}", again=again))
             self.expect_sent(slots, [call]) if again or state == "retrying" else self.finish(call, slots)
 
     def die(self):
@@ -121,13 +123,13 @@ class World:
             call, state = self.lapsing.pop(token, (slot.call, "queued"))
             if state == "early":
                 assert (slot.call, slot.state) == (call, SlotState.RUNNING)
-                self.finish(call, self.lane.end(slot.token))
+                self.finish(call, self.lane.end(slot.token, f"id {call}"))
             else:
                 assert slot.call == call and slot.message == self.messages[call]
                 self.tickets[call] = slot.token
                 self.broker.append((call, slot.token))
             if state != "queued":  # it was only frozen, and wakes
-                assert self.lane.begin("", token, rerun=True) is Missing.STALE and self.lane.end(token) == []
+                assert self.lane.begin("", token, rerun=True) is Missing.STALE and self.lane.end(token, "") == []
 
 
 @pytest.mark.parametrize("first_seed", [0, 100])

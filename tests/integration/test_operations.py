@@ -159,7 +159,7 @@ def test_a_purge_revokes_the_waiting_calls_of_one_lane_and_leaves_nothing(app, r
     with pytest.raises(TaskRevokedError, match="purged from the lane 'a'"):
         waiting[0].get(5)
     store = runtime.store_for(app)
-    assert store.run(Lane(store, "a").end(ticket)) == []
+    assert store.run(Lane(store, "a").end(ticket, admitted.id)) == []
     assert not [key for key in redis_server.our_keys() if key.endswith((":a", "purged"))]
 
 

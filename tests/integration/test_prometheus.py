@@ -94,3 +94,12 @@ def test_events_are_counted(site, registry):
         ("calls_parked_total", "laned"): 2,
         ("leases_lost_total", "lock"): 1,
     }
+
+
+def test_waits_are_a_histogram(registry):
+    count_events(registry)
+    for waited in (0.5, 30):
+        signals.run_started.send(sender="laned", task_id="1", waited=waited)
+    found = scrape(registry)
+    assert (found["run_wait_seconds_count", "laned"], found["run_wait_seconds_sum", "laned"]) == (2, 30.5)
+    assert [value for name, value in found.items() if name[0].endswith("bucket") and "1.0" in name] == [1]

@@ -26,6 +26,7 @@ TASKS = {
     "autoretrying": BY_KEY | {"lock_until": "finished", "autoretry_for": (ValueError,), "default_retry_delay": 0.2},
     "laned": BY_KEY | {"concurrency_key": "{key}"},
     "laned_late": BY_KEY | LATE | {"concurrency_key": "{key}"},
+    "limited_late": BY_KEY | LATE | {"concurrency_key": "{key}", "max_deliveries": " 2 "},
     "coalesced": BY_KEY | LATE | {"lock_until": "started", "concurrency_key": "{key}"},
 }
 
@@ -82,6 +83,8 @@ def finish(task, how, key, label, lease):
             raise ValueError(label)
         case "retry":
             raise task.retry(countdown=0.5, max_retries=2)
+        case "retry_tomorrow":
+            raise task.retry(countdown=86400)
         case "retry_now":
             try:
                 raise task.retry(countdown=0, max_retries=2)
@@ -118,4 +121,5 @@ def record_signals(directory):
         history.write(signal=signal.name, sender=sender, **{k: v for k, v in details.items() if k != "conflict"})
 
     for name in signals.__all__:
-        getattr(signals, name).connect(record, weak=False)
+        if not name.startswith("run_") or history.is_released("run signals"):
+            getattr(signals, name).connect(record, weak=False)

@@ -22,7 +22,7 @@ def test_an_include_only_defines_functions():
     for name, source in INCLUDES.items():
         outside = re.sub(r"(?m)^local function \w+\(.*\)\n(  .*\n|\n)*end$", "", code_of(source))
         assert not outside.strip(), name
-        assert not re.search("KEYS|ARGV", code_of(source)), name
+        assert not re.search(r"\b(KEYS|ARGV)\b", code_of(source)), name
 
 
 def test_a_script_says_what_it_returns_and_names_its_keys_and_arguments_in_its_first_paragraph():
@@ -31,7 +31,7 @@ def test_a_script_says_what_it_returns_and_names_its_keys_and_arguments_in_its_f
         head, _, body = source.partition("\n\n")
         assert head.startswith("-- ") and "Returns" in head, name
         assert all(re.match(r"local [\w, ]+ = ", line) for line in code_of(head).splitlines()), name
-        assert not re.search("KEYS|ARGV", code_of(body)), name
+        assert not re.search(r"\b(KEYS|ARGV)\b", code_of(body)), name
 
 
 def test_a_script_defines_each_function_that_it_calls_once_and_no_other():

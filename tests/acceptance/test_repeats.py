@@ -1,0 +1,81 @@
+"""A call that keeps coming back is slowed down and shown, and fails at ``max_deliveries``."""
+
+import itertools
+
+import pytest
+
+from celery_lockable import TooManyDeliveries, operations
+from tests.support.matrix import each_broker
+from tests.support.waiting import stays, wait_for
+
+GUARDS = {"lane": ("laned_late", {}), "lock": ("finished_late", {}), "serial": ("plain_late", {"queue": "ledger"})}
+
+
+@each_broker
+def test_the_setting_fails_a_call_under_any_guard_and_others_go_on(celery_setup):
+    celery_setup.configure(lockable_serial_queues="ledger", lockable_max_deliveries="3")
+    history = celery_setup.history
+    celery_setup.start_worker()
+    for (guard, (task, options)), how in itertools.product(GUARDS.items(), ["requeue", "die"]):
+        task, label = celery_setup.tasks[task], f"{guard} {how}"
+        result = task.apply_async((guard, label), {"then": [how] * 9}, **options)
+        with pytest.raises(TooManyDeliveries, match="has started 3 times"):
+            result.get(60)
+        wait_for(lambda task=task, guard=guard: guard != "lock" or not task.is_locked(guard))
+        assert task.apply_async((guard, "next"), **options).get(30) == "next" and len(history.runs(label)) == 3
+    assert not [key for key in celery_setup.redis.our_keys() if "repeating" in key]
+
+
+def test_a_class_option_counts_killed_workers_but_not_hand_backs_or_retries(celery_setup):
+    task, history = celery_setup.tasks["limited_late"], celery_setup.history
+    worker = celery_setup.start_worker(concurrency=1)
+    celery_setup.tasks["plain"].delay("fills the pool", hold="end"), history.started("fills the pool")
+    result = task.delay("lane", "doomed", hold="never")
+    worker.wait_for_log(f"[{result.id}] received")
+    worker.kill()
+    for count in (1, 2):
+        worker = celery_setup.start_worker()
+        history.started("doomed", count)
+        worker.kill()
+    celery_setup.start_worker()
+    with pytest.raises(TooManyDeliveries):
+        result.get(30)
+    assert task.delay("lane", "fine", then=["requeue", "retry", "requeue"]).get(30) == "fine"
+
+
+def test_without_a_limit_repeats_slow_down_and_operators_see_them(celery_setup):
+    celery_setup.configure(lockable_serial_queues="ledger")
+    app, history, worker = celery_setup.app, celery_setup.history, celery_setup.start_worker()
+    results = {
+        guard: celery_setup.tasks[task].apply_async((guard,), {"then": ["requeue"] * 99}, **options)
+        for guard, (task, options) in GUARDS.items()
+    }
+    for guard, result in results.items():
+        history.ended(guard, count=7)
+        info = wait_for(
+            lambda result=result: (it := operations.explain(app, result.id)) and it.state == "blocked" and it
+        )
+        starts = [run.start for run in history.runs(guard)]
+        assert starts[6] - starts[5] > 3.5 and info.deliveries >= 7 and "max_deliveries" in info.reason
+    assert {call.task_id for call in operations.repeating(app)} == {result.id for result in results.values()}
+    assert "has started 3 times" in worker.logs()
+    assert operations.cancel(app, results["lane"].id) and operations.cancel(app, results["lock"].id)
+    assert [call.task_id for call in operations.repeating(app)] == [results["serial"].id]
+
+
+def test_a_lane_stops_feeding_a_worker_that_lacks_the_package(celery_setup):
+    celery_setup.configure(lockable_lease=0.1)
+    app, task, history = celery_setup.app, celery_setup.tasks["laned"], celery_setup.history
+    celery_setup.queues.add("elsewhere")
+    recoverer, careless = (
+        celery_setup.start_worker("-Q", "elsewhere"),
+        celery_setup.start_worker(lockable_enabled=False),
+    )
+    first, second = task.delay("lane", 0), task.delay("lane", 1)
+    recoverer.wait_for_log("The lane 'lane' stops sending its first call")
+    stays(lambda: len(history.runs()) <= 4, 1)
+    assert "without celery_lockable" in operations.explain(app, first.id).reason
+    findings = {(it.level, it.subject): it.message for it in operations.check(app)}
+    assert "without celery_lockable" in findings["fault", "lanes"] and careless.name in findings["warning", "workers"]
+    careless.kill(), celery_setup.start_worker(lockable_lease=5)
+    assert operations.resume(app, lane="lane") and second.get(30) == 1

@@ -1,0 +1,135 @@
+"""Explaining, listing and cancelling calls that no worker has."""
+
+import random
+import time
+
+import pytest
+from celery import chord
+from celery.exceptions import ChordError, TaskRevokedError
+
+from celery_lockable import ConfigurationError, operations, runtime
+from celery_lockable.store.connections import Link
+from celery_lockable.store.lanes import Lane
+from tests.support.long_lanes import PADDING, in_the_middle_of_a_long_lane
+
+
+@pytest.fixture
+def app(site):
+    return site.app
+
+
+def fill(app, count, lane="a", task="laned", **options):
+    return [app.tasks[task].apply_async((lane, number), **options).id for number in range(count)]
+
+
+def waiting_ids(app, lane="a", **options):
+    return [call.task_id for call in operations.waiting(app, lane, **options)]
+
+
+def end_front_call(app, redis, lane="a"):
+    """As a worker would."""
+    store, front = runtime.store_for(app), operations.lane(app, lane).task_id
+    (ticket,) = redis.hkeys(store.keys.lane(lane).slots)
+    store.run(Lane(store, lane).end(ticket.decode(), front))
+    return front
+
+
+@pytest.fixture
+def round_trips(monkeypatch):
+    made, ask = [], Link.ask
+    monkeypatch.setattr(
+        Link, "ask", lambda *args, **kwargs: made.append(kwargs.get("awaited", True)) or ask(*args, **kwargs)
+    )
+    return made
+
+
+def test_a_parked_call_knows_its_place_in_two_round_trips(app, round_trips):
+    ids = fill(app, 4)
+    operations.explain(app, ids[1]), round_trips.clear()
+    info = operations.explain(app, app.AsyncResult(ids[3]))
+    assert len(round_trips) == 2 and "3rd in line" in info.reason and 0 <= time.time() - info.since < 30
+    assert (info.state, info.key, info.position, info.blocked_by, info.deliveries) == ("parked", "a", 3, ids[:1], 0)
+    assert operations.explain(app, "unknown") is None and not operations.cancel(app, "unknown")
+
+
+def test_the_index_costs_no_round_trip_and_at_most_150_bytes_a_call(app, redis_server, round_trips):
+    lane = "a long name " * 40
+    fill(app, 1100, lane, ignore_result=True)  # just past a doubling of the hash's table, where it is at its worst
+    app.tasks["coalesced"].delay("loads the scripts"), round_trips.clear()
+    app.tasks["coalesced"].delay(lane)
+    assert round_trips.count(True) == 2  # the lock and the lane
+    assert redis_server.redis.memory_usage(runtime.store_for(app).keys.lane(lane).ids, samples=0) <= 150 * 1100
+
+
+def test_waiting_pages_through_a_lane(app):
+    ids = fill(app, 260)
+    assert waiting_ids(app) == ids[1:101] and waiting_ids(app, offset="5", limit=1000) == ids[6:]
+    assert [call.position for call in operations.waiting(app, "a", offset=257)] == [258, 259]
+    assert waiting_ids(app, offset=259) == waiting_ids(app, "other") == []
+    with pytest.raises(ConfigurationError, match="offset"):
+        operations.waiting(app, "a", offset=-1)
+
+
+@pytest.mark.parametrize("options", [{"concurrency_key": "a"}, {}], ids=["in a lane", "in the broker"])
+@pytest.mark.parametrize("lock", [{"lock": 60}, {"lock_until": "started"}, {"lock_until": "finished"}], ids=str)
+def test_a_cancel_frees_the_lock_at_once_and_wins_once(app, lock, options):
+    fill(app, 1)
+    first = app.tasks["job"].apply_async(**lock, **options)
+    assert [operations.cancel(app, first.id) for _ in range(2)] == [True, False]
+    assert operations.explain(app, first.id) is None and not app.tasks["job"].apply_async(**lock, **options).duplicate
+    with pytest.raises(TaskRevokedError, match="cancelled"):
+        first.get(5)
+
+
+def test_a_cancel_whose_reply_is_lost_still_wins(app, monkeypatch):
+    results, ask = [app.AsyncResult(fill(app, 2)[1]), app.tasks["finished"].delay()], Link.ask
+    monkeypatch.setattr(Link, "ask", lambda *args, **kwargs: (ask(*args, **kwargs), ask(*args, **kwargs))[1])
+    assert [(operations.cancel(app, result.id), result.state) for result in results] == [(True, "REVOKED")] * 2
+
+
+def test_a_cancelled_step_fails_its_workflow(app):
+    fill(app, 1)
+    step, plain = app.tasks["laned"].si("a"), app.tasks["plain"].si()
+    chained = (step.clone() | plain.clone())()
+    assert operations.cancel(app, chained.parent.id) and chained.state == "REVOKED"
+    joined = chord([step.clone()], plain.clone())()
+    assert operations.cancel(app, joined.parent[0].id)
+    with pytest.raises((ChordError, TaskRevokedError)):
+        joined.get(5)
+    assert app.AsyncResult(joined.id).ready()
+
+
+def test_a_call_deep_in_a_lane_is_found_and_cancelled_without_a_walk_through_it(app, redis_server):
+    ids = fill(app, 5)
+    with in_the_middle_of_a_long_lane(app, redis_server.redis, "a"):
+        assert operations.explain(app, ids[3]).position == PADDING + 3
+        assert operations.cancel(app, ids[2]) and "cmdstat_lrem" not in redis_server.redis.info("commandstats")
+    assert operations.explain(app, ids[3]).position == 2 and operations.lane(app, "a").waiting == 3
+    assert operations.purge(app, "a") == 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_mix_of_cancels_and_pauses_keeps_the_order_and_leaves_nothing(app, redis_server, seed):
+    chance, redis, model, is_paused, has_slot = random.Random(seed), redis_server.redis, [], False, False
+    for action in chance.choices(["call", "cancel", "deep cancel", "end", "pause"], [8, 2, 1, 3, 1], k=80):
+        if action == "call":
+            model += fill(app, 1, ignore_result=True)
+        elif action == "pause":
+            assert (operations.resume if is_paused else operations.pause)(app, lane="a")
+            is_paused = not is_paused
+        elif action == "end" and has_slot:
+            assert end_front_call(app, redis) == model.pop(0)
+            has_slot = False
+        elif action == "cancel" and model:
+            index = chance.randrange(len(model))
+            assert operations.cancel(app, model.pop(index))
+            has_slot &= index > 0
+        elif action == "deep cancel" and has_slot and len(model) > 1:
+            with in_the_middle_of_a_long_lane(app, redis, "a"):
+                assert operations.cancel(app, model.pop(chance.randrange(1, len(model))))
+        has_slot |= bool(model) and not is_paused
+        parked = model[has_slot:]
+        assert waiting_ids(app) == parked and operations.lane(app, "a").waiting == len(parked)
+        assert not parked or operations.explain(app, parked[-1]).position == len(parked)
+    operations.resume(app, lane="a")
+    assert [end_front_call(app, redis) for _ in model] == model and not redis_server.our_keys()
