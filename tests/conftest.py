@@ -9,6 +9,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Start the longest tests first. RabbitMQ is slow to start, so its tests go to only two of pytest's processes."""
+    items.sort(key=lambda item: item.path.name != "test_fault_run.py")
+    for number, item in enumerate(items):
+        broker = getattr(item, "callspec", None) and item.callspec.params.get("broker")
+        if broker not in (None, "redis") and item.path.parent.name == "acceptance":
+            item.add_marker(
+                pytest.mark.xdist_group(f"{'system' if broker == 'rabbitmq' else 'newest'}-{number % 4 // 2}")
+            )
+
+
 @pytest.fixture
 def redis_server(tmp_path):
     """A Redis of this test's own, which it may stop, freeze or restart."""
