@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 
 from celery.utils.functional import maybe_list
 from celery.worker import state
@@ -11,17 +11,16 @@ from celery.worker.control import Panel
 
 NEEDS = [("celery.worker.control", "Panel.data")]
 
-_celerys_own = Panel.data["revoke"]
+_CELERYS_OWN = {name: Panel.data[name] for name in ("revoke", "terminate")}
 
 
 def on_revoke(hear: Callable[[str], None]) -> None:
-    @wraps(_celerys_own)
-    def revoke(panel: object, task_id: object, *args: object, **options: object) -> object:
-        for each in maybe_list(task_id) or ():
-            hear(str(each))
-        return _celerys_own(panel, task_id, *args, **options)
+    def handle(command: Callable[..., object], panel: object, **arguments: object) -> object:
+        for task_id in maybe_list(arguments.get("task_id")) or ():
+            hear(str(task_id))
+        return command(panel, **arguments)
 
-    Panel.data["revoke"] = revoke
+    Panel.data.update({name: partial(handle, command) for name, command in _CELERYS_OWN.items()})
 
 
 def is_revoked(task_id: str) -> bool:

@@ -54,7 +54,7 @@ class GuardedRequest:
     def __str__(self) -> str:
         return str(self.raw.humaninfo())
 
-    def set_header(self, name: str, value: str) -> None:
+    def set_header(self, name: str, value: str | None) -> None:
         """Change what the task will see in ``self.request``."""
         self.raw.request_dict[name] = value
 

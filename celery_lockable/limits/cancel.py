@@ -11,6 +11,8 @@ from time import time
 
 from celery import states
 from celery.app.task import Context
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from celery.exceptions import TaskRevokedError
 
 from celery_lockable.compat.types import App
@@ -19,38 +21,42 @@ from celery_lockable.limits.lane_sending import send_slots
 from celery_lockable.limits.whereabouts import look_up
 from celery_lockable.model.header import HEADER, MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
-from celery_lockable.outcome import record_failure
-from celery_lockable.store import Store, lane_calls, survey
-from celery_lockable.store.call_notes import DelayedNote, LockEntry
+from celery_lockable.outcome import backend_for, record_failure
+from celery_lockable.store import Store, lane_calls
+from celery_lockable.store.call_notes import DelayedNote, LockEntry, find_lock
 from celery_lockable.store.deliveries import StartCount
 from celery_lockable.store.lanes import Lane, Slot
-from celery_lockable.store.lease import new_token
 from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
 
 logger = logging.getLogger(__name__)
 
+_BEGUN = ("running", "finishing")
 
-def cancel(app: App, store: Store, task_id: str) -> bool:
-    found, request_id = look_up(store, task_id), new_token()
-    claims = survey.read_claims(store, found.lock, task_id) if found.lock else []
-    places = store.run_all([lane_calls.place_of(store, entry) for entry in found.lanes])
-    running = [claim.record["state"] for claim in claims] + [
-        place.slot.state for place in places if place and place.slot
-    ]
-    if "running" in running or "finishing" in running:
+
+def cancel(app: App, store: Store, task_id: str, request_id: str) -> bool:
+    """If this raises, calling it again finishes the work. A repeat with the same ``request_id`` wins again."""
+    found = look_up(store, task_id)
+    claims = [claim.record for claim in found.claims if claim.record["id"] == task_id]
+    if any(claim["state"] in _BEGUN for claim in claims):
         return False
-    for entry, place in zip(found.lanes, places, strict=True):
-        if place:
-            taken = store.run(lane_calls.cancel(store, entry, task_id, _stub_of(place.head), request_id))
-            if taken:
-                publish(app, Lane(store, entry.lane), taken[1])
-                record_as_revoked(app, store, entry.lane, entry.call, taken[0], "cancelled")
+    if any(place and place.slot and place.slot.state in _BEGUN for _, place in found.lanes):
+        return False
+    for entry, place in found.lanes:
+        taken = store.run(lane_calls.cancel(store, entry, task_id, _stub_of(place.head) if place else b"", request_id))
+        if isinstance(taken, tuple):
+            publish(app, Lane(store, entry.lane), taken[1])
+            record_as_revoked(app, store, entry.lane, entry.call, taken[0], "cancelled")
+        if taken is not None:
             return bool(taken)
-    if found.lock and _cancel_by_lock(store, found.lock, task_id, request_id):
-        task = claims[0].record["task"] if claims else None
-    elif (call := found.delayed) and store.run(DelayedNote(store, task_id).cancel(call, request_id, call.eta - time())):
-        task = call.task
+    task = claims[0]["task"] if claims else found.delayed.task if found.delayed else None
+    if found.lock:
+        is_over = found.lock.mode == "period" and _has_run(app, task, task_id)
+        won = not is_over and _cancel_by_lock(store, found.lock, task_id, request_id)
+    elif call := found.delayed:
+        won = store.run(DelayedNote(store, task_id, call.call).cancel(request_id, max(call.eta - time(), 0)))
     else:
+        won = False
+    if not won:
         return False
     # Only its message says which steps follow it, so the worker that has or gets that message fails those.
     ignored = getattr(app.tasks.get(task or ""), "ignore_result", False)
@@ -75,9 +81,16 @@ def record_as_revoked(app: App, store: Store, lane: str, call: str, data: bytes,
     else:
         request = message.request(app)
         task_id = request.id
-        _free_lock(store, message)
-        store.run(StartCount(store, request.task, task_id, f"{request.retries}.{request.replaced_task_nesting}").end())
-        record_failure(app, request, TaskRevokedError(why), states.REVOKED)
+        try:
+            _free_lock(store, message)
+            store.run(
+                StartCount(store, request.task, task_id, f"{request.retries}.{request.replaced_task_nesting}").end()
+            )
+            record_failure(app, request, TaskRevokedError(why), states.REVOKED)
+        except Exception:
+            with suppress(LockableError):
+                store.run(lane_calls.recorded(store, lane, call, task_id, worked=False))
+            raise
     store.run(lane_calls.recorded(store, lane, call, task_id))
 
 
@@ -92,11 +105,19 @@ def _free_lock(store: Store, message: Parked) -> None:
 
 def _cancel_by_lock(store: Store, lock: LockEntry, task_id: str, request_id: str) -> bool:
     claim = Claim(lock.ticket, task_id, "", lock.mode)
-    if not store.run(TaskLease(store, lock.key, claim).cancel(request_id)):
+    is_still_indexed = store.run(find_lock(store, task_id)) == lock  # or another request has cancelled it in its lane
+    if not (is_still_indexed and store.run(TaskLease(store, lock.key, claim).cancel(request_id))):
         return False
     with suppress(LockableError):  # the call is cancelled either way
         store.run(TaskLock(store, lock.key).free(claim))
     return True
+
+
+def _has_run(app: App, task: str | None, task_id: str) -> bool:
+    """A period's claim outlasts its call, and a worker of the first release does not take the call off the index."""
+    backend = backend_for(app, Context(task=task))
+    can_tell = not isinstance(backend, (DisabledBackend, RPCBackend))
+    return can_tell and backend.get_task_meta(task_id, cache=False)["status"] in (states.SUCCESS, states.FAILURE)
 
 
 def _stub_of(head: bytes) -> bytes:

@@ -24,7 +24,7 @@ from celery_lockable.model.routes import show_as_redelivered
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import has_result
-from celery_lockable.store.call_notes import Delayed, DelayedNote
+from celery_lockable.store.call_notes import Delayed, DelayedNote, seconds_to_remember_cancel
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot
 from celery_lockable.store.lease import new_token, process_name
@@ -72,7 +72,7 @@ class LaneLimit(LeasedLimit):
         self._dedup_key = received.attempt or part.call
         # Until a call with an ETA has joined its lane, a cancel finds it through its lock, or else through this note.
         needs_note = received.fields.get("eta") and not (part.ticket or received.header.lock)
-        self._note = DelayedNote(received.store, received.header.id) if needs_note else None
+        self._note = DelayedNote(received.store, received.header.id, self._dedup_key) if needs_note else None
         self._waited = self._forgotten = self._acks_late = self._is_asleep = False
         # No other worker has a handed-off ticket, so redeeming it is left to `reserve`, which saves a round trip.
         self._is_unredeemed = isinstance(received.message, HandedOff)
@@ -101,7 +101,8 @@ class LaneLimit(LeasedLimit):
         was_unredeemed, self._is_unredeemed = self._is_unredeemed, False
         if isinstance(answer, Missing):
             self._stop_renewal()
-            if not (was_unredeemed or (answer is Missing.STALE and self._lease.valid)):  # or it is cancelled
+            is_cancelled = answer is Missing.STALE and (self._lease.valid or self._lease.was_cancelled)
+            if not (was_unredeemed or is_cancelled):
                 self._store.renewer.report_lost(self._lease)
             self._waited = True
             return await self._without_slot(answer)
@@ -139,7 +140,8 @@ class LaneLimit(LeasedLimit):
             if message.acknowledged and not self._forgotten and ending is not Ending.AGAIN:
                 await self._lane.shorten_dedup_key(self._dedup_key)
             if self._note and ending is Ending.DONE:
-                await self._note.remove()
+                delay = delay_of(self._received.app, self._received.fields)
+                await self._note.take(seconds_to_remember_cancel(self._lease.seconds, delay))
         elif ending is not Ending.DIED and not self._is_asleep:  # after DIED the slot lapses, as after any death
             token = self._ticket if self._is_unredeemed else self._token
             slots = await self._lane.end_received(
@@ -168,12 +170,16 @@ class LaneLimit(LeasedLimit):
         """The lane takes the message before the broker lets go of it. The dedup key keeps a copy from joining too."""
         received, header = self._received, self._received.header
         if not self._waited and (delay := delay_of(received.app, received.fields)):
-            self._waited, call = True, Delayed(header.task, self._lane.name, time() + delay, time(), process_name())
+            self._waited, call = (
+                True,
+                Delayed(self._dedup_key, header.task, self._lane.name, time() + delay, time(), process_name()),
+            )
             if self._note and await self._note.put(call, delay + self._store.settings.queued_period):
                 return cancelled(received.app, received.message)
             return Wait(delay, "its ETA, and will then join its lane")
         if self._note and await self._note.take():
             return cancelled(received.app, received.message)
+        header.sent_at = header.sent_at or time()
         message = Parked.from_delivery(received.message, header)
         how = Joining(self._dedup_key, received.first_delivery, even_if_full=True)
         accepted = received.attempt is None or header.retries > 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from time import monotonic, time
 
@@ -18,6 +19,7 @@ from celery_lockable.model.timing import delay_of, longest_wait
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
+from celery_lockable.store.call_notes import seconds_to_remember_cancel
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.task_locks import ANY_HOLDER, Begin, ClaimState, Earlier, Holder, TaskLease, TaskLock
 
@@ -114,7 +116,7 @@ class MessageLock(RunLock):
         super().__init__(received.store, received.header, part)
         self._received, self._is_reconnecting = received, is_reconnecting
         self._lock = TaskLock(received.store, part.key)
-        self._accepted_here = False
+        self._accepted_here = self._is_cancelled = False
         self._room: WaitingRoom | None = None
 
     async def on_receive(self) -> Verdict:
@@ -132,7 +134,8 @@ class MessageLock(RunLock):
         return await self.take_over(first_delivery=self._received.first_delivery, delay=delay)
 
     def _drop_for(self, answer: Begin) -> Drop:
-        return cancelled(self._received.app, self._received.message) if answer is Begin.CANCELLED else _COMPLETED
+        self._is_cancelled = answer is Begin.CANCELLED
+        return cancelled(self._received.app, self._received.message) if self._is_cancelled else _COMPLETED
 
     async def park(self, wait: Wait, room: Room) -> Drop | None:
         self._room = WaitingRoom(self._received, room, self._part.ticket)
@@ -173,14 +176,18 @@ class MessageLock(RunLock):
 
     async def _note_result_expiry(self) -> None:
         """If the period will outlast the call's result, tell later duplicates not to wait for that result."""
-        app, header = self._received.app, self._received.header
-        backend = getattr(app.tasks.get(header.task), "backend", app.backend)
-        settings = (None, app.conf.get("result_failure_expires"))  # None stands for result_expires
-        seconds = min(backend.prepare_expires(each, float) or self._part.period for each in settings)
+        conf, header = self._received.app.conf, self._received.header  # not the backend: making one may block
+        lives = [conf.get("result_expires"), conf.get("result_failure_expires")]
+        seconds = min(
+            (life.total_seconds() if isinstance(life, timedelta) else float(life) for life in lives if life),
+            default=self._part.period,
+        )
         if seconds < self._part.period:
             await self._lock.note_result_expiry(header.id, seconds)
 
     def _seconds_to_keep(self, ending: Ending) -> float:
+        if ending is Ending.DONE and self._is_cancelled:
+            return seconds_to_remember_cancel(self._lease.seconds, delay_of(self._received.app, self._received.fields))
         if ending not in (Ending.AGAIN, Ending.PARKED):
             return self._lease.seconds
         wait = longest_wait(self._received.app, self._part.period, self._received.fields)

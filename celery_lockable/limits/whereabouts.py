@@ -1,28 +1,55 @@
-"""All that Redis's indexes say of one task id. Reading it takes one round trip."""
+"""All that Redis knows of one task id, in two round trips: its indexes, and then what they lead to."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from celery_lockable.store import Store
-from celery_lockable.store.call_notes import Delayed, DelayedNote, LockEntry, find_lock
-from celery_lockable.store.commands import Command
+from celery_lockable.errors import LockableError
+from celery_lockable.store import Store, survey
+from celery_lockable.store.call_notes import Delayed, LockEntry, find_delayed, find_lock
+from celery_lockable.store.commands import Command, Reply
 from celery_lockable.store.deliveries import count_starts
-from celery_lockable.store.lane_calls import Entry, find_in_lanes
+from celery_lockable.store.keys import LeaseSet
+from celery_lockable.store.lane_calls import Entry, Place, find_in_lanes, place_of
 
 
 class Whereabouts(NamedTuple):
     lock: LockEntry | None
+    #: Every claim under that lock, other calls' too.
+    claims: list[survey.Entry]
     delayed: Delayed | None
     starts: int
     #: The newest first. There are two if a retry has moved to another lane, and its first attempt still runs.
-    lanes: list[Entry]
+    lanes: list[tuple[Entry, Place | None]]
+    #: The leases of each of the other sets that were asked for.
+    also: list[list[survey.Entry]]
 
 
-def look_up(store: Store, task_id: str) -> Whereabouts:
-    commands: list[Command[object]] = [find_lock(store, task_id), DelayedNote(store, task_id).read()]
-    lock, delayed, starts, *found = store.run_all(
-        [*commands, count_starts(store, task_id), *find_in_lanes(store, task_id)]
+def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = ()) -> Whereabouts:
+    commands: list[Command[Reply]] = [find_lock(store, task_id), find_delayed(store, task_id)]
+    commands += count_starts(store, task_id), *find_in_lanes(store, task_id)
+    replies = store.server.send_all(commands)
+    errors = [reply for reply in replies if isinstance(reply, LockableError)]
+    lock, delayed, starts, *found = (
+        each.decode(None if isinstance(reply, LockableError) else reply)
+        for each, reply in zip(commands, replies, strict=True)
     )
-    lanes = sorted((it for it in found if isinstance(it, Entry)), key=lambda it: it.parked_ms, reverse=True)
-    return Whereabouts(cast(LockEntry | None, lock), cast(Delayed | None, delayed), cast(int, starts), lanes)
+    entries: list[Entry] = sorted(filter(None, found), key=lambda entry: entry.parked_ms, reverse=True)
+    if errors and not entries:  # a Cluster's node that is down does not matter if the call is in a lane on another
+        raise errors[0]
+
+    # A period's lock does not follow its call, so a worker's claim on that call is kept apart.
+    sets = (
+        [*[store.keys.task_attempt(lock.ticket)] * (lock.mode == "period"), store.keys.task_lock(lock.key)]
+        if lock
+        else []
+    )
+    if errors:
+        sets, also = [], ()
+    commands = [*(place_of(store, entry) for entry in entries), *map(survey.first_page, [*sets, *also])]
+    answers = store.run_all(commands)
+    pages = zip([*sets, *also], answers[len(entries) :], strict=True)
+    leases = [survey.read_rest(store, keys, page) for keys, page in pages]
+    claims = [claim for each in leases[: len(sets)] for claim in each]
+    return Whereabouts(lock, claims, delayed, starts, list(zip(entries, answers, strict=False)), leases[len(sets) :])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,16 +20,18 @@ from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.timing import delay_of
 from celery_lockable.operations import broker, reasons, routes
-from celery_lockable.operations.quarantine import quarantined
-from celery_lockable.store import Store, lane_calls, survey
+from celery_lockable.store import Store, lane_calls
 from celery_lockable.store.call_notes import LockEntry
+from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.lane_calls import Entry, Place, SlotRecord
+from celery_lockable.store.lease import new_token
+from celery_lockable.store.owners import Member
 
 logger = logging.getLogger(__name__)
 
 _PAGE = 200
-#: How long workers have to say which queues they consume.
-_WORKERS_TIMEOUT = 1.0
+#: Once a call has been in the broker this long, workers are asked who consumes its queue, and have this long to say.
+_USUAL_WAIT, _WORKERS_TIMEOUT = 1.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -47,22 +50,33 @@ class CallInfo:
 def explain(app: App, task_id: str) -> CallInfo | None:
     """Say why a call is not running, or that it is. None if Redis knows nothing of it."""
     store, task_id = runtime.store_for(app), _task_id(task_id)
-    found = look_up(store, task_id)
-    places = store.run_all([lane_calls.place_of(store, entry) for entry in found.lanes])
-    entry, place = next((pair for pair in zip(found.lanes, places, strict=True) if pair[1]), (None, None))
+    found = look_up(store, task_id, [store.keys.quarantine, LeaseSet(*store.keys.serial[:2]), store.keys.repeating])
+    held, workers, repeating = ([lease.record for lease in leases] for leases in found.also or ([], [], []))
+    entry, place = next(((entry, place) for entry, place in found.lanes if place), (None, None))
     if entry and place and not place.slot:
         return _parked(entry.lane, place.head, int(entry.parked_ms), place.position, place, task_id)
-    for call in quarantined(app):
-        if call.task_id == task_id:
-            return CallInfo(task_id, call.task_name, *reasons.quarantined(call.host, call.reason), None)
+    for call in held:
+        if call["id"] == task_id:
+            return CallInfo(task_id, call["task"], *reasons.quarantined(call["host"], call["reason"]), None)
     if entry and place and place.slot:
         return _in_slot(app, store, task_id, found, entry, place.head, place.slot)
     if delayed := found.delayed:
         why = reasons.scheduled(delayed.eta - time(), delayed.host)
         return CallInfo(task_id, delayed.task, *why, delayed.lane, delayed.since)
-    if found.lock and (info := _under_lock(app, store, task_id, found.lock, found.starts)):
+    if found.lock and (info := _under_lock(app, store, task_id, found, found.lock)):
         return info
-    return _on_serial_queue(store, task_id, found.starts)
+    # Of a serial queue's tasks, Redis knows only the one that is running, and one that keeps coming back.
+    for worker in (Member.decode(json.dumps(record).encode()) for record in workers):
+        for queue, task in worker.running.items():
+            if (name := task.removesuffix(f"[{task_id}]")) != task:
+                why = reasons.running(worker.host, found.starts)
+                return CallInfo(task_id, name, *why, queue, deliveries=max(found.starts, 1))
+    for call in repeating:
+        if call["id"] == task_id:
+            return CallInfo(
+                task_id, call["task"], *reasons.asleep(None, [], found.starts), None, deliveries=found.starts
+            )
+    return None
 
 
 def waiting(app: App, key: str, *, offset: int = 0, limit: int = 100) -> list[CallInfo]:
@@ -74,7 +88,7 @@ def waiting(app: App, key: str, *, offset: int = 0, limit: int = 100) -> list[Ca
 def cancel(app: App, task_id: str) -> bool:
     """Return True if the call will now never run. False, with nothing changed, if it has started or is unknown."""
     task_id = _task_id(task_id)
-    if cancelled := cancelling.cancel(app, runtime.store_for(app), task_id):
+    if cancelled := cancelling.cancel(app, runtime.store_for(app), task_id, new_token()):
         logger.info("Cancelled task %r", task_id)
     return cancelled
 
@@ -114,7 +128,7 @@ def _parked(
 def _in_slot(
     app: App, store: Store, task_id: str, found: Whereabouts, entry: Entry, head: bytes, slot: SlotRecord
 ) -> CallInfo:
-    message, others = _message(head), _other_runs(store, found.lock, task_id) if slot.state == "asleep" else []
+    message, others = _message(head), _other_runs(found, task_id) if slot.state == "asleep" else []
     queue = routes.queue_of(app, message) if message else None
     delay = delay_of(app, message.headers) if message else 0
     if slot.state == "undelivered":
@@ -122,27 +136,29 @@ def _in_slot(
     elif slot.state == "asleep":
         why = reasons.asleep(found.lock and found.lock.key, others, found.starts)
     else:
-        why = _by_state(app, store, slot.state, slot.host, slot.ttl, delay, queue, found.starts)
+        why = _by_state(app, store, slot, delay, queue, found.starts)
     starts = max(found.starts, why.state == "running")
     return CallInfo(task_id, _names(head)[0], *why, entry.lane, int(entry.parked_ms) / 1000, None, others, int(starts))
 
 
-def _under_lock(app: App, store: Store, task_id: str, lock: LockEntry, starts: int) -> CallInfo | None:
-    claims = [claim for claim in survey.read_claims(store, lock, task_id) if claim.record["state"] != "completed"]
+def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: LockEntry) -> CallInfo | None:
+    claims = [it for it in found.claims if it.record["id"] == task_id and it.record["state"] != "completed"]
+    starts = found.starts
     if not claims:
         return None
     claim = min(
         claims, key=lambda claim: (claim.record["state"] not in ("running", "finishing"), -claim.record["since"])
     )
     record, queue = claim.record, None
-    others = _other_runs(store, lock, task_id) if record["state"] == "held" else []
+    others = _other_runs(found, task_id) if record["state"] == "held" else []
     with suppress(Exception):  # the task may be unknown here, and a router may need the arguments of a real call
         queue = queue_for(app.tasks[record["task"]], (), {})
     delay = record.get("eta", 0) - time()
     if others and delay <= 0:
         why = reasons.asleep(lock.key, others, 0)
     else:
-        why = _by_state(app, store, record["state"], record["host"], claim.ttl, delay, queue, starts, is_guess=True)
+        hold = SlotRecord(record["state"], record["since"] / 1000, record["host"], claim.ttl)
+        why = _by_state(app, store, hold, delay, queue, starts, is_guess=True)
     starts = max(starts, why.state == "running")
     return CallInfo(task_id, record["task"], *why, lock.key, record["since"] / 1000, None, others, int(starts))
 
@@ -150,9 +166,7 @@ def _under_lock(app: App, store: Store, task_id: str, lock: LockEntry, starts: i
 def _by_state(
     app: App,
     store: Store,
-    state: str,
-    host: str,
-    ttl: float,
+    hold: SlotRecord,
     delay: float,
     queue: str | None,
     starts: int,
@@ -160,7 +174,7 @@ def _by_state(
     is_guess: bool = False,
 ) -> reasons.Why:
     """``is_guess`` says that ``queue`` is only where the task is usually sent."""
-    lease = store.settings.lease
+    lease, (state, since, host, ttl) = store.settings.lease, hold
     if state in ("held", "running", "finishing") and ttl < lease / 2:  # a live worker renews with two thirds left
         return reasons.worker_is_silent(host, lease - ttl, ttl)
     if state in ("running", "finishing"):
@@ -171,7 +185,8 @@ def _by_state(
         return reasons.held(host, starts)
     if queue and store.settings.is_serial(queue):
         return reasons.in_serial_queue(queue)
-    return reasons.queued(queue, is_unserved=bool(queue and _is_unserved(app, queue)), is_guess=is_guess)
+    is_unserved = bool(queue and time() > since + _USUAL_WAIT and _is_unserved(app, queue))
+    return reasons.queued(queue, is_unserved=is_unserved, is_guess=is_guess)
 
 
 def _is_unserved(app: App, queue: str) -> bool:
@@ -181,19 +196,6 @@ def _is_unserved(app: App, queue: str) -> bool:
     return False
 
 
-def _other_runs(store: Store, lock: LockEntry | None, task_id: str) -> list[str]:
-    claims = survey.read_locks(store, [survey.Name("task", lock.key)])[0] if lock and lock.mode == "finished" else []
-    return [it.record["id"] for it in claims if it.record["state"] == "running" and it.record["id"] != task_id]
-
-
-def _on_serial_queue(store: Store, task_id: str, starts: int) -> CallInfo | None:
-    """Redis knows only the task that a serial queue's owner is running, and one that keeps coming back."""
-    for worker in survey.read_workers(store):
-        for queue, task in worker.running.items():
-            if task.endswith(f"[{task_id}]"):
-                name = task.removesuffix(f"[{task_id}]")
-                return CallInfo(task_id, name, *reasons.running(worker.host, starts), queue, deliveries=max(starts, 1))
-    for call in survey.read_repeating(store):
-        if call.task_id == task_id:
-            return CallInfo(task_id, call.task_name, *reasons.asleep(None, [], starts), None, deliveries=starts)
-    return None
+def _other_runs(found: Whereabouts, task_id: str) -> list[str]:
+    claims = [claim.record for claim in found.claims] if found.lock and found.lock.mode == "finished" else []
+    return [claim["id"] for claim in claims if claim["state"] == "running" and claim["id"] != task_id]

@@ -27,8 +27,8 @@ def queued(queue: str | None, *, is_unserved: bool, is_guess: bool) -> Why:
     if is_unserved:
         where = f"its task's usual queue, {queue!r}" if is_guess else f"its queue, {queue!r}"
         return Why("queued", f"It is in the broker, and no worker consumes {where}; start one with that in its -Q.")
-    where = "the broker" if is_guess or not queue else f"the broker's queue {queue!r}"
-    return Why("queued", f"It is in {where}, and runs when a worker reaches it; add workers if that takes too long.")
+    where = f"the broker's queue {queue!r}" if queue and not is_guess else "a queue of the broker"
+    return Why("queued", f"It is in {where}, waiting for a worker; if it stays, see that one consumes that queue.")
 
 
 def in_serial_queue(queue: str) -> Why:

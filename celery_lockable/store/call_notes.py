@@ -10,6 +10,9 @@ from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, ignore
 from celery_lockable.store.lease import DEDUP_SECONDS, millis
 
+#: How long Redis remembers a cancelled call whose message reaches no worker.
+CANCELLED_SECONDS = 365 * 86400
+
 
 class LockEntry(NamedTuple):
     ticket: str
@@ -44,6 +47,7 @@ def find_lock(store: Store, task_id: str) -> Command[LockEntry | None]:
 class Delayed(NamedTuple):
     """A call that will join its lane when it is due. The times are Unix times."""
 
+    call: str  # a name that all copies of its message share
     task: str
     lane: str
     eta: float
@@ -54,24 +58,27 @@ class Delayed(NamedTuple):
 class DelayedNote:
     """A worker keeps such a call unacknowledged, so only this note lets anyone find it or cancel it."""
 
-    def __init__(self, store: Store, task_id: str) -> None:
-        self._keys = [store.keys.call_delayed(task_id)]
+    def __init__(self, store: Store, task_id: str, call: str) -> None:
+        self._call, self._keys = call, (key := store.keys.call_delayed(task_id), f"{key}:cancelled:{call}")
 
     def put(self, call: Delayed, seconds: float) -> Command[bool]:
         """Return True, and note nothing, if the call has been cancelled."""
-        return Command("call/note", self._keys, (json.dumps(call), millis(seconds)), bool)
+        return Command("delayed/note", self._keys, (json.dumps(call), millis(seconds)), bool)
 
-    def take(self) -> Command[bool]:
-        """The call is due, so it can no longer be cancelled here. Return True if it has been."""
-        return Command("call/forget", self._keys, ("[",), bool)
+    def take(self, remember_for: float = 0) -> Command[bool]:
+        """The call is due, or is over. Return True if it has been cancelled."""
+        return Command("delayed/take", self._keys, (self._call, remember_for and millis(remember_for)), bool)
 
-    def remove(self) -> Command[None]:
-        return Command("call/forget", self._keys, ("",), ignore)
+    def cancel(self, request_id: str, seconds_to_eta: float) -> Command[bool]:
+        arguments = (self._call, request_id, millis(seconds_to_eta + CANCELLED_SECONDS))
+        return Command("delayed/cancel", self._keys, arguments, bool)
 
-    def read(self) -> Command[Delayed | None]:
-        return Command(
-            "call/read", self._keys, (), lambda it: Delayed(*json.loads(it)) if it and it[:1] == b"[" else None
-        )
 
-    def cancel(self, call: Delayed, request_id: str, seconds: float) -> Command[bool]:
-        return Command("call/cancel", self._keys, (json.dumps(call), request_id, millis(seconds + DEDUP_SECONDS)), bool)
+def find_delayed(store: Store, task_id: str) -> Command[Delayed | None]:
+    key = store.keys.call_delayed(task_id)
+    return Command("call/read", [key], (), lambda text: Delayed(*json.loads(text)) if text else None)
+
+
+def seconds_to_remember_cancel(lease: float, seconds_to_eta: float) -> float:
+    """Once a worker has discarded a cancelled call. Before its ETA, another worker may well have a copy."""
+    return seconds_to_eta + DEDUP_SECONDS if seconds_to_eta else lease

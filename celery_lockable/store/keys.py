@@ -112,8 +112,8 @@ class Keys:
         return f"{self.root}call:{task_id}"
 
     def call_delayed(self, task_id: str) -> str:
-        """A string, as JSON: a call that will join its lane at its ETA. Or "cancelled <request>"."""
-        return f"{self.root}delayed:{task_id}"
+        """A string, as JSON: a call that will join its lane at its ETA. Its cancel adds ":cancelled:<call>"."""
+        return f"{self.root}{{delayed:{task_id}}}"
 
     def starts(self, task_id: str) -> str:
         """A string, as JSON: how often this call's latest attempt has started."""

@@ -63,18 +63,21 @@ def page_of(store: Store, lane: str, first: int, most: int) -> Command[Page]:
 
 def cancel(
     store: Store, entry: Entry, task_id: str, stub: bytes, request_id: str
-) -> Command[tuple[bytes, list[Slot]] | None]:
-    """Return the call's message and the slots to send, unless it has started or left. :func:`recorded` must follow."""
+) -> Command[tuple[bytes, list[Slot]] | bool | None]:
+    """Return the call's message and the slots to send; :func:`recorded` must then follow.
+
+    Return False if it has started, or another request has cancelled it, and None if it has left the lane.
+    """
     arguments = (entry.call, entry.parked_ms, task_id, stub, request_id)
     command = Lane(store, entry.lane).command(
-        "lane/cancel", lambda it: (it[0], read_slots(it[1])) if isinstance(it, list) else None, *arguments
+        "lane/cancel", lambda it: (it[0], read_slots(it[1])) if isinstance(it, list) else it and False, *arguments
     )
     command.keys = (*command.keys, *_record_keys(store, entry.lane, entry.call))
     return command
 
 
-def recorded(store: Store, lane: str, call: str, task_id: str) -> Command[None]:
-    command = Lane(store, lane).command("lane/recorded", ignore, call, task_id)
+def recorded(store: Store, lane: str, call: str, task_id: str, *, worked: bool = True) -> Command[None]:
+    command = Lane(store, lane).command("lane/recorded", ignore, call, task_id, int(worked))
     command.keys = (*command.keys, *_record_keys(store, lane, call))
     return command
 

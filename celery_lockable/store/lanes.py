@@ -188,9 +188,11 @@ class Lane:
 def find_overdue(store: Store, *, anywhere: bool = False) -> Overdue:
     """The oldest slots to recover, or some from ``anywhere``. Its cost does not grow with the number of lanes."""
     keys = store.keys
-    shards = [(*keys.shard(n), keys.lane_ids(n), keys.lane_tickets(n)) for n in range(LANE_SHARDS)]
+    shards = [
+        (*keys.shard(n), keys.lane_ids(n), keys.lane_tickets(n), keys.purged(keys.shard(n))) for n in range(LANE_SHARDS)
+    ]
     with suppress(LockableError):  # a Cluster's node may be down, and the shards on the others must still be seen
-        if not store.server.count_keys([key for due, _, ids, _ in shards for key in (due, ids)]):
+        if not store.server.count_keys([key for due, _, ids, *_ in shards for key in (due, ids)]):
             return Overdue([], [], more=False)
     arguments = (_LAPSED_BATCH, _COPIES_BATCH, random.random() if anywhere else 0)
     answers = store.server.send_all([Command("lane/overdue", shard, arguments, ignore) for shard in shards])

@@ -44,6 +44,7 @@ class Lease:
     index: str = ""
     #: Whether a cancel may remove it, which is then no loss.
     is_cancellable: bool = False
+    was_cancelled: bool = False
 
     @property
     def valid(self) -> bool:

@@ -125,7 +125,8 @@ class LeaseRenewer:
                 lease.renewed = asked
             elif lease in self._leases and lease.token == renewal.args[0] and lease.renewed < asked:  # else taken anew
                 self.drop(lease)
-                if not (lease.is_cancellable and lease.valid):
+                lease.was_cancelled = lease.is_cancellable and lease.valid
+                if not lease.was_cancelled:
                     self.report_lost(lease)
 
     def _warn_of_long_holds(self) -> None:

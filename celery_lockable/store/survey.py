@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from celery_lockable.store import Store
-from celery_lockable.store.call_notes import LockEntry
-from celery_lockable.store.commands import Command
+from celery_lockable.store.commands import Command, Reply
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Member
 from celery_lockable.store.scan import scan
@@ -44,14 +43,6 @@ def read_locks(store: Store, names: Sequence[Name]) -> list[list[Entry]]:
     return read_lease_sets(
         store, [keys.task_lock(key) if kind == "task" else keys.semaphore(kind, key, "") for kind, key in names]
     )
-
-
-def read_claims(store: Store, lock: LockEntry, task_id: str) -> list[Entry]:
-    """One call's claims. A period's lock does not follow its call, so a worker's claim on that call is kept apart."""
-    sets = [store.keys.task_lock(lock.key), *[store.keys.task_attempt(lock.ticket)] * (lock.mode == "period")]
-    return [
-        claim for claims in reversed(read_lease_sets(store, sets)) for claim in claims if claim.record["id"] == task_id
-    ]
 
 
 @dataclass(frozen=True)
@@ -100,3 +91,15 @@ def read_lease_sets(store: Store, lease_sets: Sequence[tuple[str, ...]]) -> list
             found[index] |= {token: Entry(token, left / 1000, record, now) for token, left, record in entries}
         cursors = {index: cursor for index, cursor in cursors.items() if cursor != "0"}
     return [list(entries.values()) for entries in found]
+
+
+def first_page(lease_set: tuple[str, ...]) -> Command[Reply]:
+    return Command("lease/list", lease_set[:2], ("0",), json.loads)
+
+
+def read_rest(store: Store, lease_set: tuple[str, ...], page: Reply) -> list[Entry]:
+    """A lease set's entries, given its first page. That is usually all of it."""
+    cursor, now, *entries = page
+    if cursor != "0":
+        return read_lease_sets(store, [lease_set])[0]
+    return [Entry(token, left / 1000, record, now) for token, left, record in entries]

@@ -9,14 +9,12 @@ from json.encoder import encode_basestring as _quote
 from typing import NamedTuple
 
 from celery_lockable.store import Store
-from celery_lockable.store.call_notes import LockEntry, LockIndex
+from celery_lockable.store.call_notes import CANCELLED_SECONDS, LockEntry, LockIndex
 from celery_lockable.store.commands import Argument, Command, Reply, T, ignore, optional_text
 from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
 
 #: As ``shares_with``: no holder keeps this call out.
 ANY_HOLDER = "*"
-#: How long Redis remembers a cancelled call whose message reaches no worker.
-CANCELLED_SECONDS = 365 * 86400
 
 
 class Holder(NamedTuple):

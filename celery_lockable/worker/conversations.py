@@ -79,6 +79,13 @@ class Conversations:
         """From any thread: cancel a call, however many tries that takes."""
         self._loop.post(partial(self.run, Errand(Service.ALL, cancel, until_it_works=True), ignore, patient=True))
 
+    def hurry_cancels(self) -> None:
+        """A worker that is leaving does not wait out an outage for these. Every other worker has heard them too."""
+        for conversation in list(self.unfinished):
+            if isinstance(awaited := conversation.awaited, Errand) and awaited.service is Service.ALL:
+                conversation.is_patient = False
+                self._runners[Service.ALL].hurry(conversation)
+
     def time_a_round_trip(self) -> None:
         """Connect and time a reply before the first message, or a distant Redis would seem silent at first."""
 

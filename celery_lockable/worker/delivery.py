@@ -320,6 +320,7 @@ class Delivery:
         self._message.ack()
 
     def _release(self, ending: Ending) -> None:
+        ending = Ending.DIED if self._message.is_left_to_cancel else ending
         limits, self._limits = self._limits, LimitSet()
         limits.suspend_renewal()
         self._slots.leave(self)

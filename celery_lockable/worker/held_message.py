@@ -53,6 +53,8 @@ class HeldMessage:
         #: False for a message of a serial queue, or one that skipped the broker.
         self.takes_prefetch = not isinstance(message, LocalMessage)
         self.is_bound = self._is_forgotten = False
+        #: A revoked call with a slot is recorded by the cancel that the revoke began, which must still find that slot.
+        self.is_left_to_cancel = False
         self._arrived_at, self._waited = time(), 0.0
         #: Until Celery has a request for it, Celery does not know that it needs a pool slot.
         self._stop_counting = consumer.count_as_reserved()
@@ -90,6 +92,10 @@ class HeldMessage:
             self.request.count_as_reserved(False)
 
     def is_revoked(self) -> bool:
+        header = self._header
+        if header and header.lane and header.lane.ticket and header.sent_at and control.is_revoked(self.task_id):
+            self.is_left_to_cancel = True
+            self.request.set_header("chord", None)  # a chord must hear of each of its calls only once
         try:
             if revoked := self.request.check_revoked():
                 self._fail_later_steps()

@@ -21,6 +21,7 @@ from celery_lockable.limits import lane, task_lock
 from celery_lockable.limits.cancel import cancel
 from celery_lockable.model.header import GENERATION
 from celery_lockable.store import native
+from celery_lockable.store.lease import new_token
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.checks import check_worker
 from celery_lockable.worker.conversations import Conversations
@@ -96,7 +97,9 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         with suppress(ConfigurationError):  # no Redis, so no lanes
             recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open)
             self._starts += recovery.start, conversations.time_a_round_trip
-            control.on_revoke(lambda task_id: conversations.cancel_later(partial(cancel, app, store(), task_id)))
+            control.on_revoke(
+                lambda task_id: conversations.cancel_later(partial(cancel, app, store(), task_id, new_token()))
+            )
         self._serial = None
         if settings.serial_queues:
             self._serial = SerialQueues(app, consumer, pool, loop, dispatcher.receive_under, lambda: watchdog.is_hung)
@@ -153,6 +156,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         """A call whose end Redis never hears of would be taken for interrupted."""
         deadline = monotonic() + (_COLD_SECONDS if shutdown.is_cold() else self._settings.lease)
         self._loop.drain()
+        self._conversations.hurry_cancels()
         while self._conversations.unfinished and monotonic() < deadline:
             sleep(0.005)
             self._loop.drain()

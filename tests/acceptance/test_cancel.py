@@ -102,3 +102,31 @@ def test_either_the_cancel_or_the_start_wins_under_load_and_kills(celery_setup, 
     survivor = celery_setup.processes[-1].name  # a run that a kill cut short may be cancelled before it starts again
     assert {run.label for run in history.runs() if run.host == survivor} <= must_run and 10 < len(must_run) < 230
     assert len({run.label for run in history.runs()} - must_run) <= 6
+
+
+@pytest.mark.parametrize("task", ["laned", "coalesced", "finished"])
+def test_a_discarded_copy_does_not_undo_a_cancel_and_its_id_can_be_used_again(celery_setup, task):
+    app, history, redis = celery_setup.app, celery_setup.history, celery_setup.redis.redis
+    result = celery_setup.tasks[task].apply_async(("k", "cancelled"), countdown=8)
+    copy = redis.lindex("celery", 0).replace(b'"delivery_tag": "', b'"delivery_tag": "copy-')
+    worker = celery_setup.start_worker(pool="threads")
+    worker.wait_for_log(f"[{result.id}] received")
+    assert operations.cancel(app, result.id)
+    redis.lpush("celery", copy)
+    celery_setup.tasks[task].apply_async(("k", "new"), countdown=0.5, task_id=result.id)
+    history.ended("new")
+    wait_for(lambda: not redis.hlen("unacked") and not operations.lanes(app).count)
+    celery_setup.no_keys_left()
+    assert history.labels() == ["new"]
+
+
+def test_a_revoked_call_with_a_slot_is_recorded_once_by_all_the_workers(celery_setup):
+    tasks, history = celery_setup.tasks, celery_setup.history
+    workers = celery_setup.start_workers(2, pool="threads")
+    step = tasks["coalesced"].si("k", then=["retry_tomorrow"]).on_error(tasks["errback"].s())
+    chain = (step | tasks["plain"].si())()
+    wait_for(lambda: sum(worker.logs().count(f"[{chain.parent.id}] received") for worker in workers) == 2)
+    chain.parent.revoke()
+    wait_for(lambda: celery_setup.app.AsyncResult(chain.id).state == "REVOKED")
+    celery_setup.no_keys_left()
+    assert len(history.events("errback")) == 1 and not any("Lost the lease" in worker.logs() for worker in workers)

@@ -34,7 +34,7 @@ def test_each_reason_to_wait(celery_setup, explained):
             "until its ETA, in 16m" in explained(tasks[task].apply_async((task,), countdown=1000), "scheduled").reason
         )
     unserved = tasks["laned"].apply_async(("unserved",), queue="nobody")
-    assert "no worker consumes its queue, 'nobody'" in explained(unserved, "queued").reason
+    wait_for(lambda: "no worker consumes its queue, 'nobody'" in explained(unserved, "queued").reason)
 
     first = tasks["finished"].delay("k", hold="end")
     assert f":{worker.pid}" in explained(first, "running").reason and not operations.cancel(app, first.id)

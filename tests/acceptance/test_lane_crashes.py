@@ -117,6 +117,7 @@ def test_a_lost_message_is_sent_again_once_later_ones_have_passed_it_in_a_queue_
     task = celery_setup.tasks["laned"]
     lost = task.delay("lost")
     assert celery_setup.app.control.purge() == 1
+    time.sleep(LEASE / 2)  # only a call that was sent this much later shows that the first is lost
     for number in range(400):
         task.delay(number, seconds=0.05)
     celery_setup.start_worker(concurrency=1, worker_prefetch_multiplier=1)

@@ -1,7 +1,5 @@
 """A call that keeps coming back is slowed down and shown, and fails at ``max_deliveries``."""
 
-import itertools
-
 import pytest
 
 from celery_lockable import TooManyDeliveries, operations
@@ -16,14 +14,18 @@ def test_the_setting_fails_a_call_under_any_guard_and_others_go_on(celery_setup)
     celery_setup.configure(lockable_serial_queues="ledger", lockable_max_deliveries="3")
     history = celery_setup.history
     celery_setup.start_worker()
-    for (guard, (task, options)), how in itertools.product(GUARDS.items(), ["requeue", "die"]):
-        task, label = celery_setup.tasks[task], f"{guard} {how}"
-        result = task.apply_async((guard, label), {"then": [how] * 9}, **options)
+    script = {"then": ["requeue", "die", "requeue", "requeue"]}
+    results = {
+        guard: celery_setup.tasks[task].apply_async((guard,), script, **options)
+        for guard, (task, options) in GUARDS.items()
+    }
+    for guard, (task, options) in GUARDS.items():
+        task, result = celery_setup.tasks[task], results[guard]
         with pytest.raises(TooManyDeliveries, match="has started 3 times"):
             result.get(60)
         wait_for(lambda task=task, guard=guard: guard != "lock" or not task.is_locked(guard))
-        assert task.apply_async((guard, "next"), **options).get(30) == "next" and len(history.runs(label)) == 3
-    assert not [key for key in celery_setup.redis.our_keys() if "repeating" in key]
+        assert task.apply_async((guard, "next"), **options).get(30) == "next" and len(history.runs(guard)) == 3
+    wait_for(lambda: not [key for key in celery_setup.redis.our_keys() if "repeating" in key])
 
 
 def test_a_class_option_counts_killed_workers_but_not_hand_backs_or_retries(celery_setup):

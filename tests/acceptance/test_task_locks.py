@@ -149,7 +149,7 @@ def test_a_producer_that_exits_at_once_leaves_its_lock_with_the_call(celery_setu
     count = 3 if "fork" in script else 2
     wait_for(lambda: celery_setup.redis.redis.llen("celery") == count)
     time.sleep(LEASE * 1.1)
-    assert len(celery_setup.redis.our_keys()) == 2 * count
+    assert len(celery_setup.redis.our_keys()) == 3 * count  # the lock's two, and the index of its call
 
 
 def test_a_producer_killed_before_its_publish_frees_the_lock_within_a_lease(celery_setup):

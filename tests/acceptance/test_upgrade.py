@@ -57,6 +57,11 @@ class Release:
         return site.history.events("answer")[-1]["answer"]
 
 
+def only_indexes_left(site):
+    """The first release's workers do not know these. One kind expires, and a worker of today's removes the other."""
+    wait_for(lambda: all(":call:" in key or key.endswith(":ids") for key in site.redis.our_keys()))
+
+
 @pytest.fixture
 def old(celery_setup, first_release):
     return Release(celery_setup, first_release)
@@ -93,7 +98,7 @@ def test_one_releases_calls_keep_their_locks_and_lanes_on_the_others_worker(cele
     assert [[run.retries for run in history.runs(mode)] for mode in first] == [[0, 1]] * 3
     wait_for(lambda: locked() == ["period"])
     job.unlock("period")
-    celery_setup.no_keys_left()
+    only_indexes_left(celery_setup)
 
 
 @each_way
@@ -111,7 +116,7 @@ def test_both_releases_drain_the_same_lanes_and_one_takes_over_from_the_other(ce
     history.release("kill")
     for lane in lanes:
         history.ended(f"{lane}/69")
-    celery_setup.no_keys_left()
+    only_indexes_left(celery_setup)
     shared = 0
     for lane in lanes:
         runs = history.runs(key=lane)
@@ -166,7 +171,7 @@ def test_both_releases_share_a_lock(celery_setup, old, new, limit):
     assert most_at_once([SimpleNamespace(start=turn["turn"][0], end=turn["turn"][1]) for turn in turns]) == limit
     fences = [turn["fence"] for turn in turns]
     assert len(set(fences)) == len(fences) and (limit > 1 or fences == sorted(fences))
-    celery_setup.no_keys_left()
+    only_indexes_left(celery_setup)
 
 
 @each_way

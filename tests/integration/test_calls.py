@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import reduce
@@ -333,6 +334,7 @@ def test_the_released_header_never_changes(define, redis_server):
     define().apply_async(task_id="id", lock=10, lock_key="key", concurrency_key="lane")
     header = json.loads(json.loads(redis_server.redis.lindex("celery", 0))["headers"]["lockable"])
     ticket, slot = header["lock"]["ticket"], header["lane"]["ticket"]
+    assert 0 <= time.time() + 0.001 - header.pop("at") < 60  # the first release ignores a field that it does not know
     assert header == {
         "v": 1,
         "task": "t",

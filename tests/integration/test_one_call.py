@@ -8,6 +8,7 @@ from celery import chord
 from celery.exceptions import ChordError, TaskRevokedError
 
 from celery_lockable import ConfigurationError, operations, runtime
+from celery_lockable.operations import calls
 from celery_lockable.store.connections import Link
 from celery_lockable.store.lanes import Lane
 from tests.support.long_lanes import PADDING, in_the_middle_of_a_long_lane
@@ -133,3 +134,19 @@ def test_any_mix_of_cancels_and_pauses_keeps_the_order_and_leaves_nothing(app, r
         assert not parked or operations.explain(app, parked[-1]).position == len(parked)
     operations.resume(app, lane="a")
     assert [end_front_call(app, redis) for _ in model] == model and not redis_server.our_keys()
+
+
+@pytest.mark.parametrize("task", ["laned", "finished", "period", None])
+def test_any_other_call_takes_two_round_trips_too(app, round_trips, monkeypatch, task):
+    monkeypatch.setattr(calls, "_USUAL_WAIT", 1000)
+    task_id = app.tasks[task].delay().id if task else "unknown"
+    operations.explain(app, task_id), round_trips.clear()
+    assert getattr(operations.explain(app, task_id), "state", None) == (task and "queued") and len(round_trips) == 2
+
+
+def test_a_cancel_that_cannot_record_is_finished_by_the_next(app, redis_server, monkeypatch):
+    chained = (app.tasks["laned"].si("a") | app.tasks["plain"].si())()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(type(app.backend), "mark_as_failure", lambda *args, **kwargs: 1 / 0)
+        operations.cancel(app, chained.parent.id)
+    assert operations.cancel(app, chained.parent.id) and chained.state == "REVOKED" and not redis_server.our_keys()

@@ -1,21 +1,25 @@
 -- Take a call that has not begun out of its lane. Its message waits in `purged` until the caller has recorded it.
 -- Deep in a long list, removing its entry would take too long. The entry then stays, with a mark that makes the lane
 -- skip it. The first release knows no marks, so the message is replaced with `stub`, which does nothing.
--- Returns {the call's message, the slots to send}, or 'started', or nil if the call has left the lane.
+-- `receipt` names the request that is recording it. Without one, a later request takes that over.
+-- Returns {the call's message, the slots to send}, or 'refused', or nil if the call has left the lane.
 --include lane_search
 local lane, purged, receipt = open_lane(KEYS, ARGV), KEYS[8], KEYS[9]
 local call, parked_ms, task_id, stub, request = unpack(ARGV, 3)
 
 even_if_full(lane.due)
-if redis.call('GET', receipt) == request then  -- the first reply was lost
-  return {redis.call('HGET', purged, member(lane, call)) or '', {}}
+local unrecorded = redis.call('HGET', purged, member(lane, call))
+if unrecorded then
+  if (redis.call('GET', receipt) or request) ~= request then return 'refused' end
+  redis.call('SET', receipt, request, 'PX', lane.lease)
+  return {unrecorded, {}}
 end
 local message = redis.call('HGET', lane.calls, call)
 if not message or is_cancelled(lane, call) then return false end
 
 local index, token, slot = index_of(lane, parked_ms, call), nil, nil
 if not index then token, slot = slot_of(lane, call) end
-if slot and (slot.state == 'running' or slot.state == 'finishing') then return 'started' end
+if slot and (slot.state == 'running' or slot.state == 'finishing') then return 'refused' end
 
 local from_the_end = index and redis.call('LLEN', lane.waiting) - index
 if slot then
@@ -28,8 +32,8 @@ else
   redis.call('HSET', lane.calls, call, stub, cancelled_mark(call), 1)
   redis.call('HINCRBY', lane.calls, 'cancelled', 1)
 end
-forget_id(lane, task_id, call)
 redis.call('HSET', purged, member(lane, call), message)
 redis.call('SET', receipt, request, 'PX', lane.lease)
 fill_slots(lane)
+remember_id(lane, task_id, parked_ms .. ':' .. call)  -- until it is recorded, even if the lane is now empty
 return {message, lane.handed}

@@ -1,7 +1,7 @@
 -- Look for work in one shard. Each list starts `fraction` of the way through all that is overdue.
 -- Returns {the slots that have lapsed, the slots whose message is slow to arrive[, ms until the next slot lapses]}.
 --include clock
-local due, sent, ids, tickets = unpack(KEYS)
+local due, sent, ids, tickets, purged = unpack(KEYS)
 local max_lapsed, max_slow, fraction = unpack(ARGV)
 
 local now = digits(read_clock())
@@ -12,7 +12,8 @@ local function overdue(deadlines, most)
 end
 
 -- A worker of the first release leaves its calls' ids behind. They go once the shard has no call, and none is paused.
-if redis.call('EXISTS', due) == 0 and not string.find(table.concat(redis.call('HKEYS', tickets), ' '), 'paused:') then
+if redis.call('EXISTS', due, purged) == 0
+  and not string.find(table.concat(redis.call('HKEYS', tickets), ' '), 'paused:') then
   redis.call('UNLINK', ids)
 end
 

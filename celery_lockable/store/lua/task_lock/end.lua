@@ -35,7 +35,12 @@ for other_token, other in pairs(lock.claims) do
 end
 
 local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'parked' and holders < MOST_PARKED_CLAIMS))
-if ending == 'done' and ticket == message_ticket then
+local is_cancelled = (mine and mine.cancelled) or string.find(redis.call('GET', done) or '', '^cancelled')
+if is_cancelled and (ending == 'done' or (mine and ending ~= 'died')) then
+  -- If the message is on its way somewhere, `ms` is how long that may take.
+  redis.call('SET', done, 'cancelled', 'NX', 'PX', ms)
+  if ending == 'done' or redis.call('PTTL', done) < tonumber(ms) then redis.call('PEXPIRE', done, ms) end
+elseif ending == 'done' and ticket == message_ticket then
   redis.call('SET', done, 1, 'PX', ms)
 elseif mine and ending == 'copy' and (has_duplicates or mine.state == 'completed') then
   -- It stays, so that the other delivery can mark it as completed however long it is parked.
