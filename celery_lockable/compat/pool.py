@@ -13,9 +13,10 @@ from celery_lockable.compat.requests import count_active, count_reserved
 NEEDS = [("celery.concurrency.base", "BasePool.uses_semaphore"), ("celery.concurrency.base", "BasePool.is_green")]
 #: On the worker, on a started prefork pool, on its semaphore, on one of its children, and on one of its jobs.
 WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concurrency", "task_events")
-PREFORK_NEEDS = ("_pool._pool",)
+PREFORK_NEEDS = ("_pool._pool", "flush", "maintain_pool")
 SEMAPHORE_NEEDS = ("_waiting", "value")
 CHILD_NEEDS = ("_is_alive", "pid")
+PREFORK_NEEDS_WITH_A_HUB = ("_pool.outbound_buffer",)
 CHILD_NEEDS_WITH_A_HUB = ("inq._reader",)
 JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid", "_accepted")
 
@@ -80,6 +81,22 @@ class Pool:
             self._pool.spawn_n(lambda: self._pool.apply_async(target, **options))
         else:
             self._pool.apply_async(target, **options)
+
+    def reap_before_flushing(self) -> None:
+        """A flush forgets jobs before it looks for dead children, so it leaves such a child's job in its pipe.
+
+        The next child would then run that job unknown to anyone, or crash on half of it.
+        """
+        if self.has_slots and (flush := self._pool.flush):
+
+            def reap_and_flush() -> None:
+                with suppress(Exception):  # the flush does this too, and reports what goes wrong
+                    self._pool.maintain_pool()
+                    for job in self._pool._pool.outbound_buffer:
+                        job._write_to = None  # it was taken back from a dead child, and is in no pipe
+                flush()
+
+            self._pool.flush = reap_and_flush
 
     def register_with(self, hub: object) -> None:
         self._pool.register_with_event_loop(hub)

@@ -21,6 +21,7 @@ from celery_lockable.compat.pool import (
     CHILD_NEEDS_WITH_A_HUB,
     JOB_NEEDS,
     PREFORK_NEEDS,
+    PREFORK_NEEDS_WITH_A_HUB,
     SEMAPHORE_NEEDS,
     WORKER_NEEDS,
 )
@@ -46,7 +47,9 @@ def probe_started(consumer: Any) -> None:
     _require(consumer, "the worker's Consumer", STARTED_CONSUMER_NEEDS, "celery")
     pool = consumer.pool
     if pool.uses_semaphore:
-        _require(pool, "the prefork pool", PREFORK_NEEDS, "billiard")
+        _require(
+            pool, "the prefork pool", PREFORK_NEEDS + (PREFORK_NEEDS_WITH_A_HUB if consumer.hub else ()), "billiard"
+        )
         for child in pool._pool._pool:
             _require(
                 child,

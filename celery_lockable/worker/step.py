@@ -113,6 +113,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if not self._started:
             probe_started(parent)
             self._started = True
+            self._pool.reap_before_flushing()
             for start in self._starts:
                 start()
         self._consumer.on_connected(is_expecting=lambda: bool(self._conversations.unfinished))

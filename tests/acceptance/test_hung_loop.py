@@ -70,7 +70,7 @@ TaskPool.apply_async = submit_to_a_stopped_child
 
 
 def test_a_job_that_a_dead_child_left_in_its_pipe_does_not_run_beside_its_redelivery(celery_setup):
-    """The child that takes its place reads that pipe, though Celery has forgotten the job."""
+    """Left to Celery, the child that takes its place would read that pipe, and run a job that nobody knows of."""
     celery_setup.configure(lockable_serial_queues="ledger")
     (celery_setup.directory / "orphaning.py").write_text(ORPHANING)
     celery_setup.start_worker(app="orphaning", concurrency=1)

@@ -343,8 +343,9 @@ def test_the_released_header_never_changes(define, redis_server):
         "lock": {"key": "key", "mode": "period", "period": 10, "ticket": ticket, "admitted": True},
         "lane": {"key": "lane", "limit": 1, "call": ticket, "ticket": slot},
     }
-    wait_for(lambda: len(redis_server.our_keys()) == 6)
+    wait_for(lambda: len(redis_server.our_keys()) == 8)
     assert redis_server.our_keys() == [
-        *(f"lockable:v1:{{lane:14}}:{part}" for part in ("calls:lane", "due", "sent", "slots:lane")),
+        "lockable:v1:call:id",
+        *(f"lockable:v1:{{lane:14}}:{part}" for part in ("calls:lane", "due", "ids", "sent", "slots:lane")),
         *(f"lockable:v1:{{task:key}}:{part}" for part in ("leases", "records")),
     ]
