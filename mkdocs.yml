@@ -16,7 +16,7 @@ nav:
       - redis.md
       - rabbitmq.md
       - operations.md
-  - following-a-call.md
+      - following-a-call.md
       - testing.md
       - upgrading.md
       - migrating.md

@@ -58,7 +58,7 @@ def rows(rounds):
             site.worker(concurrency=4, lockable_redis=relay.url)
             usual = statistics.median(slowest_percent(site) for _ in range(3))
             waits = {
-                f"1,000 wait, Redis {name}": [beside_trouble(site, relay, delay) for _ in range(min(rounds, 3))]
+                f"1,000 wait, Redis {name}": [beside_trouble(site, relay, delay) for _ in range(min(rounds, 2))]
                 for name, delay in TROUBLES.items()
             }
             if broker == "redis":

@@ -48,12 +48,15 @@ class DeliveryCount:
         self._count: StartCount | None = None
 
     async def on_receive(self) -> Verdict:
+        self._find_count()
+        return GRANTED
+
+    def _find_count(self) -> None:
         """By now a lane has said whether this is a redelivery. A waiting room does not know."""
         if self._most or self._is_from_a_room or is_redelivered(self._message):
             fields = fields_of(self._message)
             attempt = f"{fields.get('retries') or 0}.{fields.get('replaced_task_nesting') or 0}"
             self._count = StartCount(runtime.store_for(self._app), fields["task"], str(fields.get("id")), attempt)
-        return GRANTED
 
     async def reserve(self, start: Start) -> Verdict:
         if self._count is None:
@@ -82,8 +85,10 @@ class DeliveryCount:
         return None
 
     async def release(self, ending: Ending) -> None:
-        if self._count and ending is Ending.DONE:
-            await self._count.end()
+        if ending is Ending.DONE:
+            self._find_count()  # a copy that another limit drops is never asked `on_receive`
+            if self._count:
+                await self._count.end()
 
     def suspend_renewal(self) -> None:
         pass

@@ -178,3 +178,19 @@ def test_fences_grow_on_a_queue_that_mixes_plain_tasks_locks_and_lanes(celery_se
     history.ended("same lock, other queue")
     fences = [run.fence for run in history.runs()]
     assert fences == sorted(set(fences))
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_an_owner_that_waited_for_redis_past_its_lease_takes_no_message_from_the_next(celery_setup, proxy_to):
+    celery_setup.configure(lockable_serial_queues="ledger")
+    history, proxy = celery_setup.history, proxy_to(celery_setup.redis)
+    proxy.cut_after(b"{serial}:saved:ledger")  # it has found the queue free, and is about to consume it
+    late = celery_setup.start_worker(lockable_redis=f"{proxy.url}?socket_timeout=100")
+    wait_for(proxy.is_cut)
+    celery_setup.start_worker()
+    for number in range(30):
+        celery_setup.tasks["plain"].apply_async(("ledger", number), {"seconds": 0.05, "hold": "end"}, queue="ledger")
+    history.started(0)
+    history.release("end"), proxy.mend()
+    history.ended(count=30)
+    assert history.labels() == list(range(30)) and late.ready()

@@ -203,7 +203,9 @@ def aftermath(record, excuses):
     """Once the work is over and the workers have stopped, no key of ours is left."""
     for key in record.keys_left:
         holds = key.endswith((":leases", ":due")) or ":waiting:" in key
-        yield Finding("stuck" if holds else "leftover", f"the key {key}", excuses.mark_left(key))
+        yield Finding(
+            "stuck" if holds else "leftover", f"the key {key}", excuses.mark_left(key) or excuses.count_left(key)
+        )
     for process, stacks, aborted in record.hung:
         yield Finding("stuck", f"{process} did not shut down", excuses.hung(process, stacks, aborted))
     for process, entry in record.logged:

@@ -206,6 +206,15 @@ class Excuses:
         """When a worker first took a plain call that was made after ``since``."""
         return self._plain_fetched[bisect_left(self._plain_sent, since)]
 
+    def count_left(self, key):
+        """A redelivered call's starts are counted, and its last delivery removes the count, which lasts a day."""
+        task_id, cuts = key.partition(":starts:")[2], self._breaks | self._suspensions
+        for run in self._record.runs.values():
+            is_counted = task_id and run.call.id == task_id and run.call.plan.late
+            if is_counted and (self.died(run) or self.struck(cuts, run.process, run.start, run.seen + GRACE)):
+                return "a redelivered call was cut off before it removed its count"
+        return None
+
     def mark_left(self, key):
         """A retry marks its lane, and removes the mark once Redis has answered."""
         lane = key.partition(":joined:")[2].partition(":")[2]

@@ -298,6 +298,16 @@ def test_a_retry_that_is_cut_off_may_leave_one_mark(story, on, marks, violations
     assert story.violations() == ["leftover"] * violations
 
 
+@pytest.mark.parametrize(("on", "violations"), [("w1", []), ("w2", ["leftover"])])
+def test_a_call_that_is_cut_off_may_leave_its_count_of_starts(story, on, violations):
+    call = story.call("lane", 0, late=True)
+    story.record.calls[call].id = "id"
+    story.run(call, 1, 1.1)
+    story.fault("kill worker", 1.1, on=on)
+    story.add("aftermath", 9, keys=["lockable:v1:{repeating}:starts:id"], failed_ids=[])
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("answer", "name", "on"), [("error", "redis outage", None), (None, "kill producer", "p1")])
 def test_a_call_without_an_answer_needs_a_fault_and_then_need_not_run(story, answer, name, on):
     story.call("lane", 1, answer)

@@ -187,8 +187,9 @@ class AmqpReader:
         now = monotonic()
         if now < session.next_try:
             return
-        if not session.channel.queue_declare(self._queue.name, passive=True).consumer_count:
-            for entry in self._saved.read():
+        saved = self._saved.read() if self._is_alone(session) else None
+        if saved is not None and self._is_alone(session):  # again, as Redis may have kept this thread waiting
+            for entry in saved:
                 message = self._message(session, Held.decode(entry))
                 session.saved.append(_identity(message))
                 self._line_up(session, message)
@@ -198,6 +199,10 @@ class AmqpReader:
         if now > session.opened + _WARN_AFTER and not session.warned:
             session.warned = True
             logger.warning("The serial queue %r waits for a consumer without the lock to leave", self._queue.name)
+
+    def _is_alone(self, session: Session) -> bool:
+        """A worker whose lease has run out must not fetch, or it would keep the next messages from the new owner."""
+        return not session.channel.queue_declare(self._queue.name, passive=True).consumer_count and self._lease.valid
 
     def _consume(self, session: Session) -> None:
         session.deferred_on_tag = 0
