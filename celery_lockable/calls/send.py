@@ -20,6 +20,7 @@ from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
 from celery_lockable import runtime
+from celery_lockable.calls import likely_duplicates
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
 from celery_lockable.calls.options import CallOptions, check_task, is_lockable, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
@@ -40,6 +41,8 @@ logger = logging.getLogger(__name__)
 
 #: With any of these, someone may wait on the call's own id or on what follows it.
 _WORKFLOW_OPTIONS = ("task_id", "link", "link_error", "chain", "chord", "group_id")
+#: With any of these a call may be a retry, a replacement or a later step, and so share a lock or outlast an outage.
+_FOLLOW_UP_OPTIONS = frozenset({"task_id", "retries", "parent_id", "replaced_task_nesting"})
 _OWN_CONNECTION = frozenset({"producer", "publisher", "connection"})
 
 #: The kinds of limit, in the order in which they see a call. Each returns the call's limit of its kind, if it has one.
@@ -81,6 +84,9 @@ class Call:
         if header is None:
             return _marked(self._publish(**self._options), duplicate=False)
 
+        is_ordinary = self._settings.on_redis_error == "raise" and _FOLLOW_UP_OPTIONS.isdisjoint(self._options)
+        if header.lock and is_ordinary and (duplicate := likely_duplicates.check(self._store, header.lock.key)):
+            return self._reject(header, duplicate, options)
         sending = self._sending(header, earlier, options) if header.has_limits else None
         limits = [limit for kind in _KINDS if sending and (limit := kind(sending))]
         asked: list[Outgoing] = []
@@ -222,6 +228,7 @@ class Call:
 
     def _reject(self, header: Header, duplicate: Duplicate, options: CallOptions) -> AsyncResult:
         key, holder = duplicate
+        likely_duplicates.note(self._store, duplicate)
         conflict = Conflict(key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
         awaited = header.id != holder.task_id and any(map(self._options.get, _WORKFLOW_OPTIONS))
         report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)

@@ -101,6 +101,10 @@ class TaskLock:
             "task_lock/admit", claim, _admission(claim, state, seconds, request_id, shares_with), _holder
         )
 
+    def reject(self) -> Command[Holder | None]:
+        """As :meth:`admit`, but it leaves a free lock free."""
+        return Command("task_lock/reject", self._keys, (), _holder)
+
     def admit_and_push(
         self, claim: Claim, state: ClaimState, seconds: float, queue_key: str, entry: str
     ) -> Command[Holder | None]:

@@ -136,3 +136,11 @@ def test_a_lock_gets_its_full_length_after_redis_forgets_its_scripts(define, red
         task.delay(number)
         assert task.lock_ttl(number) > 3000
         redis_server.redis.script_flush()
+
+
+def test_a_call_that_follows_rejections_is_accepted_the_moment_that_the_lock_is_free(define, redis_server):
+    task = define()
+    first, *duplicates = (task.delay(1) for _ in range(4))
+    assert {(result.duplicate, result.id) for result in duplicates} == {(True, first.id)}
+    assert task.unlock(1) and not task.delay(1).duplicate and task.delay(1).duplicate
+    assert not task.apply_async((1,), retries=1).duplicate and redis_server.redis.llen("celery") == 3
