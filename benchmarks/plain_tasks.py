@@ -52,14 +52,14 @@ def beside_a_crowd(site, name, **options):
 
 
 def rows(rounds):
+    """Each case takes long, so it is measured once."""
     for broker, label in (("redis", "Redis"), ("rabbitmq", "RabbitMQ")):
         with bench(broker, own_lock_redis=True) as site:
             relay = site.relay(0)
             site.worker(concurrency=4, lockable_redis=relay.url)
             usual = statistics.median(slowest_percent(site) for _ in range(3))
             waits = {
-                f"1,000 wait, Redis {name}": [beside_trouble(site, relay, delay) for _ in range(min(rounds, 2))]
-                for name, delay in TROUBLES.items()
+                f"1,000 wait, Redis {name}": [beside_trouble(site, relay, delay)] for name, delay in TROUBLES.items()
             }
             if broker == "redis":
                 waits["10,000 wait in a lane"] = [beside_a_crowd(site, "lockable", concurrency_key="crowd")]
