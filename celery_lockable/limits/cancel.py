@@ -24,7 +24,7 @@ from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import backend_for, record_failure
 from celery_lockable.store import Store, lane_calls
 from celery_lockable.store.call_notes import DelayedNote, LockEntry, find_lock
-from celery_lockable.store.deliveries import StartCount
+from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.lanes import Lane, Slot
 from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
 
@@ -83,9 +83,7 @@ def record_as_revoked(app: App, store: Store, lane: str, call: str, data: bytes,
         task_id = request.id
         try:
             _free_lock(store, message)
-            store.run(
-                StartCount(store, request.task, task_id, f"{request.retries}.{request.replaced_task_nesting}").end()
-            )
+            store.run(count_of(store, vars(request)).end())
             record_failure(app, request, TaskRevokedError(why), states.REVOKED)
         except Exception:
             with suppress(LockableError):

@@ -15,7 +15,7 @@ from celery_lockable.limits.waiting_room import room_name
 from celery_lockable.model.header import Header
 from celery_lockable.model.message import fields_of, is_redelivered
 from celery_lockable.model.verdicts import GRANTED, Ending, Room, Verdict, Wait
-from celery_lockable.store.deliveries import May, StartCount
+from celery_lockable.store.deliveries import May, StartCount, count_of
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +54,7 @@ class DeliveryCount:
     def _find_count(self) -> None:
         """By now a lane has said whether this is a redelivery. A waiting room does not know."""
         if self._most or self._is_from_a_room or is_redelivered(self._message):
-            fields = fields_of(self._message)
-            attempt = f"{fields.get('retries') or 0}.{fields.get('replaced_task_nesting') or 0}"
-            self._count = StartCount(runtime.store_for(self._app), fields["task"], str(fields.get("id")), attempt)
+            self._count = count_of(runtime.store_for(self._app), fields_of(self._message))
 
     async def reserve(self, start: Start) -> Verdict:
         if self._count is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -41,6 +42,12 @@ class StartCount:
 
     def end(self) -> Command[None]:
         return Command("deliveries/end", self._keys, (self._attempt, self._id), ignore)
+
+
+def count_of(store: Store, fields: Mapping[str, object]) -> StartCount:
+    """For the attempt that a message's headers describe."""
+    attempt = f"{fields.get('retries') or 0}.{fields.get('replaced_task_nesting') or 0}"
+    return StartCount(store, str(fields.get("task")), str(fields.get("id")), attempt)
 
 
 def count_starts(store: Store, task_id: str) -> Command[int]:

@@ -17,6 +17,7 @@ from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store
+from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue, issued_at
 from celery_lockable.worker.backlog import Backlogs
@@ -115,4 +116,6 @@ class LaneRecovery:
             return []
         # Without a result to look at, run it again only if later steps of a workflow may not have been sent.
         unreported = bool(request.chain or request.callbacks or request.chord) if stored is None else not stored
-        return self._store.run(lane.end(slot.token, request.id, again=unreported and slot.state is SlotState.FINISHING))
+        if not (again := unreported and slot.state is SlotState.FINISHING):
+            self._store.run(count_of(self._store, vars(request)).end())
+        return self._store.run(lane.end(slot.token, request.id, again=again))

@@ -210,7 +210,7 @@ class Excuses:
         """A redelivered call's starts are counted, and its last delivery removes the count, which lasts a day."""
         task_id, cuts = key.partition(":starts:")[2], self._breaks | self._suspensions
         for run in self._record.runs.values():
-            is_counted = task_id and run.call.id == task_id and run.call.plan.late
+            is_counted = run.call is self._record.by_id.get(task_id) and run.call.plan.late
             if is_counted and (self.died(run) or self.struck(cuts, run.process, run.start, run.seen + GRACE)):
                 return "a redelivered call was cut off before it removed its count"
         return None

@@ -301,7 +301,7 @@ def test_a_retry_that_is_cut_off_may_leave_one_mark(story, on, marks, violations
 @pytest.mark.parametrize(("on", "violations"), [("w1", []), ("w2", ["leftover"])])
 def test_a_call_that_is_cut_off_may_leave_its_count_of_starts(story, on, violations):
     call = story.call("lane", 0, late=True)
-    story.record.calls[call].id = "id"
+    story.record.by_id["id"] = story.record.calls[call]
     story.run(call, 1, 1.1)
     story.fault("kill worker", 1.1, on=on)
     story.add("aftermath", 9, keys=["lockable:v1:{repeating}:starts:id"], failed_ids=[])
