@@ -207,13 +207,15 @@ class Excuses:
         return self._plain_fetched[bisect_left(self._plain_sent, since)]
 
     def count_left(self, key):
-        """A redelivered call's starts are counted, and its last delivery removes the count, which lasts a day."""
-        task_id, cuts = key.partition(":starts:")[2], self._breaks | self._suspensions
-        for run in self._record.runs.values():
-            is_counted = run.call is self._record.by_id.get(task_id) and run.call.plan.late
-            if is_counted and (self.died(run) or self.struck(cuts, run.process, run.start, run.seen + GRACE)):
-                return "a redelivered call was cut off before it removed its count"
-        return None
+        """A redelivered call's starts are counted. Any worker with a copy may count one, and the last removes them."""
+        call = self._record.by_id.get(key.partition(":starts:")[2])
+        if not (call and call.plan.late and call.runs):
+            return None
+        first, last = call.receipts[0].at - GRACE, max(run.seen for run in call.runs) + GRACE
+        cuts = (
+            fault for fault in self._record.faults.values() if fault.name in _DEATHS | self._breaks | self._suspensions
+        )
+        return "a fault left a redelivered call's count" if any(fault.meets(first, last) for fault in cuts) else None
 
     def mark_left(self, key):
         """A retry marks its lane, and removes the mark once Redis has answered."""

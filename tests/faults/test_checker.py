@@ -298,12 +298,12 @@ def test_a_retry_that_is_cut_off_may_leave_one_mark(story, on, marks, violations
     assert story.violations() == ["leftover"] * violations
 
 
-@pytest.mark.parametrize(("on", "violations"), [("w1", []), ("w2", ["leftover"])])
-def test_a_call_that_is_cut_off_may_leave_its_count_of_starts(story, on, violations):
+@pytest.mark.parametrize(("at", "violations"), [(1.1, []), (5, ["leftover"])])
+def test_a_call_that_is_cut_off_may_leave_its_count_of_starts(story, at, violations):
     call = story.call("lane", 0, late=True)
     story.record.by_id["id"] = story.record.calls[call]
     story.run(call, 1, 1.1)
-    story.fault("kill worker", 1.1, on=on)
+    story.fault("kill worker", at, on="w1")
     story.add("aftermath", 9, keys=["lockable:v1:{repeating}:starts:id"], failed_ids=[])
     assert story.violations() == violations
 

@@ -10,7 +10,9 @@ local QUICK_STARTS, FIRST_PAUSE_MS, LONGEST_PAUSE_MS, LISTED_MS = 3, 500, 20000,
 local set = open_lease_set(leases, records)
 even_if_full(leases)
 local count = cjson.decode(redis.call('GET', count_key) or '{}')
-if count.attempt ~= attempt then count = {attempt = attempt, starts = tonumber(earlier), last = 0} end
+if count.attempt ~= attempt then
+  count = {attempt = attempt, starts = tonumber(earlier), assumed = tonumber(earlier), last = 0}
+end
 if count.token == token then return {'start', count.starts - 1, 0} end
 if most ~= '0' and count.starts >= tonumber(most) then return {'refuse', count.starts, 0} end
 
