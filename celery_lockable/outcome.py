@@ -65,12 +65,18 @@ def backend_for(app: App, request: Context) -> Backend:
     return getattr(app.tasks.get(request.task), "backend", app.backend)
 
 
-def has_result(app: App, request: Context) -> bool | None:
-    """Whether the result backend says that the call has ended, or None if there is no telling."""
+def stored_state(app: App, request: Context) -> str | None:
+    """The call's state in the result backend, or None if there is no telling."""
     backend = backend_for(app, request)
     if request.ignore_result or isinstance(backend, (DisabledBackend, RPCBackend)):
         return None
-    return backend.get_task_meta(request.id, cache=False)["status"] in states.READY_STATES
+    return str(backend.get_task_meta(request.id, cache=False)["status"])
+
+
+def has_result(app: App, request: Context) -> bool | None:
+    """Whether the result backend says that the call has ended, or None if there is no telling."""
+    state = stored_state(app, request)
+    return None if state is None else state in states.READY_STATES
 
 
 def record_failure(app: App, request: Context, error: BaseException, state: str = states.FAILURE) -> None:

@@ -11,9 +11,10 @@ from uuid import uuid4
 import pytest
 
 from celery_lockable import locks, runtime, values
-from celery_lockable.calls.options import CallOptions, check_task, is_lockable
+from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError, TaskLocked
+from celery_lockable.model.task_class import is_lockable
 from celery_lockable.store import Store
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import new_token, process_name

@@ -6,9 +6,10 @@ from contextlib import suppress
 
 import celery
 
-from celery_lockable.calls.options import CLASS_OPTIONS, class_option, guards_itself, is_lockable
+from celery_lockable.calls.options import CLASS_OPTIONS
 from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.types import App, Task
+from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 
 _ONLY_OURS = CLASS_OPTIONS - {"lock_key", "on_locked"}  # other libraries' tasks have these two
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cached_property, lru_cache, partial
-from typing import Literal, TypeGuard, TypeVar
+from typing import Literal, TypeVar
 
 from celery_lockable import values
 from celery_lockable.calls.key import Parameters, placeholders
@@ -16,6 +16,7 @@ from celery_lockable.compat.types import Task
 from celery_lockable.compat.validation import Arguments
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import CALL_OPTIONS, LanePart, LockPart
+from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -26,20 +27,6 @@ T = TypeVar("T")
 
 _MODES = ("period", "started", "finished")
 _OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
-
-
-def is_lockable(task: Task | None) -> TypeGuard[Task]:
-    return getattr(task, "_lockable", False) is True
-
-
-def class_option(task: Task | None, option: str) -> object:
-    """The option as a LockableTask's class sets it. Any other task has none, whatever its attributes are called."""
-    return getattr(task, option) if is_lockable(task) else None
-
-
-def guards_itself(task: Task) -> bool:
-    """Whether a LockableTask's class asks for a lock or a lane, whatever the call says."""
-    return any(getattr(task, option) is not None for option in ("lock_period", "lock_until", "concurrency_key"))
 
 
 def take_call_options(options: dict[str, object]) -> dict[str, object]:
@@ -89,9 +76,8 @@ def _check_names(task: Task) -> None:
     for name in set(dir(task)) - CLASS_OPTIONS:
         if (meant := _meant(name)) and meant != name:
             raise ConfigurationError(f"{name} is not an option; did you mean {meant}?")
-        if name != "max_deliveries" and get_close_matches(
-            name, ["max_deliveries"], 1, 0.85
-        ):  # it may be the user's own
+        # This only warns, as the attribute may be the user's own.
+        if name != "max_deliveries" and get_close_matches(name, ["max_deliveries"], 1, 0.85):
             logger.warning("The task %s has the attribute %r; did you mean max_deliveries?", task.name, name)
 
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from celery_lockable.calls.options import CallOptions, is_lockable
+from celery_lockable.calls.options import CallOptions
 from celery_lockable.compat.types import Task
 from celery_lockable.model.header import Header
+from celery_lockable.model.task_class import is_lockable
 from celery_lockable.values import as_text
 
 LOCK_OPTIONS = frozenset({"lock", "lock_until", "lock_key", "lock_bypass"})

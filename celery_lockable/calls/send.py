@@ -22,7 +22,7 @@ from kombu.utils.uuid import uuid
 from celery_lockable import runtime
 from celery_lockable.calls import likely_duplicates
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
-from celery_lockable.calls.options import CallOptions, check_task, is_lockable, take_call_options
+from celery_lockable.calls.options import CallOptions, check_task, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError, LockableError, TaskLocked
@@ -31,6 +31,7 @@ from celery_lockable.limits.lane_sending import MessageTooLarge
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.model.header import HEADER, Header
+from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.store import Store

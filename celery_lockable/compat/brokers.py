@@ -34,13 +34,16 @@ class RedisLayout:
 
     def lists(self, queue: str) -> list[str]:
         """In the order in which kombu reads them."""
-        return [self.prefix + queue + (f"{self._separator}{step}" if step else "") for step in self._steps]
+        return [self._list(queue, step) for step in self._steps]
 
     def list_for(self, queue: str, priority: object) -> str:
         with suppress(TypeError, ValueError):
             step = self._steps[bisect(self._steps, max(min(int(str(priority)), 9), 0)) - 1]
-            return self.prefix + queue + (f"{self._separator}{step}" if step else "")
+            return self._list(queue, step)
         return self.list_for(queue, 0)
+
+    def _list(self, queue: str, step: int) -> str:
+        return self.prefix + queue + (f"{self._separator}{step}" if step else "")
 
 
 def list_entry(

@@ -11,8 +11,6 @@ from time import time
 
 from celery import states
 from celery.app.task import Context
-from celery.backends.base import DisabledBackend
-from celery.backends.rpc import RPCBackend
 from celery.exceptions import TaskRevokedError
 
 from celery_lockable.compat.types import App
@@ -21,25 +19,24 @@ from celery_lockable.limits.lane_sending import send_slots
 from celery_lockable.limits.whereabouts import look_up
 from celery_lockable.model.header import HEADER, MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
-from celery_lockable.outcome import backend_for, record_failure
+from celery_lockable.outcome import record_failure, stored_state
 from celery_lockable.store import Store, lane_calls
 from celery_lockable.store.call_notes import DelayedNote, LockEntry, find_lock
 from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.lanes import Lane, Slot
+from celery_lockable.store.lease import BEGUN
 from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
 
 logger = logging.getLogger(__name__)
-
-_BEGUN = ("running", "finishing")
 
 
 def cancel(app: App, store: Store, task_id: str, request_id: str) -> bool:
     """If this raises, calling it again finishes the work. A repeat with the same ``request_id`` wins again."""
     found = look_up(store, task_id)
     claims = [claim.record for claim in found.claims if claim.record["id"] == task_id]
-    if any(claim["state"] in _BEGUN for claim in claims):
+    if any(claim["state"] in BEGUN for claim in claims):
         return False
-    if any(place and place.slot and place.slot.state in _BEGUN for _, place in found.lanes):
+    if any(place and place.slot and place.slot.state in BEGUN for _, place in found.lanes):
         return False
     for entry, place in found.lanes:
         taken = store.run(lane_calls.cancel(store, entry, task_id, _stub_of(place.head) if place else b"", request_id))
@@ -113,9 +110,7 @@ def _cancel_by_lock(store: Store, lock: LockEntry, task_id: str, request_id: str
 
 def _has_run(app: App, task: str | None, task_id: str) -> bool:
     """A period's claim outlasts its call, and a worker of the first release does not take the call off the index."""
-    backend = backend_for(app, Context(task=task))
-    can_tell = not isinstance(backend, (DisabledBackend, RPCBackend))
-    return can_tell and backend.get_task_meta(task_id, cache=False)["status"] in (states.SUCCESS, states.FAILURE)
+    return stored_state(app, Context(id=task_id, task=task)) in (states.SUCCESS, states.FAILURE)
 
 
 def _stub_of(head: bytes) -> bytes:

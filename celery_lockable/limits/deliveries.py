@@ -14,6 +14,7 @@ from celery_lockable.limits.running import Grant
 from celery_lockable.limits.waiting_room import room_name
 from celery_lockable.model.header import Header
 from celery_lockable.model.message import fields_of, is_redelivered
+from celery_lockable.model.task_class import class_option
 from celery_lockable.model.verdicts import GRANTED, Ending, Room, Verdict, Wait
 from celery_lockable.store.deliveries import May, StartCount, count_of
 
@@ -30,7 +31,7 @@ def for_message(app: App, message: Message, header: Header | None) -> DeliveryCo
     task = app.tasks.get(name) if isinstance(name, str) else None
     if task is None or not task.acks_late:
         return None
-    own = getattr(task, "max_deliveries", None) if getattr(task, "_lockable", False) else None
+    own = class_option(task, "max_deliveries")
     most = runtime.settings_for(app).max_deliveries if own is None else values.count(own, "max_deliveries")
     return DeliveryCount(app, message, most, is_from_a_room=header is not None and header.for_task() is not header)
 

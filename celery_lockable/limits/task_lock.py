@@ -15,6 +15,7 @@ from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.limits.waiting_room import WaitingRoom, room_name, wake
 from celery_lockable.model.header import Header, LockPart
 from celery_lockable.model.message import request_in
+from celery_lockable.model.task_class import class_option
 from celery_lockable.model.timing import delay_of, longest_wait
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
@@ -170,8 +171,7 @@ class MessageLock(RunLock):
         args, kwargs = (request.args, request.kwargs) if request else ((), {})
         conflict = Conflict(self._part.key, holder.task_id, holder.ttl, tuple(args), dict(kwargs))
         report_rejection(app, header.task, conflict, None if holder.task_id == header.id else request)
-        task = app.tasks.get(header.task)
-        if request and getattr(task, "_lockable", False) and callable(on_locked := getattr(task, "on_locked", None)):
+        if request and callable(on_locked := class_option(app.tasks.get(header.task), "on_locked")):
             call_on_locked(on_locked, conflict, has_caller=False)
 
     async def _note_result_expiry(self) -> None:

@@ -39,17 +39,13 @@ def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = ()) -> Wherea
     if errors and not entries:  # a Cluster's node that is down does not matter if the call is in a lane on another
         raise errors[0]
 
-    # A period's lock does not follow its call, so a worker's claim on that call is kept apart.
-    sets = (
-        [*[store.keys.task_attempt(lock.ticket)] * (lock.mode == "period"), store.keys.task_lock(lock.key)]
-        if lock
-        else []
-    )
+    sets = [store.keys.task_lock(lock.key)] if lock else []
+    if lock and lock.mode == "period":  # that lock does not follow its call, so a worker's claim is in a set of its own
+        sets.insert(0, store.keys.task_attempt(lock.ticket))
     if errors:
         sets, also = [], ()
     commands = [*(place_of(store, entry) for entry in entries), *map(survey.first_page, [*sets, *also])]
     answers = store.run_all(commands)
-    pages = zip([*sets, *also], answers[len(entries) :], strict=True)
-    leases = [survey.read_rest(store, keys, page) for keys, page in pages]
+    leases = survey.read_lease_sets(store, [*sets, *also], answers[len(entries) :])
     claims = [claim for each in leases[: len(sets)] for claim in each]
     return Whereabouts(lock, claims, delayed, starts, list(zip(entries, answers, strict=False)), leases[len(sets) :])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,7 +23,7 @@ from celery_lockable.store import Store, lane_calls
 from celery_lockable.store.call_notes import LockEntry
 from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.lane_calls import Entry, Place, SlotRecord
-from celery_lockable.store.lease import new_token
+from celery_lockable.store.lease import BEGUN, WITH_A_WORKER, new_token
 from celery_lockable.store.owners import Member
 
 logger = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ def explain(app: App, task_id: str) -> CallInfo | None:
     if found.lock and (info := _under_lock(app, store, task_id, found, found.lock)):
         return info
     # Of a serial queue's tasks, Redis knows only the one that is running, and one that keeps coming back.
-    for worker in (Member.decode(json.dumps(record).encode()) for record in workers):
+    for worker in map(Member.from_record, workers):
         for queue, task in worker.running.items():
             if (name := task.removesuffix(f"[{task_id}]")) != task:
                 why = reasons.running(worker.host, found.starts)
@@ -146,9 +145,7 @@ def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: 
     starts = found.starts
     if not claims:
         return None
-    claim = min(
-        claims, key=lambda claim: (claim.record["state"] not in ("running", "finishing"), -claim.record["since"])
-    )
+    claim = min(claims, key=lambda claim: (claim.record["state"] not in BEGUN, -claim.record["since"]))
     record, queue = claim.record, None
     others = _other_runs(found, task_id) if record["state"] == "held" else []
     with suppress(Exception):  # the task may be unknown here, and a router may need the arguments of a real call
@@ -175,9 +172,9 @@ def _by_state(
 ) -> reasons.Why:
     """``is_guess`` says that ``queue`` is only where the task is usually sent."""
     lease, (state, since, host, ttl) = store.settings.lease, hold
-    if state in ("held", "running", "finishing") and ttl < lease / 2:  # a live worker renews with two thirds left
+    if state in WITH_A_WORKER and ttl < lease / 2:  # a live worker renews with two thirds left
         return reasons.worker_is_silent(host, lease - ttl, ttl)
-    if state in ("running", "finishing"):
+    if state in BEGUN:
         return reasons.running(host, starts)
     if delay > 0:
         return reasons.scheduled(delay, host if state == "held" else "")

@@ -10,10 +10,11 @@ from fnmatch import fnmatchcase
 
 from celery_lockable import runtime, values
 from celery_lockable.calls.audit import task_faults
-from celery_lockable.calls.options import check_task, is_lockable
+from celery_lockable.calls.options import check_task
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.model.header import GENERATION
+from celery_lockable.model.task_class import is_lockable
 from celery_lockable.operations import broker, lane_checks, quarantine, rabbit_checks
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.queues import QueueInfo, serial_queues

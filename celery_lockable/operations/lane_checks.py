@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from celery_lockable import runtime
-from celery_lockable.calls.options import class_option
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
+from celery_lockable.model.task_class import class_option
 from celery_lockable.operations import broker, reasons, routes
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import lanes
+from celery_lockable.store.lease import WITH_A_WORKER
 
 #: How many of the longest lanes are read. Each costs a round trip.
 _MOST_LANES = 1000
@@ -25,7 +26,7 @@ def findings(app: App, timeout: float) -> Iterator[Finding]:
         if each.state == "undelivered":
             yield Finding("fault", "lanes", reasons.vanishing(each.key, each.queue))
     waiting = {lane.queue: lane for lane in reversed(in_use) if lane.queue and lane.state == "queued"}
-    at_work = {lane.queue for lane in in_use if lane.state in ("held", "running", "finishing")}
+    at_work = {lane.queue for lane in in_use if lane.state in WITH_A_WORKER}
     routed = {
         queue: task.name
         for queue, tasks in routes.guarded_tasks(app).items()

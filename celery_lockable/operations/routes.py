@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from celery_lockable.calls.options import guards_itself, is_lockable
 from celery_lockable.calls.route import queue_for
 from celery_lockable.compat.types import App, Task
 from celery_lockable.model.parked import Parked
+from celery_lockable.model.task_class import guards_itself, is_lockable
 
 
 def guarded_tasks(app: App) -> dict[str, list[Task]]:

@@ -11,6 +11,9 @@ from time import monotonic
 
 #: How long Redis remembers that a worker or a lane took a message, unless it is told that no copy can follow.
 DEDUP_SECONDS = 7 * 86400
+#: The states of a lock's claim or a lane's slot once the body has begun, and while any worker has the call.
+BEGUN = ("running", "finishing")
+WITH_A_WORKER = ("held", *BEGUN)
 
 
 def new_token() -> str:

@@ -27,9 +27,8 @@ class Member:
     faults: dict[str, str] = field(default_factory=dict)  # queue -> why it cannot be read; older workers omit it
 
     @classmethod
-    def decode(cls, text: bytes) -> Member:
-        record = json.loads(text)  # Lua writes an empty list as an empty object
-        wants, owns = tuple(record["wants"]), tuple(record["owns"])
+    def from_record(cls, record: Reply) -> Member:
+        wants, owns = tuple(record["wants"]), tuple(record["owns"])  # Lua writes an empty list as an empty object
         return cls(record["host"], wants, owns, record["full"], record["running"], record.get("faults", {}))
 
 
@@ -45,7 +44,7 @@ class Roster:
     def decode(cls, reply: Reply) -> Roster:
         (micros, paused, listed), now = reply, monotonic()
         return cls(
-            members={token.decode(): Member.decode(record) for token, _, record in listed},
+            members={token.decode(): Member.from_record(json.loads(record)) for token, _, record in listed},
             deadlines={token.decode(): now + left / 1000 for token, left, _ in listed},
             paused=frozenset(queue.decode() for queue in paused),
             redis_micros=int(micros),

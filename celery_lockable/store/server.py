@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import cast
@@ -12,7 +12,6 @@ from typing import cast
 import redis
 from redis.exceptions import AskError, NoScriptError, RedisClusterException, TryAgainError
 
-from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store.clients import Client, ClientFactory, address_of
 from celery_lockable.store.cluster import RUN_WHILE_MOVING, Cluster, for_cluster
 from celery_lockable.store.commands import Argument, Command, Reply, ignore
@@ -73,7 +72,10 @@ class Server:
 
     def execute(self, *commands: Words) -> list[Reply]:
         """Run commands in one round trip, or on a Cluster one each."""
-        return [unwrap(reply) for reply in self._exchange(commands)]
+        with translating_errors():
+            link = self._link()
+            replies = (self._follow(each, wait=True) for each in commands) if link.is_cluster else link.ask(commands)
+        return [unwrap(reply) for reply in replies]
 
     def count_keys(self, keys: Sequence[str]) -> int:
         """How many of the keys exist. They need not share a hash slot."""
@@ -145,10 +147,6 @@ class Server:
             else:
                 link.tell(partial(self._words, command=command), command.script)
 
-    def execute_unawaited(self, command: Words) -> None:
-        with suppress(RedisUnavailable):
-            list(self._exchange([command], awaited=False))
-
     def _link(self) -> Link:
         links: dict[int, Link] = self._links.here()
         if link := links.get(pid := os.getpid()):
@@ -214,13 +212,6 @@ class Server:
             if isinstance(error, RedisClusterException):  # the client may have struck off every node that it knew
                 self._links.here().pop(os.getpid(), None)
             return error
-
-    def _exchange(self, commands: Sequence[Words], awaited: bool = True) -> Iterable[object]:
-        with translating_errors():
-            link = self._link()
-            if link.is_cluster:
-                return (self._follow(command, wait=awaited) for command in commands)
-            return link.ask(commands, awaited)
 
 
 def unwrap(reply: object) -> Reply:

@@ -67,9 +67,7 @@ def evict_holder(store: Store, name: Name, token: str) -> bool:
 
 def read_workers(store: Store) -> list[Member]:
     """Those that serve serial queues. Unlike a worker's own reading, this one does not join the roster."""
-    return [
-        Member.decode(json.dumps(entry.record).encode()) for entry in read_lease_sets(store, [store.keys.serial])[0]
-    ]
+    return [Member.from_record(entry.record) for entry in read_lease_sets(store, [store.keys.serial])[0]]
 
 
 def read_paused(store: Store) -> set[str]:
@@ -81,25 +79,27 @@ def set_paused(store: Store, queue: str, paused: bool) -> bool:
     return bool(store.server.run("serial/pause", [store.keys.serial.paused], *arguments))
 
 
-def read_lease_sets(store: Store, lease_sets: Sequence[tuple[str, ...]]) -> list[list[Entry]]:
+def first_page(lease_set: tuple[str, ...]) -> Command[Reply]:
+    return _page(lease_set, "0")
+
+
+def read_lease_sets(
+    store: Store, lease_sets: Sequence[tuple[str, ...]], first_pages: Sequence[Reply] | None = None
+) -> list[list[Entry]]:
+    """Give ``first_pages`` if they have been read already. They are usually all that there is."""
     found: list[dict[str, Entry]] = [{} for _ in lease_sets]
-    cursors = dict.fromkeys(range(len(lease_sets)), "0")
-    while cursors:
-        pages = [Command("lease/list", lease_sets[index][:2], (at,), json.loads) for index, at in cursors.items()]
-        for index, reply in zip(list(cursors), store.run_all(pages), strict=True):
-            cursors[index], now, *entries = reply
+    if first_pages is None:
+        first_pages = store.run_all([first_page(lease_set) for lease_set in lease_sets])
+    pages = dict(enumerate(first_pages))
+    while pages:
+        unread = {}
+        for index, (cursor, now, *entries) in pages.items():
             found[index] |= {token: Entry(token, left / 1000, record, now) for token, left, record in entries}
-        cursors = {index: cursor for index, cursor in cursors.items() if cursor != "0"}
+            if cursor != "0":
+                unread[index] = _page(lease_sets[index], cursor)
+        pages = dict(zip(unread, store.run_all(list(unread.values())), strict=True))
     return [list(entries.values()) for entries in found]
 
 
-def first_page(lease_set: tuple[str, ...]) -> Command[Reply]:
-    return Command("lease/list", lease_set[:2], ("0",), json.loads)
-
-
-def read_rest(store: Store, lease_set: tuple[str, ...], page: Reply) -> list[Entry]:
-    """A lease set's entries, given its first page. That is usually all of it."""
-    cursor, now, *entries = page
-    if cursor != "0":
-        return read_lease_sets(store, [lease_set])[0]
-    return [Entry(token, left / 1000, record, now) for token, left, record in entries]
+def _page(lease_set: tuple[str, ...], cursor: str) -> Command[Reply]:
+    return Command("lease/list", lease_set[:2], (cursor,), json.loads)

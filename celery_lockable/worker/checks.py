@@ -8,10 +8,11 @@ import os
 from celery_lockable import runtime
 from celery_lockable.calls.audit import task_faults
 from celery_lockable.calls.maps import refuse_guarded_maps
-from celery_lockable.calls.options import check_task, guards_itself, is_lockable
+from celery_lockable.calls.options import check_task
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.model.task_class import guards_itself, is_lockable
 from celery_lockable.settings import Settings
 
 logger = logging.getLogger(__name__)

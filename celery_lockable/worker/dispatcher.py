@@ -10,7 +10,7 @@ from typing import Any
 from celery import signals
 
 from celery_lockable import runtime
-from celery_lockable.calls.options import CallOptions, guards_itself, is_lockable
+from celery_lockable.calls.options import CallOptions
 from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
@@ -20,6 +20,7 @@ from celery_lockable.limits.lane import HandedOff
 from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
+from celery_lockable.model.task_class import guards_itself, is_lockable
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import admission
 from celery_lockable.worker.admission import Arrival, Fail, Guard, LeaveToCelery, Plan, Quarantine
