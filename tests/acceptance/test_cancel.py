@@ -86,7 +86,8 @@ def test_either_the_cancel_or_the_start_wins_under_load_and_kills(celery_setup, 
     def call_and_cancel(number, kind, pause):
         options = {"lock_until": "finished", "lock_key": number} if kind == "both" else {}
         task, key = tasks["laned_late" if kind == "both" else kind], number if kind == "finished_late" else number % 5
-        task_id = task.apply_async((key, number), {"seconds": 0.01}, ignore_result=True, **options).id
+        seconds = 1 if key == 0 else 0.01  # one lane is slow, so that cancels win even where callers are slow too
+        task_id = task.apply_async((key, number), {"seconds": seconds}, ignore_result=True, **options).id
         if number in (80, 160):
             victims.pop().kill()
         time.sleep(pause)

@@ -16,7 +16,7 @@ from tests.support.waiting import stays
 def test_one_tenants_backlog_does_not_delay_another(celery_setup):
     task, history = celery_setup.tasks["laned"], celery_setup.history
     celery_setup.start_worker()
-    for number in range(2_000):
+    for number in range(10_000):
         task.apply_async(("big", number), {"hold": "never"}, ignore_result=True)
     assert task.delay("small").get(10) == "small"
     assert history.labels() == [0, "small"]

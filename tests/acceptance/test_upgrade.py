@@ -171,7 +171,7 @@ def test_both_releases_share_a_lock(celery_setup, old, new, limit):
     assert most_at_once([SimpleNamespace(start=turn["turn"][0], end=turn["turn"][1]) for turn in turns]) == limit
     fences = [turn["fence"] for turn in turns]
     assert len(set(fences)) == len(fences) and (limit > 1 or fences == sorted(fences))
-    only_indexes_left(celery_setup)
+    celery_setup.no_keys_left()
 
 
 @each_way
@@ -210,3 +210,17 @@ def test_the_first_release_never_runs_a_call_that_this_one_has_cancelled(celery_
     old.start_worker()
     assert [laned[4].get(30), tasks["plain"].delay("last").get(30)] == [4, "last"]
     assert history.labels() == [1, 4, "last"] and laned[2].state == "REVOKED"
+
+
+def test_a_revoke_that_both_releases_hear_outlasts_them_and_the_lane_moves_on(celery_setup, old, new):
+    app, task, history = celery_setup.app, celery_setup.tasks["laned_late"], celery_setup.history
+    first, revoked, last = (task.delay("lane", number, hold="end") for number in range(3))
+    workers = [old.start_worker(), new.start_worker()]
+    history.started(0)
+    revoked.revoke()
+    wait_for(lambda: operations.explain(app, revoked.id) is None and not operations.lanes(app).unfinished_purges)
+    for worker in workers:
+        worker.kill()
+    history.release("end")
+    old.start_worker()
+    assert (first.get(30), last.get(30), revoked.state) == (0, 2, "REVOKED") and not history.runs(1)

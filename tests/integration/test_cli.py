@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import click
 import pytest
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 from celery_lockable import Lock, operations, runtime
 from celery_lockable.cli import base, changing, lockable, looking, text
+from celery_lockable.store.deliveries import count_of
 from tests.support.processes import free_port
 
 COMMANDS = [["list"], ["status"], ["release", "k"], ["purge", "k"], ["pause", "q"], ["resume", "q"], ["check"]]
@@ -246,3 +248,21 @@ def test_a_long_command_shows_progress_only_on_a_terminal(monkeypatch, capsys):
         with base.progress("Revoked", 100_000) as show:
             show(1234)
         assert ("Revoked: 1,234 of 100,000" in capsys.readouterr().err) == is_terminal
+
+
+def test_purge_and_list_report_their_progress(site, run, hold, monkeypatch):
+    monkeypatch.setattr(base, "monotonic", itertools.count().__next__)
+    monkeypatch.setattr(base, "sys", SimpleNamespace(stderr=SimpleNamespace(isatty=lambda: True)))
+    for _ in range(3):
+        site.app.tasks["laned"].delay("a")
+    hold("k")
+    assert "Revoked: 2 of 2" in run("purge", "a", "--yes").output and "Found: 1" in run("list").output
+
+
+def test_status_and_check_show_a_repeating_call_and_a_paused_lane(site, run):
+    store = runtime.store_for(site.app)
+    store.run(count_of(store, {"task": "job", "id": "again"}).begin(None, assumed=5))
+    run("pause", "--lane", "later", "--idle")
+    assert run("status").output.split("REPEATING")[1].split()[:3] == ["DELIVERIES", "job[again]", "5"]
+    warnings = {it.subject: it.message for it in operations.check(site.app, timeout=0.1) if it.level == "warning"}
+    assert "job[again]" in warnings["deliveries"] and "'later' is paused" in warnings["lanes"]

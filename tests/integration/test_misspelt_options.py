@@ -52,3 +52,9 @@ def test_no_option_of_celery_or_of_amqp_is_taken_for_a_misspelling(caplog):
     warn_of_typos("celerys own", [name for function in functions for name in inspect.signature(function).parameters])
     warn_of_typos("celerys own", dict(Message.PROPERTIES))
     assert warnings(caplog) == []
+
+
+def test_a_near_miss_of_max_deliveries_only_warns(site, caplog):
+    task = site.app.task(base=LockableTask, name="near miss", shared=False, max_deliverys=3)(nothing)
+    assert not task.apply_async(lock=10).duplicate
+    assert warnings(caplog) == ["The task near miss has the attribute 'max_deliverys'; did you mean max_deliveries?"]

@@ -150,3 +150,12 @@ def test_a_cancel_that_cannot_record_is_finished_by_the_next(app, redis_server, 
         patch.setattr(type(app.backend), "mark_as_failure", lambda *args, **kwargs: 1 / 0)
         operations.cancel(app, chained.parent.id)
     assert operations.cancel(app, chained.parent.id) and chained.state == "REVOKED" and not redis_server.our_keys()
+
+
+def test_following_a_call_never_scans_the_keyspace(app, redis_server):
+    ids, locked = fill(app, 3), app.tasks["finished"].delay().id
+    redis_server.redis.config_resetstat()
+    assert operations.explain(app, ids[2]) and waiting_ids(app) and list(operations.list_locks(app, locked))
+    assert operations.pause(app, lane="a") and operations.resume(app, lane="a")
+    assert operations.cancel(app, ids[1]) and operations.cancel(app, locked)
+    assert not {"cmdstat_scan", "cmdstat_keys"} & redis_server.redis.info("commandstats").keys()
