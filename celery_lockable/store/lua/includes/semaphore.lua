@@ -1,6 +1,7 @@
 -- A semaphore's holders are a lease set. Each waiter is an entry, "<token> <limit> <host>", in two sorted sets:
 -- `waiters`, by deadline, and `line`, by arrival. A waiter blocks on its own wake list until its fence arrives there.
 --include lease_set
+--include hand_over
 
 -- `keys` are those of SemaphoreKeys in keys.py, and then the wake lists of any other waiters. `entry` is the caller's.
 local function open_semaphore(keys, entry)
@@ -74,9 +75,7 @@ local function serve_line(semaphore)
     if deadline then
       local fence, token = grant(semaphore, first, deadline)
       if not fence then return true end
-      local wake = wake_list(semaphore, token)
-      redis.call('RPUSH', wake, fence)
-      redis.call('PEXPIREAT', wake, digits(deadline))
+      hand_over(first, wake_list(semaphore, token), fence, deadline)
     end
     leave_line(semaphore, first)
   end
