@@ -19,7 +19,7 @@ from celery_lockable.errors import (
     TooManyDeliveries,
 )
 from celery_lockable.limits.running import current_lease
-from celery_lockable.locks import Lock, Semaphore
+from celery_lockable.locks import Lock, ReadWriteLock, RLock, Semaphore
 from celery_lockable.outcome import Conflict
 from celery_lockable.runtime import set_redis
 from celery_lockable.task import LockableTask
@@ -35,6 +35,8 @@ __all__ = [
     "LockTimeout",
     "LockableError",
     "LockableTask",
+    "RLock",
+    "ReadWriteLock",
     "RedisUnavailable",
     "Semaphore",
     "TaskLocked",

@@ -17,7 +17,7 @@ def _noun(kind: str) -> str:
 
 @click.command(cls=Command)
 @click.argument("key")
-@click.option("--kind", default="task", metavar="task|lock|semaphore", show_default=True, help="As `list` shows it.")
+@click.option("--kind", default="task", metavar="KIND", show_default=True, help="task, lock, semaphore or read-write.")
 @yes_option
 @click.pass_obj
 def release(cli: CLIContext, key: str, kind: str, yes: bool, as_json: bool) -> None:

@@ -12,11 +12,11 @@ from typing import Any, Generic, TypeVar, overload
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.locks import Semaphore
+from celery_lockable.locks.base import BaseLock, BaseReadWriteLock
 from celery_lockable.objects.base import SharedObject
 from celery_lockable.objects.value import Value
 
-_T = TypeVar("_T", bound=SharedObject | Semaphore)
+_T = TypeVar("_T", bound=SharedObject | BaseLock | BaseReadWriteLock[Any])
 
 
 def _class_name(owner: type) -> str:
@@ -29,7 +29,7 @@ class _Declaration(Generic[_T]):
 
     def __init__(self, kind: Callable[..., _T], /, **options: object) -> None:
         self._kind, self._options = kind, options
-        if not (isinstance(kind, type) and issubclass(kind, (SharedObject, Semaphore))):
+        if not (isinstance(kind, type) and issubclass(kind, (SharedObject, BaseLock, BaseReadWriteLock))):
             raise ConfigurationError(f"a field takes a type, such as Counter or Lock, and its options, not {kind!r}")
         self._kind("field", **options)  # so that a wrong option fails where it is written
 
@@ -61,8 +61,8 @@ class _Declaration(Generic[_T]):
             raise ConfigurationError("a field must be declared in the body of its class")
         name = ":".join((getattr(owner, "lockable_name", None) or _class_name(owner), *identity, self._attribute))
         made = self._kind(name, **{"redis": getattr(owner, "lockable_redis", None), **self._options})
-        if isinstance(made, Semaphore):  # so that `x.lock.release()` finds what `x.lock.acquire()` took
-            made._owner = (id(self._options), name)
+        if not isinstance(made, SharedObject):  # so that `x.lock.release()` finds what `x.lock.acquire()` took
+            made._identify_as((id(self._options), name))
         return made
 
 

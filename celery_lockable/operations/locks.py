@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class LockInfo:
     """One holder. Times are in seconds."""
 
-    kind: str  #: "task", "lock" or "semaphore"
+    kind: str  #: "task", "lock", "semaphore" or "read-write"
     key: str
     task_name: str | None
     task_id: str | None

@@ -15,7 +15,7 @@ coroutine is handed each command, and chooses when and how to send it.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
@@ -41,6 +41,13 @@ class Command(Generic[T_co]):
 
     def __await__(self) -> Generator[Command[T_co], object, T_co]:
         return self.decode((yield self))
+
+
+def with_more_keys(command: Command[T], reply: object) -> Command[T] | None:
+    """A script that needs keys which it was not given asks for them. Return the command to send then, if it did."""
+    if isinstance(reply, list) and reply[:1] == [b"declare these keys"]:
+        return replace(command, keys=(*command.keys, *(key.decode() for key in reply[1:])))
+    return None
 
 
 def ignore(reply: object) -> None:

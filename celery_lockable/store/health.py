@@ -12,7 +12,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.clients import Client
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.semaphores import Permit
+from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted
 
 
 class Node(NamedTuple):
@@ -26,9 +26,9 @@ class Node(NamedTuple):
 
 def try_lock(store: Store) -> None:
     """Take and release a lock that nobody else knows. A replica, a full Redis and a wrong ACL all answer PING."""
-    permit = Permit(store, "check", new_token(), 1, store.settings.lease, renew=False)
-    permit.acquire(0)
-    permit.release()
+    request = PermitRequest(store, Wanted(Kind.LOCK, f"check {new_token()}", 1), new_token(), store.settings.lease)
+    store.run(request.take_if_free())
+    store.run(request.give_up())
 
 
 def primaries(store: Store) -> list[Node]:

@@ -136,7 +136,7 @@ class Keys:
         return f"{self.root}{{serial}}:saved:{queue}"
 
     def semaphore(self, kind: str, name: str, token: str) -> SemaphoreKeys:
-        """``kind`` is "lock" or "semaphore"."""
+        """``kind`` is "lock", "semaphore" or "read-write"."""
         base = f"{self.root}{{{kind}:{name}}}"
         return SemaphoreKeys(
             f"{base}:leases", f"{base}:records", f"{base}:waiters", f"{base}:line", f"{base}:wake:{token}"

@@ -36,7 +36,7 @@ os.register_at_fork(after_in_child=process_name.cache_clear)
 class Lease:
     """Create it just before asking Redis for it, so that it never outlasts Redis's copy."""
 
-    kind: str  # "task lock", "lane", "serial queue", "lock" or "semaphore"
+    kind: str  # "task lock", "lane", "serial queue", "lock", "semaphore", "read lock" or "write lock"
     key: str  # the name that the user knows it by
     keys: tuple[str, ...]  # the sorted set, then its records if the two expire together
     token: str

@@ -1,115 +1,100 @@
-"""One permit in a semaphore, from joining its line to the release. A lock is a semaphore of one."""
+"""The commands for one permit of a lock or semaphore. Nothing here does any I/O.
+
+Every kind is a semaphore in Redis. A lock is a semaphore of one. A read-write lock is one whose limit depends on the
+side that a holder takes.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection
-from contextlib import suppress
-from time import monotonic
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 
-from celery_lockable.errors import LockableError
 from celery_lockable.store import Store
-from celery_lockable.store.blocking import block
-from celery_lockable.store.lease import Lease, millis, new_token, process_name
+from celery_lockable.store.commands import Command, Reply
+from celery_lockable.store.lease import Lease, millis, process_name
+
+#: Both sides of a read-write lock have this word in their keys, where the other kinds have their own.
+READ_WRITE = "read-write"
 
 
-def count_holders(store: Store, kind: str, name: str) -> int:
-    return int(store.server.run("lease/count", store.keys.semaphore(kind, name, "")[:1]))
+class Kind(str, Enum):
+    LOCK = "lock"
+    SEMAPHORE = "semaphore"
+    READ = "read"
+    WRITE = "write"
+
+    def __init__(self, word: str) -> None:
+        self.is_side = word in ("read", "write")
+        #: Kinds with the same namespace share their names.
+        self.namespace = READ_WRITE if self.is_side else word
+        #: What logs and errors call it.
+        self.noun = f"{word} lock" if self.is_side else word
 
 
-def already_held(lease: Lease) -> LockableError:
-    return LockableError(f"this thread already holds the {lease.kind} {lease.key!r}, which is not reentrant")
+@dataclass(frozen=True)
+class Wanted:
+    """What a permit is for. Only a semaphore has a choice of ``limit``."""
+
+    kind: Kind
+    name: str
+    limit: int
 
 
-class Permit:
-    """Used by one thread, for one acquisition."""
+class InLine(NamedTuple):
+    """The answer to a waiter whose turn has not come."""
 
-    def __init__(self, store: Store, kind: str, name: str, limit: int, seconds: float, renew: bool) -> None:
-        token = new_token()
-        self._store, self._limit, self._renew = store, limit, renew
-        self._keys = store.keys.semaphore(kind, name, token)
-        self._entry = f"{token} {limit} {process_name()}"
-        self.lease = Lease(kind, name, self._keys[:2], token, seconds)
-        self.fence: int | None = None
+    #: Its rank in the line: Redis's clock at its arrival, in microseconds.
+    turn: int
+    #: The seconds until a holder or a waiter could lapse. A death wakes nobody, so ask again by then.
+    next_lapse: float
 
-    def acquire(self, timeout: float, beside: Collection[Permit] = ()) -> bool:
-        """``beside`` is what the thread holds already, and so cannot release while it waits."""
-        try:
-            self.fence = self._wait(timeout, beside)
-            if self.fence is not None:
-                self._keep()
-            elif timeout:
-                self.release()  # which also passes on a permit granted at the last moment
-        except BaseException:  # such as a soft time limit: the line must not wait a lease for us
-            with suppress(LockableError):
-                self.release()
-            raise
-        return self.fence is not None
 
-    def _wait(self, timeout: float, beside: Collection[Permit]) -> int | None:
-        server, lease = self._store.server, self.lease
-        give_up = monotonic() + timeout
-        # A long lease is for the work. A waiter that dies should not hold up the line for that long.
-        in_line = min(lease.seconds, self._store.settings.lease)
-        lengths = (millis(lease.seconds), millis(in_line) if timeout else 0)
-        turn: list[bytes] = []
-        while True:
-            lease.renewed = monotonic()
-            reply = server.run("semaphore/acquire", self._keys, self._entry, *lengths, *turn)
-            if not isinstance(reply, list):
-                return int(reply) if reply else None
-            *turn, next_lapse = reply
-            left = give_up - monotonic()
-            if left <= 0:
-                return None
-            if timeout == math.inf and sum(other._keeps_out(self) for other in beside) >= self._limit:
-                raise already_held(lease)
-            # A release wakes us. A death does not, so look again when someone's lease could have run out.
-            woken = block(server, min(left, in_line / 3, next_lapse / 1000), "BLPOP", self._keys.wake)
-            # The permit comes with what is left of our time in line. If the renewer can carry on from there, the
-            # hand-over needs no further round trip.
-            if woken and self._renew and in_line == lease.seconds and monotonic() < lease.renewed + in_line / 2:
-                return int(woken[1])
+class PermitRequest:
+    """One token's request for a permit. Each command is safe to repeat, and to send in a pipeline.
 
-    def _keeps_out(self, waiter: Permit) -> bool:
-        """For ever, that is. A permit that is not renewed can be waited out."""
-        same = self._store.server is waiter._store.server and self.lease.keys == waiter.lease.keys
-        return same and self._renew and self.lease.valid
+    The line knows a waiter by its token and its ``host``, which operators see and which is this process by default.
+    To carry on with a request in another process, give both the same ``host``.
+    """
 
-    def _keep(self) -> None:
-        renewer, lease = self._store.renewer, self.lease
-        if self._renew:
-            renewer.keep(lease)
-            renewer.watch(lease, f"The {lease.kind} {lease.key!r}", self._store.settings.long_hold_warning)
+    def __init__(self, store: Store, wanted: Wanted, token: str, seconds: float, host: str = "") -> None:
+        kind = wanted.kind
+        self.keys = store.keys.semaphore(kind.namespace, wanted.name, token)
+        #: Renew it while the permit is held. Set its ``renewed`` just before sending a command that may take one.
+        self.lease = Lease(kind.noun, wanted.name, self.keys[:2], token, seconds)
+        self._limit = kind.value if kind.is_side else wanted.limit
+        self._entry = f"{token} {self._limit} {host or process_name()}"
 
-    def abandon(self) -> None:
-        """Let the lease run out. It does no I/O."""
-        self._store.renewer.drop(self.lease)
-        self._store.renewer.unwatch(self.lease)
+    def take_if_free(self) -> Command[int | None]:
+        """Return the fence, if a permit is free and nobody is ahead. It never joins the line."""
+        return Command("semaphore/acquire", self.keys, (self._entry, millis(self.lease.seconds), 0), _fence)
 
-    def release(self) -> bool:
-        """Return whether the permit was held to the end."""
-        self.abandon()
-        return bool(self._store.server.run("semaphore/release", self._keys, self._entry)) and not self.lease.lost
+    def take_or_wait(self, seconds: float, turn: int | None = None) -> Command[int | InLine]:
+        """Return the fence, also of a permit that was handed over meanwhile. Otherwise stand in line for ``seconds``.
 
-    def extend(self, seconds: float) -> bool:
-        lease, asked = self.lease, monotonic()
-        if self._renew:  # the renewer counts on a whole lease from its last renewal
-            seconds = max(seconds, lease.seconds)
-        if lease.lost or not self._store.server.run("lease/renew", lease.keys, lease.token, millis(seconds)):
-            return False
-        if not self._renew:
-            lease.renewed = asked + seconds - lease.seconds
-        return True
+        A waiter that asks again in time keeps its turn. With ``turn``, it also gets it back after it has lapsed.
+        """
+        args = (self._entry, millis(self.lease.seconds), millis(seconds))
+        return Command("semaphore/acquire", self.keys, args if turn is None else (*args, turn), _fence_or_turn)
 
-    def held(self) -> bool:
-        return not self.lease.lost and self._store.holds(self.lease)
+    def give_up(self) -> Command[bool]:
+        """Release the permit or leave the line, and serve the next. Return whether a permit was still held."""
+        return Command("semaphore/release", self.keys, (self._entry,), bool)
 
-    def report_if_overrun(self) -> None:
-        """For when Redis cannot say. A frozen process can get here before its renewer wakes."""
-        if not self.lease.valid:
-            self.report_lost()
+    def extend(self, seconds: float) -> Command[bool]:
+        return Command("lease/renew", self.lease.keys, (self.lease.token, millis(seconds)), bool)
 
-    def report_lost(self) -> None:
-        self.abandon()
-        self._store.renewer.report_lost(self.lease)
+    def is_held(self) -> Command[bool]:
+        return Command("lease/holds", self.keys[:1], (self.lease.token,), bool)
+
+    def is_full(self) -> Command[bool]:
+        """Whether the present holders leave no room for this request."""
+        return Command("semaphore/is_full", self.lease.keys, (self._limit,), bool)
+
+
+def _fence(reply: Reply) -> int | None:
+    return int(reply) if reply else None
+
+
+def _fence_or_turn(reply: Reply) -> int | InLine:
+    return InLine(int(reply[0]), reply[1] / 1000) if isinstance(reply, list) else int(reply)

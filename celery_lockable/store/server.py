@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 import redis
@@ -14,7 +14,7 @@ from redis.exceptions import AskError, NoScriptError, RedisClusterException, Try
 
 from celery_lockable.store.clients import Client, ClientFactory, address_of
 from celery_lockable.store.cluster import RUN_WHILE_MOVING, Cluster, for_cluster
-from celery_lockable.store.commands import Argument, Command, Reply, ignore
+from celery_lockable.store.commands import Argument, Command, Reply, ignore, with_more_keys
 from celery_lockable.store.connections import Connection, Link, Unanswered, Words, new_connection
 from celery_lockable.store.failures import REDIS_ERRORS, translated, translating_errors
 from celery_lockable.store.native import HubLocal
@@ -44,11 +44,13 @@ class Server:
         """It is known once this process has connected."""
         return bool(self._maps)
 
+    @cached_property
+    def identity(self) -> Hashable:
+        """Equal for servers that name one database under one login, however that was written. It does not connect."""
+        return address_of(self._make_client) or self
+
     def is_same_as(self, other: Server) -> bool:
-        """Whether both name one database under one login, however that was written. It does not connect."""
-        return self is other or (
-            (address := address_of(self._make_client)) is not None and address == address_of(other._make_client)
-        )
+        return self.identity == other.identity
 
     def node_of(self, key: str) -> str | None:
         """The name of the Cluster node that has ``key``, as far as is known without any I/O."""
@@ -83,13 +85,8 @@ class Server:
             return int(self.client.exists(*keys))
 
     def run(self, name: str, keys: Sequence[str], *args: Argument) -> Reply:
-        """Run the script ``lua/<name>.lua``. If it asks for keys that were not declared, run it again with them."""
-        more: Sequence[str] = ()
-        while True:
-            reply = self.send(Command(name, (*keys, *more), args, ignore))
-            if not (isinstance(reply, list) and reply[:1] == [b"declare these keys"]):
-                return reply
-            more = [key.decode() for key in reply[1:]]
+        """Run the script ``lua/<name>.lua``."""
+        return self.send(Command(name, keys, args, ignore))
 
     def send(self, command: Command[object]) -> Reply:
         """Return one command's reply, not yet decoded."""
@@ -99,7 +96,7 @@ class Server:
                 (reply,) = link.ask([self._words(b"EVALSHA", command)])
                 if isinstance(reply, NoScriptError):
                     (reply,) = link.ask([self._words(b"EVAL", command)])
-                return unwrap(reply)
+                return self.send(again) if (again := with_more_keys(command, reply)) else unwrap(reply)
         except REDIS_ERRORS as error:
             return unwrap(error)
         return unwrap(self.send_all([command])[0])
@@ -111,7 +108,7 @@ class Server:
 
     def finish(self, command: Command[object], reply: object) -> Reply:
         """Make of an ``Unanswered``'s reply what :meth:`send_all` would have, which may take another round trip."""
-        if isinstance(reply, (NoScriptError, redis.ConnectionError)):
+        if isinstance(reply, (NoScriptError, redis.ConnectionError)) or with_more_keys(command, reply):
             return self.send_all([command])[0]
         return translated(reply)
 
@@ -119,7 +116,8 @@ class Server:
         """Send commands in one round trip to each node, and return their replies, not yet decoded.
 
         It does not raise. A command that failed has its ``LockableError`` in place of its reply. Commands that are
-        sent together must not depend on each other's order, as one whose script Redis lacks is sent again afterwards.
+        sent together must not depend on each other's order, as one is sent again afterwards if Redis lacks its script,
+        or if the script asks for more keys.
         """
         replies: list[object] = [None] * len(commands)
         by_link: dict[Link, list[int]] = defaultdict(list)
@@ -136,6 +134,9 @@ class Server:
                     replies[index] = reply
                 if not (indexes := [index for index in indexes if isinstance(replies[index], NoScriptError)]):
                     break
+        if again := {n: more for n, reply in enumerate(replies) if (more := with_more_keys(commands[n], reply))}:
+            for index, reply in zip(again, self.send_all(list(again.values())), strict=True):
+                replies[index] = reply
         return [translated(reply) for reply in replies]
 
     def send_unawaited(self, command: Command[object]) -> None:

@@ -12,8 +12,9 @@ from celery_lockable.store.commands import Command, Reply
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Member
 from celery_lockable.store.scan import scan
+from celery_lockable.store.semaphores import READ_WRITE
 
-KINDS = ("task", "lock", "semaphore")
+KINDS = ("task", "lock", "semaphore", READ_WRITE)
 
 
 class Name(NamedTuple):

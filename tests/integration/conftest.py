@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from celery_lockable import set_redis
@@ -24,3 +26,10 @@ def site(redis_server, tmp_path):
 def forks():
     with Forks() as forks:
         yield forks
+
+
+@pytest.fixture
+def threads():
+    pool = ThreadPoolExecutor(8)
+    yield pool
+    pool.shutdown(wait=False)

@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -18,46 +17,20 @@ from celery_lockable import (
     LockNotOwned,
     LockTimeout,
     RedisUnavailable,
-    locks,
     signals,
 )
-from celery_lockable.locks import Lock, Semaphore
+from celery_lockable.locks import Lock, Semaphore, holdings
 from celery_lockable.store.connections import Link
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.scripts import script
+from tests.support.locks import hold_for_ever, pass_through, scripts_run, wait_for_waiters
 from tests.support.processes import RedisServer
 from tests.support.waiting import stays, wait_for
-
-
-@pytest.fixture
-def threads():
-    pool = ThreadPoolExecutor(8)
-    yield pool
-    pool.shutdown(wait=False)
-
-
-def wait_for_waiters(server, count, tag="lock:a"):
-    wait_for(lambda: server.redis.zcard(f"lockable:v1:{{{tag}}}:line") == count, what=f"{count} waiters")
 
 
 def deadlines(server, part, tag="lock:a"):
     """In seconds since the epoch."""
     return [score / 1000 for _, score in server.redis.zrange(f"lockable:v1:{{{tag}}}:{part}", 0, -1, withscores=True)]
-
-
-def scripts_run(server):
-    stats = server.redis.info("commandstats")
-    return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha"))
-
-
-def hold_for_ever(lock):
-    lock.acquire()
-    time.sleep(600)
-
-
-def pass_through(lock):
-    with lock:
-        return lock.fence
 
 
 def test_a_held_lock_keeps_others_out_until_it_is_released(server):
@@ -437,9 +410,9 @@ def test_locks_that_are_left_to_expire_do_not_pile_up_in_memory(server, threads,
             Lock(name, lease=0.1, renew=False).acquire()
             if name == 14:
                 wait_for(lambda: not server.our_keys())
-        return len(locks._permits())
+        return len(holdings.of_this_thread())
 
-    monkeypatch.setattr(locks, "_PRUNE_EVERY", 16)
+    monkeypatch.setattr(holdings, "_PRUNE_EVERY", 16)
     assert threads.submit(throttle).result(30) <= 5
 
 

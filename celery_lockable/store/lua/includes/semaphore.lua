@@ -1,5 +1,6 @@
 -- A semaphore's holders are a lease set. Each waiter is an entry, "<token> <limit> <host>", in two sorted sets:
 -- `waiters`, by deadline, and `line`, by arrival. A waiter blocks on its own wake list until its fence arrives there.
+-- In a read-write lock the limit is the word "read" or "write", which a holder's record keeps as its `state`.
 --include lease_set
 --include hand_over
 
@@ -25,12 +26,23 @@ local function remove_lapsed(semaphore)
   end
 end
 
+-- Whether a caller with this limit fits beside `taken` holders. `last_in` is the limit of one who is about to hold.
+local function has_room(set, limit, taken, last_in)
+  if taken == 0 then return true end
+  if limit ~= 'read' then return taken < (tonumber(limit) or 1) end
+  if last_in then return last_in == 'read' end
+  -- A writer is always alone, so any one holder tells which side has the lock.
+  local record = redis.call('HGET', set.records, redis.call('ZRANGE', set.leases, -1, -1)[1])
+  return record and cjson.decode(record).state == 'read'
+end
+
 -- Give `waiter` a permit if its own limit allows. Return its fence and token.
 local function grant(semaphore, waiter, deadline)
-  local holder, limit, host = string.match(waiter, '^(%S+) (%d+) (.*)$')
-  if redis.call('ZCARD', semaphore.leases) >= tonumber(limit) then return end
+  local holder, limit, host = string.match(waiter, '^(%S+) (%S+) (.*)$')
+  if not has_room(semaphore, limit, redis.call('ZCARD', semaphore.leases)) then return end
   local fence = next_fence(semaphore.records, semaphore.micros)
-  put_lease(semaphore, holder, {host = host, since = semaphore.now, fence = fence}, deadline)
+  local side = not tonumber(limit) and limit or nil
+  put_lease(semaphore, holder, {host = host, since = semaphore.now, fence = fence, state = side}, deadline)
   return fence, holder
 end
 
@@ -43,15 +55,15 @@ end
 local function ask_for_wake_lists(semaphore, caller_leaves)
   local taken = redis.call('ZCARD', semaphore.leases)
   if caller_leaves and redis.call('ZSCORE', semaphore.leases, semaphore.token) then taken = taken - 1 end
-  local declared, missing, rank = {}, false, 0
+  local declared, missing, rank, last_in = {}, false, 0, nil
   for n = 5, #semaphore.declared do declared[semaphore.declared[n]] = true end
   while true do
     local waiter = redis.call('ZRANGE', semaphore.line, rank, rank)[1]
     if not waiter then break end
     if not (caller_leaves and waiter == semaphore.entry) and redis.call('ZSCORE', semaphore.waiters, waiter) then
-      local token, limit = string.match(waiter, '^(%S+) (%d+)')
-      if taken >= tonumber(limit) then break end
-      taken, missing = taken + 1, missing or not declared[wake_list(semaphore, token)]
+      local token, limit = string.match(waiter, '^(%S+) (%S+)')
+      if not has_room(semaphore, limit, taken, last_in) then break end
+      taken, last_in, missing = taken + 1, limit, missing or not declared[wake_list(semaphore, token)]
     end
     rank = rank + 1
   end

@@ -7,11 +7,12 @@ local entry, hold_ms, wait_ms, turn = unpack(ARGV)
 -- Nobody is here: do what `grant` and `set_expiry` would, in the fewest commands and before any function is defined.
 if redis.call('EXISTS', leases, records, line) == 0 then
   local time = redis.call('TIME')
-  local token, host = string.match(entry, '^(%S+) %d+ (.*)$')
+  local token, limit, host = string.match(entry, '^(%S+) (%S+) (.*)$')
   local fence = time[1] .. string.sub('00000' .. time[2], -6)
   local since = string.sub(fence, 1, -4)
   local deadline = string.format('%d', since + hold_ms)
-  local record = '{"host":' .. cjson.encode(host) .. ',"since":' .. since .. ',"fence":"' .. fence .. '"}'
+  local ending = tonumber(limit) and '"}' or '","state":"' .. limit .. '"}'
+  local record = '{"host":' .. cjson.encode(host) .. ',"since":' .. since .. ',"fence":"' .. fence .. ending
   redis.call('HSET', records, token, record, 'fence', fence)
   redis.call('ZADD', leases, deadline, token)
   redis.call('PEXPIREAT', leases, deadline)
@@ -58,7 +59,8 @@ local fence = take_permit()
 close_lease_set(semaphore)
 if fence or wait_ms == '0' then return fence end
 
-turn = turn or digits(math.max((score(line, -1) or 0) + 1, semaphore.micros))
+local earlier_turn = tonumber(redis.call('ZSCORE', line, entry))
+turn = turn or digits(earlier_turn or math.max((score(line, -1) or 0) + 1, semaphore.micros))
 stand_in_line()
 -- PEXPIREAT goes by the real clock, which is ahead of `now`, so it may have deleted either set: look again at once.
 return {turn, math.min(score(leases, 0) or now, score(waiters, 0) or now) - now}

@@ -1,0 +1,84 @@
+"""What each thread or greenlet holds."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from celery_lockable.locks.permit import Permit
+from celery_lockable.store import Store
+from celery_lockable.store.lease import Lease
+from celery_lockable.store.semaphores import Wanted
+
+_PRUNE_EVERY = 1024
+
+
+class Holdings(dict[Hashable, Permit]):
+    """The permits that one owner has acquired: by the lock object, or for an ``RLock`` by :func:`full_name`."""
+
+    def __init__(self) -> None:
+        #: What a worker holds for the task that runs here, by :func:`full_name`.
+        self.from_worker: dict[Hashable, Permit] = {}
+
+    def add(self, key: Hashable, permit: Permit) -> None:
+        self[key] = permit
+        if len(self) % _PRUNE_EVERY == 0:  # locks that are left to expire must not pile up
+            for lapsed in [key for key, permit in self.items() if not permit.is_valid]:
+                self.pop(lapsed).abandon()
+
+
+def full_name(store: Store, wanted: Wanted) -> Hashable:
+    """Equal for all objects that stand for one lock in one Redis."""
+    return store.server.identity, store.keys.root, wanted.kind.namespace, wanted.name
+
+
+class _ThreadEnd:
+    """Goes with its thread, whose permits nobody else can release. A traceback could keep the holdings themselves."""
+
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings = holdings
+
+    def __del__(self) -> None:
+        for permit in self._holdings.values():
+            permit.abandon()
+
+
+_locals: dict[Hashable, threading.local] = {}
+
+
+def of_this_thread() -> Holdings:
+    # Looked up late: a forked child holds nothing, and gevent may replace threading.local after our import.
+    scope = (os.getpid(), threading.local)
+    local = _locals.get(scope) or _locals.setdefault(scope, threading.local())
+    if not hasattr(local, "holdings"):
+        local.holdings = Holdings()
+        local.end = _ThreadEnd(local.holdings)
+    holdings: Holdings = local.holdings
+    return holdings
+
+
+@contextmanager
+def held_by_worker(store: Store, wanted: Wanted, lease: Lease, fence: int, reentrant: bool) -> Iterator[None]:
+    """In this block, the thread counts as the holder of a permit that the worker renews and releases.
+
+    If ``reentrant``, an ``RLock`` of that name is entered with no round trip. Any other object of that name raises
+    instead of waiting for its own task. All of them report the permit through ``fence`` and ``owned()``.
+    """
+    permit = Permit(store, wanted, lease.token, lease.seconds, renew=True, reentrant=reentrant)
+    permit.lease, permit.fence, permit.is_the_workers = lease, fence, True
+    holdings = of_this_thread()
+    before = holdings.from_worker
+    holdings.from_worker = {**before, full_name(store, wanted): permit}
+    try:
+        yield
+    finally:
+        holdings.from_worker = before
+
+
+def let_go_under(root: str) -> None:
+    """Forget this thread's permits under a key prefix whose keys are being deleted."""
+    holdings = of_this_thread()
+    for key in [key for key, permit in holdings.items() if permit.lease.keys[0].startswith(root)]:
+        holdings.pop(key).abandon()

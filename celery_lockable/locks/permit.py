@@ -1,0 +1,156 @@
+"""One permit, from joining the line to the release.
+
+The steps are coroutines, so that threads and asyncio share them. They reach Redis through a :class:`Waiter`. A
+thread's waiter blocks and never suspends, so there a coroutine runs to its end in one go, with no event loop.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from time import monotonic
+from typing import Protocol
+
+from celery_lockable.errors import LockableError, LockLost
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Command, T
+from celery_lockable.store.lease import Lease
+from celery_lockable.store.semaphores import InLine, PermitRequest, Wanted
+
+
+class Waiter(Protocol):
+    """How a thread, or an asyncio task, waits for Redis."""
+
+    #: What errors call the owner of a permit.
+    owner: str
+
+    async def run(self, store: Store, command: Command[T]) -> T:
+        """Send the command and return its result."""
+
+    async def clean_up(self, store: Store, command: Command[object]) -> None:
+        """Send the command while another error is on its way, which matters more than this command's."""
+
+    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> int | None:
+        """Return the fence as soon as a permit is handed over. None means "ask again"."""
+
+
+class Permit:
+    """Used by one owner, for one acquisition."""
+
+    #: Whether a worker holds it for the running task. The worker then renews and releases it.
+    is_the_workers = False
+
+    def __init__(self, store: Store, wanted: Wanted, token: str, seconds: float, renew: bool, reentrant: bool) -> None:
+        self.store, self.wanted, self._renew, self.reentrant = store, wanted, renew, reentrant
+        self._request = PermitRequest(store, wanted, token, seconds)
+        self.lease = self._request.lease
+        self.fence: int | None = None
+        #: How often its owner has acquired it and not yet released it.
+        self.depth = 1
+
+    @property
+    def is_valid(self) -> bool:
+        """Without asking Redis. A pool process does not see the worker's renewals, so it assumes them."""
+        return not self.lease.lost if self.is_the_workers else self.lease.valid
+
+    async def acquire(self, waiter: Waiter, timeout: float, beside: Callable[[], Iterable[Permit]]) -> bool:
+        """``beside`` gives what the owner holds already, and so cannot release while it waits."""
+        try:
+            if timeout:
+                self.fence = await self._wait(waiter, timeout, beside)
+            else:
+                self.fence = await waiter.run(self.store, self._request.take_if_free())
+            if self.fence is not None:
+                self._keep()
+            elif timeout:
+                await self.release(waiter)  # which also passes on a permit granted at the last moment
+        except GeneratorExit:  # the task is being destroyed and cannot wait, so its turn lapses
+            raise
+        except BaseException:  # such as a soft time limit or a cancellation: the line must not wait a lease for us
+            self.abandon()
+            await waiter.clean_up(self.store, self._request.give_up())
+            raise
+        return self.fence is not None
+
+    async def _wait(self, waiter: Waiter, timeout: float, beside: Callable[[], Iterable[Permit]]) -> int | None:
+        store, lease = self.store, self.lease
+        give_up = monotonic() + timeout
+        # A long lease is for the work. A waiter that dies should not hold up the line for that long.
+        in_line = min(lease.seconds, store.settings.lease)
+        turn = None
+        while True:
+            lease.renewed = monotonic()
+            answer = await waiter.run(store, self._request.take_or_wait(in_line, turn))
+            if not isinstance(answer, InLine):
+                return answer
+            turn, left = answer.turn, give_up - monotonic()
+            if left <= 0:
+                return None
+            if timeout == math.inf:
+                self._refuse_to_wait_for_itself(waiter, beside())
+            # A release wakes us. A death does not, so look again when someone's lease could have run out.
+            fence = await waiter.wait(store, self._request, turn, min(left, in_line / 3, answer.next_lapse))
+            # The permit comes with what is left of our time in line. If the renewer can carry on from there, the
+            # hand-over needs no further round trip.
+            if fence and self._renew and in_line == lease.seconds and monotonic() < lease.renewed + in_line / 2:
+                return fence
+
+    def _refuse_to_wait_for_itself(self, waiter: Waiter, held: Iterable[Permit]) -> None:
+        """A permit that is not renewed does not count, as it can be waited out."""
+        own = [other for other in held if other.lease.keys == self.lease.keys and other._renew and other.is_valid]
+        own = [other for other in own if other.store.server.is_same_as(self.store.server)]
+        # A reader waits only behind a writer, who in turn waits for the reader's first permit.
+        if len(own) >= (1 if self.wanted.kind.is_side else self.wanted.limit):
+            raise own[0].already_held(waiter, self.wanted)
+
+    def already_held(self, waiter: Waiter, wanted: Wanted) -> LockableError:
+        """The error for an owner that asks for ``wanted`` while it holds this."""
+        held = f"this {waiter.owner} already holds {title(self.lease)}"
+        if self.is_the_workers:
+            held += " through its task's run_limits"
+        if wanted.kind is not self.wanted.kind:
+            return LockableError(f"{held}, so it cannot take the {wanted.kind.noun}; release the one first")
+        return LockableError(f"{held}, which is not reentrant")
+
+    def _keep(self) -> None:
+        renewer, lease = self.store.renewer, self.lease
+        if self._renew:
+            renewer.keep(lease)
+            renewer.watch(lease, f"The {lease.kind} {lease.key!r}", self.store.settings.long_hold_warning)
+
+    def abandon(self) -> None:
+        """Let the lease run out. It does no I/O."""
+        if not self.is_the_workers:
+            self.store.renewer.drop(self.lease)
+            self.store.renewer.unwatch(self.lease)
+
+    async def release(self, waiter: Waiter) -> bool:
+        """Return whether the permit was held to the end."""
+        self.abandon()
+        return await waiter.run(self.store, self._request.give_up()) and not self.lease.lost
+
+    async def extend(self, waiter: Waiter, seconds: float) -> bool:
+        lease, asked = self.lease, monotonic()
+        if self._renew:  # the renewer counts on a whole lease from its last renewal
+            seconds = max(seconds, lease.seconds)
+        if lease.lost or not await waiter.run(self.store, self._request.extend(seconds)):
+            return False
+        if not self._renew:
+            lease.renewed = asked + seconds - lease.seconds
+        return True
+
+    async def is_held(self, waiter: Waiter) -> bool:
+        return not self.lease.lost and await waiter.run(self.store, self._request.is_held())
+
+    def report_lost(self) -> LockLost:
+        """Log and signal the loss, and return the error to raise."""
+        self.abandon()
+        self.store.renewer.report_lost(self.lease)
+        return LockLost(
+            f"{title(self.lease)} was lost while it was held: its lease of {self.lease.seconds:g} s ran out, or Redis "
+            "forgot it. Another holder may have run meanwhile."
+        )
+
+
+def title(lease: Lease) -> str:
+    return f"the {lease.kind} {lease.key!r}"
