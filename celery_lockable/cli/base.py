@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from celery_lockable import runtime, values
-from celery_lockable.cli import text
+from celery_lockable import runtime, text, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError, RedisUnavailable
 

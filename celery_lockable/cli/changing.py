@@ -5,8 +5,7 @@ from __future__ import annotations
 import click
 from celery.bin.base import CLIContext
 
-from celery_lockable import values
-from celery_lockable.cli import text
+from celery_lockable import text, values
 from celery_lockable.cli.base import Command, answer, confirm, lock_table, progress, require_lane, yes_option
 from celery_lockable.errors import LockableError
 

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import click
 from celery.bin.base import CLIContext
 
-from celery_lockable import values
-from celery_lockable.cli import text
+from celery_lockable import text, values
 from celery_lockable.cli.base import Command, answer, lock_table, progress, report
 from celery_lockable.errors import RedisUnavailable
 
@@ -98,19 +97,11 @@ def check(cli: CLIContext, timeout: str, as_json: bool) -> None:
 
 def _queue_table(queues: list[QueueInfo]) -> str:
     rows = [
-        (q.name, _state(q), q.owner or "no owner", len(q.workers), "?" if q.backlog is None else q.backlog, q.running)
+        (q.name, q.state, q.owner or "no owner", len(q.workers), "?" if q.backlog is None else q.backlog, q.running)
         for q in queues
     ]
     headings = ("SERIAL QUEUE", "STATE", "OWNER", "WORKERS", "BACKLOG", "RUNNING")
     return text.table(headings, rows) if rows else "No serial queues."
-
-
-def _state(queue: QueueInfo) -> str:
-    if queue.paused:
-        return "pausing" if queue.owner else "paused"
-    if queue.owner:
-        return "running" if queue.running else "waiting" if queue.backlog else "idle"
-    return "changing hands" if queue.workers else "no worker"
 
 
 def _quarantine(calls: list[QuarantinedCall]) -> Iterator[str]:

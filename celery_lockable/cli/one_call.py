@@ -7,8 +7,7 @@ import time
 import click
 from celery.bin.base import CLIContext
 
-from celery_lockable import values
-from celery_lockable.cli import text
+from celery_lockable import text, values
 from celery_lockable.cli.base import Command, answer, require_lane
 from celery_lockable.errors import LockableError
 

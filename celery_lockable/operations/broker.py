@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -23,6 +24,18 @@ from celery_lockable.worker.serial.redis_transport import BrokerKeys
 class Served(NamedTuple):
     queues: set[str]  #: those known to have a consumer
     complete: bool  #: False if some worker did not answer
+
+
+class QueuedCall(NamedTuple):
+    position: int  #: 1 is next
+    task_name: str
+    task_id: str
+
+
+def reach(app: App) -> None:
+    """Raise if the broker is unavailable."""
+    with _broker(app) as broker:
+        _connect(broker)
 
 
 def is_rabbitmq(app: App) -> bool:
@@ -57,6 +70,32 @@ def backlogs(app: App, known: Collection[str]) -> dict[str, int]:
         _connect(broker)
         counts = {queue: _declared(broker, queue)[0] for queue in known}
     return {queue: count + SavedMessages(runtime.store_for(app), queue).count() for queue, count in counts.items()}
+
+
+def queued_calls(app: App, queue: str, offset: int, limit: int) -> list[QueuedCall] | None:
+    """A page of a queue's messages, in order. None unless the broker is Redis: others show one only by delivering it.
+
+    Messages that the queue's owner has set aside until their ETA are left out.
+    """
+    with _broker(app) as broker:
+        if broker.transport.driver_type != "redis":
+            return None
+        server, lists = runtime.broker_server(app), BrokerKeys(app).lists(queue)
+        messages: list[bytes] = []
+        skip = offset
+        for key, length in zip(lists, server.execute(*(("LLEN", key) for key in lists)), strict=True):
+            if skip < length and (wanted := limit - len(messages)):
+                messages += reversed(server.execute(("LRANGE", key, -skip - wanted, -skip - 1))[0])
+            skip = max(skip - length, 0)
+    return [QueuedCall(position, *_task_and_id(it)) for position, it in enumerate(messages, offset + 1)]
+
+
+def _task_and_id(message: bytes) -> tuple[str, str]:
+    """Both are empty for Celery's first protocol, and for an item that is no message."""
+    with suppress(ValueError, LookupError, TypeError):
+        headers = json.loads(message)["headers"]
+        return str(headers["task"]), str(headers["id"])
+    return "", ""
 
 
 def consumers(app: App, timeout: float) -> Counter[tuple[str, str]]:

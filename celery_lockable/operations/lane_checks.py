@@ -13,7 +13,7 @@ from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import lanes
 from celery_lockable.store.lease import WITH_A_WORKER
 
-#: How many of the longest lanes are read. Each costs a round trip.
+#: How many of the longest lanes are read.
 _MOST_LANES = 1000
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import heapq
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
@@ -47,26 +48,58 @@ class Lanes:
     oldest_wait: float  #: seconds
     longest: list[LaneInfo]
     unfinished_purges: dict[str, int]  #: by lane, the purged calls that are not yet recorded as revoked
+    oldest: list[LaneInfo] = field(default_factory=list)  #: those whose first waiting call has waited longest
+
+
+@dataclass(frozen=True)
+class SlotInfo:
+    """A call that has one of its lane's slots."""
+
+    task_name: str
+    task_id: str
+    state: str
+    host: str | None
+    queue: str | None
+    age: float  #: seconds since it got the slot
 
 
 def lanes(app: App, *, top: int = 10) -> Lanes:
-    """The totals, and the ``top`` lanes with the most waiting calls."""
+    """The totals, the ``top`` lanes with the most waiting calls, and the ``top`` with the oldest. It reads them all."""
     top = values.count(top, "top", least=0)
     store = runtime.store_for(app)
     found = list(lane_survey.all_lengths(store))
     longest = heapq.nlargest(top, found, key=lambda length: (length.waiting, length.oldest_wait))
+    oldest = heapq.nlargest(top, (it for it in found if it.waiting), key=lambda length: length.oldest_wait)
+    described = _describe(app, store, {*longest, *oldest})
     return Lanes(
         count=len(found),
         waiting=sum(length.waiting for length in found),
         oldest_wait=max((length.oldest_wait for length in found), default=0.0),
-        longest=[_info(app, store, length) for length in longest],
+        longest=[described[length.lane] for length in longest],
         unfinished_purges=dict(lane_survey.unrecorded(store)),
+        oldest=[described[length.lane] for length in oldest],
     )
 
 
 def lane(app: App, key: str) -> LaneInfo:
-    store = runtime.store_for(app)
-    return _info(app, store, lane_survey.lengths(store, [values.key(key, "the lane")])[0])
+    store, name = runtime.store_for(app), values.key(key, "the lane")
+    return _describe(app, store, lane_survey.lengths(store, [name]))[name]
+
+
+def slots(app: App, key: str) -> list[SlotInfo]:
+    """The calls that have a slot, oldest first. Of a lane with hundreds of slots, it is only some."""
+    found = []
+    for slot in lane_survey.slots(runtime.store_for(app), values.key(key, "the lane")):
+        with suppress(MalformedHeader):
+            message = Parked.decode(slot.message)
+            state, host, queue = slot.state.decode(), slot.host.decode() or None, routes.queue_of(app, message)
+            found.append(SlotInfo(*message.task_and_id(), state, host, queue, max(slot.age_ms, 0) / 1000))
+    return sorted(found, key=lambda slot: -slot.age)
+
+
+def unfinished_purge(app: App, key: str) -> int:
+    """How many calls a purge has removed from the lane, and not yet recorded as revoked."""
+    return lane_survey.unrecorded(runtime.store_for(app))[values.key(key, "the lane")]
 
 
 def purge(app: App, key: str, *, on_progress: Callable[[int], object] | None = None) -> int:
@@ -99,8 +132,12 @@ def set_paused(app: App, key: str, paused: bool) -> bool:
     return changed
 
 
-def _info(app: App, store: Store, length: lane_survey.Length) -> LaneInfo:
-    front = lane_survey.front(store, length.lane)
+def _describe(app: App, store: Store, lengths: Collection[lane_survey.Length]) -> dict[str, LaneInfo]:
+    fronts = lane_survey.fronts(store, (length.lane for length in lengths))
+    return {length.lane: _info(app, length, front) for length, front in zip(lengths, fronts, strict=True)}
+
+
+def _info(app: App, length: lane_survey.Length, front: lane_survey.Front) -> LaneInfo:
     try:
         message = Parked.decode(front.message)
     except MalformedHeader:  # no call has a slot, or its message cannot be read

@@ -27,6 +27,15 @@ class QueueInfo:
     paused: bool
     workers: list[str]  #: all that could own it
 
+    @property
+    def state(self) -> str:
+        """The word that ``status`` shows."""
+        if self.paused:
+            return "pausing" if self.owner else "paused"
+        if self.owner:
+            return "running" if self.running else "waiting" if self.backlog else "idle"
+        return "changing hands" if self.workers else "no worker"
+
 
 def serial_queues(app: App) -> list[QueueInfo]:
     """Those that the app names, that any worker serves, or that are paused."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from celery_lockable.store import Store
-from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.keys import LANE_SHARDS
+from celery_lockable.store.lanes import Lane
 from celery_lockable.store.scan import pages
 
 _PURGE_CALLS = 100
@@ -32,28 +33,44 @@ class Front(NamedTuple):
     message: bytes = b""  # without its body
 
 
+class Slot(NamedTuple):
+    state: bytes
+    host: bytes
+    age_ms: int
+    message: bytes  # without its body
+
+
 def all_lengths(store: Store) -> Iterator[Length]:
-    """A lane in use has a slot or is paused, so the shards' indexes name them all, whatever else Redis holds."""
     for number in range(LANE_SHARDS):
-        with translating_errors():
-            slots = store.server.client.zscan_iter(store.keys.shard(number).due, count=500)
-            names = {_lane_of(member) for member, _ in slots}
-            marks = store.server.client.hkeys(store.keys.lane_tickets(number))
-        names |= {_lane_of(mark) for mark in marks if mark.startswith(b"paused:")}
-        for page in pages(names):
+        for page in pages(_names(store, number)):
             yield from lengths(store, page)
+
+
+def _names(store: Store, shard: int) -> set[str]:
+    """A lane in use has a slot or is paused, so the shard's indexes name them all, whatever else Redis holds."""
+    (marks,) = store.server.execute(("HKEYS", store.keys.lane_tickets(shard)))
+    names, cursor = {_lane_of(mark) for mark in marks if mark.startswith(b"paused:")}, "0"
+    while True:
+        cursor, *page = json.loads(store.server.run("lane/names", [store.keys.shard(shard).due], cursor))
+        names.update(page)
+        if cursor == "0":
+            return names
 
 
 def lengths(store: Store, names: Sequence[str]) -> list[Length]:
     """Of lanes in one shard."""
-    replies = store.server.run(
-        "lane/lengths", [key for it in map(store.keys.lane, names) for key in (it.waiting, it.calls)]
-    )
-    return [Length(name, count, max(ms, 0) / 1000) for name, (count, ms) in zip(names, replies, strict=True)]
+    keys = [key for it in map(store.keys.lane, names) for key in (it.waiting, it.calls)]
+    replies = json.loads(store.server.run("lane/lengths", keys))
+    return [Length(name, count, ms / 1000) for name, (count, ms) in zip(names, replies, strict=True)]
 
 
-def front(store: Store, name: str) -> Front:
-    return Front(*store.server.run("lane/front", store.keys.lane(name), name, 0))
+def fronts(store: Store, names: Iterable[str]) -> Iterator[Front]:
+    for page in pages(names):
+        yield from store.run_all([Lane(store, name).command("lane/front", lambda it: Front(*it)) for name in page])
+
+
+def slots(store: Store, name: str) -> list[Slot]:
+    return store.run(Lane(store, name).command("lane/slots", lambda reply: [Slot(*it) for it in reply]))
 
 
 def unrecorded(store: Store) -> Counter[str]:

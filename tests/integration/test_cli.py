@@ -15,8 +15,8 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_lockable import Lock, operations, runtime
-from celery_lockable.cli import base, changing, lockable, looking, text
+from celery_lockable import Lock, operations, runtime, text
+from celery_lockable.cli import base, changing, lockable, looking
 from celery_lockable.store.deliveries import count_of
 from tests.support.processes import free_port
 

@@ -1,4 +1,4 @@
-"""Text for a terminal. Keys and names come from users' data, so none may move the cursor or fake a line."""
+"""Text for a terminal or a page. Keys and names come from users' data, so none may move the cursor or fake a line."""
 
 from __future__ import annotations
 
