@@ -1,4 +1,4 @@
-"""How kombu keeps messages in a Redis broker, and how py-amqp reports a channel's error."""
+"""How kombu keeps messages in a Redis broker."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from bisect import bisect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from amqp import Channel, spec
 from kombu.transport import redis
 from kombu.utils import json
 
@@ -16,7 +15,7 @@ from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import App
 
 _OPTIONS = ("global_keyprefix", "unacked_key", "unacked_index_key", "sep", "priority_steps")
-NEEDS = [("amqp", "Channel._callbacks"), *(("kombu.transport.redis", f"Channel.{name}") for name in _OPTIONS)]
+NEEDS = [("kombu.transport.redis", f"Channel.{name}") for name in _OPTIONS]
 
 _encode: Callable[[object], str] = json.JSONEncoder().encode
 
@@ -78,15 +77,3 @@ def unacked_message(tag: str, entry: bytes, settle: Callable[[LocalMessage, str]
         delivery_info=properties["delivery_info"],
         postencode="utf-8",
     )
-
-
-def catch_channel_error(channel: Channel, on_error: Callable[[str], None]) -> None:
-    """py-amqp would raise this channel's error in whichever channel was waiting for a reply at the time."""
-
-    def on_close(code: int, text: str, *method: int) -> None:
-        on_error(text)
-        channel.send_method(spec.Channel.CloseOk)
-        if not channel.is_closing:
-            channel.collect()  # which also ends any wait for a reply on it
-
-    channel._callbacks[spec.Channel.Close] = on_close

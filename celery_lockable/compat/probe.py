@@ -12,9 +12,11 @@ from importlib import import_module, metadata
 from operator import attrgetter
 from typing import Any
 
+import amqp
 from billiard.pool import ApplyResult
 
 from celery_lockable import compat
+from celery_lockable.compat.amqp import CONNECTION_NEEDS
 from celery_lockable.compat.consumer import CONSUMER_NEEDS, STARTED_CONSUMER_NEEDS
 from celery_lockable.compat.pool import (
     CHILD_NEEDS,
@@ -45,6 +47,8 @@ def probe(consumer: Any) -> None:
 def probe_started(consumer: Any) -> None:
     """These parts exist only once the pool has started, which is still before the first message."""
     _require(consumer, "the worker's Consumer", STARTED_CONSUMER_NEEDS, "celery")
+    if isinstance(connection := consumer.connection.connection, amqp.Connection):
+        _require(connection, "the broker's connection", CONNECTION_NEEDS, "amqp")
     pool = consumer.pool
     if pool.uses_semaphore:
         _require(

@@ -13,6 +13,7 @@ from time import monotonic
 
 from kombu import Connection, Queue
 
+from celery_lockable.compat.amqp import has_unread_frames, read_frames, read_in_bulk
 from celery_lockable.compat.types import App
 from celery_lockable.store import native
 from celery_lockable.store.lease import Lease
@@ -72,15 +73,12 @@ class AmqpTransport:
     def _serve(self, broker: Connection) -> None:
         connection, next_tick = broker.connection, 0.0
         connection.sock.settimeout(max(3 * self._heartbeat, 10))  # no heartbeat is checked while a reply is awaited
+        read_in_bulk(connection)
         while not self._stopped:
             if monotonic() >= next_tick:
                 next_tick = monotonic() + _TICK
                 broker.heartbeat_check()
             for reader in list(self._readers.values()):
                 reader.poll(connection)
-            # TLS decrypts a whole record at once. Frames that are left of it do not make the socket readable.
-            decrypted = connection.ssl and connection.sock.pending()
-            if decrypted or self._waker.wait(next_tick - monotonic(), connection.sock):
-                with suppress(TimeoutError):
-                    while True:
-                        connection.drain_events(timeout=0)
+            if has_unread_frames(connection) or self._waker.wait(next_tick - monotonic(), connection.sock):
+                read_frames(connection)

@@ -1,0 +1,45 @@
+"""Reading from a py-amqp connection, and hearing of one channel's error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from amqp import Channel, Connection, spec
+
+NEEDS = [("amqp", "Channel._callbacks")]
+CONNECTION_NEEDS = ("transport._quick_recv", "transport._read_buffer")
+
+#: The largest TLS record. Reading less would leave decrypted bytes behind, which do not make the socket readable.
+_READ_BYTES = 16384
+
+
+def read_in_bulk(connection: Connection) -> None:
+    """py-amqp reads each frame in three system calls, and each of those hands the GIL to the worker's loop."""
+    receive = connection.transport._quick_recv
+    connection.transport._quick_recv = lambda size: receive(max(size, _READ_BYTES))
+
+
+def has_unread_frames(connection: Connection) -> bool:
+    return bool(connection.transport._read_buffer)
+
+
+def read_frames(connection: Connection) -> None:
+    """Handle the frames that have arrived. It waits only for the rest of a frame that has begun."""
+    if not has_unread_frames(connection):
+        with suppress(TimeoutError):
+            connection.blocking_read(timeout=0)
+    while has_unread_frames(connection):
+        connection.blocking_read()
+
+
+def catch_channel_error(channel: Channel, on_error: Callable[[str], None]) -> None:
+    """py-amqp would raise this channel's error in whichever channel was waiting for a reply at the time."""
+
+    def on_close(code: int, text: str, *method: int) -> None:
+        on_error(text)
+        channel.send_method(spec.Channel.CloseOk)
+        if not channel.is_closing:
+            channel.collect()  # which also ends any wait for a reply on it
+
+    channel._callbacks[spec.Channel.Close] = on_close
