@@ -1,5 +1,6 @@
 """Run the demo, draw what happened, and exit with 1 if a promise was broken."""
 
+import argparse
 import string
 import sys
 import time
@@ -8,6 +9,7 @@ from contextlib import closing
 from examples.demo.record import Record, read_runs
 from examples.demo.report import report
 from examples.demo.stage import Stage
+from examples.demo.traffic import show_dashboard
 
 ENTRIES = list(string.ascii_uppercase[:20])
 LETTERS = list(string.ascii_lowercase[:8])
@@ -53,6 +55,12 @@ def say(text):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/demo")
+    parser.add_argument("--web", action="store_true", help="show the dashboard with live traffic, until Ctrl-C")
+    parser.add_argument("--port", type=int, default=5566, help="the dashboard's port; 0 takes any free one")
+    arguments = parser.parse_args()
     with closing(Stage()) as stage:
+        if arguments.web:
+            show_dashboard(stage, arguments.port)  # it ends only by exiting
         record = play(stage)
     sys.exit(report(record))

@@ -1,6 +1,7 @@
 """A throwaway Redis and workers, of which nothing is left afterwards."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -19,7 +20,7 @@ class Stage:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda number, frame: setattr(self, "_signal", number))
         # The user's own CELERY_BROKER_URL would win over the demo's, and point it at a real broker.
-        for name in [name for name in os.environ if name.startswith(("CELERY_", "DJANGO_"))]:
+        for name in [name for name in os.environ if name.startswith(("CELERY_", "DJANGO_", "LOCKABLE_"))]:
             del os.environ[name]
         self._directory = Path(tempfile.mkdtemp(prefix="lockable-demo-"))
         (self._directory / "record").touch()
@@ -38,11 +39,16 @@ class Stage:
         os.environ["DEMO_REDIS_URL"] = url = f"redis://127.0.0.1:{port}/0"
         return url
 
-    def start_workers(self, *names):
+    def start_workers(self, *names, app="examples.demo.tasks", processes=3):
         for name in names:
-            command = f"-m celery -A examples.demo.tasks worker -n {name}@demo -c 3 -Q celery,ledger -l INFO"
+            command = f"-m celery -A {app} worker -n {name}@demo -c {processes} -Q celery,ledger -l INFO"
             self._start(name, sys.executable, *command.split(), "--prefetch-multiplier=1", "--without-mingle")
         self.wait_for("the workers to start", lambda: all(" ready." in self._log(name) for name in names))
+
+    def start_dashboard(self, app, port):
+        """Return its URL."""
+        self._start("web", sys.executable, *f"-m celery -A {app} lockable web --port {port} --allow-changes".split())
+        return self.wait_for("the dashboard to start", lambda: re.search(r"http://\S+", self._log("web")))[0]
 
     def kill(self, name):
         """SIGKILL the process and its children, as if their machine had lost power."""

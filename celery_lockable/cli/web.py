@@ -1,0 +1,63 @@
+"""The command that serves the dashboard: ``web``."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import os
+import socket
+from importlib.util import find_spec
+
+import click
+from celery.bin.base import CLIContext
+
+from celery_lockable import runtime
+from celery_lockable.errors import LockableError
+
+PASSWORD_VARIABLE = "LOCKABLE_WEB_PASSWORD"
+_EXTRA = ("flask", "flask_httpauth", "flask_wtf", "waitress")
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", default=5566, type=click.IntRange(0, 65535), show_default=True, help="0 takes any free port.")
+@click.option("--allow-changes", is_flag=True, help="Offer cancel, purge, pause, resume and release.")
+@click.option("--allow-host", "names", metavar="NAME", multiple=True, help="A name that browsers use to reach it.")
+@click.pass_obj
+def web(cli: CLIContext, host: str, port: int, allow_changes: bool, names: tuple[str, ...]) -> None:
+    """Serve the dashboard.
+
+    If LOCKABLE_WEB_PASSWORD is set, every page asks for that password. It must be set for any address but loopback.
+    """
+    if not all(map(find_spec, _EXTRA)):
+        raise click.ClickException('The dashboard needs the extra "web". In a clone, run: pip install ".[web]"')
+    import waitress
+
+    from celery_lockable.web import create_app
+
+    host, password = host.strip().strip("[]").lower(), os.environ.get(PASSWORD_VARIABLE, "").strip() or None
+    if not (password or _is_loopback(host)):
+        raise click.ClickException(
+            f"Other machines could reach {host!r}, so the dashboard needs a password. Set {PASSWORD_VARIABLE}."
+        )
+    runtime.forget(cli.app)  # importing the app may have read its settings before they were all set
+    try:
+        runtime.store_for(cli.app)  # a wrong setting should stop the command, and not show on every page
+        pages = create_app(cli.app, allow_changes, hosts=(host, *names), password=password)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except LockableError as error:
+        raise click.ClickException(str(error)) from None
+    except OSError as error:
+        raise click.ClickException(f"Cannot listen on {host}, port {port}: {error.strerror}") from None
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    server = waitress.create_server(pages, sockets=[listener], threads=16)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+    click.echo(f"The dashboard is at {url} ({'changes allowed' if allow_changes else 'read-only'}). Ctrl-C stops it.")
+    server.run()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

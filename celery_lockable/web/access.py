@@ -1,0 +1,82 @@
+"""Who may see the pages and send their forms.
+
+Flask checks the host, Flask-HTTPAuth the password, and Flask-WTF each form's CSRF token.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection
+from urllib.parse import quote
+
+from flask import Flask, Response, request
+from flask.sessions import SecureCookieSessionInterface
+from flask_httpauth import HTTPBasicAuth
+from flask_wtf.csrf import CSRFProtect
+
+from celery_lockable.errors import ConfigurationError
+
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class _CookieUnderPrefix(SecureCookieSessionInterface):
+    """Two dashboards that are mounted in one site must not share a cookie."""
+
+    def get_cookie_path(self, app: Flask) -> str:
+        return quote(request.script_root) or "/"
+
+
+def protect(web: Flask, hosts: Collection[str], password: str | None, secret_key: str | bytes | None) -> None:
+    web.config.update(
+        TRUSTED_HOSTS=None if "*" in hosts else [*_LOOPBACK, *map(_host_name, hosts)],
+        SECRET_KEY=secret_key or secrets.token_bytes(),
+        SESSION_COOKIE_NAME="lockable_web",
+        SESSION_COOKIE_SAMESITE="Lax",
+        MAX_CONTENT_LENGTH=500_000,
+    )
+    web.session_interface = _CookieUnderPrefix()
+    web.before_request(_refuse_what_has_no_route)
+    if password is not None:
+        _ask_for(web, password)
+    CSRFProtect(web)
+    web.after_request(_add_headers)
+
+
+def _host_name(given: str) -> str:
+    if "/" in given or "*" in given:
+        raise ConfigurationError(
+            f"a host must be a name such as 'ops.example.com', or '.example.com' for a whole domain, not {given!r}"
+        )
+    is_bare_ipv6 = given.count(":") > 1 and not given.startswith("[")
+    return f"[{given.lower()}]" if is_bare_ipv6 else given.lower()
+
+
+def _refuse_what_has_no_route() -> None:
+    """Flask would refuse a foreign host only after the other checks, and so after asking for the password."""
+    if request.routing_exception:
+        raise request.routing_exception
+
+
+def _ask_for(web: Flask, password: str) -> None:
+    if not isinstance(password, str) or not password.strip():
+        raise ConfigurationError("the dashboard's password must be text, and not blank")
+
+    def verify(user: str, given: str) -> bool:
+        """Any user name will do. It only goes into the log."""
+        request.environ["REMOTE_USER"] = user
+        return secrets.compare_digest(given.encode(), password.encode())
+
+    auth = HTTPBasicAuth(realm="celery_lockable")
+    auth.verify_password(verify)
+    web.before_request(auth.login_required(lambda: None))
+
+
+def _add_headers(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+    return response

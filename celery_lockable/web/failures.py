@@ -1,0 +1,45 @@
+"""The pages for a request that cannot be answered."""
+
+from __future__ import annotations
+
+from flask import Blueprint, render_template
+from flask.typing import ResponseReturnValue
+from flask_wtf.csrf import CSRFError
+from werkzeug.exceptions import HTTPException, SecurityError
+
+from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable
+
+blueprint = Blueprint("failures", __name__)
+
+
+@blueprint.app_errorhandler(LockableError)
+def outage(error: LockableError) -> ResponseReturnValue:
+    """This page refreshes too, so an open page comes back by itself."""
+    return render_template("outage.html", message=str(error), is_redis=isinstance(error, RedisUnavailable)), 503
+
+
+@blueprint.app_errorhandler(ConfigurationError)
+def bad_value(error: ConfigurationError) -> ResponseReturnValue:
+    message = str(error)
+    return _refusal("That cannot be used", message[:1].upper() + message[1:], 400)
+
+
+@blueprint.app_errorhandler(CSRFError)
+def bad_form(error: CSRFError) -> ResponseReturnValue:
+    advice = "Go back, reload the page and try again. If several processes serve the dashboard, give them a secret_key."
+    return _refusal("Nothing was changed", f"{error.description} {advice}", 400)
+
+
+@blueprint.app_errorhandler(SecurityError)
+def foreign_host(error: SecurityError) -> ResponseReturnValue:
+    advice = "If that is the dashboard's name, add it with --allow-host, or to create_app's hosts."
+    return f"{error.description} {advice}\n", 400, {"Content-Type": "text/plain; charset=utf-8"}
+
+
+@blueprint.app_errorhandler(HTTPException)
+def other(error: HTTPException) -> ResponseReturnValue:
+    return _refusal(error.name, error.description or "", error.code or 500)
+
+
+def _refusal(heading: str, message: str, status: int) -> ResponseReturnValue:
+    return render_template("refusal.html", heading=heading, message=message), status

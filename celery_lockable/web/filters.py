@@ -1,0 +1,73 @@
+"""How the templates show keys, numbers, times and the sentences of ``check`` and ``explain``."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from time import time
+from typing import NamedTuple
+from urllib.parse import urlencode
+
+from flask import Blueprint, request, url_for
+
+from celery_lockable import text, values
+
+blueprint = Blueprint("filters", __name__)
+blueprint.add_app_template_filter(text.shown)
+blueprint.add_app_template_filter(text.plural)
+blueprint.add_app_template_filter(values.duration)
+
+# A sentence quotes a name as Python's repr does, and puts a command between backticks.
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_MARKED = re.compile(rf"\b(?P<noun>lane|serial queue|lock) (?P<name>{_QUOTED})|`(?P<command>[a-z][a-z -]*)`")
+
+
+class Part(NamedTuple):
+    text: str
+    url: str | None = None
+    is_command: bool = False
+
+
+@blueprint.app_template_filter()
+def number(count: int) -> str:
+    return f"{count:,}"
+
+
+@blueprint.app_template_filter()
+def since(moment: float) -> str:
+    return values.duration(max(time() - moment, 0))
+
+
+@blueprint.app_template_filter()
+def parts(sentence: str) -> Iterator[Part]:
+    """Split a sentence, so that the template can link each lane, queue and lock that it names."""
+    sentence, done = text.line(sentence), 0
+    for found in _MARKED.finditer(sentence):
+        with suppress(ValueError, SyntaxError):  # a task's name may only look like a quoted key
+            group = "command" if found["command"] else "name"
+            part = Part(found[group], is_command=True) if found["command"] else _link(found["noun"], found[group])
+            yield Part(sentence[done : found.start("name") if part.url else found.start()])
+            yield part
+            done = found.end()
+    yield Part(sentence[done:])
+
+
+def _link(noun: str, quoted: str) -> Part:
+    name = ast.literal_eval(quoted)
+    if noun == "lock":
+        return Part(quoted, url_for("pages.locks", q=text.shown(name)))
+    return Part(quoted, url_for("pages.lane", key=name) if noun == "lane" else url_for("pages.queue", name=name))
+
+
+@blueprint.app_template_filter()
+def task_and_id(running: str) -> tuple[str, str]:
+    """A serial queue's owner reports what it runs as "name[id]"."""
+    name, _, task_id = running.removesuffix("]").partition("[")
+    return name, task_id
+
+
+@blueprint.app_template_global()
+def url_of_page(number: int) -> str:
+    return "?" + urlencode({**request.args.to_dict(), "page": number})

@@ -1,0 +1,176 @@
+"""The pages that change nothing. A key or an id travels in the query string, where any character is safe."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+from flask import Blueprint, abort, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from celery_lockable import operations, text, values
+from celery_lockable.compat.types import App
+from celery_lockable.errors import LockableError
+from celery_lockable.operations import broker
+from celery_lockable.operations.lanes import slots, unfinished_purge
+from celery_lockable.web.dashboard import Dashboard, current
+from celery_lockable.web.readings import Reading
+
+T = TypeVar("T")
+
+blueprint = Blueprint("pages", __name__)
+
+PAGE_SIZE = 50
+MOST_LOCKS = 1000
+#: A reading that walks through all lanes or keys is used for this many times as long as it took.
+_REST_AFTER_A_SCAN = 15
+#: Seconds. A lane's page explains the call at its front once that has had its slot for this long.
+_LONG_IN_A_SLOT = 3
+
+
+@dataclass(frozen=True)
+class Paging:
+    number: int
+    total: int  # of rows, on all pages
+
+    @property
+    def last(self) -> int:
+        return max(-(-self.total // PAGE_SIZE), 1)
+
+    @property
+    def offset(self) -> int:
+        return (self.number - 1) * PAGE_SIZE
+
+
+def ask_for_slow_parts(board: Dashboard) -> tuple[Reading[list[operations.Finding]], Reading[operations.Lanes]]:
+    """Of the overview. ``check`` takes seconds, as it waits for the workers to answer."""
+    return board.ask(operations.check), board.ask(operations.lanes, rest=_REST_AFTER_A_SCAN)
+
+
+@blueprint.get("/")
+def overview() -> str:
+    board = current()
+    findings, lanes = ask_for_slow_parts(board)
+    queues, reach = board.ask(operations.serial_queues), board.ask(broker.reach)
+    quarantined, repeating = board.ask(operations.quarantined), board.ask(operations.repeating)
+    return render_template(
+        "overview.html",
+        quarantined=quarantined.value(),  # first, as it is the quickest to notice that Redis is down
+        repeating=repeating.value(),
+        lanes=_if_known(lanes),
+        lanes_age=lanes.age,
+        by_age=request.args.get("order") == "oldest",
+        queues=_if_known(queues),
+        findings=_if_known(findings),
+        findings_age=findings.age,
+        broker_error=_error_of(reach),
+    )
+
+
+@blueprint.get("/lane")
+def lane() -> str:
+    board, key = current(), values.key(request.args.get("key", ""), "the lane's key")
+    reach, in_slots, unrecorded = board.ask(broker.reach), board.ask(slots, key), board.ask(unfinished_purge, key)
+    info = board.ask(operations.lane, key).value()
+    paging = _paging(info.waiting)
+    calls = board.ask(_waiting, key, paging.offset)
+    front = next((slot for slot in in_slots.value() if slot.age > _LONG_IN_A_SLOT), None)
+    return render_template(
+        "lane.html",
+        lane=info,
+        slots=in_slots.value(),
+        front=front and _if_known(board.ask(operations.explain, front.task_id)),
+        calls=calls.value(),
+        paging=paging,
+        unrecorded=unrecorded.value(),
+        is_purging=key in board.purges,
+        broker_error=_error_of(reach),
+    )
+
+
+@blueprint.get("/queue")
+def queue() -> str:
+    board, name = current(), values.key(request.args.get("name", "").strip(), "the queue's name")
+    reach = board.ask(broker.reach)
+    info = next((it for it in board.ask(operations.serial_queues).value() if it.name == name), None)
+    if info is None:
+        abort(404, f"No serial queue is named {name!r}. The overview lists them all.")
+    paging = _paging(info.backlog or 0)
+    calls = _if_known(board.ask(broker.queued_calls, name, paging.offset, PAGE_SIZE)) if info.backlog else None
+    return render_template("queue.html", queue=info, calls=calls, paging=paging, broker_error=_error_of(reach))
+
+
+@blueprint.get("/locks")
+def locks() -> str:
+    board, pattern = current(), _typed("q")
+    reach, reading = board.ask(broker.reach), board.ask(_locks, pattern, rest=_REST_AFTER_A_SCAN)
+    paging = _paging(len(found := reading.value()))
+    return render_template(
+        "locks.html",
+        pattern=pattern,
+        locks=found[paging.offset : paging.offset + PAGE_SIZE],
+        paging=paging,
+        is_cut_short=len(found) == MOST_LOCKS,
+        age=reading.age,
+        broker_error=_error_of(reach),
+    )
+
+
+@blueprint.get("/call")
+def call() -> str:
+    board, task_id = current(), values.key(request.args.get("id", "").strip(), "the task id")
+    reach, info = board.ask(broker.reach), board.ask(operations.explain, task_id)
+    return render_template("call.html", task_id=task_id, call=info.value(), broker_error=_error_of(reach))
+
+
+@blueprint.get("/find")
+def find() -> ResponseReturnValue:
+    """The search box. It takes a task id, or the name of a lane, a serial queue or a task lock."""
+    board, wanted = current(), _typed("q")
+    if not wanted:
+        return redirect(url_for(".overview"))
+    if not (wanted.strip() and board.ask(operations.explain, wanted).value()):
+        info = board.ask(operations.lane, wanted).value()
+        if info.waiting or info.admitted or info.paused:
+            return redirect(url_for(".lane", key=wanted))
+        if any(it.name == wanted for it in board.ask(operations.serial_queues).value()):
+            return redirect(url_for(".queue", name=wanted))
+        if board.ask(operations.holders, wanted).value():
+            return redirect(url_for(".locks", q=text.shown(wanted)))
+    return redirect(url_for(".call", id=wanted))
+
+
+def _waiting(app: App, key: str, offset: int) -> list[operations.CallInfo]:
+    return operations.waiting(app, key, offset=offset, limit=PAGE_SIZE)
+
+
+def _locks(app: App, pattern: str) -> list[operations.LockInfo]:
+    return sorted(islice(operations.list_locks(app, pattern), MOST_LOCKS), key=lambda lock: (-lock.age, lock.key))
+
+
+def _typed(name: str) -> str:
+    """What someone typed or pasted into a box, or nothing."""
+    given = text.typed(request.args.get(name, "").strip())
+    return given and values.key(given, "the text to search for")
+
+
+def _paging(total: int) -> Paging:
+    """A list shrinks while its page is open, so a page beyond the end stands for the last."""
+    wanted = Paging(values.count(request.args.get("page", 1), "the page"), total)
+    return Paging(min(wanted.number, wanted.last), total)
+
+
+def _if_known(reading: Reading[T]) -> T | None:
+    """For a part that the page can do without."""
+    with suppress(LockableError):
+        return reading.value()
+    return None
+
+
+def _error_of(reading: Reading[None]) -> str | None:
+    try:
+        return reading.value()
+    except LockableError as error:
+        return str(error)

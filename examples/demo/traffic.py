@@ -1,0 +1,26 @@
+"""``scripts/demo --web``: the dashboard, with calls that come in waves until Ctrl-C."""
+
+import itertools
+import random
+
+APP = "examples.demo.shop"
+TEAMS = ("acme", "globex", "initech")
+
+
+def show_dashboard(stage, port):
+    print(f"Started a throwaway Redis at {stage.start_redis()}. Starting two workers.", flush=True)
+    stage.start_workers("worker1", "worker2", app=APP, processes=4)
+    from examples.demo import shop  # the app needs Redis's address
+
+    for _ in range(7):
+        shop.export.delay("acme")
+        shop.pay_out.apply_async(queue="payouts")
+    url = stage.start_dashboard(APP, port)
+    print(f"Open {url} and try anything: all of it is thrown away. Ctrl-C ends the demo.", flush=True)
+    for second in itertools.count():
+        is_busy = second % 40 < 12
+        for _ in range(random.randint(5, 9) if is_busy else 1):
+            shop.charge.delay(random.choices((7, 12, 31, 58), weights=(9, 7, 3, 2))[0])
+            shop.post.apply_async(queue="ledger")
+        shop.reindex.delay(random.choice(TEAMS))
+        stage.pause(1)
