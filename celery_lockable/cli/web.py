@@ -40,18 +40,20 @@ def web(cli: CLIContext, host: str, port: int, allow_changes: bool, names: tuple
         raise click.ClickException(
             f"Other machines could reach {host!r}, so the dashboard needs a password. Set {PASSWORD_VARIABLE}."
         )
+    is_ipv6 = ":" in host  # browsers must then use a name, as Flask can trust no IPv6 address
+    names = names if is_ipv6 else (*names, host)
     runtime.forget(cli.app)  # importing the app may have read its settings before they were all set
     try:
         runtime.store_for(cli.app)  # a wrong setting should stop the command, and not show on every page
-        pages = create_app(cli.app, allow_changes, hosts=(host, *names), password=password)
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        pages = create_app(cli.app, allow_changes, hosts=names, password=password)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
     except LockableError as error:
         raise click.ClickException(str(error)) from None
     except OSError as error:
         raise click.ClickException(f"Cannot listen on {host}, port {port}: {error.strerror}") from None
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     server = waitress.create_server(pages, sockets=[listener], threads=16)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+    url = f"http://{'localhost' if is_ipv6 else host}:{listener.getsockname()[1]}/"
     click.echo(f"The dashboard is at {url} ({'changes allowed' if allow_changes else 'read-only'}). Ctrl-C stops it.")
     server.run()
 

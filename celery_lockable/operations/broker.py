@@ -130,6 +130,10 @@ def _broker(app: App) -> Iterator[Connection]:
         raise ConfigurationError("broker_url is not a valid URL: check its port, and encode its password") from None
     try:
         with broker:
+            if broker.transport.driver_type == "redis":  # by default, kombu waits for ever for a silent Redis
+                longest_reply = TIMEOUT + (broker.transport_options.get("polling_interval") or 0)
+                timeouts = {"socket_timeout": longest_reply, "socket_connect_timeout": TIMEOUT}
+                broker.transport_options = timeouts | broker.transport_options
             yield broker
     except Exception as error:  # each transport has errors of its own
         reason = describe(error).removeprefix("Redis is unavailable: ")

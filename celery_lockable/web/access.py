@@ -5,6 +5,7 @@ Flask checks the host, Flask-HTTPAuth the password, and Flask-WTF each form's CS
 
 from __future__ import annotations
 
+import re
 import secrets
 from collections.abc import Collection
 from urllib.parse import quote
@@ -16,7 +17,7 @@ from flask_wtf.csrf import CSRFProtect
 
 from celery_lockable.errors import ConfigurationError
 
-_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_LOOPBACK = ("localhost", "127.0.0.1")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     "Referrer-Policy": "same-origin",
@@ -48,12 +49,11 @@ def protect(web: Flask, hosts: Collection[str], password: str | None, secret_key
 
 
 def _host_name(given: str) -> str:
-    if "/" in given or "*" in given:
-        raise ConfigurationError(
-            f"a host must be a name such as 'ops.example.com', or '.example.com' for a whole domain, not {given!r}"
-        )
-    is_bare_ipv6 = given.count(":") > 1 and not given.startswith("[")
-    return f"[{given.lower()}]" if is_bare_ipv6 else given.lower()
+    """Werkzeug ignores a port, and cannot match an IPv6 address."""
+    if not re.fullmatch(r"[\w.-]+(:\d+)?", given):
+        expected = "a name such as 'ops.example.com', '.example.com' for a whole domain, or an IPv4 address"
+        raise ConfigurationError(f"a host must be {expected}, not {given!r}")
+    return given.lower()
 
 
 def _refuse_what_has_no_route() -> None:

@@ -26,6 +26,8 @@ _SLOW = 0.1
 _GRACE = 10.0
 #: Seconds from a reading's start until pages stop waiting for it.
 _PATIENCE = 8.0
+#: Seconds from a reading's start until another takes its place, in case it hangs on a dead connection.
+_GIVE_UP = 300.0
 _MOST_KEPT = 200
 
 
@@ -90,7 +92,7 @@ def _took(reading: Reading[T]) -> float:
 def _overdue(reading: Reading[T], rest: float) -> float:
     """Seconds since it should have been renewed. A failure is tried again soon, however long it took."""
     if reading.ended is None:
-        return 0
+        return reading.age - _GIVE_UP
     lifetime = REFRESH if reading.outcome.exception() else max(REFRESH, rest * _took(reading))
     return monotonic() - reading.ended - lifetime
 

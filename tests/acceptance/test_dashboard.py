@@ -1,0 +1,133 @@
+"""The dashboard in a real browser, served by its command, beside real workers."""
+
+import os
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from celery_lockable.web import create_app
+from tests.support.pages import words
+from tests.support.processes import Process, find_program
+from tests.support.site import APP, ROOT
+from tests.support.waiting import wait_for
+
+KEY = "<b>account</b> 7/" + "x" * 120
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@pytest.fixture
+def page():
+    """Afterwards, no script may have failed, and nothing may have been asked of another host."""
+    program = find_program(os.environ.get("CHROMIUM"), "google-chrome", "chromium-browser", "chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
+        page, errors, urls = browser.new_page(), [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
+        page.on("request", lambda request: urls.append(request.url))
+        expect.set_options(timeout=30_000)
+        yield page
+        browser.close()
+    assert not errors and urls and all(url.startswith("http://127.0.0.1:") for url in urls)
+
+
+def serve(setup):
+    server = setup.spawn("web", "-m", "celery", "-A", APP, "lockable", "web", "--port", "0", "--allow-changes")
+    server.wait_for_log("The dashboard is at")
+    return server, re.search(r"http://\S+", server.logs())[0]
+
+
+def tab_to(page, name):
+    for _ in range(40):
+        page.keyboard.press("Tab")
+        if name in page.evaluate("document.activeElement.getAttribute('href') ?? document.activeElement.innerText"):
+            return
+    pytest.fail(f"the Tab key never reached {name!r}")
+
+
+def test_someone_on_call_finds_what_is_stuck_and_cancels_a_call_with_the_keyboard_alone(celery_setup, page):
+    history, laned = celery_setup.history, celery_setup.tasks["laned"]
+    celery_setup.configure(lockable_lease=30)
+    celery_setup.start_worker(pool="threads", wait=False)
+    server, url = serve(celery_setup)
+    calls = [laned.delay(KEY, label, hold=label) for label in ("first", "second", "unwanted", "last")]
+    history.started("first")
+
+    page.goto(url)
+    assert calls[0].id in page.locator("#lanes").inner_text()  # at once, and not after a refresh
+    tab_to(page, "/lane?"), page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_contain_text(KEY)
+    expect(page.locator("#slots")).to_contain_text("running")
+
+    tab_to(page, f"/cancel?id={calls[2].id}")
+    history.release("first")
+    expect(page.locator("#slots")).to_contain_text(calls[1].id)
+    expect(page.locator(".chart").first).to_have_attribute("aria-label", "Between 2 and 3 since this page was opened")
+    page.keyboard.press("Enter")  # the row has moved up, and the focus has gone with it
+    expect(page.locator(".dialog")).to_contain_text(calls[2].id)
+    tab_to(page, "Cancel the call"), page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_have_text("Cancelled the call. It will never run.")
+    server.wait_for_log(f"asked the dashboard to cancel task '{calls[2].id}'")
+
+    page.get_by_role("searchbox").fill(f" {calls[3].id} "), page.keyboard.press("Enter")
+    expect(page.locator("#call")).to_contain_text("It is 1st in line")
+    page.set_viewport_size({"width": 360, "height": 700})
+    for address in (page.url, url, f"{url}find?q={KEY}"):
+        page.goto(address)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, address
+    history.release("second"), history.release("last")
+    history.ended("last")
+    assert history.labels() == ["first", "second", "last"]
+
+
+def test_an_open_page_tells_of_an_outage_and_comes_back_by_itself(celery_setup, page):
+    server, url = serve(celery_setup)
+    page.goto(f"{url}locks")
+    page.get_by_label("Part of a key").fill("half typ")
+    backgrounds = set()
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2
+
+    celery_setup.redis.kill()
+    expect(page.get_by_role("alert")).to_contain_text("Redis is down")
+    celery_setup.redis.start()
+    expect(page.locator("#live")).to_contain_text("No lock is held")
+    expect(page.get_by_label("Part of a key")).to_have_value("half typ")
+    server.kill()
+    expect(page.locator("#offline")).to_be_visible()
+
+
+def test_the_demo_shows_the_dashboard_with_live_traffic_and_leaves_nothing_behind(tmp_path, page):
+    command = [sys.executable, "-m", "examples.demo", "--web", "--port", "0"]
+    demo = Process("demo", command, tmp_path, {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""})
+    try:
+        demo.wait_for_log("Ctrl-C ends the demo")
+        started = psutil.Process(demo.pid).children()
+        page.goto(re.search(r"Open (\S+)", demo.logs())[1])
+        expect(page.locator("#trouble")).to_contain_text("No worker consumes the serial queue 'payouts'")
+        expect(page.locator("#lanes")).to_contain_text("shop.charge")
+        expect(page.locator("#queues")).to_contain_text("shop.post")
+        demo.kill(signal.SIGINT)
+        assert demo.wait() == 130 and not any(process.is_running() for process in started)
+    finally:
+        demo.teardown()
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_on_rabbitmq_a_serial_queue_s_backlog_is_counted_and_left_alone(celery_setup, broker):
+    celery_setup.configure(lockable_serial_queues=["ledger"])
+    celery_setup.queues.add("ledger")
+    for _ in range(3):
+        celery_setup.tasks["plain"].apply_async(queue="ledger")
+
+    def queue_page():
+        return words(create_app(celery_setup.app).test_client().get("/queue?name=ledger"))
+
+    wait_for(lambda: "The broker has 3 calls" in queue_page())
+    assert "The broker has 3 calls" in (again := queue_page()) and "The broker is down" not in again

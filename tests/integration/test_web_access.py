@@ -1,0 +1,119 @@
+"""Who may use the dashboard, and what its command refuses."""
+
+import re
+import socket
+import sys
+
+import pytest
+from celery.bin.base import CLIContext
+from click.testing import CliRunner
+
+from celery_lockable import ConfigurationError, operations
+from celery_lockable.cli import lockable
+from celery_lockable.web import create_app
+from tests.support.pages import form_of, http_session, links, words
+from tests.support.site import APP, ROOT
+
+CHANGES = ["/cancel?id=1", "/purge?lane=a", "/pause?lane=a", "/resume?lane=a", "/release?kind=task&key=a"]
+
+
+def test_by_default_no_change_is_offered_or_made_even_with_a_valid_form(site):
+    for _ in range(2):
+        site.app.tasks["laned"].apply_async(("a",), lock=60, lock_key=f"a{_}")
+    other, client = (create_app(site.app, allowed, secret_key="one").test_client() for allowed in (True, " False "))
+    form = form_of(other.get("/pause?lane=a"))
+    client.set_cookie("lockable_web", other.get_cookie("lockable_web").value)
+    for address in CHANGES:
+        assert (client.get(address).status_code, client.post(address, data=form).status_code) == (403, 403)
+    for address in ("/lane?key=a", "/locks"):
+        assert any(link.startswith(("/pause", "/release")) for link in links(other.get(address)))
+        assert not any(
+            link.startswith(tuple(it.split("?")[0] for it in CHANGES)) for link in links(client.get(address))
+        )
+    assert not operations.lane(site.app, "a").paused
+
+
+def test_a_change_needs_the_form_that_this_browser_was_given(site):
+    web = create_app(site.app, allow_changes=True)
+    client, stranger = web.test_client(), web.test_client()
+    own, foreign = (form_of(each.get("/pause?lane=a")) for each in (client, stranger))
+    for address in CHANGES:
+        for form in ({}, foreign):
+            response = client.post(address, data=form)
+            assert response.status_code == 400 and "Nothing was changed" in words(response)
+    assert not operations.lane(site.app, "a").paused
+    client.post("/pause?lane=a", data=own)
+    assert operations.lane(site.app, "a").paused
+
+
+def test_only_loopback_and_the_named_hosts_are_answered(site):
+    client = create_app(site.app, hosts=" Ops.Example.com , .corp.example:80", password="p").test_client()
+
+    def status(host):
+        return client.get("/static/icon.svg", headers={"Host": host}, buffered=True).status_code
+
+    own = ["localhost:5566", "127.0.0.1", "ops.example.com:8443", "a.corp.example"]
+    assert [status(host) for host in own] == [401] * len(own)
+    foreign = ["example.com", "localhost.example.com", "[fd00::8]"]
+    assert [status(host) for host in foreign] == [400] * len(foreign)
+    assert "--allow-host" in client.get("/", headers={"Host": "example.com"}).text
+
+
+@pytest.mark.parametrize("wrong", [{"hosts": "https://ops.example.com"}, {"password": " "}, {"allow_changes": "maybe"}])
+def test_an_argument_that_would_not_do_what_it_seems_to_is_refused(site, wrong):
+    with pytest.raises(ConfigurationError):
+        create_app(site.app, **wrong)
+
+
+def test_the_command_asks_for_its_password_and_logs_who_made_a_change(site, monkeypatch):
+    monkeypatch.setenv("LOCKABLE_WEB_PASSWORD", "größe hunter2\n")
+    options = ("--host", " LocalHost", "--port", "0", "--allow-changes", "--allow-host", "ops.example.com")
+    server = site.spawn("web", "-m", "celery", "-A", APP, "lockable", "web", *options)
+    server.wait_for_log("changes allowed")
+    with http_session() as client:
+        root = re.search(r"http://\S+", server.logs())[0]
+        locks, pause = f"{root}locks", f"{root}pause?lane=a"
+        assert [client.get(locks, auth=auth).status_code for auth in (None, ("ann", "hunter2"))] == [401, 401]
+        client.auth = ("ann", "größe hunter2".encode())
+        assert client.get(locks, headers={"Host": "ops.example.com"}).status_code == 200
+        question = client.get(pause)
+        assert "frame-ancestors 'none'" in question.headers["Content-Security-Policy"]
+        client.post(pause, data=form_of(question))
+    server.wait_for_log("'ann' at 127.0.0.1 asked the dashboard to pause the lane 'a'. Paused the lane.")
+    server.kill("SIGINT")
+    assert server.wait() == 0 and "hunter2" not in server.logs()
+
+
+@pytest.fixture
+def refusal(site, monkeypatch):
+    def refusal(*options):
+        context = CLIContext(site.app, no_color=False, workdir=None)
+        result = CliRunner().invoke(lockable, ["web", *options], obj=context, catch_exceptions=False)
+        assert result.exit_code == 1
+        return result.output
+
+    monkeypatch.setenv("LOCKABLE_WEB_PASSWORD", " ")
+    return refusal
+
+
+def test_the_command_refuses_an_address_beyond_loopback_without_a_password(refusal, redis_server):
+    for host in ("0.0.0.0", ""):  # the port is taken, so a broken guard could not listen either
+        assert "Set LOCKABLE_WEB_PASSWORD" in refusal("--host", host, "--port", str(redis_server.port))
+
+
+def test_the_command_names_a_port_that_is_taken_and_a_wrong_setting(site, refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert f"Cannot listen on 127.0.0.1, port {port}" in refusal("--port", port)
+        site.configure(lockable_lease="soon")
+        assert "lockable_lease" in refusal("--port", port)
+
+
+def test_without_the_extra_the_command_says_what_to_install(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "waitress", None)
+    assert 'pip install ".[web]"' in refusal()
+
+
+def test_the_tests_run_with_the_same_packages_as_the_extra_names():
+    extra, group = re.findall(r"(?m)^web = (\[.*\])", (ROOT / "pyproject.toml").read_text())
+    assert extra == group

@@ -1,0 +1,260 @@
+"""The dashboard's pages and changes, on a real Redis with no worker."""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from urllib.parse import urlencode
+
+import pytest
+
+from celery_lockable import Lock, operations
+from celery_lockable.operations import broker
+from celery_lockable.web import changes, create_app, readings
+from tests.support.pages import form_of, links, words
+from tests.support.processes import RedisServer, free_port
+from tests.support.waiting import wait_for
+
+ODD_KEYS = ['<img src=x onerror="alert(1)">', "../a/b?c=d&e#f%20+", 'it\'s "{{ 7 * 7 }}"\\', " two\nlines\x00", "größe"]
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_workers(site, monkeypatch):
+    """None will answer."""
+    site.configure(worker_enable_remote_control=False, broker_transport_options={"polling_interval": 0.01})
+    monkeypatch.setattr(operations, "check", partial(operations.check, timeout=0.01))
+
+
+@pytest.fixture
+def client(site):
+    yield create_app(site.app, allow_changes=True).test_client()
+    wait_for(lambda: not any(thread.name.startswith("lockable-web") for thread in threading.enumerate()))
+
+
+@pytest.fixture
+def park(site):
+    """The first call of a lane gets its slot, and the others wait."""
+    return lambda key, count: [site.app.tasks["laned"].delay(key, "SECRET-ARGUMENT") for _ in range(count)]
+
+
+def url(path, **query):
+    return f"{path}?{urlencode(query)}"
+
+
+def confirm(client, address, question=None):
+    """Return the words of the page that follows."""
+    return words(client.post(address, data=form_of(question or client.get(address)), follow_redirects=True))
+
+
+def test_each_page_says_what_it_is_for_when_there_is_nothing_to_show(client):
+    overview = words(client.get("/"))
+    assert "No faults found" in overview and "No lane is in use" in overview and "has no serial queues" in overview
+    assert "No lock is held" in words(client.get("/locks"))
+    assert "No call runs or waits in this lane" in words(client.get("/lane?key=idle"))
+    assert "Redis knows no call with this id" in words(client.get("/find?q=nothing", follow_redirects=True))
+
+
+def test_the_first_response_has_the_trouble_first_and_then_the_longest_and_oldest_lanes(site, client, park):
+    site.configure(lockable_serial_queues=["ledger"])
+    site.app.tasks["plain"].apply_async(queue="ledger")
+    park("oldest", 2), park("short", 1)
+    for number in range(11):
+        park(f"long {number}", 3 + (number == 5))
+    operations.pause(site.app, lane="short")
+    response = client.get("/")
+    shown = words(response)
+    expected = ["No worker consumes the serial queue", "is paused", "24 in 13 lanes", "ledger 1 no worker", "long 5 3"]
+    places = [shown.index(each) for each in (*expected, "oldest 1 queued")]
+    assert places == sorted(places)
+    assert {"/queue?name=ledger", "/lane?key=short"} <= set(links(response))
+    by_age = words(client.get("/?order=oldest"))
+    assert by_age.index("oldest 1 queued") < by_age.index("long 5 3")
+
+
+def test_a_lane_is_paged_in_order_and_a_page_beyond_its_end_is_the_last(client, park):
+    ids = [call.id for call in park("a", 61)]
+    first = client.get("/lane?key=a")
+    assert [each for each in ids if each in first.text] == ids[:51] and "?key=a&page=2" in links(first)
+    for page in ("2", " 2 ", "999"):
+        shown = words(client.get(url("/lane", key="a", page=page)))
+        assert [each for each in ids[1:] if each in shown] == ids[51:] and f"51 laned {ids[51]}" in shown
+
+
+def test_a_serial_queue_s_backlog_is_listed_in_the_order_of_its_priorities(site, client):
+    site.configure(lockable_serial_queues=["ledger"])
+    send = partial(site.app.tasks["plain"].apply_async, ("SECRET-ARGUMENT",), queue="ledger")
+    later = [send(priority=9).id for _ in range(4)]
+    ids = [send().id for _ in range(48)] + later
+    site.app.backend.client.lpush(broker.BrokerKeys(site.app).list_for("ledger", 9), "no message")
+    first, second = (client.get(f"/queue?name=ledger&page={page}") for page in (1, 2))
+    assert [word for word in (words(first) + words(second)).split() if word in ids] == ids
+    assert "53 a message without a task id" in words(second) and "No worker consumes this queue" in words(first)
+    assert "SECRET" not in first.text
+
+
+def test_the_box_finds_a_call_a_lane_a_queue_or_a_lock_despite_stray_spaces(site, client, park):
+    site.configure(lockable_serial_queues=["ledger"])
+    waiter = park("a", 3)[2]
+    site.app.tasks["job"].apply_async(lock=60, lock_key="report")
+    places = {waiter.id: "/call?id=", "a": "/lane?key=", "ledger": "/queue?name=", "report": "/locks?q="}
+    for typed, place in places.items():
+        assert client.get(url("/find", q=f" {typed}\t")).location == place + typed
+    assert "It is 2nd in line in the lane" in words(client.get(url("/call", id=waiter.id)))
+
+
+def test_locks_are_searched_and_paged(site, client):
+    for number in range(52):
+        site.app.tasks["job"].apply_async(lock=60, lock_key=f"report:{number}")
+    with Lock("deploy"):
+        assert "1 holder " in (found := words(client.get("/locks?q=+depl"))) and "report" not in found
+    pages = [words(client.get(f"/locks?q=report:*&page={page}")) for page in (1, 2)]
+    assert [page.count("task lock") for page in pages] == [50, 2]
+    assert "No held lock matches Report" in words(client.get("/locks?q=Report"))
+
+
+def test_keys_stay_text_and_no_page_shows_an_argument(site, client, park):
+    for key in ODD_KEYS:
+        park(key, 2), operations.pause(site.app, lane=key)
+        site.app.tasks["job"].apply_async(("SECRET-ARGUMENT",), lock=60, lock_key=key, task_id=f"<img>{key.strip()}")
+    seen, unseen = {}, ["/"]
+    while unseen:
+        response = seen[address] = client.get(address := unseen.pop(), follow_redirects=True)
+        assert response.status_code == 200, address
+        assert "<img src=x" not in response.text and "<img>" not in response.text and "SECRET" not in response.text
+        assert all(link.startswith(("/", "#", "?")) and not link.startswith("//") for link in links(response))
+        unseen += {link for link in links(response) if link[0] == "/" and "/static/" not in link} - {*seen, *unseen}
+    lanes = [words(page) for address, page in seen.items() if address.startswith("/lane")]
+    assert len(lanes) == len(ODD_KEYS) and all("Someone paused this lane" in page for page in lanes)
+    for address in seen:
+        if address.startswith(("/resume", "/release")):
+            confirm(client, address)
+    assert not any(operations.lane(site.app, key).paused or operations.holders(site.app, key) for key in ODD_KEYS)
+
+
+@pytest.mark.parametrize(
+    ("address", "status", "advice"),
+    [
+        ("/lane", 400, "The lane's key must be a non-empty string"),
+        ("/lane?key=a&page=two", 400, "The page must be a whole number"),
+        ("/find?q=" + "x" * 2000, 400, "the most is 1,024"),
+        ("/queue?name=nope", 404, "No serial queue is named 'nope'"),
+        ("/release?key=a&kind=door", 400, "Kind must be 'task'"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_wrong_url_gets_a_clear_page(client, address, status, advice):
+    response = client.get(address)
+    assert response.status_code == status and advice in words(response)
+
+
+def test_each_change_asks_first_and_is_logged(site, client, park, caplog):
+    site.configure(lockable_serial_queues=["ledger"])
+    app, calls = site.app, park("a", 5)
+    app.tasks["job"].apply_async(lock=60, lock_key="report")
+    steps = [
+        (f"/cancel?id={calls[1].id}", "It will never run", lambda: calls[1].state == "REVOKED"),
+        ("/pause?lane=a", "New calls will wait", lambda: operations.lane(app, "a").paused),
+        ("/resume?lane=a", "will start again", lambda: not operations.lane(app, "a").paused),
+        ("/pause?queue=ledger", "New calls will wait", lambda: operations.serial_queues(app)[0].paused),
+        ("/resume?queue=ledger", "will start again", lambda: not operations.serial_queues(app)[0].paused),
+        ("/purge?lane=a", "This revokes 3 waiting calls", lambda: calls[4].state == "REVOKED"),
+        ("/release?kind=task&key=report", "is taken from each holder", lambda: not operations.holders(app, "report")),
+    ]
+    for address, effect, is_done in steps:
+        question = client.get(address)
+        assert effect in words(question) and not is_done()
+        caplog.clear()
+        shown = confirm(client, address, question)
+        (line,) = [record.message for record in caplog.records if record.name == changes.logger.name]
+        assert wait_for(is_done) and line.startswith(f"127.0.0.1 asked the dashboard to {address[1:].split('?')[0]} ")
+        assert line.split(". ", 1)[1] in shown
+
+
+def test_the_page_after_a_change_shows_it_and_another_tab_does_not_take_its_message(client, park):
+    park("a", 2)
+    assert "Someone paused" not in words(client.get("/lane?key=a"))
+    client.post("/pause?lane=a", data=form_of(client.get("/pause?lane=a")))
+    client.get("/locks", headers={"X-Refresh": "1"})
+    assert "Paused the lane." in (shown := words(client.get("/lane?key=a"))) and "Someone paused" in shown
+
+
+def test_a_lock_that_changed_hands_after_the_question_is_not_released(site, client):
+    hold, address = partial(site.app.tasks["job"].apply_async, lock=60, lock_key="k"), "/release?kind=task&key=k"
+    hold()
+    question = client.get(address)
+    operations.release(site.app, "k")
+    successor = hold()
+    assert "has changed hands" in confirm(client, address, question)
+    assert [holder.task_id for holder in operations.holders(site.app, "k")] == [successor.id]
+
+
+def test_releasing_a_live_holder_s_lock_warns_of_an_overlap(client):
+    with Lock("deploy"):
+        assert "may overlap" in words(client.get("/release?kind=lock&key=deploy"))
+
+
+def test_a_long_purge_goes_on_in_the_background_and_a_second_click_joins_it(site, client, park, monkeypatch, caplog):
+    monkeypatch.setattr(changes, "_PURGE_WAIT", 0.01)
+    may_go_on, errors = threading.Event(), []
+
+    @site.app.task(shared=False)
+    def slow_errback(request, error, traceback):
+        errors.append(request.id)
+        may_go_on.wait(30)
+
+    park("a", 1)
+    calls = [site.app.tasks["laned"].apply_async(("a",), link_error=slow_errback.s()) for _ in range(3)]
+    for _ in range(2):
+        shown = confirm(client, "/purge?lane=a")
+        assert "goes on in the background" in shown and "A purge is under way" in shown
+    may_go_on.set()
+    wait_for(lambda: "purge of the lane 'a' revoked 3 calls" in caplog.text)
+    assert sorted(errors) == sorted(call.id for call in calls)
+
+
+def test_ten_open_pages_cost_redis_about_as_much_as_one(site, redis_server, client, park, monkeypatch):
+    monkeypatch.setattr(readings, "REFRESH", 600)  # so that the count does not depend on this machine's speed
+    park("a", 3)
+
+    def scripts_run_for(pages):
+        web = create_app(site.app)
+        redis_server.redis.config_resetstat()
+        with ThreadPoolExecutor(pages) as threads:
+            responses = threads.map(lambda address: web.test_client().get(address), ["/", "/locks"] * pages)
+            assert {response.status_code for response in responses} == {200}
+        return redis_server.redis.info("commandstats")["cmdstat_evalsha"]["calls"]
+
+    assert scripts_run_for(10) < 1.5 * scripts_run_for(1)  # loading the scripts costs a few more
+
+
+def test_an_outage_of_redis_is_named_without_its_password_and_a_failed_change_is_logged(site, client, caplog):
+    question = client.get("/pause?lane=a")
+    site.configure(lockable_redis=f"redis://:hunter2@127.0.0.1:{free_port()}/0")
+    for address in ("/", "/lane?key=a", "/locks", "/call?id=1", "/find?q=1", "/queue?name=q", "/purge?lane=a"):
+        response = client.get(address)
+        assert response.status_code == 503 and "Redis is down" in words(response) and "hunter2" not in response.text
+    assert "That failed" in confirm(client, "/pause?lane=a", question)
+    assert "to pause the lane 'a'. That failed" in caplog.text and "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("scheme", ["redis", "amqp"])
+def test_without_the_broker_the_pages_say_so_and_still_show_what_redis_knows(site, client, park, scheme, caplog):
+    caplog.set_level(logging.INFO)
+    park("a", 3)
+    down = f"{scheme}://user:hunter2@127.0.0.1:{free_port()}/0"
+    site.configure(lockable_redis=site.config["broker_url"], broker_url=down, lockable_serial_queues=["ledger"])
+    for address, known in {"/": "a 2 queued", "/lane?key=a": "Waiting 2", "/queue?name=ledger": "unknown"}.items():
+        response = client.get(address)
+        assert "The broker is down" in words(response) and known in words(response)
+        assert "hunter2" not in response.text + caplog.text
+
+
+def test_a_silent_broker_is_not_waited_for(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(broker, "TIMEOUT", 0.1)
+    silent = RedisServer(tmp_path)
+    try:
+        silent.freeze()
+        site.configure(lockable_redis=site.config["broker_url"], broker_url=silent.url)
+        assert "The broker is unavailable: Timeout" in words(create_app(site.app).test_client().get("/locks"))
+    finally:
+        silent.teardown()
