@@ -17,6 +17,7 @@ nav:
       - rabbitmq.md
       - operations.md
       - following-a-call.md
+      - dashboard.md
       - testing.md
       - upgrading.md
       - migrating.md

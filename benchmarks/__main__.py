@@ -6,7 +6,7 @@ from importlib import import_module
 from benchmarks.figures import HEADING
 
 PARTS = ("recovery", "scale", "calls", "calls.with_results", "calls.with_two_servers")
-PARTS += ("throughput", "distant", "plain_tasks", "long_lane", "locks")
+PARTS += ("throughput", "distant", "plain_tasks", "long_lane", "dashboard", "locks")
 
 
 def measure(part, rounds):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
@@ -17,6 +17,7 @@ from celery_lockable.model.header import GENERATION
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.operations import broker, lane_checks, quarantine, rabbit_checks
 from celery_lockable.operations.finding import Finding
+from celery_lockable.operations.lanes import Lanes
 from celery_lockable.operations.queues import QueueInfo, serial_queues
 from celery_lockable.store import Store, health, lane_survey, survey
 
@@ -24,16 +25,21 @@ from celery_lockable.store import Store, health, lane_survey, survey
 def check(app: App, *, timeout: values.Duration = 1.0) -> list[Finding]:
     """Bad settings and servers that are down are findings, not errors. Workers have ``timeout`` to answer."""
     seconds = values.seconds(timeout, "timeout", least=0.001)
+    return check_with(app, seconds, lambda: lane_checks.read_lanes(app))
+
+
+def check_with(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> list[Finding]:
+    """For a caller that counts the lanes anyway. They are asked for last, so they can be counted meanwhile."""
     findings: list[Finding] = []
     try:
-        for finding in _findings(app, seconds):
+        for finding in _findings(app, timeout, read_lanes):
             findings.append(finding)
     except LockableError as error:
         findings.append(Finding("fault", "settings" if isinstance(error, ConfigurationError) else "redis", str(error)))
     return findings
 
 
-def _findings(app: App, timeout: float) -> Iterator[Finding]:
+def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iterator[Finding]:
     if not runtime.settings_for(app).enabled:
         yield Finding("warning", "settings", "lockable_enabled is False, so no task or queue is guarded")
     store = runtime.store_for(app)
@@ -47,11 +53,11 @@ def _findings(app: App, timeout: float) -> Iterator[Finding]:
         message = f"A purge of the lane {name!r} has yet to record {count:,} calls; if it has stopped, run it again"
         yield Finding("warning", "lanes", message)
     yield from quarantine.findings(app)
-    yield from lane_checks.findings(app, timeout)
     queues = serial_queues(app)
     yield from _serial(app, store, queues, timeout)
     yield from _old_workers(app, timeout)
     yield from rabbit_checks.findings(app, [queue.name for queue in queues])
+    yield from lane_checks.findings(app, read_lanes().longest, timeout)
 
 
 def _old_workers(app: App, timeout: float) -> Iterator[Finding]:

@@ -10,16 +10,19 @@ from celery_lockable.errors import LockableError
 from celery_lockable.model.task_class import class_option
 from celery_lockable.operations import broker, reasons, routes
 from celery_lockable.operations.finding import Finding
-from celery_lockable.operations.lanes import lanes
+from celery_lockable.operations.lanes import LaneInfo, Lanes, lanes
 from celery_lockable.store.lease import WITH_A_WORKER
 
 #: How many of the longest lanes are read.
 _MOST_LANES = 1000
 
 
-def findings(app: App, timeout: float) -> Iterator[Finding]:
+def read_lanes(app: App) -> Lanes:
+    return lanes(app, top=_MOST_LANES)
+
+
+def findings(app: App, in_use: list[LaneInfo], timeout: float) -> Iterator[Finding]:
     """It is a fault only if a call waits in the queue, other queues have workers, and none can have been overlooked."""
-    in_use = lanes(app, top=_MOST_LANES).longest
     for each in in_use:
         if each.paused:
             yield Finding("warning", "lanes", f"The lane {each.key!r} is paused")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -14,6 +15,8 @@ from celery_lockable import operations, text, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.operations import broker
+from celery_lockable.operations.checks import check_with
+from celery_lockable.operations.lane_checks import read_lanes
 from celery_lockable.operations.lanes import slots, unfinished_purge
 from celery_lockable.web.dashboard import Dashboard, current
 from celery_lockable.web.readings import Reading
@@ -28,6 +31,7 @@ MOST_LOCKS = 1000
 _REST_AFTER_A_SCAN = 15
 #: Seconds. A lane's page explains the call at its front once that has had its slot for this long.
 _LONG_IN_A_SLOT = 3
+_WORKERS_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,9 @@ class Paging:
 
 def ask_for_slow_parts(board: Dashboard) -> tuple[Reading[list[operations.Finding]], Reading[operations.Lanes]]:
     """Of the overview. ``check`` takes seconds, as it waits for the workers to answer."""
-    return board.ask(operations.check), board.ask(operations.lanes, rest=_REST_AFTER_A_SCAN)
+    lanes = board.ask(read_lanes, rest=_REST_AFTER_A_SCAN)
+    check = partial(check_with, board.app, _WORKERS_TIMEOUT, lanes.outcome.result)
+    return board.readings.get("check", check, rest=5), lanes
 
 
 @blueprint.get("/")

@@ -22,7 +22,7 @@ ODD_KEYS = ['<img src=x onerror="alert(1)">', "../a/b?c=d&e#f%20+", 'it\'s "{{ 7
 def no_wait_for_workers(site, monkeypatch):
     """None will answer."""
     site.configure(worker_enable_remote_control=False, broker_transport_options={"polling_interval": 0.01})
-    monkeypatch.setattr(operations, "check", partial(operations.check, timeout=0.01))
+    monkeypatch.setattr("celery_lockable.web.pages._WORKERS_TIMEOUT", 0.01)
 
 
 @pytest.fixture
