@@ -2,7 +2,7 @@
 
 from celery import signals as _celery_signals
 
-from celery_lockable import signals
+from celery_lockable import aio, signals
 from celery_lockable.calls.send import send_task
 from celery_lockable.calls.unread_options import carry_options as _carry_options
 from celery_lockable.compat.reports import hide_in_reports as _hide_in_reports
@@ -41,6 +41,7 @@ __all__ = [
     "Semaphore",
     "TaskLocked",
     "TooManyDeliveries",
+    "aio",
     "current_lease",
     "lockable_task",
     "send_task",

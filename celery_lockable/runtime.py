@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import redis as redis_py
+from redis import asyncio as redis_asyncio
 
 from celery_lockable import celery_redis
 from celery_lockable.compat import apps
@@ -19,8 +20,9 @@ from celery_lockable.store.keys import Keys
 from celery_lockable.store.renewer import LeaseRenewer
 from celery_lockable.store.server import Server
 
+_Client = redis_py.Redis | redis_py.RedisCluster | redis_asyncio.Redis | redis_asyncio.RedisCluster
 #: A URL, a dict of client options, a redis-py client, or a callable that returns one.
-RedisSource = str | Mapping[str, object] | redis_py.Redis | redis_py.RedisCluster | Callable[[], object]
+RedisSource = str | Mapping[str, object] | _Client | Callable[[], object]
 
 current_task_app = apps.current_task_app
 

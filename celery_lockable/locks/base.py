@@ -24,7 +24,7 @@ Timeout = values.Duration | EllipsisType | None
 class BaseLock:
     """A subclass says how to wait, and calls these coroutines with the holdings of the caller."""
 
-    _waiter: ClassVar[Waiter]
+    _waiter: ClassVar[type[Waiter]]
     _kind = Kind.SEMAPHORE
     _reentrant = False
 
@@ -90,9 +90,10 @@ class BaseLock:
 
     def _earlier(self, holdings: Holdings, key: Hashable) -> Permit | None:
         """The permit that the caller has through this object. In a read-write lock it may be for the other side."""
-        if (permit := holdings.get(key)) or not holdings.from_worker:
-            return permit
-        return holdings.from_worker.get(full_name(self._store(), self._wanted))
+        return holdings.get(key) or self._from_worker(holdings)
+
+    def _from_worker(self, holdings: Holdings) -> Permit | None:
+        return holdings.from_worker.get(full_name(self._store(), self._wanted)) if holdings.from_worker else None
 
     def _find(self, holdings: Holdings) -> Permit | None:
         permit = self._earlier(holdings, self._key())
@@ -104,7 +105,10 @@ class BaseLock:
         owner = self._waiter.owner
         raise LockNotOwned(f"cannot {action} {self._title}: this object has not acquired it in this {owner}")
 
-    async def _acquire(self, holdings: Holdings, blocking: bool, timeout: Timeout) -> bool:
+    async def _acquire(
+        self, holdings: Holdings, blocking: bool, timeout: Timeout, heir: Holdings | None = None
+    ) -> bool:
+        """``heir`` gets the permit, if it is not for the one who waits."""
         wait = self._timeout if timeout is ... else values.wait_limit(timeout, "timeout")
         if blocking is not True and not values.flag(blocking, "blocking"):
             if timeout is not ... and 0 < wait < math.inf:
@@ -118,14 +122,20 @@ class BaseLock:
                 earlier.depth += 1
                 return True
             if earlier.is_valid or earlier.is_the_workers:
-                raise earlier.already_held(self._waiter, self._wanted)
+                raise earlier.already_held(self._waiter.owner, self._wanted)
             earlier.abandon()
         store = self._store()
         seconds = self._lease or store.settings.lease
         permit = Permit(store, self._wanted, new_token(), seconds, self._renew, self._reentrant)
-        if acquired := await permit.acquire(self._waiter, wait, beside=holdings.values):
-            holdings.add(key, permit)
-        return acquired
+        heir = holdings if heir is None else heir
+        permit.owner_is_alive = heir.owner_is_alive
+        if not await permit.acquire(self._waiter(), wait, beside=holdings.values()):
+            return False
+        if (earlier := heir.get(key)) and earlier.is_valid:
+            await permit.release(self._waiter())
+            raise earlier.already_held(self._waiter.owner, self._wanted)
+        heir.add(key, permit)
+        return True
 
     async def _release(self, holdings: Holdings) -> None:
         permit = self._own(holdings, "release")
@@ -137,7 +147,7 @@ class BaseLock:
         else:
             del holdings[self._key()]
             try:
-                held = await permit.release(self._waiter)
+                held = await permit.release(self._waiter())
             except LockableError:
                 if not permit.is_valid:  # a frozen process can get here before its renewer wakes
                     permit.report_lost()
@@ -148,16 +158,16 @@ class BaseLock:
     async def _extend(self, holdings: Holdings, seconds: values.Duration | None) -> None:
         length = None if seconds is None else values.seconds(seconds, "seconds", least=values.MIN_LEASE)
         permit = self._own(holdings, "extend")
-        if not await permit.extend(self._waiter, length or permit.lease.seconds):
+        if not await permit.extend(self._waiter(), length or permit.lease.seconds):
             raise permit.report_lost()
 
     async def _locked(self) -> bool:
         store = self._store()
-        return await self._waiter.run(store, PermitRequest(store, self._wanted, "", 0).is_full())
+        return await self._waiter().run(store, PermitRequest(store, self._wanted, "", 0).is_full())
 
     async def _owned(self, holdings: Holdings) -> bool:
         permit = self._find(holdings)
-        return permit is not None and await permit.is_held(self._waiter)
+        return permit is not None and await permit.is_held(self._waiter())
 
     def _timed_out(self) -> LockTimeout:
         return LockTimeout(f"{self._title} did not become free within {self._timeout:g} s")

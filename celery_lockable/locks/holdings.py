@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from celery_lockable.locks.permit import Permit
@@ -18,11 +18,14 @@ _PRUNE_EVERY = 1024
 class Holdings(dict[Hashable, Permit]):
     """The permits that one owner has acquired: by the lock object, or for an ``RLock`` by :func:`full_name`."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner_is_alive: Callable[[], bool] | None = None) -> None:
+        self.owner_is_alive = owner_is_alive
         #: What a worker holds for the task that runs here, by :func:`full_name`.
         self.from_worker: dict[Hashable, Permit] = {}
 
     def add(self, key: Hashable, permit: Permit) -> None:
+        if lapsed_one := self.get(key):
+            lapsed_one.abandon()
         self[key] = permit
         if len(self) % _PRUNE_EVERY == 0:  # locks that are left to expire must not pile up
             for lapsed in [key for key, permit in self.items() if not permit.is_valid]:

@@ -7,9 +7,10 @@ thread's waiter blocks and never suspends, so there a coroutine runs to its end 
 from __future__ import annotations
 
 import math
+from asyncio import CancelledError
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from celery_lockable.errors import LockableError, LockLost
 from celery_lockable.store import Store
@@ -19,10 +20,10 @@ from celery_lockable.store.semaphores import InLine, PermitRequest, Wanted
 
 
 class Waiter(Protocol):
-    """How a thread, or an asyncio task, waits for Redis."""
+    """How a thread, or an asyncio task, waits for Redis. Each call of a lock's method has its own."""
 
     #: What errors call the owner of a permit.
-    owner: str
+    owner: ClassVar[str]
 
     async def run(self, store: Store, command: Command[T]) -> T:
         """Send the command and return its result."""
@@ -39,6 +40,8 @@ class Permit:
 
     #: Whether a worker holds it for the running task. The worker then renews and releases it.
     is_the_workers = False
+    #: For an owner that can end without telling us. The renewer asks before each renewal.
+    owner_is_alive: Callable[[], bool] | None = None
 
     def __init__(self, store: Store, wanted: Wanted, token: str, seconds: float, renew: bool, reentrant: bool) -> None:
         self.store, self.wanted, self._renew, self.reentrant = store, wanted, renew, reentrant
@@ -53,8 +56,8 @@ class Permit:
         """Without asking Redis. A pool process does not see the worker's renewals, so it assumes them."""
         return not self.lease.lost if self.is_the_workers else self.lease.valid
 
-    async def acquire(self, waiter: Waiter, timeout: float, beside: Callable[[], Iterable[Permit]]) -> bool:
-        """``beside`` gives what the owner holds already, and so cannot release while it waits."""
+    async def acquire(self, waiter: Waiter, timeout: float, beside: Iterable[Permit]) -> bool:
+        """``beside`` is what the owner holds already, and so cannot release while it waits."""
         try:
             if timeout:
                 self.fence = await self._wait(waiter, timeout, beside)
@@ -72,7 +75,7 @@ class Permit:
             raise
         return self.fence is not None
 
-    async def _wait(self, waiter: Waiter, timeout: float, beside: Callable[[], Iterable[Permit]]) -> int | None:
+    async def _wait(self, waiter: Waiter, timeout: float, beside: Iterable[Permit]) -> int | None:
         store, lease = self.store, self.lease
         give_up = monotonic() + timeout
         # A long lease is for the work. A waiter that dies should not hold up the line for that long.
@@ -87,7 +90,7 @@ class Permit:
             if left <= 0:
                 return None
             if timeout == math.inf:
-                self._refuse_to_wait_for_itself(waiter, beside())
+                self._refuse_to_wait_for_itself(waiter, beside)
             # A release wakes us. A death does not, so look again when someone's lease could have run out.
             fence = await waiter.wait(store, self._request, turn, min(left, in_line / 3, answer.next_lapse))
             # The permit comes with what is left of our time in line. If the renewer can carry on from there, the
@@ -101,11 +104,11 @@ class Permit:
         own = [other for other in own if other.store.server.is_same_as(self.store.server)]
         # A reader waits only behind a writer, who in turn waits for the reader's first permit.
         if len(own) >= (1 if self.wanted.kind.is_side else self.wanted.limit):
-            raise own[0].already_held(waiter, self.wanted)
+            raise own[0].already_held(waiter.owner, self.wanted)
 
-    def already_held(self, waiter: Waiter, wanted: Wanted) -> LockableError:
+    def already_held(self, owner: str, wanted: Wanted) -> LockableError:
         """The error for an owner that asks for ``wanted`` while it holds this."""
-        held = f"this {waiter.owner} already holds {title(self.lease)}"
+        held = f"this {owner} already holds {title(self.lease)}"
         if self.is_the_workers:
             held += " through its task's run_limits"
         if wanted.kind is not self.wanted.kind:
@@ -115,7 +118,7 @@ class Permit:
     def _keep(self) -> None:
         renewer, lease = self.store.renewer, self.lease
         if self._renew:
-            renewer.keep(lease)
+            renewer.keep(lease, self.owner_is_alive)
             renewer.watch(lease, f"The {lease.kind} {lease.key!r}", self.store.settings.long_hold_warning)
 
     def abandon(self) -> None:
@@ -127,7 +130,11 @@ class Permit:
     async def release(self, waiter: Waiter) -> bool:
         """Return whether the permit was held to the end."""
         self.abandon()
-        return await waiter.run(self.store, self._request.give_up()) and not self.lease.lost
+        try:
+            return await waiter.run(self.store, self._request.give_up()) and not self.lease.lost
+        except CancelledError:  # the release is on its way, and should be over when the task is
+            await waiter.clean_up(self.store, self._request.give_up())
+            raise
 
     async def extend(self, waiter: Waiter, seconds: float) -> bool:
         lease, asked = self.lease, monotonic()

@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from celery_lockable import values
 from celery_lockable.errors import LockableError
@@ -27,7 +27,7 @@ _S = TypeVar("_S", bound="Semaphore")
 class _ThreadWaiter:
     """Waits by blocking the thread."""
 
-    owner = "thread"
+    owner: ClassVar[str] = "thread"
     has_warned = False
 
     async def run(self, store: Store, command: Command[T]) -> T:
@@ -39,7 +39,7 @@ class _ThreadWaiter:
 
     async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> int | None:
         if not self.has_warned and _runs_an_event_loop():
-            self.has_warned = True
+            _ThreadWaiter.has_warned = True
             logger.warning(
                 "Waiting for the %s %r blocks this thread's event loop. In async code, use celery_lockable.aio.",
                 request.lease.kind,
@@ -78,7 +78,7 @@ class Semaphore(BaseLock):
     A permit belongs to the object and thread (or greenlet) that acquired it, so threads can share one object.
     """
 
-    _waiter = _ThreadWaiter()
+    _waiter = _ThreadWaiter
 
     def acquire(self, blocking: bool = True, timeout: Timeout = ...) -> bool:
         """Wait for a permit, and return whether it came. ``timeout`` replaces the object's; None or -1 is none."""

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import redis
+import redis.asyncio
 from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode, RedisCluster
 from redis.retry import Retry
@@ -20,6 +21,7 @@ from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.store.addresses import read_options
+from celery_lockable.store.async_clients import BOUND_OPTIONS, cluster_options, synchronous_client
 from celery_lockable.store.cluster import Cluster
 
 #: A ``redis.Redis`` or a ``RedisCluster``. redis-py's annotations say that each reply may be an awaitable.
@@ -34,9 +36,6 @@ TIMEOUT = 3.0
 
 _MAX_CONNECTIONS = 2**31  # redis-py's default is a limit that raises, and a gevent pool can pass it
 
-#: Options that redis-py adds to tie a connection to the pool or client that made it, or that reshape replies.
-_BOUND_OPTIONS = ("maint_notifications", "oss_cluster", "orig_", "himport_", "connection_pool", "cache", "legacy_")
-
 #: Options that tell one server, or one way to reach it, from another. fakeredis has ``server``.
 _NAMING_OPTIONS = ("host", "port", "path", "db", "username", "password", "credential_", "server", "socket_", "ssl")
 
@@ -49,6 +48,10 @@ def client_factory(source: object, name: str) -> ClientFactory:
         return partial(_copy_cluster, source)
     if isinstance(source, redis.Redis):
         return partial(copy_client, source)
+    if isinstance(source, redis.asyncio.RedisCluster):
+        return partial(_cluster, cluster_options(source, name))
+    if isinstance(source, redis.asyncio.Redis):
+        return partial(copy_client, synchronous_client(source, name))
     if callable(source):
         return lambda **overrides: client_factory(source(), f"the result of {name}")(**overrides)
     if not isinstance(source, (str, Mapping)):
@@ -67,7 +70,7 @@ def identity_of(source: object) -> Hashable:
     """Equal for sources that name the same Redis, so that a client made for each request costs no thread."""
     if isinstance(source, (str, int, float, type(None))):
         return source
-    if isinstance(source, redis.Redis):
+    if isinstance(source, (redis.Redis, redis.asyncio.Redis)):
         pool = source.connection_pool
         if (identity := _pool_identities.get(pool)) is None:
             identity = _pool_identities[pool] = _pool_identity(pool)
@@ -90,9 +93,9 @@ def address_of(factory: ClientFactory) -> Hashable:
     )
 
 
-def _pool_identity(pool: redis.ConnectionPool) -> Hashable:
+def _pool_identity(pool: Any) -> Hashable:
     options = {option: value for option, value in pool.connection_kwargs.items() if option.startswith(_NAMING_OPTIONS)}
-    if isinstance(pool, SentinelConnectionPool):
+    if isinstance(pool, (SentinelConnectionPool, redis.asyncio.SentinelConnectionPool)):
         options["sentinels"] = pool.service_name, frozenset(map(identity_of, pool.sentinel_manager.sentinels))
     return pool.connection_class, identity_of(options)
 
@@ -155,7 +158,7 @@ def _with_defaults(options: Options) -> dict[str, Any]:
 
 
 def _our_options(theirs: Options, overrides: Options) -> dict[str, Any]:
-    options = {option: value for option, value in theirs.items() if not option.startswith(_BOUND_OPTIONS)}
+    options = {option: value for option, value in theirs.items() if not option.startswith(BOUND_OPTIONS)}
     return _with_defaults(options) | {
         "decode_responses": False,
         "encoding": "utf-8",

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
@@ -37,19 +38,19 @@ class LeaseRenewer:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._leases: set[Lease] = set()
+        self._leases: dict[Lease, Callable[[], bool] | None] = {}
         self._holds: dict[object, tuple[str, float, float]] = {}
         self._threads: dict[str | None, _Thread] = {}  # by Cluster node
 
-    def keep(self, lease: Lease) -> None:
-        """Renew ``lease`` each third of its length until it is dropped."""
-        self._leases.add(lease)
+    def keep(self, lease: Lease, holder_is_alive: Callable[[], bool] | None = None) -> None:
+        """Renew ``lease`` each third of its length until it is dropped, or its holder is found dead."""
+        self._leases[lease] = holder_is_alive
         self._start_thread(self._node_of(lease))
         self._wake_by(lease.renewed + lease.seconds / 3)
 
     def drop(self, lease: Lease) -> None:
         """Stop renewing. Call it before the release, or the release could be reported as a loss."""
-        self._leases.discard(lease)
+        self._leases.pop(lease, None)
 
     def watch(self, holder: object, what: str, seconds: float) -> None:
         """Log one warning about ``what`` unless ``holder`` is unwatched within ``seconds``."""
@@ -103,7 +104,10 @@ class LeaseRenewer:
         nearly_due = [lease for lease in list(self._leases) if now >= lease.renewed + lease.seconds / 6]
         ours = []
         for lease in nearly_due:
-            if (its_node := self._node_of(lease)) == node:
+            if (holder_is_alive := self._leases.get(lease)) and not holder_is_alive():
+                self.drop(lease)
+                self.unwatch(lease)
+            elif (its_node := self._node_of(lease)) == node:
                 ours.append(lease)
             else:
                 self._start_thread(its_node)  # its slot may have moved to a node that is new to us

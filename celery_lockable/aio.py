@@ -1,0 +1,121 @@
+"""The locks for asyncio code. Each excludes the synchronous lock of the same name, and takes the same options.
+
+    async with aio.Lock("repo:7"):
+        ...
+
+A permit belongs to the task that called ``acquire()``. That is why the methods are plain functions that return a
+coroutine: ``asyncio.wait_for`` and ``asyncio.shield`` may run the coroutine in another task, which ends at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
+
+from celery_lockable import values
+from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.locks.base import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
+from celery_lockable.locks.holdings import Holdings, of_this_thread
+from celery_lockable.locks.tasks import TaskWaiter, of_this_task
+from celery_lockable.store.semaphores import Kind
+
+__all__ = ["Lock", "RLock", "ReadWriteLock", "Semaphore"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_S = TypeVar("_S", bound="Semaphore")
+
+
+class Semaphore(BaseLock):
+    """Lets at most ``limit`` holders in at once, first come first served. Tasks can share one object."""
+
+    _waiter = TaskWaiter
+
+    def acquire(self, blocking: bool = True, timeout: Timeout = ...) -> Coroutine[Any, Any, bool]:
+        """Wait for a permit, and return whether it came. ``timeout`` replaces the object's; None or -1 is none."""
+        return self._acquire_for(of_this_task(), blocking, timeout)
+
+    def release(self) -> Coroutine[Any, Any, None]:
+        """Raise :class:`LockNotOwned` if this task did not acquire it, and :class:`LockLost` if it overran."""
+        return self._release(self._holdings())
+
+    def extend(self, seconds: values.Duration | None = None) -> Coroutine[Any, Any, None]:
+        """Hold on for ``seconds`` from now, by default one lease. It raises as :meth:`release` does."""
+        return self._extend(self._holdings(), seconds)
+
+    def locked(self) -> Coroutine[Any, Any, bool]:
+        """Ask Redis whether the holders, whoever they are, leave no room for another."""
+        return self._locked()
+
+    def owned(self) -> Coroutine[Any, Any, bool]:
+        """Ask Redis whether this object and task still hold a permit."""
+        return self._owned(self._holdings())
+
+    async def __aenter__(self: _S) -> _S:
+        if not await self.acquire():
+            raise self._timed_out()
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, _: object, trace: TracebackType | None) -> None:
+        if error_type is None:
+            await self.release()
+        elif not _is_being_destroyed(error_type, trace):
+            with suppress(LockableError):  # the block's own error matters more, and a loss is logged
+                await self.release()
+
+    def __call__(self, function: Callable[_P, Awaitable[_R]]) -> Callable[_P, Coroutine[Any, Any, _R]]:
+        self._refuse_task(function)
+        if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+            raise ConfigurationError(
+                f"what {self._title} decorates must be an async function, not {values.shown(function)}; use an "
+                "async with block inside a generator, and the synchronous lock on a plain function"
+            )
+
+        @functools.wraps(function)
+        async def guarded(*args: Any, **kwargs: Any) -> _R:
+            async with self:
+                return await function(*args, **kwargs)
+
+        return guarded
+
+    def _holdings(self) -> Holdings:
+        holdings = of_this_task()
+        return Holdings() if holdings is None else holdings
+
+    async def _acquire_for(self, caller: Holdings | None, blocking: bool, timeout: Timeout) -> bool:
+        if workers := self._from_worker(of_this_thread()):  # the Celery task whose body runs this loop
+            raise workers.already_held("thread", self._wanted)
+        return await self._acquire(self._holdings(), blocking, timeout, heir=caller)
+
+
+def _is_being_destroyed(error_type: type[BaseException], trace: TracebackType | None) -> bool:
+    """The garbage collector closes an abandoned coroutine in whatever task is running, whose permit must stay."""
+    return error_type is GeneratorExit and bool(trace and trace.tb_frame.f_code.co_flags & inspect.CO_COROUTINE)
+
+
+class Lock(FixedLimit, Semaphore):
+    """Lets one holder in at a time."""
+
+
+class RLock(Lock):
+    """A :class:`Lock` that its task may take again, through any ``aio.RLock`` of that name."""
+
+    _reentrant = True
+
+
+class ReadLock(Lock):
+    _kind = Kind.READ
+
+
+class WriteLock(Lock):
+    _kind = Kind.WRITE
+
+
+class ReadWriteLock(BaseReadWriteLock[Lock]):
+    """Lets in many readers or one writer, in order of arrival. ``read`` and ``write`` each work as a :class:`Lock`."""
+
+    _sides = (ReadLock, WriteLock)

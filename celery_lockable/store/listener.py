@@ -1,0 +1,173 @@
+"""Wakes the asyncio tasks that wait for permits, from one thread and one connection.
+
+A release pushes a fence to the wake list of the first in line. So for each lock, only this process's first waiter can
+be the next to wake. The thread blocks on all of those lists with one ``BLPOP``. When it must watch another list, it is
+*nudged*: a push to a list of its own ends that ``BLPOP``.
+
+On a Cluster a ``BLPOP`` cannot span hash slots, so there each slot that has waiters has its own listener.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from bisect import insort
+from time import monotonic
+
+from redis.crc import key_slot
+
+from celery_lockable.store import native
+from celery_lockable.store.blocking import block
+from celery_lockable.store.commands import Command, ignore
+from celery_lockable.store.keys import SemaphoreKeys
+from celery_lockable.store.sender import Job, call_in_loop, sender_for, settle
+from celery_lockable.store.server import Server, unwrap
+
+#: How long a listener stays for the next waiter before its thread ends.
+_IDLE_SECONDS = 1.0
+#: How long it waits for a nudge that is on its way, and how long Redis keeps one that nobody took.
+_NUDGE_SECONDS = 1
+#: Added to each BLPOP's timeout, so that rounding cannot make it look like a broken connection.
+_MARGIN = 0.01
+
+
+class Sleeper:
+    """One task's place in a line. It may sleep several times, and asks Redis again in between."""
+
+    woken: asyncio.Future[object]
+
+    def __init__(self, server: Server, keys: SemaphoreKeys) -> None:
+        self._server, self.keys = server, keys
+        self.turn, self.until = 0, 0.0
+        self._missed_a_wake = False
+
+    async def sleep(self, turn: int, seconds: float) -> int | None:
+        """Return the fence as soon as a permit is handed over. None means "ask again"."""
+        if self._missed_a_wake:
+            self._missed_a_wake = False
+            return None
+        loop = asyncio.get_running_loop()
+        self.turn, self.until, self.woken = turn, monotonic() + seconds, loop.create_future()
+        timer = loop.call_later(seconds, settle, self.woken, None)
+        listener = _listen(self._server, self)
+
+        def stop(_: object) -> None:
+            timer.cancel()
+            listener.remove(self)
+
+        # Not in a `finally`: the garbage collector may run that in a thread that already holds `_guard`.
+        self.woken.add_done_callback(stop)
+        fence = unwrap(await self.woken)
+        return int(fence) if fence else None
+
+    def wake(self, sleep: asyncio.Future[object], news: object) -> None:
+        """In the task's loop. A fence counts only for the sleep that it was popped for, as it may have lapsed since."""
+        if not sleep.done():
+            sleep.set_result(news)
+        elif not self.woken.done():
+            self.woken.set_result(None)
+        else:
+            self._missed_a_wake = True
+
+
+class _Listener:
+    def __init__(self, server: Server, slot: int | None, nudge_key: str) -> None:
+        self._server, self._slot, self._nudge_key = server, slot, nudge_key
+        self._lines: dict[str, list[Sleeper]] = {}  # for each lock, in order of turn
+        self._watched: set[str] | None = None  # the lists of the BLPOP, or None if another is about to be sent
+        self._nudges = 0  # sent, and not yet popped
+        self._alarm = native.Alarm()
+
+    def add(self, sleeper: Sleeper) -> None:
+        """The caller holds ``_guard``."""
+        line = self._lines.setdefault(sleeper.keys.line, [])
+        insort(line, sleeper, key=lambda each: each.turn)
+        self._watch(line[0])
+        self._alarm.ring()
+
+    def remove(self, sleeper: Sleeper) -> None:
+        with _guard:
+            if line := self._take_out(sleeper):
+                self._watch(line[0])
+
+    def _take_out(self, sleeper: Sleeper) -> list[Sleeper]:
+        """Return the rest of its line."""
+        line = self._lines.get(sleeper.keys.line, [])
+        if sleeper in line:
+            line.remove(sleeper)
+            if not line:
+                del self._lines[sleeper.keys.line]
+        return line
+
+    def _watch(self, sleeper: Sleeper) -> None:
+        if self._watched is not None and sleeper.keys.wake not in self._watched:
+            self._watched, self._nudges = None, self._nudges + 1
+            nudge = Command("semaphore/nudge", (self._nudge_key,), (_NUDGE_SECONDS,), ignore)
+            sender_for(self._server, self._nudge_key).put(Job(nudge))
+
+    def serve(self) -> None:
+        while True:
+            was_called = self._alarm.wait(_IDLE_SECONDS)
+            while self._lines or self._nudges:
+                self._block_once()
+            with _guard:
+                if not (was_called or self._lines):
+                    del _listeners[self._server, self._slot]
+                    return
+
+    def _block_once(self) -> None:
+        with _guard:
+            now = monotonic()
+            for line in list(self._lines.values()):
+                while line and line[0].until <= now:  # its timer wakes it, unless its loop has stopped
+                    self._take_out(line[0])
+            firsts = {line[0].keys.wake: (line[0], line[0].woken) for line in self._lines.values()}
+            if not (firsts or self._nudges):
+                return
+            until = min((sleeper.until for sleeper, _ in firsts.values()), default=now + _NUDGE_SECONDS)
+            self._watched = set(firsts)
+        try:
+            popped, error = block(self._server, until - now + _MARGIN, "BLPOP", self._nudge_key, *firsts), None
+        except Exception as failure:
+            popped, error = None, failure
+        with _guard:
+            self._watched = None
+            if popped is None:
+                self._nudges = 0
+                if error or monotonic() < until:  # the connection broke, perhaps with a fence on its way
+                    everyone = [(each, each.woken) for line in self._lines.values() for each in line]
+                    for sleeper, sleep in {*everyone, *firsts.values()}:
+                        self._wake(sleeper, sleep, error)
+            elif first := firsts.get(popped[0].decode()):
+                self._wake(*first, popped[1])
+            else:
+                self._nudges = max(self._nudges - 1, 0)
+
+    def _wake(self, sleeper: Sleeper, sleep: asyncio.Future[object], news: object) -> None:
+        self._take_out(sleeper)
+        call_in_loop(sleep, sleeper.wake, sleep, news)
+
+
+_listeners: dict[tuple[Server, int | None], _Listener] = {}
+#: Guards ``_listeners`` and the state of each.
+_guard = native.new_lock()
+
+
+def _listen(server: Server, sleeper: Sleeper) -> _Listener:
+    slot = key_slot(sleeper.keys.wake.encode()) if server.is_cluster else None
+    with _guard:
+        if (listener := _listeners.get((server, slot))) is None:
+            listener = _Listener(server, slot, f"{sleeper.keys.wake}:nudge")
+            native.start_thread(listener.serve)
+            _listeners[server, slot] = listener
+        listener.add(sleeper)
+    return listener
+
+
+def _start_afresh() -> None:
+    global _guard
+    _guard = native.new_lock()
+    _listeners.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
