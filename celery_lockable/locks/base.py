@@ -15,8 +15,7 @@ from celery_lockable.errors import ConfigurationError, LockableError, LockNotOwn
 from celery_lockable.locks.holdings import Holdings, full_name
 from celery_lockable.locks.permit import Permit, Waiter
 from celery_lockable.store import Store
-from celery_lockable.store.lease import new_token
-from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted
+from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted, new_waiter_token
 
 Timeout = values.Duration | EllipsisType | None
 
@@ -126,7 +125,7 @@ class BaseLock:
             earlier.abandon()
         store = self._store()
         seconds = self._lease or store.settings.lease
-        permit = Permit(store, self._wanted, new_token(), seconds, self._renew, self._reentrant)
+        permit = Permit(store, self._wanted, new_waiter_token(), seconds, self._renew, self._reentrant)
         heir = holdings if heir is None else heir
         permit.owner_is_alive = heir.owner_is_alive
         if not await permit.acquire(self._waiter(), wait, beside=holdings.values()):

@@ -31,8 +31,8 @@ class Waiter(Protocol):
     async def clean_up(self, store: Store, command: Command[object]) -> None:
         """Send the command while another error is on its way, which matters more than this command's."""
 
-    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> int | None:
-        """Return the fence as soon as a permit is handed over. None means "ask again"."""
+    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> bytes | None:
+        """Return the wake list's message as soon as a permit is handed over. None means "ask again"."""
 
 
 class Permit:
@@ -92,11 +92,11 @@ class Permit:
             if timeout == math.inf:
                 self._refuse_to_wait_for_itself(waiter, beside)
             # A release wakes us. A death does not, so look again when someone's lease could have run out.
-            fence = await waiter.wait(store, self._request, turn, min(left, in_line / 3, answer.next_lapse))
+            woken = await waiter.wait(store, self._request, turn, min(left, in_line / 3, answer.next_lapse))
             # The permit comes with what is left of our time in line. If the renewer can carry on from there, the
             # hand-over needs no further round trip.
-            if fence and self._renew and in_line == lease.seconds and monotonic() < lease.renewed + in_line / 2:
-                return fence
+            if woken and self._renew and in_line == lease.seconds and monotonic() < lease.renewed + in_line / 2:
+                return self._request.handed_over(woken)
 
     def _refuse_to_wait_for_itself(self, waiter: Waiter, held: Iterable[Permit]) -> None:
         """A permit that is not renewed does not count, as it can be waited out."""

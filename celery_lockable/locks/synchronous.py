@@ -37,7 +37,7 @@ class _ThreadWaiter:
         with suppress(LockableError):
             store.server.send(command)
 
-    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> int | None:
+    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> bytes | None:
         if not self.has_warned and _runs_an_event_loop():
             _ThreadWaiter.has_warned = True
             logger.warning(
@@ -46,7 +46,7 @@ class _ThreadWaiter:
                 request.lease.key,
             )
         woken = block(store.server, seconds, "BLPOP", request.keys.wake)
-        return int(woken[1]) if woken else None
+        return bytes(woken[1]) if woken else None
 
 
 def _runs_an_event_loop() -> bool:

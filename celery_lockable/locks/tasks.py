@@ -62,6 +62,6 @@ class TaskWaiter:
     async def clean_up(self, store: Store, command: Command[object]) -> None:
         await asyncio.wait([self._send(store, command)], timeout=_CLEAN_UP_SECONDS)
 
-    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> int | None:
+    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> bytes | None:
         self._sleeper = self._sleeper or Sleeper(store.server, request.keys)
         return await self._sleeper.sleep(turn, seconds)

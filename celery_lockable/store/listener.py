@@ -41,8 +41,8 @@ class Sleeper:
         self.turn, self.until = 0, 0.0
         self._missed_a_wake = False
 
-    async def sleep(self, turn: int, seconds: float) -> int | None:
-        """Return the fence as soon as a permit is handed over. None means "ask again"."""
+    async def sleep(self, turn: int, seconds: float) -> bytes | None:
+        """Return the wake list's message as soon as a permit is handed over. None means "ask again"."""
         if self._missed_a_wake:
             self._missed_a_wake = False
             return None
@@ -57,8 +57,8 @@ class Sleeper:
 
         # Not in a `finally`: the garbage collector may run that in a thread that already holds `_guard`.
         self.woken.add_done_callback(stop)
-        fence = unwrap(await self.woken)
-        return int(fence) if fence else None
+        message: bytes | None = unwrap(await self.woken)
+        return message
 
     def wake(self, sleep: asyncio.Future[object], news: object) -> None:
         """In the task's loop. A fence counts only for the sleep that it was popped for, as it may have lapsed since."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Reply
-from celery_lockable.store.lease import Lease, millis, process_name
+from celery_lockable.store.lease import Lease, millis, new_token, process_name
 
 #: Both sides of a read-write lock have this word in their keys, where the other kinds have their own.
 READ_WRITE = "read-write"
@@ -50,6 +50,11 @@ class InLine(NamedTuple):
     next_lapse: float
 
 
+def new_waiter_token() -> str:
+    """For a request whose wake list is read with :meth:`PermitRequest.handed_over`."""
+    return new_token() + "+"
+
+
 class PermitRequest:
     """One token's request for a permit. Each command is safe to repeat, and to send in a pipeline.
 
@@ -64,6 +69,7 @@ class PermitRequest:
         self.lease = Lease(kind.noun, wanted.name, self.keys[:2], token, seconds)
         self._limit = kind.value if kind.is_side else wanted.limit
         self._entry = f"{token} {self._limit} {host or process_name()}"
+        self._release_keys: tuple[str, ...] = self.keys
 
     def take_if_free(self) -> Command[int | None]:
         """Return the fence, if a permit is free and nobody is ahead. It never joins the line."""
@@ -77,9 +83,16 @@ class PermitRequest:
         args = (self._entry, millis(self.lease.seconds), millis(seconds))
         return Command("semaphore/acquire", self.keys, args if turn is None else (*args, turn), _fence_or_turn)
 
+    def handed_over(self, message: bytes) -> int:
+        """Return the fence in a message from the wake list: see ``wake_message`` in lua/includes/semaphore.lua."""
+        fence, *behind = message.decode().split()
+        wake_lists = self.keys.wake.removesuffix(self.lease.token)
+        self._release_keys = (*self.keys, *(wake_lists + token for token in behind))
+        return int(fence)
+
     def give_up(self) -> Command[bool]:
         """Release the permit or leave the line, and serve the next. Return whether a permit was still held."""
-        return Command("semaphore/release", self.keys, (self._entry,), bool)
+        return Command("semaphore/release", self._release_keys, (self._entry,), bool)
 
     def extend(self, seconds: float) -> Command[bool]:
         return Command("lease/renew", self.lease.keys, (self.lease.token, millis(seconds)), bool)

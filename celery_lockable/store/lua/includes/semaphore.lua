@@ -76,6 +76,13 @@ local function ask_for_wake_lists(semaphore, caller_leaves)
   return reply
 end
 
+-- A waiter whose token ends in "+" is also told the token behind it. Its release can then declare that wake list at
+-- once, which saves a round trip. Other waiters, such as the first release's, can read only a fence.
+local function wake_message(semaphore, token, fence)
+  local behind = string.sub(token, -1) == '+' and redis.call('ZRANGE', semaphore.line, 1, 1)[1]
+  return behind and fence .. ' ' .. string.match(behind, '^%S+') or fence
+end
+
 -- Hand each free permit to the first in line, so that no newcomer can take it. Return true if anyone still waits.
 -- The permit gets the waiter's own deadline, so however many waiters have died, all lapse within one lease.
 local function serve_line(semaphore)
@@ -87,7 +94,7 @@ local function serve_line(semaphore)
     if deadline then
       local fence, token = grant(semaphore, first, deadline)
       if not fence then return true end
-      hand_over(first, wake_list(semaphore, token), fence, deadline)
+      hand_over(first, wake_list(semaphore, token), wake_message(semaphore, token, fence), deadline)
     end
     leave_line(semaphore, first)
   end
