@@ -6,7 +6,7 @@ import select
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from socket import socket
+from socket import SocketType, socket
 from typing import Any, TypeAlias
 
 import redis
@@ -31,18 +31,25 @@ _SOCKET_BUFFER = 8192
 class Unanswered:
     """A command that has been sent. Any one thread may read its reply."""
 
-    def __init__(self, connection: Connection, read: Callable[[], list[object]]) -> None:
-        self._connection, self._read = connection, read
+    def __init__(self, descriptor: int, read: Callable[[bool], list[object]]) -> None:
+        self.descriptor, self._read = descriptor, read
 
     def is_answered_within(self, seconds: float) -> bool:
         poll = select.poll()
-        poll.register(self._connection._sock, select.POLLIN)
+        poll.register(self.descriptor, select.POLLIN)
         return bool(poll.poll(seconds * 1000))
 
     def reply(self) -> object:
         """Wait for it. A failure is returned, as redis-py's exception."""
+        return self._reply(wait=True)
+
+    def reply_at_once(self) -> object:
+        """For an event loop that has seen it arrive. Half a reply counts as a broken connection."""
+        return self._reply(wait=False)
+
+    def _reply(self, wait: bool) -> object:
         try:
-            return self._read()[0]
+            return self._read(wait)[0]
         except REDIS_ERRORS as error:
             return error
 
@@ -82,17 +89,24 @@ class Link:
         except IndexError:
             return None
         packed = connection.pack_commands([command])
-        if unread or connection.health_check_interval or sum(map(len, packed)) > _SOCKET_BUFFER:
+        is_shareable = isinstance(connection._sock, SocketType)  # unlike gevent's and fakeredis's
+        if unread or not is_shareable or connection.health_check_interval or sum(map(len, packed)) > _SOCKET_BUFFER:
             self._idle.append((connection, unread))
             return None
         try:
             connection.send_packed_command(packed)
         except REDIS_ERRORS:  # redis-py has closed the connection
             return None
-        return Unanswered(connection, partial(self._ask_on, connection, 0, [command], True, is_sent=True))
+        return Unanswered(connection._sock.fileno(), partial(self._ask_on, connection, 0, [command], True, True))
 
     def _ask_on(
-        self, connection: Connection, unread: int, commands: Sequence[Words], awaited: bool, is_sent: bool = False
+        self,
+        connection: Connection,
+        unread: int,
+        commands: Sequence[Words],
+        awaited: bool,
+        is_sent: bool = False,
+        wait: bool = True,
     ) -> list[object]:
         awaited = awaited or bool(connection.health_check_interval)  # its PING must find no reply unread
         try:
@@ -102,7 +116,11 @@ class Link:
                 unread -= 1
             if not is_sent:
                 connection.send_packed_command(connection.pack_commands(commands))
+            if not wait:
+                connection._sock.settimeout(0)
             replies = [self._read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
+            if not wait and connection._sock:  # a Sentinel connection closes itself when its server is demoted
+                connection._sock.settimeout(connection.socket_timeout)
         except BaseException as error:
             connection.disconnect()
             if isinstance(error, REDIS_ERRORS):

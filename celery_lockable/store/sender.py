@@ -1,9 +1,13 @@
-"""Commands for asyncio code. A thread sends them, so that no event loop ever waits for Redis.
+"""Commands for asyncio code, which must never wait for Redis on its loop.
 
     holder = await sender.run(store.server, lock.holder())
 
-The thread uses the same connections as synchronous code. A command that has been queued is always sent, even if its
-task is cancelled or its loop is closed. Commands that are queued during one round trip share the next.
+A thread sends them, on the same connections as synchronous code. A command that has been queued is always sent, even
+if its task is cancelled or its loop is closed. Commands that are queued during one round trip share the next.
+
+Waking the thread takes about as long as a nearby Redis does. So a lone command is written to a ready connection at
+once, and the loop reads the reply when it has come. The thread takes over if the reply is late, is an error, or
+asks for more keys.
 """
 
 from __future__ import annotations
@@ -13,21 +17,34 @@ import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from time import monotonic
 
 from celery_lockable.store import native
-from celery_lockable.store.commands import Command, T
+from celery_lockable.store.commands import Command, T, with_more_keys
+from celery_lockable.store.connections import Unanswered
 from celery_lockable.store.server import Server, unwrap
 
+#: How long the loop watches for a reply before it leaves that to the thread.
+_PATIENCE = 0.05
 
-@dataclass(slots=True, eq=False)
+
 class Job:
-    command: Command[object]
-    #: Gets Redis's reply, or the error in its place, as its result.
-    reply: asyncio.Future[object] | None = None
-    #: A job of the same sender that must be over before this one is sent. A round trip does not keep their order.
-    after: Job | None = None
-    is_over: bool = False
+    """``reply`` gets Redis's reply, or the error in its place, as its result.
+
+    ``after`` is an earlier job of the same task and sender. It goes first, which one round trip would not ensure.
+    """
+
+    is_over = False
+    #: Set while the loop watches for the reply. It stops that, and gives the job to the thread.
+    leave_to_thread: Callable[[], None] | None = None
+    #: Set if the loop has sent the command. It returns the reply to that.
+    first_reply: Callable[[], object] | None = None
+
+    def __init__(
+        self, command: Command[object], reply: asyncio.Future[object] | None = None, after: Job | None = None
+    ) -> None:
+        self.command, self.reply = command, reply
+        self.after = after if after and not after.is_over else None
 
     @property
     def is_ready(self) -> bool:
@@ -39,8 +56,44 @@ class Sender:
         self._server = server
         self._queue: deque[Job] = deque()
         self._alarm = native.Alarm()
+        self._is_sending = False
+        self._loop_watches_until = 0.0  # a time and not a flag, as the loop may be closed meanwhile
 
     def put(self, job: Job) -> None:
+        if job.after and job.after.leave_to_thread:
+            job.after.leave_to_thread()
+        is_alone = not (job.after or self._queue or self._is_sending) and monotonic() > self._loop_watches_until
+        if is_alone and job.reply and (sent := self._server.send_ahead(job.command)):
+            self._watch_in_loop(job, job.reply, sent)
+        else:
+            self._give_to_thread(job)
+
+    def _watch_in_loop(self, job: Job, future: asyncio.Future[object], sent: Unanswered) -> None:
+        def stop_watching() -> None:
+            loop.remove_reader(sent.descriptor)
+            timer.cancel()
+            job.leave_to_thread, self._loop_watches_until = None, 0
+
+        def leave_to_thread() -> None:
+            stop_watching()
+            job.first_reply = sent.reply
+            self._give_to_thread(job)
+
+        def read() -> None:
+            stop_watching()
+            reply = sent.reply_at_once()
+            if isinstance(reply, Exception) or with_more_keys(job.command, reply):
+                job.first_reply = lambda: reply
+                return self._give_to_thread(job)
+            job.is_over = True
+            settle(future, reply)
+
+        loop = future.get_loop()
+        job.leave_to_thread, self._loop_watches_until = leave_to_thread, monotonic() + _PATIENCE
+        timer = loop.call_later(_PATIENCE, leave_to_thread)
+        loop.add_reader(sent.descriptor, read)
+
+    def _give_to_thread(self, job: Job) -> None:
         self._queue.append(job)
         self._alarm.ring()
 
@@ -48,20 +101,27 @@ class Sender:
         while True:
             self._alarm.wait(60)
             while self._queue:
-                jobs = [self._queue.popleft() for _ in range(len(self._queue))]
-                self._queue.extendleft(job for job in reversed(jobs) if not job.is_ready)
-                self._send([job for job in jobs if job.is_ready])
+                self._is_sending = True
+                self._send_what_is_ready()
 
-    def _send(self, jobs: list[Job]) -> None:
-        commands = [job.command for job in jobs]
+    def _send_what_is_ready(self) -> None:
+        jobs = [self._queue.popleft() for _ in range(len(self._queue))]
+        self._queue.extendleft(job for job in reversed(jobs) if not job.is_ready)
+        jobs = [job for job in jobs if job.is_ready]
         try:
-            replies = self._server.send_all(commands) if len(jobs) > 1 else [self._server.send(commands[0])]
-        except Exception as error:
-            replies = [error] * len(jobs)
-        for job, reply in zip(jobs, replies, strict=True):
-            job.is_over, job.after = True, None
+            replies = self._replies_to(jobs)
+        except Exception as error:  # from the user's function for making a client, say
+            replies = dict.fromkeys(jobs, error)
+        self._is_sending = False
+        for job in jobs:
+            job.is_over = True
             if job.reply:
-                call_in_loop(job.reply, settle, job.reply, reply)
+                call_in_loop(job.reply, settle, job.reply, replies[job])
+
+    def _replies_to(self, jobs: list[Job]) -> dict[Job, object]:
+        replies = {job: self._server.finish(job.command, job.first_reply()) for job in jobs if job.first_reply}
+        unsent = [job for job in jobs if not job.first_reply]
+        return replies | dict(zip(unsent, self._server.send_all([job.command for job in unsent]), strict=True))
 
 
 _senders: dict[tuple[Server, str | None], Sender] = {}

@@ -1,3 +1,5 @@
+import asyncio
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -5,6 +7,13 @@ import pytest
 from celery_lockable import set_redis
 from tests.support.forks import Forks
 from tests.support.site import Site
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Run an async test in a loop of its own."""
+    if inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
+        return True
 
 
 @pytest.fixture

@@ -14,16 +14,11 @@ from celery_lockable import (
     operations,
     runtime,
 )
-from celery_lockable.locks import held_by_worker
-from celery_lockable.store.semaphores import InLine, PermitRequest
-from tests.support.locks import hold_for_ever, pass_through, scripts_run, wait_for_waiters
+from celery_lockable.store.semaphores import InLine
+from tests.support.locks import as_in_a_task, hold_for_ever, pass_through, request, scripts_run, wait_for_waiters
 from tests.support.waiting import stays, wait_for
 
 RW = "read-write:a"
-
-
-def request(lock, token):
-    return PermitRequest(runtime.store_for(), lock._wanted, token, 30)
 
 
 def test_an_rlock_is_taken_again_through_any_object_with_no_round_trip(server, threads):
@@ -149,13 +144,6 @@ def test_a_request_keeps_its_turn_and_finds_what_was_handed_to_it(server):
     assert store.run(request(Lock("a"), "first").take_or_wait(30)) > fence
     assert store.run_all([second.give_up(), first.give_up()]) == [False, True]
     assert not server.our_keys()
-
-
-def as_in_a_task(lock):
-    store, taken = runtime.store_for(), request(lock, "worker")
-    fence = store.run(taken.take_if_free())
-    taken.lease.renewed -= 3600  # a pool process does not see the renewals
-    return held_by_worker(store, lock._wanted, taken.lease, fence, lock._reentrant)
 
 
 def test_a_task_enters_the_rlock_that_its_worker_holds(server):

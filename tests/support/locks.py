@@ -2,6 +2,9 @@
 
 import time
 
+from celery_lockable import runtime
+from celery_lockable.locks import held_by_worker
+from celery_lockable.store.semaphores import PermitRequest
 from tests.support.waiting import wait_for
 
 
@@ -22,3 +25,14 @@ def hold_for_ever(lock):
 def pass_through(lock):
     with lock:
         return lock.fence
+
+
+def request(lock, token):
+    return PermitRequest(runtime.store_for(), lock._wanted, token, 30)
+
+
+def as_in_a_task(lock):
+    store, taken = runtime.store_for(), request(lock, "worker")
+    fence = store.run(taken.take_if_free())
+    taken.lease.renewed -= 3600  # a pool process does not see the renewals
+    return held_by_worker(store, lock._wanted, taken.lease, fence, lock._reentrant)
