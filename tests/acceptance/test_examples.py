@@ -24,7 +24,7 @@ class Project:
         self.path, self.redis, self._setup = setup.directory, setup.redis.redis, setup
 
     def copy(self, example):
-        left_by_a_user = shutil.ignore_patterns("*.sqlite3", "celerybeat-*", "inbox", "archive", "index-*")
+        left_by_a_user = shutil.ignore_patterns("*.sqlite3", "celerybeat-*", "inbox", "archive", "index-*", "*.txt")
         shutil.copytree(ROOT / "examples" / example, self.path, dirs_exist_ok=True, ignore=left_by_a_user)
 
     def start(self, *arguments):
@@ -182,6 +182,39 @@ def test_many_pushes_make_few_drains_and_no_id_is_missed_when_a_worker_is_killed
     stored = json.loads(project.python("-c", "import checksums, json; print(json.dumps(dict(checksums.checksums)))"))
     assert stored == {name: hashlib.sha256(name.encode()).hexdigest() for name in names}
     assert len(handled()) <= 2
+
+
+def test_a_fastapi_endpoint_and_a_task_share_a_lock_and_the_loop_goes_on(project):
+    project.copy("fastapi_notes")
+    edit = """
+import asyncio, httpx, notes
+from celery_lockable import Lock, aio
+
+async def main():
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(notes.api), base_url="http://notes") as client:
+        def add(notebook, line):
+            return asyncio.create_task(client.post(f"/notebooks/{notebook}", params={"line": line}))
+
+        with Lock("notebook:1"):  # as the task does
+            waiting = [add(1, f"{n:02}") for n in reversed(range(20))]
+            assert (await add(2, "other")).status_code == 200 and not any(each.done() for each in waiting)
+        assert [(await each).json()["already_queued"] for each in waiting].count(False) == 1
+        async with aio.Lock("notebook:1"):
+            print("holding")
+            while not notes.Path("go").exists():
+                await asyncio.sleep(0.02)
+
+asyncio.run(main())
+"""
+    user, notebook = project.start("-c", edit), project.path / "notebook-1.txt"
+    user.wait_for_log("holding")
+    [worker] = project.workers("notes")
+    wait_for(lambda: project.redis.zcard("lockable:v1:{lock:notebook:1}:line"))
+    assert notebook.read_text().split() != sorted(notebook.read_text().split())
+    (project.path / "go").touch()
+    worker.wait_for_log("succeeded", 2)
+    assert notebook.read_text().split() == [f"{n:02}" for n in range(20)]
+    assert user.wait() == 0, user.logs()
 
 
 @pytest.mark.parametrize("bases", [None, "FlaskTask, LockableTask", "LockableTask, FlaskTask"])

@@ -1,16 +1,18 @@
 """The first release's callers and workers run beside today's, and each release reads what the other stored."""
 
+import asyncio
 import io
 import json
 import os
 import subprocess
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
-from celery_lockable import operations
+from celery_lockable import aio, operations
 from tests.support import upgrade_steps
 from tests.support.history import most_at_once
 from tests.support.long_lanes import in_the_middle_of_a_long_lane
@@ -157,15 +159,32 @@ def test_status_and_purge_work_on_calls_that_the_first_release_parked(celery_set
     assert [lock.task_id for lock in operations.list_locks(app)] == [admitted]
 
 
+def contend_in_tasks(app, history, limit):
+    """As ``upgrade_steps.contend`` does in threads. A waiter that the other release did not wake would time out."""
+
+    async def take_turns():
+        while not upgrade_steps.both_have_had_their_turns(history):
+            async with aio.RLock("shared") if limit == 1 else aio.Semaphore("shared", limit) as held:
+                start = time.time()
+                await asyncio.sleep(0.01)
+                history.write(turn=[start, time.time()], pid=os.getpid(), fence=held.fence)
+
+    async def main():
+        await asyncio.wait_for(asyncio.gather(*(take_turns() for _ in range(3))), 9)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("contend", [upgrade_steps.contend, contend_in_tasks], ids=["threads", "asyncio"])
 @pytest.mark.parametrize("limit", [1, 2], ids=["Lock", "Semaphore"])
-def test_both_releases_share_a_lock(celery_setup, old, new, limit):
+def test_both_releases_share_a_lock(celery_setup, old, new, limit, contend):
     celery_setup.app.set_default()  # for the threads
     history = celery_setup.history
     with ThreadPoolExecutor(1) as thread:
         theirs = thread.submit(old.run, upgrade_steps.contend, limit)
         wait_for(lambda: history.events("turn") or theirs.done())
         assert not theirs.done(), theirs.result()
-        new.run(upgrade_steps.contend, limit)
+        new.run(contend, limit)
         theirs.result()
     turns = history.events("turn")
     assert most_at_once([SimpleNamespace(start=turn["turn"][0], end=turn["turn"][1]) for turn in turns]) == limit

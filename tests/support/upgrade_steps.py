@@ -34,15 +34,16 @@ def fill_lane(app, history, lane, labels):
     ]
 
 
+def both_have_had_their_turns(history):
+    pids = [turn["pid"] for turn in history.events("turn")]
+    return len(set(pids)) == 2 and min(map(pids.count, set(pids))) >= 20
+
+
 def contend(app, history, limit):
     """Take turns in three threads, until two processes have each had twenty."""
 
-    def done():
-        pids = [turn["pid"] for turn in history.events("turn")]
-        return len(set(pids)) == 2 and min(map(pids.count, set(pids))) >= 20
-
     def take_turns(_):
-        while not done():
+        while not both_have_had_their_turns(history):
             with Lock("shared", timeout=30) if limit == 1 else Semaphore("shared", limit, timeout=30) as held:
                 start = time.time()
                 time.sleep(0.01)
