@@ -12,7 +12,7 @@ from celery_lockable import values
 from celery_lockable.compat.typed_task import P, R
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.task import LockableTask
+from celery_lockable.task import Listed, LockableTask
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -31,6 +31,7 @@ class TaskOptions(TypedDict, total=False):
     concurrency_key: str | Callable[..., object] | None
     concurrency_limit: int | Callable[..., int] | None
     max_deliveries: int | None
+    run_limits: Sequence[Listed] | Callable[..., Sequence[Listed]] | None
 
     # Celery's own options.
     name: str

@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
+from time import time
 
 from celery_lockable import operations, signals, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import RedisUnavailable
+from celery_lockable.operations.limits import KINDS as LIMIT_KINDS
 from celery_lockable.store.survey import KINDS
 
 try:
@@ -87,12 +89,24 @@ class LockableCollector(Collector):
             yield _labelled(f"serial_{name}", meaning, "queue", dict(totals))
 
     def _lanes(self) -> Iterator[GaugeMetricFamily]:
-        lanes = operations.lanes(self._app, top=1)
+        lanes = operations.lanes(self._app, top=_MOST_LABELS)
         longest = lanes.longest[0].waiting if lanes.longest else 0
         yield _gauge("lanes", "Concurrency keys in use.", lanes.count)
         yield _gauge("lane_waiting_calls", "Calls that wait, in all lanes.", lanes.waiting)
         yield _gauge("lane_longest_calls", "Calls that wait in the longest lane.", longest)
         yield _gauge("lane_oldest_wait_seconds", "The oldest wait in any lane.", lanes.oldest_wait)
+        yield from self._limits(operations.limits(self._app, lanes=lanes))
+
+    def _limits(self, limits: list[operations.LimitInfo]) -> Iterator[GaugeMetricFamily]:
+        waiting, oldest = dict.fromkeys(LIMIT_KINDS, 0.0), dict.fromkeys(LIMIT_KINDS, 0.0)
+        for limit in limits:
+            waiting[limit.kind] += limit.waiting
+            oldest[limit.kind] = max(oldest[limit.kind], limit.oldest_wait)
+        left = [max(limit.back_off_until - time(), 0) for limit in limits if limit.back_off_until]
+        yield _labelled("limit_waiting_calls", "Calls that wait for run limits.", "kind", waiting)
+        yield _labelled("limit_oldest_wait_seconds", "The oldest wait for a run limit.", "kind", oldest)
+        yield _gauge("back_offs", "Rate limits that are backing off.", len(left))
+        yield _gauge("back_off_longest_seconds", "The time left of the longest back-off.", max(left, default=0))
 
     def _locks(self) -> Iterator[GaugeMetricFamily]:
         if not self._scan_locks:

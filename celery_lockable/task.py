@@ -11,13 +11,19 @@ from celery import Task
 from celery.exceptions import Reject
 
 from celery_lockable import runtime, values
+from celery_lockable.calls.back_off import back_off
+from celery_lockable.calls.eager import run_under_limits
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.calls.send import Call
 from celery_lockable.calls.typos import warn_of_typos
 from celery_lockable.compat.typed_task import P, R, Result, TypedTask
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import run_step
+from celery_lockable.locks.base import BaseLock
+from celery_lockable.locks.rate import RateLimit
 from celery_lockable.store.task_locks import Holder, TaskLock
+
+Listed = BaseLock | RateLimit
 
 
 class LockableTask(TypedTask[P, R]):
@@ -41,6 +47,8 @@ class LockableTask(TypedTask[P, R]):
     #: A format string or a method. Calls with one key run in order, ``concurrency_limit`` (default 1) at a time.
     concurrency_key: str | Callable[..., object] | None = None
     concurrency_limit: int | str | Callable[..., object] | None = None
+    #: The locks and rate limits to take before each attempt: a list, whose names are format strings, or a method.
+    run_limits: Sequence[Listed] | Callable[..., object] | None = None
     #: Fail an ``acks_late`` call once it has killed its worker or been requeued this many times.
     max_deliveries: int | str | None = None
 
@@ -88,6 +96,13 @@ class LockableTask(TypedTask[P, R]):
             if isinstance(rejection.reason, ConfigurationError):  # a rejection would drop the call and record nothing
                 raise rejection.reason from rejection.reason.__cause__
             raise
+
+    def back_off(self, seconds: values.Duration, name: str | None = None) -> Exception:
+        """Write ``raise self.back_off(seconds)``. It stops all starts under the task's rate limits, or the one named.
+
+        This call then runs again before those that wait, and spends no retry.
+        """
+        raise back_off(self, seconds, name)
 
     def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call ``delay`` when Django's transaction commits. A rolled-back call takes no lock."""
@@ -138,7 +153,10 @@ def _wrap(cls: type[LockableTask], name: str, *, is_body: bool) -> None:
     @wraps(found)
     def wrapper(self: LockableTask, /, *args: object, **kwargs: object) -> object:
         inner = own.__get__(self) if own else getattr(super(cls, self), name)
-        return run_step(self, partial(inner, *args, **kwargs), is_body=is_body)
+        step = partial(inner, *args, **kwargs)
+        if is_body and self.run_limits is not None and self.request.is_eager:
+            step = partial(run_under_limits, self, step)
+        return run_step(self, step, is_body=is_body)
 
     wrapper._lockable_wrapper = wrapper  # type: ignore[attr-defined]
     setattr(cls, name, wrapper)

@@ -14,14 +14,19 @@ from celery_lockable import locks, runtime, values
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError, TaskLocked
+from celery_lockable.locks.base import BaseLock
+from celery_lockable.locks.rate import RateLimit
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Command
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import new_token, process_name
+from celery_lockable.store.rates import RateLine
 from celery_lockable.store.scan import pages, scan
+from celery_lockable.store.semaphores import PermitRequest
 from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 
-__all__ = ["hold_lock", "isolated_locks", "lockable_redis"]
+__all__ = ["hold_limit", "hold_lock", "isolated_locks", "lockable_redis"]
 
 _URL_VARIABLE = "LOCKABLE_TEST_REDIS"
 
@@ -44,6 +49,33 @@ class HeldLock:
         self._store.run(self._lock.withdraw(self._claim))
 
     def __enter__(self) -> HeldLock:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
+
+
+class HeldLimit:
+    """A lock or semaphore with no permit left, or a rate that backs off. As a context manager it is freed on exit."""
+
+    def __init__(self, store: Store, limit: BaseLock | RateLimit) -> None:
+        self._store, seconds = store, store.settings.queued_period
+        self._releases: list[Command[bool]] = []
+        if isinstance(limit, RateLimit):
+            line = RateLine(store, limit.name)
+            store.run(line.back_off(seconds))
+            self._releases.append(line.end_back_off())
+            return
+        for _ in range(1 if limit._wanted.kind.is_side else limit.limit):
+            request = PermitRequest(store, limit._wanted, new_token(), seconds)
+            if store.run(request.take_if_free()):
+                self._releases.append(request.give_up())
+
+    def release(self) -> None:
+        while self._releases:
+            self._store.run(self._releases.pop())
+
+    def __enter__(self) -> HeldLimit:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -92,6 +124,18 @@ def hold_lock(isolated_locks: str) -> Callable[..., HeldLock]:
         check_task(task)
         key = CallOptions(task.name, task, args, kwargs, {}).lock_key()
         return HeldLock(runtime.store_for(task.app), key, task.name)
+
+    return hold
+
+
+@pytest.fixture
+def hold_limit(isolated_locks: str) -> Callable[[BaseLock | RateLimit], HeldLimit]:
+    """``hold_limit(Semaphore("queries", 6))`` takes all its permits, and ``hold_limit(a RateLimit)`` stops that."""
+
+    def hold(limit: BaseLock | RateLimit, /) -> HeldLimit:
+        if not isinstance(limit, (BaseLock, RateLimit)):
+            raise ConfigurationError(f"hold_limit takes what run_limits lists, not {values.shown(limit)}")
+        return HeldLimit(runtime.store_for(), limit)
 
     return hold
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 import ast
 import inspect
 import math
+import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import timedelta
+from datetime import timedelta, timezone
 from decimal import Decimal
+from email.utils import parsedate_to_datetime
 from numbers import Real
+from time import time
+from typing import cast
 from uuid import UUID
 
 from celery_lockable.errors import ConfigurationError
@@ -22,6 +26,19 @@ MAX_WHOLE = 10**15  # Lua's numbers are exact for the sum of any two
 MAX_KEY_LENGTH = 1024
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 MIN_LEASE = 0.1
+
+MAX_RATE = 1_000_000
+_RATE = re.compile(r"([^/]+?)\s*(?:/|\sper\s)\s*([\d.]*)\s*([a-z]+)")
+_RATE_UNITS = {
+    word: size
+    for words, size in (
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+    )
+    for word in words.split()
+}
 
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -69,6 +86,28 @@ def count(value: object, name: str, *, least: int = 1) -> int:
     if not (least <= number <= MAX_COUNT and number.is_integer()):
         raise _refuse(name, f"a whole number from {least} to {MAX_COUNT:,}", value)
     return int(number)
+
+
+def rate(value: object, name: str, *, burst: int = 1) -> float:
+    """In starts a second, from "10/s", "600 / min", "5 per 10s" or a number."""
+    number = _number(value)
+    if isinstance(value, str) and len(value) < 100 and (parts := _RATE.fullmatch(value.strip().lower())):
+        span = _number(parts[2] or 1) * _RATE_UNITS.get(parts[3], 0)
+        number = _number(parts[1]) / span if span else math.nan
+    if not 0 < number <= MAX_RATE:
+        forms = "'10/s', '100/m', '5/h', '1000/d' or a number a second"
+        raise _refuse(name, f"above 0 and at most {MAX_RATE:,}/s, written as {forms}", value)
+    if burst / number > MAX_SECONDS:
+        raise ConfigurationError(f"at the {name} {shown(value)}, a burst of {burst:,} takes over 100 years to earn")
+    return number
+
+
+def back_off(value: object) -> float:
+    """Seconds, or an HTTP date: a Retry-After header may have either."""
+    with suppress(ValueError, TypeError, AttributeError):
+        moment = parsedate_to_datetime(cast(str, value))
+        return max(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() - time(), 0)
+    return seconds(value, "the time to back off")
 
 
 def real(value: object, name: str) -> float:

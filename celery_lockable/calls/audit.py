@@ -11,7 +11,7 @@ from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.types import App, Task
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 
-_ONLY_OURS = CLASS_OPTIONS - {"lock_key", "on_locked"}  # other libraries' tasks have these two
+_ONLY_OURS = CLASS_OPTIONS - {"lock_key", "on_locked"} | {"run_limits"}  # other libraries use those two
 
 
 def task_faults(app: App) -> list[str]:
@@ -45,7 +45,7 @@ def _own_strategy(task: Task) -> str | None:
         return None
     cause = f"The task {task.name} replaces Celery's Strategy, as celery-batches does, so"
     if is_lockable(task) and guards_itself(task):
-        return f"{cause} a worker cannot hold its lock or concurrency key; use a Lock in its body instead."
+        return f"{cause} a worker cannot hold its lock, concurrency key or run limits; use a Lock in its body instead."
     with suppress(Exception):  # a router may need the arguments of a real call
         if queue := serial_queue_of(task, (), {}):
             return f"{cause} the serial queue {queue!r} cannot run it in its turn; route it to another queue."

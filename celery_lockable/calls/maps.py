@@ -36,5 +36,7 @@ def _guard(task: Task, args: Sequence[object], options: dict[str, object]) -> st
             return f"the concurrency key {lane.key!r}"
         if call.lock(runtime.settings_for(task.app), ""):
             return "a lock"
+        if limits := call.run_limits():
+            return f"the {limits[0]} in its run_limits"
     queue = serial_queue_of(task, args, options)
     return f"the serial queue {queue!r}" if queue and not holds("serial queue", queue) else None

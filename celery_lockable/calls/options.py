@@ -10,18 +10,23 @@ from functools import cached_property, lru_cache, partial
 from typing import Literal, TypeVar
 
 from celery_lockable import values
+from celery_lockable.calls import run_limits
 from celery_lockable.calls.key import Parameters, placeholders
 from celery_lockable.calls.models import as_dict, convert_models, key_data
 from celery_lockable.compat.types import Task
 from celery_lockable.compat.validation import Arguments
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import CALL_OPTIONS, LanePart, LockPart
+from celery_lockable.model.run_limits import RunLimit, lane_limit, lane_name
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 CLASS_OPTIONS = CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
+
+#: A task may have had an attribute of its own with a name like these, so a near miss of one only warns.
+_LATER_OPTIONS = ("max_deliveries", "run_limits")
 
 T = TypeVar("T")
 
@@ -31,6 +36,8 @@ _OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
 
 def take_call_options(options: dict[str, object]) -> dict[str, object]:
     """Remove our options from ``options``, which leaves Celery's, and return them."""
+    if "run_limits" in options:
+        raise ConfigurationError("run_limits is an option of the task's class; it may be a method of the arguments")
     ours = {name: options.pop(name) for name in list(options) if _looks_like_ours(name)}
     if not ours:
         return ours
@@ -76,9 +83,8 @@ def _check_names(task: Task) -> None:
     for name in set(dir(task)) - CLASS_OPTIONS:
         if (meant := _meant(name)) and meant != name:
             raise ConfigurationError(f"{name} is not an option; did you mean {meant}?")
-        # This only warns, as the attribute may be the user's own.
-        if name != "max_deliveries" and get_close_matches(name, ["max_deliveries"], 1, 0.85):
-            logger.warning("The task %s has the attribute %r; did you mean max_deliveries?", task.name, name)
+        if name not in _LATER_OPTIONS and (close := get_close_matches(name, _LATER_OPTIONS, 1, 0.85)):
+            logger.warning("The task %s has the attribute %r; did you mean %s?", task.name, name, close[0])
 
 
 def _check_values(task: Task) -> None:
@@ -99,6 +105,17 @@ def _check_values(task: Task) -> None:
     for option in ("lock_key", "concurrency_key"):
         if (value := getattr(task, option)) is not None and not callable(value):
             _parameters(task).check(placeholders(values.key(value, option), option), option)
+    for limit in _listed_limits(task):
+        _parameters(task).check(placeholders(limit.name, "run_limits"), "run_limits")
+
+
+def _listed_limits(task: Task) -> tuple[RunLimit, ...]:
+    """Those of a list, with their names not yet filled in."""
+    if "_lockable_limits" not in vars(task):
+        listed = class_option(task, "run_limits")
+        vars(task)["_lockable_limits"] = () if run_limits.is_method(listed) else run_limits.read(listed)
+    limits: tuple[RunLimit, ...] = vars(task)["_lockable_limits"]
+    return limits
 
 
 def _parameters(task: Task) -> Parameters:
@@ -176,6 +193,20 @@ class CallOptions:
         if limit is None:
             limit = self._computed("concurrency_limit")
         return LanePart(key, values.count(limit, "concurrency_limit"), call)
+
+    def run_limits(self) -> tuple[RunLimit, ...]:
+        if self._class is None or (listed := class_option(self._class, "run_limits")) is None:
+            return ()
+        if run_limits.is_method(listed):
+            return run_limits.read(self._computed("run_limits"))
+        return run_limits.filled_in(_listed_limits(self._class), self.filled_in)
+
+    def filled_in(self, name: str) -> str:
+        return self._from_arguments(partial(self._parameters.format, name, "run_limits"))
+
+    def limits_lane(self, limits: Sequence[RunLimit], queue: str, call: str) -> LanePart:
+        assert self._task is not None
+        return LanePart(lane_name(limits, self._task.app.main or "", queue), lane_limit(limits), call)
 
     def key(self, option: str) -> str | None:
         """The ``lock_key`` or ``concurrency_key`` that the call or its class gives, filled in."""

@@ -24,6 +24,7 @@ from celery_lockable.calls import likely_duplicates
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
 from celery_lockable.calls.options import CallOptions, check_task, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
+from celery_lockable.calls.route import queue_for
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError, LockableError, TaskLocked
 from celery_lockable.limits import lane_sending, task_lock, task_lock_sending
@@ -31,6 +32,7 @@ from celery_lockable.limits.lane_sending import MessageTooLarge
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.model.header import HEADER, Header
+from celery_lockable.model.run_limits import Turn
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
@@ -144,7 +146,9 @@ class Call:
         return header if header and (header.has_limits or header.options is None) else None
 
     def _header(self, options: CallOptions, earlier: Header | None) -> Header:
-        token = new_token()
+        token, limits = new_token(), options.run_limits()
+        # A back-off is the same attempt again, so it keeps its turn.
+        turn = earlier.turn if earlier and earlier.retries == self._retries else None
         ticket = token + ticket_suffix(self._task, self._options)
         if earlier and LOCK_OPTIONS.isdisjoint(options.given):
             lock = earlier.lock and replace(earlier.lock, ticket=ticket)
@@ -152,10 +156,16 @@ class Call:
             lock = options.lock(self._settings, ticket)
         if earlier and LANE_OPTIONS.isdisjoint(options.given):
             lane = earlier.lane and replace(earlier.lane, call=token, ticket=None)
+            lane = None if lane and lane.is_for_limits and not turn else lane
         else:
             lane = options.lane(token)
-        task_id = str(self._options.get("task_id") or uuid())
-        return Header(self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 3))
+        if limits and lane is None and self._task is not None:
+            queue = queue_for(self._task, self._args, self._options)
+            lane = None if self._settings.is_serial(queue) else options.limits_lane(limits, queue, token)
+        task_id, turn = str(self._options.get("task_id") or uuid()), turn and Turn(turn.since)
+        return Header(
+            self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 3), limits=limits, turn=turn
+        )
 
     def _sending(self, header: Header, earlier: Header | None, options: CallOptions) -> Sending:
         return Sending(
@@ -167,7 +177,7 @@ class Call:
             is_retry=bool(earlier or self._retries),
             names_lock=not LOCK_OPTIONS.isdisjoint(options.given),
             replaces=self._replaced_id,
-            is_already_accepted=lambda: self._retries > 0 or self._continues_workflow(),
+            is_already_accepted=lambda: self._retries > 0 or earlier is not None or self._continues_workflow(),
             may_be_made_first=self._may_be_made_first,
         )
 

@@ -109,11 +109,18 @@ def pause(cli: CLIContext, queue: str | None, lane: str | None, idle: bool, as_j
 @click.command(cls=Command)
 @click.argument("queue", required=False)
 @_lane_option
+@click.option("--rate", metavar="NAME", help="A rate limit that is backing off, in place of QUEUE.")
 @click.pass_obj
-def resume(cli: CLIContext, queue: str | None, lane: str | None, as_json: bool) -> None:
-    """Resume a paused serial queue or lane."""
+def resume(cli: CLIContext, queue: str | None, lane: str | None, rate: str | None, as_json: bool) -> None:
+    """Resume a paused serial queue or lane, or end a rate limit's back-off."""
     from celery_lockable import operations
 
+    if rate is not None:
+        if queue is not None or lane is not None:
+            raise click.UsageError("Give only one of QUEUE, --lane KEY and --rate NAME.")
+        changed = operations.end_back_off(cli.app, rate := text.typed(rate))
+        words = f"Ended the back-off of {rate!r}." if changed else f"{rate!r} was not backing off."
+        return answer(as_json, {"rate": rate, "changed": changed}, lambda: words)
     kind, name = _target(queue, lane)
     if kind == "lane":
         require_lane(cli.app, name)

@@ -15,7 +15,7 @@ from celery_lockable.cli.base import Command, answer, lock_table, progress, repo
 from celery_lockable.errors import RedisUnavailable
 
 if TYPE_CHECKING:
-    from celery_lockable.operations import Finding, Lanes, QuarantinedCall, QueueInfo, RepeatingCall
+    from celery_lockable.operations import Finding, Lanes, LimitInfo, QuarantinedCall, QueueInfo, RepeatingCall
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -46,20 +46,27 @@ def list_locks(cli: CLIContext, pattern: str, as_json: bool) -> None:
 @click.command(cls=Command)
 @click.option("-w", "--watch", is_flag=True, help="Repeat until interrupted.")
 @click.option("--interval", default="2", metavar="SECONDS", show_default=True, help="The pause between repeats.")
-@click.option("--top", default=10, type=click.IntRange(0), show_default=True, help="How many lanes to show.")
+@click.option("--top", default=10, type=click.IntRange(0), show_default=True, help="How many lanes and limits to show.")
 @click.pass_obj
 def status(cli: CLIContext, watch: bool, interval: str, top: int, as_json: bool) -> None:
-    """Show each serial queue, the longest lanes, and any calls that a worker cannot run."""
+    """Show each serial queue, the longest lanes, the busy run limits, and any calls that a worker cannot run."""
     from celery_lockable import operations
 
     def show() -> None:
         queues, lanes = operations.serial_queues(cli.app), operations.lanes(cli.app, top=top)
         held, repeats = operations.quarantined(cli.app), operations.repeating(cli.app)
+        limits = operations.limits(cli.app)
         if watch and not as_json:
             click.clear()
             click.echo(time.strftime("%Y-%m-%d %H:%M:%S %Z\n"))
-        data = {"serial_queues": queues, "lanes": lanes, "quarantined": held, "repeating": repeats}
-        parts = [_queue_table(queues), *_lane_paragraphs(lanes), *_quarantine(held), *_repeating(repeats)]
+        data = {"serial_queues": queues, "lanes": lanes, "limits": limits, "quarantined": held, "repeating": repeats}
+        parts = [
+            _queue_table(queues),
+            *_lane_paragraphs(lanes),
+            *_limits(limits[:top]),
+            *_quarantine(held),
+            *_repeating(repeats),
+        ]
         answer(as_json, data, lambda: "\n\n".join(parts))
 
     pause = values.seconds(interval, "--interval", least=0.1)
@@ -102,6 +109,22 @@ def _queue_table(queues: list[QueueInfo]) -> str:
     ]
     headings = ("SERIAL QUEUE", "STATE", "OWNER", "WORKERS", "BACKLOG", "RUNNING")
     return text.table(headings, rows) if rows else "No serial queues."
+
+
+def _limits(limits: list[LimitInfo]) -> Iterator[str]:
+    rows = [
+        (
+            it.name,
+            it.kind,
+            it.waiting,
+            values.duration(it.oldest_wait) if it.waiting else None,
+            "{}[{}]".format(*it.first_calls[0]) if it.first_calls else None,
+            it.back_off_until and time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(it.back_off_until)),
+        )
+        for it in limits
+    ]
+    if rows:
+        yield text.table(("LIMIT", "KIND", "WAITING", "OLDEST WAIT", "NEXT", "BACKS OFF UNTIL"), rows)
 
 
 def _quarantine(calls: list[QuarantinedCall]) -> Iterator[str]:

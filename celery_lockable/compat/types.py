@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from celery.app.task import Context
     from celery.app.utils import Settings
     from celery.backends.base import Backend
+    from celery.canvas import Signature
     from celery.loaders.base import BaseLoader
     from celery.result import AsyncResult as Result
     from kombu import Connection
@@ -67,6 +68,8 @@ class Task(Protocol):
     @property
     def Strategy(self) -> object: ...
     def AsyncResult(self, task_id: str, /) -> Result: ...
+    @property
+    def signature_from_request(self) -> Callable[..., Signature]: ...
 
 
 class App(Protocol):

@@ -21,6 +21,7 @@ from celery_lockable.model.header import HEADER, MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import record_failure, stored_state
 from celery_lockable.store import Store, lane_calls
+from celery_lockable.store.call_lines import CallLine
 from celery_lockable.store.call_notes import DelayedNote, LockEntry, find_lock
 from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.lanes import Lane, Slot
@@ -79,7 +80,7 @@ def record_as_revoked(app: App, store: Store, lane: str, call: str, data: bytes,
         request = message.request(app)
         task_id = request.id
         try:
-            _free_lock(store, message)
+            _free_limits(store, message)
             store.run(count_of(store, vars(request)).end())
             record_failure(app, request, TaskRevokedError(why), states.REVOKED)
         except Exception:
@@ -89,13 +90,17 @@ def record_as_revoked(app: App, store: Store, lane: str, call: str, data: bytes,
     store.run(lane_calls.recorded(store, lane, call, task_id))
 
 
-def _free_lock(store: Store, message: Parked) -> None:
+def _free_limits(store: Store, message: Parked) -> None:
     try:
         header = message.header()
     except (MalformedHeader, NewerHeader) as error:
         return logger.warning("If this removed call holds a task lock, the lock stays until it lapses: %s", error)
     if lock := header.lock:
         store.run(TaskLock(store, lock.key).free(Claim(lock.ticket, header.id, header.task, lock.mode)))
+    if header.turn and header.lane:  # it may sleep in a run limit's line
+        for line in (CallLine(store, limit.namespace, limit.name) for limit in header.limits):
+            if store.run(line.leave(header.lane.call)).next_look is not None:
+                store.run(line.look_within(0))
 
 
 def _cancel_by_lock(store: Store, lock: LockEntry, task_id: str, request_id: str) -> bool:

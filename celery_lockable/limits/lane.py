@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic, time
+from weakref import ref
 
 from celery_lockable import signals
 from celery_lockable.compat.messages import LocalMessage
@@ -17,16 +18,18 @@ from celery_lockable.limits.lane_sending import MessageTooLarge, join, send_slot
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
+from celery_lockable.limits.sleepers import InBackground
 from celery_lockable.model.header import Header, LanePart
 from celery_lockable.model.message import request_in
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import show_as_redelivered
+from celery_lockable.model.run_limits import limit_runs
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import has_result
 from celery_lockable.store.call_notes import Delayed, DelayedNote, seconds_to_remember_cancel
 from celery_lockable.store.commands import Errand, Service
-from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot
+from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot, lane_and_token
 from celery_lockable.store.lease import new_token, process_name
 
 logger = logging.getLogger(__name__)
@@ -44,16 +47,21 @@ class HandedOff(LocalMessage):
     header: Header
 
 
+#: A call that has not started this long after it reached a worker lets the next call of its limits lane through.
+_STUCK_SECONDS = 1
+
 _STALE = Drop(Why.STALE, "its lane has sent it again, or has finished with it")
 
 
 def for_message(
-    received: Received, *, hand_off: HandOff, on_ticket: Callable[[Message, str], None]
-) -> LaneLimit | None:
+    received: Received, *, hand_off: HandOff, on_ticket: Callable[[Message, str], None], in_background: InBackground
+) -> list[LaneLimit]:
     part = received.header.lane
     if part and part.ticket and not isinstance(received.message, HandedOff):
         on_ticket(received.message, part.ticket)
-    return LaneLimit(received, part, hand_off) if part else None
+    if part and part.is_for_limits:
+        return [LimitsLane(received, part, hand_off, in_background)]
+    return [LaneLimit(received, part, hand_off)] if part else []
 
 
 class LaneLimit(LeasedLimit):
@@ -73,7 +81,8 @@ class LaneLimit(LeasedLimit):
         # Until a call with an ETA has joined its lane, a cancel finds it through its lock, or else through this note.
         needs_note = received.fields.get("eta") and not (part.ticket or received.header.lock)
         self._note = DelayedNote(received.store, received.header.id, self._dedup_key) if needs_note else None
-        self._waited = self._forgotten = self._acks_late = self._is_asleep = False
+        self._waited = self._forgotten = self._acks_late = False
+        self._sleeps_in: str | None = None
         # No other worker has a handed-off ticket, so redeeming it is left to `reserve`, which saves a round trip.
         self._is_unredeemed = isinstance(received.message, HandedOff)
 
@@ -127,7 +136,7 @@ class LaneLimit(LeasedLimit):
         message = Parked.from_delivery(self._received.message, self._received.header).encode()
         if not (slot := await self._lane.sleep(self._ticket, self._token, room.seconds, message)):
             return wait  # `reserve` will find out why the slot is gone
-        self._is_asleep = True
+        self._sleeps_in = slot
         room.on_sleep(slot)
         return Drop(Why.PARKED, f"it sleeps in the lane {self._lane.name!r}")
 
@@ -142,7 +151,7 @@ class LaneLimit(LeasedLimit):
             if self._note and ending is Ending.DONE:
                 delay = delay_of(self._received.app, self._received.fields)
                 await self._note.take(seconds_to_remember_cancel(self._lease.seconds, delay))
-        elif ending is not Ending.DIED and not self._is_asleep:  # after DIED the slot lapses, as after any death
+        elif ending is not Ending.DIED and not self._sleeps_in:  # after DIED the slot lapses, as after any death
             token = self._ticket if self._is_unredeemed else self._token
             slots = await self._lane.end_received(
                 self._ticket, token, self._received.header.id, again=ending is not Ending.DONE
@@ -201,3 +210,46 @@ class LaneLimit(LeasedLimit):
             self._lane.name,
         )
         signals.lane_lost.send(sender=self._received.header.task, key=self._lane.name)
+
+
+class LimitsLane(LaneLimit):
+    """The lane of calls that have run limits and no concurrency key. It only keeps their backlog out of the broker.
+
+    The limits themselves decide who starts. So a call steps aside, and lets the next one through, whenever it does
+    not stand for a permit or a start that is about to be used.
+    """
+
+    def __init__(self, received: Received, part: LanePart, hand_off: HandOff, in_background: InBackground) -> None:
+        super().__init__(received, part, hand_off)
+        self._in_background, self._limits_runs = in_background, limit_runs(received.header.limits)
+        self._is_waiting = True
+
+    async def on_receive(self) -> Verdict:
+        if (verdict := await super().on_receive()) is GRANTED:
+            self._in_background(_STUCK_SECONDS, partial(_step_aside_if_waiting, ref(self)))
+        return verdict
+
+    def commit(self, grant: Grant) -> None:
+        super().commit(grant)
+        self._is_waiting = False
+        if not self._limits_runs:
+            self._in_background(0, partial(self._step_aside, self._token))
+
+    async def park(self, wait: Wait, room: Room) -> Drop | Wait:
+        verdict = await super().park(wait, room)
+        if self._sleeps_in and not room.holds_up_others:
+            await self._step_aside(lane_and_token(self._sleeps_in)[1])
+        return verdict
+
+    async def release(self, ending: Ending) -> None:
+        self._is_waiting = False
+        await super().release(ending)
+
+    async def _step_aside(self, token: str) -> None:
+        await send_slots(self._received.app, self._lane, await self._lane.step_aside(token), self._received.producer)
+
+
+async def _step_aside_if_waiting(reference: ref[LimitsLane]) -> None:
+    """Its worker's pool is busy, and another worker's may not be. A timer must not keep the message in memory."""
+    if (lane := reference()) and lane._is_waiting:
+        await lane._step_aside(lane._token)

@@ -27,7 +27,7 @@ from celery_lockable.settings import Settings
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.failures import describe
-from celery_lockable.store.lanes import Joined, Joining, Lane, Slot
+from celery_lockable.store.lanes import Joined, Joining, Lane, Slot, lane_and_token
 from celery_lockable.values import MAX_COUNT
 
 logger = logging.getLogger(__name__)
@@ -90,6 +90,15 @@ async def send_slots(app: App, lane: Lane, slots: list[Slot], producer: Callable
         )
 
 
+async def wake(app: App, store: Store, slot_name: str, producer: Callable[[], Producer]) -> bool:
+    """Send a sleeping call. Return False if it has woken already."""
+    name, ticket = lane_and_token(slot_name)
+    lane = Lane(store, name)
+    slots = await lane.wake(ticket)
+    await send_slots(app, lane, slots, producer)
+    return bool(slots)
+
+
 async def _publish(app: App, lane: Lane, message: Parked, ticket: str, producer: Callable[[], Producer]) -> None:
     queues, delay = redis_queues(app, lane.store), delay_of(app, message.headers)
     push = queues and queues.push_for(message, message.headers_with(ticket))
@@ -110,6 +119,8 @@ class OutgoingLane:
         self._lane = Lane(call.store, part.key)
         # A retry keeps the running attempt's slot. To change its lane or the limit, it joins as a new call does.
         old = call.earlier.lane if call.earlier else None
+        if part.is_for_limits and not call.header.turn:  # only a back-off keeps that lane's slot
+            old = None
         self._slot_token = old.ticket if old and (old.key, old.limit) == (part.key, part.limit) else None
 
     def stand_in(self, real: Producer) -> Producer:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 
 import celery.signals
@@ -13,9 +14,11 @@ from celery.exceptions import Reject
 from celery_lockable import runtime
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
+from celery_lockable.locks import held_by_worker
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, T
 from celery_lockable.store.lease import Lease
+from celery_lockable.store.semaphores import Wanted
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +27,14 @@ _SIGNALS = (celery.signals.task_success, celery.signals.task_failure, celery.sig
 
 
 class Grant:
-    """The right to run one body. It is pickled on its way to a prefork child, so it holds only plain tuples."""
+    """The right to run one body. It is pickled on its way to a prefork child, so it holds only plain data."""
 
     def __init__(self, task_id: str) -> None:
         self.task_id, self.fence, self.entered = task_id, 0, False
         #: Each lease's kind, key, Redis keys and token.
         self.leases: list[tuple[str, str, tuple[str, ...], str]] = []
+        #: Each listed lock or semaphore, with its lease, its fence and whether it is an RLock.
+        self.permits: list[tuple[Wanted, Lease, int, bool]] = []
         #: Each command's script, keys and arguments, and whether it is only for a watched body.
         self.after_body: list[tuple[str, Sequence[str], Sequence[Argument], bool]] = []
 
@@ -46,7 +51,7 @@ _grant: ContextVar[Grant | None] = ContextVar("celery_lockable_grant", default=N
 
 
 class CurrentLease:
-    """The hold that a running task has on its lock, its lane's slot and its serial queue."""
+    """The hold that a running task has on its lock, its lane's slot, its serial queue and its listed locks."""
 
     def __init__(self, store: Store, grant: Grant) -> None:
         self._store, self._leases = store, [Lease(*parts, store.settings.lease) for parts in grant.leases]
@@ -91,7 +96,7 @@ def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
         return step()
     grant.entered = True
     try:
-        result = step()
+        result = _with_permits(task, grant, step) if grant.permits else step()
     except Exception as error:
         if not (isinstance(error, Reject) and error.requeue):
             _finish(task, grant)
@@ -101,6 +106,13 @@ def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
     else:
         grant.entered = False
     return result
+
+
+def _with_permits(task: Task, grant: Grant, step: Callable[[], T]) -> T:
+    with ExitStack() as stack:
+        for permit in grant.permits:
+            stack.enter_context(held_by_worker(runtime.store_for(task.app), *permit))
+        return step()
 
 
 def _finish(task: Task, grant: Grant) -> None:

@@ -8,11 +8,12 @@ from functools import partial
 from time import monotonic, time
 
 from celery_lockable.limits.failure import cancelled
+from celery_lockable.limits.lane_sending import wake
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.limits.task_lock_sending import claim_of
-from celery_lockable.limits.waiting_room import WaitingRoom, room_name, wake
+from celery_lockable.limits.waiting_room import WaitingRoom, room_name
 from celery_lockable.model.header import Header, LockPart
 from celery_lockable.model.message import request_in
 from celery_lockable.model.task_class import class_option
@@ -29,8 +30,8 @@ _COMPLETED = Drop(Why.COMPLETED, "another delivery of it has run")
 _REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.PARKED: "parked", Ending.DIED: "died"}
 
 
-def for_message(received: Received, *, is_reconnecting: Callable[[], bool]) -> MessageLock | None:
-    return MessageLock(received, received.header.lock, is_reconnecting) if received.header.lock else None
+def for_message(received: Received, *, is_reconnecting: Callable[[], bool]) -> list[MessageLock]:
+    return [MessageLock(received, received.header.lock, is_reconnecting)] if received.header.lock else []
 
 
 class RunLock(LeasedLimit):
@@ -144,7 +145,7 @@ class MessageLock(RunLock):
 
     async def release(self, ending: Ending) -> None:
         await super().release(ending)
-        while self._to_wake and not await wake(self._received, self._to_wake):
+        while self._to_wake and not await wake(self._received.app, self._store, self._to_wake, self._received.producer):
             self._to_wake = await self._held.next_sleeper()
         if self._room and ending is not Ending.AGAIN:
             await self._room.forget_message()

@@ -10,22 +10,13 @@ from celery_lockable.limits.protocol import Received
 from celery_lockable.model.header import WAITING_ROOM, LanePart
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.verdicts import Drop, Room, Why
-from celery_lockable.store.lanes import Joined, Joining, Lane, lane_and_token
+from celery_lockable.store.lanes import Joined, Joining, Lane
 from celery_lockable.values import MAX_KEY_LENGTH
 
 
 def room_name(awaited: str) -> str:
     """A long name is cut short to fit a key. Two calls that then share a room only wait in one line."""
     return f"{WAITING_ROOM}{awaited}"[:MAX_KEY_LENGTH]
-
-
-async def wake(received: Received, slot_name: str) -> bool:
-    """Send a sleeping call. Return False if it has woken already."""
-    name, ticket = lane_and_token(slot_name)
-    lane = Lane(received.store, name)
-    slots = await lane.wake(ticket)
-    await send_slots(received.app, lane, slots, received.producer)
-    return bool(slots)
 
 
 class WaitingRoom:

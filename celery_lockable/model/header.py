@@ -11,14 +11,17 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.model.run_limits import KINDS, LIMITS_LANE, RunLimit, Turn, in_order
 
 HEADER = "lockable"
-VERSION = 1
+#: The latest version. A header says 1 unless it has something that a worker of version 1 would be wrong to ignore.
+VERSION = 2
 #: It grows whenever workers learn something that all of them must know before anyone uses it. The first release is 1.
-GENERATION = 2
+GENERATION = 3
 
 #: The options that a call can have. A producer without this package leaves them in the message's properties.
 CALL_OPTIONS = frozenset(
@@ -28,7 +31,7 @@ CALL_OPTIONS = frozenset(
 #: The name of a waiting room starts with this. Such a lane is ours, and not one that the call asked for.
 WAITING_ROOM = "(waiting for) "
 
-_KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options", "at"})
+_KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options", "at", "limits", "turn"})
 _MAX_LENGTH = 1_000_000
 _MAX_DEPTH = 20
 
@@ -63,6 +66,11 @@ class LanePart:
     call: str  # the name under which the lane stores the message
     ticket: str | None = None  # None until the lane admits the call
 
+    @property
+    def is_for_limits(self) -> bool:
+        """Whether the call has no concurrency key, and waits here only for its run limits."""
+        return self.key.startswith(LIMITS_LANE)
+
 
 @dataclass
 class Header:
@@ -76,13 +84,20 @@ class Header:
     options: Mapping[str, object] | None = None  # call options that only the worker can resolve
     unknown: dict[str, object] = field(default_factory=dict)  # a later release's optional fields, which are passed on
     sent_at: float | None = None  # the caller's Unix time
+    limits: tuple[RunLimit, ...] = ()
+    turn: Turn | None = None  # None until the call first reaches its run limits
 
     @property
     def has_limits(self) -> bool:
-        return bool(self.lock or self.lane)
+        return bool(self.lock or self.lane or self.limits)
 
     def encode(self) -> str:
-        record = {"v": VERSION, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
+        version = 2 if self.limits else 1
+        record = {"v": version, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
+        if self.limits:
+            record["limits"] = [limit.encode() for limit in self.limits] + cast(list[object], record.get("limits", []))
+        if self.turn:
+            record["turn"] = vars(self.turn)
         if self.sent_at:
             record["at"] = self.sent_at
         if self.lock:
@@ -102,7 +117,7 @@ class Header:
             record = parse(text)
             if "task" in record and "id" in record and (record["task"], record["id"]) != (task, task_id):
                 return None
-            _check_version(record, f"{task}[{task_id}]")
+            known, optional = _check_version(record, f"{task}[{task_id}]")
             if task_id is None or "task" not in record or "id" not in record:
                 raise ConfigurationError("it must name its task and id")
             retries, options = record.get("retries"), record.get("options")
@@ -111,11 +126,15 @@ class Header:
             lock = _read_lock(record["lock"], task, task_id) if "lock" in record else None
             lane = _read_lane(record["lane"], task_id) if "lane" in record else None
             unknown = {name: value for name, value in record.items() if name not in _KNOWN_FIELDS}
+            if optional:
+                unknown["limits"] = optional
             if (options or unknown) and _is_deeper(record, _MAX_DEPTH):  # `encode` could run out of stack
                 raise ConfigurationError("it is nested too deeply")
             given = None if options is None else _object(options, "options")
             sent_at = at if isinstance(at := record.get("at"), float) and 0 < at < math.inf else None
-            return cls(task, task_id, retries, lock, lane, given, unknown, sent_at)
+            limits = in_order(map(RunLimit.decode, known)) if known else ()
+            turn = _read_turn(record["turn"]) if "turn" in record else None
+            return cls(task, task_id, retries, lock, lane, given, unknown, sent_at, limits, turn)
         except ConfigurationError as error:
             raise MalformedHeader(
                 f"the {HEADER!r} header of {task}[{task_id}] is malformed: {error}. "
@@ -137,7 +156,7 @@ class Header:
         suffix = f"{retries}.{rejections}" if rejections else retries
         lock = self.lock and replace(self.lock, ticket=f"{self.lock.ticket}.{suffix}", admitted=True)
         lane = self.lane and replace(self.lane, call=f"{self.lane.call}.{suffix}", ticket=None)
-        return replace(self, retries=retries, lock=lock, lane=lane)
+        return replace(self, retries=retries, lock=lock, lane=lane, turn=None)
 
 
 def parse(text: object) -> dict[str, object]:
@@ -155,7 +174,8 @@ def parse(text: object) -> dict[str, object]:
     return _object(record, "it")
 
 
-def _check_version(record: dict[str, object], call: str) -> None:
+def _check_version(record: dict[str, object], call: str) -> tuple[list[dict[str, object]], list[dict[str, object]]]:
+    """Return the limits of the kinds that this release knows, and the optional ones of other kinds."""
     version, limits = record.get("v"), record.get("limits", [])
     if type(version) is not int or version < 1:
         raise _wrong("v", "a version number", version)
@@ -166,9 +186,18 @@ def _check_version(record: dict[str, object], call: str) -> None:
     for limit in limits:
         if not isinstance(kind := _object(limit, "each of its limits").get("kind"), str):
             raise _wrong("a limit's kind", "a string", kind)
-        if limit.get("optional") is not True:
+        if kind not in KINDS and limit.get("optional") is not True:
             needed = f"it needs a limit of the kind {values.shown(kind)}"
             raise NewerHeader(f"{call} was sent by a later celery_lockable ({needed}); upgrade this worker")
+    return [it for it in limits if it["kind"] in KINDS], [it for it in limits if it["kind"] not in KINDS]
+
+
+def _read_turn(value: object) -> Turn:
+    part = _object(value, "turn")
+    since, waits_for, refusals = part.get("since"), part.get("waits_for", ""), part.get("refusals", 0)
+    if not (type(since) is int and 0 < since < 2**53 and isinstance(waits_for, str) and type(refusals) is int):
+        raise _wrong("turn", "a time, a limit's id and a count", value)
+    return Turn(since, waits_for, refusals)
 
 
 def _read_lock(value: object, task: str, task_id: str) -> LockPart:
@@ -189,7 +218,7 @@ def _read_lane(value: object, task_id: str) -> LanePart:
     limit, call, ticket = part.get("limit"), _token(part.get("call"), "lane.call", task_id), part.get("ticket")
     if type(limit) is not int or not 1 <= limit <= values.MAX_COUNT:
         raise _wrong("lane.limit", f"a whole number from 1 to {values.MAX_COUNT:,}", limit)
-    if call in ("limit", "fence", "cancelled"):  # a lane keeps these fields in the same hash as its calls
+    if call in ("limit", "fence", "cancelled", "aside"):  # a lane keeps these fields in the same hash as its calls
         raise ConfigurationError(f"lane.call cannot be {call!r}")
     ticket = None if ticket is None else _token(ticket, "lane.ticket")
     return LanePart(_key(part.get("key"), "lane.key"), limit, call, ticket)

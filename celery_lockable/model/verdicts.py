@@ -40,6 +40,8 @@ class Room:
     seconds: float
     #: It is told the name of the slot, if the call sleeps in one, so that the limit can have it woken.
     on_sleep: Callable[[str | None], None]
+    #: Whether the other calls in a limits lane would have to wait for the same thing.
+    holds_up_others: bool = False
 
 
 @dataclass(frozen=True)

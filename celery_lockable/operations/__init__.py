@@ -4,6 +4,7 @@ from celery_lockable.operations.calls import CallInfo, cancel, explain, waiting
 from celery_lockable.operations.checks import check
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import LaneInfo, Lanes, lane, lanes, purge
+from celery_lockable.operations.limits import LimitInfo, end_back_off, limit, limits
 from celery_lockable.operations.locks import LockInfo, holders, list_locks, release
 from celery_lockable.operations.quarantine import QuarantinedCall, quarantined, repeating
 from celery_lockable.operations.queues import QueueInfo, pause, resume, serial_queues
@@ -14,16 +15,20 @@ __all__ = [
     "Finding",
     "LaneInfo",
     "Lanes",
+    "LimitInfo",
     "LockInfo",
     "QuarantinedCall",
     "QueueInfo",
     "RepeatingCall",
     "cancel",
     "check",
+    "end_back_off",
     "explain",
     "holders",
     "lane",
     "lanes",
+    "limit",
+    "limits",
     "list_locks",
     "pause",
     "purge",

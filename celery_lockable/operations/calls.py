@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from time import time
 
@@ -19,6 +19,7 @@ from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.timing import delay_of
 from celery_lockable.operations import broker, reasons, routes
+from celery_lockable.operations.limits import back_offs, holding_tasks, listed_in
 from celery_lockable.store import Store, lane_calls
 from celery_lockable.store.call_notes import LockEntry
 from celery_lockable.store.keys import LeaseSet
@@ -53,12 +54,13 @@ def explain(app: App, task_id: str) -> CallInfo | None:
     held, workers, repeating = ([lease.record for lease in leases] for leases in found.also or ([], [], []))
     entry, place = next(((entry, place) for entry, place in found.lanes if place), (None, None))
     if entry and place and not place.slot:
-        return _parked(entry.lane, place.head, int(entry.parked_ms), place.position, place, task_id)
+        parked = _parked(entry.lane, place.head, int(entry.parked_ms), place.position, place, task_id)
+        return _with_run_limits(store, parked, place.head)
     for call in held:
         if call["id"] == task_id:
             return CallInfo(task_id, call["task"], *reasons.quarantined(call["host"], call["reason"]), None)
     if entry and place and place.slot:
-        return _in_slot(app, store, task_id, found, entry, place.head, place.slot)
+        return _with_run_limits(store, _in_slot(app, store, task_id, found, entry, place.head, place.slot), place.head)
     if delayed := found.delayed:
         why = reasons.scheduled(delayed.eta - time(), delayed.host)
         return CallInfo(task_id, delayed.task, *why, delayed.lane, delayed.since)
@@ -138,6 +140,19 @@ def _in_slot(
         why = _by_state(app, store, slot, delay, queue, found.starts)
     starts = max(found.starts, why.state == "running")
     return CallInfo(task_id, _names(head)[0], *why, entry.lane, int(entry.parked_ms) / 1000, None, others, int(starts))
+
+
+def _with_run_limits(store: Store, info: CallInfo, head: bytes) -> CallInfo:
+    listed, refuser = listed_in(_message(head))
+    if not listed or info.state not in ("parked", "blocked"):
+        return info
+    if ends := back_offs(store, listed):
+        limit, until = max(ends.items(), key=lambda item: item[1])
+        return replace(info, reason=reasons.backing_off(info.state, str(limit), until).reason)
+    if refuser and info.state == "blocked" and not info.blocked_by:
+        holders = holding_tasks(store, refuser)
+        return replace(info, reason=reasons.at_limit(str(refuser), holders).reason, blocked_by=holders)
+    return info
 
 
 def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: LockEntry) -> CallInfo | None:

@@ -18,6 +18,7 @@ from celery_lockable.model.task_class import is_lockable
 from celery_lockable.operations import broker, lane_checks, quarantine, rabbit_checks
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import Lanes
+from celery_lockable.operations.limits import findings as limit_findings
 from celery_lockable.operations.queues import QueueInfo, serial_queues
 from celery_lockable.store import Store, health, lane_survey, survey
 
@@ -57,14 +58,16 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
     yield from _serial(app, store, queues, timeout)
     yield from _old_workers(app, timeout)
     yield from rabbit_checks.findings(app, [queue.name for queue in queues])
-    yield from lane_checks.findings(app, read_lanes().longest, timeout)
+    lanes = read_lanes()
+    yield from lane_checks.findings(app, lanes.longest, timeout)
+    yield from limit_findings(app, lanes)
 
 
 def _old_workers(app: App, timeout: float) -> Iterator[Finding]:
     """Other checks report a broker that is down, where that matters."""
     with suppress(LockableError):
         if old := sorted(host for host, generation in broker.generations(app, timeout) if generation < GENERATION):
-            cure = "if guarded calls reach them, upgrade them before you use cancel, max_deliveries or a lane's pause"
+            cure = "upgrade those that get guarded calls before you use a task option or a command that they lack"
             yield Finding(
                 "warning", "workers", f"These run an older celery_lockable, or none: {', '.join(old)}; {cure}"
             )

@@ -34,7 +34,7 @@ def findings(app: App, in_use: list[LaneInfo], timeout: float) -> Iterator[Findi
         queue: task.name
         for queue, tasks in routes.guarded_tasks(app).items()
         for task in tasks
-        if class_option(task, "concurrency_key") is not None
+        if class_option(task, "concurrency_key") is not None or class_option(task, "run_limits") is not None
     }
     is_serial = runtime.settings_for(app).is_serial  # those have findings of their own
     queues = {queue for queue in {*waiting, *routed} - at_work if not is_serial(queue)}

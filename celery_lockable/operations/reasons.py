@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from time import gmtime, strftime, time
 from typing import NamedTuple
 
 from celery_lockable.values import duration
@@ -67,6 +68,16 @@ def asleep(lock: str | None, other_runs: Sequence[str], starts: int) -> Why:
     if starts:
         return Why("blocked", f"It pauses before its next start, as {_repeats(starts)}; {_LET_OTHERS_GO_ON}.")
     return Why("blocked", "It waits for another run under its lock to end; `list` shows the locks that are held.")
+
+
+def at_limit(limit: str, holders: Sequence[str]) -> Why:
+    behind = f", which task {', '.join(holders)} holds" if holders else ""
+    return Why("blocked", f"It waits its turn at the {limit}{behind}; `status` shows how many others wait.")
+
+
+def backing_off(state: str, limit: str, until: float) -> Why:
+    end = f"{strftime('%Y-%m-%d %H:%M:%S', gmtime(until))} UTC, in {duration(max(until - time(), 0))}"
+    return Why(state, f"It waits for the {limit}, which backs off until {end}; `resume --rate` ends that sooner.")
 
 
 def running(host: str, starts: int) -> Why:

@@ -52,6 +52,23 @@ class SemaphoreKeys(NamedTuple):
     wake: str  # list: the fence of a place just handed to one waiter, which blocks on it
 
 
+class CallLineKeys(NamedTuple):
+    """See lua/includes/call_line.lua."""
+
+    calls: str
+    notes: str
+    waking: str
+
+
+class RateKeys(NamedTuple):
+    """See lua/includes/rate.lua."""
+
+    state: str
+    threads: str
+    awake: str
+    deadlines: str
+
+
 class WorkQueueKeys(NamedTuple):
     items: str  # list: the waiting ids, oldest first
     leases: str  # sorted set: each consumer that is handling an id, by its deadline
@@ -68,6 +85,8 @@ class Keys:
         #: The calls that keep being delivered again. A record has "task", "id" and "starts".
         self.repeating = self._lease_set("repeating")
         self.serial_channel = f"{self.root}{{serial}}:changed"
+        #: A sorted set, and its channel: see lua/includes/limit_index.lua.
+        self.limits_due, self.limits_channel = f"{self.root}{{limits}}:due", f"{self.root}{{limits}}:changed"
 
     def _lease_set(self, tag: str) -> LeaseSet:
         return LeaseSet(f"{self.root}{{{tag}}}:leases", f"{self.root}{{{tag}}}:records")
@@ -137,10 +156,21 @@ class Keys:
 
     def semaphore(self, kind: str, name: str, token: str) -> SemaphoreKeys:
         """``kind`` is "lock", "semaphore" or "read-write"."""
-        base = f"{self.root}{{{kind}:{name}}}"
+        base = self.limit(kind, name)
         return SemaphoreKeys(
             f"{base}:leases", f"{base}:records", f"{base}:waiters", f"{base}:line", f"{base}:wake:{token}"
         )
+
+    def limit(self, namespace: str, name: str) -> str:
+        """The start of every key of one lock, semaphore or rate."""
+        return f"{self.root}{{{namespace}:{name}}}"
+
+    def call_line(self, limit: str) -> CallLineKeys:
+        return CallLineKeys(f"{limit}:calls", f"{limit}:notes", f"{limit}:waking")
+
+    def rate(self, name: str) -> RateKeys:
+        base = self.limit("rate", name)
+        return RateKeys(f"{base}:state", f"{base}:threads", f"{base}:awake", f"{base}:deadlines")
 
     def shared_object(self, kind: str, name: str) -> str:
         """One key of the Redis type that suits ``kind``. It has no tag, so the user's name may bring one."""

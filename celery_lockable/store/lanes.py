@@ -168,6 +168,12 @@ class Lane:
     def wake(self, ticket: str) -> Command[list[Slot]]:
         return self.command("lane/wake", read_slots, ticket)
 
+    def doze(self, ticket: str, seconds: float) -> Command[None]:
+        return self.command("lane/doze", ignore, ticket, millis(seconds))
+
+    def step_aside(self, token: str) -> Command[list[Slot]]:
+        return self.command("lane/step_aside", read_slots, token)
+
     def postpone(self, ticket: str) -> Command[None]:
         return self.command("lane/postpone", ignore, ticket)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from celery_lockable.calls.options import CallOptions
-from celery_lockable.model.header import CALL_OPTIONS, Header, MalformedHeader, NewerHeader
+from celery_lockable.model.header import CALL_OPTIONS, Header, LanePart, LockPart, MalformedHeader, NewerHeader
+from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.settings import Settings
 
 
@@ -29,6 +29,11 @@ class Arrival(NamedTuple):
     rejections: int = 0
     redelivered: bool = False
     has_eta: bool = False
+    #: Whether its task's class lists run limits, which a sender without that code could not put in the header.
+    has_run_limits: bool = False
+    is_serial: bool = False
+    #: It is its queue's name, unless the app has exchanges of its own.
+    routing_key: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,21 @@ class LeaveToCelery:
 
 Plan = Guard | Fail | Quarantine | LeaveToCelery
 
+
+class Options(Protocol):
+    """One call's options: see ``calls.options.CallOptions``."""
+
+    def lock(self, settings: Settings, ticket: str) -> LockPart | None: ...
+
+    def lane(self, call: str) -> LanePart | None: ...
+
+    def run_limits(self) -> tuple[RunLimit, ...]: ...
+
+    def limits_lane(self, limits: Sequence[RunLimit], queue: str, call: str) -> LanePart: ...
+
+
 #: It lays call options over the task's own, or returns None if the task is unknown or the body unreadable.
-ReadOptions = Callable[[Mapping[str, object]], CallOptions | None]
+ReadOptions = Callable[[Mapping[str, object]], Options | None]
 
 
 def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Plan:
@@ -74,7 +92,7 @@ def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Pla
     except MalformedHeader as error:
         return Fail(error)
     header = header and header.for_attempt(arrival.retries, arrival.rejections)
-    if header and header.options is None:
+    if header and header.options is None and (header.limits or not arrival.has_run_limits):
         return _guard(arrival, header, None)
     try:
         return _from_options(arrival, header, settings, read_options)
@@ -88,13 +106,19 @@ def _from_options(arrival: Arrival, header: Header | None, settings: Settings, r
     options = read_options({name: value for name, value in (given or {}).items() if value is not None})
     if options is None:
         return LeaveToCelery()
+    lacks_only_run_limits = header is not None and header.options is None
     header = header or Header(arrival.task, arrival.id, arrival.retries)
     lock, lane = header.lock, header.lane
     ticket = lock.ticket if lock else lane.call if lane else None
     attempt = f"{arrival.id}.{arrival.retries}.{arrival.replacements}"
-    lock = lock or options.lock(settings, ticket or attempt)
-    lane = lane or options.lane(ticket or arrival.delivery_id)
-    return _guard(arrival, replace(header, lock=lock, lane=lane, options=None), None if ticket else attempt)
+    call, limits = ticket or arrival.delivery_id, header.limits or options.run_limits()
+    if not lacks_only_run_limits:
+        lock = lock or options.lock(settings, ticket or attempt)
+        lane = lane if lane and not lane.is_for_limits else options.lane(call) or lane
+    if limits and not (lane or arrival.is_serial):
+        lane = options.limits_lane(limits, arrival.routing_key, call)
+    header = replace(header, lock=lock, lane=lane, options=None, limits=limits)
+    return _guard(arrival, header, None if ticket else attempt)
 
 
 def _guard(arrival: Arrival, header: Header, attempt: str | None) -> Guard:

@@ -20,7 +20,7 @@ from celery_lockable.limits.lane import HandedOff
 from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
-from celery_lockable.model.task_class import guards_itself, is_lockable
+from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import admission
 from celery_lockable.worker.admission import Arrival, Fail, Guard, LeaveToCelery, Plan, Quarantine
@@ -30,8 +30,8 @@ from celery_lockable.worker.lifecycle import AT_WORK, Event, State
 from celery_lockable.worker.limit_set import LimitSet
 from celery_lockable.worker.loop import Loop
 
-#: A kind of limit. It returns the message's limit of that kind, if the header names one.
-Kind = Callable[[Received], Limit | None]
+#: A kind of limit. It returns the limits of that kind that the message's header names.
+Kind = Callable[[Received], Sequence[Limit]]
 MakeDelivery = Callable[[HeldMessage, LimitSet, Callable[[Delivery], object]], Delivery]
 Hold = Callable[[Message, Header | None, Callable[[Message], None]], HeldMessage]
 
@@ -114,17 +114,34 @@ class Dispatcher:
         plan: Plan = LeaveToCelery()
         try:
             if guarded:
-                arrival = _arrival(message, fields := fields_of(message))
+                arrival = self._arrival(message, fields := fields_of(message), is_serial=bool(limits))
                 plan = admission.plan(arrival, self._settings, partial(self._read_options, message, arrival.task))
             if isinstance(plan, Guard) and plan.header.has_limits:
                 facts = (arrival.delivery_id, plan.attempt, arrival.redelivered, plan.first_delivery, self._producer)
                 received = Received(self._app, runtime.store_for(self._app), plan.header, message, fields, *facts)
-                limits += [limit for kind in self._kinds if (limit := kind(received))]
+                limits += [limit for kind in self._kinds for limit in kind(received)]
             if limits and (count := deliveries.for_message(self._app, message, getattr(plan, "header", None))):
                 limits.append(count)
         except Exception as error:  # this worker has no Redis, say
             return Quarantine(f"{type(error).__name__}: {error}")
         return plan
+
+    def _arrival(self, message: Message, fields: Mapping[str, Any], *, is_serial: bool) -> Arrival:
+        return Arrival(
+            task=fields["task"],
+            id=fields["id"],
+            delivery_id=new_token(),
+            header=message.header if isinstance(message, HandedOff) else message.headers.get(HEADER),
+            properties=message.properties,
+            retries=fields.get("retries") or 0,
+            replacements=fields.get("replaced_task_nesting") or 0,
+            rejections=rejections_of(message),
+            redelivered=is_redelivered(message),
+            has_eta=bool(fields.get("eta")),
+            has_run_limits=class_option(self._app.tasks.get(fields["task"]), "run_limits") is not None,
+            is_serial=is_serial,
+            routing_key=message.delivery_info.get("routing_key") or "",
+        )
 
     def _read_options(self, message: Message, name: str, given: Mapping[str, object]) -> CallOptions | None:
         task, request = self._app.tasks.get(name), request_in(message)
@@ -148,21 +165,6 @@ class Dispatcher:
     def tell_all(self, event: Event) -> None:
         for delivery in list(self.deliveries):
             self._loop.run(partial(delivery.handle, event))
-
-
-def _arrival(message: Message, fields: Mapping[str, Any]) -> Arrival:
-    return Arrival(
-        task=fields["task"],
-        id=fields["id"],
-        delivery_id=new_token(),
-        header=message.header if isinstance(message, HandedOff) else message.headers.get(HEADER),
-        properties=message.properties,
-        retries=fields.get("retries") or 0,
-        replacements=fields.get("replaced_task_nesting") or 0,
-        rejections=rejections_of(message),
-        redelivered=is_redelivered(message),
-        has_eta=bool(fields.get("eta")),
-    )
 
 
 def _delivery_of(request: object) -> Delivery | None:

@@ -14,7 +14,7 @@ from typing import cast
 
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store import native
-from celery_lockable.store.commands import Command, Conversation
+from celery_lockable.store.commands import Command, Conversation, with_more_keys
 from celery_lockable.store.failures import describe
 from celery_lockable.store.server import Server
 
@@ -70,10 +70,11 @@ class Pipeline:
         Return the reply. If there is none in a millisecond, return LATER: the thread then has the conversation.
         """
         is_near = self._times and self.round_trip < _BRIEF_SECONDS / 2 and not self.is_down
-        if sent := is_near and self._server.send_ahead(cast(Command[object], conversation.awaited)):
+        command = cast(Command[object], conversation.awaited)
+        if sent := is_near and self._server.send_ahead(command):
             conversation.has_reached_redis, read = True, sent.reply
             if sent.is_answered_within(_BRIEF_SECONDS):
-                if not isinstance(reply := read(), Exception):
+                if not (isinstance(reply := read(), Exception) or with_more_keys(command, reply)):
                     return reply
                 read = lambda: reply  # noqa: E731
             self._sent_ahead = (conversation, read)

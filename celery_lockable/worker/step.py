@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -17,10 +17,13 @@ from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.probe import probe, probe_started
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits import lane, task_lock
+from celery_lockable.limits import lane, run_limit_kinds, task_lock
 from celery_lockable.limits.cancel import cancel
+from celery_lockable.limits.sleepers import Sleepers
 from celery_lockable.model.header import GENERATION
+from celery_lockable.model.task_class import class_option
 from celery_lockable.store import native
+from celery_lockable.store.commands import ignore
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.checks import check_worker
@@ -30,6 +33,7 @@ from celery_lockable.worker.dispatcher import Dispatcher, Kind
 from celery_lockable.worker.handoff import LocalHandoff
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.lifecycle import Event
+from celery_lockable.worker.limit_watcher import LimitWatcher
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.prefetch import Prefetch
 from celery_lockable.worker.publisher import Publisher
@@ -70,9 +74,13 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         relief = Relief(pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP))
         backlogs = Backlogs(app, settings.lease)
         handoff = LocalHandoff(app, consumer, pool, loop, lambda message: self._dispatcher.receive(message))
+        background = self._in_background
         kinds: list[Kind] = [
+            partial(run_limit_kinds.for_message, in_background=background),
             partial(task_lock.for_message, is_reconnecting=lambda: consumer.is_reconnecting),
-            partial(lane.for_message, hand_off=handoff.offer, on_ticket=backlogs.note_arrival),
+            partial(
+                lane.for_message, hand_off=handoff.offer, on_ticket=backlogs.note_arrival, in_background=background
+            ),
         ]
         parts = partial(Delivery, loop=loop, pool=pool, store=store, conversations=conversations)
         self._dispatcher = dispatcher = Dispatcher(
@@ -97,6 +105,9 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         with suppress(ConfigurationError):  # no Redis, so no lanes
             recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open)
             self._starts += recovery.start, conversations.time_a_round_trip
+            if any(class_option(task, "run_limits") is not None for task in app.tasks.values()):
+                sleepers = Sleepers(app, lambda: publisher.producer, background)
+                self._starts.append(LimitWatcher(store(), loop, conversations, sleepers).start)
             control.on_revoke(
                 lambda task_id: conversations.cancel_later(partial(cancel, app, store(), task_id, new_token()))
             )
@@ -147,6 +158,20 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._loop.close()
         if self._serial:
             self._serial.shutdown()
+
+    def _in_background(self, seconds: float, work: Callable[[], Awaitable[object]]) -> None:
+        def start() -> None:
+            self._conversations.run(work(), ignore, patient=False)
+
+        if seconds:
+            self._loop.later(seconds, start)
+        elif self._pool.is_solo and self._loop.mutex.acquire(blocking=False):  # its next turn follows a whole task
+            try:
+                start()
+            finally:
+                self._loop.mutex.release()
+        else:
+            self._loop.post(start)
 
     def _tick(self) -> None:
         self._loop.later(_TICK_SECONDS, self._tick)

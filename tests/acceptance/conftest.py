@@ -8,9 +8,13 @@ A test starts its own workers. To run on RabbitMQ too, it parametrizes ``broker`
     tls         as rabbitmq4, over TLS
 """
 
+from functools import partial
+
 import pytest
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestSetup, CeleryTestWorker, CeleryWorkerCluster
 
+from tests.support.limited_tasks import APP as LIMITED_APP
+from tests.support.limited_tasks import add_limited_tasks
 from tests.support.proxy import Proxy
 from tests.support.rabbit import Rabbit4Server, RabbitServer
 from tests.support.site import Site
@@ -114,3 +118,12 @@ def proxy_to():
     yield lambda server: proxies.append(Proxy(server)) or proxies[-1]
     for proxy in proxies:
         proxy.teardown()
+
+
+@pytest.fixture
+def limited(celery_setup):
+    """A site whose producer and workers have the tasks of ``limited_tasks``."""
+    site = celery_setup.worker_cluster.site
+    add_limited_tasks(site.app, site.directory)
+    site.start_worker = partial(site.start_worker, app=LIMITED_APP)
+    return celery_setup

@@ -53,11 +53,11 @@ def test_a_call_with_optional_additions_is_still_guarded(celery_setup):
 
 def test_operators_see_a_later_releases_call_for_as_long_as_a_worker_holds_it(celery_setup):
     app, worker = celery_setup.app, celery_setup.start_worker()
-    send(celery_setup, "later", {"limits": [{"kind": "rate"}]})
+    send(celery_setup, "later", {"limits": [{"kind": "quota"}]})
     (call,) = wait_for(lambda: operations.quarantined(app))
     assert (call.task_name, call.task_id) == ("job", "later") and call.host.endswith(f":{worker.pid}")
     (fault,) = [finding.message for finding in operations.check(app, timeout=0.1) if finding.level == "fault"]
-    assert "job[later]" in fault and "a limit of the kind 'rate'" in fault
+    assert "job[later]" in fault and "a limit of the kind 'quota'" in fault
     worker.kill("SIGTERM")
     assert worker.wait() == 0 and not operations.quarantined(app)
     assert not celery_setup.history.runs() and celery_setup.redis.redis.llen("celery") == 1

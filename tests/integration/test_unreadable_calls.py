@@ -20,7 +20,7 @@ def message(call, **changes):
     ("stored", "readable"),
     [
         (lambda call: message(call, lock={"key": None}), True),
-        (lambda call: message(call, v=2), True),
+        (lambda call: message(call, v=3), True),
         (lambda call: b"1", False),  # what the first release stored for a header with `call: "limit"`
     ],
     ids=["malformed", "newer", "overwritten"],

@@ -95,11 +95,11 @@ def test_a_malformed_header_is_refused_with_its_reason(reason):
 
 
 def test_no_header_and_another_calls_header_are_none():
-    assert read(None) is read(text(id="2")) is read(text(task="other", lock=None)) is read(text(id="2", v=2)) is None
+    assert read(None) is read(text(id="2")) is read(text(task="other", lock=None)) is read(text(id="2", v=3)) is None
 
 
 def test_a_later_version_or_a_required_limit_needs_a_later_worker():
-    for header in ('{"v":2}', text(v=2, lock={"new": 1}), text(limits=[{"kind": "rate", "optional": "true"}])):
+    for header in ('{"v":3}', text(v=3, lock={"new": 1}), text(limits=[{"kind": "quota", "optional": "true"}])):
         with pytest.raises(NewerHeader, match="upgrade this worker"):
             read(header)
 

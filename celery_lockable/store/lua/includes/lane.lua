@@ -32,7 +32,16 @@ local function put_slot(lane, token, slot, ms)
   if ms then redis.call('ZADD', lane.due, digits(lane.now + ms), member(lane, token)) end
 end
 
+-- `calls` has this field for a slot that has stepped aside, and counts those as 'aside'.
+local function aside_mark(token)
+  return 'aside:' .. token
+end
+
 local function remove_slot(lane, token)
+  -- Only our own lanes have such slots, and their names start with a bracket.
+  if string.sub(lane.name, 1, 1) == '(' and redis.call('HDEL', lane.calls, aside_mark(token)) == 1 then
+    redis.call('HINCRBY', lane.calls, 'aside', -1)
+  end
   redis.call('HDEL', lane.slots, token)
   redis.call('ZREM', lane.due, member(lane, token))
   redis.call('ZREM', lane.sent, member(lane, token))
@@ -109,8 +118,8 @@ end
 -- Give the free slots to waiting calls. A limit raised by more than 100 is reached over several steps.
 -- After skipping 1,000 cancelled calls it sends the next one's stub, so that the lane goes on in another script.
 local function fill_slots(lane)
-  local used, settings = redis.call('HLEN', lane.slots), redis.call('HMGET', lane.calls, 'limit', 'cancelled')
-  local last, skipped = math.min(tonumber(settings[1]) or 1, used + 100), 0
+  local used, settings = redis.call('HLEN', lane.slots), redis.call('HMGET', lane.calls, 'limit', 'cancelled', 'aside')
+  local last, skipped = math.min((tonumber(settings[1]) or 1) + (settings[3] or 0), used + 100), 0
   if used < last and is_paused(lane) then last = 0 end
   while used < last do
     local entry = redis.call('LPOP', lane.waiting)

@@ -1,0 +1,63 @@
+"""``raise self.back_off(seconds)``: stop the task's rates for a while, and run this attempt again."""
+
+from __future__ import annotations
+
+import logging
+from time import sleep
+
+from celery.exceptions import Retry
+
+from celery_lockable import runtime, values
+from celery_lockable.calls.options import CallOptions, check_task
+from celery_lockable.compat.types import Task
+from celery_lockable.errors import ConfigurationError, RedisUnavailable
+from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.store.rates import RateLine
+
+logger = logging.getLogger(__name__)
+
+
+class BackOff(Retry):  # type: ignore[misc]
+    """To Celery it is a retry that has been sent, so ``autoretry_for`` lets it through."""
+
+
+def back_off(task: Task, given: object, name: str | None) -> Exception:
+    """Return the exception that ends the body."""
+    check_task(task)
+    seconds, request = values.back_off(given), task.request
+    is_noted = _stop_starts(task, _rates_of(task, name), seconds)
+    if not (request.called_directly or request.is_eager):
+        # The rate itself holds the call back, so it needs no countdown, which would keep it in a worker.
+        again = task.signature_from_request(request, retries=request.retries)
+        again.apply_async(countdown=None if is_noted else seconds)
+    elif request.is_eager and not is_noted:
+        sleep(seconds)
+    return BackOff(f"Backing off for {seconds:g}s", when=seconds)
+
+
+def _stop_starts(task: Task, rates: list[RunLimit], seconds: float) -> bool:
+    """Return whether Redis knows of the back-off."""
+    if not runtime.settings_for(task.app).enabled:
+        return False
+    store = runtime.store_for(task.app)
+    try:
+        for rate in rates:
+            store.run(RateLine(store, rate.name).back_off(seconds))
+    except RedisUnavailable as error:
+        logger.warning("Only this call of %s backs off, as the others cannot be told. %s", task.name, error)
+        return False
+    return True
+
+
+def _rates_of(task: Task, name: str | None) -> list[RunLimit]:
+    """``name`` may be written as it is in the list, or filled in."""
+    options = CallOptions(task.name, task, task.request.args or (), task.request.kwargs or {}, {})
+    rates = [limit for limit in options.run_limits() if limit.rate]
+    chosen = [rate for rate in rates if name is None or rate.name == name]
+    if not chosen and isinstance(name, str) and "{" in name:
+        chosen = [rate for rate in rates if rate.name == options.filled_in(name)]
+    if not chosen:
+        has = f"its rate limits are {', '.join(repr(rate.name) for rate in rates)}" if rates else "it has none"
+        wanted = "a RateLimit" if name is None else f"the RateLimit {values.shown(name)}"
+        raise ConfigurationError(f"back_off needs {wanted} in the run_limits of {task.name}, and {has}")
+    return chosen

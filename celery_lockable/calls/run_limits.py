@@ -1,0 +1,54 @@
+"""From the objects that a task lists in ``run_limits`` to the limits of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import islice
+
+from celery_lockable import values
+from celery_lockable.errors import ConfigurationError
+from celery_lockable.locks.base import BaseLock, BaseReadWriteLock
+from celery_lockable.locks.rate import RateLimit
+from celery_lockable.model.run_limits import MAX_RUN_LIMITS, RATE, RunLimit, in_order
+
+_LISTABLE = (BaseLock, BaseReadWriteLock, RateLimit)
+#: A list may repeat a limit, so it may be longer than a call's limits are.
+_LONGEST_LIST = 64 * MAX_RUN_LIMITS
+
+
+def is_method(option: object) -> bool:
+    """A lock is callable too, as a decorator."""
+    return callable(option) and not isinstance(option, _LISTABLE)
+
+
+def read(listed: object) -> tuple[RunLimit, ...]:
+    """The limits, with their names as they are written."""
+    if listed is None:
+        return ()
+    items = [listed] if isinstance(listed, (str, *_LISTABLE)) or not isinstance(listed, Iterable) else listed
+    limits = list(map(_read_one, islice(items, _LONGEST_LIST + 1)))
+    if len(limits) > _LONGEST_LIST:
+        raise ConfigurationError(f"run_limits has more than {MAX_RUN_LIMITS} limits, the most that a call can have")
+    return in_order(limits)
+
+
+def filled_in(limits: Iterable[RunLimit], fill: Callable[[str], str]) -> tuple[RunLimit, ...]:
+    return in_order(replace(limit, name=values.key(fill(limit.name), "a name in run_limits")) for limit in limits)
+
+
+def _read_one(item: object) -> RunLimit:
+    if isinstance(item, BaseReadWriteLock):
+        raise ConfigurationError(f"run_limits needs one side of the read-write lock {item.name!r}: .read or .write")
+    if not isinstance(item, (BaseLock, RateLimit)):
+        raise ConfigurationError(
+            f"run_limits must list Lock, RLock, Semaphore, ReadWriteLock sides or RateLimit, not {values.shown(item)}"
+        )
+    if options := item._options_given:
+        raise ConfigurationError(
+            f"{item!r} in run_limits cannot have {' or '.join(options)}: a call waits for as long as it must, in the "
+            "app's own Redis, and its worker renews what it holds. To limit the wait, give the call `expires`"
+        )
+    if isinstance(item, RateLimit):
+        return RunLimit(RATE, item.name, item.burst, item.rate)
+    return RunLimit(item._wanted.kind.value, item.name, item.limit, 0, item._lease, item._reentrant)

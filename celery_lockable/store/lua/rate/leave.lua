@@ -1,0 +1,7 @@
+-- The thread or call `name` gives up its place in line. Returns a call line's reply, which wakes nobody.
+--include rate
+local rate, name = open_rate(KEYS, ARGV), ARGV[3]
+
+leave_rate(rate, name)
+remove_call(rate, name)
+return close_call_line(rate, 0, 0)
