@@ -31,8 +31,9 @@ _SOCKET_BUFFER = 8192
 class Unanswered:
     """A command that has been sent. Any one thread may read its reply."""
 
-    def __init__(self, descriptor: int, read: Callable[[bool], list[object]]) -> None:
-        self.descriptor, self._read = descriptor, read
+    def __init__(self, connection: Connection, read: Callable[[bool], list[object]]) -> None:
+        self._connection, self._read = connection, read
+        self.descriptor: int = connection._sock.fileno()
 
     def is_answered_within(self, seconds: float) -> bool:
         poll = select.poll()
@@ -46,6 +47,10 @@ class Unanswered:
     def reply_at_once(self) -> object:
         """For an event loop that has seen it arrive. Half a reply counts as a broken connection."""
         return self._reply(wait=False)
+
+    def hang_up(self) -> None:
+        """Do without the reply. This ends a blocking command."""
+        self._connection.disconnect()
 
     def _reply(self, wait: bool) -> object:
         try:
@@ -97,7 +102,7 @@ class Link:
             connection.send_packed_command(packed)
         except REDIS_ERRORS:  # redis-py has closed the connection
             return None
-        return Unanswered(connection._sock.fileno(), partial(self._ask_on, connection, 0, [command], True, True))
+        return Unanswered(connection, partial(self._ask_on, connection, 0, [command], True, True))
 
     def _ask_on(
         self,
