@@ -6,7 +6,7 @@ from importlib import import_module
 from benchmarks.figures import HEADING
 
 PARTS = ("recovery", "scale", "calls", "calls.with_results", "calls.with_two_servers")
-PARTS += ("throughput", "distant", "plain_tasks", "long_lane", "dashboard", "locks")
+PARTS += ("throughput", "distant", "plain_tasks", "long_lane", "dashboard", "locks", "locks.with_asyncio")
 
 
 def measure(part, rounds):

@@ -1,10 +1,16 @@
-"""``Lock`` and ``aio.Lock`` beside redis-py's and python-redis-lock's, alone and contended."""
+"""``Lock`` and ``aio.Lock`` beside redis-py's, python-redis-lock's and our first release's, alone and contended."""
 
 import asyncio
+import multiprocessing
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import asynccontextmanager
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 
 import redis
 import redis.asyncio
@@ -14,8 +20,11 @@ from benchmarks.figures import Row, interleave
 from celery_lockable import Lock, RLock, aio
 from tests.support.forks import Forks
 from tests.support.processes import RedisServer
+from tests.support.site import ROOT
+from tests.support.topologies import running
 
 OURS = "celery_lockable"
+FIRST_RELEASE = "2f3b5e8"
 PROCESSES = 4
 HOLD_SECONDS = 0.001
 
@@ -28,16 +37,30 @@ LIBRARIES = {
 ASYNC_LIBRARIES = {OURS: lambda client: aio.Lock("bench", redis=client), "redis-py": LIBRARIES["redis-py"]}
 
 
-def _warm_lock(server, library):
-    lock = LIBRARIES[library](redis.Redis("127.0.0.1", server.port, socket_timeout=60))
+def _first_releases_lock(folder, client):
+    """It replaces today's package, so call it in a forked process."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == OURS]:
+        del sys.modules[name]
+    sys.path.insert(0, folder)
+    package = import_module(OURS)
+    assert package.__file__.startswith(folder)
+    return package.Lock("bench", redis=client)
+
+
+def _warm_lock(server, make_lock):
+    lock = make_lock(redis.Redis("127.0.0.1", server.port, socket_timeout=60))
     with lock:
         pass
     return lock
 
 
-def alone(server, library, cycles):
+def alone(server, make_lock, cycles):
     """The seconds and the round trips of one acquire and release."""
-    lock = _warm_lock(server, library)
+    with Forks() as forks:
+        return forks.race(1, lambda _: _time_cycles(server, _warm_lock(server, make_lock), cycles))[0]
+
+
+def _time_cycles(server, lock, cycles):
     replies, began = server.redis.info()["total_writes_processed"], time.perf_counter()
     for _ in range(cycles):
         with lock:
@@ -46,16 +69,17 @@ def alone(server, library, cycles):
     return {"seconds": seconds / cycles, "round_trips": replies / cycles}
 
 
-def contended(server, library, seconds):
+def contended(server, make_lock, seconds):
     """Acquisitions a second, and the smallest share of them that a process got."""
-    starts = time.monotonic() + 0.3  # by when every process has connected
+    all_connected = multiprocessing.get_context("fork").Barrier(PROCESSES)
 
     def work(_):
-        lock, count = _warm_lock(server, library), 0
-        time.sleep(max(starts - time.monotonic(), 0))
-        while time.monotonic() < starts + seconds:
+        lock, count = _warm_lock(server, make_lock), 0
+        all_connected.wait()
+        ends = time.monotonic() + seconds
+        while time.monotonic() < ends:
             with lock:
-                count += time.monotonic() < starts + seconds
+                count += time.monotonic() < ends
                 time.sleep(HOLD_SECONDS)
         return count
 
@@ -100,17 +124,20 @@ def async_alone(server, library, cycles):
     return {"seconds": asyncio.run(work())}
 
 
-def async_contended(server, library, seconds):
-    starts = time.monotonic() + 0.4
+def async_contended(server, library, seconds, pause=0):
+    """Without a ``pause`` between its turns, a process can take redis-py's lock back before the others look again."""
+    all_connected = multiprocessing.get_context("fork").Barrier(PROCESSES)
 
     async def work():
         async with _warm_async_lock(server, library) as lock:
-            count = 0
-            await asyncio.sleep(starts - time.monotonic())
-            while time.monotonic() < starts + seconds:
+            all_connected.wait()
+            count, ends = 0, time.monotonic() + seconds
+            while time.monotonic() < ends:
                 async with lock:
-                    count += time.monotonic() < starts + seconds
+                    count += time.monotonic() < ends
                     await asyncio.sleep(HOLD_SECONDS)
+                if pause:
+                    await asyncio.sleep(pause)
             return count
 
     return _race(lambda _: asyncio.run(work()), seconds)
@@ -121,24 +148,32 @@ def each(results, library, figure):
 
 
 def rows(rounds):
-    with tempfile.TemporaryDirectory() as directory:
-        server = RedisServer(directory)
-        try:
-            yield from _synchronous_rows(server, rounds)
-            yield from _asyncio_rows(server, rounds)
-        finally:
-            server.teardown()
+    with tempfile.TemporaryDirectory() as directory, running(RedisServer(directory)) as server:
+        archive = Path(directory) / "first-release.zip"
+        subprocess.run(["git", "archive", "-o", archive, FIRST_RELEASE, OURS], cwd=ROOT, check=True)
+        shutil.unpack_archive(archive, directory)
+        libraries = LIBRARIES | {FIRST_RELEASE: partial(_first_releases_lock, directory)}
+        yield from _synchronous_rows(server, libraries, rounds)
 
 
-def _synchronous_rows(server, rounds):
-    lone = interleave(rounds * 3, {name: partial(alone, server, name, 1000) for name in LIBRARIES})
-    busy = interleave(rounds, {name: partial(contended, server, name, 1.5) for name in LIBRARIES})
+def with_asyncio(rounds):
+    with tempfile.TemporaryDirectory() as directory, running(RedisServer(directory)) as server:
+        yield from _asyncio_rows(server, rounds)
+
+
+def _synchronous_rows(server, libraries, rounds):
+    lone = interleave(rounds * 3, {name: partial(alone, server, make, 1000) for name, make in libraries.items()})
+    busy = interleave(rounds, {name: partial(contended, server, make, 1.5) for name, make in libraries.items()})
     yield Row("A nested `RLock`: round trips", "", [nested(server, 1000)], at_most=0)
     yield Row("`Lock` alone: round trips", "", each(lone, OURS, "round_trips"))
     times = (each(lone, library, "seconds") for library in (OURS, "redis-py"))
     yield Row.ratio("`Lock` alone: time", "redis-py", *times, at_most=1.15)
     rates = (each(busy, library, "rate") for library in (OURS, "python-redis-lock"))
     yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", "python-redis-lock", *rates, at_least=1.1)
+    times = (each(lone, library, "seconds") for library in (OURS, FIRST_RELEASE))
+    yield Row.ratio("`Lock` alone: time", "the first release", *times, at_most=1)
+    rates = (each(busy, library, "rate") for library in (OURS, FIRST_RELEASE))
+    yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", "the first release", *rates, at_least=1)
     for library in LIBRARIES:
         yield Row(f"Smallest share of the {PROCESSES}: {library}", "", each(busy, library, "least_share"))
 
@@ -150,5 +185,9 @@ def _asyncio_rows(server, rounds):
     yield Row.ratio("`aio.Lock` alone: time", "redis-py's asyncio lock", *times, at_most=1.15)
     rates = (each(busy, library, "rate") for library in ASYNC_LIBRARIES)
     yield Row.ratio(f"`aio.Lock` in {PROCESSES} processes: rate", "redis-py's asyncio lock", *rates, at_least=1)
+    pausing = {name: partial(async_contended, server, name, 1.5, pause=HOLD_SECONDS) for name in ASYNC_LIBRARIES}
+    paused = interleave(rounds, pausing)
+    rates = (each(paused, library, "rate") for library in ASYNC_LIBRARIES)
+    yield Row.ratio("The same, with 1 ms between a process's turns", "redis-py's asyncio lock", *rates)
     for library in ASYNC_LIBRARIES:
         yield Row(f"Smallest share of the {PROCESSES}, asyncio: {library}", "", each(busy, library, "least_share"))

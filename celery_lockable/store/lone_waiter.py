@@ -1,4 +1,4 @@
-"""Lets an event loop read one waiter's wake list itself, which hands a lock over sooner than the listener's thread does.
+"""Lets an event loop read one waiter's wake list itself, which is quicker than going through the listener's thread.
 
 That takes a connection, so only one waiter in a process does it at a time. The rest use listener.py.
 """

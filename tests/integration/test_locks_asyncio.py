@@ -25,6 +25,8 @@ from celery_lockable import (
 )
 from celery_lockable.locks import synchronous
 from celery_lockable.objects import Field
+from celery_lockable.store import listener
+from tests.support import topologies
 from tests.support.locks import as_in_a_task, hold_for_ever, pass_through, request, scripts_run, wait_for_waiters
 from tests.support.proxy import Proxy
 from tests.support.waiting import stays, wait_for
@@ -134,16 +136,22 @@ async def test_a_thousand_waiters_share_a_few_connections(server, names):
     assert server.redis.info()["total_connections_received"] < 10
 
 
-@pytest.mark.parametrize("contended", [False, True])
+@pytest.mark.parametrize("story", ["free", "handed over", "timed out"])
 @pytest.mark.parametrize("cancels", [1, 5])
-async def test_a_cancellation_at_any_await_leaves_nothing_held(server, contended, cancels):
+async def test_a_cancellation_at_any_await_leaves_nothing_held(server, story, cancels):
     """The task is cancelled at its first suspension, then at its second, and so on until it gets through."""
-    store, lock = runtime.store_for(), aio.Lock("a")
-    blocker = request(lock, "blocker")
+    store, lock = runtime.store_for(), aio.RLock("a", timeout=0.1 if story == "timed out" else None)
+    blocker, contended = request(lock, "blocker"), story != "free"
+
+    async def use_every_method():
+        with suppress(LockTimeout):
+            async with lock, lock:
+                await lock.extend()
+                assert await lock.owned() and await lock.locked()
 
     class Cancelling:
         def __init__(self, at):
-            self.at, self.steps = at, passing(lock)
+            self.at, self.steps = at, use_every_method()
 
         def __await__(self):
             advance, news = self.steps.send, None
@@ -152,7 +160,7 @@ async def test_a_cancellation_at_any_await_leaves_nothing_held(server, contended
                     awaited = advance(news)
                 except StopIteration:
                     return
-                if contended and count == 1:  # the task sleeps in line, and the permit comes as it is cancelled
+                if story == "handed over" and count == 1:  # the task sleeps in line, and its permit comes just now
                     store.run(blocker.give_up())
                 if self.at <= count < self.at + cancels:
                     asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
@@ -174,7 +182,48 @@ async def test_a_cancellation_at_any_await_leaves_nothing_held(server, contended
             wait_for(lambda: holders_and_waiters(server) == [0, 0], 5)
             if not isinstance(ending, asyncio.CancelledError):
                 break
-        assert (ending, at) == (None, 3 if contended else 2)
+        assert ending is None and at >= {"free": 5, "handed over": 6, "timed out": 2}[story]
+
+
+async def test_a_lone_waiter_needs_no_thread_and_hangs_up_when_it_is_cancelled(server):
+    async with aio.Lock("a"):
+        waiter = await in_line(server, aio.Lock("a"))
+        await asyncio.to_thread(wait_for, lambda: server.redis.info()["blocked_clients"] == 1)
+        assert (runtime.store_for().server, None) not in listener._listeners
+        waiter.cancel()
+        await asyncio.wait([waiter])
+        wait_for(lambda: server.redis.info()["blocked_clients"] == 0, 5)
+
+
+async def test_waiters_are_told_if_redis_refuses_to_let_them_block(server):
+    lock = aio.Lock("a", redis=topologies.add_user(server, "app", "~* +@all -blpop"))
+    async with lock:
+        with pytest.raises(LockableError, match="blpop"):
+            await soon(asyncio.create_task(passing(lock)))
+    assert holders_and_waiters(server) == [0, 0]
+
+
+async def test_waiters_are_told_if_redis_falls_silent(server, proxy):
+    lock = aio.Lock("a", lease=0.6, redis=proxy.url + "?socket_timeout=0.5")
+    async with aio.Lock("a"):
+        waiters = [await in_line(server, lock, count) for count in (1, 2)]
+        proxy.cut()
+        endings = await soon(asyncio.gather(*waiters, return_exceptions=True))
+    assert [type(ending) for ending in endings] == [RedisUnavailable] * 2
+
+
+async def test_a_killed_reader_lapses_while_a_live_task_keeps_the_writer_out(server, forks):
+    lock, leases = aio.ReadWriteLock("a", lease=0.6), "lockable:v1:{read-write:a}:leases"
+    victim = forks.start(lambda: asyncio.run(lock.read(asyncio.sleep)(600)))
+    async with lock.read:
+        with pytest.raises(LockableError, match="cannot take the write lock"):
+            await lock.write.acquire()
+        await asyncio.to_thread(wait_for, lambda: server.redis.zcard(leases) == 2)
+        writer = await in_line(server, lock.write, tag="read-write:a")
+        victim.kill()
+        await asyncio.to_thread(wait_for, lambda: server.redis.zcard(leases) == 1, 5)
+        await asyncio.to_thread(stays, lambda: not writer.done(), 0.3)
+    assert await soon(writer)
 
 
 async def test_a_silent_redis_blocks_neither_the_loop_nor_a_cancellation(server, proxy):

@@ -12,7 +12,7 @@ from celery import Celery
 from celery.result import AsyncResult
 
 import celery_lockable
-from celery_lockable import Conflict, LockableTask, lockable_task, operations
+from celery_lockable import Conflict, LockableTask, ReadWriteLock, RLock, aio, lockable_task, operations
 from celery_lockable.prometheus import LockableCollector
 
 app = Celery()
@@ -71,6 +71,22 @@ def correct() -> tuple[bool, bool, str, str, int, bool]:
     LockableCollector(app)
     named: LockableTask[[str], int] = fetch
     return result.duplicate, again.duplicate, result.get(timeout=5), rebuild(7), named.delay("a").get(), plain.unlock(7)
+
+
+@aio.Semaphore("exports", 3)
+async def export(report: int) -> int | None:
+    async with aio.ReadWriteLock("a").read as reading:
+        await reading.extend()
+    with RLock("a"), ReadWriteLock("a").write as writing:
+        return writing.fence
+
+
+async def mistaken_with_asyncio() -> None:
+    await export("seven")  # type: ignore[arg-type]
+    aio.Lock("a").release()  # type: ignore[unused-coroutine]
+    aio.Lock("a")(correct)  # type: ignore[arg-type]
+    with aio.Lock("a"):  # type: ignore[attr-defined]
+        pass
 
 
 def mistaken() -> None:
