@@ -17,7 +17,7 @@ from celery_lockable.model.run_limits import LIMITS_LANE, RunLimit
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import LaneInfo, Lanes
 from celery_lockable.operations.lanes import lanes as read_lanes
-from celery_lockable.store import Store, lane_survey, survey
+from celery_lockable.store import Store, lane_calls, lane_survey, survey
 from celery_lockable.store.call_lines import RATE, CallLine, indexed_limits
 from celery_lockable.store.rates import RateLine
 from celery_lockable.store.semaphores import READ_WRITE
@@ -25,7 +25,7 @@ from celery_lockable.store.semaphores import READ_WRITE
 logger = logging.getLogger(__name__)
 
 KINDS = ("lock", "semaphore", READ_WRITE, RATE)
-_NOUNS = {READ_WRITE: "read-write lock", RATE: "rate limit"}
+NOUNS = {READ_WRITE: "read-write lock", RATE: "rate limit"}
 #: How many lanes and limits are read. Of the lanes, they are the longest.
 _MOST = 1000
 
@@ -45,7 +45,7 @@ class LimitInfo:
 
     @property
     def title(self) -> str:
-        return f"{_NOUNS.get(self.kind, self.kind)} {self.name!r}"
+        return f"{NOUNS.get(self.kind, self.kind)} {self.name!r}"
 
 
 def limits(app: App, *, lanes: Lanes | None = None) -> list[LimitInfo]:
@@ -72,7 +72,11 @@ def end_back_off(app: App, name: str) -> bool:
 
 
 def findings(app: App, lanes: Lanes) -> Iterator[Finding]:
-    for info in limits(app, lanes=lanes):
+    return findings_in(limits(app, lanes=lanes))
+
+
+def findings_in(found: list[LimitInfo]) -> Iterator[Finding]:
+    for info in found:
         if info.back_off_until:
             left = values.duration(max(info.back_off_until - time(), 0))
             yield Finding(
@@ -108,9 +112,14 @@ def _parked_by_limit(store: Store, lanes: Lanes) -> dict[tuple[str, str], list[L
     found: dict[tuple[str, str], list[LaneInfo]] = defaultdict(list)
     for lane, front in zip(ours, lane_survey.fronts(store, [lane.key for lane in ours]), strict=True):
         with suppress(MalformedHeader):
-            for each in listed_in(Parked.decode(front.message))[0]:
+            for each in listed_in(Parked.decode(front.message or _first_parked(store, lane.key)))[0]:
                 found[each.namespace, each.name].append(lane)
     return found
+
+
+def _first_parked(store: Store, lane: str) -> bytes:
+    """For a paused lane, in which no call may have a slot."""
+    return next((head for _, head in store.run(lane_calls.page_of(store, lane, 0, 1)).calls), b"")
 
 
 def _describe(
