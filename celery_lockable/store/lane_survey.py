@@ -73,6 +73,13 @@ def slots(store: Store, name: str) -> list[Slot]:
     return store.run(Lane(store, name).command("lane/slots", lambda reply: [Slot(*it) for it in reply]))
 
 
+def sleepers(store: Store, kind: str, name: str, first: int, most: int) -> tuple[int, list[tuple[bytes, bytes]]]:
+    """How many calls sleep in their slots for a run limit, and the note and arrival of some."""
+    line = store.keys.call_line(store.keys.limit(kind, name))
+    count, page = store.server.run("limits/sleepers", [line.calls, line.notes], first, most)
+    return count, page
+
+
 def unrecorded(store: Store) -> Counter[str]:
     """By lane, the calls that a purge has removed and not yet recorded."""
     commands = [("HKEYS", store.keys.purged(store.keys.shard(number))) for number in range(LANE_SHARDS)]

@@ -80,6 +80,20 @@ def pause_or_resume(action: str) -> ResponseReturnValue:
     return redirect(back)
 
 
+@blueprint.route("/end-back-off", methods=["GET", "POST"])
+def end_back_off() -> ResponseReturnValue:
+    name = values.key(request.args.get("rate", ""), "the rate's name")
+    back = url_for("pages.limit", kind="rate", name=name)
+    if request.method != "POST":
+        return render_template("confirm/end_back_off.html", name=name, back=back)
+    with _logged(f"end the back-off of the rate limit {name!r}") as report:
+        if operations.end_back_off(current().app, name):
+            report("Ended the back-off.")
+        else:
+            report("The rate limit was not backing off.", "warning")
+    return redirect(back)
+
+
 @blueprint.route("/release", methods=["GET", "POST"])
 def release() -> ResponseReturnValue:
     app, key, kind = current().app, request.args.get("key", ""), request.args.get("kind", "task")

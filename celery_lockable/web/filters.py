@@ -13,6 +13,8 @@ from urllib.parse import urlencode
 from flask import Blueprint, request, url_for
 
 from celery_lockable import text, values
+from celery_lockable.model.run_limits import KINDS, LIMITS_LANE, RunLimit
+from celery_lockable.operations.limits import NOUNS
 
 blueprint = Blueprint("filters", __name__)
 blueprint.add_app_template_filter(text.shown)
@@ -21,7 +23,12 @@ blueprint.add_app_template_filter(values.duration)
 
 # A sentence quotes a name as Python's repr does, and puts a command between backticks.
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_MARKED = re.compile(rf"\b(?P<noun>lane|serial queue|lock) (?P<name>{_QUOTED})|`(?P<command>[a-z][a-z -]*)`")
+#: What a sentence calls a run limit, and the kind of its page.
+_LIMITS = {noun: RunLimit(kind, "").namespace for kind, noun in KINDS.items()} | {
+    it: kind for kind, it in NOUNS.items()
+}
+_NAMED = rf"\b(?P<noun>lane|serial queue|its lock|{'|'.join(_LIMITS)}) (?P<name>{_QUOTED})"
+_MARKED = re.compile(rf"{_NAMED}|`(?P<command>[a-z][a-z -]*)`")
 
 
 class Part(NamedTuple):
@@ -41,8 +48,28 @@ def since(moment: float) -> str:
 
 
 @blueprint.app_template_filter()
+def until(moment: float) -> str:
+    return values.duration(max(moment - time(), 0))
+
+
+@blueprint.app_template_filter()
+def limit_noun(kind: str) -> str:
+    return NOUNS.get(kind, kind)
+
+
+@blueprint.app_template_filter()
+def limits_of_lane(key: str) -> list[tuple[str, str]]:
+    """The kind and name of each run limit that a limits lane is named after."""
+    limits = []
+    for found in re.finditer(_NAMED, key if key.startswith(LIMITS_LANE) else ""):
+        with suppress(KeyError, ValueError, SyntaxError):
+            limits.append((_LIMITS[found["noun"]], ast.literal_eval(found["name"])))
+    return limits
+
+
+@blueprint.app_template_filter()
 def parts(sentence: str) -> Iterator[Part]:
-    """Split a sentence, so that the template can link each lane, queue and lock that it names."""
+    """Split a sentence, so that the template can link each lane, queue, lock and limit that it names."""
     sentence, done = text.line(sentence), 0
     for found in _MARKED.finditer(sentence):
         with suppress(ValueError, SyntaxError):  # a task's name may only look like a quoted key
@@ -56,7 +83,9 @@ def parts(sentence: str) -> Iterator[Part]:
 
 def _link(noun: str, quoted: str) -> Part:
     name = ast.literal_eval(quoted)
-    if noun == "lock":
+    if noun in _LIMITS:
+        return Part(quoted, url_for("pages.limit", kind=_LIMITS[noun], name=name))
+    if noun == "its lock":
         return Part(quoted, url_for("pages.locks", q=text.shown(name)))
     return Part(quoted, url_for("pages.lane", key=name) if noun == "lane" else url_for("pages.queue", name=name))
 

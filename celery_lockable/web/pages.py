@@ -14,10 +14,14 @@ from flask.typing import ResponseReturnValue
 from celery_lockable import operations, text, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
+from celery_lockable.model.run_limits import RATE
 from celery_lockable.operations import broker
 from celery_lockable.operations.checks import check_with
 from celery_lockable.operations.lane_checks import read_lanes
 from celery_lockable.operations.lanes import slots, unfinished_purge
+from celery_lockable.operations.limit_calls import waiting_for
+from celery_lockable.operations.limits import KINDS as LIMIT_KINDS
+from celery_lockable.operations.limits import findings_in
 from celery_lockable.web.dashboard import Dashboard, current
 from celery_lockable.web.readings import Reading
 
@@ -50,7 +54,7 @@ class Paging:
 
 def ask_for_slow_parts(board: Dashboard) -> tuple[Reading[list[operations.Finding]], Reading[operations.Lanes]]:
     """Of the overview. ``check`` takes seconds, as it waits for the workers to answer."""
-    lanes = board.ask(read_lanes, rest=_REST_AFTER_A_SCAN)
+    lanes = _all_lanes(board)
     check = partial(check_with, board.app, _WORKERS_TIMEOUT, lanes.outcome.result)
     return board.readings.get("check", check, rest=5), lanes
 
@@ -59,7 +63,7 @@ def ask_for_slow_parts(board: Dashboard) -> tuple[Reading[list[operations.Findin
 def overview() -> str:
     board = current()
     findings, lanes = ask_for_slow_parts(board)
-    queues, reach = board.ask(operations.serial_queues), board.ask(broker.reach)
+    queues, limits, reach = board.ask(operations.serial_queues), _all_limits(board), board.ask(broker.reach)
     quarantined, repeating = board.ask(operations.quarantined), board.ask(operations.repeating)
     return render_template(
         "overview.html",
@@ -69,7 +73,9 @@ def overview() -> str:
         lanes_age=lanes.age,
         by_age=request.args.get("order") == "oldest",
         queues=_if_known(queues),
-        findings=_if_known(findings),
+        limits=_if_known(limits),
+        limits_age=max(limits.age, lanes.age),
+        findings=_with_new_back_offs(_if_known(findings), _if_known(limits)),
         findings_age=findings.age,
         broker_error=_error_of(reach),
     )
@@ -108,6 +114,29 @@ def queue() -> str:
     return render_template("queue.html", queue=info, calls=calls, paging=paging, broker_error=_error_of(reach))
 
 
+@blueprint.get("/limit")
+def limit() -> str:
+    board, name = current(), values.key(request.args.get("name", ""), "the limit's name")
+    kind = values.choice(request.args.get("kind", ""), "kind", LIMIT_KINDS)
+    reach, holders, reading = board.ask(broker.reach), board.ask(_holders, kind, name), _all_lanes(board)
+    lanes = reading.value()
+    read = partial(operations.limit, board.app, kind, name, lanes=lanes)
+    info = board.readings.get(("limit", kind, name), read, _REST_AFTER_A_SCAN).value()
+    paging, own = _paging(info.waiting), set(info.lanes)
+    return render_template(
+        "limit.html",
+        limit=info,
+        holders=holders.value(),
+        most_holders=PAGE_SIZE,
+        lanes=[it for it in lanes.longest if it.key in own],
+        lanes_read=lanes,
+        lanes_age=reading.age,
+        calls=board.ask(waiting_for, kind, name, tuple(info.lanes), paging.offset, PAGE_SIZE).value(),
+        paging=paging,
+        broker_error=_error_of(reach),
+    )
+
+
 @blueprint.get("/locks")
 def locks() -> str:
     board, pattern = current(), _typed("q")
@@ -133,7 +162,7 @@ def call() -> str:
 
 @blueprint.get("/find")
 def find() -> ResponseReturnValue:
-    """The search box. It takes a task id, or the name of a lane, a serial queue or a task lock."""
+    """The search box. It takes a task id, or the name of a lane, a serial queue, a lock or a limit."""
     board, wanted = current(), _typed("q")
     if not wanted:
         return redirect(url_for(".overview"))
@@ -145,7 +174,38 @@ def find() -> ResponseReturnValue:
             return redirect(url_for(".queue", name=wanted))
         if board.ask(operations.holders, wanted).value():
             return redirect(url_for(".locks", q=text.shown(wanted)))
+        if kind := _kind_of_limit(board, wanted):
+            return redirect(url_for(".limit", kind=kind, name=wanted))
     return redirect(url_for(".call", id=wanted))
+
+
+def _all_lanes(board: Dashboard) -> Reading[operations.Lanes]:
+    return board.ask(read_lanes, rest=_REST_AFTER_A_SCAN)
+
+
+def _all_limits(board: Dashboard) -> Reading[list[operations.LimitInfo]]:
+    lanes = _all_lanes(board).outcome
+    return board.readings.get("limits", lambda: operations.limits(board.app, lanes=lanes.result()), rest=5)
+
+
+def _with_new_back_offs(
+    findings: list[operations.Finding] | None, limits: list[operations.LimitInfo] | None
+) -> list[operations.Finding] | None:
+    """``check`` is repeated so seldom that a short back-off could begin and end in between."""
+    if findings is None or limits is None:
+        return findings
+    return [*(it for it in findings if it.subject != "limits"), *findings_in(limits)]
+
+
+def _kind_of_limit(board: Dashboard, name: str) -> str | None:
+    if held := next((kind for kind in LIMIT_KINDS if board.ask(_holders, kind, name).value()), None):
+        return held
+    return next((it.kind for it in _if_known(_all_limits(board)) or [] if it.name == name), None)
+
+
+def _holders(app: App, kind: str, name: str) -> list[operations.LockInfo]:
+    """Oldest first. Nobody holds a rate."""
+    return [] if kind == RATE else sorted(operations.holders(app, name, kind=kind), key=lambda lock: -lock.age)
 
 
 def _waiting(app: App, key: str, offset: int) -> list[operations.CallInfo]:

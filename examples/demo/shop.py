@@ -6,7 +6,7 @@ import time
 
 from celery import Celery
 
-from celery_lockable import LockableTask
+from celery_lockable import LockableTask, RateLimit, Semaphore
 
 app = Celery("shop", broker=os.environ["DEMO_REDIS_URL"])
 app.conf.lockable_serial_queues = ["ledger", "payouts"]  # no worker takes payouts, so there is a fault to find
@@ -25,6 +25,17 @@ def export(team):
 @app.task(name="shop.reindex", base=LockableTask, lock_period=45, lock_key="reindex:{team}")
 def reindex(team):
     time.sleep(0.2)
+
+
+@app.task(name="shop.send_sms", base=LockableTask, bind=True, run_limits=[RateLimit("sms", "3/s")])
+def send_sms(self):
+    if time.time() % 40 < 20:  # half of the time, the provider answers "too many requests"
+        raise self.back_off(20)
+
+
+@app.task(name="shop.report", base=LockableTask, run_limits=[Semaphore("warehouse", 2)])
+def report():
+    time.sleep(random.uniform(2, 4))
 
 
 @app.task(name="shop.post")

@@ -9,7 +9,7 @@ TEAMS = ("acme", "globex", "initech")
 
 def show_dashboard(stage, port):
     print(f"Started a throwaway Redis at {stage.start_redis()}. Starting two workers.", flush=True)
-    stage.start_workers("worker1", "worker2", app=APP, processes=4)
+    stage.start_workers("worker1", "worker2", app=APP, processes=5)
     from examples.demo import shop  # the app needs Redis's address
 
     for _ in range(7):
@@ -22,5 +22,8 @@ def show_dashboard(stage, port):
         for _ in range(random.randint(5, 9) if is_busy else 1):
             shop.charge.delay(random.choices((7, 12, 31, 58), weights=(9, 7, 3, 2))[0])
             shop.post.apply_async(queue="ledger")
+        for _ in range(2 if is_busy else 0):
+            shop.report.delay()
+        shop.send_sms.delay()
         shop.reindex.delay(random.choice(TEAMS))
         stage.pause(1)

@@ -9,7 +9,10 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from celery_lockable import Lock, RateLimit, operations
+from celery_lockable.operations.limit_calls import waiting_for
 from celery_lockable.web import create_app
+from tests.support import limited_tasks
 from tests.support.pages import words
 from tests.support.processes import Process, find_program
 from tests.support.site import APP, ROOT
@@ -84,6 +87,37 @@ def test_someone_on_call_finds_what_is_stuck_and_cancels_a_call_with_the_keyboar
     assert history.labels() == ["first", "second", "last"]
 
 
+def test_someone_on_call_ends_a_back_off_and_releases_the_lock_that_calls_wait_for(celery_setup, page):
+    app, history = celery_setup.app, celery_setup.history
+    celery_setup.configure(lockable_lease=60)  # so that only the release itself can wake the calls in time
+    limited_tasks.add_limited_tasks(app, celery_setup.directory)
+    celery_setup.start_worker(pool="threads", app=limited_tasks.APP, wait=False)
+    _, url = serve(celery_setup)
+    RateLimit("api", "100/s").back_off(600)
+    fetch = app.tasks["limited"].delay(["rate api 100/s"], "fetch")
+    Lock("repo", renew=False).acquire()
+    pushes = []
+    for number in range(3):
+        pushes.append(app.tasks["limited_in_order"].delay(["lock repo"], f"push {number}").id)
+        wait_for(lambda: operations.explain(app, pushes[-1]).state == "blocked")
+    assert [it.task_id for it in waiting_for(app, "lock", "repo", [], 1, 1)] == [pushes[1]]
+
+    page.goto(url)
+    page.locator("#trouble").get_by_role("link", name="api").click()
+    expect(page.locator("#waiting")).to_contain_text(fetch.id)
+    page.get_by_role("link", name="End the back-off").click(), page.get_by_role("button", name="End the").click()
+    history.ended("fetch")
+
+    page.goto(f"{url}call?id={pushes[0]}")
+    page.locator(".reason").get_by_role("link", name="repo").click()
+    expect(page.locator("#waiting .id")).to_have_text(pushes)
+    page.get_by_role("link", name="Release").click()
+    assert history.labels() == ["fetch"]
+    page.get_by_role("button", name="Release the lock").click()
+    wait_for(lambda: len(history.labels()) == 4, 15)
+    assert history.labels()[1:] == ["push 0", "push 1", "push 2"]
+
+
 def test_an_open_page_tells_of_an_outage_and_comes_back_by_itself(celery_setup, page):
     server, url = serve(celery_setup)
     page.goto(f"{url}locks")
@@ -113,6 +147,7 @@ def test_the_demo_shows_the_dashboard_with_live_traffic_and_leaves_nothing_behin
         expect(page.locator("#trouble")).to_contain_text("No worker consumes the serial queue 'payouts'")
         expect(page.locator("#lanes")).to_contain_text("shop.charge")
         expect(page.locator("#queues")).to_contain_text("shop.post")
+        expect(page.locator("#limits")).to_contain_text("warehouse")
         demo.kill(signal.SIGINT)
         assert demo.wait() == 130 and not any(process.is_running() for process in started)
     finally:

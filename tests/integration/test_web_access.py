@@ -15,6 +15,7 @@ from tests.support.pages import form_of, http_session, links, words
 from tests.support.site import APP, ROOT
 
 CHANGES = ["/cancel?id=1", "/purge?lane=a", "/pause?lane=a", "/resume?lane=a", "/release?kind=task&key=a"]
+CHANGES += ["/end-back-off?rate=a"]
 
 
 def test_by_default_no_change_is_offered_or_made_even_with_a_valid_form(site):

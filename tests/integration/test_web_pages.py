@@ -1,6 +1,7 @@
 """The dashboard's pages and changes, on a real Redis with no worker."""
 
 import logging
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,9 +9,10 @@ from urllib.parse import urlencode
 
 import pytest
 
-from celery_lockable import Lock, operations
+from celery_lockable import Lock, RateLimit, ReadWriteLock, Semaphore, operations
 from celery_lockable.operations import broker
 from celery_lockable.web import changes, create_app, readings
+from tests.support.limited_tasks import add_limited_tasks
 from tests.support.pages import form_of, links, words
 from tests.support.processes import RedisServer, free_port
 from tests.support.waiting import wait_for
@@ -37,6 +39,13 @@ def park(site):
     return lambda key, count: [site.app.tasks["laned"].delay(key, "SECRET-ARGUMENT") for _ in range(count)]
 
 
+@pytest.fixture
+def limited(site):
+    """Call it as ``limited(["rate api 1/h"], 3)``."""
+    add_limited_tasks(site.app, site.directory)
+    return lambda limits, count: [site.app.tasks["limited"].delay(limits, "SECRET-ARGUMENT") for _ in range(count)]
+
+
 def url(path, **query):
     return f"{path}?{urlencode(query)}"
 
@@ -49,6 +58,8 @@ def confirm(client, address, question=None):
 def test_each_page_says_what_it_is_for_when_there_is_nothing_to_show(client):
     overview = words(client.get("/"))
     assert "No faults found" in overview and "No lane is in use" in overview and "has no serial queues" in overview
+    assert "no rate is backing off" in overview
+    assert "Nothing holds or waits for this lock" in words(client.get("/limit?kind=lock&name=idle"))
     assert "No lock is held" in words(client.get("/locks"))
     assert "No call runs or waits in this lane" in words(client.get("/lane?key=idle"))
     assert "Redis knows no call with this id" in words(client.get("/find?q=nothing", follow_redirects=True))
@@ -92,13 +103,47 @@ def test_a_serial_queue_s_backlog_is_listed_in_the_order_of_its_priorities(site,
     assert "SECRET" not in first.text
 
 
-def test_the_box_finds_a_call_a_lane_a_queue_or_a_lock_despite_stray_spaces(site, client, park):
+def test_the_overview_lists_back_offs_and_then_the_busiest_limits(client, limited, monkeypatch):
+    limited(["lock repo"], 3), limited(["semaphore queries 2", "write index"], 6)
+    assert "No faults found" in words(client.get("/"))
+    RateLimit("api", "1/s").back_off(600)
+    monkeypatch.setattr(readings, "REFRESH", 0)
+    monkeypatch.setattr("celery_lockable.web.pages.check_with", lambda *_: [])  # as if check had yet to see it
+    response = wait_for(lambda: "backing off for" in words(page := client.get("/")) and page)
+    expected = ["backs off for another", "api rate limit 0 backing off", "queries semaphore 5", "repo lock 2"]
+    places = [words(response).index(each) for each in expected]
+    assert places == sorted(places) and links(response).count("/limit?kind=rate&name=api") == 2
+    lane = client.get(next(link for link in links(response) if link.startswith("/lane") and "queries" in link))
+    assert {"/limit?kind=semaphore&name=queries", "/limit?kind=read-write&name=index"} <= set(links(lane))
+
+
+def test_a_limit_s_page_has_its_holders_and_pages_through_all_its_lanes(site, client, limited):
+    longer, shorter = limited(["semaphore db 1"], 49), limited(["semaphore db 1", "lock other"], 6)
+    ids = [call.id for call in longer[1:] + shorter[1:]]
+    with Semaphore("db", 1):
+        first, second = (client.get(f"/limit?kind=semaphore&name=db&page={page}") for page in (1, 2))
+    assert "Waiting calls 53" in words(first) and "/release?kind=semaphore&key=db" in links(first)
+    assert [word for word in (words(first) + words(second)).split() if word in ids] == ids
+    assert ids[49] in first.text and ids[50] in second.text and "SECRET" not in first.text
+
+
+def test_a_limit_still_counts_the_calls_of_a_paused_lane_that_has_no_slot_in_use(site, client, limited):
+    calls = limited(["lock repo"], 3)
+    operations.pause(site.app, lane=operations.explain(site.app, calls[1].id).key)
+    operations.cancel(site.app, calls[0].id)
+    assert "Waiting calls 2" in (shown := words(client.get("/limit?kind=lock&name=repo"))) and "2 paused" in shown
+
+
+def test_the_box_finds_a_call_a_lane_a_queue_a_lock_or_a_limit_despite_stray_spaces(site, client, park, limited):
     site.configure(lockable_serial_queues=["ledger"])
     waiter = park("a", 3)[2]
     site.app.tasks["job"].apply_async(lock=60, lock_key="report")
     places = {waiter.id: "/call?id=", "a": "/lane?key=", "ledger": "/queue?name=", "report": "/locks?q="}
-    for typed, place in places.items():
-        assert client.get(url("/find", q=f" {typed}\t")).location == place + typed
+    places |= {"api": "/limit?kind=rate&name=", "index": "/limit?kind=read-write&name="}
+    limited(["rate api 1/h"], 2)
+    with ReadWriteLock("index").read:
+        for typed, place in places.items():
+            assert client.get(url("/find", q=f" {typed}\t")).location == place + typed
     assert "It is 2nd in line in the lane" in words(client.get(url("/call", id=waiter.id)))
 
 
@@ -114,7 +159,7 @@ def test_locks_are_searched_and_paged(site, client):
 
 def test_keys_stay_text_and_no_page_shows_an_argument(site, client, park):
     for key in ODD_KEYS:
-        park(key, 2), operations.pause(site.app, lane=key)
+        park(key, 2), operations.pause(site.app, lane=key), RateLimit(key, 1).back_off(600)
         site.app.tasks["job"].apply_async(("SECRET-ARGUMENT",), lock=60, lock_key=key, task_id=f"<img>{key.strip()}")
     seen, unseen = {}, ["/"]
     while unseen:
@@ -126,9 +171,10 @@ def test_keys_stay_text_and_no_page_shows_an_argument(site, client, park):
     lanes = [words(page) for address, page in seen.items() if address.startswith("/lane")]
     assert len(lanes) == len(ODD_KEYS) and all("Someone paused this lane" in page for page in lanes)
     for address in seen:
-        if address.startswith(("/resume", "/release")):
+        if address.startswith(("/resume", "/release", "/end-back-off")):
             confirm(client, address)
     assert not any(operations.lane(site.app, key).paused or operations.holders(site.app, key) for key in ODD_KEYS)
+    assert not operations.limits(site.app)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +184,7 @@ def test_keys_stay_text_and_no_page_shows_an_argument(site, client, park):
         ("/lane?key=a&page=two", 400, "The page must be a whole number"),
         ("/find?q=" + "x" * 2000, 400, "the most is 1,024"),
         ("/queue?name=nope", 404, "No serial queue is named 'nope'"),
+        ("/limit?name=a", 400, "Kind must be 'lock'"),
         ("/release?key=a&kind=door", 400, "Kind must be 'task'"),
     ],
     ids=lambda value: str(value)[:20],
@@ -151,7 +198,9 @@ def test_each_change_asks_first_and_is_logged(site, client, park, caplog):
     site.configure(lockable_serial_queues=["ledger"])
     app, calls = site.app, park("a", 5)
     app.tasks["job"].apply_async(lock=60, lock_key="report")
+    RateLimit("api", "1/s").back_off(600)
     steps = [
+        ("/end-back-off?rate=api", "will start again at once", lambda: not operations.limits(app)),
         (f"/cancel?id={calls[1].id}", "It will never run", lambda: calls[1].state == "REVOKED"),
         ("/pause?lane=a", "New calls will wait", lambda: operations.lane(app, "a").paused),
         ("/resume?lane=a", "will start again", lambda: not operations.lane(app, "a").paused),
@@ -161,12 +210,12 @@ def test_each_change_asks_first_and_is_logged(site, client, park, caplog):
         ("/release?kind=task&key=report", "is taken from each holder", lambda: not operations.holders(app, "report")),
     ]
     for address, effect, is_done in steps:
-        question = client.get(address)
+        question, verb = client.get(address), re.search(r"\w+", address)[0]
         assert effect in words(question) and not is_done()
         caplog.clear()
         shown = confirm(client, address, question)
         (line,) = [record.message for record in caplog.records if record.name == changes.logger.name]
-        assert wait_for(is_done) and line.startswith(f"127.0.0.1 asked the dashboard to {address[1:].split('?')[0]} ")
+        assert wait_for(is_done) and line.startswith(f"127.0.0.1 asked the dashboard to {verb} ")
         assert line.split(". ", 1)[1] in shown
 
 
@@ -219,8 +268,9 @@ def test_ten_open_pages_cost_redis_about_as_much_as_one(site, redis_server, clie
     def scripts_run_for(pages):
         web = create_app(site.app)
         redis_server.redis.config_resetstat()
+        addresses = ["/", "/locks", "/lane?key=a", "/limit?kind=lock&name=a"]
         with ThreadPoolExecutor(pages) as threads:
-            responses = threads.map(lambda address: web.test_client().get(address), ["/", "/locks"] * pages)
+            responses = threads.map(lambda address: web.test_client().get(address), addresses * pages)
             assert {response.status_code for response in responses} == {200}
         return redis_server.redis.info("commandstats")["cmdstat_evalsha"]["calls"]
 
@@ -228,9 +278,9 @@ def test_ten_open_pages_cost_redis_about_as_much_as_one(site, redis_server, clie
 
 
 def test_an_outage_of_redis_is_named_without_its_password_and_a_failed_change_is_logged(site, client, caplog):
-    question = client.get("/pause?lane=a")
+    question, limit = client.get("/pause?lane=a"), "/limit?kind=rate&name=a"
     site.configure(lockable_redis=f"redis://:hunter2@127.0.0.1:{free_port()}/0")
-    for address in ("/", "/lane?key=a", "/locks", "/call?id=1", "/find?q=1", "/queue?name=q", "/purge?lane=a"):
+    for address in ("/", "/lane?key=a", "/locks", "/call?id=1", "/find?q=1", "/queue?name=q", "/purge?lane=a", limit):
         response = client.get(address)
         assert response.status_code == 503 and "Redis is down" in words(response) and "hunter2" not in response.text
     assert "That failed" in confirm(client, "/pause?lane=a", question)
