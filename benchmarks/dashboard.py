@@ -4,7 +4,9 @@ import re
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from urllib.request import ProxyHandler, build_opener
 
 from benchmarks.bench import bench
@@ -14,9 +16,19 @@ from celery_lockable.store.scan import pages
 from celery_lockable.web.readings import REFRESH
 
 SMALL, LARGE = (100, 100), (100_000, 1_000_000)
-WATCH_SECONDS = 30
+PAGES = {"overview": "", "lane's page": "lane?key=long"}
+WATCH_SECONDS = 24
 
 _open = build_opener(ProxyHandler({})).open
+
+# Only the calls near either end of the lane get a whole message.
+_PARK = """
+for number = tonumber(ARGV[1]), tonumber(ARGV[2]) do
+  local call = string.format('%024x', number)
+  redis.call('RPUSH', KEYS[1], ARGV[4] .. ':' .. call)
+  redis.call('HSET', KEYS[2], call, (number < 1000 or number > ARGV[3] - 1000) and ARGV[5] or '[]')
+end
+"""
 
 
 def fill(site, lanes, calls):
@@ -35,17 +47,18 @@ def fill(site, lanes, calls):
                 pipeline.zadd(lane.due, {f"{token.decode()}:{name}": deadline}).hset(lane.slots, token, slot)
                 pipeline.rpush(lane.waiting, entry).hset(lane.calls, mapping=stored)
             pipeline.execute()
-    for page in pages(range(1, calls)):
-        redis.rpush(long.waiting, *(f"{parked_ms}:{number:024x}" for number in page))
-        message = stored[call.encode()] if page[0] < 1000 or page[0] > calls - 1000 else b"[]"
-        redis.hset(long.calls, mapping={f"{number:024x}": message for number in page})
+    for first in range(1, calls, 100_000):
+        last = min(first + 100_000, calls) - 1
+        redis.eval(_PARK, 2, long.waiting, long.calls, first, last, calls, parked_ms, stored[call.encode()])
 
 
-def serve(site):
+@contextmanager
+def served(site):
     name = f"web{len(site.processes)}"
     server = site.spawn(name, "-m", "celery", "-A", "benchmarks.worker_app", "lockable", "web", "--port", "0")
     server.wait_for_log("The dashboard is at")
-    return re.search(r"http://\S+", server.logs())[0]
+    yield re.search(r"http://\S+", server.logs())[0]
+    server.kill()
 
 
 def seconds_for(url):
@@ -53,7 +66,9 @@ def seconds_for(url):
     with _open(url) as response:
         page = response.read().decode()
     seconds = time.perf_counter() - began
-    assert ">long<" in page and "Still checking" not in page, f"{url} lacks its data"
+    assert ">long<" in page and not re.search("Still checking|not been (read|counted) yet", page), (
+        f"{url} lacks its data"
+    )
     return seconds
 
 
@@ -66,46 +81,71 @@ def watch(url, seconds):
     return times
 
 
-def redis_share(site, url, open_pages):
-    """The part of one core that Redis uses."""
+def open_pages(site, count):
+    """Of a dashboard that has just started: the part of one core that Redis uses, and the slowest refresh."""
 
     def cpu():
         return sum(site.redis.info("cpu")[f"used_cpu_{kind}"] for kind in ("user", "sys"))
 
     def one_page(number):
-        time.sleep(number * REFRESH / open_pages)
-        watch(url, WATCH_SECONDS)
+        time.sleep(number * REFRESH / count)
+        return max(watch(url, WATCH_SECONDS)[1:])
 
-    before, began = cpu(), time.monotonic()
-    with ThreadPoolExecutor(open_pages) as threads:
-        list(threads.map(one_page, range(open_pages)))
-    return (cpu() - before) / (time.monotonic() - began)
+    with served(site) as url, ThreadPoolExecutor(count) as threads:
+        before, began = cpu(), time.monotonic()
+        slowest = max(threads.map(one_page, range(count)))
+        return (cpu() - before) / (time.monotonic() - began), slowest
 
 
 def first_time(site, path):
-    """Of a dashboard that has just started."""
-    seconds = seconds_for(serve(site) + path)
-    site.processes[-1].kill()
-    return seconds
+    with served(site) as url:
+        return seconds_for(url + path)
+
+
+@contextmanager
+def filled(lanes, calls):
+    with bench(lockable_lease=3600) as site:
+        fill(site, lanes, calls)
+        yield site
+
+
+def compared(work, small, large):
+    work = f"The dashboard's {work}, at 100,000 lanes and a lane of a million"
+    yield Row.ratio(work, "at 100", large, small, at_most=2)
+    yield Row(f"{work}: ms", "", [seconds * 1000 for seconds in large])
 
 
 def rows(rounds):
-    with bench(lockable_lease=3600) as small, bench(lockable_lease=3600) as large:
-        sites = {"small": small, "large": large}
-        fill(small, *SMALL), fill(large, *LARGE)
-        urls = {size: serve(site) for size, site in sites.items()}
-        for page, path in {"overview": "", "lane's page": "lane?key=long"}.items():
+    """The first view of a dashboard that has just started."""
+    with filled(*SMALL) as small, filled(*LARGE) as large:
+        for page, path in PAGES.items():
+            times = interleave(rounds, {site: partial(first_time, site, path) for site in (small, large)})
+            yield from compared(f"{page}, first view", times[small], times[large])
 
-            def refresh_time(size, path=path):
-                return statistics.median(watch(urls[size] + path, 6 * REFRESH)[1:])
 
-            first = interleave(rounds, {size: partial(first_time, site, path) for size, site in sites.items()})
-            later = interleave(rounds, {size: partial(refresh_time, size) for size in sites})
-            for when, times in {"first view": first, "refresh": later}.items():
-                work = f"The dashboard's {page}, {when}, at 100,000 lanes and a lane of a million"
-                yield Row.ratio(work, "at 100", times["large"], times["small"], at_most=2)
-                yield Row(f"{work}: ms", "", [seconds * 1000 for seconds in times["large"]])
-        seconds_for(urls["large"])
-        shares = interleave(rounds, {count: partial(redis_share, large, urls["large"], count) for count in (1, 10)})
-        yield Row.ratio("Ten open overviews at that size: Redis's CPU", "one", shares[10], shares[1], at_most=2)
-        yield Row("The same: % of a core", "", [100 * share for share in shares[10]])
+def refreshing(rounds):
+    """Both pages are open. A round is the median of four refreshes."""
+
+    def medians(url):
+        def one_page(number, path):
+            time.sleep(number * REFRESH / len(PAGES))
+            return statistics.median(watch(url + path, 4 * REFRESH))
+
+        with ThreadPoolExecutor(len(PAGES)) as threads:
+            return dict(zip(PAGES, threads.map(one_page, range(len(PAGES)), PAGES.values()), strict=True))
+
+    with filled(*SMALL) as few, filled(*LARGE) as many, served(few) as small, served(many) as large:
+        for url, path in product((small, large), PAGES.values()):
+            seconds_for(url + path)
+        times = interleave(rounds, {url: partial(medians, url) for url in (small, large)})
+    for page in PAGES:
+        yield from compared(f"{page}, refresh", *([each[page] for each in times[url]] for url in (small, large)))
+
+
+def with_ten_pages(rounds):
+    with filled(*LARGE) as site:
+        results = interleave(rounds, {count: partial(open_pages, site, count) for count in (1, 10)})
+    (one, _), (ten, slowest) = (zip(*results[count], strict=True) for count in (1, 10))
+    yield Row.ratio("Ten open overviews at 100,000 lanes: Redis's CPU", "one", ten, one, at_most=2)
+    yield Row("The same: % of a core", "", [100 * share for share in ten])
+    yield Row("The same: the slowest refresh, in ms", "", [1000 * seconds for seconds in slowest])
