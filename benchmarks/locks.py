@@ -1,4 +1,4 @@
-"""``Lock`` and ``aio.Lock`` beside redis-py's, python-redis-lock's and our first release's, alone and contended."""
+"""``Lock`` and ``aio.Lock`` beside redis-py's, python-redis-lock's and our earlier ones, alone and contended."""
 
 import asyncio
 import multiprocessing
@@ -10,7 +10,6 @@ import time
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
 import redis
 import redis.asyncio
@@ -24,7 +23,8 @@ from tests.support.site import ROOT
 from tests.support.topologies import running
 
 OURS = "celery_lockable"
-FIRST_RELEASE = "2f3b5e8"
+#: Commits of ours to compare with.
+EARLIER = {"`Lock` before `RLock` and `aio`": "5aa6088", "the first release": "2f3b5e8"}
 PROCESSES = 4
 HOLD_SECONDS = 0.001
 
@@ -37,7 +37,14 @@ LIBRARIES = {
 ASYNC_LIBRARIES = {OURS: lambda client: aio.Lock("bench", redis=client), "redis-py": LIBRARIES["redis-py"]}
 
 
-def _first_releases_lock(folder, client):
+def _unpack(commit, directory):
+    folder = f"{directory}/{commit}"
+    subprocess.run(["git", "archive", "-o", f"{folder}.zip", commit, OURS], cwd=ROOT, check=True)
+    shutil.unpack_archive(f"{folder}.zip", folder)
+    return folder
+
+
+def _earlier_lock(folder, client):
     """It replaces today's package, so call it in a forked process."""
     for name in [name for name in sys.modules if name.partition(".")[0] == OURS]:
         del sys.modules[name]
@@ -149,11 +156,8 @@ def each(results, library, figure):
 
 def rows(rounds):
     with tempfile.TemporaryDirectory() as directory, running(RedisServer(directory)) as server:
-        archive = Path(directory) / "first-release.zip"
-        subprocess.run(["git", "archive", "-o", archive, FIRST_RELEASE, OURS], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, directory)
-        libraries = LIBRARIES | {FIRST_RELEASE: partial(_first_releases_lock, directory)}
-        yield from _synchronous_rows(server, libraries, rounds)
+        earlier = {name: partial(_earlier_lock, _unpack(commit, directory)) for name, commit in EARLIER.items()}
+        yield from _synchronous_rows(server, LIBRARIES | earlier, rounds)
 
 
 def with_asyncio(rounds):
@@ -170,10 +174,11 @@ def _synchronous_rows(server, libraries, rounds):
     yield Row.ratio("`Lock` alone: time", "redis-py", *times, at_most=1.15)
     rates = (each(busy, library, "rate") for library in (OURS, "python-redis-lock"))
     yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", "python-redis-lock", *rates, at_least=1.1)
-    times = (each(lone, library, "seconds") for library in (OURS, FIRST_RELEASE))
-    yield Row.ratio("`Lock` alone: time", "the first release", *times, at_most=1)
-    rates = (each(busy, library, "rate") for library in (OURS, FIRST_RELEASE))
-    yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", "the first release", *rates, at_least=1)
+    for earlier in EARLIER:
+        times = (each(lone, library, "seconds") for library in (OURS, earlier))
+        yield Row.ratio("`Lock` alone: time", earlier, *times, at_most=1)
+        rates = (each(busy, library, "rate") for library in (OURS, earlier))
+        yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", earlier, *rates, at_least=1)
     for library in LIBRARIES:
         yield Row(f"Smallest share of the {PROCESSES}: {library}", "", each(busy, library, "least_share"))
 
