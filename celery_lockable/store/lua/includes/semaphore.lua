@@ -78,23 +78,22 @@ end
 
 -- A waiter whose token ends in "+" is also told the token behind it. Its release can then declare that wake list at
 -- once, which saves a round trip. Other waiters, such as the first release's, can read only a fence.
-local function wake_message(semaphore, token, fence)
-  local behind = string.sub(token, -1) == '+' and redis.call('ZRANGE', semaphore.line, 1, 1)[1]
-  return behind and fence .. ' ' .. string.match(behind, '^%S+') or fence
+local function wake_message(token, fence, behind)
+  return behind and string.sub(token, -1) == '+' and fence .. ' ' .. string.match(behind, '^%S+') or fence
 end
 
 -- Hand each free permit to the first in line, so that no newcomer can take it. Return true if anyone still waits.
 -- The permit gets the waiter's own deadline, so however many waiters have died, all lapse within one lease.
 local function serve_line(semaphore)
   while true do
-    local first = redis.call('ZRANGE', semaphore.line, 0, 0)[1]
+    local first, second = unpack(redis.call('ZRANGE', semaphore.line, 0, 1))
     if not first then return false end
     -- There is no deadline if Redis has evicted `waiters`. The waiter then comes back when it next asks.
     local deadline = tonumber(redis.call('ZSCORE', semaphore.waiters, first))
     if deadline then
       local fence, token = grant(semaphore, first, deadline)
       if not fence then return true end
-      hand_over(first, wake_list(semaphore, token), wake_message(semaphore, token, fence), deadline)
+      hand_over(first, wake_list(semaphore, token), wake_message(token, fence, second), deadline)
     end
     leave_line(semaphore, first)
   end
