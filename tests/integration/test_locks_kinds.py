@@ -88,6 +88,28 @@ def test_readers_and_writers_are_served_in_order_of_arrival(server):
     assert not server.our_keys()
 
 
+@pytest.mark.parametrize(
+    ("side", "lapses", "served"),
+    [("write", False, [b"t2"]), ("read", False, [b"t2", b"t3"]), ("write", True, [b"t3"])],
+)
+def test_a_woken_holder_serves_all_who_fit_and_passes_over_a_lapsed_waiter(server, side, lapses, served):
+    """It was told who is behind it, so its release can take the script's short way."""
+    store, lock = runtime.store_for(), ReadWriteLock("a")
+    holder, woken = request(lock.write, "t0"), request(lock.write, "t1+")
+    for each in (holder, woken, request(getattr(lock, side), "t2"), request(getattr(lock, side), "t3")):
+        store.run(each.take_or_wait(30))
+    keys = holder.keys
+    store.run(holder.give_up())
+    fence = woken.handed_over(server.redis.lpop(keys.wake.replace("t0", "t1+")))
+    if lapses:
+        server.redis.zadd(keys.waiters, {server.redis.zrange(keys.line, 0, 0)[0]: 1})
+    assert store.run(woken.give_up())
+    assert sorted(server.redis.zrange(keys.leases, 0, -1)) == served
+    assert sorted(server.redis.hkeys(keys.records)) == [b"fence", *served]
+    assert int(server.redis.lindex(keys.wake.replace("t0", served[0].decode()), 0)) > fence
+    assert all(0 < server.redis.pttl(key) <= 30_000 for key in server.our_keys())
+
+
 def test_readers_go_in_when_the_writer_ahead_of_them_gives_up(server, threads):
     lock, writer = ReadWriteLock("a"), request(ReadWriteLock("a").write, "writer")
     with lock.read:
