@@ -11,16 +11,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.locks.base import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
 from celery_lockable.locks.holdings import Holdings, of_this_thread
-from celery_lockable.locks.tasks import TaskWaiter, of_this_task
+from celery_lockable.locks.tasks import TaskWaiter, generator_id, note_entry, of_this_task, who_entered
 from celery_lockable.store.semaphores import Kind
 
 __all__ = ["Lock", "RLock", "ReadWriteLock", "Semaphore"]
@@ -55,17 +56,37 @@ class Semaphore(BaseLock):
         """Ask Redis whether this object and task still hold a permit."""
         return self._owned(self._holdings())
 
-    async def __aenter__(self: _S) -> _S:
-        if not await self.acquire():
+    def __aenter__(self: _S) -> Coroutine[Any, Any, _S]:
+        return self._enter(of_this_task(), generator_id(sys._getframe(1)))
+
+    def __aexit__(
+        self, error_type: type[BaseException] | None, _: object, trace: TracebackType | None
+    ) -> Coroutine[Any, Any, None]:
+        entered = who_entered(generator_id(sys._getframe(1)))
+        return self._exit(self._holdings() if entered is None else entered, error_type, trace)
+
+    async def _enter(self: _S, caller: Holdings | None, generator: int | None) -> _S:
+        if not await self._acquire_for(caller, True, ...):
             raise self._timed_out()
+        if generator and caller is not None:
+            note_entry(generator, caller)
         return self
 
-    async def __aexit__(self, error_type: type[BaseException] | None, _: object, trace: TracebackType | None) -> None:
+    async def _exit(
+        self, holdings: Holdings, error_type: type[BaseException] | None, trace: TracebackType | None
+    ) -> None:
         if error_type is None:
-            await self.release()
+            await self._release(holdings)
         elif not _is_being_destroyed(error_type, trace):
             with suppress(LockableError):  # the block's own error matters more, and a loss is logged
-                await self.release()
+                await self._release(holdings)
+
+    if not TYPE_CHECKING:  # so that a type checker still refuses a plain `with`
+
+        def __enter__(self, *_: object) -> None:
+            raise TypeError(f"{self._title} is for asyncio; use `async with`, or the synchronous lock of that name")
+
+        __exit__ = __enter__
 
     def __call__(self, function: Callable[_P, Awaitable[_R]]) -> Callable[_P, Coroutine[Any, Any, _R]]:
         self._refuse_task(function)
@@ -89,7 +110,7 @@ class Semaphore(BaseLock):
     async def _acquire_for(self, caller: Holdings | None, blocking: bool, timeout: Timeout) -> bool:
         if workers := self._from_worker(of_this_thread()):  # the Celery task whose body runs this loop
             raise workers.already_held("thread", self._wanted)
-        return await self._acquire(self._holdings(), blocking, timeout, heir=caller)
+        return await self._acquire(self._holdings() if caller is None else caller, blocking, timeout)
 
 
 def _is_being_destroyed(error_type: type[BaseException], trace: TracebackType | None) -> bool:

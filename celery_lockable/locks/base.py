@@ -101,13 +101,10 @@ class BaseLock:
     def _own(self, holdings: Holdings, action: str) -> Permit:
         if permit := self._find(holdings):
             return permit
-        owner = self._waiter.owner
-        raise LockNotOwned(f"cannot {action} {self._title}: this object has not acquired it in this {owner}")
+        owner, advice = self._waiter.owner, self._waiter.advice_on_owners
+        raise LockNotOwned(f"cannot {action} {self._title}: this object has not acquired it in this {owner}. {advice}")
 
-    async def _acquire(
-        self, holdings: Holdings, blocking: bool, timeout: Timeout, heir: Holdings | None = None
-    ) -> bool:
-        """``heir`` gets the permit, if it is not for the one who waits."""
+    async def _acquire(self, holdings: Holdings, blocking: bool, timeout: Timeout) -> bool:
         wait = self._timeout if timeout is ... else values.wait_limit(timeout, "timeout")
         if blocking is not True and not values.flag(blocking, "blocking"):
             if timeout is not ... and 0 < wait < math.inf:
@@ -126,14 +123,13 @@ class BaseLock:
         store = self._store()
         seconds = self._lease or store.settings.lease
         permit = Permit(store, self._wanted, new_waiter_token(), seconds, self._renew, self._reentrant)
-        heir = holdings if heir is None else heir
-        permit.owner_is_alive = heir.owner_is_alive
+        permit.owner_is_alive = holdings.owner_is_alive
         if not await permit.acquire(self._waiter(), wait, beside=holdings.values()):
             return False
-        if (earlier := heir.get(key)) and earlier.is_valid:
+        if (earlier := holdings.get(key)) and earlier.is_valid:  # its task began two acquires at once
             await permit.release(self._waiter())
             raise earlier.already_held(self._waiter.owner, self._wanted)
-        heir.add(key, permit)
+        holdings.add(key, permit)
         return True
 
     async def _release(self, holdings: Holdings) -> None:

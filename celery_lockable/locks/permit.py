@@ -24,6 +24,8 @@ class Waiter(Protocol):
 
     #: What errors call the owner of a permit.
     owner: ClassVar[str]
+    #: For one who releases what it does not own.
+    advice_on_owners: ClassVar[str]
 
     async def run(self, store: Store, command: Command[T]) -> T:
         """Send the command and return its result."""

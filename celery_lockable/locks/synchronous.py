@@ -7,7 +7,7 @@ import functools
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
 
 from celery_lockable import values
 from celery_lockable.errors import LockableError
@@ -28,6 +28,7 @@ class _ThreadWaiter:
     """Waits by blocking the thread."""
 
     owner: ClassVar[str] = "thread"
+    advice_on_owners: ClassVar[str] = "If async code takes it through a thread pool, use celery_lockable.aio instead."
     has_warned = False
 
     async def run(self, store: Store, command: Command[T]) -> T:
@@ -111,6 +112,13 @@ class Semaphore(BaseLock):
         else:
             with suppress(LockableError):  # the block's own error matters more, and a loss is logged
                 self.release()
+
+    if not TYPE_CHECKING:  # so that a type checker still refuses `async with`
+
+        def __aenter__(self, *_: object) -> None:
+            raise TypeError(f"{self._title} is synchronous, and would block the event loop; use celery_lockable.aio")
+
+        __aexit__ = __aenter__
 
     def __call__(self, function: Callable[_P, T]) -> Callable[_P, T]:
         self._refuse_task(function)

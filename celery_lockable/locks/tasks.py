@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import os
 import weakref
 from functools import partial
+from types import FrameType
 from typing import ClassVar
 
 from celery_lockable.locks.holdings import Holdings
@@ -21,6 +23,9 @@ _CLEAN_UP_SECONDS = 0.25
 
 _holdings: weakref.WeakKeyDictionary[asyncio.Task[object], Holdings] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_holdings.clear)
+#: By :func:`generator_id`, who entered each ``async with`` block that is open in an async generator.
+_in_generators: dict[int, list[Holdings]] = {}
+os.register_at_fork(after_in_child=_in_generators.clear)
 
 
 def of_this_task() -> Holdings | None:
@@ -36,6 +41,25 @@ def of_this_task() -> Holdings | None:
     return holdings
 
 
+def generator_id(frame: FrameType) -> int | None:
+    """None unless the frame is an async generator's."""
+    return id(frame) if frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR else None
+
+
+def note_entry(generator: int, holdings: Holdings) -> None:
+    """The loop closes an unfinished async generator in a new task, which must find the permit to release."""
+    _in_generators.setdefault(generator, []).append(holdings)
+
+
+def who_entered(generator: int | None) -> Holdings | None:
+    """Undo the generator's last :func:`note_entry`, if it has one."""
+    if not (generator and (blocks := _in_generators.get(generator))):
+        return None
+    if len(blocks) == 1:
+        del _in_generators[generator]
+    return blocks.pop()
+
+
 def _can_go_on(reference: weakref.ref[asyncio.Task[object]]) -> bool:
     task = reference()
     return task is not None and not task.done() and not task.get_loop().is_closed()
@@ -45,6 +69,7 @@ class TaskWaiter:
     """Waits without blocking the loop. Its commands reach Redis in order, even if it is cancelled during one."""
 
     owner: ClassVar[str] = "asyncio task"
+    advice_on_owners: ClassVar[str] = "Acquire and release it in one task, as `async with` does."
     _sender: Sender | None = None
     _last: Job | None = None
     _sleeper: Sleeper | None = None

@@ -20,6 +20,7 @@ from celery_lockable import (
     LockTimeout,
     ReadWriteLock,
     RedisUnavailable,
+    Semaphore,
     aio,
     runtime,
 )
@@ -87,6 +88,8 @@ async def test_a_permit_belongs_to_its_task_and_excludes_threads(server):
 async def test_wait_for_and_shield_act_for_the_task_that_called_them(server):
     lock, places = aio.Lock("a"), aio.Semaphore("a", 3)
     assert await asyncio.wait_for(lock.acquire(), 30) and await lock.owned()
+    with pytest.raises(LockableError, match="already holds"):
+        await soon(asyncio.shield(lock.acquire()))
     await asyncio.shield(lock.release())
     first, second = await asyncio.gather(places.acquire(), places.acquire(), return_exceptions=True)
     assert first is True and "already holds" in str(second)
@@ -99,8 +102,40 @@ async def test_an_rlock_is_entered_again_by_its_task_alone(server):
         before = scripts_run(server)
         assert await passing(aio.RLock("a")) == outer.fence
         assert scripts_run(server) == before
-        assert not await asyncio.create_task(outer.acquire(blocking=False))
+        with pytest.raises(LockTimeout):
+            await asyncio.create_task(passing(aio.RLock("a", timeout=0)))
+        assert await soon(asyncio.shield(outer.acquire()))  # which runs in another task, on behalf of this one
+        await outer.release()
+        assert await outer.owned()
     assert not server.our_keys()
+
+
+async def test_a_generator_that_is_left_unfinished_releases_its_own_permit(server):
+    """As a streamed response is when its client hangs up. The loop closes it in a task of its own."""
+    places = aio.Semaphore("a", 2)
+
+    async def rows():
+        async with places:
+            yield
+
+    async def stop_early():
+        async for _ in rows():
+            break
+        await asyncio.to_thread(wait_for, lambda: not Semaphore("a", 2).locked(), 5)
+
+    async with places:
+        await asyncio.create_task(stop_early())
+        assert await places.owned()
+    assert not server.our_keys()
+
+
+async def test_the_wrong_kind_of_with_names_the_right_one(server):
+    with pytest.raises(TypeError, match=r"use celery_lockable\.aio"):
+        await passing(Lock("a"))
+    with pytest.raises(TypeError, match="use `async with`"):
+        pass_through(aio.Lock("a"))
+    with Lock("a") as lock, pytest.raises(LockNotOwned, match=r"use celery_lockable\.aio"):
+        await asyncio.to_thread(lock.release)
 
 
 async def test_tasks_and_threads_are_served_in_one_order(server, threads):
