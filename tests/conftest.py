@@ -3,7 +3,9 @@ from celery import Celery, _state
 from hypothesis import settings
 
 import celery_lockable
+from tests.support.fork_server import ForkServer
 from tests.support.processes import RedisServer
+from tests.support.site import ENVIRONMENT, Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,6 +21,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(
                 pytest.mark.xdist_group(f"{'system' if broker == 'rabbitmq' else 'newest'}-{number % 4 // 2}")
             )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    Site.fork_server = ForkServer(ENVIRONMENT)
+    yield
+    Site.fork_server.teardown()
 
 
 @pytest.fixture

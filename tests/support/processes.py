@@ -16,6 +16,7 @@ from pytest_celery import CeleryTestContainer
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support.fork_server import Forked
 from tests.support.waiting import wait_for
 
 _port_locks = []
@@ -62,7 +63,8 @@ def _missing(reason):
 class Process(CeleryTestContainer):
     """A process and all that it starts. Signals go to them alone."""
 
-    def __init__(self, name, command, directory, env=None):
+    def __init__(self, name, command, directory, env=None, fork_server=None):
+        self._fork_server = fork_server
         self._name, self._command, self._env = name, [str(part) for part in command], env or {}
         self.directory = Path(directory)
         self.directory.mkdir(parents=True, exist_ok=True)
@@ -71,6 +73,9 @@ class Process(CeleryTestContainer):
 
     def start(self):
         with self._log.open("ab") as log:
+            if self._fork_server:
+                self.popen = Forked(self._fork_server, self._command, self.directory, os.environ | self._env, self._log)
+                return
             self.popen = subprocess.Popen(
                 self._command,
                 cwd=self.directory,

@@ -22,7 +22,14 @@ POOLS = ("prefork", "threads", "gevent", "solo")
 LEASE = 2
 
 
+#: For every process of a site. Without bytecode, compiling this package afresh would slow each start.
+ENVIRONMENT = {"C_FORCE_ROOT": "1", "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": ""}
+
+
 class Site:
+    #: Under pytest, what starts processes cheaply. Benchmarks and long fault runs start theirs as a user would.
+    fork_server = None
+
     def __init__(self, directory, **config):
         self.directory = Path(directory)
         self.config = {"lockable_lease": LEASE, "broker_connection_retry_on_startup": True, **config}
@@ -44,11 +51,13 @@ class Site:
         """
         path = self.directory / f"{name}.pickle"
         path.write_bytes(pickle.dumps(self.config | (config or {})))
-        env = {"SITE_CONFIG": str(path), "PYTHONPATH": str(ROOT), "C_FORCE_ROOT": "1", "PYTHONUNBUFFERED": "1"}
-        env["PYTHONDONTWRITEBYTECODE"] = ""  # compiling Celery afresh would double each start
+        env = ENVIRONMENT | {"SITE_CONFIG": str(path), "PYTHONPATH": str(ROOT)}
         if release:
             env["PYTHONPATH"] = f"{release}{os.pathsep}{ROOT}"
-        self.processes.append(Process(name, [sys.executable, *arguments], self.directory, env))
+        # gevent must patch the standard library before Celery is imported.
+        can_fork = arguments[0] in ("-m", "-c") and not any("gevent" in str(argument) for argument in arguments)
+        fork_server = self.fork_server if can_fork else None
+        self.processes.append(Process(name, [sys.executable, *arguments], self.directory, env, fork_server))
         return self.processes[-1]
 
     def start_worker(self, *options, pool="prefork", concurrency=2, app=APP, wait=True, release=None, **config):
