@@ -45,7 +45,7 @@ class Curfew:
 
 
 def with_curfew(self, app, consumer, loop, kinds, build=dispatcher.Dispatcher.__init__, **others):
-    build(self, app, consumer, loop, [*kinds, lambda received: Curfew()], **others)
+    build(self, app, consumer, loop, [*kinds, lambda received: [Curfew()]], **others)
 
 
 dispatcher.Dispatcher.__init__ = with_curfew
