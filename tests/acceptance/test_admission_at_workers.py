@@ -7,7 +7,7 @@ import pytest
 from celery_lockable import ConfigurationError, TaskLocked, send_task
 from celery_lockable.model.header import HEADER
 from tests.support.history import most_at_once
-from tests.support.matrix import each_broker
+from tests.support.matrix import each_transport
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
 
@@ -128,7 +128,7 @@ def test_a_countdown_longer_than_the_visibility_timeout_runs_once(celery_setup):
     assert result.get(30) == "k" and len(celery_setup.history.runs()) == 1
 
 
-@each_broker
+@each_transport
 def test_a_broker_reconnect_mid_task_neither_repeats_it_nor_strands_a_prefetched_call(celery_setup, proxy_to):
     tasks, history, proxy = celery_setup.tasks, celery_setup.history, proxy_to(celery_setup.broker.container)
     worker = celery_setup.start_worker(concurrency=1, broker_url=proxy.url, lockable_redis=celery_setup.redis.url)

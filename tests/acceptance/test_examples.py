@@ -29,8 +29,8 @@ class Project:
 
     def start(self, *arguments):
         env = {"REDIS_URL": self._setup.redis.url, "PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
-        processes = self._setup.processes
-        processes.append(Process(f"p{len(processes)}", [sys.executable, *arguments], self.path, env))
+        processes, command = self._setup.processes, [sys.executable, *arguments]
+        processes.append(Process(f"p{len(processes)}", command, self.path, env, self._setup.fork_server))
         return processes[-1]
 
     def python(self, *arguments):

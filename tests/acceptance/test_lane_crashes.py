@@ -5,7 +5,7 @@ import time
 import pytest
 from celery.exceptions import WorkerLostError
 
-from tests.support.matrix import each_broker
+from tests.support.matrix import each_transport
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
 
@@ -97,7 +97,7 @@ def test_a_purged_call_is_sent_again(celery_setup):
     assert [result.get(30) for result in results] == [0, 1, 2]
 
 
-@each_broker
+@each_transport
 def test_calls_behind_a_backlog_are_not_sent_again(celery_setup):
     celery_setup.configure(lockable_lease=0.5)
     tasks, history = celery_setup.tasks, celery_setup.history

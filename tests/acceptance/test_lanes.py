@@ -8,7 +8,7 @@ from celery import chain, chord, group
 
 from celery_lockable import LaneFull
 from tests.support.history import most_at_once
-from tests.support.matrix import each_broker
+from tests.support.matrix import each_broker, each_transport
 from tests.support.waiting import stays
 
 
@@ -38,7 +38,7 @@ def test_tasks_share_a_key_and_the_limit_is_reached_but_never_passed(celery_setu
     assert most_at_once(history.runs()) == 3
 
 
-@each_broker
+@each_transport
 def test_a_parked_call_keeps_everything(celery_setup):
     celery_setup.configure(accept_content=["json", "pickle"], lockable_lease=30)
     celery_setup.queues.add("other")

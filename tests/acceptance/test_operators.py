@@ -7,7 +7,7 @@ import pytest
 from celery.exceptions import TaskRevokedError
 
 from celery_lockable import operations
-from tests.support.matrix import each_broker
+from tests.support.matrix import each_broker, each_transport
 from tests.support.site import APP
 from tests.support.waiting import stays, wait_for
 
@@ -106,7 +106,7 @@ def test_a_purge_that_is_killed_loses_no_call_and_the_lane_goes_on(celery_setup)
     celery_setup.no_keys_left()
 
 
-@each_broker
+@each_transport
 def test_check_and_status_name_a_lanes_queue_that_no_worker_consumes(celery_setup):
     celery_setup.configure(task_routes={"laned": "orphan"})
     app = celery_setup.app

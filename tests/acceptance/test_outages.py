@@ -6,7 +6,7 @@ from celery_lockable import RedisUnavailable, TaskLocked, runtime
 from celery_lockable.store.lanes import Lane
 from celery_lockable.store.scripts import script
 from tests.support.history import most_at_once
-from tests.support.matrix import each_broker
+from tests.support.matrix import each_transport
 from tests.support.processes import RedisServer
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
@@ -162,7 +162,7 @@ def test_a_gevent_time_limit_that_strikes_while_redis_stalls_does_not_wedge_the_
     assert result.get(30) == "k"
 
 
-@each_broker
+@each_transport
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_a_worker_that_cannot_reach_its_broker_lets_go_of_what_has_ended(celery_setup, proxy_to, pool):
     celery_setup.configure(lockable_serial_queues="ledger", lockable_redis=celery_setup.redis.url)

@@ -9,6 +9,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
+from tests.support.matrix import repeat
 from tests.support.processes import Process, find_program
 from tests.support.site import ROOT
 
@@ -97,7 +98,7 @@ def link_dependencies(target):
             (target / top.name).symlink_to(top)
 
 
-@pytest.mark.parametrize("release", [wheel, git_url])
+@pytest.mark.parametrize("release", [wheel, repeat(git_url)])
 def test_an_installed_copy_runs_the_main_job(celery_setup, tmp_path, release):
     source, target, project = tmp_path / "source", tmp_path / "installed", tmp_path / "project"
     shutil.copytree(ROOT / "celery_lockable", source / "celery_lockable")

@@ -6,7 +6,7 @@ import pytest
 from kombu import Queue
 
 from tests.support.history import most_at_once
-from tests.support.matrix import each_broker
+from tests.support.matrix import each_transport
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
 
@@ -34,7 +34,7 @@ def finish(history):
 ONCE, REPEATED = list(range(20)), [*range(4), *range(3, 20)]
 
 
-@each_broker
+@each_transport
 def test_a_killed_owners_queue_resumes_after_its_lease_without_a_task_that_was_acknowledged(celery_setup, fill):
     history = celery_setup.history
     celery_setup.start_workers(2)
@@ -63,7 +63,7 @@ def test_a_quorum_queue_keeps_its_order_through_a_kill_and_a_deploy(celery_setup
     assert len({run.host for run in history.runs()}) == 3
 
 
-@each_broker
+@each_transport
 @pytest.mark.parametrize("soft", [0, 1])
 def test_a_cold_or_soft_shutdown_passes_the_queue_on_without_an_overlap(celery_setup, fill, soft):
     history = celery_setup.history
@@ -79,7 +79,7 @@ def test_a_cold_or_soft_shutdown_passes_the_queue_on_without_an_overlap(celery_s
     assert most_at_once(history.runs()) == 1  # a terminated body still records its end
 
 
-@each_broker
+@each_transport
 @pytest.mark.parametrize("pool", ["prefork", "gevent"])
 def test_a_broker_reconnect_mid_task_causes_no_overlap_or_repeat(celery_setup, fill, proxy_to, pool):
     history, proxy = celery_setup.history, proxy_to(celery_setup.broker.container)
@@ -102,7 +102,7 @@ def test_a_task_that_outlasts_the_visibility_timeout_runs_once(celery_setup, fil
     assert finish(celery_setup.history) == ONCE
 
 
-@each_broker
+@each_transport
 @pytest.mark.parametrize("fault", ["frozen", "cut off"])
 def test_an_owner_that_lost_its_lease_starts_nothing_when_it_comes_back(celery_setup, fill, proxy_to, fault):
     history, proxy = celery_setup.history, proxy_to(celery_setup.redis)
@@ -123,7 +123,7 @@ def test_an_owner_that_lost_its_lease_starts_nothing_when_it_comes_back(celery_s
     assert {run.host for run in history.runs()[4:]} == {heir.name}
 
 
-@each_broker
+@each_transport
 def test_a_countdown_survives_its_owners_death_and_runs_once(celery_setup, fill):
     history = celery_setup.history
     celery_setup.start_workers(2)

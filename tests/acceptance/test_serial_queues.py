@@ -8,7 +8,7 @@ from celery.exceptions import NotRegistered, SoftTimeLimitExceeded, TimeLimitExc
 from kombu import Exchange, Queue
 
 from tests.support.history import most_at_once
-from tests.support.matrix import each_broker
+from tests.support.matrix import each_transport
 from tests.support.waiting import stays, wait_for
 
 
@@ -41,7 +41,7 @@ def test_one_task_at_a_time_on_three_workers_while_other_queues_run(celery_setup
     assert celery_setup.redis.our_keys() == [] and not celery_setup.redis.redis.exists("unacked", "unacked_index")
 
 
-@each_broker
+@each_transport
 def test_a_countdown_does_not_block_the_queue_and_a_retry_rejoins_at_the_back(celery_setup, post):
     history = celery_setup.history
     celery_setup.start_worker()
@@ -64,7 +64,7 @@ def test_a_countdown_does_not_block_the_queue_and_a_retry_rejoins_at_the_back(ce
     assert history.runs("soon")[0].start >= due and most_at_once(history.runs()) == 1
 
 
-@each_broker
+@each_transport
 def test_priorities_rate_limits_and_custom_routing_hold(celery_setup, broker, post):
     queue = Queue("ledger", Exchange("money", "topic"), "book.*", queue_arguments={"x-max-priority": 9})
     celery_setup.configure(task_queues=[queue], task_default_queue="ledger")
@@ -81,7 +81,7 @@ def test_priorities_rate_limits_and_custom_routing_hold(celery_setup, broker, po
     assert history.runs("low 2")[0].start - history.runs("high 2")[0].end > 0.15  # 5 a second
 
 
-@each_broker
+@each_transport
 def test_messages_that_cannot_run_do_not_stop_the_queue(celery_setup, broker, post):
     app = celery_setup.app
     unknown = app.send_task("no.such.task", queue="ledger")
@@ -116,7 +116,7 @@ def test_globs_and_the_queue_options_choose_what_a_worker_serves(celery_setup):
     assert celery_setup.owners() == {"account.7": only}
 
 
-@each_broker
+@each_transport
 def test_add_consumer_and_cancel_consumer_move_the_queue_and_never_bypass_the_lock(celery_setup, post):
     history, control = celery_setup.history, celery_setup.app.control
     first, second = celery_setup.start_worker(), celery_setup.start_worker("-Q", "celery")

@@ -6,7 +6,7 @@ import pytest
 
 from celery_lockable import send_task
 from tests.support.history import most_at_once
-from tests.support.matrix import each_broker
+from tests.support.matrix import each_transport
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
 
@@ -92,7 +92,7 @@ def test_a_call_that_waits_for_another_run_holds_no_pool_slot(celery_setup):
     assert most_at_once(history.runs(key="k")) == 1
 
 
-@each_broker
+@each_transport
 def test_a_clean_shutdown_hands_a_waiting_calls_lock_back(celery_setup):
     task = celery_setup.tasks["finished"]
     worker = celery_setup.start_worker(concurrency=1)

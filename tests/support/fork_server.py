@@ -25,6 +25,11 @@ PRELOADED = """
 """.split()  # noqa: SIM905
 
 
+def can_fork(command):
+    """gevent must patch the standard library before Celery is imported."""
+    return command[1] in ("-m", "-c") and not any("gevent" in part for part in command)
+
+
 class ForkServer:
     """The tests' end. It sends one request to a line, and each is answered with one line."""
 
@@ -98,7 +103,7 @@ def become(arguments, cwd, env, log):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    sys.path[:0] = [cwd, *env["PYTHONPATH"].split(os.pathsep)]
+    sys.path[:0] = [cwd, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
     option, program, *rest = arguments
     sys.argv = [option, *rest]
     if option == "-m":

@@ -16,7 +16,7 @@ from pytest_celery import CeleryTestContainer
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from tests.support.fork_server import Forked
+from tests.support.fork_server import Forked, can_fork
 from tests.support.waiting import wait_for
 
 _port_locks = []
@@ -73,7 +73,7 @@ class Process(CeleryTestContainer):
 
     def start(self):
         with self._log.open("ab") as log:
-            if self._fork_server:
+            if self._fork_server and can_fork(self._command):
                 self.popen = Forked(self._fork_server, self._command, self.directory, os.environ | self._env, self._log)
                 return
             self.popen = subprocess.Popen(

@@ -54,10 +54,7 @@ class Site:
         env = ENVIRONMENT | {"SITE_CONFIG": str(path), "PYTHONPATH": str(ROOT)}
         if release:
             env["PYTHONPATH"] = f"{release}{os.pathsep}{ROOT}"
-        # gevent must patch the standard library before Celery is imported.
-        can_fork = arguments[0] in ("-m", "-c") and not any("gevent" in str(argument) for argument in arguments)
-        fork_server = self.fork_server if can_fork else None
-        self.processes.append(Process(name, [sys.executable, *arguments], self.directory, env, fork_server))
+        self.processes.append(Process(name, [sys.executable, *arguments], self.directory, env, self.fork_server))
         return self.processes[-1]
 
     def start_worker(self, *options, pool="prefork", concurrency=2, app=APP, wait=True, release=None, **config):
