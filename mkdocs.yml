@@ -7,6 +7,7 @@ nav:
       - task-locks.md
       - serial-queues.md
       - concurrency-keys.md
+      - second-calls.md
       - locks.md
       - objects.md
   - How to:

@@ -8,6 +8,7 @@ from benchmarks.figures import HEADING
 PARTS = ("recovery", "scale", "calls", "calls.with_results", "calls.with_two_servers")
 PARTS += ("throughput", "distant", "plain_tasks", "long_lane", "dashboard", "locks", "locks.with_asyncio")
 PARTS += ("dashboard.refreshing", "dashboard.with_ten_pages")
+PARTS += ("second_calls", "second_calls.long_burst", "second_calls.joined")
 
 
 def measure(part, rounds):

@@ -27,9 +27,13 @@ class TaskOptions(TypedDict, total=False):
     lock_key: str | Callable[..., object] | None
     lock_args: Sequence[str] | None
     lock_ignore: Sequence[str] | None
-    on_locked: Literal["raise"] | Callable[..., object] | None
+    on_locked: Literal["raise", "join"] | Callable[..., object] | None
     concurrency_key: str | Callable[..., object] | None
     concurrency_limit: int | Callable[..., int] | None
+    concurrency_replace: Literal["waiting", "running"] | None
+    debounce_period: values.Duration | Callable[..., values.Duration | None] | None
+    debounce_key: str | Callable[..., object] | None
+    debounce_max_wait: values.Duration | None
     max_deliveries: int | None
     run_limits: Sequence[Listed] | Callable[..., Sequence[Listed]] | None
 

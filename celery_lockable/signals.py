@@ -3,8 +3,11 @@
 from celery.utils.dispatch import Signal
 
 __all__ = [
+    "call_debounced",
+    "call_joined",
     "call_parked",
     "call_rejected",
+    "call_replaced",
     "call_skipped",
     "lane_lost",
     "lease_lost",
@@ -21,6 +24,15 @@ call_skipped = Signal(name="call_skipped", providing_args={"conflict", "task_id"
 
 #: A call has to wait in the lane of its concurrency key. The sender is the task's name.
 call_parked = Signal(name="call_parked", providing_args={"key", "task_id"})
+
+#: A call has taken the place of its burst's earlier call, and put off the run. The sender is the task's name.
+call_debounced = Signal(name="call_debounced", providing_args={"key", "task_id"})
+
+#: A call has been recorded as revoked, as a newer one took its place. The sender is the older call's task's name.
+call_replaced = Signal(name="call_replaced", providing_args={"key", "task_id"})
+
+#: A duplicate now waits for the result of ``holder_id``, which holds its lock. The sender is the task's name.
+call_joined = Signal(name="call_joined", providing_args={"key", "task_id", "holder_id"})
 
 #: A worker met a call whose lane Redis has forgotten, with any calls parked there. The sender is the task's name.
 lane_lost = Signal(name="lane_lost", providing_args={"key"})

@@ -16,6 +16,7 @@ from celery_lockable.calls.eager import run_under_limits
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.calls.send import Call
 from celery_lockable.calls.typos import warn_of_typos
+from celery_lockable.calls.unread_options import ORDERED_BY_TIME
 from celery_lockable.compat.typed_task import P, R, Result, TypedTask
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import run_step
@@ -42,11 +43,18 @@ class LockableTask(TypedTask[P, R]):
     #: The parameters that count towards the key, or those that do not.
     lock_args: Sequence[str] | None = None
     lock_ignore: Sequence[str] | None = None
-    #: A method that takes a Conflict, or "raise".
+    #: A method that takes a Conflict, "raise" or "join".
     on_locked: str | Callable[..., object] | None = None
     #: A format string or a method. Calls with one key run in order, ``concurrency_limit`` (default 1) at a time.
     concurrency_key: str | Callable[..., object] | None = None
     concurrency_limit: int | str | Callable[..., object] | None = None
+    #: "waiting" or "running": a new call cancels the calls that wait under its concurrency key, or all of them.
+    concurrency_replace: str | None = None
+    #: Seconds, a timedelta or a method. A call runs only when no other with its ``debounce_key`` has come for so long.
+    debounce_period: values.Duration | Callable[..., object] | None = None
+    debounce_key: str | Callable[..., object] | None = None
+    #: The longest that the first call of a burst is put off.
+    debounce_max_wait: values.Duration | None = None
     #: The locks and rate limits to take before each attempt: a list, whose names are format strings, or a method.
     run_limits: Sequence[Listed] | Callable[..., object] | None = None
     #: Fail an ``acks_late`` call once it has killed its worker or been requeued this many times.
@@ -65,6 +73,12 @@ class LockableTask(TypedTask[P, R]):
         if cls.before_start is not Task.before_start:
             _wrap(cls, "before_start", is_body=False)
 
+    @classmethod
+    def bind(cls, app: Any) -> Any:
+        if cls.debounce_period is not None or cls.concurrency_replace is not None:
+            ORDERED_BY_TIME.add(cls.name)
+        return super().bind(app)
+
     def apply_async(
         self,
         args: Sequence[Any] | None = None,
@@ -79,7 +93,7 @@ class LockableTask(TypedTask[P, R]):
         """Send the call unless its lock is held. The result's ``duplicate`` says which happened.
 
         Beside Celery's options it takes ``lock``, ``lock_until``, ``lock_key``, ``lock_bypass``, ``on_locked``,
-        ``concurrency_key`` and ``concurrency_limit``.
+        ``concurrency_key``, ``concurrency_limit``, ``concurrency_replace`` and the three ``debounce_`` options.
         """
         warn_of_typos(self.name, options)  # an eager call is not published, so the signal would miss it
         named = {"task_id": task_id, "producer": producer, "link": link, "link_error": link_error, "shadow": shadow}

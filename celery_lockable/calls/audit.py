@@ -11,7 +11,8 @@ from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.types import App, Task
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 
-_ONLY_OURS = CLASS_OPTIONS - {"lock_key", "on_locked"} | {"run_limits"}  # other libraries use those two
+#: Other libraries use ``lock_key`` and ``on_locked``.
+_ONLY_OURS = CLASS_OPTIONS - {"lock_key", "on_locked"} | {"run_limits", "debounce_period", "concurrency_replace"}
 
 
 def task_faults(app: App) -> list[str]:

@@ -73,7 +73,12 @@ class Parameters:
         return any(f"{{{name}}}" in text for name in self._signature.parameters)
 
     def digest(
-        self, args: Sequence[object], kwargs: Mapping[str, object], only: Sequence[str] | None, ignore: Sequence[str]
+        self,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        only: Sequence[str] | None,
+        ignore: Sequence[str],
+        option: str = "lock_key",
     ) -> str:
         """The md5 of the arguments that count."""
         bound = self._bind(args, kwargs)
@@ -91,10 +96,11 @@ class Parameters:
         try:
             text = _sorted(bound) if _SCALARS.issuperset(map(type, bound.values())) else _canonical(bound)
         except _UNENCODABLE:
+            other_cure = ", or leave the argument out with lock_args or lock_ignore" * (option == "lock_key")
             name = next((name for name, value in bound.items() if not _encodable(value)), "?")
             raise ConfigurationError(
-                f"{self._task_name}: the argument {name!r} cannot be part of a lock key, as JSON cannot encode it. "
-                "Give the task a lock_key, or leave the argument out with lock_args or lock_ignore."
+                f"{self._task_name}: the argument {name!r} cannot be part of a {option.replace('_', ' ')}, as JSON "
+                f"cannot encode it. Give the task a {option}{other_cure}."
             ) from None
         return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 

@@ -13,6 +13,7 @@ from celery_lockable.compat.maps import check_items_first
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import holds
+from celery_lockable.model.task_class import class_option
 
 
 def refuse_guarded_maps(app: App) -> None:
@@ -36,6 +37,8 @@ def _guard(task: Task, args: Sequence[object], options: dict[str, object]) -> st
             return f"the concurrency key {lane.key!r}"
         if call.lock(runtime.settings_for(task.app), ""):
             return "a lock"
+        if call.given.get("debounce_period") or class_option(task, "debounce_period"):
+            return "a debounce_period"
         if limits := call.run_limits():
             return f"the {limits[0]} in its run_limits"
     queue = serial_queue_of(task, args, options)

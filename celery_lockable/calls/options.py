@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cached_property, lru_cache, partial
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from celery_lockable import values
 from celery_lockable.calls import run_limits
@@ -16,17 +16,23 @@ from celery_lockable.calls.models import as_dict, convert_models, key_data
 from celery_lockable.compat.types import Task
 from celery_lockable.compat.validation import Arguments
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.model.header import CALL_OPTIONS, LanePart, LockPart
+from celery_lockable.model.header import CALL_OPTIONS, FIRST_CALL_OPTIONS, LATER_CALL_OPTIONS, LanePart, LockPart
 from celery_lockable.model.run_limits import RunLimit, lane_limit, lane_name
+from celery_lockable.model.second_calls import REPLACE_MODES
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-CLASS_OPTIONS = CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
+CLASS_OPTIONS = FIRST_CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
 
 #: A task may have had an attribute of its own with a name like these, so a near miss of one only warns.
-_LATER_OPTIONS = ("max_deliveries", "run_limits")
+_LATER_OPTIONS = ("max_deliveries", "run_limits", *sorted(LATER_CALL_OPTIONS))
+
+DEBOUNCE_WITH_A_LOCK = (
+    "debounce_period cannot go with a task lock (lock, lock_period or lock_until), which would reject the newest "
+    "call; to keep runs from overlapping, use a concurrency_key"
+)
 
 T = TypeVar("T")
 
@@ -53,7 +59,7 @@ def take_call_options(options: dict[str, object]) -> dict[str, object]:
 
 @lru_cache(maxsize=1024)
 def _looks_like_ours(name: str) -> bool:
-    return name == "lock" or name.startswith(_OUR_PREFIXES) or _meant(name) is not None
+    return name in CALL_OPTIONS or name.startswith(_OUR_PREFIXES) or _meant(name) is not None
 
 
 @lru_cache(maxsize=1024)
@@ -70,6 +76,7 @@ def check_task(task: Task) -> None:
     try:
         _check_names(task)
         _check_values(task)
+        _check_combinations(task)
     except ConfigurationError as error:
         raise ConfigurationError(f"task {task.name}: {error}") from None
     vars(task)["_lockable_checked"] = True
@@ -87,9 +94,26 @@ def _check_names(task: Task) -> None:
             logger.warning("The task %s has the attribute %r; did you mean %s?", task.name, name, close[0])
 
 
+def _check_combinations(task: Task) -> None:
+    always_locks = class_option(task, "lock_period") or _mode(class_option(task, "lock_until")) != "period"
+    if class_option(task, "debounce_period") and always_locks:
+        raise ConfigurationError(DEBOUNCE_WITH_A_LOCK)
+    mode, limit = class_option(task, "concurrency_replace"), class_option(task, "concurrency_limit")
+    if mode is not None and limit is not None and not callable(limit):
+        replace_mode(mode, values.count(limit, "concurrency_limit"))
+
+
+def replace_mode(given: object, limit: int) -> str:
+    mode = values.choice(given, "concurrency_replace", REPLACE_MODES)
+    if mode == "running" and limit != 1:
+        raise ConfigurationError(f"concurrency_replace='running' needs a concurrency_limit of 1, not {limit}")
+    return mode
+
+
 def _check_values(task: Task) -> None:
     readers: dict[str, Callable[[object, str], object]] = {
         "lock_period": values.seconds,
+        "debounce_period": values.seconds,
         "concurrency_limit": values.count,
     }
     for option, read in readers.items():
@@ -97,12 +121,16 @@ def _check_values(task: Task) -> None:
             read(value, option)
     if (most := class_option(task, "max_deliveries")) is not None:
         values.count(most, "max_deliveries")
+    if (longest := class_option(task, "debounce_max_wait")) is not None:
+        values.seconds(longest, "debounce_max_wait")
+    if (mode := class_option(task, "concurrency_replace")) is not None:
+        values.choice(mode, "concurrency_replace", REPLACE_MODES)
     _mode(class_option(task, "lock_until"))
     _callback(class_option(task, "on_locked"))
     for option in ("lock_args", "lock_ignore"):
         if (value := getattr(task, option)) is not None:
             _parameters(task).check(values.names(value, option), option)
-    for option in ("lock_key", "concurrency_key"):
+    for option in ("lock_key", "concurrency_key", "debounce_key"):
         if (value := getattr(task, option)) is not None and not callable(value):
             _parameters(task).check(placeholders(values.key(value, option), option), option)
     for limit in _listed_limits(task):
@@ -129,12 +157,12 @@ def _mode(value: object) -> str:
     return "period" if value is None else values.choice(value, "lock_until", _MODES)
 
 
-def _callback(value: object) -> Callable[..., object] | Literal["raise"] | None:
+def _callback(value: object) -> Callable[..., object] | str | None:
     if value is None or callable(value):
         return value
-    if isinstance(value, str) and value.strip().lower() == "raise":
-        return "raise"
-    raise ConfigurationError(f"on_locked must be a function or 'raise', not {values.shown(value)}")
+    if isinstance(value, str) and (word := value.strip().lower()) in ("raise", "join"):
+        return word
+    raise ConfigurationError(f"on_locked must be a function, 'raise' or 'join', not {values.shown(value)}")
 
 
 class CallOptions:
@@ -177,11 +205,16 @@ class CallOptions:
         only = None if only is None else values.names(only, "lock_args")
         if only == ():
             return self._name
+        return self.default_key("lock_key", only, values.names(ignore, "lock_ignore") if ignore else ())
+
+    def default_key(self, option: str, only: Sequence[str] | None = None, ignore: Sequence[str] = ()) -> str:
+        """The task's name and the md5 of its arguments. ``option`` is what would give another key."""
+        if self._task is None:
+            raise ConfigurationError(f"the code of {self._name} is not at hand to bind its arguments; pass {option}=")
         args, kwargs = self._args, self._kwargs
         if self._parameters.validate:
             args, kwargs = convert_models(self._validated or (args, kwargs), key_data)
-        ignore = values.names(ignore, "lock_ignore") if ignore else ()
-        return f"{self._name}:{self._parameters.digest(args, kwargs, only, ignore)}"
+        return f"{self._name}:{self._parameters.digest(args, kwargs, only, ignore, option)}"
 
     def lane(self, call: str) -> LanePart | None:
         key = self.key("concurrency_key")
@@ -209,7 +242,7 @@ class CallOptions:
         return LanePart(lane_name(limits, self._task.app.main or "", queue), lane_limit(limits), call)
 
     def key(self, option: str) -> str | None:
-        """The ``lock_key`` or ``concurrency_key`` that the call or its class gives, filled in."""
+        """The ``lock_key``, ``concurrency_key`` or ``debounce_key`` that the call or its class gives, filled in."""
         value = self._call_or_class(option)
         if value is None:
             return None
@@ -235,8 +268,7 @@ class CallOptions:
 
     @property
     def _parameters(self) -> Parameters:
-        if self._task is None:
-            raise ConfigurationError(f"the code of {self._name} is not at hand to bind its arguments; pass lock_key=")
+        assert self._task is not None
         return _parameters(self._task)
 
     @cached_property

@@ -22,17 +22,20 @@ from kombu.utils.uuid import uuid
 from celery_lockable import runtime
 from celery_lockable.calls import likely_duplicates
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
-from celery_lockable.calls.options import CallOptions, check_task, take_call_options
+from celery_lockable.calls.options import check_task, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.calls.route import queue_for
-from celery_lockable.compat.types import App, Task
-from celery_lockable.errors import ConfigurationError, LockableError, TaskLocked
-from celery_lockable.limits import lane_sending, task_lock, task_lock_sending
+from celery_lockable.calls.second_calls import AllOptions
+from celery_lockable.compat.types import App, Producer, Task
+from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable, TaskLocked
+from celery_lockable.limits import joining, lane_sending, task_lock, task_lock_sending
+from celery_lockable.limits.debounce import OutgoingBurst, WrongBurst
 from celery_lockable.limits.lane_sending import MessageTooLarge
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.model.header import HEADER, Header
 from celery_lockable.model.run_limits import Turn
+from celery_lockable.model.second_calls import Circumstances, Debounce
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
@@ -46,6 +49,8 @@ logger = logging.getLogger(__name__)
 _WORKFLOW_OPTIONS = ("task_id", "link", "link_error", "chain", "chord", "group_id")
 #: With any of these a call may be a retry, a replacement or a later step, and so share a lock or outlast an outage.
 _FOLLOW_UP_OPTIONS = frozenset({"task_id", "retries", "parent_id", "replaced_task_nesting"})
+#: If a burst changes this often while a call is being added to it, a worker adds the call instead.
+_TRIES_AT_A_BURST = 5
 _OWN_CONNECTION = frozenset({"producer", "publisher", "connection"})
 
 #: The kinds of limit, in the order in which they see a call. Each returns the call's limit of its kind, if it has one.
@@ -87,6 +92,14 @@ class Call:
         if header is None:
             return _marked(self._publish(**self._options), duplicate=False)
 
+        is_eager = may_be_eager and self._app.conf.task_always_eager
+        if header.debounce and not is_eager:
+            return self._debounce(self._sending(header, earlier, options), header.debounce)
+        return self._send_under_limits(header, earlier, options, is_eager=is_eager)
+
+    def _send_under_limits(
+        self, header: Header, earlier: Header | None, options: AllOptions, *, is_eager: bool
+    ) -> AsyncResult:
         is_ordinary = self._settings.on_redis_error == "raise" and _FOLLOW_UP_OPTIONS.isdisjoint(self._options)
         if header.lock and is_ordinary and (duplicate := likely_duplicates.check(self._store, header.lock.key)):
             return self._reject(header, duplicate, options)
@@ -95,9 +108,9 @@ class Call:
         asked: list[Outgoing] = []
         try:
             duplicate = self._store.run(_ask(limits, asked)) if limits else None
-            if duplicate is None and may_be_eager and self._app.conf.task_always_eager:
+            if duplicate is None and is_eager:
                 return _marked(self._run_eagerly(header, asked), duplicate=False)
-            result = None if duplicate else self._publish_under(header, limits)
+            result = None if duplicate else self._publish_under(header, [it.stand_in for it in limits if it.stand_in])
         except FoundDuplicate as found:
             duplicate = found.duplicate
         except BaseException as error:
@@ -113,15 +126,27 @@ class Call:
             self._store.run(limit.on_sent())
         return _marked(result, duplicate=False)
 
+    def _debounce(self, sending: Sending, part: Debounce) -> AsyncResult:
+        burst = OutgoingBurst(sending, part)
+        try:
+            for _ in range(_TRIES_AT_A_BURST):
+                with suppress(WrongBurst):
+                    result = self._publish_under(burst.next_try(), [burst.stand_in])
+                    return _marked(result, duplicate=burst.is_duplicate)
+        except RedisUnavailable:
+            if not sending.tolerates_outage():
+                raise
+        return _marked(self._publish_under(sending.header, []), duplicate=False)
+
     @property
     def _store(self) -> Store:
         return runtime.store_for(self._app)
 
-    def _read_options(self, earlier: Header | None) -> CallOptions:
+    def _read_options(self, earlier: Header | None) -> AllOptions:
         given = take_call_options(self._options)
         if is_lockable(self._task):
             check_task(self._task)
-        read = partial(CallOptions, self._name, self._task, self._args, self._kwargs)
+        read = partial(AllOptions, self._name, self._task, self._args, self._kwargs)
         if earlier and self._settings.enabled:
             given = completed(given | moved_keys(self._task, earlier, read(given)), earlier)
         return read(given)
@@ -145,7 +170,7 @@ class Call:
         header = Header.decode(text, self._name, self._options.get("task_id")) if text else None
         return header if header and (header.has_limits or header.options is None) else None
 
-    def _header(self, options: CallOptions, earlier: Header | None) -> Header:
+    def _header(self, options: AllOptions, earlier: Header | None) -> Header:
         token, limits = new_token(), options.run_limits()
         # A back-off is the same attempt again, so it keeps its turn.
         turn = earlier.turn if earlier and earlier.retries == self._retries else None
@@ -163,11 +188,33 @@ class Call:
             queue = queue_for(self._task, self._args, self._options)
             lane = None if self._settings.is_serial(queue) else options.limits_lane(limits, queue, token)
         task_id, turn = str(self._options.get("task_id") or uuid()), turn and Turn(turn.since)
-        return Header(
-            self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 3), limits=limits, turn=turn
+        header = Header(
+            self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 6), limits=limits, turn=turn
+        )
+        if not (earlier or self._retries) and options.answers_second_calls:
+            options.answer_second_calls(header, self._circumstances())
+        return header
+
+    def _circumstances(self) -> Circumstances:
+        app, task, options = self._app, self._task, self._options
+        running = app.current_worker_task
+
+        def serial_queue() -> str | None:
+            queue = queue_for(task, self._args, options) if task else str(options.get("queue", ""))
+            return queue if self._settings.is_serial(queue) else None
+
+        return Circumstances(
+            is_in_a_workflow=any(map(options.get, _WORKFLOW_OPTIONS)),
+            is_delayed=bool(options.get("countdown") or options.get("eta")),
+            is_eager=bool(task and app.conf.task_always_eager),
+            ignores_result=bool(options.get("ignore_result", getattr(task, "ignore_result", False))),
+            group=str(options.get("group_id") or ""),
+            parent=str(options.get("parent_id") or (running and running.request.id) or ""),
+            serial_queue=serial_queue if self._settings.serial_queues else lambda: None,
+            backend=lambda: task.backend if task else app.backend,
         )
 
-    def _sending(self, header: Header, earlier: Header | None, options: CallOptions) -> Sending:
+    def _sending(self, header: Header, earlier: Header | None, options: AllOptions) -> Sending:
         return Sending(
             self._app,
             self._store,
@@ -212,10 +259,10 @@ class Call:
             or (chord_body_id and chord_body_id == self._options.get("task_id"))
         )
 
-    def _publish_under(self, header: Header, limits: list[Outgoing]) -> AsyncResult:
+    def _publish_under(self, header: Header, stand_ins: list[Callable[[Producer], Producer]]) -> AsyncResult:
         headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
         options: dict[str, Any] = self._options | {"task_id": header.id, "headers": headers}
-        if not (stand_ins := [limit.stand_in for limit in limits if limit.stand_in]):
+        if not stand_ins:
             return self._publish(**options)
         given = options.pop("producer", None) or options.pop("publisher", None)
         if connection := options.pop("connection", None):
@@ -237,15 +284,27 @@ class Call:
                     "Could not clean up after the failed publish of %s[%s]: %s", self._name, header.id, cause
                 )
 
-    def _reject(self, header: Header, duplicate: Duplicate, options: CallOptions) -> AsyncResult:
+    def _reject(self, header: Header, duplicate: Duplicate, options: AllOptions) -> AsyncResult:
         key, holder = duplicate
         likely_duplicates.note(self._store, duplicate)
         conflict = Conflict(key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
         awaited = header.id != holder.task_id and any(map(self._options.get, _WORKFLOW_OPTIONS))
+        if awaited and header.joins and not self._is_sent_by(holder.task_id):
+            result = self._send_under_limits(
+                joining.header_for(header, holder, new_token()), None, options, is_eager=False
+            )
+            joining.announce(header, key, holder)
+            return _marked(result, duplicate=True)
         report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)
         if options.on_locked:
             call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
         return _marked(holders_result(self._app, self._result(holder.task_id), key, holder), duplicate=True)
+
+    def _is_sent_by(self, task_id: str) -> bool:
+        """That task may be waiting for this call, which must then not wait for it."""
+        running = self._app.current_worker_task
+        senders = (running.request.id, running.request.root_id) if running else ()
+        return task_id in (*senders, self._options.get("parent_id"), self._options.get("root_id"))
 
     def _result(self, task_id: str) -> AsyncResult:
         return (self._app if self._task is None else self._task).AsyncResult(task_id)

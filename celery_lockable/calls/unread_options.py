@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 from datetime import timedelta
+from time import time
 from typing import Any
 
 from celery_lockable import values
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed
 from celery_lockable.calls.typos import warn_of_typos
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
+
+#: The tasks whose newest call wins. A plain ``send_task`` of one is given its time, as workers may get it out of order.
+ORDERED_BY_TIME: set[str] = set()
 
 
 def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: dict[str, Any], **_: object) -> None:
@@ -18,12 +22,14 @@ def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: d
     Celery leaves them among the message's properties, which RabbitMQ drops.
     """
     warn_of_typos(sender, properties)
-    if not CALL_OPTIONS.isdisjoint(properties):
+    if not CALL_OPTIONS.isdisjoint(properties) or (
+        sender in ORDERED_BY_TIME and not _has_own_header(sender, body, headers)
+    ):
         given = {name: properties.pop(name) for name in CALL_OPTIONS.intersection(properties)}
         options = {
             name: value.total_seconds() if isinstance(value, timedelta) else values.as_text(value)
             for name, value in given.items()
-            if value is not None and name != "on_locked"
+            if value is not None and (name != "on_locked" or isinstance(value, str))
         }
         fields = headers if "id" in headers else body
         header = Header.decode(headers.get(HEADER), sender, fields["id"])  # task_routes adds options after ours
@@ -32,4 +38,9 @@ def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: d
             options = completed(options, header)
             header.lock = header.lock if LOCK_OPTIONS.isdisjoint(options) else None
             header.lane = header.lane if LANE_OPTIONS.isdisjoint(options) else None
-        headers[HEADER] = replace(header or Header(sender, fields["id"], retries), options=options).encode()
+        header = header or Header(sender, fields["id"], retries, sent_at=round(time(), 6))
+        headers[HEADER] = replace(header, options=options).encode()
+
+
+def _has_own_header(task: str, body: Any, headers: dict[str, Any]) -> bool:
+    return Header.decode(headers.get(HEADER), task, (headers if "id" in headers else body)["id"]) is not None

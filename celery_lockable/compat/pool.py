@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -81,6 +82,16 @@ class Pool:
             self._pool.spawn_n(lambda: self._pool.apply_async(target, **options))
         else:
             self._pool.apply_async(target, **options)
+
+    def terminate(self, pid: int) -> None:
+        """Stop the task that a prefork child or a greenlet is running. The other pools cannot."""
+        with suppress(NotImplementedError):
+            self._pool.terminate_job(pid, signal.SIGTERM)
+
+    def reap(self) -> None:
+        """Prefork can look for a dead child a moment too soon, and would then not look again for 5 s."""
+        if self.has_slots:
+            self._pool.maintain_pool()
 
     def reap_before_flushing(self) -> None:
         """A flush forgets jobs before it looks for dead children, so it leaves such a child's job in its pipe.

@@ -74,6 +74,11 @@ class GuardedRequest:
             self.raw.reject(requeue=True)
 
     @property
+    def pool_pid(self) -> int:
+        """What the pool calls the process or greenlet that runs it."""
+        return int(self.raw.worker_pid)
+
+    @property
     def is_settled(self) -> bool:
         """Whether Celery has acknowledged or rejected it."""
         return bool(self.raw.acknowledged)

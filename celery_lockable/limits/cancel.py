@@ -16,14 +16,13 @@ from celery.exceptions import TaskRevokedError
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits.lane_sending import send_slots
+from celery_lockable.limits.revoking import revoke
 from celery_lockable.limits.whereabouts import look_up
 from celery_lockable.model.header import HEADER, MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import record_failure, stored_state
 from celery_lockable.store import Store, lane_calls
-from celery_lockable.store.call_lines import CallLine
 from celery_lockable.store.call_notes import DelayedNote, LockEntry, find_lock
-from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.lanes import Lane, Slot
 from celery_lockable.store.lease import BEGUN
 from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
@@ -70,37 +69,21 @@ def publish(app: App, lane: Lane, slots: list[Slot]) -> None:
 
 
 def record_as_revoked(app: App, store: Store, lane: str, call: str, data: bytes, why: str) -> None:
-    """For a call that has been taken out of its lane. The lock goes first, so whoever sees the result may call."""
+    """For a call that has been taken out of its lane."""
     task_id = ""
     try:
         message = Parked.decode(data)
     except MalformedHeader as error:
         logger.warning("Removed a call from the lane %r without recording it: %s", lane, error)
     else:
-        request = message.request(app)
-        task_id = request.id
+        task_id = message.task_and_id()[1]
         try:
-            _free_limits(store, message)
-            store.run(count_of(store, vars(request)).end())
-            record_failure(app, request, TaskRevokedError(why), states.REVOKED)
+            store.run(revoke(app, store, message, why))
         except Exception:
             with suppress(LockableError):
                 store.run(lane_calls.recorded(store, lane, call, task_id, worked=False))
             raise
     store.run(lane_calls.recorded(store, lane, call, task_id))
-
-
-def _free_limits(store: Store, message: Parked) -> None:
-    try:
-        header = message.header()
-    except (MalformedHeader, NewerHeader) as error:
-        return logger.warning("If this removed call holds a task lock, the lock stays until it lapses: %s", error)
-    if lock := header.lock:
-        store.run(TaskLock(store, lock.key).free(Claim(lock.ticket, header.id, header.task, lock.mode)))
-    if header.turn and header.lane:  # it may sleep in a run limit's line
-        for line in (CallLine(store, limit.namespace, limit.name) for limit in header.limits):
-            if store.run(line.leave(header.lane.call)).next_look is not None:
-                store.run(line.look_within(0))
 
 
 def _cancel_by_lock(store: Store, lock: LockEntry, task_id: str, request_id: str) -> bool:
@@ -125,7 +108,7 @@ def _stub_of(head: bytes) -> bytes:
         header = stub.header()
     except (MalformedHeader, NewerHeader):
         return head
-    header.lock = None
+    header.lock = header.joined = header.then = None
     stub.headers = {
         "task": header.task,
         "id": header.id,

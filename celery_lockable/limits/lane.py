@@ -14,7 +14,7 @@ from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import Message
 from celery_lockable.errors import LaneFull
 from celery_lockable.limits.failure import cancelled, failure
-from celery_lockable.limits.lane_sending import MessageTooLarge, join, send_slots
+from celery_lockable.limits.lane_sending import MessageTooLarge, Sender, join, send_slots
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
@@ -27,9 +27,10 @@ from celery_lockable.model.run_limits import limit_runs
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import has_result
+from celery_lockable.store import second_calls
 from celery_lockable.store.call_notes import Delayed, DelayedNote, seconds_to_remember_cancel
 from celery_lockable.store.commands import Errand, Service
-from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot, lane_and_token
+from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot, SlotState, lane_and_token
 from celery_lockable.store.lease import new_token, process_name
 
 logger = logging.getLogger(__name__)
@@ -122,6 +123,7 @@ class LaneLimit(LeasedLimit):
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
         self._lease.is_cancellable = False
+        grant.lane = (self._lane.name, self._token)
         if self._acks_late:
             grant.send_after_body(self._lane.finish(self._token))
 
@@ -158,8 +160,11 @@ class LaneLimit(LeasedLimit):
             )
             if isinstance(slots, Missing):
                 self._report_forgotten()
-            elif not (ending is Ending.DONE and len(slots) == 1 and self._hand_off(message, slots[0])):
+            elif not (ending is Ending.DONE and self._may_hand_off(slots) and self._hand_off(message, slots[0])):
                 await send_slots(self._received.app, self._lane, slots, self._received.producer)
+
+    def _may_hand_off(self, slots: list[Slot]) -> bool:
+        return len(slots) == 1 and slots[0].state is SlotState.SENDING and not self._received.header.then
 
     async def _without_slot(self, why: Missing) -> Verdict:
         """If Redis has forgotten the lane, the call joins it afresh, unless the result backend says that it has run."""
@@ -172,7 +177,7 @@ class LaneLimit(LeasedLimit):
             ):
                 return _STALE
         self._ticket = self._part.ticket = None
-        self._forgotten = True
+        self._forgotten, self._received.header.replaces = True, None
         return await self._join_when_due()
 
     async def _join_when_due(self) -> Verdict:
@@ -185,15 +190,18 @@ class LaneLimit(LeasedLimit):
             )
             if self._note and await self._note.put(call, delay + self._store.settings.queued_period):
                 return cancelled(received.app, received.message)
+            if header.replaces:
+                await second_calls.expect(self._lane, delay)
             return Wait(delay, "its ETA, and will then join its lane")
         if self._note and await self._note.take():
             return cancelled(received.app, received.message)
         header.sent_at = header.sent_at or time()
         message = Parked.from_delivery(received.message, header)
-        how = Joining(self._dedup_key, received.first_delivery, even_if_full=True)
+        how = Joining(self._dedup_key, received.first_delivery, even_if_full=True, may_be_late=True)
+        sender = Sender(received.app, self._store, received.producer)
         accepted = received.attempt is None or header.retries > 0
         try:
-            status, slots = await join(self._store, header, self._part, message, how, already_accepted=accepted)
+            status, slots = await join(sender, header, self._part, message, how, already_accepted=accepted)
         except (LaneFull, MessageTooLarge) as error:
             return failure(received.app, received.message, error)
         await send_slots(received.app, self._lane, slots, received.producer)

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic, sleep, time
+from typing import NamedTuple
 
 from amqp import FrameSyntaxError
 
@@ -17,17 +18,21 @@ from celery_lockable.compat.types import App, Producer
 from celery_lockable.errors import ConfigurationError, LaneFull, LockableError, RedisUnavailable
 from celery_lockable.limits.protocol import Sending
 from celery_lockable.limits.redis_queues import redis_queues
+from celery_lockable.limits.revoking import free_limits, revoke
 from celery_lockable.limits.stand_in import PublishOptions, StandIn
-from celery_lockable.model.header import Header, LanePart, MalformedHeader
+from celery_lockable.model.header import HEADER, Header, LanePart, MalformedHeader
 from celery_lockable.model.parked import PUBLISH_OPTIONS, Parked
+from celery_lockable.model.second_calls import DEBOUNCE_LANE
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Granted
-from celery_lockable.outcome import record_failure
+from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.settings import Settings
-from celery_lockable.store import Store
+from celery_lockable.store import Store, second_calls
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.failures import describe
-from celery_lockable.store.lanes import Joined, Joining, Lane, Slot, lane_and_token
+from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot, SlotState, lane_and_token
+from celery_lockable.store.lease import new_token
+from celery_lockable.store.second_calls import Newcomer
 from celery_lockable.values import MAX_COUNT
 
 logger = logging.getLogger(__name__)
@@ -44,7 +49,7 @@ def for_call(call: Sending) -> OutgoingLane | None:
     return OutgoingLane(call, call.header.lane) if call.header.lane else None
 
 
-def _check_size(settings: Settings, task: str, part: LanePart, message: Parked) -> None:
+def check_size(settings: Settings, task: str, part: LanePart, message: Parked) -> None:
     """Only the body counts. Headers grow a little on the way, and a call that fitted must fit as a retry too."""
     if len(message.body) > (most := settings.lane_max_message_bytes):
         raise MessageTooLarge(
@@ -53,13 +58,37 @@ def _check_size(settings: Settings, task: str, part: LanePart, message: Parked) 
         )
 
 
+def declare_queue(producer: Producer, options: PublishOptions) -> None:
+    """Whoever sends a stored call later may not know its queue."""
+    for entity in options.get("declare") or ():
+        producer.maybe_declare(entity, retry=options.get("retry", False), **options.get("retry_policy") or {})
+
+
+class Sender(NamedTuple):
+    """What it takes to act on the slots that a lane hands out."""
+
+    app: App
+    store: Store
+    producer: Callable[[], Producer]
+
+
 async def join(
-    store: Store, header: Header, part: LanePart, message: Parked, how: Joining, *, already_accepted: bool
+    sender: Sender, header: Header, part: LanePart, message: Parked, how: Joining, *, already_accepted: bool
 ) -> tuple[Joined, list[Slot]]:
     """Put a call in its lane, and return the slots to send. An accepted call ignores the lane's length limit."""
-    _check_size(store.settings, header.task, part, message)
-    most = MAX_COUNT if already_accepted else store.settings.lane_max_length
-    status, slots = await Lane(store, part.key).join(part.call, header.id, message.encode(), part.limit, most, how)
+    settings, lane, data = sender.store.settings, Lane(sender.store, part.key), message.encode()
+    check_size(settings, header.task, part, message)
+    most = MAX_COUNT if already_accepted else settings.lane_max_length
+    command = lane.join(part.call, header.id, data, part.limit, most, how)
+    if rule := header.replaces:
+        new, stops = Newcomer(part.call, header.id, data, header.sent_at or time()), rule.mode == "running"
+        command = second_calls.replace(
+            lane, new, part.limit, how, stops_running=stops, group=rule.group, parent=rule.parent
+        )
+    status, slots = await command
+    while status is Joined.MORE:
+        await send_slots(sender.app, lane, slots, sender.producer)
+        status, slots = await command
     if status is Joined.FULL:
         raise LaneFull(
             f"the lane {part.key!r} has {most:,} waiting calls, the most that lockable_lane_max_length allows"
@@ -71,14 +100,22 @@ async def join(
 
 
 async def send_slots(app: App, lane: Lane, slots: list[Slot], producer: Callable[[], Producer]) -> None:
-    """Publish calls that have been given a slot. If one fails, its slot lapses, and a worker sends it again."""
+    """Publish the calls that have been given a slot, and record those that have been replaced.
+
+    If that fails for one, its slot lapses, and a worker tries again.
+    """
     unsent = deque(slots)
     try:
         while unsent:
             slot, message = unsent.popleft(), None
             try:
                 message = Parked.decode(slot.message)
-                await _publish(app, lane, message, slot.token, producer)
+                if slot.state is not SlotState.SENDING:
+                    unsent += await _record_replaced(app, lane, slot, message)
+                elif lane.name.startswith(DEBOUNCE_LANE) and (then := message.header().then):
+                    await _move_on(Sender(app, lane.store, producer), lane, slot, message, then)
+                else:
+                    await _publish(app, lane, message, slot.token, producer)
             except _UNSENDABLE as error:
                 logger.error("Failed a call of the lane %r that cannot be sent: %r", lane.name, error)
                 if message:
@@ -88,6 +125,41 @@ async def send_slots(app: App, lane: Lane, slots: list[Slot], producer: Callable
         logger.warning(
             "Could not send the next call of the lane %r; a worker will try again: %s", lane.name, describe(error)
         )
+
+
+async def _record_replaced(app: App, lane: Lane, slot: Slot, message: Parked) -> list[Slot]:
+    task, task_id = message.task_and_id()
+    try:
+        has_ended = Errand(Service.BACKEND, lambda: has_result(app, message.request(app)))
+        if slot.state is SlotState.STOPPED and await has_ended:
+            await free_limits(lane.store, message)
+        else:
+            await revoke(app, lane.store, message, "replaced by a newer call")
+            logger.info("Revoked %s[%s], as a newer call has replaced it in the lane %r", task, task_id, lane.name)
+            signals.call_replaced.send(sender=task, key=lane.name.removeprefix(DEBOUNCE_LANE), task_id=task_id)
+    except Exception as error:  # the newer call must still be sent
+        logger.warning(
+            "Could not record %s[%s] as replaced; a worker will try again: %s", task, task_id, describe(error)
+        )
+        return []
+    return await lane.end(slot.token, task_id)
+
+
+async def _move_on(sender: Sender, lane: Lane, slot: Slot, message: Parked, header: Header) -> None:
+    """A burst is over, and its call joins the lane of its concurrency key or its run limits.
+
+    Its slot counts as running meanwhile, so a cancel cannot win against it, and a worker sends it again if we die.
+    """
+    token, part = new_token(), header.lane
+    if part is None:
+        raise MalformedHeader(f"{header.task}[{header.id}] has no lane to move on to")
+    if isinstance(await lane.begin(slot.token, token, rerun=True), Missing):
+        return
+    message.headers[HEADER], how = header.encode(), Joining(part.call, even_if_full=True, may_be_late=True)
+    _, slots = await join(sender, header, part, message, how, already_accepted=True)
+    await send_slots(sender.app, next_lane := Lane(sender.store, part.key), slots, sender.producer)
+    await lane.end(token, header.id)
+    await next_lane.shorten_dedup_key(part.call)
 
 
 async def wake(app: App, store: Store, slot_name: str, producer: Callable[[], Producer]) -> bool:
@@ -137,12 +209,13 @@ class OutgoingLane:
 
     def _take(self, producer: Producer, message: Parked, options: PublishOptions) -> bool:
         """Return whether the lane has the message. If not, it is published without a ticket, and joins at a worker."""
-        _check_size(self._store.settings, self._call.header.task, self._part, message)
-        if not self._slot_token and delay_of(self._call.app, self._call.options):
+        check_size(self._store.settings, self._call.header.task, self._part, message)
+        if not self._slot_token and (delay := delay_of(self._call.app, self._call.options)):
+            if self._call.header.replaces:
+                self._store.run(second_calls.expect(self._lane, delay))
             return False
         own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
-        for entity in options.get("declare") or ():  # whoever sends it later may not know its queue
-            producer.maybe_declare(entity, retry=own.get("retry", False), **own.get("retry_policy") or {})
+        declare_queue(producer, options)
         try:
             return (
                 self._keep_slot(self._slot_token, message) if self._slot_token else self._join(producer, message, own)
@@ -157,7 +230,16 @@ class OutgoingLane:
         # If Redis's reply is lost, the call is published as well. The dedup key then keeps that copy from joining.
         dedup_key, accepted = self._part.call if call.tolerates_outage() else None, call.is_already_accepted()
         how = Joining(dedup_key, even_if_full=accepted)
-        _, slots = store.run(join(store, call.header, self._part, message, how, already_accepted=accepted))
+        _, slots = store.run(
+            join(
+                Sender(call.app, store, lambda: producer),
+                call.header,
+                self._part,
+                message,
+                how,
+                already_accepted=accepted,
+            )
+        )
         if dedup_key:
             store.run(lane.remove_dedup_key(dedup_key))
         mine = slots.pop() if slots and slots[-1].call == self._part.call else None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import celery.signals
 from celery.backends.base import DisabledBackend
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 
 from celery_lockable import runtime
 from celery_lockable.compat.types import Task
@@ -17,13 +19,22 @@ from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
 from celery_lockable.locks import held_by_worker
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, T
+from celery_lockable.store.lanes import Lane
 from celery_lockable.store.lease import Lease
+from celery_lockable.store.second_calls import give_in
 from celery_lockable.store.semaphores import Wanted
 
 logger = logging.getLogger(__name__)
 
 _HOOKS = ("on_success", "on_failure", "after_return")
 _SIGNALS = (celery.signals.task_success, celery.signals.task_failure, celery.signals.task_postrun)
+
+
+class SharedResult(NamedTuple):
+    """The result of the holder that a call has joined."""
+
+    value: object  # an error is in the form in which the result backend stores it
+    is_error: bool
 
 
 class Grant:
@@ -35,6 +46,10 @@ class Grant:
         self.leases: list[tuple[str, str, tuple[str, ...], str]] = []
         #: Each listed lock or semaphore, with its lease, its fence and whether it is an RLock.
         self.permits: list[tuple[Wanted, Lease, int, bool]] = []
+        #: The name of its lane, and its slot's token.
+        self.lane: tuple[str, str] | None = None
+        #: If set, it takes the place of the body.
+        self.shared: SharedResult | None = None
         #: Each command's script, keys and arguments, and whether it is only for a watched body.
         self.after_body: list[tuple[str, Sequence[str], Sequence[Argument], bool]] = []
 
@@ -95,9 +110,13 @@ def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
     if grant is None or grant.entered or grant.task_id != task.request.id:
         return step()
     grant.entered = True
+    if is_body and grant.shared:
+        step = partial(_end_as_holder, task, grant.shared)
     try:
         result = _with_permits(task, grant, step) if grant.permits else step()
     except Exception as error:
+        if isinstance(error, LockLost) and _gives_in(task, grant):
+            raise Ignore from error
         if not (isinstance(error, Reject) and error.requeue):
             _finish(task, grant)
         raise
@@ -106,6 +125,21 @@ def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
     else:
         grant.entered = False
     return result
+
+
+def _end_as_holder(task: Task, shared: SharedResult) -> Any:
+    if shared.is_error:
+        raise task.backend.exception_to_python(shared.value)
+    return shared.value
+
+
+def _gives_in(task: Task, grant: Grant) -> bool:
+    """Whether a newer call has replaced this one. If so, it will be recorded as revoked, and not as failed."""
+    with suppress(LockableError):
+        if grant.lane:
+            store = runtime.store_for(task.app)
+            return store.run(give_in(Lane(store, grant.lane[0]), grant.lane[1]))
+    return False
 
 
 def _with_permits(task: Task, grant: Grant, step: Callable[[], T]) -> T:

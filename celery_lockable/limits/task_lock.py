@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from time import monotonic, time
 
+from celery_lockable.limits import joining
 from celery_lockable.limits.failure import cancelled
 from celery_lockable.limits.lane_sending import wake
 from celery_lockable.limits.leased import LeasedLimit
@@ -16,12 +18,14 @@ from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.limits.waiting_room import WaitingRoom, room_name
 from celery_lockable.model.header import Header, LockPart
 from celery_lockable.model.message import request_in
+from celery_lockable.model.second_calls import JOIN_LANE
 from celery_lockable.model.task_class import class_option
 from celery_lockable.model.timing import delay_of, longest_wait
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.call_notes import seconds_to_remember_cancel
+from celery_lockable.store.lanes import lane_and_token
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.task_locks import ANY_HOLDER, Begin, ClaimState, Earlier, Holder, TaskLease, TaskLock
 
@@ -127,6 +131,8 @@ class MessageLock(RunLock):
         if not self._part.admitted:
             answer = await self._admit()
             if isinstance(answer, Holder):
+                if joined := await self._join(answer):
+                    return joined
                 return Drop(Why.REFUSED, f"the lock {self._part.key!r} is held", partial(self._skip, answer))
             if answer is Earlier.COMPLETED:
                 return _COMPLETED
@@ -140,12 +146,15 @@ class MessageLock(RunLock):
         return cancelled(self._received.app, self._received.message) if self._is_cancelled else _COMPLETED
 
     async def park(self, wait: Wait, room: Room) -> Drop | None:
-        self._room = WaitingRoom(self._received, room, self._part.ticket)
-        return await self._room.enter()
+        self._room = WaitingRoom(self._received, room.name, self._part.ticket)
+        return await self._room.enter(self._received.header, room)
 
     async def release(self, ending: Ending) -> None:
         await super().release(ending)
-        while self._to_wake and not await wake(self._received.app, self._store, self._to_wake, self._received.producer):
+        while self._to_wake:
+            is_awake = await wake(self._received.app, self._store, self._to_wake, self._received.producer)
+            if is_awake and not lane_and_token(self._to_wake)[0].startswith(JOIN_LANE):  # that one will not run
+                break
             self._to_wake = await self._held.next_sleeper()
         if self._room and ending is not Ending.AGAIN:
             await self._room.forget_message()
@@ -166,6 +175,20 @@ class MessageLock(RunLock):
             state, seconds = ClaimState.SENDING, self._lease.seconds  # until `take_over`, a moment from now
         claim, delivery = self._held.claim, (received.delivery_id, received.redelivered)
         return await self._lock.admit_message(claim, state, seconds, request_id, shares_with, *delivery)
+
+    async def _join(self, holder: Holder) -> Drop | None:
+        received, header = self._received, self._received.header
+        senders = (header.id, received.fields.get("parent_id"), received.fields.get("root_id"))
+        if not header.joins or holder.task_id in senders:
+            return None
+        joined = joining.header_for(header, holder, received.delivery_id)
+        assert joined.lane
+        self._room = WaitingRoom(received, joined.lane.key, self._part.ticket)
+        if not (drop := await self._room.enter(joined)):
+            return None
+        joining.announce(header, self._part.key, holder)
+        # If its own lane has given it a slot, that slot must end.
+        return replace(drop, why=Why.COMPLETED) if header.lane and header.lane.ticket else drop
 
     def _skip(self, holder: Holder) -> None:
         app, header, request = self._received.app, self._received.header, request_in(self._received.message)

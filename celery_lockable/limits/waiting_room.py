@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from celery_lockable.errors import LaneFull
-from celery_lockable.limits.lane_sending import MessageTooLarge, join, send_slots
+from celery_lockable.limits.lane_sending import MessageTooLarge, Sender, join, send_slots
 from celery_lockable.limits.protocol import Received
-from celery_lockable.model.header import WAITING_ROOM, LanePart
+from celery_lockable.model.header import WAITING_ROOM, Header, LanePart
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.verdicts import Drop, Room, Why
 from celery_lockable.store.lanes import Joined, Joining, Lane
@@ -22,26 +22,27 @@ def room_name(awaited: str) -> str:
 class WaitingRoom:
     """One delivery's entry. ``dedup_key`` keeps a copy of its message from entering too."""
 
-    def __init__(self, received: Received, room: Room, dedup_key: str) -> None:
-        self._received, self._room, self._dedup_key = received, room, dedup_key
-        self._lane = Lane(received.store, room.name)
+    def __init__(self, received: Received, name: str, dedup_key: str) -> None:
+        self._received, self._dedup_key = received, dedup_key
+        self._lane = Lane(received.store, name)
 
-    async def enter(self) -> Drop | None:
-        """Return None if the call is too large for a lane, and so must wait in the worker."""
+    async def enter(self, header: Header, room: Room | None = None) -> Drop | None:
+        """Return None if the call is too large for a lane. With ``room``, it sleeps at once if it is the first."""
         received, lane = self._received, self._lane
         part = LanePart(lane.name, 1, received.delivery_id)
-        header = replace(received.header, lane=part)
+        header = replace(header, lane=part, replaces=None)
         message = Parked.from_delivery(received.message, header)
+        sender = Sender(received.app, received.store, received.producer)
         how = Joining(self._dedup_key, received.first_delivery, even_if_full=True)
         try:
-            status, slots = await join(received.store, header, part, message, how, already_accepted=True)
+            status, slots = await join(sender, header, part, message, how, already_accepted=True)
         except (MessageTooLarge, LaneFull):
             return None
         if status is Joined.ALREADY_FINISHED:
             return Drop(Why.STALE, "a copy of it has been through its waiting room")
-        if slots and slots[-1].call == part.call:  # it is first, and has only just been told to wait
+        if room and slots and slots[-1].call == part.call:  # it is first, and has only just been told to wait
             first = slots.pop()
-            self._room.on_sleep(await lane.sleep(first.token, first.token, self._room.seconds))
+            room.on_sleep(await lane.sleep(first.token, first.token, room.seconds))
         await send_slots(received.app, lane, slots, received.producer)
         return Drop(Why.PARKED, f"it waits in the lane {lane.name!r}")
 

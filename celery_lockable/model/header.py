@@ -16,6 +16,7 @@ from typing import cast
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.model.run_limits import KINDS, LIMITS_LANE, RunLimit, Turn, in_order
+from celery_lockable.model.second_calls import DEBOUNCE_LANE, JOIN_LANE, Debounce, Joined, Replace
 
 HEADER = "lockable"
 #: The latest version. A header says 1 unless it has something that a worker of version 1 would be wrong to ignore.
@@ -24,14 +25,19 @@ VERSION = 2
 GENERATION = 3
 
 #: The options that a call can have. A producer without this package leaves them in the message's properties.
-CALL_OPTIONS = frozenset(
+FIRST_CALL_OPTIONS = frozenset(
     {"lock", "lock_until", "lock_key", "lock_bypass", "on_locked", "concurrency_key", "concurrency_limit"}
 )
+LATER_CALL_OPTIONS = frozenset({"concurrency_replace", "debounce_period", "debounce_key", "debounce_max_wait"})
+CALL_OPTIONS = FIRST_CALL_OPTIONS | LATER_CALL_OPTIONS
 
 #: The name of a waiting room starts with this. Such a lane is ours, and not one that the call asked for.
 WAITING_ROOM = "(waiting for) "
 
 _KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options", "at", "limits", "turn"})
+_KNOWN_FIELDS |= {"debounce", "replaces", "joins", "joined", "then"}
+#: A lane keeps these fields in the same hash as its calls.
+_LANE_FIELDS = ("limit", "fence", "cancelled", "aside", "newest", "burst", "leader")
 _MAX_LENGTH = 1_000_000
 _MAX_DEPTH = 20
 
@@ -71,6 +77,11 @@ class LanePart:
         """Whether the call has no concurrency key, and waits here only for its run limits."""
         return self.key.startswith(LIMITS_LANE)
 
+    @property
+    def is_for_now(self) -> bool:
+        """Whether the call waits here for a reason that its retry will not have."""
+        return self.key.startswith((WAITING_ROOM, DEBOUNCE_LANE, JOIN_LANE))
+
 
 @dataclass
 class Header:
@@ -86,18 +97,32 @@ class Header:
     sent_at: float | None = None  # the caller's Unix time
     limits: tuple[RunLimit, ...] = ()
     turn: Turn | None = None  # None until the call first reaches its run limits
+    debounce: Debounce | None = None  # None once the call is in its burst
+    replaces: Replace | None = None
+    joins: bool = False  # whether it would join the holder of its lock
+    joined: Joined | None = None
+    then: Header | None = None  # the header that a debounced or joined call has when it leaves that lane
 
     @property
     def has_limits(self) -> bool:
-        return bool(self.lock or self.lane or self.limits)
+        return bool(self.lock or self.lane or self.limits or self.debounce)
 
     def encode(self) -> str:
-        version = 2 if self.limits else 1
+        return _encode(self._record())
+
+    def _record(self) -> dict[str, object]:
+        is_in_a_burst = self.lane and self.lane.key.startswith(DEBOUNCE_LANE)
+        version = 2 if self.limits or self.debounce or self.replaces or self.then or is_in_a_burst else 1
         record = {"v": version, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
         if self.limits:
             record["limits"] = [limit.encode() for limit in self.limits] + cast(list[object], record.get("limits", []))
-        if self.turn:
-            record["turn"] = vars(self.turn)
+        if version > 1:
+            parts = {"turn": self.turn, "debounce": self.debounce, "replaces": self.replaces, "joined": self.joined}
+            record |= {name: vars(part) for name, part in parts.items() if part}
+        if self.then:
+            record["then"] = self.then._record()
+        if self.joins:
+            record["joins"] = True
         if self.sent_at:
             record["at"] = self.sent_at
         if self.lock:
@@ -106,7 +131,7 @@ class Header:
             record["lane"] = vars(self.lane)
         if self.options is not None:
             record["options"] = self.options
-        return _encode(record)
+        return record
 
     @classmethod
     def decode(cls, text: object, task: str, task_id: str | None) -> Header | None:
@@ -117,24 +142,7 @@ class Header:
             record = parse(text)
             if "task" in record and "id" in record and (record["task"], record["id"]) != (task, task_id):
                 return None
-            known, optional = _check_version(record, f"{task}[{task_id}]")
-            if task_id is None or "task" not in record or "id" not in record:
-                raise ConfigurationError("it must name its task and id")
-            retries, options = record.get("retries"), record.get("options")
-            if not isinstance(retries, int):
-                raise _wrong("retries", "a whole number", retries)
-            lock = _read_lock(record["lock"], task, task_id) if "lock" in record else None
-            lane = _read_lane(record["lane"], task_id) if "lane" in record else None
-            unknown = {name: value for name, value in record.items() if name not in _KNOWN_FIELDS}
-            if optional:
-                unknown["limits"] = optional
-            if (options or unknown) and _is_deeper(record, _MAX_DEPTH):  # `encode` could run out of stack
-                raise ConfigurationError("it is nested too deeply")
-            given = None if options is None else _object(options, "options")
-            sent_at = at if isinstance(at := record.get("at"), float) and 0 < at < math.inf else None
-            limits = in_order(map(RunLimit.decode, known)) if known else ()
-            turn = _read_turn(record["turn"]) if "turn" in record else None
-            return cls(task, task_id, retries, lock, lane, given, unknown, sent_at, limits, turn)
+            return _read(record, task, task_id)
         except ConfigurationError as error:
             raise MalformedHeader(
                 f"the {HEADER!r} header of {task}[{task_id}] is malformed: {error}. "
@@ -142,8 +150,10 @@ class Header:
             ) from None
 
     def for_task(self) -> Header:
-        """The header as the task sees it, and so as its retry has it. A retry must not keep a waiting room's slot."""
-        return replace(self, lane=None) if self.lane and self.lane.key.startswith(WAITING_ROOM) else self
+        """The header as the task sees it, and so as its retry has it."""
+        if self.lane and self.lane.is_for_now:
+            return replace(self, lane=None, joined=None, then=None)
+        return self
 
     def for_attempt(self, retries: int, rejections: int = 0) -> Header:
         """Give a new attempt its own tickets, so that it is not mistaken for a copy of the attempt before it.
@@ -156,7 +166,7 @@ class Header:
         suffix = f"{retries}.{rejections}" if rejections else retries
         lock = self.lock and replace(self.lock, ticket=f"{self.lock.ticket}.{suffix}", admitted=True)
         lane = self.lane and replace(self.lane, call=f"{self.lane.call}.{suffix}", ticket=None)
-        return replace(self, retries=retries, lock=lock, lane=lane, turn=None)
+        return replace(self, retries=retries, lock=lock, lane=lane, turn=None, debounce=None, replaces=None)
 
 
 def parse(text: object) -> dict[str, object]:
@@ -172,6 +182,46 @@ def parse(text: object) -> dict[str, object]:
     except ValueError:
         raise _wrong("it", "JSON text", text) from None
     return _object(record, "it")
+
+
+def _read(record: dict[str, object], task: str, task_id: str | None) -> Header:
+    known, optional = _check_version(record, f"{task}[{task_id}]")
+    if task_id is None or "task" not in record or "id" not in record:
+        raise ConfigurationError("it must name its task and id")
+    retries, options = record.get("retries"), record.get("options")
+    if not isinstance(retries, int):
+        raise _wrong("retries", "a whole number", retries)
+    lock = _read_lock(record["lock"], task, task_id) if "lock" in record else None
+    lane = _read_lane(record["lane"], task_id) if "lane" in record else None
+    unknown = {name: value for name, value in record.items() if name not in _KNOWN_FIELDS}
+    if optional:
+        unknown["limits"] = optional
+    if (options or unknown) and _is_deeper(record, _MAX_DEPTH):  # `encode` could run out of stack
+        raise ConfigurationError("it is nested too deeply")
+    given = None if options is None else _object(options, "options")
+    sent_at = at if isinstance(at := record.get("at"), float) and 0 < at < math.inf else None
+    limits = in_order(map(RunLimit.decode, known)) if known else ()
+    turn = _read_turn(record["turn"]) if "turn" in record else None
+    header = Header(task, task_id, retries, lock, lane, given, unknown, sent_at, limits, turn)
+    header.joins = record.get("joins") is True
+    if record["v"] != 1:
+        _read_second_call(record, header)
+    return header
+
+
+def _read_second_call(record: dict[str, object], header: Header) -> None:
+    if "debounce" in record:
+        header.debounce = Debounce.decode(_object(record["debounce"], "debounce"))
+    if "replaces" in record:
+        header.replaces = Replace.decode(_object(record["replaces"], "replaces"))
+    if "then" in record:
+        if "then" in (then := _object(record["then"], "then")):
+            raise ConfigurationError("it is nested too deeply")
+        header.then = _read(then, header.task, header.id)
+    if "joined" in record:
+        if not (header.lane and header.then and header.then.lock):
+            raise ConfigurationError("a joined call must have a lane, and a lock to take if it has to run")
+        header.joined = Joined.decode(_object(record["joined"], "joined"))
 
 
 def _check_version(record: dict[str, object], call: str) -> tuple[list[dict[str, object]], list[dict[str, object]]]:
@@ -218,7 +268,7 @@ def _read_lane(value: object, task_id: str) -> LanePart:
     limit, call, ticket = part.get("limit"), _token(part.get("call"), "lane.call", task_id), part.get("ticket")
     if type(limit) is not int or not 1 <= limit <= values.MAX_COUNT:
         raise _wrong("lane.limit", f"a whole number from 1 to {values.MAX_COUNT:,}", limit)
-    if call in ("limit", "fence", "cancelled", "aside"):  # a lane keeps these fields in the same hash as its calls
+    if call in _LANE_FIELDS:
         raise ConfigurationError(f"lane.call cannot be {call!r}")
     ticket = None if ticket is None else _token(ticket, "lane.ticket")
     return LanePart(_key(part.get("key"), "lane.key"), limit, call, ticket)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.model.second_calls import own_lane
 
 MAX_RUN_LIMITS = 16
 RATE = "rate"
@@ -84,10 +84,7 @@ def in_order(limits: Iterable[RunLimit]) -> tuple[RunLimit, ...]:
 
 def lane_name(limits: Sequence[RunLimit], app_name: str, queue: str) -> str:
     """Each queue has its own lane, so a queue that nobody consumes cannot hold up the others."""
-    name = f"{LIMITS_LANE}{', '.join(map(str, limits))} for {app_name}/{queue}"
-    if len(name) <= values.MAX_KEY_LENGTH:
-        return name
-    return name[: values.MAX_KEY_LENGTH - 32] + hashlib.md5(name.encode(), usedforsecurity=False).hexdigest()
+    return own_lane(f"{LIMITS_LANE}{', '.join(map(str, limits))} for {app_name}/{queue}")
 
 
 def lane_limit(limits: Sequence[RunLimit]) -> int:

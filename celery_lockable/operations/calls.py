@@ -14,9 +14,11 @@ from celery_lockable.calls.route import queue_for
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits import cancel as cancelling
+from celery_lockable.limits.joining import leader_of
 from celery_lockable.limits.whereabouts import Whereabouts, look_up
 from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
+from celery_lockable.model.second_calls import DEBOUNCE_LANE, JOIN_LANE
 from celery_lockable.model.timing import delay_of
 from celery_lockable.operations import broker, reasons, routes
 from celery_lockable.operations.limits import back_offs, holding_tasks, listed_in
@@ -53,6 +55,8 @@ def explain(app: App, task_id: str) -> CallInfo | None:
     found = look_up(store, task_id, [store.keys.quarantine, LeaseSet(*store.keys.serial[:2]), store.keys.repeating])
     held, workers, repeating = ([lease.record for lease in leases] for leases in found.also or ([], [], []))
     entry, place = next(((entry, place) for entry, place in found.lanes if place), (None, None))
+    if entry and place and (info := _as_second_call(store, task_id, entry, place)):
+        return info
     if entry and place and not place.slot:
         parked = _parked(entry.lane, place.head, int(entry.parked_ms), place.position, place, task_id)
         return _with_run_limits(store, parked, place.head)
@@ -142,6 +146,21 @@ def _in_slot(
     return CallInfo(task_id, _names(head)[0], *why, entry.lane, int(entry.parked_ms) / 1000, None, others, int(starts))
 
 
+def _as_second_call(store: Store, task_id: str, entry: Entry, place: Place) -> CallInfo | None:
+    """For a call that waits in a burst or for a holder's result, or that has been replaced."""
+    slot, key, others = place.slot, entry.lane, []
+    if slot and (slot.is_replaced or slot.state in ("replaced", "stopped")):
+        why = reasons.replaced(slot.host, is_running=slot.is_replaced)
+    elif key.startswith(DEBOUNCE_LANE) and slot and slot.state == "asleep":
+        why = reasons.debounced(key := key.removeprefix(DEBOUNCE_LANE), slot.ttl)
+    elif key.startswith(JOIN_LANE) and not (slot and slot.state in BEGUN):
+        others = [leader_of(store, key)]
+        why = reasons.joined(others[0])
+    else:
+        return None
+    return CallInfo(task_id, _names(place.head)[0], *why, key, int(entry.parked_ms) / 1000, None, others)
+
+
 def _with_run_limits(store: Store, info: CallInfo, head: bytes) -> CallInfo:
     listed, refuser = listed_in(_message(head))
     if not listed or info.state not in ("parked", "blocked"):
@@ -186,7 +205,7 @@ def _by_state(
     is_guess: bool = False,
 ) -> reasons.Why:
     """``is_guess`` says that ``queue`` is only where the task is usually sent."""
-    lease, (state, since, host, ttl) = store.settings.lease, hold
+    lease, (state, since, host, ttl, _) = store.settings.lease, hold
     if state in WITH_A_WORKER and ttl < lease / 2:  # a live worker renews with two thirds left
         return reasons.worker_is_silent(host, lease - ttl, ttl)
     if state in BEGUN:

@@ -70,6 +70,26 @@ def asleep(lock: str | None, other_runs: Sequence[str], starts: int) -> Why:
     return Why("blocked", "It waits for another run under its lock to end; `list` shows the locks that are held.")
 
 
+def debounced(key: str, seconds: float) -> Why:
+    if seconds < -1:
+        return Why(
+            "debounced", f"Its burst under {key!r} ended {duration(-seconds)} ago; start a worker, which sends it."
+        )
+    when = f"in {duration(max(seconds, 0))}, unless another call comes first"
+    return Why("debounced", f"It is the newest call of a burst under {key!r}, and runs {when}; nothing needs doing.")
+
+
+def joined(holder: str) -> Why:
+    return Why("joined", f"It is a duplicate, and waits to share the result of task {holder}; explain that one.")
+
+
+def replaced(host: str, *, is_running: bool) -> Why:
+    if is_running:
+        cure = "which waits until it has stopped; a body in the threads or solo pool must call current_lease().check()"
+        return Why("running", f"It is running on {host}, but has been replaced by a newer call, {cure}.")
+    return Why("replaced", "A newer call has replaced it, and it is being recorded as revoked; nothing needs doing.")
+
+
 def at_limit(limit: str, holders: Sequence[str]) -> Why:
     behind = f", which task {', '.join(holders)} holds" if holders else ""
     return Why("blocked", f"It waits its turn at the {limit}{behind}; `status` shows how many others wait.")

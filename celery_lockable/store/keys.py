@@ -85,6 +85,8 @@ class Keys:
         #: The calls that keep being delivered again. A record has "task", "id" and "starts".
         self.repeating = self._lease_set("repeating")
         self.serial_channel = f"{self.root}{{serial}}:changed"
+        #: Each message is the ms until some slot of a lane is due, when that is sooner than workers may expect.
+        self.lanes_channel = f"{self.root}{{lanes}}:changed"
         #: A sorted set, and its channel: see lua/includes/limit_index.lua.
         self.limits_due, self.limits_channel = f"{self.root}{{limits}}:due", f"{self.root}{{limits}}:changed"
 
@@ -141,6 +143,10 @@ class Keys:
     def lane_joined(self, name: str, call: str) -> str:
         """A string that marks a message as taken by the lane, so that a copy from the broker does not join too."""
         return f"{self.root}{{lane:{_shard_of(name)}}}:joined:{call}:{name}"
+
+    def lane_newest(self, name: str) -> str:
+        """A string: when the newest call that replaces others was sent. See lua/includes/lane_entry.lua."""
+        return f"{self.root}{{lane:{_shard_of(name)}}}:newest:{name}"
 
     def purged(self, lane: LaneKeys | ShardKeys) -> str:
         """A hash for each shard: "<call>:<lane>" -> the message of a purged call, until it is recorded as revoked."""

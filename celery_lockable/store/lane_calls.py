@@ -24,6 +24,7 @@ class SlotRecord(NamedTuple):
     since: float
     host: str
     ttl: float
+    is_replaced: bool = False  # its body has been told to stop
 
 
 class Place(NamedTuple):
@@ -93,5 +94,5 @@ def _place(reply: Reply) -> Place | None:
     if not own:
         return Place(head, position, bool(is_paused), heads, None)
     slot = json.loads(own[0])
-    record = SlotRecord(slot["state"], slot["since"] / 1000, slot.get("host", ""), own[1] / 1000)
+    record = SlotRecord(slot["state"], slot["since"] / 1000, slot.get("host", ""), own[1] / 1000, "replaced" in slot)
     return Place(head, position, bool(is_paused), heads, record)

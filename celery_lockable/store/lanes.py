@@ -18,6 +18,7 @@ from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, process_na
 #: The most lapsed slots, and the most early copies, that one check takes from a shard.
 _LAPSED_BATCH = 100
 _COPIES_BATCH = 4
+_STOP_MARK = "stop-"
 
 
 class SlotState(Enum):
@@ -26,6 +27,8 @@ class SlotState(Enum):
     SENDING = b"sending"  # its message must be published
     RUNNING = b"running"  # its worker died during the body
     FINISHING = b"finishing"  # its worker died after the body, perhaps before the result was stored
+    REPLACED = b"replaced"  # a newer call has taken its place, and it must be recorded as revoked
+    STOPPED = b"stopped"  # the same, but its body had begun, so it may have left a result
 
 
 class Slot(NamedTuple):
@@ -44,6 +47,8 @@ class Joining(NamedTuple):
     first_delivery: bool = False
     #: Join even if Redis is short of memory.
     even_if_full: bool = False
+    #: It comes through the broker, so a call that was sent after it may have joined before it.
+    may_be_late: bool = False
 
 
 class Joined(Enum):
@@ -51,6 +56,8 @@ class Joined(Enum):
     EARLIER = b"known"  # a copy of the message joined, and is still in the lane
     ALREADY_FINISHED = b"gone"  # a copy of the message joined, and has been through the lane
     FULL = b"full"
+    LATE = b"late"  # it would replace others, but is older than they are
+    MORE = b"more"  # it has replaced some calls, and must be sent again for the rest
 
 
 class Missing(Enum):
@@ -67,6 +74,7 @@ class Overdue(NamedTuple):
     unreceived: list[tuple[str, str]]  # those whose message is slow to reach a worker
     more: bool
     seconds_to_next: float = math.inf  # until the next slot lapses, unless it is renewed
+    replaced: frozenset[str] = frozenset()  # the name of each slot whose running body must stop
 
 
 def issued_at(ticket: str) -> float:
@@ -203,11 +211,13 @@ def find_overdue(store: Store, *, anywhere: bool = False) -> Overdue:
     arguments = (_LAPSED_BATCH, _COPIES_BATCH, random.random() if anywhere else 0)
     answers = store.server.send_all([Command("lane/overdue", shard, arguments, ignore) for shard in shards])
     replies = [answer for answer in answers if not isinstance(answer, LockableError)]
+    lapsed = [member.decode() for reply in replies for member in reply[0]]
     return Overdue(
-        [lane_and_token(member.decode()) for reply in replies for member in reply[0]],
+        [lane_and_token(member) for member in lapsed if not member.startswith(_STOP_MARK)],
         [lane_and_token(member.decode()) for reply in replies for member in reply[1]],
         more=any(len(reply[0]) == _LAPSED_BATCH for reply in replies),
         seconds_to_next=min((ms / 1000 for reply in replies for ms in reply[2:]), default=math.inf),
+        replaced=frozenset(member.removeprefix(_STOP_MARK) for member in lapsed if member.startswith(_STOP_MARK)),
     )
 
 

@@ -158,6 +158,11 @@ class TaskLock:
         await Command("task_lock/cancel", keys, (claim.ticket, claim.task_id, "", 0, 0), ignore)
         await self.withdraw(claim)
 
+    def follow(self, task_id: str, sleeper: str = "") -> Command[bool]:
+        """Return whether that call is still under way. If so, its end wakes ``sleeper``."""
+        keys = (*self._keys, self._store.keys.task_sleepers(self._keys))
+        return Command("task_lock/follow", keys, (task_id, sleeper, millis(self._store.settings.lease)), bool)
+
     def holder(self) -> Command[Holder | None]:
         return Command("task_lock/holder", self._keys, (), _holder)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from celery_lockable.model.header import CALL_OPTIONS, Header, LanePart, LockPart, MalformedHeader, NewerHeader
 from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.model.second_calls import Circumstances
 from celery_lockable.settings import Settings
 
 
@@ -34,6 +35,8 @@ class Arrival(NamedTuple):
     is_serial: bool = False
     #: It is its queue's name, unless the app has exchanges of its own.
     routing_key: str = ""
+    #: It reads the message's body, so it is called only if the task's options need it.
+    circumstances: Callable[[], Circumstances] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,11 @@ class Options(Protocol):
 
     def limits_lane(self, limits: Sequence[RunLimit], queue: str, call: str) -> LanePart: ...
 
+    @property
+    def answers_second_calls(self) -> bool: ...
+
+    def answer_second_calls(self, header: Header, call: Circumstances) -> None: ...
+
 
 #: It lays call options over the task's own, or returns None if the task is unknown or the body unreadable.
 ReadOptions = Callable[[Mapping[str, object]], Options | None]
@@ -102,7 +110,7 @@ def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Pla
 
 def _from_options(arrival: Arrival, header: Header | None, settings: Settings, read_options: ReadOptions) -> Plan:
     """The sender has not worked out every limit, so do that as it would have."""
-    given = header.options if header else {name: arrival.properties.get(name) for name in CALL_OPTIONS - {"on_locked"}}
+    given = header.options if header else {name: arrival.properties.get(name) for name in CALL_OPTIONS}
     options = read_options({name: value for name, value in (given or {}).items() if value is not None})
     if options is None:
         return LeaveToCelery()
@@ -118,6 +126,9 @@ def _from_options(arrival: Arrival, header: Header | None, settings: Settings, r
     if limits and not (lane or arrival.is_serial):
         lane = options.limits_lane(limits, arrival.routing_key, call)
     header = replace(header, lock=lock, lane=lane, options=None, limits=limits)
+    is_first_attempt = not (arrival.retries or arrival.rejections or lacks_only_run_limits or (lane and lane.ticket))
+    if is_first_attempt and options.answers_second_calls and arrival.circumstances:
+        options.answer_second_calls(header, arrival.circumstances())
     return _guard(arrival, header, None if ticket else attempt)
 
 

@@ -123,6 +123,12 @@ class Delivery:
         self._message.announce_start()
         return grant
 
+    def stop_if_among(self, replaced_slots: frozenset[str]) -> None:
+        if self._message.slot_name in replaced_slots:
+            self.handle(Event.REPLACED)
+            if self.state in (State.STARTING, State.SUBMITTED):  # only a body that the pool has accepted can be stopped
+                self._loop.later(0.02, partial(self.stop_if_among, replaced_slots))
+
     def loop_hung(self) -> None:
         with self._mutex:  # so that no new try can start between `is_over` and the change of state
             is_over = self._submission is not None and self._submission.is_over()
@@ -314,6 +320,10 @@ class Delivery:
         assert self._submission
         self._submission.await_death()
 
+    def _terminate(self) -> None:
+        assert self._submission
+        self._submission.terminate()
+
     def _ack(self) -> None:
         if self._drop.why in (Why.COMPLETED, Why.STALE):
             logger.info("Discarded a copy of task %r: %s", self._message.task_id, self._drop.reason)
@@ -351,6 +361,7 @@ _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.RETURN: Delivery._return,
     Effect.KEEP_JOB: Delivery._keep_job,
     Effect.AWAIT_DEATH: Delivery._await_death,
+    Effect.TERMINATE: Delivery._terminate,
     Effect.ACK: Delivery._ack,
     Effect.REQUEUE: lambda self: self._message.reject(requeue=True),
     Effect.REJECT: lambda self: self._message.reject(requeue=False),

@@ -8,9 +8,10 @@ from time import monotonic
 from typing import Any
 
 from celery import signals
+from celery.app.task import Context
 
 from celery_lockable import runtime
-from celery_lockable.calls.options import CallOptions
+from celery_lockable.calls.second_calls import AllOptions
 from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
@@ -20,6 +21,7 @@ from celery_lockable.limits.lane import HandedOff
 from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
+from celery_lockable.model.second_calls import Circumstances
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import admission
@@ -141,11 +143,26 @@ class Dispatcher:
             has_run_limits=class_option(self._app.tasks.get(fields["task"]), "run_limits") is not None,
             is_serial=is_serial,
             routing_key=message.delivery_info.get("routing_key") or "",
+            circumstances=lambda: self._circumstances(message, is_serial=is_serial),
         )
 
-    def _read_options(self, message: Message, name: str, given: Mapping[str, object]) -> CallOptions | None:
+    def _circumstances(self, message: Message, *, is_serial: bool) -> Circumstances:
+        request = request_in(message) or Context()
+        task = self._app.tasks[request.task]
+        return Circumstances(
+            is_in_a_workflow=any((request.callbacks, request.errbacks, request.chain, request.chord, request.group)),
+            is_delayed=bool(request.eta),
+            is_eager=False,
+            ignores_result=bool(request.ignore_result or getattr(task, "ignore_result", False)),
+            group=str(request.group or ""),
+            parent=str(request.parent_id or ""),
+            serial_queue=lambda: message.delivery_info.get("routing_key") if is_serial else None,
+            backend=lambda: task.backend,
+        )
+
+    def _read_options(self, message: Message, name: str, given: Mapping[str, object]) -> AllOptions | None:
         task, request = self._app.tasks.get(name), request_in(message)
-        return CallOptions(name, task, request.args, request.kwargs, given) if task and request else None
+        return AllOptions(name, task, request.args, request.kwargs, given) if task and request else None
 
     def _on_due(self, request: object) -> None:
         delivery = _delivery_of(request)
@@ -161,6 +178,10 @@ class Dispatcher:
     def tick(self) -> None:
         self.ticked_at = monotonic()
         self.tell_all(Event.TICK)
+
+    def stop_replaced(self, slots: frozenset[str]) -> None:
+        for delivery in list(self.deliveries):
+            delivery.stop_if_among(slots)
 
     def tell_all(self, event: Event) -> None:
         for delivery in list(self.deliveries):

@@ -62,6 +62,11 @@ class HeldMessage:
     def __str__(self) -> str:
         return f"{self.task_name}[{self.task_id}]"
 
+    @property
+    def slot_name(self) -> str | None:
+        lane = self._header and self._header.lane
+        return f"{lane.ticket}:{lane.key}" if lane else None
+
     def bind(self, request: object, on_pool_slot: Callable[[], None]) -> None:
         if not (self.is_bound or self._is_forgotten):
             self.is_bound, self.request = True, GuardedRequest(request, on_pool_slot)

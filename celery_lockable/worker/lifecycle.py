@@ -68,6 +68,7 @@ class Event(_Name):
     HAND_BACK = auto()  #: the worker is leaving, reconnecting, or giving up the serial queue
     HELD_UP = auto()  #: Redis or the result backend is slow, silent or down
     MUST_GIVE_WAY = auto()  #: too many messages wait in this worker, or this one has waited too long
+    REPLACED = auto()  #: a newer call waits for its body to stop. This is repeated until it has.
     TICK = auto()  #: twice a second
     LOOP_HUNG = auto()
     LOOP_HUNG_AFTER_BODY = auto()  #: and the pool is known to have finished with this delivery
@@ -91,6 +92,7 @@ class Effect(_Name):
     RUN_BODY = auto()
     KEEP_JOB = auto()  #: Celery empties the pool's list of jobs as the consumer closes
     AWAIT_DEATH = auto()
+    TERMINATE = auto()
     SUSPEND_RENEWAL = auto()
     RESUME_RENEWAL = auto()
     # Settling a message that never reached the pool
@@ -228,7 +230,10 @@ _TABLE: dict[State, dict[Event, Step]] = {
         **_body_may_run(State.SUBMITTED),
         Event.POOL_ACCEPTED: _to(State.RUNNING),
     },
-    State.RUNNING: _body_may_run(State.RUNNING),
+    State.RUNNING: {
+        **_body_may_run(State.RUNNING),
+        Event.REPLACED: _to(State.RUNNING, Effect.TERMINATE),
+    },
     State.STOPPING: {
         **_body_may_run(State.STOPPING),
         Event.TIME_LIMIT: _to(State.STOPPING),

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from celery.exceptions import WorkerLostError
 
@@ -22,30 +24,58 @@ from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue, issued_at
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.loop import UNEXPECTED, Loop
+from celery_lockable.worker.news import News
 from celery_lockable.worker.publisher import Publisher
 
 logger = logging.getLogger(__name__)
 
 #: Slots that fall due close together share a look.
 _SHORTEST_PAUSE = 0.02
+_MOST_NEWS = 1000
 
 
 class LaneRecovery:
     """It has a thread of its own, which under gevent is a greenlet. Ordinary completion never comes here."""
 
-    def __init__(self, app: App, store: Store, loop: Loop, backlogs: Backlogs, can_send: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        app: App,
+        store: Store,
+        loop: Loop,
+        backlogs: Backlogs,
+        can_send: Callable[[], bool],
+        stop_replaced: Callable[[frozenset[str]], None],
+    ) -> None:
         self._app, self._store, self._loop, self._backlogs, self._can_send = app, store, loop, backlogs, can_send
-        self._publisher = Publisher(app)
+        self._publisher, self._stop_replaced = Publisher(app), stop_replaced
+        self._next_look, self._alarm = time.monotonic() + store.settings.lease / 3, threading.Event()
+        #: The times at which slots are said to be due.
+        self._heard: deque[float] = deque()
         self._progressed = self._met_foreign = False
 
     def start(self) -> None:
         threading.Thread(target=self._watch, name="celery_lockable lanes", daemon=True).start()
+        News(self._store, self._loop, self._store.keys.lanes_channel, self._hear).start()
+
+    def _hear(self, news: str) -> None:
+        self._heard.append(moment := time.monotonic() + (int(news) / 1000 if news.isdecimal() else 0))
+        if moment < self._next_look or len(self._heard) > _MOST_NEWS:
+            self._alarm.set()
+
+    def _sleep(self, seconds: float) -> None:
+        self._next_look, earliest = time.monotonic() + seconds, time.monotonic() + min(seconds, _SHORTEST_PAUSE)
+        while True:
+            self._alarm.clear()
+            while self._heard:
+                self._next_look = max(min(self._next_look, self._heard.popleft()), earliest)
+            if not self._alarm.wait(max(self._next_look - time.monotonic(), 0)):
+                return
 
     def _watch(self) -> None:
-        """Wake for the earliest slot in Redis, and three times a lease to hear of earlier ones."""
+        """Wake for the earliest slot in Redis, or for news of an earlier one, and at least three times a lease."""
         longest = pause = self._store.settings.lease / 3
         while True:
-            time.sleep(pause)
+            self._sleep(pause)
             if self._loop.closed:
                 return
             pause, self._progressed = longest, False
@@ -53,6 +83,8 @@ class LaneRecovery:
                 # Slots that this worker must leave to others could otherwise hide every slot behind them.
                 overdue = find_overdue(self._store, anywhere=self._met_foreign)
                 next_look, self._met_foreign = time.monotonic() + min(overdue.seconds_to_next, longest), False
+                if overdue.replaced:
+                    self._loop.post(partial(self._stop_replaced, overdue.replaced))
                 self._recover_all(overdue)
                 pause = 0 if overdue.more and self._progressed else max(next_look - time.monotonic(), _SHORTEST_PAUSE)
             except LockableError as error:
@@ -94,7 +126,7 @@ class LaneRecovery:
                 lane.name,
             )
         for slot in slots or ():
-            to_send = [slot] if slot.state is SlotState.SENDING else self._settle(lane, slot)
+            to_send = self._settle(lane, slot) if slot.state in (SlotState.RUNNING, SlotState.FINISHING) else [slot]
             self._store.run(send_slots(self._app, lane, to_send, lambda: self._publisher.producer))
 
     def _seems_lost(self, message: Parked, token: str, *, lapsed: bool) -> bool:

@@ -17,7 +17,7 @@ from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.probe import probe, probe_started
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits import lane, run_limit_kinds, task_lock
+from celery_lockable.limits import debounce, joining, lane, run_limit_kinds, task_lock
 from celery_lockable.limits.cancel import cancel
 from celery_lockable.limits.sleepers import Sleepers
 from celery_lockable.model.header import GENERATION
@@ -76,6 +76,8 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         handoff = LocalHandoff(app, consumer, pool, loop, lambda message: self._dispatcher.receive(message))
         background = self._in_background
         kinds: list[Kind] = [
+            debounce.for_message,
+            joining.for_message,
             partial(run_limit_kinds.for_message, in_background=background),
             partial(task_lock.for_message, is_reconnecting=lambda: consumer.is_reconnecting),
             partial(
@@ -103,7 +105,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._tick,
         ]
         with suppress(ConfigurationError):  # no Redis, so no lanes
-            recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open)
+            recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open, dispatcher.stop_replaced)
             self._starts += recovery.start, conversations.time_a_round_trip
             if any(class_option(task, "run_limits") is not None for task in app.tasks.values()):
                 sleepers = Sleepers(app, lambda: publisher.producer, background)

@@ -45,7 +45,7 @@ class PoolSubmission:
         self._owner, self._request, self._pool, self._loop, self._time_limit = owner, request, pool, loop, time_limit
         self._job: Job | None = None
         self._seen_dead: float | None = None
-        self._submitted = self._over = False
+        self._submitted = self._over = self._is_terminating = self._was_terminated = False
         # Whether to report without waiting for the loop's next turn, which under solo may follow another task.
         self._on_loop = pool.is_solo
 
@@ -99,6 +99,19 @@ class PoolSubmission:
         self._job.abandon()
         self._stopped(cut_short=True)
 
+    def terminate(self) -> None:
+        """Stop the body, if the pool can. Its lane records the call, so Celery must neither record nor requeue it."""
+        if not (self._is_terminating or self.is_over() or (self._job and self._job.has_outcome)):
+            self._is_terminating = True
+            self._pool.terminate(self._request.pool_pid)
+            self._reap_when_dead()
+
+    def _reap_when_dead(self) -> None:
+        if self._job and self._job.is_in_a_live_child():
+            self._loop.later(0.05, self._reap_when_dead)
+        elif self._job:
+            self._pool.reap()
+
     def await_death(self) -> None:
         """Prefork reports a time limit before it kills the child."""
         if self._job and self._job.is_in_a_live_child():
@@ -118,7 +131,9 @@ class PoolSubmission:
     def _stopped(self, *, cut_short: bool = False) -> None:
         """The body has stopped, and Celery has done what it will with the message."""
         self._job = None  # its callbacks point back here, and a cycle would keep the message's body in memory
-        if self._request.will_be_redelivered:
+        if self._was_terminated:
+            self._request.acknowledge()
+        if self._request.will_be_redelivered or self._was_terminated:
             self._owner.handle(Event.REQUEUED)
         else:
             self._owner.handle(Event.CUT_SHORT if cut_short or self._request.was_cancelled else Event.FINISHED)
@@ -172,6 +187,9 @@ class PoolSubmission:
         self._then_stopped(callback, outcome)
 
     def _child_failed(self, callback: Callback, info: ExceptionInfo) -> None:
+        if self._is_terminating:
+            self._was_terminated = True
+            return self._loop.post(self.await_death if info.type is TimeLimitExceeded else self._stopped)
         if info.type is not TimeLimitExceeded:
             return self._then_stopped(callback, info)
         try:
@@ -201,6 +219,8 @@ class PoolSubmission:
         def finish(callback: Callback, *values: object) -> None:
             if isinstance(grant, Event):
                 return self._decline(grant)
+            if self._was_terminated:
+                return self._then_stopped(lambda: None)
             self._then_stopped(options["error_callback"] if isinstance(values[0], ExceptionInfo) else callback, *values)
 
         callbacks = {name: partial(finish, options[name]) for name in ("callback", "timeout_callback")}
@@ -218,7 +238,9 @@ class PoolSubmission:
             raise
         except BaseException as error:
             if type(error).__name__ == "GreenletExit":
-                self._requeue_interrupted()
+                self._was_terminated = self._is_terminating
+                if not self._was_terminated:
+                    self._requeue_interrupted()
             raise
         if shutdown.has_interrupted(outcome[1]):
             self._requeue_interrupted()

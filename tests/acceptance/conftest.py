@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestSetup, CeleryTestWorker, CeleryWorkerCluster
 
+from tests.support import second_call_tasks
 from tests.support.limited_tasks import APP as LIMITED_APP
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.proxy import Proxy
@@ -126,4 +127,13 @@ def limited(celery_setup):
     site = celery_setup.worker_cluster.site
     add_limited_tasks(site.app, site.directory)
     site.start_worker = partial(site.start_worker, app=LIMITED_APP)
+    return celery_setup
+
+
+@pytest.fixture
+def second(celery_setup):
+    """A site whose producer and workers have the tasks of ``second_call_tasks`` and ``limited_tasks``."""
+    site = celery_setup.worker_cluster.site
+    add_limited_tasks(site.app, site.directory)
+    second_call_tasks.add_to_site(site)
     return celery_setup

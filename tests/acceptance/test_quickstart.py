@@ -16,3 +16,13 @@ def test_the_quickstart_runs(celery_setup, page):
     celery_setup.start_worker(app="tasks")
     caller = celery_setup.spawn("caller", "calls.py")
     assert caller.wait() == 0, caller.logs()
+
+
+def test_the_examples_of_second_calls_run(celery_setup):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/second-calls.md").read_text(), re.DOTALL)
+    tasks, calls = zip(*(block.rsplit("\n\n\n", 1) for block in blocks), strict=True)
+    start = "from celery_lockable import LockableTask\nfrom tests.support.worker_app import app"
+    (celery_setup.directory / "tasks.py").write_text("\n".join([start, *tasks]))
+    celery_setup.start_worker(app="tasks")
+    caller = celery_setup.spawn("caller", "-c", "\n".join(["from tasks import *", *calls]))
+    assert caller.wait() == 0, caller.logs()

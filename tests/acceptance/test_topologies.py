@@ -51,7 +51,7 @@ def start(tmp_path, enter):
 
 
 def exercise(site, key="k"):
-    """A task lock, a lane, a serial queue and a Lock each keep their promise."""
+    """A task lock, a lane, a serial queue, a debounce and a Lock each keep their promise."""
     tasks, history = site.app.tasks, site.history
     site.app.set_current()
 
@@ -70,6 +70,11 @@ def exercise(site, key="k"):
         history.ended(f"{name} 3", timeout=PROMPTLY * 2)
         assert history.labels(key=name) == [f"{name} {number}" for number in range(4)]
         assert most_at_once(history.runs(key=name)) == 1
+
+    for number in range(3):
+        burst = {"debounce_period": 0.5, "debounce_key": key, "concurrency_key": lane, "concurrency_replace": "running"}
+        tasks["job"].apply_async((key, f"{key} edit {number}"), **burst)
+    history.ended(f"{key} edit 2", timeout=PROMPTLY)
 
     with Lock(key):
         assert not Lock(key).acquire(timeout=0.05)

@@ -106,6 +106,8 @@ def finish(task, how, key, label, lease):
             raise SystemExit(3)
         case "die":
             os.kill(os.getpid(), signal.SIGKILL)
+        case "check_or_raise":
+            lease.check()
         case "check":
             try:
                 lease.check()

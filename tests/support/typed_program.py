@@ -57,6 +57,14 @@ def plain(number: int) -> int:
     return number
 
 
+@lockable_task(app, debounce_period=2, debounce_key="doc:{doc}", concurrency_key="a", concurrency_replace="waiting")
+def reindex(doc: int) -> None: ...
+
+
+@lockable_task(app, lock_until="started", on_locked="join")
+def total(month: str) -> None: ...
+
+
 @lockable_task(app, pydantic=True)
 def validated(conflict: Conflict) -> None: ...
 
@@ -93,6 +101,7 @@ def mistaken() -> None:
     lockable_task(app, lock_untill="finished")  # type: ignore[call-overload]
     lockable_task(app, lock_until="done")  # type: ignore[call-overload]
     lockable_task(concurrency_limit="many")  # type: ignore[call-overload]
+    lockable_task(concurrency_replace="all")  # type: ignore[call-overload]
     rebuild.delay("seven")  # type: ignore[arg-type]
     rebuild.is_locked(7, forced=True)  # type: ignore[call-arg]
     plain.delay()  # type: ignore[call-arg]

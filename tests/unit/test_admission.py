@@ -4,7 +4,7 @@ import pytest
 from celery import Celery
 
 from celery_lockable import ConfigurationError, LockableTask
-from celery_lockable.calls.options import CallOptions
+from celery_lockable.calls.second_calls import AllOptions
 from celery_lockable.model.header import Header, LanePart, LockPart
 from celery_lockable.settings import Settings
 from celery_lockable.worker.admission import Arrival, Fail, Guard, LeaveToCelery, Quarantine, plan
@@ -18,7 +18,7 @@ def plan_for(header=None, properties=None, *, known=True, task_options=None, **f
     def job(account): ...
 
     arrival = Arrival("job", "id", "delivery", header, properties or {}, **facts)
-    return plan(arrival, Settings(), lambda given: CallOptions("job", job, (7,), {}, given) if known else None)
+    return plan(arrival, Settings(), lambda given: AllOptions("job", job, (7,), {}, given) if known else None)
 
 
 def test_a_senders_header_is_obeyed_without_the_tasks_code():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from celery_lockable import values
 from celery_lockable.model.header import Header, LanePart, LockPart, MalformedHeader, NewerHeader
+from celery_lockable.model.second_calls import Debounce, Joined, Replace
 
 LOCK = {"key": "k", "mode": "finished", "period": 3600.0, "ticket": "abc", "admitted": False}
 LANE = {"key": "k", "limit": 1, "call": "abc", "ticket": None}
@@ -109,3 +110,23 @@ def test_optional_additions_are_ignored_and_passed_on_where_the_first_release_al
     header = read(text(lock=LOCK | {"new": 1}, lane=LANE | {"new": 1}, **added))
     assert json.loads(header.encode()) == json.loads(text(**added))
     assert header.for_attempt(1).unknown == added
+
+
+def test_a_call_that_an_old_worker_would_run_wrongly_says_version_2_and_reads_back_whole():
+    own = read(text())
+    waiting = {"lane": LanePart("(joined to) 0", 1, "call"), "joined": Joined("0", "job"), "then": own}
+    for version, fields in [
+        (1, {"lock": own.lock, "joins": True}),  # an old worker skips such a duplicate, as it always has
+        (2, {"debounce": Debounce("doc", 2.0, 30.0)}),
+        (2, {"lane": LanePart("(debounce) doc", 1, "call")}),
+        (2, {"lane": own.lane, "replaces": Replace("running", "group", "parent")}),
+        (2, waiting),
+    ]:
+        header = Header("job", "1", 0, **fields)
+        assert json.loads(header.encode())["v"] == version and read(header.encode()) == header
+
+
+@given(st.sampled_from(["debounce", "replaces", "joined", "then"]), anything)
+def test_a_malformed_second_call_is_refused_with_a_reason(field, value):
+    with pytest.raises((MalformedHeader, NewerHeader)):
+        read(text(v=2, **{field: value}))

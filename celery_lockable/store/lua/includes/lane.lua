@@ -2,6 +2,7 @@
 -- A slot has its `call` and a `state`:
 --   sending, queued              under a ticket, which the published message carries
 --   held, running, finishing     under the token of the worker that redeemed the ticket
+--   replaced, stopped            under a token of its own, until the call is recorded as revoked: see `retire`
 -- A slot that is `asleep` counts as sending, but has no message yet: see lane/sleep.
 --include clock
 --include even_if_full
@@ -37,14 +38,28 @@ local function aside_mark(token)
   return 'aside:' .. token
 end
 
+local function is_retired(token)
+  return string.sub(token, 1, 4) == 'old-'
+end
+
+-- `due` has this member, long overdue, while a replaced call's body runs. Its worker and its body look for it there.
+local function stop_mark(lane, token)
+  return 'stop-' .. member(lane, token)
+end
+
 local function remove_slot(lane, token)
-  -- Only our own lanes have such slots, and their names start with a bracket.
-  if string.sub(lane.name, 1, 1) == '(' and redis.call('HDEL', lane.calls, aside_mark(token)) == 1 then
+  -- Only our own lanes, whose names start with a bracket, have other slots that step aside.
+  if (string.sub(lane.name, 1, 1) == '(' or is_retired(token)) and redis.call('HDEL', lane.calls, aside_mark(token)) == 1 then
     redis.call('HINCRBY', lane.calls, 'aside', -1)
   end
   redis.call('HDEL', lane.slots, token)
-  redis.call('ZREM', lane.due, member(lane, token))
+  redis.call('ZREM', lane.due, member(lane, token), stop_mark(lane, token))
   redis.call('ZREM', lane.sent, member(lane, token))
+end
+
+-- The slot no longer counts towards the lane's limit.
+local function step_aside(lane, token)
+  if redis.call('HSET', lane.calls, aside_mark(token), 1) == 1 then redis.call('HINCRBY', lane.calls, 'aside', 1) end
 end
 
 -- The caller then has one lease to act on the slot.
@@ -59,8 +74,18 @@ local function send_call(lane, call, redeliveries)
   hand_to_caller(lane, ticket, {call = call, state = 'sending', since = lane.now, redeliveries = redeliveries})
 end
 
+-- A newer call has taken this one's place. It gets a slot aside, so that it is recorded even if the caller dies.
+-- `state` is 'stopped' if its body had begun, and so may have left a result, and otherwise 'replaced'. Return the token.
+local function retire(lane, call, state)
+  local token = 'old-' .. next_fence(lane.calls, lane.micros)
+  step_aside(lane, token)
+  hand_to_caller(lane, token, {call = call, state = state, since = lane.now})
+  return token
+end
+
 -- Send a slot's retry, which is a new message, or else redeliver the message that it has.
 local function send_again(lane, slot)
+  if slot.replaced then return retire(lane, slot.call, 'stopped') end
   send_call(lane, slot.call, not slot.retry and (slot.redeliveries or 0) + 1 or nil)
 end
 

@@ -19,7 +19,7 @@ if not message or is_cancelled(lane, call) then return false end
 
 local index, token, slot = index_of(lane, parked_ms, call), nil, nil
 if not index then token, slot = slot_of(lane, call) end
-if slot and (slot.state == 'running' or slot.state == 'finishing') then return 'refused' end
+if slot and (slot.state == 'running' or slot.state == 'finishing' or is_retired(token)) then return 'refused' end
 
 local from_the_end = index and redis.call('LLEN', lane.waiting) - index
 if slot then

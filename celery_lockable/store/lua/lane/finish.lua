@@ -7,3 +7,4 @@ local slot = get_slot(lane, token)
 if not slot then return end
 slot.state = 'finishing'
 put_slot(lane, token, slot)
+if slot.replaced then redis.call('ZREM', lane.due, stop_mark(lane, token)) end

@@ -1,5 +1,5 @@
 -- Take over one overdue slot. It comes back as 'sending', or, if the caller must first settle what became of
--- its body, as 'running' or 'finishing'. `seems_lost` says that its message has left its queue.
+-- its body, in its own state. `seems_lost` says that its message has left its queue.
 -- Returns a list of that slot, which is empty if someone else was quicker. Returns 'given up' if the lane now stops
 -- sending the call: a worker without this package would run every copy, and report none.
 --include lane
@@ -12,6 +12,12 @@ end
 even_if_full(lane.due)
 if not is_overdue(lane.due) and not is_overdue(lane.sent) then return {} end
 local slot = get_slot(lane, token)
+-- Bursts must reach their next lane in order. Until the one before has, this one stays open.
+if slot and slot.asleep and slot.moves_on
+  and redis.call('HLEN', lane.slots) - (redis.call('HGET', lane.calls, 'aside') or 0) > 1 then
+  put_slot(lane, token, slot, 100)
+  return {}
+end
 remove_slot(lane, token)
 if not slot then return {} end
 
@@ -24,7 +30,9 @@ elseif slot.state == 'sending' or slot.state == 'queued' then
   -- The ticket stays good, or a backlog longer than the period would make every copy stale before its turn.
   slot.state, slot.copies, slot.asleep = 'sending', (slot.copies or 0) + (slot.asleep and 0 or 1), nil
   hand_to_caller(lane, token, slot)
-elseif slot.retry or slot.state == 'held' or (slot.state == 'running' and slot.rerun) then
+elseif is_retired(token) then
+  retire(lane, slot.call, slot.state)
+elseif slot.retry or slot.state == 'held' or (slot.state == 'running' and (slot.rerun or slot.replaced)) then
   send_again(lane, slot)
 else
   hand_to_caller(lane, next_fence(lane.calls, lane.micros), slot)

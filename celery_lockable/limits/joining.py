@@ -1,0 +1,168 @@
+"""A duplicate that joins the holder of its lock. It waits in a lane for that holder, and then ends as the holder did.
+
+Only the lane's first call looks at the holder. The rest are let through once there is a result to share.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import replace
+from functools import partial
+from time import monotonic, time
+
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import WorkerLostError
+
+from celery_lockable import signals
+from celery_lockable.compat.types import App
+from celery_lockable.limits.lane_sending import send_slots, wake
+from celery_lockable.limits.passing import Passing
+from celery_lockable.limits.protocol import Received, Start
+from celery_lockable.limits.running import Grant, SharedResult
+from celery_lockable.limits.task_lock_sending import claim_of
+from celery_lockable.model.header import HEADER, Header, LanePart, LockPart
+from celery_lockable.model.parked import Parked
+from celery_lockable.model.second_calls import JOIN_LANE, Joined, own_lane
+from celery_lockable.model.timing import longest_wait
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
+from celery_lockable.outcome import backend_for
+from celery_lockable.store import Store, second_calls
+from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.lanes import Lane, Missing
+from celery_lockable.store.lease import new_token
+from celery_lockable.store.task_locks import ClaimState, Holder, TaskLock
+
+logger = logging.getLogger(__name__)
+
+#: How many joined calls are let through at once when there is a result.
+_AT_ONCE = 64
+_MEMORY_SECONDS = 2
+
+#: The result that this worker has last read for a lane, and until when it serves that lane's other calls.
+_last_read: dict[str, tuple[SharedResult, float]] = {}
+
+
+def header_for(header: Header, holder: Holder, call: str) -> Header:
+    """The header of a call while it waits for ``holder``. It carries its own, in case it must run after all."""
+    assert header.lock
+    lane = header.lane and replace(header.lane, call=new_token(), ticket=None)
+    then = replace(header, lock=replace(header.lock, admitted=False), lane=lane)
+    waits_in = LanePart(own_lane(JOIN_LANE + holder.task_id), 1, call)
+    joined = Joined(holder.task_id, holder.task_name or header.task)
+    return Header(
+        header.task, header.id, header.retries, None, waits_in, sent_at=header.sent_at, joined=joined, then=then
+    )
+
+
+def announce(header: Header, key: str, holder: Holder) -> None:
+    logger.info("%s[%s] joins task %r, which holds the lock %r", header.task, header.id, holder.task_id, key)
+    signals.call_joined.send(sender=header.task, key=key, task_id=header.id, holder_id=holder.task_id)
+
+
+def leader_of(store: Store, lane: str) -> str:
+    """The id of the call whose result the lane's calls wait for."""
+    noted, _ = store.run(second_calls.leader(Lane(store, lane)))
+    return str(json.loads(noted)[0]) if noted else lane.removeprefix(JOIN_LANE)
+
+
+def for_message(received: Received) -> list[JoinedCall]:
+    header = received.header
+    if header.joined and header.lane and header.lane.ticket and header.then and header.then.lock:
+        return [JoinedCall(received, header.joined, header.then, header.then.lock, header.lane.key)]
+    return []
+
+
+class JoinedCall(Passing):
+    arrival_order = start_order = 5
+
+    def __init__(self, received: Received, leader: Joined, own: Header, part: LockPart, lane: str) -> None:
+        self._received, self._leader, self._own, self._part = received, leader, own, part
+        self._lock, self._lane = TaskLock(received.store, part.key), Lane(received.store, lane)
+        self._shared: SharedResult | None = None
+        self._sleeps_in: str | None = None
+        self._is_between_attempts = False
+
+    async def on_receive(self) -> Verdict:
+        """The result backend is read here, so that no pool slot waits for it."""
+        shared, until = _last_read.get(self._lane.name, (None, 0))
+        if shared and monotonic() < until:
+            self._shared = shared
+            return GRANTED
+        if (noted := (await second_calls.leader(self._lane))[0]) and json.loads(noted)[0] != self._leader.id:
+            self._follow(*json.loads(noted))
+        if await self._lock.follow(self._leader.id):
+            self._leader.retrying_since = 0
+            return GRANTED
+        read = partial(_read_result, self._received.app, self._leader)
+        state, self._shared = await Errand(Service.BACKEND, read, until_it_works=True)
+        if self._leader.id == self._own.id and state in states.READY_STATES:  # a worker died just after it sent this
+            return Drop(Why.COMPLETED, "it has run in its holder's place")
+        if self._shared:
+            return await self._let_the_others_through(self._shared)
+        if state == states.RETRY and self._part.mode == "started":  # such a retry has no claim until a worker has it
+            self._leader.retrying_since = self._leader.retrying_since or time()
+            if time() < self._leader.retrying_since + self._lane.store.settings.lease:
+                self._is_between_attempts = True
+                return GRANTED
+        return await self._run_instead()
+
+    async def reserve(self, start: Start) -> Verdict:
+        if self._shared:
+            return GRANTED
+        # A holder that dies or is cancelled wakes nobody, so this call also looks for itself.
+        room = Room("", self._lane.store.settings.lease / 3, partial(setattr, self, "_sleeps_in"))
+        return Wait(0.1, f"the result of task {self._leader.id}", room)
+
+    def commit(self, grant: Grant) -> None:
+        grant.shared = self._shared
+
+    async def release(self, ending: Ending) -> None:
+        received = self._received
+        if self._sleeps_in and not (
+            await self._lock.follow(self._leader.id, self._sleeps_in) or self._is_between_attempts
+        ):
+            await wake(received.app, received.store, self._sleeps_in, received.producer)  # it has just ended
+
+    def _follow(self, task_id: str, task: str) -> None:
+        self._leader.id, self._leader.task, self._leader.retrying_since = task_id, task, 0
+
+    async def _let_the_others_through(self, shared: SharedResult) -> Verdict:
+        _last_read.clear()
+        _last_read[self._lane.name] = (shared, monotonic() + _MEMORY_SECONDS)
+        _, slots = await second_calls.leader(self._lane, limit=_AT_ONCE)
+        await send_slots(self._received.app, self._lane, slots, self._received.producer)
+        return GRANTED
+
+    async def _run_instead(self) -> Verdict:
+        """The holder has left no result. Take the lock, or else follow the call that has it now."""
+        received, own, part = self._received, self._own, self._part
+        claim, lease = claim_of(own, part), received.store.settings.lease
+        holder = await self._lock.admit(claim, ClaimState.SENDING, lease, received.delivery_id)
+        if holder:
+            self._follow(holder.task_id, holder.task_name)
+            await second_calls.leader(self._lane, json.dumps([holder.task_id, holder.task_name]))
+            return GRANTED
+        slot = (received.header.lane and received.header.lane.ticket) or ""
+        if isinstance(await self._lane.begin(slot, slot, rerun=True), Missing):  # from here on, no cancel can win
+            await self._lock.withdraw(claim)
+            return Drop(Why.STALE, "it has been cancelled")
+        await second_calls.leader(self._lane, json.dumps([own.id, own.task]))
+        message = Parked.from_delivery(received.message, received.header)
+        message.headers[HEADER] = replace(own, lock=replace(part, admitted=True)).encode()
+        await Errand(Service.BROKER, lambda: message.publish(received.producer()), until_it_works=True)
+        await self._lock.sent(claim, ClaimState.QUEUED, longest_wait(received.app, part.period, received.fields))
+        logger.info("Task %r left no result, so %s[%s] runs instead", self._leader.id, own.task, own.id)
+        return Drop(Why.COMPLETED, "it has been sent again, to run")
+
+
+def _read_result(app: App, leader: Joined) -> tuple[str, SharedResult | None]:
+    backend = backend_for(app, Context(task=leader.task))
+    meta = backend.get_task_meta(leader.id, cache=False)
+    state, result = meta["status"], meta.get("result")
+    if state == states.SUCCESS:
+        return state, SharedResult(result, is_error=False)
+    if state == states.FAILURE and not isinstance(result, WorkerLostError):
+        return state, SharedResult(backend.prepare_exception(result), is_error=True)
+    return state, None

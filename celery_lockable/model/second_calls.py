@@ -1,0 +1,80 @@
+"""What a header says of a call that may meet an earlier one: it is debounced, it replaces that one, or it joins it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from celery_lockable import values
+
+#: The names of the lanes that hold such calls start with these. Then comes the debounce key, or the holder's task id.
+DEBOUNCE_LANE, JOIN_LANE = "(debounce) ", "(joined to) "
+REPLACE_MODES = ("waiting", "running")
+
+
+class Circumstances(NamedTuple):
+    """What decides whether a call can use these options, as its sender or its worker sees it."""
+
+    is_in_a_workflow: bool  # it has links or later steps, or its caller chose its id
+    is_delayed: bool
+    is_eager: bool
+    ignores_result: bool
+    group: str
+    parent: str
+    serial_queue: Callable[[], str | None]
+    backend: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Debounce:
+    key: str
+    period: float
+    max_wait: float = values.MAX_SECONDS
+
+    @property
+    def lane(self) -> str:
+        return own_lane(DEBOUNCE_LANE + self.key)
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, object]) -> Debounce:
+        key, period = str(fields.get("key")), values.seconds(fields.get("period"), "debounce.period")
+        values.key(key[-values.MAX_KEY_LENGTH :], "debounce.key")  # a default key starts with its task's name
+        return cls(key, period, values.seconds(fields.get("max_wait"), "debounce.max_wait"))
+
+
+@dataclass(frozen=True)
+class Replace:
+    mode: str  # one of REPLACE_MODES
+    # It spares the other calls of its group, and the call that sent it.
+    group: str = ""
+    parent: str = ""
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, object]) -> Replace:
+        mode = values.choice(fields.get("mode"), "replace.mode", REPLACE_MODES)
+        ids = [fields.get(name) for name in ("group", "parent")]
+        return cls(mode, *(values.key(each, "an id in replace") if each else "" for each in ids))
+
+
+@dataclass
+class Joined:
+    """The call whose result this one waits for."""
+
+    id: str
+    task: str
+    #: The Unix time since which that call has seemed to be between two attempts.
+    retrying_since: float = 0
+
+    @classmethod
+    def decode(cls, fields: Mapping[str, object]) -> Joined:
+        since = values.seconds(fields.get("retrying_since"), "joined.retrying_since")
+        return cls(values.key(fields.get("id"), "joined.id"), values.as_text(fields.get("task")), since)
+
+
+def own_lane(name: str) -> str:
+    """The name, cut to fit a key if need be. It then ends with a digest, so two long names stay apart."""
+    if len(name) <= values.MAX_KEY_LENGTH:
+        return name
+    return name[: values.MAX_KEY_LENGTH - 32] + hashlib.md5(name.encode(), usedforsecurity=False).hexdigest()

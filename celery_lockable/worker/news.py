@@ -1,0 +1,45 @@
+"""Listens to one of our channels in Redis. News only saves time: the listener also looks for itself now and then."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import sleep
+
+from celery_lockable.store import Store
+from celery_lockable.store.failures import REDIS_ERRORS
+from celery_lockable.worker.loop import Loop
+
+#: The pause between tries to subscribe. As each may have missed something, it is also how often to look without news.
+DEAF_PAUSE = 0.2
+
+
+class News:
+    """``hear`` is called in a thread of its own, with each message, and with "" whenever some may have been missed."""
+
+    def __init__(self, store: Store, loop: Loop, channel: str, hear: Callable[[str], None]) -> None:
+        self._store, self._loop, self._channel, self._hear = store, loop, channel, hear
+
+    def start(self) -> None:
+        threading.Thread(target=self._listen, name="celery_lockable news", daemon=True).start()
+
+    def _listen(self) -> None:
+        while not self._loop.closed:
+            with suppress(Exception):  # an outage, or a user who may not subscribe
+                self._listen_until_it_fails()
+            self._hear("")
+            sleep(DEAF_PAUSE)
+
+    def _listen_until_it_fails(self) -> None:
+        connection = self._store.server.connect()
+        try:
+            connection.send_command("SUBSCRIBE", self._channel, check_health=False)
+            while not self._loop.closed:
+                reply = connection.read_response(push_request=True)
+                self._hear(reply[2].decode() if reply[0] == b"message" else "")
+                if not connection.can_read(self._store.settings.lease / 3):  # a dead connection is silent too
+                    connection.send_command("SUBSCRIBE", self._channel, check_health=False)
+        finally:
+            with suppress(*REDIS_ERRORS):
+                connection.disconnect()

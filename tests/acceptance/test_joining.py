@@ -1,0 +1,130 @@
+"""A duplicate that joins the holder ends as the holder did, or runs in its place. It never waits for ever."""
+
+import random
+import time
+
+import pytest
+from celery import chord
+
+from celery_lockable import operations
+from tests.support.history import most_at_once
+from tests.support.matrix import each_broker
+from tests.support.waiting import wait_for
+
+
+def join(site, task, label, **script):
+    """A call with an id of its own, so that it cannot simply be given the holder's."""
+    return site.tasks[task].apply_async(("k", label), script, task_id=f"id {label}")
+
+
+def all_sleep(site, results):
+    wait_for(lambda: all(getattr(operations.explain(site.app, it.id), "state", "") == "joined" for it in results))
+
+
+@each_broker
+def test_workflows_share_one_run_of_a_step_and_go_on(second):
+    second.configure(lockable_lease=300)
+    second.start_workers(2)
+    step, echo, history = second.tasks["joining"], second.tasks["echo"], second.history
+    holder = step.delay("k", "the value", hold="end")
+    history.started("the value")
+    first_step = (step.si("k") | echo.s("first"))()
+    later_step = (echo.si() | step.si("k") | echo.s("later"))()
+    in_a_chord = chord([step.si("k"), step.si("k"), echo.si("other")], echo.s())()
+    plain = second.app.send_task("joining", ("k",))
+    all_sleep(second, [first_step.parent, later_step.parent, plain])
+    assert operations.explain(second.app, plain.id).blocked_by == [holder.id]
+    assert step.delay("k").id == holder.id
+    history.release("end")
+    assert first_step.get(30) == ["the value", "first"] and later_step.get(30) == ["the value", "later"]
+    assert in_a_chord.get(30) == [["the value", "the value", ["other"]]] and plain.get(30) == "the value"
+    assert history.labels() == ["the value"]
+    assert {event["holder_id"] for event in history.events("holder_id") if event["signal"] == "call_joined"} == {
+        holder.id
+    }
+
+
+def test_equal_calls_in_one_chord_share_one_run(second):
+    result = chord([second.tasks["joining"].si("k", n) for n in range(3)], second.tasks["echo"].s())()
+    second.start_worker()
+    assert result.get(30) == [[0, 0, 0]] and second.history.labels() == [0]
+
+
+@pytest.mark.parametrize("task", ["joining", "joining_started"])
+def test_joined_calls_wait_through_retries_and_share_the_final_error(second, task):
+    holder = second.tasks[task].delay("k", "holder", then=["retry", "raise"])
+    errback = second.tasks["errback"].s()
+    joined = [second.tasks[task].apply_async(("k", n), link_error=errback) for n in range(3)]
+    second.start_worker()
+    for result in (holder, *joined):
+        with pytest.raises(ValueError, match="holder"):
+            result.get(30)
+    wait_for(lambda: {event["errback"] for event in second.history.events("errback")} == {it.id for it in joined})
+    assert second.history.labels() == ["holder"] * 2
+    second.no_keys_left()
+
+
+@pytest.mark.parametrize("ending", ["die", "ignore", "cancelled", "worker killed"])
+def test_if_the_holder_leaves_no_result_one_joined_call_runs_and_the_others_share_that(second, ending):
+    worker = second.start_worker()
+    task, history = second.tasks["joining"], second.history
+    if ending == "cancelled":
+        holder = task.apply_async(("k", "holder"), countdown=300)
+    else:
+        holder = task.delay("k", "holder", hold="end", then=[ending])
+        history.started("holder")
+    joined = [join(second, "joining", n, seconds=0.2) for n in range(4)]
+    all_sleep(second, joined)
+    if ending == "cancelled":
+        assert operations.cancel(second.app, holder.id)
+    if ending == "worker killed":
+        worker.kill()
+        second.start_worker()
+    history.release("end")
+    values = {result.get(30) for result in joined}
+    assert [label for label in history.labels() if label != "holder"] == list(values) and len(values) == 1
+
+
+def test_joining_outlasts_the_workers_and_a_joined_call_can_be_cancelled(second):
+    worker = second.start_worker()
+    holder = second.tasks["joining_late"].apply_async(("k", "holder"), queue="later")
+    cancelled, kept = join(second, "joining_late", "cancelled"), join(second, "joining_late", "kept")
+    all_sleep(second, [cancelled, kept])
+    assert operations.cancel(second.app, cancelled.id)
+    worker.kill()
+    second.start_worker("-Q", "celery,later")
+    assert (holder.get(30), kept.get(30), cancelled.state) == ("holder", "holder", "REVOKED")
+    second.no_keys_left()
+
+
+def test_a_holder_that_replaces_itself_leaves_nobody_waiting(second):
+    second.start_worker()
+    holder = second.tasks["joining"].delay("k", "holder", hold="end", then=["replace"])
+    second.history.started("holder")
+    joined = [join(second, "joining", n) for n in range(2)]
+    all_sleep(second, joined)
+    second.history.release("end")
+    assert [result.get(30) for result in (holder, *joined)] == ["holder replaced"] * 3
+    second.no_keys_left()
+
+
+@pytest.mark.parametrize("how", ["directly", "through another", "replace"])
+def test_a_call_that_would_join_its_own_ancestor_does_not_wait_for_it(second, how):
+    second.start_worker()
+    outcome = second.tasks["calls_itself"].delay("k", how).get(30, propagate=False)
+    assert outcome == "ran" if how == "replace" else "TaskLocked" in outcome  # a replaced task frees its lock
+    second.no_keys_left()
+
+
+@each_broker
+def test_calls_that_join_as_holders_start_retry_and_end_all_get_a_value_that_a_run_returned(second):
+    second.start_workers(2, concurrency=3)
+    chance, results = random.Random(7), []
+    for n in range(120):
+        script = {"seconds": chance.uniform(0, 0.08), "then": ["retry_now"] * (chance.random() < 0.1)}
+        results.append(join(second, "joining_late", n, **script))
+        time.sleep(chance.uniform(0, 0.04))
+    values = [result.get(60) for result in results]
+    assert set(values) == set(second.history.labels()) and 1 < len(set(values)) < 120
+    assert most_at_once(second.history.runs()) == 1
+    second.no_keys_left()

@@ -1,0 +1,149 @@
+"""A new call cancels the older ones under its key. The newest always runs, and never beside an older one."""
+
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from celery import chain, group
+
+from celery_lockable import operations
+from tests.support.history import most_at_once
+from tests.support.matrix import each_broker
+from tests.support.waiting import stays, wait_for
+
+
+def states(results):
+    wait_for(lambda: all(result.ready() for result in results))
+    return [result.state for result in results]
+
+
+@each_broker
+def test_a_new_call_cancels_those_that_wait_and_lets_the_running_one_finish(second):
+    second.start_worker()
+    task, history = second.tasks["newest_waiting"], second.history
+    results = [task.delay("app", 0, hold="end")]
+    history.started(0)
+    results.append(task.apply_async(("app", 1), lock_until="finished", link_error=second.tasks["errback"].s()))
+    results += [task.delay("app", n) for n in (2, 3)]
+    assert states(results[1:3]) == ["REVOKED"] * 2 and not task.is_locked("app")
+    assert [event["errback"] for event in history.events("errback")] == [results[1].id]
+    history.release("end")
+    assert states(results) == ["SUCCESS", "REVOKED", "REVOKED", "SUCCESS"] and history.labels() == [0, 3]
+    second.no_keys_left()
+
+
+@pytest.mark.parametrize(
+    ("pool", "task", "broker"),
+    [
+        ("prefork", "newest_running", "redis"),
+        ("prefork", "newest_running_late", "rabbitmq"),
+        ("gevent", "newest_running_late", "redis"),
+    ],
+)
+def test_a_running_body_is_terminated_and_never_comes_back(second, pool, task):
+    second.configure(lockable_lease=300)
+    worker = second.start_worker(pool=pool)
+    old = second.tasks[task].delay("app", "old", hold="never")
+    pid = second.history.started("old").pid
+    new = second.tasks[task].delay("app", "new")
+    assert states([old, new]) == ["REVOKED", "SUCCESS"]
+    if pool == "prefork":
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+    worker.kill("SIGTERM"), worker.wait()
+    second.start_worker()
+    assert second.tasks["plain"].delay("after").get(30) == "after"
+    assert second.history.labels() == ["old", "new", "after"] and second.app.AsyncResult(old.id).state == "REVOKED"
+
+
+@pytest.mark.parametrize("pool", ["threads", "solo", "prefork"])
+def test_a_body_that_cannot_be_terminated_learns_from_its_lease_and_the_new_call_waits_for_it(second, pool):
+    second.start_workers(2, pool=pool)
+    task, history = second.tasks["newest_running_late"], second.history
+    old = task.delay("app", "old", hold="end", then=["check_or_raise"], stubborn=pool == "prefork")
+    history.started("old")
+    time.sleep(0.2)  # for the stubborn body to ignore the signal
+    new = task.delay("app", "new")
+    assert "replaced" in operations.explain(second.app, old.id).reason
+    stays(lambda: history.labels() == ["old"], 3)
+    history.release("end")
+    assert states([old, new]) == ["REVOKED", "SUCCESS"]
+    assert history.labels() == ["old", "new"] and most_at_once(history.runs()) == 1
+    second.no_keys_left()
+
+
+def test_a_replaced_call_is_not_retried_nor_redelivered_after_its_worker_dies(second):
+    worker = second.start_worker(pool="threads")
+    task, history = second.tasks["newest_running_late"], second.history
+    retries = task.delay("a", "retries", hold="end", then=["retry"])
+    dies = task.delay("b", "dies", hold="never")
+    history.started("retries"), history.started("dies")
+    new = [task.delay(key, f"new {key}") for key in "ab"]
+    history.release("end")
+    assert new[0].get(30) == "new a"
+    worker.kill()
+    second.start_worker()
+    assert states([retries, dies, new[1]]) == ["REVOKED", "REVOKED", "SUCCESS"]
+    assert sorted(history.labels()) == ["dies", "new a", "new b", "retries"]
+    second.no_keys_left()
+
+
+@pytest.mark.parametrize(
+    ("pool", "task", "broker"),
+    [
+        ("prefork", "newest_running_late", "redis"),
+        ("threads", "newest_running", "rabbitmq"),
+        ("gevent", "newest_running", "redis"),
+        ("prefork", "newest_waiting", "redis"),
+    ],
+)
+def test_replacements_that_race_with_starts_and_ends(second, pool, task):
+    """The pauses are about as long as the bodies. Plain tasks share the pool, and no signal may hit one of them."""
+    second.start_workers(2, pool=pool, concurrency=3)
+
+    def deploy(key):
+        chance, results = random.Random(key), []
+        for n in range(30):
+            results.append(second.tasks[task].delay(key, n, seconds=chance.uniform(0, 0.05)).id)
+            plain.append(second.tasks["plain"].delay("plain", seconds=0.02).id)
+            time.sleep(chance.uniform(0, 0.08))
+        return results
+
+    keys, plain = ["a", "b", "c"], []
+    with ThreadPoolExecutor() as threads:
+        sent = dict(zip(keys, threads.map(deploy, keys), strict=True))
+    for key, ids in sent.items():
+        ended = states([second.app.AsyncResult(each) for each in ids])
+        assert ended[-1] == "SUCCESS" and set(ended) <= {"SUCCESS", "REVOKED"}
+        runs = second.history.runs(key=key)
+        assert [run.label for run in runs] == sorted({run.label for run in runs})
+        assert most_at_once([run for run in runs if run.end]) == 1
+    assert set(states([second.app.AsyncResult(each) for each in plain])) == {"SUCCESS"}
+    second.no_keys_left()
+
+
+@each_broker
+def test_an_older_call_that_arrives_late_is_the_one_that_is_cancelled(second):
+    task = second.tasks["newest_running"]
+    plain = second.app.send_task("newest_running", ("a", "plain"))
+    delayed = task.apply_async(("b", "delayed"), countdown=4)
+    new = [task.delay(key, key) for key in "ab"]
+    second.start_worker()
+    assert states([plain, delayed, *new]) == ["REVOKED", "REVOKED", "SUCCESS", "SUCCESS"]
+    assert sorted(second.history.labels()) == ["a", "b"]
+
+
+def test_a_workflow_does_not_replace_its_own_steps_and_a_retry_replaces_nothing(second):
+    second.start_worker()
+    task, history = second.tasks["newest_running"], second.history
+    assert chain(task.si("app", n) for n in range(3))().get(30) == 2
+    assert group(task.si("app", n, seconds=0.1) for n in range(3, 6))().get(30) == [3, 4, 5]
+    assert task.delay("app", "first", then=["replace"]).get(30) == "first replaced"
+    retried = task.delay("app", "retried", hold="end", then=["retry"])
+    history.started("retried")
+    behind = second.tasks["laned"].delay("app", "behind")
+    history.release("end")
+    assert states([retried, behind]) == ["SUCCESS"] * 2
+    second.no_keys_left()

@@ -1,0 +1,107 @@
+"""Debounce, newest wins and joining, as far as a caller sees them without a worker."""
+
+from datetime import timedelta
+
+import pytest
+
+from celery_lockable import ConfigurationError, LockableTask, RedisUnavailable, operations, send_task, signals
+from celery_lockable.calls.options import check_task
+from tests.support import second_call_tasks
+
+
+@pytest.fixture
+def tasks(site):
+    site.configure(lockable_serial_queues=["ledger"])
+    second_call_tasks.add_tasks(site.app)
+    return site.app.tasks
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "names"),
+    [
+        ("debounced", {"lock": 5}, "debounce_period.*task lock"),
+        ("debounced", {"countdown": 5}, "debounce_period.*countdown"),
+        ("debounced", {"queue": "ledger"}, "debounce_period.*'ledger'"),
+        ("debounced", {"debounce_period": -1}, "debounce_period"),
+        ("debounced", {"debounce_max_wait": "soon"}, "debounce_max_wait"),
+        ("job", {"debounce_key": "k"}, "debounce_key.*debounce_period"),
+        ("job", {"concurrency_replace": "waiting"}, "concurrency_replace.*concurrency_key"),
+        ("laned", {"concurrency_replace": "all"}, "concurrency_replace.*waiting.*running"),
+        ("newest_running", {"concurrency_limit": 2}, "'running'.*concurrency_limit"),
+        ("job", {"on_locked": "join"}, "'join'.*lock_until"),
+        ("period", {"on_locked": " JOIN "}, "'join'.*lock_until"),
+        ("joining", {"ignore_result": True}, "'join'.*ignore_result"),
+        ("joining", {"queue": "ledger"}, "'join'.*'ledger'"),
+    ],
+)
+def test_options_that_contradict_each_other_are_named_and_nothing_is_sent(tasks, redis_server, task, options, names):
+    with pytest.raises(ConfigurationError, match=names):
+        tasks[task].apply_async(**options)
+    assert not redis_server.redis.keys()
+
+
+@pytest.mark.parametrize("backend", [None, "rpc://"])
+def test_joining_needs_a_backend_that_workers_can_read(site, tasks, backend):
+    site.configure(result_backend=backend)
+    with pytest.raises(ConfigurationError, match=r"'join'.*result_backend"):
+        tasks["joining"].delay()
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"debounce_period": 1, "lock_until": "finished"}, "debounce_period.*task lock"),
+        ({"concurrency_replace": "running", "concurrency_key": "k", "concurrency_limit": 2}, "concurrency_limit"),
+        ({"debounce_period": 1, "debounce_key": "{nothing}"}, "debounce_key"),
+    ],
+)
+def test_a_class_whose_options_contradict_each_other_is_refused_as_a_worker_starts(site, options, names):
+    @site.app.task(base=LockableTask, shared=False, lazy=False, **options)
+    def task(doc): ...
+
+    with pytest.raises(ConfigurationError, match=names):
+        check_task(task)
+
+
+def test_a_long_burst_keeps_one_call_and_sends_no_message(site, tasks, redis_server):
+    heard = []
+    signals.call_debounced.connect(hear := lambda key, **_: heard.append(key))
+    first = tasks["debounced"].apply_async(("doc", 0), debounce_period=60)
+    size = sum(map(redis_server.redis.memory_usage, redis_server.our_keys()))
+    for number, period in enumerate([" 60 ", timedelta(minutes=1), 60.0] * 100):
+        assert tasks["debounced"].apply_async(("doc", number), debounce_period=period).id == first.id
+    assert send_task(site.app, "elsewhere", debounce_period=60, debounce_key="doc").id == first.id
+    signals.call_debounced.disconnect(hear)
+    assert heard == ["doc"] * 301 and not redis_server.redis.llen("celery")
+    assert sum(map(redis_server.redis.memory_usage, redis_server.our_keys())) < 2 * size
+    assert operations.explain(site.app, first.id).task_name == "elsewhere"
+
+
+def test_without_a_key_only_equal_arguments_share_a_burst(tasks):
+    ids = [tasks["echo"].apply_async(args, debounce_period=60).id for args in ([1], [2], [1])]
+    assert ids[0] == ids[2] != ids[1]
+
+
+def test_a_new_call_replaces_a_long_lane(site, tasks):
+    old = [tasks["laned"].delay("app", number) for number in range(251)]
+    new = tasks["newest_waiting"].delay("app")
+    assert [call.task_id for call in operations.waiting(site.app, "app")] == [new.id]
+    assert [result.state for result in old] == ["PENDING"] + ["REVOKED"] * 250
+
+
+def test_a_full_redis_refuses_a_new_call_and_keeps_the_older_ones(site, tasks, redis_server):
+    site.configure(broker_url="memory://", lockable_redis=redis_server.url)
+    kept = [tasks["debounced"].apply_async(debounce_period=60), tasks["newest_running"].delay()]
+    redis_server.redis.config_set("maxmemory", 1)
+    for task in ("debounced", "newest_running"):
+        with pytest.raises(RedisUnavailable):
+            tasks[task].apply_async(ignore_result=True)
+    redis_server.redis.config_set("maxmemory", 0)
+    assert [operations.explain(site.app, result.id).state for result in kept] == ["debounced", "queued"]
+
+
+def test_in_eager_mode_every_call_runs_at_once(site, tasks, redis_server):
+    site.configure(task_always_eager=True)
+    for task in ("debounced", "newest_running", "joining"):
+        assert [tasks[task].delay("k", n).get() for n in range(2)] == [0, 1]
+    assert not redis_server.our_keys()
