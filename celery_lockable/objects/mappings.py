@@ -14,7 +14,7 @@ from celery_lockable.objects.base import SerializedObject, in_batches, several
 from celery_lockable.objects.codec import JSON, Member
 from celery_lockable.objects.positions import inclusive
 from celery_lockable.store.commands import Argument
-from celery_lockable.store.packing import Words
+from celery_lockable.store.connections import Words
 
 _MISSING = object()
 

@@ -14,11 +14,13 @@ from redis.exceptions import NoScriptError
 
 from celery_lockable.store.clients import Client
 from celery_lockable.store.cluster import Cluster
+from celery_lockable.store.commands import Argument
 from celery_lockable.store.failures import REDIS_ERRORS
-from celery_lockable.store.packing import Words, pack
 
 #: One of redis-py's connection classes, whose methods have no annotations.
 Connection: TypeAlias = Any
+#: A command's name and arguments, as Redis takes them.
+Words = Sequence[Argument]
 
 #: How a server says that it is no longer the primary, or soon will not be.
 _DEMOTIONS = ("READONLY", "NOREPLICAS")
@@ -91,9 +93,9 @@ class Link:
             connection, unread = self._idle.pop()
         except IndexError:
             return None
-        packed = pack([command], connection.encoder.encode)
+        packed = connection.pack_commands([command])
         is_shareable = isinstance(connection._sock, SocketType)  # unlike gevent's and fakeredis's
-        if unread or not is_shareable or connection.health_check_interval or len(packed[0]) > _SOCKET_BUFFER:
+        if unread or not is_shareable or connection.health_check_interval or sum(map(len, packed)) > _SOCKET_BUFFER:
             self._idle.append((connection, unread))
             return None
         try:
@@ -118,7 +120,7 @@ class Link:
                 self._read(connection)
                 unread -= 1
             if not is_sent:
-                connection.send_packed_command(pack(commands, connection.encoder.encode))
+                connection.send_packed_command(connection.pack_commands(commands))
             if not wait:
                 connection._sock.settimeout(0)
             replies = [self._read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
