@@ -27,6 +27,9 @@ OURS = "celery_lockable"
 EARLIER = {"`Lock` before `RLock` and `aio`": "5aa6088", "the first release": "2f3b5e8"}
 PROCESSES = 4
 HOLD_SECONDS = 0.001
+#: The differences are smaller than a busy machine's swings, so each round is cut into this many short ones.
+SLICES = 5
+CYCLES, RACE_SECONDS = 500, 0.5
 
 #: Each makes a lock with a 30 s expiry. Ours also renews it, which the peers are not asked to do.
 LIBRARIES = {
@@ -157,17 +160,19 @@ def each(results, library, figure):
 def rows(rounds):
     with tempfile.TemporaryDirectory() as directory, running(RedisServer(directory)) as server:
         earlier = {name: partial(_earlier_lock, _unpack(commit, directory)) for name, commit in EARLIER.items()}
-        yield from _synchronous_rows(server, LIBRARIES | earlier, rounds)
+        yield from _synchronous_rows(server, LIBRARIES | earlier, rounds * SLICES)
 
 
 def with_asyncio(rounds):
     with tempfile.TemporaryDirectory() as directory, running(RedisServer(directory)) as server:
-        yield from _asyncio_rows(server, rounds)
+        yield from _asyncio_rows(server, rounds * SLICES)
 
 
 def _synchronous_rows(server, libraries, rounds):
-    lone = interleave(rounds * 3, {name: partial(alone, server, make, 1000) for name, make in libraries.items()})
-    busy = interleave(rounds, {name: partial(contended, server, make, 1.5) for name, make in libraries.items()})
+    lone = interleave(rounds, {name: partial(alone, server, make, CYCLES) for name, make in libraries.items()})
+    busy = interleave(
+        rounds, {name: partial(contended, server, make, RACE_SECONDS) for name, make in libraries.items()}
+    )
     yield Row("A nested `RLock`: round trips", "", [nested(server, 1000)], at_most=0)
     yield Row("`Lock` alone: round trips", "", each(lone, OURS, "round_trips"))
     times = (each(lone, library, "seconds") for library in (OURS, "redis-py"))
@@ -184,13 +189,15 @@ def _synchronous_rows(server, libraries, rounds):
 
 
 def _asyncio_rows(server, rounds):
-    lone = interleave(rounds * 3, {name: partial(async_alone, server, name, 1000) for name in ASYNC_LIBRARIES})
-    busy = interleave(rounds, {name: partial(async_contended, server, name, 1.5) for name in ASYNC_LIBRARIES})
+    lone = interleave(rounds, {name: partial(async_alone, server, name, CYCLES) for name in ASYNC_LIBRARIES})
+    busy = interleave(rounds, {name: partial(async_contended, server, name, RACE_SECONDS) for name in ASYNC_LIBRARIES})
     times = (each(lone, library, "seconds") for library in ASYNC_LIBRARIES)
     yield Row.ratio("`aio.Lock` alone: time", "redis-py's asyncio lock", *times, at_most=1.15)
     rates = (each(busy, library, "rate") for library in ASYNC_LIBRARIES)
     yield Row.ratio(f"`aio.Lock` in {PROCESSES} processes: rate", "redis-py's asyncio lock", *rates, at_least=1)
-    pausing = {name: partial(async_contended, server, name, 1.5, pause=HOLD_SECONDS) for name in ASYNC_LIBRARIES}
+    pausing = {
+        name: partial(async_contended, server, name, RACE_SECONDS, pause=HOLD_SECONDS) for name in ASYNC_LIBRARIES
+    }
     paused = interleave(rounds, pausing)
     rates = (each(paused, library, "rate") for library in ASYNC_LIBRARIES)
     yield Row.ratio("The same, with 1 ms between a process's turns", "redis-py's asyncio lock", *rates)
