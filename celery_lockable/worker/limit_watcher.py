@@ -6,23 +6,21 @@ That is so when a rate has room again, when a holder has died, and when ordinary
 from __future__ import annotations
 
 import math
-import threading
-from contextlib import suppress
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 
 from celery_lockable.limits.sleepers import Sleepers
 from celery_lockable.store import Store
 from celery_lockable.store.call_lines import CallLine, Claimed, claim_due
-from celery_lockable.store.failures import REDIS_ERRORS
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.news import DEAF_PAUSE, News
 
 _BATCH = 100
 #: Another worker takes over a look that is not finished in this time. Looking twice does no harm.
 _CLAIM_SECONDS = 1
-#: Limits that fall due close together share a check. Without news, the index is checked after each longer pause.
-_SHORTEST_PAUSE, _DEAF_PAUSE = 0.01, 0.2
+#: Limits that fall due close together share a check.
+_SHORTEST_PAUSE = 0.01
 
 
 class LimitWatcher:
@@ -35,27 +33,7 @@ class LimitWatcher:
         self._heard: set[str] = set()
 
     def start(self) -> None:
-        threading.Thread(target=self._listen, name="celery_lockable limits", daemon=True).start()
-
-    def _listen(self) -> None:
-        while not self._loop.closed:
-            with suppress(Exception):  # an outage, or a user who may not subscribe
-                self._listen_until_it_fails()
-            self._hear("")
-            sleep(_DEAF_PAUSE)
-
-    def _listen_until_it_fails(self) -> None:
-        connection = self._store.server.connect()
-        try:
-            connection.send_command("SUBSCRIBE", self._store.keys.limits_channel, check_health=False)
-            while not self._loop.closed:
-                reply = connection.read_response(push_request=True)
-                self._hear(reply[2].decode() if reply[0] == b"message" else "")
-                if not connection.can_read(self._longest_pause):  # a dead connection is silent too
-                    connection.send_command("SUBSCRIBE", self._store.keys.limits_channel, check_health=False)
-        finally:
-            with suppress(*REDIS_ERRORS):
-                connection.disconnect()
+        News(self._store, self._loop, self._store.keys.limits_channel, self._hear).start()
 
     def _hear(self, news: str) -> None:
         """The news is the id of a limit to look at, or nothing if the index has an earlier entry."""
@@ -82,7 +60,7 @@ class LimitWatcher:
 
     def _on_claimed(self, answer: Claimed | Exception) -> None:
         if isinstance(answer, Exception):
-            return self._check_in(_DEAF_PAUSE)
+            return self._check_in(DEAF_PAUSE)
         pause = self._longest_pause if answer.seconds_to_next is None else answer.seconds_to_next
         self._check_in(max(min(pause, self._longest_pause), _SHORTEST_PAUSE))
         for line in answer.lines:
