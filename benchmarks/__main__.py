@@ -9,6 +9,8 @@ PARTS = ("recovery", "scale", "calls", "calls.with_results", "calls.with_two_ser
 PARTS += ("throughput", "distant", "plain_tasks", "long_lane", "dashboard", "locks", "locks.with_asyncio")
 PARTS += ("dashboard.refreshing", "dashboard.with_ten_pages")
 PARTS += ("second_calls", "second_calls.long_burst", "second_calls.joined")
+PARTS += tuple(f"run_limits.{part}" for part in ("rates", "rates_with_keys", "other_ways", "full_use", "stacked"))
+PARTS += ("run_limits.names", "run_limits.light")
 
 
 def measure(part, rounds):

@@ -9,6 +9,7 @@ from celery import Celery
 from celery_once import QueueOnce
 from celery_singleton import Singleton
 
+from benchmarks.limited_tasks import add_limited_tasks
 from celery_lockable import LockableTask
 
 
@@ -52,4 +53,5 @@ def make_app(config, directory):
         finally:
             lock.release()
 
+    add_limited_tasks(app, noop, client)
     return app

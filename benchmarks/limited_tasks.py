@@ -1,0 +1,38 @@
+"""The tasks for measuring run limits: ours, Celery's own ``rate_limit``, and the usual recipe."""
+
+import http.client
+import time
+
+from celery_lockable import LockableTask, Semaphore
+from tests.support.limited_tasks import limit
+
+#: The rate of Celery's limit and of the recipe, in calls a second.
+RATE = 20
+
+
+def add_limited_tasks(app, noop, client):
+    def body(number, limits=(), *, port=None, seconds=0, hold=None):
+        """``limits`` are written as in the tests. With ``port``, it makes one request of a local API."""
+        if port:
+            api = http.client.HTTPConnection("127.0.0.1", port, timeout=20)
+            api.request("GET", "/")
+            api.getresponse(), api.close()
+        noop(number, hold)
+        if seconds:
+            time.sleep(seconds)
+
+    def listed(self, number, limits, **_):
+        return [limit(text) for text in limits]
+
+    own = {"shared": False, "lazy": False}
+    app.task(name="limited", base=LockableTask, run_limits=listed, **own)(body)
+    app.task(name="stacked", base=LockableTask, run_limits=[Semaphore("all", 6)], **own)(body)
+    app.task(name="rate_limit", rate_limit=f"{RATE}/s", **own)(body)
+
+    @app.task(name="count and retry", bind=True, max_retries=None, **own)
+    def retrying(self, number, limits=(), *, port):
+        second = f"recipe:{int(time.time())}"
+        if client.pipeline().incr(second).expire(second, 2).execute()[0] > RATE:
+            client.incr("retries")
+            raise self.retry(countdown=1)
+        body(number, port=port)
