@@ -22,8 +22,8 @@ class PermitLimit(InLine, LeasedLimit):
     def __init__(self, attempt: Attempt, limit: RunLimit) -> None:
         store, self._wanted = attempt.received.store, Wanted(Kind(limit.kind), limit.name, limit.limit)
         self._permits = PermitLine(store, self._wanted)
-        InLine.__init__(self, attempt, limit, self._permits)
         request = PermitRequest(store, self._wanted, new_token(), limit.lease or store.settings.lease)
+        InLine.__init__(self, attempt, limit, self._permits, request.lease.token)
         LeasedLimit.__init__(self, store, request.lease)
 
     async def reserve(self, start: Start) -> Verdict:
@@ -44,11 +44,8 @@ class PermitLimit(InLine, LeasedLimit):
 
     async def undo(self) -> None:
         self._stop_renewal()
-        await self._leave(self._lease.token, self._kept_for)
+        await self._leave(self._kept_for)
 
     async def release(self, ending: Ending) -> None:
         self._stop_renewal()
         await super().release(ending)
-
-    async def _leave(self, token: str = "", keep: float = 0) -> None:
-        await super()._leave(self._lease.token, keep)

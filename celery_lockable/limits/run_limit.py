@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from celery_lockable.limits.protocol import Received
-from celery_lockable.limits.sleepers import Sleepers
+from celery_lockable.limits.sleepers import Sleepers, TakeHere
 from celery_lockable.model.run_limits import RunLimit, Turn
 from celery_lockable.model.verdicts import GRANTED, Ending, Room, Verdict, Wait
 from celery_lockable.store.call_lines import CallLine, Waiter
@@ -20,8 +20,8 @@ _REFUSALS_TO_INSIST = 3
 class Attempt:
     """One delivery's tries to get all of its run limits."""
 
-    def __init__(self, received: Received, turn: Turn, sleepers: Sleepers) -> None:
-        self.received, self.turn, self.sleepers = received, turn, sleepers
+    def __init__(self, received: Received, turn: Turn, sleepers: Sleepers, take_next: TakeHere) -> None:
+        self.received, self.turn, self.sleepers, self.take_next = received, turn, sleepers, take_next
         header = received.header
         self._name = header.lane.call if header.lane else received.delivery_id
         #: The limits before this position are kept for the call, for ``keep_for`` seconds, if its start is undone.
@@ -44,8 +44,9 @@ class InLine:
     time_limit: float | None = None
     line: Hashable = None
 
-    def __init__(self, attempt: Attempt, limit: RunLimit, calls: CallLine) -> None:
-        self._attempt, self._limit, self._calls = attempt, limit, calls
+    def __init__(self, attempt: Attempt, limit: RunLimit, calls: CallLine, token: str = "") -> None:
+        """``token`` is that of the permit which the call will hold, if the limit has permits."""
+        self._attempt, self._limit, self._calls, self._token = attempt, limit, calls, token
         self._position = attempt.received.header.limits.index(limit)
         #: Whether Redis may have a place, a reservation or a permit for this call.
         self._is_known = attempt.turn.waits_for == limit.id or attempt.is_insistent
@@ -64,7 +65,7 @@ class InLine:
         elif ending is Ending.PARKED and self._kept_for:
             pass
         elif self._is_known and (ending is not Ending.DIED or self._was_asked):  # an old copy must change nothing
-            await self._leave()
+            await self._leave(take_here=self._attempt.take_next if ending is Ending.DONE else None)
 
     @property
     def _kept_for(self) -> float:
@@ -96,7 +97,7 @@ class InLine:
             name, ticket = lane_and_token(slot)
             await Lane(store, name).doze(ticket, store.settings.queued_period)
 
-    async def _leave(self, token: str = "", keep: float = 0) -> None:
-        outcome = await self._calls.leave(self._attempt.waiter.name, token, keep)
+    async def _leave(self, keep: float = 0, take_here: TakeHere | None = None) -> None:
+        outcome = await self._calls.leave(self._attempt.waiter.name, self._token, keep)
         self._is_known = bool(keep)
-        await self._attempt.sleepers.follow_up(self._calls, outcome)
+        await self._attempt.sleepers.follow_up(self._calls, outcome, take_here)

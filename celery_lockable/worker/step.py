@@ -78,7 +78,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         kinds: list[Kind] = [
             debounce.for_message,
             joining.for_message,
-            partial(run_limit_kinds.for_message, in_background=background),
+            partial(run_limit_kinds.for_message, hand_off=handoff.offer, in_background=background),
             partial(task_lock.for_message, is_reconnecting=lambda: consumer.is_reconnecting),
             partial(
                 lane.for_message, hand_off=handoff.offer, on_ticket=backlogs.note_arrival, in_background=background
