@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from uuid import uuid4
@@ -18,7 +18,6 @@ from celery_lockable.locks.base import BaseLock
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.store.rates import RateLine
@@ -60,20 +59,20 @@ class HeldLimit:
 
     def __init__(self, store: Store, limit: BaseLock | RateLimit) -> None:
         self._store, seconds = store, store.settings.queued_period
-        self._releases: list[Command[bool]] = []
+        self._releases: list[Callable[[], Awaitable[bool]]] = []
         if isinstance(limit, RateLimit):
             line = RateLine(store, limit.name)
             store.run(line.back_off(seconds))
-            self._releases.append(line.end_back_off())
+            self._releases.append(line.end_back_off)
             return
         for _ in range(1 if limit._wanted.kind.is_side else limit.limit):
             request = PermitRequest(store, limit._wanted, new_token(), seconds)
             if store.run(request.take_if_free()):
-                self._releases.append(request.give_up())
+                self._releases.append(request.give_up)
 
     def release(self) -> None:
         while self._releases:
-            self._store.run(self._releases.pop())
+            self._store.run(self._releases.pop()())
 
     def __enter__(self) -> HeldLimit:
         return self

@@ -66,7 +66,6 @@ def end_back_off(app: App, name: str) -> bool:
     """Let a rate go on at once. Return whether it was backing off."""
     line = RateLine(runtime.store_for(app), values.key(name, "the name"))
     if ended := line.store.run(line.end_back_off()):
-        line.store.run(line.look_within(0))
         logger.info("Ended the back-off of the rate limit %r", line.name)
     return ended
 

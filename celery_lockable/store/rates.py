@@ -43,8 +43,12 @@ class RateLine(CallLine):
     def undo(self, waiter: Waiter, counted: Counted, back_in: float) -> Command[None]:
         return self.command("undo", ignore, waiter.name, waiter.since, *counted, millis(back_in))
 
-    def end_back_off(self) -> Command[bool]:
-        return self.command("end_back_off", bool)
+    async def end_back_off(self) -> bool:
+        """Return whether there was one. Sleepers are seen to either way, as an earlier try may have been cut short."""
+        was_backing_off, has_sleepers = await self.command("end_back_off", tuple)
+        if was_backing_off or has_sleepers:
+            await self.look_within(0)
+        return bool(was_backing_off)
 
     async def back_off(self, seconds: float) -> None:
         await self.look_within(await self.command("back_off", lambda ms: float(ms / 1000), millis(seconds)))

@@ -45,13 +45,14 @@ local function wake_all_that_are_left(limit)
 end
 
 -- Return the reply of every limit's script: {result, the notes of the calls to wake, ms until the next look or -1}.
--- A holder that dies wakes nobody, so while calls wait, a worker looks at least three times a lease.
+-- A worker that dies may leave its waking undone, so then the next look is within a third of a lease.
 local function close_call_line(limit, result, look_ms)
   if redis.call('EXISTS', limit.calls, limit.waking) == 0 then return {result, {}, -1} end
   for _, key in ipairs({limit.calls, limit.notes, limit.waking}) do
     redis.call('PEXPIRE', key, digits(limit.longest_sleep + 2 * limit.lease))
   end
-  return {result, limit.to_wake, math.ceil(math.max(math.min(look_ms or math.huge, limit.lease / 3), 0))}
+  local latest = redis.call('EXISTS', limit.waking) == 1 and limit.lease / 3 or limit.longest_sleep
+  return {result, limit.to_wake, math.ceil(math.max(math.min(look_ms or math.huge, latest), 0))}
 end
 
 -- `lines` are sorted sets of calls, by arrival. Return {how many calls wait, the microseconds that the oldest has
