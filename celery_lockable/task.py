@@ -11,7 +11,7 @@ from celery import Task
 from celery.exceptions import Reject
 
 from celery_lockable import runtime, values
-from celery_lockable.calls.back_off import back_off
+from celery_lockable.calls.back_off import back_off, requeue_after_back_off
 from celery_lockable.calls.eager import run_under_limits
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.calls.send import Call
@@ -170,6 +170,8 @@ def _wrap(cls: type[LockableTask], name: str, *, is_body: bool) -> None:
         step = partial(inner, *args, **kwargs)
         if is_body and self.run_limits is not None and self.request.is_eager:
             step = partial(run_under_limits, self, step)
+        elif self.run_limits is not None:
+            step = partial(requeue_after_back_off, step)
         return run_step(self, step, is_body=is_body)
 
     wrapper._lockable_wrapper = wrapper  # type: ignore[attr-defined]

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from time import sleep
 
-from celery.exceptions import Retry
+from celery.exceptions import Reject, Retry
 
 from celery_lockable import runtime, values
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError, RedisUnavailable
+from celery_lockable.limits.running import holds
 from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.store.commands import T
+from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.rates import RateLine
 
 logger = logging.getLogger(__name__)
@@ -21,18 +26,36 @@ class BackOff(Retry):  # type: ignore[misc]
     """To Celery it is a retry that has been sent, so ``autoretry_for`` lets it through."""
 
 
+class _BackOffInPlace(BackOff):
+    """Nothing has been sent. Its message must be requeued: see :func:`requeue_after_back_off`."""
+
+
 def back_off(task: Task, given: object, name: str | None) -> Exception:
     """Return the exception that ends the body."""
     check_task(task)
     seconds, request = values.back_off(given), task.request
     is_noted = _stop_starts(task, _rates_of(task, name), seconds)
+    words = f"Backing off for {seconds:g}s"
     if not (request.called_directly or request.is_eager):
+        if is_noted and task.acks_late and holds("serial queue"):  # a new message would lose its place in that queue
+            with suppress(RedisUnavailable):
+                store = runtime.store_for(task.app)
+                store.run(count_of(store, vars(request)).end())
+                return _BackOffInPlace(words, when=seconds)
         # The rate itself holds the call back, so it needs no countdown, which would keep it in a worker.
         again = task.signature_from_request(request, retries=request.retries)
         again.apply_async(countdown=None if is_noted else seconds)
     elif request.is_eager and not is_noted:
         sleep(seconds)
-    return BackOff(f"Backing off for {seconds:g}s", when=seconds)
+    return BackOff(words, when=seconds)
+
+
+def requeue_after_back_off(step: Callable[[], T]) -> T:
+    """The body cannot raise Reject itself, as ``autoretry_for`` would catch that."""
+    try:
+        return step()
+    except _BackOffInPlace as error:
+        raise Reject(error.message, requeue=True) from None
 
 
 def _stop_starts(task: Task, rates: list[RunLimit], seconds: float) -> bool:

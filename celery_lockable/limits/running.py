@@ -90,10 +90,10 @@ def current_lease() -> CurrentLease | None:
     return CurrentLease(runtime.store_for(runtime.current_task_app()), grant) if grant and grant.leases else None
 
 
-def holds(kind: str, key: str) -> bool:
-    """Whether the task that is running here has a lease of this kind on ``key``."""
+def holds(kind: str, key: str | None = None) -> bool:
+    """Whether the task that is running here has a lease of this kind, on ``key`` if that is given."""
     grant = _grant.get()
-    return grant is not None and any(lease[:2] == (kind, key) for lease in grant.leases)
+    return grant is not None and any(lease[0] == kind and key in (None, lease[1]) for lease in grant.leases)
 
 
 def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs: object) -> T:
