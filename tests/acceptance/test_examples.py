@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.processes import Process
 from tests.support.site import ROOT
+from tests.support.victim import excess, victim
 from tests.support.waiting import stays, wait_for
 
 
@@ -95,6 +96,46 @@ for tenant in "acme", "bolt":
     fault.rmdir()
     worker.wait_for_log("succeeded", 40)
     assert json.loads((project.path / "index-acme.json").read_text()) == expected
+
+
+def test_the_api_client_keeps_each_accounts_rate_and_obeys_a_429(project, monkeypatch):
+    project.copy("api_client")
+    with victim(most=7) as api:  # it allows less than it says
+        monkeypatch.setenv("API_URL", api.url)
+        [worker] = project.workers("crm")
+        send = "for n in range(10): push.delay('acme', n), push.delay('bolt', n)"
+        project.python("-c", f"from crm import *\nassert push_now('acme', {{}}) == 200\n{send}")
+        worker.wait_for_log("succeeded", 20)
+    assert {path: len(times) for path, times in api.accepted.items()} == {"/acme": 11, "/bolt": 10}
+    assert max(excess(times, 10, allowance=0.4) for times in api.accepted.values()) <= 0
+    assert worker.logs().count("Backing off for 1s") == len(api.refused) < 10
+
+
+def test_six_queries_run_at_once_and_two_for_each_team(project):
+    project.copy("team_queries")
+    [worker] = project.workers("reports", "-P", "threads", "-c", 12)
+    send = """
+from reports import query
+results = [query.delay(team, f"SELECT {n} FROM t") for team in "abcd" for n in range(4)]
+assert [result.get(60) for result in results] == [[[n]] for n in range(4)] * 4
+"""
+    running = "from reports import app; from celery_lockable import operations as o; print('teams', sorted("
+    running += "o.explain(app, it.task_id).key for it in o.list_locks(app, 'queries')))"
+    with closing(sqlite3.connect(project.path / "warehouse.sqlite3", isolation_level=None)) as db:
+        db.executescript("CREATE TABLE t AS SELECT 1; BEGIN EXCLUSIVE")  # every query now waits
+        user = project.start("-c", send)
+        wait_for(lambda: project.redis.zcard("lockable:v1:{semaphore:queries}:calls") == 2)
+        teams = re.findall(r"team:(\w)", project.python("-c", running))
+        assert len(teams) == 6 and max(map(teams.count, teams)) == 2
+    assert user.wait() == 0, user.logs()
+    assert "Retry" not in worker.logs()
+
+
+def test_the_page_on_run_limits_quotes_the_examples():
+    blocks = re.findall(r"```python\n(?:# (\S+\.py)\n)?(.*?)```", (ROOT / "docs/run-limits.md").read_text(), re.DOTALL)
+    assert len(blocks) == 3
+    for name, code in blocks:
+        assert code in next(ROOT.glob(f"examples/*/{name}")).read_text()
 
 
 def test_the_scanner_sends_one_message_for_a_file_however_often_it_sees_it(project):

@@ -24,6 +24,7 @@ def victim(most, window=1.0, retry_after=1):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
             with mutex:
                 now, times = time.time(), accepted.setdefault(self.path, [])
                 is_over = len(times) - bisect.bisect(times, now - window) >= most
@@ -31,6 +32,8 @@ def victim(most, window=1.0, retry_after=1):
             self.send_response(429 if is_over else 200)
             self.send_header("Retry-After", str(retry_after))
             self.end_headers()
+
+        do_POST = do_GET
 
         def log_message(self, *arguments):
             pass
