@@ -20,6 +20,7 @@ from celery_lockable.store import sender
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.rates import Counted, NotYet, RateLine
+from celery_lockable.store.server import unwrap
 
 _P = ParamSpec("_P")
 
@@ -74,7 +75,11 @@ class RateLimit:
             waiter.note(waiter.store.run(waiter.question()))
             if waiter.is_over:
                 return waiter.has_turn
-            time.sleep(waiter.pause)
+            try:
+                time.sleep(waiter.pause)
+            except BaseException:  # a time limit, say
+                waiter.store.server.send_unawaited(waiter.leave())
+                raise
 
     def back_off(self, seconds: values.Duration) -> None:
         """Let nobody through for this long, in any process. It never shortens an earlier back-off."""
@@ -91,13 +96,20 @@ class RateLimit:
 
     async def __aenter__(self) -> RateLimit:
         waiter = _Wait(self._line(), self._timeout)
-        while True:
-            waiter.note(await sender.run(waiter.store.server, waiter.question()))
-            if waiter.has_turn:
-                return self
-            if waiter.is_over:
-                raise self._timed_out()
-            await asyncio.sleep(waiter.pause)
+        leave, asked = waiter.leave(), None
+        commands = sender.sender_for(waiter.store.server, leave.keys[0])
+        try:
+            while not waiter.is_over:
+                await asyncio.sleep(waiter.pause)
+                question, reply = waiter.question(), asyncio.get_running_loop().create_future()
+                commands.put(asked := sender.Job(question, reply))
+                waiter.note(question.decode(unwrap(await reply)))
+        except asyncio.CancelledError:
+            commands.put(sender.Job(leave, after=asked))
+            raise
+        if not waiter.has_turn:
+            raise self._timed_out()
+        return self
 
     async def __aexit__(self, *_: object) -> None:
         pass
@@ -138,7 +150,7 @@ class RateLimit:
 class _Wait:
     """One caller's wait for a turn. It does no I/O: send ``question()``, ``note`` the answer, and sleep ``pause``.
 
-    The last try leaves the line. A waiter that is interrupted loses its place a second after it should have asked.
+    The last try leaves the line. A waiter that dies slows the others until a second after it should have asked.
     """
 
     def __init__(self, line: RateLine, timeout: float) -> None:
@@ -149,6 +161,9 @@ class _Wait:
         # Those ahead may leave the line, so even a long wait is worked out afresh now and then.
         self.pause = max(min(self._deadline - time.monotonic(), self.store.settings.lease / 3), 0)
         return self._line.take("thread", self._name, self._since, self.pause)
+
+    def leave(self) -> Command[object]:
+        return self._line.leave(self._name)
 
     def note(self, answer: Counted | NotYet) -> None:
         self.has_turn = isinstance(answer, Counted)
