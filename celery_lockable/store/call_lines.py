@@ -119,9 +119,12 @@ class PermitLine(CallLine):
 
 
 def indexed_limits(store: Store, most: int) -> list[CallLine]:
-    """Those that are looked at last come first, as a back-off that nobody waits for is among them."""
-    (found,) = store.server.execute(("ZREVRANGE", store.keys.limits_due, 0, most - 1))
-    return [CallLine.with_id(store, limit_id.decode()) for limit_id in found]
+    """Up to ``most`` of the limits that calls sleep for, and as many of the rates with the longest back-offs."""
+    due, backing_off = store.server.execute(
+        ("ZRANGE", store.keys.limits_due, 0, most - 1), ("ZREVRANGE", store.keys.back_offs, 0, most - 1)
+    )
+    lines = [CallLine.with_id(store, limit_id.decode()) for limit_id in due]
+    return lines + [CallLine(store, RATE, name.decode()) for name in backing_off]
 
 
 class Claimed(NamedTuple):

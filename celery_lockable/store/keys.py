@@ -89,6 +89,8 @@ class Keys:
         self.lanes_channel = f"{self.root}{{lanes}}:changed"
         #: A sorted set, and its channel: see lua/includes/limit_index.lua.
         self.limits_due, self.limits_channel = f"{self.root}{{limits}}:due", f"{self.root}{{limits}}:changed"
+        #: A sorted set, for operators: the names of the rates that back off, by when that ends in ms.
+        self.back_offs = f"{self.root}{{limits}}:back-offs"
 
     def _lease_set(self, tag: str) -> LeaseSet:
         return LeaseSet(f"{self.root}{{{tag}}}:leases", f"{self.root}{{{tag}}}:records")

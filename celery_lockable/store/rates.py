@@ -46,12 +46,16 @@ class RateLine(CallLine):
     async def end_back_off(self) -> bool:
         """Return whether there was one. Sleepers are seen to either way, as an earlier try may have been cut short."""
         was_backing_off, has_sleepers = await self.command("end_back_off", tuple)
-        if was_backing_off or has_sleepers:
+        if has_sleepers:
             await self.look_within(0)
+        await self._list_back_off(0)
         return bool(was_backing_off)
 
     async def back_off(self, seconds: float) -> None:
-        await self.look_within(await self.command("back_off", lambda ms: float(ms / 1000), millis(seconds)))
+        await self._list_back_off(await self.command("back_off", int, millis(seconds)))
+
+    def _list_back_off(self, ms: int) -> Command[None]:
+        return Command("limits/list_back_off", [self.store.keys.back_offs], (self.name, ms), ignore)
 
 
 def _read_answer(reply: Reply) -> Counted | NotYet:
