@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from celery import group
 from celery.exceptions import TaskRevokedError
 
 from celery_lockable import ConfigurationError, RateLimit, operations
@@ -159,3 +160,40 @@ def test_a_long_wait_outlasts_every_worker(limited):
     limited.start_worker()
     assert finish(results) == list(range(20))
     limited.no_keys_left()
+
+
+@each_broker
+def test_on_a_serial_queue_an_acks_late_call_that_backs_off_keeps_its_place(limited):
+    limited.configure(lockable_serial_queues=["ledger"], lockable_max_deliveries=1)
+    limited.queues.add("ledger")
+    rate, ledger = ["rate api 50/s"], {"queue": "ledger"}
+    results = [
+        limited.tasks["limited_acks_late"].apply_async((rate, "late"), {"back_off": [[0.7]] + [[0]] * 4}, **ledger),
+        limited.tasks["limited"].apply_async((rate, "early"), {"back_off": [[0]]}, **ledger),
+        limited.tasks["plain"].apply_async(("plain",), **ledger),
+    ]
+    limited.start_worker()
+    assert finish(results) == ["late", "early", "plain"]
+    assert limited.history.labels() == ["late"] * 6 + ["early", "plain", "early"]
+    assert starts(limited)[1] - starts(limited)[0] > 0.69
+    assert not operations.repeating(limited.app)
+
+
+def test_a_step_that_backs_off_keeps_its_workflow(limited):
+    limited.start_worker()
+    task, echo, rate = limited.tasks["limited"], limited.tasks["echo"], ["rate api 50/s"]
+    steps = [task.si(rate, n, back_off=[[0.1]]) for n in range(3)]
+    assert (steps[0] | group(steps[1:]) | echo.s()).delay().get(30) == [[1, 2]]
+    sent_plainly = limited.app.send_task("limited", (rate, "plainly"), {"back_off": [[0.1]]})
+    assert sent_plainly.get(30) == "plainly" and len(limited.history.runs()) == 8
+    limited.no_keys_left()
+
+
+def test_a_slow_rate_costs_nothing_until_its_next_turn(limited):
+    def looks():
+        return limited.redis.redis.zscore("lockable:v1:{limits}:due", "lockable:v1:{rate:api}") or 0
+
+    limited.start_worker()
+    RateLimit("api", "1/m").acquire()
+    limited.tasks["limited"].delay(["rate api 1/m"])
+    wait_for(lambda: looks() / 1e6 > time.time() + 20)

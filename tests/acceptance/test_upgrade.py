@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from celery_lockable import aio, operations
+from celery_lockable import Lock, aio, operations
 from tests.support import upgrade_steps
 from tests.support.history import most_at_once
 from tests.support.long_lanes import in_the_middle_of_a_long_lane
@@ -243,3 +243,31 @@ def test_a_revoke_that_both_releases_hear_outlasts_them_and_the_lane_moves_on(ce
     history.release("end")
     old.start_worker()
     assert (first.get(30), last.get(30), revoked.state) == (0, 2, "REVOKED") and not history.runs(1)
+
+
+def test_calls_with_run_limits_share_a_lock_with_the_first_release_and_its_workers_refuse_them(limited, first_release):
+    def old(code):
+        program = f"from {OLD_APP} import app; from celery_lockable import *; import sys, time\n{code}"
+        return limited.spawn(f"old{len(limited.processes)}", "-c", program, release=first_release)
+
+    limited.start_worker()
+    holder = old(
+        "import os\nwith Lock('a'):\n print('held')\n while not os.path.exists('released-go'): time.sleep(0.02)"
+    )
+    holder.wait_for_log("held")
+    sender = old("for key in 'ab': send_task(app, 'limited', (['lock a'], key), concurrency_key=key)")
+    result = limited.tasks["limited"].delay(["lock a"], "new")
+    wait_for(lambda: len(operations.limit(limited.app, "lock", "a").first_calls) == 3)
+    assert sender.wait() == 0 and not limited.history.runs()
+    limited.history.release("go")
+    limited.history.ended(count=3)
+    assert holder.wait() == 0 and result.get(30) == "new" and most_at_once(limited.history.runs()) == 1
+
+    limited.tasks["job"].run_limits = [Lock("a")]  # the old worker has this task, without the option
+    worker = limited.start_worker("-Q", "mixed", app=OLD_APP, release=first_release)
+    refused = limited.tasks["job"].apply_async(("refused",), queue="mixed")
+    worker.wait_for_log("format 2")
+    assert not limited.history.runs("refused")
+    worker.kill("SIGTERM"), worker.wait()
+    limited.start_worker("-Q", "mixed")
+    assert refused.get(30) == "refused"

@@ -30,6 +30,7 @@ def refresh(user_id, full=False):
 TESTS = """
 import pytest
 from celery_lockable import ConfigurationError, Lock, LockableTask, TaskLocked, operations
+from celery_lockable import RateLimit, ReadWriteLock, Semaphore
 from celery_lockable.objects import Counter
 from proj.tasks import app, make_app, refresh
 
@@ -71,6 +72,16 @@ def test_arguments_and_keys(hold_lock):
     with pytest.raises(ConfigurationError, match="takes a LockableTask"):
         hold_lock(refresh.s(1))
 
+def test_a_held_limit_has_no_room_until_it_is_released(hold_limit):
+    for limit in (Semaphore("s", 3), ReadWriteLock("r").write, RateLimit("api", 100)):
+        with hold_limit(limit):
+            assert not limit.acquire(timeout=0)
+        assert limit.acquire(timeout=0)
+    with hold_limit(ReadWriteLock("read").read):
+        assert not ReadWriteLock("read").write.acquire(timeout=0)
+    with pytest.raises(ConfigurationError, match="what run_limits lists"):
+        hold_limit("s")
+
 def test_without_a_fixture_the_apps_own_settings_are_back():
     assert [refresh.delay(1).duplicate for _ in range(2)] == [False, False]
 """
@@ -95,17 +106,17 @@ def run_pytest(tmp_path):
 
 def test_the_fixtures_work_on_fakeredis(run_pytest):
     output = run_pytest()
-    assert "\n8 passed" in output, output
+    assert "\n9 passed" in output, output
 
 
 def test_the_fixtures_work_on_a_real_redis_and_delete_only_their_own_keys(run_pytest, redis_server):
     redis_server.redis.set("lockable:v1:value:theirs", 1)
     output = run_pytest(LOCKABLE_TEST_REDIS=redis_server.url)
-    assert "\n8 passed" in output, output
+    assert "\n9 passed" in output, output
     assert "cmdstat_evalsha" in redis_server.redis.info("commandstats")
     assert redis_server.redis.keys() == [b"lockable:v1:value:theirs"]
 
 
 def test_without_any_redis_the_error_says_what_to_do(run_pytest):
     output = run_pytest("import sys; sys.modules['fakeredis'] = None")
-    assert "install fakeredis[lua], set LOCKABLE_TEST_REDIS" in output and "7 errors" in output, output
+    assert "install fakeredis[lua], set LOCKABLE_TEST_REDIS" in output and "8 errors" in output, output

@@ -12,7 +12,7 @@ from celery import Celery
 from celery.result import AsyncResult
 
 import celery_lockable
-from celery_lockable import Conflict, LockableTask, ReadWriteLock, RLock, aio, lockable_task, operations
+from celery_lockable import Conflict, LockableTask, RateLimit, ReadWriteLock, RLock, aio, lockable_task, operations
 from celery_lockable.prometheus import LockableCollector
 
 app = Celery()
@@ -69,6 +69,26 @@ def total(month: str) -> None: ...
 def validated(conflict: Conflict) -> None: ...
 
 
+@lockable_task(app, bind=True, run_limits=[RateLimit("api:{account}", "10/s"), RLock("a"), ReadWriteLock("b").read])
+def push(self: LockableTask, account: str) -> None:
+    raise self.back_off(timedelta(seconds=5), name="api:{account}")
+
+
+class Limited(LockableTask):
+    run_limits = (RateLimit("api", 2.5, burst=5), RLock("a"))
+
+
+class LimitedByMethod(LockableTask):
+    def run_limits(self, account: str) -> list[RateLimit]:
+        return [RateLimit(account, "1/s")]
+
+
+@RateLimit("api", "10/s")
+async def polite(account: str) -> bool:
+    async with RateLimit(account, 1, timeout=5) as limit:
+        return limit.acquire(blocking=False)
+
+
 def correct() -> tuple[bool, bool, str, str, int, bool]:
     result = rebuild.delay(7, force=True)
     again = rebuild.apply_async((7,), lock=10, countdown=1)
@@ -91,6 +111,7 @@ async def export(report: int) -> int | None:
 
 async def mistaken_with_asyncio() -> None:
     await export("seven")  # type: ignore[arg-type]
+    await polite(7)  # type: ignore[arg-type]
     aio.Lock("a").release()  # type: ignore[unused-coroutine]
     aio.Lock("a")(correct)  # type: ignore[arg-type]
     with aio.Lock("a"):  # type: ignore[attr-defined]
@@ -102,6 +123,8 @@ def mistaken() -> None:
     lockable_task(app, lock_until="done")  # type: ignore[call-overload]
     lockable_task(concurrency_limit="many")  # type: ignore[call-overload]
     lockable_task(concurrency_replace="all")  # type: ignore[call-overload]
+    lockable_task(run_limits=["10/s"])  # type: ignore[list-item]
+    lockable_task(run_limits=[ReadWriteLock("a")])  # type: ignore[list-item]
     rebuild.delay("seven")  # type: ignore[arg-type]
     rebuild.is_locked(7, forced=True)  # type: ignore[call-arg]
     plain.delay()  # type: ignore[call-arg]
