@@ -282,7 +282,8 @@ def test_a_users_own_client_outlives_dropped_connections_and_a_flushed_script_ca
     exercise(site, "after")
 
 
-def test_with_rabbitmq_the_locks_live_in_the_result_backend(start, redis_server, rabbit_server):
+@pytest.mark.parametrize("broker", ["rabbitmq"])  # which sends it to a process that has a RabbitMQ
+def test_with_rabbitmq_the_locks_live_in_the_result_backend(start, redis_server, rabbit_server, broker):
     topologies.require_password(redis_server)
     site = start(
         broker_url=rabbit_server.url,

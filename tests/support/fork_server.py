@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import threading
@@ -100,6 +101,7 @@ def become(arguments, cwd, env, log):
     with open(os.devnull) as nothing, open(log, "ab") as output:
         for source, target in ((nothing, 0), (output, 1), (output, 2)):
             os.dup2(source.fileno(), target)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore it
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

@@ -89,7 +89,7 @@ class Site:
             self._delete_queues()
         with contextlib.suppress(Exception):
             self.app.backend.result_consumer.stop()
-            self.app.backend.result_consumer.cancel_for = lambda task_id: None  # a result's __del__ would reconnect
+        self.app.AsyncResult.__del__ = lambda result: None  # or it would seek its Redis for 20 s, in a later test
         self.app.close()
         kombu.pools.reset()
 
