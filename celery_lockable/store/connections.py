@@ -120,7 +120,9 @@ class Link:
                 self._read(connection)
                 unread -= 1
             if not is_sent:
-                connection.send_packed_command(connection.pack_commands(commands))
+                is_one = len(commands) == 1  # that is quicker to pack
+                packed = connection.pack_command(*commands[0]) if is_one else connection.pack_commands(commands)
+                connection.send_packed_command(packed)
             if not wait:
                 connection._sock.settimeout(0)
             replies = [self._read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []

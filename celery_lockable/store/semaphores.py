@@ -68,7 +68,7 @@ class PermitRequest:
         #: Renew it while the permit is held. Set its ``renewed`` just before sending a command that may take one.
         self.lease = Lease(kind.noun, wanted.name, self.keys[:2], token, seconds)
         self._limit = kind.value if kind.is_side else wanted.limit
-        self._entry = f"{token} {self._limit} {host or process_name()}"
+        self._entry = f"{token} {self._limit} {host or process_name()}".encode()
         self._release_keys: tuple[str, ...] = self.keys
 
     def take_if_free(self) -> Command[int | None]:

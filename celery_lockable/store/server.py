@@ -177,7 +177,8 @@ class Server:
         if is_cluster and command.outside_key:
             keys = [keys[0] if key == command.outside_key else key for key in keys]
         (text, sha), keys = for_cluster(name, keys) if is_cluster else (script(name), keys)
-        return (verb, text if verb == b"EVAL" else sha, len(keys), *keys, *command.args)
+        # redis-py packs bytes faster than text and numbers.
+        return (verb, text if verb == b"EVAL" else sha, b"%d" % len(keys), *map(str.encode, keys), *command.args)
 
     def _run_on(self, link: Link, verb: bytes, commands: Sequence[Command[object]]) -> list[object]:
         """The replies of one server or node, with every failure among them as an exception."""
