@@ -1,5 +1,6 @@
 """The dashboard with 100 lanes, and with 100,000 lanes and a lane of a million; and what open pages cost Redis."""
 
+import json
 import re
 import statistics
 import time
@@ -39,6 +40,8 @@ def fill(site, lanes, calls):
     long = keys.lane("long")
     ((token, slot),), entry = redis.hgetall(long.slots).items(), redis.lindex(long.waiting, 0).decode()
     stored, deadline = redis.hgetall(long.calls), redis.zscore(long.due, token + b":long")
+    # A queued call would make both sizes wait another second for workers to answer, and so flatter the ratios.
+    redis.hset(long.slots, token, slot := json.dumps(json.loads(slot) | {"state": "running", "host": "worker:1"}))
     parked_ms, _, call = entry.partition(":")
     for page in pages(map(str, range(lanes - 1))):
         with redis.pipeline(transaction=False) as pipeline:

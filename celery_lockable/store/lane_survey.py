@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import NamedTuple
 
 from celery_lockable.store import Store
@@ -41,9 +43,13 @@ class Slot(NamedTuple):
 
 
 def all_lengths(store: Store) -> Iterator[Length]:
-    for number in range(LANE_SHARDS):
-        for page in pages(_names(store, number)):
-            yield from lengths(store, page)
+    """Two shards are read at a time, so that Redis measures one page while we prepare another."""
+
+    def of_shard(number: int) -> list[Length]:
+        return [length for page in pages(_names(store, number)) for length in lengths(store, page)]
+
+    with ThreadPoolExecutor(2, "lockable-lanes") as threads:
+        yield from chain.from_iterable(threads.map(of_shard, range(LANE_SHARDS)))
 
 
 def _names(store: Store, shard: int) -> set[str]:
