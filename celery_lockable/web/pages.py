@@ -15,6 +15,7 @@ from celery_lockable import operations, text, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.model.run_limits import RATE
+from celery_lockable.model.second_calls import DEBOUNCE_LANE, own_lane
 from celery_lockable.operations import broker
 from celery_lockable.operations.checks import check_with
 from celery_lockable.operations.lane_checks import read_lanes
@@ -162,14 +163,15 @@ def call() -> str:
 
 @blueprint.get("/find")
 def find() -> ResponseReturnValue:
-    """The search box. It takes a task id, or the name of a lane, a serial queue, a lock or a limit."""
+    """The search box. It takes a task id, a debounce key, or the name of a lane, queue, lock or limit."""
     board, wanted = current(), _typed("q")
     if not wanted:
         return redirect(url_for(".overview"))
     if not (wanted.strip() and board.ask(operations.explain, wanted).value()):
-        info = board.ask(operations.lane, wanted).value()
-        if info.waiting or info.admitted or info.paused:
-            return redirect(url_for(".lane", key=wanted))
+        for key in (wanted, own_lane(DEBOUNCE_LANE + wanted)):
+            info = board.ask(operations.lane, key).value()
+            if info.waiting or info.admitted or info.paused:
+                return redirect(url_for(".lane", key=key))
         if any(it.name == wanted for it in board.ask(operations.serial_queues).value()):
             return redirect(url_for(".queue", name=wanted))
         if board.ask(operations.holders, wanted).value():

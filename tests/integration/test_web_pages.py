@@ -147,6 +147,14 @@ def test_the_box_finds_a_call_a_lane_a_queue_a_lock_or_a_limit_despite_stray_spa
     assert "It is 2nd in line in the lane" in words(client.get(url("/call", id=waiter.id)))
 
 
+def test_a_debounced_call_is_explained_and_its_key_leads_to_its_lane(site, client):
+    call = site.app.tasks["job"].apply_async(("SECRET-ARGUMENT",), debounce_period=600, debounce_key="doc:7")
+    page = client.get(url("/call", id=call.id))
+    lane = client.get(next(link for link in links(page) if link.startswith("/find?")), follow_redirects=True)
+    assert "newest call of a burst" in words(page) and "Lane (debounce) doc:7" in words(lane) and call.id in lane.text
+    assert "SECRET" not in page.text + lane.text
+
+
 def test_locks_are_searched_and_paged(site, client):
     for number in range(52):
         site.app.tasks["job"].apply_async(lock=60, lock_key=f"report:{number}")
