@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import closing
 
-from examples.demo.record import Record, read_runs
+from examples.demo.record import EDITS, RATE, REQUESTS, Record, read_runs
 from examples.demo.report import report
 from examples.demo.stage import Stage
 from examples.demo.traffic import show_dashboard
@@ -18,13 +18,19 @@ LETTERS = list(string.ascii_lowercase[:8])
 def play(stage):
     say(f"Started a throwaway Redis at {stage.start_redis()}. Starting two workers of three processes each.")
     stage.start_workers("worker1", "worker2")
-    from examples.demo.tasks import mail, post, refresh  # the app needs Redis's address
+    from examples.demo.tasks import call_api, mail, post, refresh, reindex  # the app needs Redis's address
 
     say("Calling refresh.apply_async((42,), lock=10) 100 times.")
     calls = []
     for _ in range(100):
         calls.append(time.time())
         refresh.apply_async((42,), lock=10)
+
+    say(f"Sending {len(EDITS)} edits to a debounced task, and {len(REQUESTS)} calls to an API limited to {RATE}/s.")
+    for edit, request in zip(EDITS, REQUESTS, strict=True):
+        reindex.delay(edit)
+        call_api.delay(request)
+    stage.wait_for("those calls", lambda: EDITS[-1] in finished("reindex") and finished("api") == set(REQUESTS))
 
     say(f"Sending {len(ENTRIES)} entries to the serial queue 'ledger', and mail to an ordinary queue.")
     for entry in ENTRIES:

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+#: The labels of the calls that are debounced, and of those that keep to RATE, which is in calls a second.
+EDITS = REQUESTS = "123456"
+RATE = 2
+
 
 @dataclass
 class Run:

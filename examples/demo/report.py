@@ -3,6 +3,8 @@
 import shutil
 from itertools import combinations, groupby
 
+from examples.demo.record import EDITS, RATE, REQUESTS
+
 MARGIN = 18
 
 
@@ -30,7 +32,7 @@ def timeline(record, width):
 
     yield line("seconds", [(first + second, first + second, f"|{second}") for second in range(0, int(span) + 1, 2)])
     yield line(f"{len(record.calls)} calls", [(call, call, "!") for call in record.calls])
-    for job in ("refresh", "ledger", "mail"):
+    for job in ("refresh", "reindex", "api", "ledger", "mail"):
         for worker in sorted({run.worker for run in record.of(job)}):
             for row in _rows(record, [run for run in record.of(job) if run.worker == worker]):
                 marks = [(run.start, record.end_of(run), run.label) for run in row]
@@ -57,6 +59,16 @@ def conclusions(record):
     """Pairs of whether a promise held and what was seen."""
     refreshes, ledger, mail = record.of("refresh"), record.of("ledger"), record.of("mail")
     yield len(refreshes) == 1, f"{len(record.calls)} calls of refresh became {len(refreshes)} run(s)."
+
+    ran = [run.label for run in record.of("reindex")]
+    yield EDITS[-1] in ran and len(ran) < len(EDITS), f"{len(EDITS)} edits became a reindex of edit {', '.join(ran)}."
+
+    starts = [run.start for run in record.of("api")]
+    span = max(starts) - min(starts)
+    yield (
+        len(starts) == len(REQUESTS) and span >= (len(starts) - 2) / RATE,  # a busy pool may start the first one late
+        f"{len(starts)} API calls at {RATE}/s were spread over {span:.1f} s.",
+    )
 
     overlaps = sum(record.overlap(*pair) for pair in combinations(ledger, 2))
     yield overlaps == 0, f"The ledger's {len(ledger)} runs had {overlaps} overlaps."

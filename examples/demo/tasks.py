@@ -5,8 +5,8 @@ import time
 
 from celery import Celery
 
-from celery_lockable import LockableTask
-from examples.demo.record import recording
+from celery_lockable import LockableTask, RateLimit
+from examples.demo.record import RATE, recording
 
 app = Celery("demo", broker=os.environ["DEMO_REDIS_URL"])
 app.conf.lockable_serial_queues = ["ledger"]
@@ -17,6 +17,18 @@ app.conf.lockable_lease = 2  # the default, 30 s, would be a long wait to watch
 def refresh(self, user_id):
     with recording("refresh", "#", self.request.hostname):
         time.sleep(1)
+
+
+@app.task(bind=True, base=LockableTask, debounce_period=1, debounce_key="the document")
+def reindex(self, edit):
+    with recording("reindex", edit, self.request.hostname):
+        time.sleep(0.4)
+
+
+@app.task(bind=True, base=LockableTask, run_limits=[RateLimit("api", RATE)])
+def call_api(self, request):
+    with recording("api", request, self.request.hostname):
+        time.sleep(0.1)
 
 
 @app.task(bind=True, queue="ledger", acks_late=True)

@@ -41,7 +41,7 @@ def is_alive(process):
 def test_the_demo_draws_what_ran_and_its_conclusions_hold(demo):
     assert demo.wait(120) == 0, demo.logs()
     output = demo.logs()
-    assert len(re.findall("^ok ", output, re.MULTILINE)) == 5
+    assert len(re.findall("^ok ", output, re.MULTILINE)) == 7
     assert "100 calls of refresh became 1 run" in output
     assert re.search(r"^ledger +worker\d .*\* SIGKILL$", output, re.MULTILINE)
     assert re.search(r"^ledger +worker\d .*T=*$", output, re.MULTILINE)
@@ -57,6 +57,8 @@ def test_the_demo_cleans_up_after_an_impatient_ctrl_c(demo):
 
 GOOD = {
     "refresh": Run("refresh", "#", "w1", 1, 2),
+    "edit": Run("reindex", "6", "w1", 1, 2),
+    **{f"api {n}": Run("api", str(n), "w1", n / 2, n / 2 + 0.1) for n in range(1, 7)},
     "A": Run("ledger", "A", "w1", 1, 2),
     "killed": Run("ledger", "B", "w1", 2),
     "B": Run("ledger", "B", "w2", 5, 6),
@@ -71,6 +73,8 @@ GOOD = {
     [
         ({}, None),
         ({"extra": Run("refresh", "#", "w2", 1, 2)}, "became 2 run"),
+        ({"edit": Run("reindex", "5", "w1", 1, 2)}, "of edit 5"),
+        ({f"api {n}": Run("api", str(n), "w1", 1, 2) for n in (5, 6)}, "over 1.5 s"),
         ({"C": Run("ledger", "C", "w2", 5.5, 7)}, "1 overlaps"),
         ({"C": Run("ledger", "C", "w2", 4, 5)}, "as ACB"),
         ({"B": None}, "2 of 3 entries"),
