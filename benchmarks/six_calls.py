@@ -1,4 +1,4 @@
-"""Draws the quickstart's picture from real runs: ``python -m benchmarks.six_calls docs/six-calls.svg``."""
+"""Draws the tutorial's picture from real runs: ``python -m benchmarks.six_calls docs/six-calls.svg``."""
 
 import sys
 import tempfile

@@ -40,7 +40,7 @@ _USUAL_WAIT, _WORKERS_TIMEOUT = 1.0, 1.0
 class CallInfo:
     task_id: str
     task_name: str | None
-    state: str  #: one of the words in ``docs/following-a-call.md``
+    state: str  #: one of the words in ``docs/commands.md``
     reason: str  #: a sentence for a person, with what to do next
     key: str | None  #: its lane's, or else its lock's
     since: float | None = None  #: the Unix time at which it began to wait
