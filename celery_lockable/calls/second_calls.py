@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from time import time
+
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
@@ -25,6 +27,7 @@ class AllOptions(CallOptions):
         """Add these three to the header of a call's first attempt. Its lock and lane must be in it already."""
         header.debounce, header.replaces = self._debounce(header, call), self._replace(header, call)
         header.joins = self.on_locked == "join" and self._may_join(header, call)
+        header.sent_at = header.sent_at or time()  # a message without a time counts from its arrival
 
     def _debounce(self, header: Header, call: Circumstances) -> Debounce | None:
         given = self.given["debounce_period"] if "debounce_period" in self.given else self._computed("debounce_period")

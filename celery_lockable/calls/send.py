@@ -35,7 +35,7 @@ from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing,
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.model.header import HEADER, Header
 from celery_lockable.model.run_limits import Turn
-from celery_lockable.model.second_calls import Circumstances, Debounce
+from celery_lockable.model.second_calls import Circumstances, Debounce, group_of
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
@@ -208,7 +208,7 @@ class Call:
             is_delayed=bool(options.get("countdown") or options.get("eta")),
             is_eager=bool(task and app.conf.task_always_eager),
             ignores_result=bool(options.get("ignore_result", getattr(task, "ignore_result", False))),
-            group=str(options.get("group_id") or ""),
+            group=group_of(options.get("group_id"), options.get("chain")),
             parent=str(options.get("parent_id") or (running and running.request.id) or ""),
             serial_queue=serial_queue if self._settings.serial_queues else lambda: None,
             backend=lambda: task.backend if task else app.backend,

@@ -8,8 +8,10 @@ from __future__ import annotations
 import json
 import logging
 from dataclasses import replace
+from datetime import datetime, timezone
 from functools import partial
 from time import monotonic, time
+from typing import NamedTuple
 
 from celery import states
 from celery.app.task import Context
@@ -25,6 +27,7 @@ from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import HEADER, Header, LanePart, LockPart
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.second_calls import JOIN_LANE, Joined, own_lane
+from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.timing import longest_wait
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import backend_for
@@ -32,7 +35,7 @@ from celery_lockable.store import Store, second_calls
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.lanes import Lane, Missing
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.task_locks import ClaimState, Holder, TaskLock
+from celery_lockable.store.task_locks import ClaimState, Followed, Holder, TaskLock
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +43,17 @@ logger = logging.getLogger(__name__)
 _AT_ONCE = 64
 _MEMORY_SECONDS = 2
 
+
+class _Stored(NamedTuple):
+    """What the result backend has under a call's id."""
+
+    state: str = states.PENDING
+    shared: SharedResult | None = None
+    at: float = 0  # Unix time
+
+
 #: The result that this worker has last read for a lane, and until when it serves that lane's other calls.
-_last_read: dict[str, tuple[SharedResult, float]] = {}
+_last_read: dict[str, tuple[_Stored, float]] = {}
 
 
 def header_for(header: Header, holder: Holder, call: str) -> Header:
@@ -49,7 +61,7 @@ def header_for(header: Header, holder: Holder, call: str) -> Header:
     assert header.lock
     lane = header.lane and replace(header.lane, call=new_token(), ticket=None)
     then = replace(header, lock=replace(header.lock, admitted=False), lane=lane)
-    waits_in = LanePart(own_lane(JOIN_LANE + holder.task_id), 1, call)
+    waits_in = LanePart(own_lane(f"{JOIN_LANE}{holder.task_id} at {header.lock.key}"), 1, call)  # one id may hold two
     joined = Joined(holder.task_id, holder.task_name or header.task)
     return Header(
         header.task, header.id, header.retries, None, waits_in, sent_at=header.sent_at, joined=joined, then=then
@@ -61,10 +73,11 @@ def announce(header: Header, key: str, holder: Holder) -> None:
     signals.call_joined.send(sender=header.task, key=key, task_id=header.id, holder_id=holder.task_id)
 
 
-def leader_of(store: Store, lane: str) -> str:
-    """The id of the call whose result the lane's calls wait for."""
+def leader_of(store: Store, lane: str, message: Parked) -> str:
+    """The id of the call whose result this message of the lane waits for."""
     noted, _ = store.run(second_calls.leader(Lane(store, lane)))
-    return str(json.loads(noted)[0]) if noted else lane.removeprefix(JOIN_LANE)
+    joined = message.header().joined
+    return str(json.loads(noted)[0]) if noted else joined.id if joined else ""
 
 
 def for_message(received: Received) -> list[JoinedCall]:
@@ -86,22 +99,31 @@ class JoinedCall(Passing):
 
     async def on_receive(self) -> Verdict:
         """The result backend is read here, so that no pool slot waits for it."""
-        shared, until = _last_read.get(self._lane.name, (None, 0))
-        if shared and monotonic() < until:
-            self._shared = shared
+        # A result from before this call was sent is that of an earlier call with the holder's id.
+        app, sent_at = self._received.app, self._received.header.sent_at or 0
+        can_share = is_lockable(app.tasks.get(self._own.task))  # any other task would run its body, without the lock
+        stored, until = _last_read.get(self._lane.name, (_Stored(), 0))
+        if can_share and monotonic() < until and stored.at >= sent_at:
+            self._shared = stored.shared
             return GRANTED
         if (noted := (await second_calls.leader(self._lane))[0]) and json.loads(noted)[0] != self._leader.id:
             self._follow(*json.loads(noted))
-        if await self._lock.follow(self._leader.id):
+        if (followed := await self._lock.follow(self._leader.id)) is Followed.UNDER_WAY:
             self._leader.retrying_since = 0
             return GRANTED
-        read = partial(_read_result, self._received.app, self._leader)
-        state, self._shared = await Errand(Service.BACKEND, read, until_it_works=True)
-        if self._leader.id == self._own.id and state in states.READY_STATES:  # a worker died just after it sent this
+        stored = await Errand(Service.BACKEND, partial(_read_result, app, self._leader), until_it_works=True)
+        if stored.state in states.READY_STATES and stored.at < sent_at and followed is Followed.GONE:
+            stored = _Stored()
+        if self._leader.id == self._own.id and stored.state in states.READY_STATES:  # a worker died as it sent this
             return Drop(Why.COMPLETED, "it has run in its holder's place")
-        if self._shared:
-            return await self._let_the_others_through(self._shared)
-        if state == states.RETRY and self._part.mode == "started":  # such a retry has no claim until a worker has it
+        if stored.shared and can_share:
+            self._shared = stored.shared
+            return await self._let_the_others_through(stored)
+        if followed is Followed.IN_PERIOD:
+            return GRANTED
+        if (
+            stored.state == states.RETRY and self._part.mode == "started"
+        ):  # such a retry has no claim until a worker has it
             self._leader.retrying_since = self._leader.retrying_since or time()
             if time() < self._leader.retrying_since + self._lane.store.settings.lease:
                 self._is_between_attempts = True
@@ -120,17 +142,17 @@ class JoinedCall(Passing):
 
     async def release(self, ending: Ending) -> None:
         received = self._received
-        if self._sleeps_in and not (
-            await self._lock.follow(self._leader.id, self._sleeps_in) or self._is_between_attempts
-        ):
+        if not self._sleeps_in:
+            return
+        if await self._lock.follow(self._leader.id, self._sleeps_in) is Followed.GONE and not self._is_between_attempts:
             await wake(received.app, received.store, self._sleeps_in, received.producer)  # it has just ended
 
     def _follow(self, task_id: str, task: str) -> None:
         self._leader.id, self._leader.task, self._leader.retrying_since = task_id, task, 0
 
-    async def _let_the_others_through(self, shared: SharedResult) -> Verdict:
+    async def _let_the_others_through(self, stored: _Stored) -> Verdict:
         _last_read.clear()
-        _last_read[self._lane.name] = (shared, monotonic() + _MEMORY_SECONDS)
+        _last_read[self._lane.name] = (stored, monotonic() + _MEMORY_SECONDS)
         _, slots = await second_calls.leader(self._lane, limit=_AT_ONCE)
         await send_slots(self._received.app, self._lane, slots, self._received.producer)
         return GRANTED
@@ -157,12 +179,23 @@ class JoinedCall(Passing):
         return Drop(Why.COMPLETED, "it has been sent again, to run")
 
 
-def _read_result(app: App, leader: Joined) -> tuple[str, SharedResult | None]:
+def _read_result(app: App, leader: Joined) -> _Stored:
     backend = backend_for(app, Context(task=leader.task))
     meta = backend.get_task_meta(leader.id, cache=False)
     state, result = meta["status"], meta.get("result")
+    at = _unix_time(meta.get("date_done"))
     if state == states.SUCCESS:
-        return state, SharedResult(result, is_error=False)
+        return _Stored(state, SharedResult(result, is_error=False), at)
     if state == states.FAILURE and not isinstance(result, WorkerLostError):
-        return state, SharedResult(backend.prepare_exception(result), is_error=True)
-    return state, None
+        return _Stored(state, SharedResult(backend.prepare_exception(result), is_error=True), at)
+    return _Stored(state, None, at)
+
+
+def _unix_time(date_done: object) -> float:
+    """The latest time that it can mean. A database may give UTC or local time, and some backends give none."""
+    try:
+        moment = datetime.fromisoformat(str(date_done))
+    except ValueError:
+        return time()
+    exact = max(moment.timestamp(), moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
+    return exact if moment.microsecond else exact + 1

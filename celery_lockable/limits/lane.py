@@ -150,6 +150,8 @@ class LaneLimit(LeasedLimit):
             # keeps its key, as its lane may have sent several copies. So does one that was published again.
             if message.acknowledged and not self._forgotten and ending is not Ending.AGAIN:
                 await self._lane.shorten_dedup_key(self._dedup_key)
+            if self._received.header.replaces and self._received.fields.get("eta") and ending is not Ending.AGAIN:
+                await second_calls.stop_expecting(self._lane, self._received.header.id)
             if self._note and ending is Ending.DONE:
                 delay = delay_of(self._received.app, self._received.fields)
                 await self._note.take(seconds_to_remember_cancel(self._lease.seconds, delay))
@@ -191,7 +193,7 @@ class LaneLimit(LeasedLimit):
             if self._note and await self._note.put(call, delay + self._store.settings.queued_period):
                 return cancelled(received.app, received.message)
             if header.replaces:
-                await second_calls.expect(self._lane, delay)
+                await second_calls.expect(self._lane, header.id, delay)
             return Wait(delay, "its ETA, and will then join its lane")
         if self._note and await self._note.take():
             return cancelled(received.app, received.message)

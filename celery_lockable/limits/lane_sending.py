@@ -104,14 +104,15 @@ async def send_slots(app: App, lane: Lane, slots: list[Slot], producer: Callable
 
     If that fails for one, its slot lapses, and a worker tries again.
     """
-    unsent = deque(slots)
+    unsent, backend_works = deque(sorted(slots, key=_is_replaced)), True  # a slow backend must not delay a call
     try:
         while unsent:
             slot, message = unsent.popleft(), None
             try:
                 message = Parked.decode(slot.message)
-                if slot.state is not SlotState.SENDING:
-                    unsent += await _record_replaced(app, lane, slot, message)
+                if _is_replaced(slot):
+                    if backend_works := backend_works and await _record_replaced(app, lane, slot, message):
+                        unsent += await lane.end(slot.token, message.task_and_id()[1])
                 elif lane.name.startswith(DEBOUNCE_LANE) and (then := message.header().then):
                     await _move_on(Sender(app, lane.store, producer), lane, slot, message, then)
                 else:
@@ -127,7 +128,11 @@ async def send_slots(app: App, lane: Lane, slots: list[Slot], producer: Callable
         )
 
 
-async def _record_replaced(app: App, lane: Lane, slot: Slot, message: Parked) -> list[Slot]:
+def _is_replaced(slot: Slot) -> bool:
+    return slot.state is not SlotState.SENDING
+
+
+async def _record_replaced(app: App, lane: Lane, slot: Slot, message: Parked) -> bool:
     task, task_id = message.task_and_id()
     try:
         has_ended = Errand(Service.BACKEND, lambda: has_result(app, message.request(app)))
@@ -137,12 +142,12 @@ async def _record_replaced(app: App, lane: Lane, slot: Slot, message: Parked) ->
             await revoke(app, lane.store, message, "replaced by a newer call")
             logger.info("Revoked %s[%s], as a newer call has replaced it in the lane %r", task, task_id, lane.name)
             signals.call_replaced.send(sender=task, key=lane.name.removeprefix(DEBOUNCE_LANE), task_id=task_id)
-    except Exception as error:  # the newer call must still be sent
+    except Exception as error:
         logger.warning(
             "Could not record %s[%s] as replaced; a worker will try again: %s", task, task_id, describe(error)
         )
-        return []
-    return await lane.end(slot.token, task_id)
+        return False
+    return True
 
 
 async def _move_on(sender: Sender, lane: Lane, slot: Slot, message: Parked, header: Header) -> None:
@@ -212,7 +217,7 @@ class OutgoingLane:
         check_size(self._store.settings, self._call.header.task, self._part, message)
         if not self._slot_token and (delay := delay_of(self._call.app, self._call.options)):
             if self._call.header.replaces:
-                self._store.run(second_calls.expect(self._lane, delay))
+                self._store.run(second_calls.expect(self._lane, self._call.header.id, delay))
             return False
         own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
         declare_queue(producer, options)
@@ -242,7 +247,9 @@ class OutgoingLane:
         )
         if dedup_key:
             store.run(lane.remove_dedup_key(dedup_key))
-        mine = slots.pop() if slots and slots[-1].call == self._part.call else None
+        # A call that has replaced others must not be taken back if the broker fails, so it is sent as any other is.
+        is_mine = slots and slots[-1].call == self._part.call and not call.header.replaces
+        mine = slots.pop() if is_mine else None
         store.run(send_slots(call.app, lane, slots, lambda: producer))
         if mine:
             try:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from celery_lockable import values
 
-#: The names of the lanes that hold such calls start with these. Then comes the debounce key, or the holder's task id.
+#: The names of the lanes that hold such calls start with these. Then comes the debounce key, or the holder.
 DEBOUNCE_LANE, JOIN_LANE = "(debounce) ", "(joined to) "
 REPLACE_MODES = ("waiting", "running")
 
@@ -71,6 +71,11 @@ class Joined:
     def decode(cls, fields: Mapping[str, object]) -> Joined:
         since = values.seconds(fields.get("retrying_since"), "joined.retrying_since")
         return cls(values.key(fields.get("id"), "joined.id"), values.as_text(fields.get("task")), since)
+
+
+def group_of(group_id: object, later_steps: Sequence[Mapping[str, Any]] | None) -> str:
+    """Celery gives a chain's group only to its last step, which comes first in the list."""
+    return str(group_id or (later_steps and (later_steps[0].get("options") or {}).get("group_id")) or "")
 
 
 def own_lane(name: str) -> str:

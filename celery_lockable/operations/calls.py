@@ -152,9 +152,10 @@ def _as_second_call(store: Store, task_id: str, entry: Entry, place: Place) -> C
     if slot and (slot.is_replaced or slot.state in ("replaced", "stopped")):
         why = reasons.replaced(slot.host, is_running=slot.is_replaced)
     elif key.startswith(DEBOUNCE_LANE) and slot and slot.state == "asleep":
-        why = reasons.debounced(key := key.removeprefix(DEBOUNCE_LANE), slot.ttl)
-    elif key.startswith(JOIN_LANE) and not (slot and slot.state in BEGUN):
-        others = [leader_of(store, key)]
+        key = key.removeprefix(DEBOUNCE_LANE)
+        why = reasons.paused_burst(entry.lane) if place.is_paused else reasons.debounced(key, slot.ttl)
+    elif key.startswith(JOIN_LANE) and not (slot and slot.state in BEGUN) and (message := _message(place.head)):
+        others = [leader_of(store, key, message)]
         why = reasons.joined(others[0])
     else:
         return None

@@ -79,6 +79,10 @@ def debounced(key: str, seconds: float) -> Why:
     return Why("debounced", f"It is the newest call of a burst under {key!r}, and runs {when}; nothing needs doing.")
 
 
+def paused_burst(lane: str) -> Why:
+    return Why("paused", f"Its burst waits in the lane {lane!r}, which is paused; `resume --lane` lets it run.")
+
+
 def joined(holder: str) -> Why:
     return Why("joined", f"It is a duplicate, and waits to share the result of task {holder}; explain that one.")
 

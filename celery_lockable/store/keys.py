@@ -150,6 +150,10 @@ class Keys:
         """A string: when the newest call that replaces others was sent. See lua/includes/lane_entry.lua."""
         return f"{self.root}{{lane:{_shard_of(name)}}}:newest:{name}"
 
+    def lane_expected(self, name: str) -> str:
+        """A set: the ids of the calls that replace others, and will join the lane at their ETA."""
+        return f"{self.root}{{lane:{_shard_of(name)}}}:expected:{name}"
+
     def purged(self, lane: LaneKeys | ShardKeys) -> str:
         """A hash for each shard: "<call>:<lane>" -> the message of a purged call, until it is recorded as revoked."""
         return lane.due.removesuffix("due") + "purged"

@@ -70,10 +70,18 @@ def replace(
     return command
 
 
-def expect(lane: Lane, seconds: float) -> Command[None]:
-    """A call that replaces others is due in ``seconds``. By then it may itself be outdated."""
-    arguments = (millis(seconds + lane.store.settings.lease),)
-    return Command("lane/expect", [lane.store.keys.lane_newest(lane.name)], arguments, ignore, needs_reply=False)
+def expect(lane: Lane, task_id: str, seconds: float) -> Command[None]:
+    """A call that replaces others is due in ``seconds``. By the time that it comes, it may itself be outdated."""
+    return _expect(lane, task_id, millis(seconds + lane.store.settings.queued_period))
+
+
+def stop_expecting(lane: Lane, task_id: str) -> Command[None]:
+    return _expect(lane, task_id, 0)
+
+
+def _expect(lane: Lane, task_id: str, ms: int) -> Command[None]:
+    keys = (lane.store.keys.lane_newest(lane.name), lane.store.keys.lane_expected(lane.name))
+    return Command("lane/expect", keys, (task_id, ms, millis(lane.store.settings.lease)), ignore, needs_reply=False)
 
 
 def give_in(lane: Lane, token: str) -> Command[bool]:

@@ -17,6 +17,12 @@ from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token,
 ANY_HOLDER = "*"
 
 
+class Followed(Enum):
+    GONE = 0
+    UNDER_WAY = 1
+    IN_PERIOD = 2  # it holds the lock for a period, so it may have ended
+
+
 class Holder(NamedTuple):
     task_id: str
     ttl: float
@@ -158,10 +164,10 @@ class TaskLock:
         await Command("task_lock/cancel", keys, (claim.ticket, claim.task_id, "", 0, 0), ignore)
         await self.withdraw(claim)
 
-    def follow(self, task_id: str, sleeper: str = "") -> Command[bool]:
-        """Return whether that call is still under way. If so, its end wakes ``sleeper``."""
+    def follow(self, task_id: str, sleeper: str = "") -> Command[Followed]:
+        """Ask whether that call is still under way. If so, its end wakes ``sleeper``."""
         keys = (*self._keys, self._store.keys.task_sleepers(self._keys))
-        return Command("task_lock/follow", keys, (task_id, sleeper, millis(self._store.settings.lease)), bool)
+        return Command("task_lock/follow", keys, (task_id, sleeper, millis(self._store.settings.lease)), Followed)
 
     def holder(self) -> Command[Holder | None]:
         return Command("task_lock/holder", self._keys, (), _holder)

@@ -100,7 +100,7 @@ def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Pla
     except MalformedHeader as error:
         return Fail(error)
     header = header and header.for_attempt(arrival.retries, arrival.rejections)
-    if header and header.options is None and (header.limits or not arrival.has_run_limits):
+    if header and header.options is None and (header.limits or header.joined or not arrival.has_run_limits):
         return _guard(arrival, header, None)
     try:
         return _from_options(arrival, header, settings, read_options)
@@ -128,7 +128,11 @@ def _from_options(arrival: Arrival, header: Header | None, settings: Settings, r
     header = replace(header, lock=lock, lane=lane, options=None, limits=limits)
     is_first_attempt = not (arrival.retries or arrival.rejections or lacks_only_run_limits or (lane and lane.ticket))
     if is_first_attempt and options.answers_second_calls and arrival.circumstances:
+        has_no_time = header.sent_at is None
         options.answer_second_calls(header, arrival.circumstances())
+        if has_no_time and arrival.redelivered:  # it may be far older than the calls that it would replace
+            header.replaces = None
+            header.debounce = header.debounce and replace(header.debounce, key=f"{header.debounce.key} (redelivered)")
     return _guard(arrival, header, None if ticket else attempt)
 
 

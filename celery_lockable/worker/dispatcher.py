@@ -21,7 +21,7 @@ from celery_lockable.limits.lane import HandedOff
 from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
-from celery_lockable.model.second_calls import Circumstances
+from celery_lockable.model.second_calls import Circumstances, group_of
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import admission
@@ -154,7 +154,7 @@ class Dispatcher:
             is_delayed=bool(request.eta),
             is_eager=False,
             ignores_result=bool(request.ignore_result or getattr(task, "ignore_result", False)),
-            group=str(request.group or ""),
+            group=group_of(request.group, request.chain),
             parent=str(request.parent_id or ""),
             serial_queue=lambda: message.delivery_info.get("routing_key") if is_serial else None,
             backend=lambda: task.backend,

@@ -137,3 +137,14 @@ def test_a_debounced_call_then_waits_for_its_run_limits(second):
         stays(lambda: not second.history.runs(), 0.3)
     assert result.get(30) == 2 and second.history.labels() == [2]
     second.no_keys_left()
+
+
+def test_a_burst_waits_while_its_lane_is_paused(second):
+    second.start_worker()
+    operations.pause(second.app, lane="(debounce) doc")
+    result = second.tasks["debounced"].apply_async(("doc", "first"), debounce_period=0.05)
+    stays(lambda: not second.history.runs(), 1)
+    assert operations.explain(second.app, result.id).state == "paused"
+    second.tasks["debounced"].apply_async(("doc", "last"), debounce_period=0.05)
+    operations.resume(second.app, lane="(debounce) doc")
+    assert result.get(30) == "last"

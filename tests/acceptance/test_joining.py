@@ -6,7 +6,7 @@ import time
 import pytest
 from celery import chord
 
-from celery_lockable import operations
+from celery_lockable import operations, send_task
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker
 from tests.support.waiting import wait_for
@@ -128,3 +128,40 @@ def test_calls_that_join_as_holders_start_retry_and_end_all_get_a_value_that_a_r
     assert set(values) == set(second.history.labels()) and 1 < len(set(values)) < 120
     assert most_at_once(second.history.runs()) == 1
     second.no_keys_left()
+
+
+def test_a_joined_call_never_gets_the_result_of_another_run_under_its_holders_id(second):
+    second.start_worker(concurrency=3)
+    task, history = second.tasks["joining"], second.history
+    for label, then in [("first", []), ("second", ["ignore"])]:
+        task.apply_async(("k", label), {"hold": label, "then": then}, task_id="nightly")
+        joined = join(second, "joining", f"beside {label}")
+        history.started(label), history.release(label)
+        assert joined.get(30) == ("beside second" if then else label)
+
+    for key in "ab":  # one id holds two locks, and leaves no result
+        task.apply_async((key, "both"), {"hold": "both", "then": ["ignore"] * 2}, task_id="both")
+    history.started("both", 2)
+    joined = [task.apply_async((key, key), task_id=key) for key in "ab"]
+    history.release("both")
+    assert [result.get(30) for result in joined] == ["a", "b"]
+
+
+def test_a_joined_call_waits_neither_for_run_limits_nor_for_the_end_of_its_holders_period(second):
+    second.start_worker()
+    call = second.tasks["limited"].s(["rate api 1/h"], "k").set(lock_key="k", lock_until="finished", on_locked="join")
+    call.apply_async(kwargs={"label": "limited", "hold": "end"})
+    second.history.started("limited")
+    limited = call.apply_async(task_id="limited")
+    second.history.release("end")
+    assert second.tasks["period"].apply_async(("p", "period"), lock_key="p").get(30) == "period"
+    in_period = second.tasks["joining"].apply_async(task_id="in the period", lock_key="p")
+    assert (limited.get(15), in_period.get(10)) == ("limited", "period")
+
+
+def test_joined_calls_of_a_task_that_cannot_share_a_result_run_in_turn(second):
+    second.start_worker(concurrency=3)
+    second.app.tasks.pop("plain")  # so the caller cannot tell that it is no LockableTask
+    options = {"lock_key": "k", "lock_until": "finished", "on_locked": "join"}
+    results = [send_task(second.app, "plain", ("k", n), {"seconds": 0.5}, task_id=str(n), **options) for n in range(3)]
+    assert [result.get(30) for result in results] == [0, 1, 2] and most_at_once(second.history.runs()) == 1

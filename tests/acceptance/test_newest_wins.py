@@ -1,5 +1,6 @@
 """A new call cancels the older ones under its key. The newest always runs, and never beside an older one."""
 
+import json
 import os
 import random
 import time
@@ -11,6 +12,7 @@ from celery import chain, group
 from celery_lockable import operations
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker
+from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
 
 
@@ -146,4 +148,39 @@ def test_a_workflow_does_not_replace_its_own_steps_and_a_retry_replaces_nothing(
     behind = second.tasks["laned"].delay("app", "behind")
     history.release("end")
     assert states([retried, behind]) == ["SUCCESS"] * 2
+    second.no_keys_left()
+
+
+def test_a_delayed_or_redelivered_call_with_no_time_of_its_own_replaces_nothing_newer(second):
+    def send_without_this_package(name, task_id, key, *, redelivered=False, **options):
+        message = second.app.amqp.as_task_v2(task_id, name, (key, task_id), **options)
+        with second.app.producer_or_acquire() as producer:
+            producer.publish(message.body, routing_key="aside", headers=message.headers)
+        entry = json.loads(second.redis.redis.rpop("aside"))
+        entry["properties"]["delivery_info"] |= {"routing_key": "celery", "redelivered": redelivered}
+        second.redis.redis.lpush("celery", json.dumps(entry))
+        wait_for(lambda: operations.explain(second.app, task_id) or second.app.AsyncResult(task_id).ready())
+        return second.app.AsyncResult(task_id)
+
+    second.start_worker()
+    task = second.tasks["newest_running"]
+    kept = [task.delay("a", "running", hold="end")]
+    second.history.started("running")
+    kept.append(send_without_this_package(task.name, "again", "a", redelivered=True))
+    kept.append(second.tasks["debounced"].delay("doc", "last"))
+    kept.append(send_without_this_package("debounced", "earlier", "doc", redelivered=True))
+    delayed = send_without_this_package(task.name, "delayed", "b", countdown=3)
+    kept.append(task.delay("b", "new"))
+    second.history.release("end")
+    assert states([delayed, *kept]) == ["REVOKED"] + ["SUCCESS"] * 5
+
+
+def test_a_delayed_call_is_cancelled_however_late_it_reaches_a_worker(second):
+    second.start_worker()
+    task = second.tasks["newest_running"]
+    old = task.apply_async(("app", "old"), countdown=0.1, queue="stalled")
+    assert task.delay("app", "new").get(30) == "new"
+    time.sleep(LEASE + 0.5)
+    second.redis.redis.rpoplpush("stalled", "celery")
+    assert states([old]) == ["REVOKED"]
     second.no_keys_left()

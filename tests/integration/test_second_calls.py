@@ -1,8 +1,11 @@
 """Debounce, newest wins and joining, as far as a caller sees them without a worker."""
 
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
+from celery import group
+from kombu.exceptions import OperationalError
 
 from celery_lockable import ConfigurationError, LockableTask, RedisUnavailable, operations, send_task, signals
 from celery_lockable.calls.options import check_task
@@ -105,3 +108,38 @@ def test_in_eager_mode_every_call_runs_at_once(site, tasks, redis_server):
     for task in ("debounced", "newest_running", "joining"):
         assert [tasks[task].delay("k", n).get() for n in range(2)] == [0, 1]
     assert not redis_server.our_keys()
+
+
+def test_chains_in_one_group_do_not_replace_each_other(site, tasks):
+    step = tasks["newest_running"].si("app")
+    group(step.clone() | step.clone() for _ in range(3))()
+    assert len(operations.waiting(site.app, "app")) == 2
+
+
+def test_a_call_that_has_replaced_another_is_kept_though_the_broker_fails(site, tasks, redis_server, monkeypatch):
+    site.configure(broker_url="memory://", lockable_redis=redis_server.url)
+    tasks["newest_running"].delay()
+    monkeypatch.setattr("kombu.Producer.publish", Mock(side_effect=OperationalError("the broker is down")))
+    new = tasks["newest_running"].delay()
+    assert operations.explain(site.app, new.id).state == "queued"
+
+
+def test_a_failing_backend_is_tried_once_and_only_after_the_new_call_is_sent(site, tasks, redis_server, monkeypatch):
+    def fail(*args, **kwargs):
+        queued.append(redis_server.redis.llen("celery"))
+        raise TimeoutError
+
+    queued, old = [], [tasks["laned"].delay("app") for _ in range(3)]
+    monkeypatch.setattr(site.app.backend, "store_result", fail)
+    tasks["newest_running"].delay("app")
+    assert queued == [2]
+    assert [operations.explain(site.app, result.id).state for result in old] == ["replaced"] * 3
+
+
+def test_a_nearly_full_redis_refuses_a_new_burst(site, tasks, redis_server):
+    redis_server.redis.setrange("ballast", 20_000_000, "x")
+    first = tasks["debounced"].apply_async(("old",), debounce_period=60)
+    redis_server.redis.config_set("maxmemory", int(redis_server.redis.info("memory")["used_memory"] * 1.06))
+    assert tasks["debounced"].delay("old").id == first.id
+    with pytest.raises(RedisUnavailable, match="90%"):
+        tasks["debounced"].delay("new")

@@ -32,6 +32,10 @@ local function is_nearly_full()
   return most > 0 and used > most * 0.9
 end
 
+local function refuse_for_memory()
+  return redis.error_reply('OOM no more calls can wait in lanes, as over 90% of maxmemory is in use')
+end
+
 -- The newest call is known by "<when it was sent> <its group>". That is kept in the lane, and for a lease in the key
 -- `newest`, as an older call may come after the lane has emptied. Return the time and the group.
 local function read_newest(lane, newest)

@@ -18,6 +18,7 @@ if how ~= 'later' then
   if copy then return {copy, {}, 0} end
 end
 if (how == 'first' and slot) or (how == 'later' and not is_later) then return {'wrong', {}, 0} end
+if how == 'first' and is_nearly_full() then return refuse_for_memory() end
 
 if how == 'own' then
   even_if_full(lane.due)

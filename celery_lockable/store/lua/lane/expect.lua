@@ -1,5 +1,16 @@
--- A call with an ETA will come in `ms`, so remember until then which call is the newest. Returns nil.
-local newest, ms = KEYS[1], ARGV[1]
+-- A call with an ETA may take `ms` to come, so remember until then which call is the newest. An `ms` of 0 says that
+-- it has come. `expected` is the set of such calls' ids. Returns nil.
+local newest, expected = unpack(KEYS)
+local task_id, ms, lease_ms = unpack(ARGV)
 
-redis.call('SET', newest, '0 ', 'NX', 'PX', ms)
-if redis.call('PTTL', newest) < tonumber(ms) then redis.call('PEXPIRE', newest, ms) end
+if ms == '0' then
+  if redis.call('SREM', expected, task_id) == 1 and redis.call('EXISTS', expected) == 0 then
+    redis.call('PEXPIRE', newest, lease_ms)
+  end
+  return
+end
+redis.call('SADD', expected, task_id)
+redis.call('SET', newest, '0 ', 'NX')
+for _, key in ipairs(KEYS) do
+  if redis.call('PTTL', key) < tonumber(ms) then redis.call('PEXPIRE', key, ms) end
+end

@@ -14,9 +14,7 @@ if already_accepted then even_if_full(lane.due) end
 local copy = find_copy(lane, call, dedup_key, dedup_ms, first_delivery)
 if copy then return {copy, {}} end
 if redis.call('LLEN', lane.waiting) >= tonumber(max_waiting) then return {'full', {}} end
-if not already_accepted and would_wait() and is_nearly_full() then
-  return redis.error_reply('OOM no more calls can wait in lanes, as over 90% of maxmemory is in use')
-end
+if not already_accepted and would_wait() and is_nearly_full() then return refuse_for_memory() end
 
 redis.call('HSET', lane.calls, 'limit', limit)
 redis.call('RPUSH', lane.waiting, store_call(lane, call, message, task_id, dedup_key, dedup_ms))

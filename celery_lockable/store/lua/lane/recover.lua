@@ -12,6 +12,11 @@ end
 even_if_full(lane.due)
 if not is_overdue(lane.due) and not is_overdue(lane.sent) then return {} end
 local slot = get_slot(lane, token)
+-- A burst stays open while its lane is paused.
+if slot and slot.asleep and slot.id and is_paused(lane) then
+  put_slot(lane, token, slot, 1000)
+  return {}
+end
 -- Bursts must reach their next lane in order. Until the one before has, this one stays open.
 if slot and slot.asleep and slot.moves_on
   and redis.call('HLEN', lane.slots) - (redis.call('HGET', lane.calls, 'aside') or 0) > 1 then
