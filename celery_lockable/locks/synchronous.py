@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
+import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
 from celery_lockable import values
 from celery_lockable.errors import LockableError
 from celery_lockable.locks.base import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
+from celery_lockable.locks.generators import generator_id, note_entry, who_entered
 from celery_lockable.locks.holdings import Holdings, of_this_thread
 from celery_lockable.store import Store
 from celery_lockable.store.blocking import block
@@ -104,14 +106,20 @@ class Semaphore(BaseLock):
     def __enter__(self: _S) -> _S:
         if not self.acquire():
             raise self._timed_out()
+        if generator := generator_id(sys._getframe(1)):
+            note_entry(generator, of_this_thread())
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
-            self.release()
-        else:
-            with suppress(LockableError):  # the block's own error matters more, and a loss is logged
+        entered = who_entered(generator_id(sys._getframe(1)))
+        try:
+            if entered is None or entered is of_this_thread():
                 self.release()
+            else:
+                _finish(self._release(entered))
+        except LockableError:
+            if error_type is None:  # the block's own error matters more, and a loss is logged
+                raise
 
     if not TYPE_CHECKING:  # so that a type checker still refuses `async with`
 

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import os
 import weakref
 from functools import partial
-from types import FrameType
 from typing import ClassVar
 
 from celery_lockable.locks.holdings import Holdings
@@ -23,9 +21,6 @@ _CLEAN_UP_SECONDS = 0.25
 
 _holdings: weakref.WeakKeyDictionary[asyncio.Task[object], Holdings] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_holdings.clear)
-#: By :func:`generator_id`, who entered each ``async with`` block that is open in an async generator.
-_in_generators: dict[int, list[Holdings]] = {}
-os.register_at_fork(after_in_child=_in_generators.clear)
 
 
 def of_this_task() -> Holdings | None:
@@ -39,25 +34,6 @@ def of_this_task() -> Holdings | None:
     if (holdings := _holdings.get(task)) is None:
         holdings = _holdings[task] = Holdings(partial(_can_go_on, weakref.ref(task)))
     return holdings
-
-
-def generator_id(frame: FrameType) -> int | None:
-    """None unless the frame is an async generator's."""
-    return id(frame) if frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR else None
-
-
-def note_entry(generator: int, holdings: Holdings) -> None:
-    """The loop closes an unfinished async generator in a new task, which must find the permit to release."""
-    _in_generators.setdefault(generator, []).append(holdings)
-
-
-def who_entered(generator: int | None) -> Holdings | None:
-    """Undo the generator's last :func:`note_entry`, if it has one."""
-    if not (generator and (blocks := _in_generators.get(generator))):
-        return None
-    if len(blocks) == 1:
-        del _in_generators[generator]
-    return blocks.pop()
 
 
 def _can_go_on(reference: weakref.ref[asyncio.Task[object]]) -> bool:

@@ -107,7 +107,7 @@ def backing_off(state: str, limit: str, until: float) -> Why:
 def running(host: str, starts: int) -> Why:
     if starts > 3:
         return Why("running", f"It is running on {host}, but {_repeats(starts - 1)}; {_LET_OTHERS_GO_ON}.")
-    return Why("running", f"It is running on {host}; if it hangs, `celery control terminate` stops it.")
+    return Why("running", f"It is running on {host}; if it hangs, `celery control terminate SIGKILL ID` stops it.")
 
 
 def worker_is_silent(host: str, seconds: float, left: float) -> Why:

@@ -209,3 +209,18 @@ def test_every_snippet_in_the_manual_runs(server):
         assert db.execute("SELECT balance FROM accounts").fetchone() == (50,)
     with Lock("on fakeredis"):
         assert not server.our_keys()
+
+
+@pytest.mark.parametrize("end", ["close", "__next__"])
+def test_a_generator_that_ends_on_another_thread_releases_its_lock(server, threads, end):
+    """As a web server's thread pool does with a streamed response."""
+
+    def rows():
+        with Lock("a"), RLock("b"), RLock("b"):
+            yield
+        yield
+
+    next(stream := rows())
+    assert Lock("a").locked()
+    threads.submit(getattr(stream, end)).result()
+    assert not server.our_keys()

@@ -1,0 +1,36 @@
+"""Who entered a ``with`` block that is open in a generator.
+
+Another thread or task may resume or close the generator, as with a streamed response, and must find its permit.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+from types import FrameType
+
+from celery_lockable.locks.holdings import Holdings
+
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
+#: By :func:`generator_id`, the owner of each open block, outermost first.
+_in_generators: dict[int, list[Holdings]] = {}
+os.register_at_fork(after_in_child=_in_generators.clear)
+
+
+def generator_id(frame: FrameType) -> int | None:
+    """None unless the frame is a generator's."""
+    return id(frame) if frame.f_code.co_flags & _GENERATOR else None
+
+
+def note_entry(generator: int, holdings: Holdings) -> None:
+    _in_generators.setdefault(generator, []).append(holdings)
+
+
+def who_entered(generator: int | None) -> Holdings | None:
+    """Undo the generator's last :func:`note_entry`, if it has one."""
+    if not (generator and (blocks := _in_generators.get(generator))):
+        return None
+    if len(blocks) == 1:
+        del _in_generators[generator]
+    return blocks.pop()
