@@ -24,6 +24,7 @@ from celery_lockable.model.message import request_in
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import show_as_redelivered
 from celery_lockable.model.run_limits import limit_runs
+from celery_lockable.model.task_class import class_option
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import has_result
@@ -124,6 +125,9 @@ class LaneLimit(LeasedLimit):
         super().commit(grant)
         self._lease.is_cancellable = False
         grant.lane = (self._lane.name, self._token)
+        header = self._received.header
+        by_class = class_option(self._received.app.tasks.get(header.task), "concurrency_replace")
+        grant.is_replaceable = bool(header.replaces or by_class)
         if self._acks_late:
             grant.send_after_body(self._lane.finish(self._token))
 

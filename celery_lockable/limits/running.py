@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import celery.signals
@@ -48,6 +50,8 @@ class Grant:
         self.permits: list[tuple[Wanted, Lease, int, bool]] = []
         #: The name of its lane, and its slot's token.
         self.lane: tuple[str, str] | None = None
+        #: A newer call may have the body terminated, but not what Celery does after the body.
+        self.is_replaceable = self.body_has_ended = False
         #: If set, it takes the place of the body.
         self.shared: SharedResult | None = None
         #: Each command's script, keys and arguments, and whether it is only for a watched body.
@@ -104,6 +108,28 @@ def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs:
         _grant.reset(token)
 
 
+def run_replaceable(grant: Grant, target: Callable[..., T], *args: object) -> T:
+    """In a prefork child. Once the body has ended, SIGTERM waits, or a chord might never hear of the stored result."""
+    usual, put_off = signal.getsignal(signal.SIGTERM), []
+    if not callable(usual):
+        return run_granted(grant, target, *args)
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        if grant.body_has_ended:
+            put_off.append(number)
+        else:
+            usual(number, frame)
+
+    signal.signal(signal.SIGTERM, on_signal)
+    try:
+        return run_granted(grant, target, *args)
+    finally:
+        if signal.getsignal(signal.SIGTERM) is on_signal:
+            signal.signal(signal.SIGTERM, usual)
+        if put_off:
+            signal.raise_signal(signal.SIGTERM)
+
+
 def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
     """Run the body, or a hook before it, and free the lock before Celery stores what came of it."""
     grant = _grant.get()
@@ -115,12 +141,14 @@ def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
     try:
         result = _with_permits(task, grant, step) if grant.permits else step()
     except Exception as error:
+        grant.body_has_ended = True
         if isinstance(error, LockLost) and _gives_in(task, grant):
             raise Ignore from error
         if not (isinstance(error, Reject) and error.requeue):
             _finish(task, grant)
         raise
     if is_body:
+        grant.body_has_ended = True
         _finish(task, grant)
     else:
         grant.entered = False
@@ -166,5 +194,5 @@ def _is_watched(task: Task) -> bool:
         (stores and not isinstance(task.backend, DisabledBackend))
         or any((request.callbacks, request.errbacks, request.chain, request.chord, request.group))
         or any(getattr(type(task), hook) is not getattr(celery.Task, hook) for hook in _HOOKS)
-        or any(signal.receivers for signal in _SIGNALS)
+        or any(each.receivers for each in _SIGNALS)
     )

@@ -15,7 +15,7 @@ from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Job, Pool
 from celery_lockable.compat.requests import GuardedRequest
-from celery_lockable.limits.running import Grant, run_granted
+from celery_lockable.limits.running import Grant, run_granted, run_replaceable
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.loop import Loop
 
@@ -44,6 +44,7 @@ class PoolSubmission:
     def __init__(self, owner: Owner, request: GuardedRequest, pool: Pool, loop: Loop, time_limit: float | None) -> None:
         self._owner, self._request, self._pool, self._loop, self._time_limit = owner, request, pool, loop, time_limit
         self._job: Job | None = None
+        self._grant: Grant | None = None  # under prefork the child has a copy, so this is only for the other pools
         self._seen_dead: float | None = None
         self._submitted = self._over = self._is_terminating = self._was_terminated = False
         # Whether to report without waiting for the loop's next turn, which under solo may follow another task.
@@ -101,7 +102,8 @@ class PoolSubmission:
 
     def terminate(self) -> None:
         """Stop the body, if the pool can. Its lane records the call, so Celery must neither record nor requeue it."""
-        if not (self._is_terminating or self.is_over() or (self._job and self._job.has_outcome)):
+        has_ended = (self._job and self._job.has_outcome) or (self._grant and self._grant.body_has_ended)
+        if not (self._is_terminating or self.is_over() or has_ended):
             self._is_terminating = True
             self._pool.terminate(self._request.pool_pid)
             self._reap_when_dead()
@@ -174,9 +176,9 @@ class PoolSubmission:
         options["accept_callback"] = partial(self._accepted, options["accept_callback"])
         options["callback"] = partial(self._child_returned, options["callback"])
         options["error_callback"] = partial(self._child_failed, options["error_callback"])
-        job = None
+        job, run = None, run_replaceable if grant.is_replaceable else run_granted
         try:
-            job = self._job = self._pool.run_in_child(run_granted, (grant, target, *args), **options)
+            job = self._job = self._pool.run_in_child(run, (grant, target, *args), **options)
         finally:
             if job is None:
                 self._report(self._stopped)
@@ -229,6 +231,7 @@ class PoolSubmission:
         )
 
     def _run_body(self, grant: Grant, target: Callable[..., Any], args: tuple[object, ...]) -> object:
+        self._grant = grant
         try:
             outcome = run_granted(grant, target, *args)
         except Exception:

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from celery import chain, group
+from celery import chain, chord, group
 
 from celery_lockable import operations
 from tests.support.history import most_at_once
@@ -184,3 +184,16 @@ def test_a_delayed_call_is_cancelled_however_late_it_reaches_a_worker(second):
     second.redis.redis.rpoplpush("stalled", "celery")
     assert states([old]) == ["REVOKED"]
     second.no_keys_left()
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_call_whose_body_has_ended_is_left_to_store_its_result(second, pool):
+    second.start_worker(pool=pool)
+    old = chord(
+        [second.tasks["slow_to_store"].si("app", "old"), second.tasks["plain"].si("other")], second.tasks["echo"].s()
+    )()
+    wait_for(lambda: second.history.events("storing"))
+    new = second.tasks["newest_running"].delay("app", "new")
+    time.sleep(1)  # for its worker to hear of that
+    second.history.release("store")
+    assert (old.get(15), new.get(30)) == ([["old", "other"]], "new")

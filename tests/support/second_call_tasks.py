@@ -10,6 +10,7 @@ TASKS = {
     "newest_waiting": NEWEST | {"concurrency_replace": "waiting"},
     "newest_running": NEWEST | {"concurrency_replace": "running"},
     "newest_running_late": NEWEST | LATE | {"concurrency_replace": "running", "autoretry_for": (Exception,)},
+    "slow_to_store": NEWEST | {"concurrency_replace": "running"},
     "joining": BY_KEY | {"lock_until": "finished", "on_locked": "join"},
     "joining_late": BY_KEY | LATE | {"lock_until": "finished", "on_locked": "join"},
     "joining_started": BY_KEY | {"lock_until": "started", "on_locked": "join"},
