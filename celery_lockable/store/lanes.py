@@ -211,13 +211,12 @@ def find_overdue(store: Store, *, anywhere: bool = False) -> Overdue:
     arguments = (_LAPSED_BATCH, _COPIES_BATCH, random.random() if anywhere else 0)
     answers = store.server.send_all([Command("lane/overdue", shard, arguments, ignore) for shard in shards])
     replies = [answer for answer in answers if not isinstance(answer, LockableError)]
-    lapsed = [member.decode() for reply in replies for member in reply[0]]
     return Overdue(
-        [lane_and_token(member) for member in lapsed if not member.startswith(_STOP_MARK)],
+        [lane_and_token(member.decode()) for reply in replies for member in reply[0]],
         [lane_and_token(member.decode()) for reply in replies for member in reply[1]],
         more=any(len(reply[0]) == _LAPSED_BATCH for reply in replies),
-        seconds_to_next=min((ms / 1000 for reply in replies for ms in reply[2:]), default=math.inf),
-        replaced=frozenset(member.removeprefix(_STOP_MARK) for member in lapsed if member.startswith(_STOP_MARK)),
+        seconds_to_next=min((ms / 1000 for reply in replies for ms in reply[3:]), default=math.inf),
+        replaced=frozenset(mark.decode().removeprefix(_STOP_MARK) for reply in replies for mark in reply[2]),
     )
 
 

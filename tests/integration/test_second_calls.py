@@ -1,6 +1,7 @@
 """Debounce, newest wins and joining, as far as a caller sees them without a worker."""
 
 from datetime import timedelta
+from itertools import count, islice
 from unittest.mock import Mock
 
 import pytest
@@ -9,7 +10,10 @@ from kombu.exceptions import OperationalError
 
 from celery_lockable import ConfigurationError, LockableTask, RedisUnavailable, operations, send_task, signals
 from celery_lockable.calls.options import check_task
+from celery_lockable.runtime import store_for
+from celery_lockable.store.lanes import Lane, find_overdue
 from tests.support import second_call_tasks
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -143,3 +147,17 @@ def test_a_nearly_full_redis_refuses_a_new_burst(site, tasks, redis_server):
     assert tasks["debounced"].delay("old").id == first.id
     with pytest.raises(RedisUnavailable, match="90%"):
         tasks["debounced"].delay("new")
+
+
+def test_many_replaced_bodies_that_still_run_hide_no_overdue_slot(site, tasks):
+    site.configure(lockable_lease=300)
+    store = store_for(site.app)
+    shard = store.keys.lane("(debounce) doc").due
+    for key in islice((key for key in map(str, count()) if store.keys.lane(key).due == shard), 101):
+        tasks["laned"].delay(key)
+        (ticket,) = store.server.client.hkeys(store.keys.lane(key).slots)
+        store.run(Lane(store, key).begin(ticket.decode(), "running", rerun=False))
+        tasks["newest_running"].delay(key)
+    tasks["debounced"].apply_async(("doc",), debounce_period=0.01)
+    wait_for(lambda: "(debounce) doc" in dict(find_overdue(store).slots))
+    assert len(find_overdue(store).replaced) == 101

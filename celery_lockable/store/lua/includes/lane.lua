@@ -42,7 +42,7 @@ local function is_retired(token)
   return string.sub(token, 1, 4) == 'old-'
 end
 
--- `due` has this member, long overdue, while a replaced call's body runs. Its worker and its body look for it there.
+-- `due` has this member, at -1, while a replaced call's body runs. Its worker and its body look for it there.
 local function stop_mark(lane, token)
   return 'stop-' .. member(lane, token)
 end

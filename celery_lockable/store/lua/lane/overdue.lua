@@ -1,14 +1,15 @@
 -- Look for work in one shard. Each list starts `fraction` of the way through all that is overdue.
--- Returns {the slots that have lapsed, the slots whose message is slow to arrive[, ms until the next slot lapses]}.
+-- Returns {the slots that have lapsed, the slots whose message is slow to arrive, the stop marks
+-- [, ms until the next slot lapses]}.
 --include clock
 local due, sent, ids, tickets, purged = unpack(KEYS)
 local max_lapsed, max_slow, fraction = unpack(ARGV)
 
 local now = digits(read_clock())
-local function overdue(deadlines, most)
-  local count = redis.call('ZCOUNT', deadlines, '-inf', now)
+local function overdue(deadlines, most, skipped)
+  local count = redis.call('ZCOUNT', deadlines, '-inf', now) - skipped
   local first = math.floor(fraction * math.max(count - most + 1, 0))
-  return count > 0 and redis.call('ZRANGE', deadlines, first, math.min(first + most, count) - 1) or {}
+  return count > 0 and redis.call('ZRANGE', deadlines, skipped + first, skipped + math.min(first + most, count) - 1) or {}
 end
 
 -- A worker of the first release leaves its calls' ids behind. They go once the shard has no call, and none is paused.
@@ -18,4 +19,5 @@ if redis.call('EXISTS', due, purged) == 0
 end
 
 local next_due = redis.call('ZRANGEBYSCORE', due, '(' .. now, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
-return {overdue(due, max_lapsed), overdue(sent, max_slow), next_due and next_due - now}
+local marks = redis.call('ZRANGEBYSCORE', due, -1, -1)  -- these stay for as long as their bodies run: see `stop_mark`
+return {overdue(due, max_lapsed, #marks), overdue(sent, max_slow, 0), marks, next_due and next_due - now}

@@ -34,7 +34,7 @@ local function replace_in_slots()
       slot.replaced = true
       put_slot(lane, token, slot)
       if slot.state == 'running' then
-        redis.call('ZADD', lane.due, 0, stop_mark(lane, token))
+        redis.call('ZADD', lane.due, -1, stop_mark(lane, token))
         redis.pcall('PUBLISH', channel, 0)
       end
     end
