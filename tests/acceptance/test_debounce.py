@@ -148,3 +148,12 @@ def test_a_burst_waits_while_its_lane_is_paused(second):
     second.tasks["debounced"].apply_async(("doc", "last"), debounce_period=0.05)
     operations.resume(second.app, lane="(debounce) doc")
     assert result.get(30) == "last"
+
+
+def test_beats_ticks_are_debounced_by_the_options_of_their_entry(second):
+    entry = {"task": "job", "schedule": 0.05, "options": {"debounce_period": 300, "debounce_max_wait": 1}}
+    second.start_worker()
+    command = ("-m", "celery", "-A", "tests.support.second_call_app", "beat", "-l", "INFO")
+    beat = second.spawn("beat", *command, config={"beat_schedule": {"tick": entry}})
+    second.history.ended(count=2)
+    assert len(second.history.runs()) < beat.logs().count("Sending due task") / 2

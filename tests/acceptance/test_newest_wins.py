@@ -197,3 +197,18 @@ def test_a_call_whose_body_has_ended_is_left_to_store_its_result(second, pool):
     time.sleep(1)  # for its worker to hear of that
     second.history.release("store")
     assert (old.get(15), new.get(30)) == ([["old", "other"]], "new")
+
+
+def test_a_caller_that_dies_between_replacing_and_publishing_leaves_nothing_pending(second):
+    old = second.tasks["newest_running"].delay("app", "old")
+    program = (
+        "import os; from celery_lockable.limits import lane_sending; from tests.support.second_call_app import app\n"
+        "lane_sending.send_slots = lane_sending.Parked.publish = lambda *args, **_: os.kill(os.getpid(), 9)\n"
+        "app.tasks['newest_running'].apply_async(('app', 'new'), task_id='new')"
+    )
+    second.spawn("caller", "-c", program).wait()
+    assert old.state == "PENDING"
+    second.start_worker()
+    assert states([old, second.app.AsyncResult("new")]) == ["REVOKED", "SUCCESS"]
+    assert second.history.labels() == ["new"]
+    second.no_keys_left()
