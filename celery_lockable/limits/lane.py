@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from time import monotonic, time
 from weakref import ref
@@ -83,7 +84,7 @@ class LaneLimit(LeasedLimit):
         # Until a call with an ETA has joined its lane, a cancel finds it through its lock, or else through this note.
         needs_note = received.fields.get("eta") and not (part.ticket or received.header.lock)
         self._note = DelayedNote(received.store, received.header.id, self._dedup_key) if needs_note else None
-        self._waited = self._forgotten = self._acks_late = False
+        self._waited = self._forgotten = self._acks_late = self._rejoined = False
         self._sleeps_in: str | None = None
         # No other worker has a handed-off ticket, so redeeming it is left to `reserve`, which saves a round trip.
         self._is_unredeemed = isinstance(received.message, HandedOff)
@@ -132,7 +133,29 @@ class LaneLimit(LeasedLimit):
             grant.send_after_body(self._lane.finish(self._token))
 
     async def undo(self) -> None:
-        await self._lane.undo(self._token)
+        if await self._lane.undo(self._token) and not self._rejoined:
+            self._rejoined = True
+            await self._rejoin()
+
+    async def _rejoin(self) -> None:
+        """The lane took this worker for dead, but the body never started. So the call joins the lane as a new one."""
+        received, part = self._received, replace(self._part, call=new_token(), ticket=None)
+        header = replace(received.header, lane=part)
+        logger.warning(
+            "%s[%s] was recorded as failed while this worker could not reach Redis. It had not started, so it joins "
+            "the lane %r again.",
+            header.task,
+            header.id,
+            part.key,
+        )
+        sender, message = (
+            Sender(received.app, self._store, received.producer),
+            Parked.from_delivery(received.message, header),
+        )
+        how = Joining(part.call, even_if_full=True, may_be_late=True)
+        _, slots = await join(sender, header, part, message, how, already_accepted=True)
+        await self._lane.shorten_dedup_key(part.call)
+        await send_slots(received.app, self._lane, slots, received.producer)
 
     async def park(self, wait: Wait, room: Room) -> Drop | Wait:
         """The call sleeps in its slot, so it keeps its place. The stored message must say that its lock is taken."""

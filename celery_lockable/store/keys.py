@@ -34,7 +34,7 @@ class LaneKeys(NamedTuple):
     slots: str  # hash: token -> JSON record of an admitted call
     waiting: str  # list: "<ms when parked>:<call>", oldest first
     calls: str  # hash: call -> its message; also the lane's "limit" and last "fence"
-    tickets: str  # hash for the whole shard, which is never removed: the ranges of tickets that this Redis issued
+    tickets: str  # hash for the whole shard, which is never removed: its tickets, pauses and calls given up
     ids: str  # hash for the whole shard: see lua/includes/lane_ids.lua
 
 

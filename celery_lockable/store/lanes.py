@@ -149,8 +149,9 @@ class Lane:
         arguments = (ticket, token, process_name(), int(rerun))
         return self.command("lane/begin", lambda it: int(it) if it.isdigit() else Missing(it), *arguments)
 
-    def undo(self, token: str) -> Command[None]:
-        return self.command("lane/undo", ignore, token)
+    def undo(self, token: str) -> Command[bool]:
+        """Return True if it is too late: the slot has lapsed, and its call counts as having died with its worker."""
+        return self.command("lane/undo", bool, token)
 
     def finish(self, token: str) -> Command[None]:
         return self.command("lane/finish", ignore, token)

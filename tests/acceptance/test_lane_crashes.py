@@ -5,7 +5,9 @@ import time
 import pytest
 from celery.exceptions import WorkerLostError
 
+from celery_lockable.store.scripts import script
 from tests.support.matrix import each_transport
+from tests.support.proxy import Proxy
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
 
@@ -88,6 +90,22 @@ def test_an_interrupted_call_fails_unless_it_is_acks_late_and_its_old_copy_never
     celery_setup.processes[1].kill()
     stays(lambda: len(history.runs()) == 5, 1)
     assert "Discarded a copy" in restorer.logs() + celery_setup.processes[1].logs()
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_an_early_ack_call_runs_once_if_its_worker_was_cut_off_before_it_could_start_it(celery_setup, pool, request):
+    proxy = Proxy(celery_setup.redis)
+    request.addfinalizer(proxy.teardown)
+    proxy.cut_after(celery_setup.redis.redis.script_load(script("lane/begin").text).encode())
+    celery_setup.start_worker(pool=pool, lockable_redis=proxy.url)
+    result = celery_setup.tasks["laned"].delay("lane", "cut off")
+    wait_for(proxy.is_cut)
+    celery_setup.start_worker().wait_for_log("died; the lane 'lane' moves on")
+    assert celery_setup.history.runs() == []
+    proxy.mend()
+    wait_for(lambda: celery_setup.app.AsyncResult(result.id).state == "SUCCESS")
+    celery_setup.no_keys_left()
+    assert celery_setup.history.labels() == ["cut off"]
 
 
 def test_a_purged_call_is_sent_again(celery_setup):

@@ -3,6 +3,7 @@
 -- Returns a list of that slot, which is empty if someone else was quicker. Returns 'given up' if the lane now stops
 -- sending the call: a worker without this package would run every copy, and report none.
 --include lane
+--include lane_given_up
 local lane, token, seems_lost = open_lane(KEYS, ARGV), ARGV[3], ARGV[4] == '1'
 
 local function is_overdue(deadlines)
@@ -40,6 +41,7 @@ elseif is_retired(token) then
 elseif slot.retry or slot.state == 'held' or (slot.state == 'running' and (slot.rerun or slot.replaced)) then
   send_again(lane, slot)
 else
+  if slot.state == 'running' then note_given_up(lane, token) end
   hand_to_caller(lane, next_fence(lane.calls, lane.micros), slot)
 end
 return lane.handed
