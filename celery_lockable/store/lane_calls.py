@@ -10,6 +10,9 @@ from celery_lockable.store.commands import Command, Reply, ignore
 from celery_lockable.store.keys import LANE_SHARDS
 from celery_lockable.store.lanes import Lane, Slot, read_slots
 
+#: How a token among the overdue slots starts if it stands for a cancelled call: see lua/includes/lane_cancels.lua.
+CANCEL_MARK = "cancel-"
+
 
 class Entry(NamedTuple):
     """Where a task id was last put. The call may have left since."""
@@ -74,6 +77,13 @@ def cancel(
         "lane/cancel", lambda it: (it[0], read_slots(it[1])) if isinstance(it, list) else it and False, *arguments
     )
     command.keys = (*command.keys, *_record_keys(store, entry.lane, entry.call))
+    return command
+
+
+def take_over_cancel(store: Store, lane: str, call: str, request_id: str) -> Command[bytes | None]:
+    """Return the message of a cancelled call that nobody has recorded in time; :func:`recorded` must then follow."""
+    command = Lane(store, lane).command("lane/take_over_cancel", lambda message: message, call, request_id)
+    command.keys = (*command.keys, *_record_keys(store, lane, call))
     return command
 
 

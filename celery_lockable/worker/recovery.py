@@ -14,6 +14,7 @@ from celery.exceptions import WorkerLostError
 
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
+from celery_lockable.limits.cancel import record_as_revoked
 from celery_lockable.limits.lane_sending import send_slots
 from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
@@ -21,7 +22,9 @@ from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store
 from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.failures import describe
+from celery_lockable.store.lane_calls import CANCEL_MARK, take_over_cancel
 from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue, issued_at
+from celery_lockable.store.lease import new_token
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.loop import UNEXPECTED, Loop
 from celery_lockable.worker.news import News
@@ -108,6 +111,8 @@ class LaneRecovery:
                     logger.error("Could not recover the lane %r: %s: %s", name, type(error).__name__, describe(error))
 
     def _recover(self, lane: Lane, token: str, *, lapsed: bool) -> None:
+        if token.startswith(CANCEL_MARK):
+            return self._finish_cancel(lane.name, token.removeprefix(CANCEL_MARK))
         data = self._store.run(lane.peek(token))
         message = None
         with suppress(MalformedHeader):  # `send_slots` drops what is no message
@@ -128,6 +133,15 @@ class LaneRecovery:
         for slot in slots or ():
             to_send = self._settle(lane, slot) if slot.state in (SlotState.RUNNING, SlotState.FINISHING) else [slot]
             self._store.run(send_slots(self._app, lane, to_send, lambda: self._publisher.producer))
+
+    def _finish_cancel(self, lane: str, call: str) -> None:
+        """Whoever cancelled this call has died, or could not reach a server."""
+        if not (data := self._store.run(take_over_cancel(self._store, lane, call, new_token()))):
+            return
+        with suppress(MalformedHeader):
+            if Parked.decode(data).task_and_id()[0] not in self._app.tasks:
+                return  # a worker that knows the task gets its turn after a lease
+        record_as_revoked(self._app, self._store, lane, call, data, "cancelled")
 
     def _seems_lost(self, message: Parked, token: str, *, lapsed: bool) -> bool:
         """A lapsed slot is recovered whatever the answer, so the broker is asked only about one that has a ticket."""

@@ -53,6 +53,23 @@ def test_a_call_that_a_worker_keeps_is_cancelled_and_its_workflow_fails(celery_s
     assert history.labels() == ["fills the pool"] and "Lost the lease" not in worker.logs()
 
 
+def test_a_worker_finishes_a_cancel_whose_process_died(celery_setup):
+    result = celery_setup.tasks["laned"].delay()
+    script = f"""if True:
+        import os
+        from celery_lockable import operations
+        from tests.support.worker_app import app
+        type(app.backend).mark_as_failure = lambda *args, **kwargs: os._exit(9)
+        operations.cancel(app, {result.id!r})
+    """
+    assert celery_setup.spawn("canceller", "-c", script).wait() == 9
+    celery_setup.start_worker()
+    with pytest.raises(TaskRevokedError):
+        result.get(30)
+    celery_setup.no_keys_left()
+    assert celery_setup.history.runs() == []
+
+
 def test_a_retry_that_awaits_its_countdown_is_cancelled_and_its_lane_moves_on(celery_setup):
     task, history = celery_setup.tasks["laned"], celery_setup.history
     worker = celery_setup.start_worker()

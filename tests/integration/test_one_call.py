@@ -149,6 +149,7 @@ def test_a_cancel_that_cannot_record_is_finished_by_the_next(app, redis_server, 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(type(app.backend), "mark_as_failure", lambda *args, **kwargs: 1 / 0)
         operations.cancel(app, chained.parent.id)
+    assert operations.cancel(app, *fill(app, 1))  # the lane fills and empties meanwhile
     assert operations.cancel(app, chained.parent.id) and chained.state == "REVOKED" and not redis_server.our_keys()
 
 

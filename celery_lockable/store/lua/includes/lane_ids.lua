@@ -9,8 +9,8 @@ local function lane_field(lane)
   return string.sub(redis.sha1hex(lane.name), 1, 14)
 end
 
-local function remember_id(lane, task_id, entry)
-  local field = lane_field(lane)
+local function remember_id(lane, task_id, entry, field)
+  field = field or lane_field(lane)
   redis.call('HSET', lane.ids, id_field(task_id), entry .. ':' .. field, field, lane.name)
 end
 

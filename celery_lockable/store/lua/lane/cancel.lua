@@ -3,6 +3,7 @@
 -- skip it. The first release knows no marks, so the message is replaced with `stub`, which does nothing.
 -- `receipt` names the request that is recording it. Without one, a later request takes that over.
 -- Returns {the call's message, the slots to send}, or 'refused', or nil if the call has left the lane.
+--include lane_cancels
 --include lane_search
 local lane, purged, receipt = open_lane(KEYS, ARGV), KEYS[8], KEYS[9]
 local call, parked_ms, task_id, stub, request = unpack(ARGV, 3)
@@ -11,7 +12,7 @@ even_if_full(lane.due)
 local unrecorded = redis.call('HGET', purged, member(lane, call))
 if unrecorded then
   if (redis.call('GET', receipt) or request) ~= request then return 'refused' end
-  redis.call('SET', receipt, request, 'PX', lane.lease)
+  claim_cancel(lane, call, receipt, request)
   return {unrecorded, {}}
 end
 local message = redis.call('HGET', lane.calls, call)
@@ -33,7 +34,7 @@ else
   redis.call('HINCRBY', lane.calls, 'cancelled', 1)
 end
 redis.call('HSET', purged, member(lane, call), message)
-redis.call('SET', receipt, request, 'PX', lane.lease)
+claim_cancel(lane, call, receipt, request)
 fill_slots(lane)
-remember_id(lane, task_id, parked_ms .. ':' .. call)  -- until it is recorded, even if the lane is now empty
+remember_id(lane, task_id, parked_ms .. ':' .. call, cancel_field(lane, call))
 return {message, lane.handed}
