@@ -64,6 +64,22 @@ def test_joined_calls_wait_through_retries_and_share_the_final_error(second, tas
     second.no_keys_left()
 
 
+def test_a_call_that_joins_a_late_holder_does_not_get_the_result_of_its_stand_in(second):
+    task, history = second.tasks["joining"], second.history
+    task.apply_async(("k", "late holder"), {"hold": "end"}, queue="later")
+    stand_in, early = join(second, "joining", "stand-in"), task.apply_async(("k", "early"), task_id="a", queue="last")
+    assert task.unlock("k")  # as if it had lapsed
+    second.start_worker()
+    assert stand_in.get(30) == "stand-in"
+    second.app.control.add_consumer("later")
+    history.started("late holder")
+    late = join(second, "joining", "late")
+    second.app.control.add_consumer("last")
+    assert early.get(30) == "stand-in"
+    history.release("end")
+    assert late.get(30) == "late holder"
+
+
 @pytest.mark.parametrize("ending", ["die", "ignore", "cancelled", "worker killed"])
 def test_if_the_holder_leaves_no_result_one_joined_call_runs_and_the_others_share_that(second, ending):
     worker = second.start_worker()
