@@ -223,12 +223,23 @@ class PoolSubmission:
                 return self._decline(grant)
             if self._was_terminated:
                 return self._then_stopped(lambda: None)
-            self._then_stopped(options["error_callback"] if isinstance(values[0], ExceptionInfo) else callback, *values)
+            if not isinstance(values[0], ExceptionInfo):
+                return self._then_stopped(callback, *values)
+            self._then_stopped(partial(self._note_failure, options["error_callback"]), *values)
 
         callbacks = {name: partial(finish, options[name]) for name in ("callback", "timeout_callback")}
         self._pool.run_in_process(
             run, **options | callbacks | {"accept_callback": lambda *values: accepted.append(values)}
         )
+
+    def _note_failure(self, callback: Callback, info: ExceptionInfo) -> None:
+        """The result backend may fail again here. Under solo, that error would reach the worker's loop."""
+        try:
+            callback(info)
+        except MemoryError:
+            raise
+        except Exception:
+            logger.exception("Celery could not record the failure of task %r", self._request.id)
 
     def _run_body(self, grant: Grant, target: Callable[..., Any], args: tuple[object, ...]) -> object:
         self._grant = grant

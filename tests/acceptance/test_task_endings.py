@@ -167,10 +167,12 @@ def test_an_ended_task_leaves_no_message_for_the_cycle_collector(celery_setup, s
 
 @pytest.mark.parametrize("pool", ["threads", "solo"])
 def test_a_task_whose_result_cannot_be_stored_does_not_run_again_and_again(celery_setup, send, pool):
-    celery_setup.start_worker(pool=pool, result_backend=f"redis://127.0.0.1:{free_port()}", task_acks_late=True)
+    worker = celery_setup.start_worker(
+        pool=pool, result_backend=f"redis://127.0.0.1:{free_port()}", task_acks_late=True
+    )
     send("first"), send("second")
     celery_setup.history.ended("second")
-    assert celery_setup.history.labels() == ["first", "second"]
+    assert celery_setup.history.labels() == ["first", "second"] and "could not take" not in worker.logs()
 
 
 def test_a_memory_error_in_a_thread_fails_its_call_once(celery_setup):
