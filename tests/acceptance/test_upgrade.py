@@ -1,12 +1,9 @@
 """The first release's callers and workers run beside today's, and each release reads what the other stored."""
 
 import asyncio
-import io
 import json
 import os
-import subprocess
 import time
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,10 +14,9 @@ from tests.support import upgrade_steps
 from tests.support.history import most_at_once
 from tests.support.long_lanes import in_the_middle_of_a_long_lane
 from tests.support.matrix import each_broker
-from tests.support.site import ROOT
+from tests.support.releases import unpack_first_release
 from tests.support.waiting import wait_for
 
-FIRST_RELEASE = "2f3b5e8"
 OLD_APP = "tests.support.first_release_app"
 
 each_way = pytest.mark.parametrize("way", ["old to new", "new to old"])
@@ -29,15 +25,7 @@ each_way = pytest.mark.parametrize("way", ["old to new", "new to old"])
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
     """A folder that holds that release's package."""
-    command = ["git", "archive", "--format=zip", FIRST_RELEASE, "celery_lockable"]
-    try:
-        archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
-        reason = f"this needs git, and a clone that has the commit {FIRST_RELEASE}: try git fetch --unshallow"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    folder = tmp_path_factory.mktemp("first-release")
-    zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
-    return folder
+    return unpack_first_release(tmp_path_factory.mktemp("first-release"))
 
 
 class Release:

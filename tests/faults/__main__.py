@@ -1,18 +1,22 @@
-"""The command. It exits with 1 if there is a violation."""
+"""The command. It runs one part for each seed and set-up, and exits with 1 if any part has a violation."""
 
 import argparse
+import itertools
+import json
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from tests.faults.checker import check
-from tests.faults.report import report
+from tests.faults.faults import DECK, deck_for
+from tests.faults.report import added, count, report, summary
 from tests.faults.run import run
-
-BROKERS = ("redis", "rabbitmq")
+from tests.faults.setups import SETUPS
+from tests.support.site import ROOT
 
 
 def at_least(least):
@@ -26,32 +30,58 @@ def at_least(least):
 
 def parse(arguments):
     parser = argparse.ArgumentParser("python -m tests.faults", description="Run real workers under faults.")
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--calls", type=at_least(1), default=100_000, help="in all, shared between the brokers")
-    parser.add_argument("--faults", type=at_least(0), default=200, help="in all, shared between the brokers")
-    parser.add_argument("--broker", type=str.lower, choices=[*BROKERS, "both"], default="both")
-    parser.add_argument("--rate", type=at_least(1), default=300, help="calls a second, at most")
-    parser.add_argument("--locks-off", action="store_true", help="guard nothing, to see the checker fail")
-    parser.add_argument("--keep", action="store_true", help="keep the history and the logs of a clean run too")
-    return parser.parse_args(arguments)
+    add = parser.add_argument
+    add("--seed", type=int, nargs="+", default=[1])
+    add("--setup", type=str.lower, nargs="+", choices=SETUPS, default=["redis", "rabbitmq"])
+    add("--calls", type=at_least(1), default=20_000, help="in each part")
+    add("--faults", type=at_least(0), default=40, help="in each part")
+    add("--only", nargs="+", choices=DECK, default=list(DECK), metavar="FAULT", help="strike only these faults")
+    add("--rate", type=at_least(1), default=300, help="calls a second, at most")
+    add("--reports", type=Path, help="save each part's report in this folder, and skip the parts that it has")
+    add("--locks-off", action="store_true", help="guard nothing, to see the checker fail")
+    add("--keep", action="store_true", help="keep the history and the logs of a clean part too")
+    options = parser.parse_args(arguments)
+    if without := [setup for setup in options.setup if not deck_for(setup, options.only)]:
+        parser.error(f"the set-up {without[0]} has none of those faults")
+    return options
+
+
+def run_part(options):
+    """``options`` has one seed and one set-up."""
+    directory, began = Path(tempfile.mkdtemp(prefix="fault-run-")), time.monotonic()
+    commit = _commit()
+    print(f"\n{options.setup}, seed {options.seed}, at {commit}. History and logs: {directory}", flush=True)
+    record = run(directory, options)
+    part = summary(record, check(record)) | {"commit": commit, "seconds": round(time.monotonic() - began)}
+    print(f"It took {part['seconds']} s.\n{report(part)}", flush=True)
+    if not (count(part, "violations") or options.keep):
+        shutil.rmtree(directory)
+    return part
+
+
+def _commit():
+    command = ["git", "describe", "--always", "--dirty"]
+    found = (
+        shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    )
+    return (found or "an unknown commit").strip()
 
 
 def main(arguments=None):
-    options = parse(arguments)
-    brokers = BROKERS if options.broker == "both" else [options.broker]
-    directory, failed = Path(tempfile.mkdtemp(prefix="fault-run-")), False
-    print(f"History and logs: {directory}", flush=True)
-    for index, broker in enumerate(brokers):
-        shares = {name: (getattr(options, name) + index) // len(brokers) for name in ("calls", "faults")}
-        began = time.monotonic()
-        record = run(directory / broker, broker, argparse.Namespace(**vars(options) | shares))
-        findings = check(record)
-        print(f"\n{broker}, seed {options.seed}, {time.monotonic() - began:.0f} s")
-        print(report(record, findings), flush=True)
-        failed |= any(finding.is_violation for finding in findings)
-    if not (failed or options.keep):
-        shutil.rmtree(directory)
-    return int(failed)
+    options, parts = parse(arguments), {}
+    if options.reports:
+        options.reports.mkdir(parents=True, exist_ok=True)
+        parts = {path.stem: json.loads(path.read_text()) for path in options.reports.glob("*.json")}
+    for seed, setup in itertools.product(options.seed, options.setup):
+        if (name := f"{setup}-{seed}") not in parts:
+            parts[name] = run_part(argparse.Namespace(**vars(options) | {"seed": seed, "setup": setup}))
+            if options.reports:
+                (options.reports / f"{name}.json").write_text(json.dumps(parts[name]))
+    total = added(parts.values())
+    if len(parts) > 1:
+        commits = ", ".join(sorted({part["commit"] for part in parts.values()}))
+        print(f"\nIn all {len(parts)} parts ({', '.join(sorted(parts))}), at {commits}\n{report(total)}")
+    return int(count(total, "violations") > 0)
 
 
 if __name__ == "__main__":

@@ -2,33 +2,23 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import accumulate, pairwise
 
 from tests.faults.excuses import GRACE, Excuses
-from tests.faults.workload import LONGEST_BODY, PERIOD, QUEUED
+from tests.faults.finding import Finding, grouped
+from tests.faults.second_calls import SecondCalls
+from tests.faults.workload import BURST, LONGEST_BODY, PERIOD, QUEUED
 from tests.support.site import LEASE
-
-FINDINGS = ("overlap", "out of order", "lost", "repeat", "duplicate", "stuck", "leftover", "silent", "error")
 
 #: The longest that waiting work may stand still in calm: a recovery, a restart, then a turn behind a slow body.
 STALL = 2 * LEASE + 2 * LEASE + 2 * LONGEST_BODY
-
-
-class Finding(NamedTuple):
-    kind: str
-    what: str
-    excuse: str | None = None
-    plain: bool = False  # it befell a task that nothing of ours guards
-
-    @property
-    def is_violation(self):
-        return not (self.excuse or self.plain)
+#: How many starts in a row a rate is checked over.
+_WINDOW = 100
 
 
 def check(record):
     excuses = Excuses(record)
-    checks = (overlaps, order, losses, repeats, duplicates, stalls, stale_locks, aftermath)
+    checks = (overlaps, rates, fences, order, losses, repeats, duplicates, unwanted, stalls, stale_locks, aftermath)
     return [finding for each in checks for finding in each(record, excuses)]
 
 
@@ -36,31 +26,69 @@ def _about(call, kind, what, excuse):
     return Finding(kind, what, excuse, plain=call.plan.kind in ("plain", "lock in task"))
 
 
-def _by_key(items, key):
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
+def _runs_by_key(record, is_wanted):
+    """In the order of their starts."""
+    runs = (run for run in record.runs.values() if run.attempt is not None and is_wanted(run))
+    return grouped(sorted(runs, key=lambda run: run.start), lambda run: run.call.plan.key)
 
 
-def _guarded(record):
-    """The runs of each key that has a limit, in the order of their starts."""
-    runs = (run for run in record.runs.values() if run.attempt is None or run.call.kind.limit)
-    return _by_key(sorted(runs, key=lambda run: run.start), lambda run: run.call.plan.key)
+def _holders(record):
+    """The runs under each lock, semaphore, lane and queue, in the order of their starts."""
+    holders = defaultdict(list)
+    for run in sorted(record.runs.values(), key=lambda run: run.start):
+        for name in run.holds:
+            holders[name].append(run)
+    return holders
 
 
 def overlaps(record, excuses):
-    """No more bodies at once than the limit. A holder that loses its lease says so."""
-    for runs in _guarded(record).values():
-        running, limit = [], runs[0].call.kind.limit or 1
+    """No more bodies at once than the limit, and none beside a writer. A holder that loses its lease says so."""
+    for name, runs in _holders(record).items():
+        running = []
         for run in runs:
             running = [other for other in running if other.seen > run.start] + [run]
-            while len(running) > limit:
+            while len(running) > min(other.holds[name] for other in running):
                 stale, excuse = _first_excused(running, lambda other: excuses.lapsed(other, run.start))  # noqa: B023
+                if not excuse:
+                    stale, excuse = _first_excused(running, excuses.grant_rolled_back)
                 running.remove(stale)
-                yield Finding("overlap", f"{stale} and {run if stale is not run else running[0]}", excuse)
+                yield Finding("overlap", f"{stale} and {run if stale is not run else running[0]}, in {name}", excuse)
                 if excuse and not (excuses.reported_losses(stale) or excuses.died(stale)):
                     yield Finding("silent", f"{stale} was overlapped, and lease_lost was not sent")
+
+
+def rates(record, excuses):
+    """In any ``t`` seconds a rate counts at most ``BURST + rate * t`` starts. It may count one 10 ms early."""
+    for runs in _runs_by_key(record, lambda run: run.call.plan.rate).values():
+        runs.sort(key=lambda run: run.granted)
+        earliest, rate, blamed = [excuses.counted_from(run) for run in runs], runs[0].call.plan.rate, 0
+        for first, since in enumerate(earliest):
+            inside = [n for n in range(first, min(first + _WINDOW, len(runs))) if earliest[n] >= since]
+            for count, n in enumerate(inside if first >= blamed else (), start=1):
+                if count > BURST + rate * (runs[n].granted - since + 0.012):
+                    what, blamed = f"{count} starts at {rate:g} a second, from {since:.3f} to {runs[n]}", n + 1
+                    yield Finding("over the rate", what, excuses.lost_writes(since, runs[n].granted))
+                    break
+
+
+def fences(record, excuses):
+    """A run's fence is above that of every earlier run. Runs that may be granted side by side have no order."""
+    for name, runs in _holders(record).items():
+        runs = [run for run in runs if run.fence]
+        starts, highest = [run.start for run in runs], list(accumulate(runs, lambda *two: max(two, key=_fence)))
+        for index, run in enumerate(runs):
+            before_it_asked = bisect_left(starts, run.asked, hi=index)
+            if before_it_asked and (other := highest[before_it_asked - 1]).fence >= run.fence:
+                excuse = None
+            elif index and run.holds[name] == 1 and (other := highest[index - 1]).fence >= run.fence:
+                excuse = excuses.lapsed(run, other.start) or excuses.grant_rolled_back(run)
+            else:
+                continue
+            yield Finding("fence", f"{run} had the fence {run.fence} in {name}, after {other.fence}", excuse)
+
+
+def _fence(run):
+    return run.fence
 
 
 def _first_excused(runs, excuse_for):
@@ -71,13 +99,13 @@ def _first_excused(runs, excuse_for):
 
 def order(record, excuses):
     """No call starts while ``limit`` calls that were accepted before it was made have yet to start a run."""
-    for runs in _guarded(record).values():
+    for runs in _runs_by_key(record, lambda run: run.call.kind.limit).values():
         limit, later = runs[0].call.kind.limit, []
         for run in reversed([run for run in runs if _keeps_its_place(run)]):
             while len(later) >= limit and later[limit - 1].call.answered < run.call.began:
                 late, excuse = _first_excused(later[:limit], lambda other: _overtaken(other, run, excuses))  # noqa: B023
                 later.remove(late)
-                yield Finding("out of order", f"{late} came after {run}", excuse)
+                yield Finding("out of order", f"{late} came after {run}", excuse or excuses.rolled_back(late.call))
             # A later run of the same call stands for it already.
             if run.call.answer == "accepted" and not any(other in later for other in run.call.runs if other is not run):
                 insort(later, run, key=lambda other: other.call.answered)
@@ -103,17 +131,25 @@ def _overtaken(late, by, excuses):
 
 def losses(record, excuses):
     """Every accepted call runs to its end, and a call fails at the producer only in an outage."""
+    second_calls = SecondCalls(record, excuses)
     for call in record.calls.values():
         if call.answer in (None, "error"):
             yield _about(call, "error", f"{call} at {call.began:.3f}: {call.error}", excuses.unanswered(call))
-        if (call.runs or call.answer == "accepted") and not any(run.outcome == "done" for run in call.runs):
-            what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
-            yield _about(call, "lost", what, _why_unfinished(call, excuses))
+        is_owed = call.runs or call.answer in ("accepted", "joined")
+        if is_owed and not any(run.outcome in ("done", "gave in") for run in call.runs):  # noqa: SIM102
+            if not second_calls.gave_way(call):
+                what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
+                yield _about(call, "lost", what, _why_unfinished(call, excuses) or excuses.entry_rolled_back(call))
+
+
+def unwanted(record, excuses):
+    """A call that was cancelled, replaced, debounced or joined to another does not run."""
+    return SecondCalls(record, excuses).unwanted()
 
 
 def _why_unfinished(call, excuses):
     if not call.runs:
-        return excuses.not_started(call, 0, call.began)
+        return excuses.result_refused(call) or excuses.not_started(call, 0, call.began)
     last = max(call.runs, key=lambda run: (run.attempt, run.start))
     if last.outcome == "retry":
         return excuses.not_started(call, last.attempt + 1, last.start)
@@ -129,22 +165,24 @@ def _why_unfinished(call, excuses):
 def repeats(record, excuses):
     """Each attempt runs once."""
     for call in record.calls.values():
-        for runs in _by_key(call.runs, lambda run: run.attempt).values():
+        for runs in grouped(call.runs, lambda run: run.attempt).values():
             for first, again in pairwise(sorted(runs, key=lambda run: run.granted)):
-                yield _about(call, "repeat", f"{first}, again at {again.start:.3f}", excuses.repeat(first, again))
+                excuse = excuses.repeat(first, again) or excuses.rolled_back(call)
+                yield _about(call, "repeat", f"{first}, again at {again.start:.3f}", excuse)
 
 
 def duplicates(record, excuses):
     """No call is accepted while another certainly holds its task lock."""
     accepted = (call for call in record.calls.values() if call.kind.until and call.answer == "accepted")
-    for calls in _by_key(accepted, lambda call: call.plan.key).values():
+    for calls in grouped(accepted, lambda call: call.plan.key).values():
         beginnings = [call.began for call in calls]
         for holder in calls:
             for start, end, run in _holds(holder):
                 for call in calls[bisect_left(beginnings, start) : bisect_left(beginnings, end)]:
                     if call.answered < end:
                         what = f"{call} was accepted at {call.answered:.3f} under the lock of {run or holder}"
-                        yield Finding("duplicate", what, run and excuses.lapsed(run, call.answered))
+                        lapse = run and excuses.lapsed(run, call.answered)
+                        yield Finding("duplicate", what, lapse or excuses.rolled_back(holder))
                         break
 
 
@@ -152,16 +190,19 @@ def _holds(call):
     """Start, end and run. Whatever dies, a lock stands for a lease from its call, until a worker frees it."""
     if call.kind.until == "period":
         return [(call.answered, call.began + PERIOD - 0.002, None)]  # Redis counts in milliseconds
-    queued = (call.answered, min([call.began + LEASE - 0.002, *(each.at for each in call.receipts)]), None)
+    queued = (
+        call.answered,
+        min([call.began + LEASE - 0.002, *call.cancels, *(each.at for each in call.receipts)]),
+        None,
+    )
     # A later run of the same attempt is a copy, which holds no lock once the first has let go of it.
-    firsts = [runs[0] for runs in _by_key(call.runs, lambda run: run.attempt).values()]
+    firsts = [runs[0] for runs in grouped(call.runs, lambda run: run.attempt).values()]
     return [queued, *((run.start, run.seen, run) for run in firsts if call.kind.until == "finished")]
 
 
 def stalls(record, excuses):
     """A serial queue or a lane with work waiting moves on, and a Lock that nobody holds can be had."""
-    guarded = _guarded(record)
-    for runs in guarded.values():
+    for runs in _runs_by_key(record, lambda run: run.call.kind.limit or run.call.kind.lane).values():
         busy_until = 0
         for run in runs:
             if _keeps_its_place(run) and (idle := max(busy_until, run.call.answered)) + STALL < run.start:  # noqa: SIM102
@@ -169,12 +210,17 @@ def stalls(record, excuses):
                     what = f"nothing of its key ran from {idle:.3f} until {run}"
                     yield Finding("stuck", what, excuses.behind_backlog(run, idle, STALL))
             busy_until = max(busy_until, run.seen)
-    starts, first_timeouts = {key: [run.start for run in runs] for key, runs in guarded.items()}, {}
+    guarded, first_timeouts, blamed = _holders(record), {}, set()
+    starts = {key: [run.start for run in runs] for key, runs in guarded.items()}
+    held_until = {key: [0, *accumulate((run.seen for run in runs), max)] for key, runs in guarded.items()}
     for at, key in record.timeouts:
         holders = bisect_left(starts.get(key, []), at)
-        since = max(first_timeouts.setdefault((key, holders), at), guarded[key][holders - 1].seen if holders else 0)
+        since = max(first_timeouts.setdefault((key, holders), at), held_until.get(key, [0])[holders])
         if at - since > LEASE and excuses.calm(since, at) > 2 * LEASE + GRACE:  # a dead holder, then a dead waiter
-            yield Finding("stuck", f"nobody had the Lock {key} from {since:.3f} to {at:.3f}, and nobody could get it")
+            what = f"nobody had the Lock {key} from {since:.3f} to {at:.3f}, and nobody could get it"
+            if (key, holders) not in blamed:
+                blamed.add((key, holders))
+                yield Finding("stuck", what, excuses.kept_for_a_call(key, since, at))
 
 
 def stale_locks(record, excuses):
@@ -203,9 +249,10 @@ def aftermath(record, excuses):
     """Once the work is over and the workers have stopped, no key of ours is left."""
     for key in record.keys_left:
         holds = key.endswith((":leases", ":due")) or ":waiting:" in key
-        yield Finding(
-            "stuck" if holds else "leftover", f"the key {key}", excuses.mark_left(key) or excuses.count_left(key)
-        )
+        excuse = excuses.mark_left(key) or excuses.count_left(key) or excuses.cancel_left(key)
+        yield Finding("stuck" if holds else "leftover", f"the key {key}", excuse)
+    if record.lost_lanes and not excuses.struck({"failover"}, None, 0, record.last_event):
+        yield Finding("error", f"lane_lost was sent for {record.lost_lanes[0]}, though Redis lost nothing")
     for process, stacks, aborted in record.hung:
         yield Finding("stuck", f"{process} did not shut down", excuses.hung(process, stacks, aborted))
     for process, entry in record.logged:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import random
+import math
 import re
 import subprocess
 import threading
@@ -10,24 +10,20 @@ import time
 
 import celery
 import kombu
+import psutil
+import redis
 
 from tests.faults.record import Record
-from tests.faults.workload import POOL_SIZE, SERIAL_QUEUES, VISIBILITY
-from tests.support.processes import RedisServer
-from tests.support.proxy import Proxy
-from tests.support.rabbit import RabbitServer
+from tests.faults.setups import QUEUES, Servers
+from tests.faults.workload import BACKLOG_FLAG, POOL_SIZE, SERIAL_QUEUES
+from tests.support.releases import unpack_first_release
 from tests.support.site import POOLS, Site
 
 PRODUCERS = 3
+#: Of the plain calls, which are about a twelfth of all.
+_MOST_UNFETCHED = 30
 #: Asking the solo pool to kill a task raises, which in these versions ends the handler before it marks the shutdown.
 SOLO_SURVIVES_COLD_SHUTDOWN = celery.VERSION < (5, 7)
-
-_QUEUES = ["celery", *SERIAL_QUEUES]
-_DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-min-size", "8mb")
-_TRANSPORT = {
-    "redis": {"visibility_timeout": VISIBILITY, "unacked_mutex_expire": 1},
-    "rabbitmq": {"confirm_publish": True},  # without it, Celery loses what it sends into a dead connection
-}
 
 
 def log_entries(process, *phrases):
@@ -36,40 +32,33 @@ def log_entries(process, *phrases):
     return [entry for entry in entries if any(phrase in entry for phrase in phrases)]
 
 
-class Cluster(contextlib.ExitStack):
-    def __init__(self, directory, broker, options):
-        super().__init__()
-        self.directory, self.broker_name, self.options = directory, broker, options
+class Cluster(Servers):
+    def __init__(self, directory, options):
+        super().__init__(directory, options.seed)
+        self.options = options
         self.workers, self.producers = {}, {}  # by pool, and by number
+        #: The folder of the first release, for "worker" and for "producer", while such processes start with it.
+        self.old_releases = {}
         self._record, self._mutex = Record(), threading.RLock()
 
     def start(self):
-        self.redis = self.broker = self._own(RedisServer(self.directory / "redis", *_DURABLE))
-        self.broker_link = self.redis  # what drops the broker's connections
-        if self.broker_name == "rabbitmq":
-            self.broker = self._own(RabbitServer(self.directory / "rabbit"))
-            self.broker_link = self._own(Proxy(self.broker))
-        #: The workers that can be cut off from Redis. Relaying them all would cost too much processor time.
-        self.links = {pool: self._own(Proxy(self.redis)) for pool in random.Random(self.options.seed).sample(POOLS, 2)}
-        self.site = self._own(Site(self.directory, **self._config()))
+        self.start_servers(self.options.setup)
+        self.site = self.own(Site(self.directory, **self._config()))
         self.history = self.site.history
-        self.history.write(event="setup", broker=self.broker_name)
+        self.history.write(event="setup", broker=self.broker_name, holds_locks=self.broker is self.redis)
+        if self.options.setup == "upgrade":
+            self.old_releases = dict.fromkeys(("worker", "producer"), unpack_first_release(self.directory / "old"))
+        else:
+            self.history.release("new features")
         for worker in [self.start_worker(pool) for pool in POOLS]:
             worker.wait_for_log(" ready.")
         for number in range(PRODUCERS):
             self.start_producer(number)
 
-    def _own(self, thing):
-        self.callback(thing.teardown)
-        return thing
-
     def _config(self):
-        return {
-            "broker_url": self.broker_link.url,
-            "broker_transport_options": _TRANSPORT[self.broker_name],
+        return self.config | {
             "broker_connection_max_retries": None,
             "broker_channel_error_retry": True,
-            "result_backend": self.redis.url,
             "result_backend_always_retry": True,  # or an outage leaves messages unacknowledged, and crashes solo
             "result_backend_max_sleep_between_retries_ms": 200,
             "task_ignore_result": True,
@@ -84,26 +73,48 @@ class Cluster(contextlib.ExitStack):
 
     def start_worker(self, pool):
         # Under gevent, Celery's cold shutdown deadlocks if its signal lands in the heartbeat of task events.
-        options = ("-Q", ",".join(_QUEUES), "--without-heartbeat")
-        redis = self.links.get(pool, self.redis).url
+        options = ("-Q", ",".join(QUEUES), "--without-heartbeat")
+        link = {"lockable_redis": self.links[pool].url} if pool in self.links else {}
         with self._mutex:
+            release = self.old_releases.get("worker")
             self.workers[pool] = self.site.start_worker(
-                *options, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, lockable_redis=redis
+                *options, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, release=release, **link
             )
+            if release:
+                self.history.write(event="old", process=self.workers[pool].name)
             self.history.write(event="worker", process=self.workers[pool].name, pool=pool)
             return self.workers[pool]
 
     def start_producer(self, number):
-        """It goes on after the last call that its forerunner began."""
+        """It goes on after the last call that its forerunner began, and finishes a cancel of that call."""
         with self._mutex:
-            made = (call for call in self.record().calls if call % PRODUCERS == number)
-            first = max(made, default=number - PRODUCERS) + PRODUCERS
+            last = next(
+                (call for call in reversed(self.record().calls.values()) if call.number % PRODUCERS == number), None
+            )
+            first = last.number + PRODUCERS if last else number
             arguments = (self.options.seed, self.options.rate, first, self.options.calls, PRODUCERS)
+            if last and last.cancels and last.cancel_answered == math.inf:
+                arguments += (last.number, last.id)
             self.producers[number] = self.site.spawn(
                 f"p{len(self.site.processes) + 1}",
                 *("-m", "tests.faults.producer", *arguments),
-                config={"lockable_redis": self.redis.url},
+                release=self.old_releases.get("producer"),
             )
+
+    def pace_producers(self):
+        """They wait while the broker has a backlog, or a slow machine would test little but that backlog."""
+        flag = self.directory / BACKLOG_FLAG
+        flag.touch() if len(self.record().unfetched) > _MOST_UNFETCHED else flag.unlink(missing_ok=True)
+
+    def note_memory(self):
+        """Each worker's main process, and what Redis has allocated. One that is down or silent is left out."""
+        used = {}
+        for worker in list(self.workers.values()):
+            with contextlib.suppress(psutil.Error):
+                used[worker.name] = psutil.Process(worker.pid).memory_info().rss
+        with contextlib.suppress(redis.RedisError):
+            used["Redis"] = self.redis.redis.info("memory")["used_memory"]
+        self.history.write(event="memory", used=used)
 
     def busy_pids(self):
         with self._mutex:
@@ -129,14 +140,26 @@ class Cluster(contextlib.ExitStack):
     def backlog(self):
         """How many messages the broker still has to deliver."""
         if self.broker_name == "redis":
-            return sum(map(self.redis.redis.llen, _QUEUES)) + self.redis.redis.hlen("unacked")
+            return sum(map(self.broker.redis.llen, QUEUES)) + self.broker.redis.hlen("unacked")
         with self._connect() as connection:
-            return sum(connection.default_channel.queue_declare(name, passive=True).message_count for name in _QUEUES)
+            return sum(connection.default_channel.queue_declare(name, passive=True).message_count for name in QUEUES)
 
-    def failed_ids(self):
-        keys = list(self.redis.redis.scan_iter("celery-task-meta-*", count=1000))
-        results = map(json.loads, self.redis.redis.mget(keys) if keys else [])
-        return [result["task_id"] for result in results if result["status"] in ("FAILURE", "REVOKED")]
+    def outcomes(self):
+        """What the result backend has. A body returns or raises its call's number. Other errors count by name."""
+        keys = list(self.backend.redis.scan_iter("celery-task-meta-*", count=1000))
+        found = {"failed_ids": [], "revoked_ids": [], "results": {}}
+        for meta in map(json.loads, self.backend.redis.mget(keys) if keys else []):
+            task_id, result = meta["task_id"], meta["result"]
+            if meta["status"] == "REVOKED":
+                found["revoked_ids"].append(task_id)
+            elif meta["status"] == "FAILURE":
+                found["failed_ids"].append(task_id)
+                found["results"][task_id] = (
+                    result["exc_message"][0] if result["exc_type"] == "Planned" else result["exc_type"]
+                )
+            elif meta["status"] == "SUCCESS":
+                found["results"][task_id] = result
+        return found
 
     def _connect(self):
-        return kombu.Connection(self.broker.url, transport_options=_TRANSPORT[self.broker_name])
+        return kombu.Connection(self.broker.url, transport_options=self.config["broker_transport_options"])

@@ -5,12 +5,13 @@ Each method returns the excuse's name, or None.
 
 import re
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import accumulate
 from math import inf
 
 from tests.faults.faults import LONG
+from tests.faults.setups import LAG
 from tests.faults.workload import POOL_SIZE, VISIBILITY
 from tests.support.site import LEASE
 
@@ -19,34 +20,43 @@ GRACE = LEASE / 2
 
 _DEATHS = {"kill worker", "cold restart", "crash", "kill child", "kill producer"}
 _FREEZES = {"brief freeze", "long freeze", "freeze producer"}
-_REDIS_DOWN = {"restart redis", "redis outage"}
+_REDIS_DOWN = {"restart redis", "redis outage", "failover"}
+_BACKEND_DOWN = {"backend outage", "full backend"}
 
 
 class Excuses:
     def __init__(self, record):
         self._record, self._on_redis = record, record.broker == "redis"
-        self._redis_down = _REDIS_DOWN | ({"restart broker"} if self._on_redis else set())
-        redis_breaks = self._redis_down | {"drop redis"}
-        self._broker_breaks = {"drop broker", "restart broker"} | (redis_breaks if self._on_redis else set())
-        self._breaks = redis_breaks | self._broker_breaks
-        self._suspensions = _FREEZES | self._redis_down | {"cut off"}
-        self._spent = Counter()
+        is_shared = record.broker_holds_locks
+        down = _REDIS_DOWN | ({"restart broker"} if is_shared else set())
+        self._broker_breaks = {"drop broker", "restart broker"} | (down | {"drop redis"} if is_shared else set())
+        self._breaks = self._broker_breaks | down | {"drop redis", "silent redis"}
+        #: These can lose a message that a worker has just fetched.
+        self._losing = self._broker_breaks | {"kill worker", "cold restart", "crash"}
+        #: These keep a process from renewing its leases.
+        self._suspensions = _FREEZES | down | {"cut off", "silent redis"}
+        #: These hold work up, and excuse nothing else.
+        self._delays = self._suspensions | _BACKEND_DOWN | {"slow redis", "hung loop"}
+        self._spent, self._listing = Counter(), defaultdict(list)
+        for call in record.calls.values():
+            for _, name in call.plan.listed:
+                self._listing[name].append(call)
         plain = [call for call in record.calls.values() if call.plan.kind == "plain" and call.receipts]
         self._plain_sent = [call.began for call in plain]
         self._plain_fetched = [*accumulate((call.receipts[0].at for call in reversed(plain)), min, initial=inf)][::-1]
 
-    def struck(self, names, process, start, end, pid=None):
+    def struck(self, names, process, start, end, pid=None, *, anyone=False):
         """The faults of these names that touched the process between ``start`` and ``end``."""
         return [
             fault
             for fault in self._record.faults.values()
-            if fault.name in names and fault.process in (None, process) and fault.meets(start, end)
+            if fault.name in names and (anyone or fault.process in (None, process)) and fault.meets(start, end)
             if None in (pid, fault.pid) or pid == fault.pid
         ]
 
     def calm(self, start, end):
-        """How much of that time Redis and the broker were up, and no process was frozen or cut off."""
-        names, seconds = self._suspensions | {"restart broker"}, 0
+        """How much of that time the servers were well, and no process was frozen, hung or cut off."""
+        names, seconds = self._delays | {"restart broker"}, 0
         for fault in self._record.faults.values():
             if fault.name in names and fault.meets(start, end):
                 seconds += max(fault.at - start, 0)
@@ -61,7 +71,7 @@ class Excuses:
         """The time that a process spends frozen, or waiting for Redis, does not count towards its grace."""
         end = moment + GRACE
         for fault in self._record.faults.values():
-            if fault.name in self._suspensions and fault.process in (None, process) and fault.meets(moment, end):
+            if fault.name in self._delays and fault.process in (None, process) and fault.meets(moment, end):
                 end += fault.until - max(fault.at, moment)
         return end
 
@@ -87,8 +97,43 @@ class Excuses:
         return [
             at
             for at, keys, process in self._record.lost_leases
-            if process == run.process and run.call.plan.key in keys and run.granted <= at <= end
+            if process == run.process and not run.holds.keys().isdisjoint(keys) and run.granted <= at <= end
         ]
+
+    def counted_from(self, run):
+        """The earliest that its rate can have counted it."""
+        is_delayed = self.struck(self._delays, run.process, run.received, run.granted)
+        return min(run.received if is_delayed else max(run.received, run.granted - GRACE), run.granted)
+
+    def lost_writes(self, start, end):
+        """A failover lost some of what Redis was told between these times."""
+        failovers = self.struck({"failover"}, None, start, end)
+        return "a failover lost the write" if any(start <= each.at + LAG + GRACE / 2 for each in failovers) else None
+
+    def grant_rolled_back(self, run):
+        return self.lost_writes(run.granted, run.start)
+
+    def entry_rolled_back(self, call):
+        """Redis alone had the call, or its retry."""
+        if not (call.kind.lane or call.answer == "joined"):
+            return None
+        if call.runs:
+            return self.lost_writes(call.runs[-1].start, call.runs[-1].seen)
+        return self.lost_writes(call.began, call.last_seen + GRACE if call.plan.countdown else call.answered)
+
+    def rolled_back(self, *calls):
+        """One of them was under way while Redis took the writes that it lost."""
+        return next(filter(None, (self.lost_writes(call.began, call.last_seen + GRACE) for call in calls)), None)
+
+    def forgot_its_start(self, run, moment):
+        """Redis took the run for one that had yet to start."""
+        return "killed between the body's end and the ack" if self.died(run) else self.lapsed(run, moment)
+
+    def result_was_late(self, run, moment):
+        """A holder's lock is freed just before its result is stored."""
+        if self.struck(_BACKEND_DOWN | _FREEZES, run.process, run.seen, min(run.seen + GRACE, moment)):
+            return "the holder's result was stored late"
+        return self.lapsed(run, moment)
 
     def repeat(self, first, again):
         """Why one attempt may have run twice."""
@@ -99,7 +144,7 @@ class Excuses:
             return "each run of a repeated attempt sent a retry"
         if call.plan.late and self.died(first):
             return "killed between the body's end and the ack"
-        guarded = call.kind.until or call.kind.limit
+        guarded = call.kind.until or call.kind.limit or call.kind.lane
         if call.plan.late and guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
         if call.kind.lane:
@@ -143,7 +188,7 @@ class Excuses:
 
     def _fetched(self, run):
         """A worker that is suspended with a message in hand only reports its receipt afterwards."""
-        faults = self.struck(self._suspensions, run.process, run.received - GRACE, run.received)
+        faults = self.struck(self._delays, run.process, run.received - GRACE, run.received)
         return min([run.received, *(fault.at for fault in faults)]) - GRACE
 
     def _sent_twice(self, run):
@@ -162,7 +207,8 @@ class Excuses:
         if call.answer is None:
             died = self.struck({"kill producer"}, call.process, call.began, inf)
             return "its producer was killed mid-send" if died else None
-        broken = self.struck(self._breaks | _FREEZES, call.process, call.began - GRACE, call.answered)
+        names = self._breaks | _FREEZES | {"full redis"} | (_BACKEND_DOWN if call.plan.kind == "join" else set())
+        broken = self.struck(names, call.process, call.began - GRACE, call.answered)
         return "its producer got an error in an outage" if broken else None
 
     def crash(self, fault):
@@ -189,7 +235,7 @@ class Excuses:
         return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None
 
     def acked_when_cut(self, run):
-        unguarded = not (run.call.kind.until or run.call.kind.limit)
+        unguarded = not (run.call.kind.until or run.call.kind.limit or run.call.kind.lane)
         cold = any(fault.name == "cold restart" for fault in self.died(run))
         if unguarded and cold and self._record.pools.get(run.process) in ("gevent", "solo"):
             return "Celery's cold shutdown acknowledged a task that it had cut"
@@ -198,6 +244,8 @@ class Excuses:
     def behind_backlog(self, run, idle, allowed):
         """A lane sends its next call to the back of the queue that the plain tasks share."""
         fetched = self._first_plain_fetch(idle)
+        if self.struck(self._losing, None, idle, fetched, anyone=True):  # its copy then goes to the back too
+            fetched = self._first_plain_fetch(fetched)
         if run.call.kind.lane and fetched < inf and self.calm(fetched, run.start) <= allowed:
             return "it waited behind the broker's backlog"
         return None
@@ -205,6 +253,23 @@ class Excuses:
     def _first_plain_fetch(self, since):
         """When a worker first took a plain call that was made after ``since``."""
         return self._plain_fetched[bisect_left(self._plain_sent, since)]
+
+    def kept_for_a_call(self, name, start, end):
+        """A lock is kept for each woken call for a second, in which that call may still be behind a backlog."""
+        calls = (call for call in self._listing.get(name, ()) if call.began < end)
+        waited = any(call.runs and call.runs[-1].start > start for call in calls)
+        return "the lock was kept for calls that list it" if waited else None
+
+    def result_refused(self, call):
+        """Celery then stores nothing, or that error, which the calls that joined it share."""
+        is_refused = call.answer == "joined" and self._record.results.get(call.id) in (None, "OutOfMemoryError")
+        if (
+            is_refused
+            and call.receipts
+            and self.struck({"full backend"}, None, call.began - GRACE, call.last_seen + GRACE)
+        ):
+            return "the result backend refused a joined call's result"
+        return None
 
     def count_left(self, key):
         """A redelivered call's starts are counted. Any worker with a copy may count one, and the last removes them."""
@@ -220,11 +285,32 @@ class Excuses:
     def mark_left(self, key):
         """A retry marks its lane, and removes the mark once Redis has answered."""
         lane = key.partition(":joined:")[2].partition(":")[2]
+        if self._spend(("forgotten", lane), self._record.lost_lanes.count(lane)):
+            return "a call that a failover had lost kept its mark"
         for run in self._record.runs.values():
-            if run.call.plan.key == lane and run.call.plan.ending == "retry" and run.attempt == 0:
+            if run.call.plan.key in lane and run.call.plan.ending == "retry" and run.attempt == 0:
                 broken = self.struck(self._breaks | {"cut off"}, run.process, run.start, run.seen + GRACE)
                 if (broken or self.died(run)) and self._spend(("mark", run), 1):
                     return "a retry was cut off before it removed its mark"
+        return None
+
+    def cancel_left(self, key):
+        """A call outside a lane stays marked as cancelled until a worker has discarded its message."""
+        lock = re.search(r"{task:(.*)}:leases:\w+:done$", key)
+        for call in self._record.calls.values() if lock else ():
+            if call.cancels and call.plan.key == lock[1] and not call.kind.lane:
+                discarded = self._first_plain_fetch(call.cancel_answered) + LEASE
+                lost = self.struck(self._losing | {"failover"}, None, call.began, discarded, anyone=True)
+                if lost and self._spend(("cancel", call), 1):
+                    return "a cancelled call's message was lost, and its mark stayed"
+        return None
+
+    def cancel_forgotten(self, run):
+        """That mark goes a lease after the message is discarded, and the broker may have missed the discarding."""
+        call = run.call
+        is_late = not call.kind.lane and run.received > call.began + LEASE
+        if is_late and self.struck(self._broker_breaks, None, call.began, run.received):
+            return "the broker delivered a cancelled and discarded call again"
         return None
 
     def unsent_retry(self, run):
@@ -240,9 +326,6 @@ class Excuses:
             for fault in self.struck(_DEATHS, process, at, self._soon_after(process, at + VISIBILITY)):
                 if self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
                     return "killed between the early ack and the body"
-            for fault in self._long_suspensions(process, at, at + VISIBILITY) if call.kind.lane else ():
-                if self._spend(("begin", fault, process), POOL_SIZE):
-                    return "an early-ack call was cut off as it began, and marked failed"
         in_lane = call.kind.lane and (receipts or call.runs or not call.plan.countdown)
         if self._on_redis and call.plan.kind != "serial" and not in_lane:
             due = receipts[-1].at if receipts else since
@@ -255,7 +338,7 @@ class Excuses:
         overtaken = self._first_plain_fetch(queued)
         read = max([overtaken + LONG + GRACE, *(self._soon_after(each, overtaken) for each in self._record.pools)])
         for fault in self._record.faults.values():
-            if fault.name in self._broker_breaks | {"kill worker", "cold restart", "crash"}:
+            if fault.name in self._losing:
                 met = fault.meets(earliest, read)
                 if met and self._spend(("fetch", fault), 1 if fault.process else POOL_SIZE):
                     return "lost in kombu's fetch window"

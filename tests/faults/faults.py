@@ -10,6 +10,7 @@ from collections import defaultdict
 import psutil
 
 from tests.faults.cluster import PRODUCERS, log_entries
+from tests.faults.workload import HANG
 from tests.support.site import LEASE, POOLS
 
 BRIEF, LONG = LEASE * 0.3, LEASE * 1.75
@@ -30,16 +31,49 @@ DECK = {
     "restart redis": 1,
     "redis outage": 1,
     "restart broker": 1,
+    "slow redis": 1,
+    "silent redis": 1,
+    "full redis": 1,
+    "hung loop": 1,
+    "backend outage": 1,
+    "full backend": 1,
+    "failover": 4,
 }
+#: Under Sentinel these would be failovers too, or cannot be aimed at one worker.
+_NOT_UNDER_SENTINEL = {"restart redis", "redis outage", "silent redis", "cut off"}
+_BALLAST = 50_000_000
 
 
-def schedule(seed, count):
+def deck_for(setup, only=DECK):
+    left_out = _NOT_UNDER_SENTINEL if setup == "sentinel" else {"failover"}
+    return {name: count for name, count in DECK.items() if name in only and name not in left_out}
+
+
+def schedule(seed, count, deck):
     """Names, each with a number that picks its victim. Every fault comes once before any comes twice."""
     dice = random.Random(f"{seed}:faults")
-    names = dice.sample(list(DECK), len(DECK))
+    names = dice.sample(list(deck), len(deck))
     while len(names) < count:
-        names += dice.sample(list(DECK), sum(DECK.values()), counts=DECK.values())
+        names += dice.sample(list(deck), sum(deck.values()), counts=deck.values())
     return [(name, dice.randrange(1200)) for name in names[:count]]
+
+
+def _pause(process, seconds):
+    process.freeze()
+    time.sleep(seconds)
+    process.thaw()
+
+
+def _restart(server, seconds):
+    server.teardown()
+    time.sleep(seconds)
+    server.start()
+
+
+def _limit_memory(server, most):
+    server.redis.config_set("maxmemory", most)
+    time.sleep(LONG)
+    server.redis.config_set("maxmemory", 0)
 
 
 class Faults:
@@ -63,20 +97,57 @@ class Faults:
                 self._cut_off(name, list(cluster.links)[pick % len(cluster.links)])
             case "kill producer" | "freeze producer":
                 self._strike_producer(name, pick % PRODUCERS)
+            case "hung loop":
+                with self._worker(pool) as worker, self._recorded(name, worker):
+                    worker.kill("SIGUSR1")
+                    time.sleep(HANG)
+            case "drop broker" | "restart broker":
+                with self._busy["redis" if cluster.broker is cluster.redis else "broker"], self._recorded(name):
+                    cluster.broker.restart() if name == "restart broker" else cluster.broker_link.drop_connections()
+            case "backend outage":
+                with self._busy["backend"], self._recorded(name):
+                    _restart(cluster.backend, LONG)
+            case "full backend":
+                with self._busy["backend"], self._recorded(name):
+                    _limit_memory(cluster.backend, 1)
+            case "failover":
+                with self._busy["redis"]:
+                    with self._recorded(name):
+                        cluster.fail_over()
+                    cluster.replace_replica()
+            case _:
+                with self._busy["redis"], self._recorded(name):
+                    self._strike_redis(name, cluster.redis)
+
+    def _strike_redis(self, name, redis):
+        match name:
             case "drop redis":
-                with self._busy[cluster.redis], self._recorded(name):
-                    cluster.redis.drop_connections()
-            case "drop broker":
-                with self._busy[cluster.broker], self._recorded(name):
-                    cluster.broker_link.drop_connections()
+                redis.drop_connections()
             case "restart redis" | "redis outage":
-                with self._busy[cluster.redis], self._recorded(name):
-                    cluster.redis.teardown()
-                    time.sleep(LONG if name == "redis outage" else 0)
-                    cluster.redis.start()
-            case "restart broker":
-                with self._busy[cluster.broker], self._recorded(name):
-                    cluster.broker.restart()
+                _restart(redis, LONG if name == "redis outage" else 0)
+            case "silent redis":
+                _pause(redis, LONG)
+            case "slow redis":
+                for _ in range(20):
+                    _pause(redis, LONG / 20)
+                    time.sleep(0.01)
+            case "full redis" if redis is self._cluster.broker:  # past 90%, where lanes leave the rest to the broker
+                redis.redis.setrange("ballast", _BALLAST, "x")
+                _limit_memory(redis, int(redis.redis.info("memory")["used_memory"] / 0.92))
+                redis.redis.delete("ballast")
+            case "full redis":
+                _limit_memory(redis, 1)
+
+    def finish_upgrade(self):
+        """Replace each process that still runs the first release, workers first. Then the new features may be used."""
+        cluster = self._cluster
+        for pool in POOLS:
+            if cluster.workers[pool].name in cluster.record().old_processes:
+                self._replace_worker("warm restart", pool)
+        cluster.old_releases.pop("producer")
+        for number in range(PRODUCERS):
+            self._strike_producer("kill producer", number)
+        cluster.history.release("new features")
 
     def revive(self):
         """Replace the workers that have exited unasked."""
@@ -127,9 +198,7 @@ class Faults:
 
     def _freeze(self, name, process, seconds):
         with self._recorded(name, process):
-            process.freeze()
-            time.sleep(seconds)
-            process.thaw()
+            _pause(process, seconds)
 
     def _cut_off(self, name, pool):
         with self._worker(pool) as worker, self._recorded(name, worker):

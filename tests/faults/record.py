@@ -1,12 +1,15 @@
 """A run's history, read into calls, runs and faults."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.faults.workload import KINDS, Plan
+from tests.faults.workload import KINDS, PERMITS, Plan
+
+_MANY = 1000
 
 
 class Receipt(NamedTuple):
@@ -24,11 +27,25 @@ class Call:
     process: str
     began: float
     answered: float = inf
-    answer: str | None = None  # "accepted", "rejected", "error" or "local"; None if its producer died first
+    answer: str | None = None  # "accepted", "rejected", "joined", "error" or "local"; None if its producer died
     id: str | None = None  # if rejected, the holder's
     error: str | None = None
     receipts: list = field(default_factory=list)
     runs: list = field(default_factory=list)
+    holder_id: str | None = None  # if it joined
+    cancels: list = field(default_factory=list)  # when each try began
+    cancel_answered: float = inf
+    was_cancelled: bool = False
+
+    @property
+    def settled(self):
+        """When Redis or the broker had it at the latest. A call that raised may arrive at any time."""
+        return inf if self.answer == "error" else self.answered
+
+    @property
+    def last_seen(self):
+        moments = [self.answered, self.cancel_answered, *(each.at for each in self.receipts)]
+        return max([self.began, *(at for at in moments if at < inf), *(run.seen for run in self.runs)])
 
     @property
     def kind(self):
@@ -49,16 +66,30 @@ class Run:
     fence: int | None
     start: float
     seen: float  # when it was last known to be running
-    outcome: str | None = None  # "done", "retry", "retry unsent" or "cut"; None if it never wrote an end
+    outcome: str | None = None  # "done", "retry", "retry unsent", "gave in" or "cut"; None if it wrote no end
 
     @property
     def interrupted(self):
         return self.outcome in (None, "cut")
 
     @property
+    def holds(self):
+        """The name of each thing that it holds, and how many such holders there may be at once."""
+        plan, limits = self.call.plan, {"lock": 1, "write": 1, "semaphore": PERMITS, "read": _MANY}
+        if self.attempt is None:
+            return {plan.key: limits[plan.mode]}
+        own = {plan.key: self.call.kind.limit} if self.call.kind.limit else {}
+        return own | {name: limits[mode] for mode, name in plan.listed}
+
+    @property
+    def asked(self):
+        """It cannot have been granted before this."""
+        return self.call.began if self.attempt is None else self.received
+
+    @property
     def granted(self):
         """When it was allowed to start. A fence is Redis's clock in microseconds, and Redis shares our clock."""
-        return min(self.fence / 1e6, self.start) if self.fence else self.start
+        return min(max(self.fence / 1e6, self.asked), self.start) if self.fence else self.start
 
     @property
     def received(self):
@@ -84,11 +115,16 @@ class Fault:
 
 class Record:
     def __init__(self):
-        self.broker = None
+        self.broker, self.broker_holds_locks = None, False
         self.calls, self.runs, self.faults = {}, {}, {}
         self.by_id, self.pools = {}, {}
         self.lost_leases, self.timeouts, self.hung, self.logged, self.keys_left = [], [], [], [], []
-        self.failed_ids = set()
+        self.failed_ids, self.revoked_ids, self.results = set(), set(), {}
+        self.old_processes, self._holders, self.lost_lanes = set(), {}, []
+        #: When each plain call began that was accepted after the newest that a worker has received.
+        self.unfetched = []
+        #: For Redis and each worker, the time and the bytes of each sample.
+        self.memory = defaultdict(list)
         self.last_event = 0
         self._offset = 0
 
@@ -103,11 +139,19 @@ class Record:
         return self
 
     def add(self, event, at, **fields):
-        self.last_event = at
+        if event != "memory":
+            self.last_event = at
         getattr(self, f"_{event}")(at, **fields)
 
-    def _setup(self, at, broker):
-        self.broker = broker
+    def _setup(self, at, broker, holds_locks):
+        self.broker, self.broker_holds_locks = broker, holds_locks
+
+    def _old(self, at, process):
+        self.old_processes.add(process)
+
+    def _memory(self, at, used):
+        for process, size in used.items():
+            self.memory[process].append((at, size))
 
     def _worker(self, at, process, pool):
         self.pools[process] = pool
@@ -117,12 +161,30 @@ class Record:
 
     def _answer(self, at, call, **answer):
         vars(self.calls[call]).update(answer, answered=at)
-        if answer["answer"] == "accepted":
+        if answer["answer"] in ("accepted", "joined"):
             self.by_id[answer["id"]] = self.calls[call]
+        if answer["answer"] == "accepted" and self.calls[call].plan.kind == "plain" and not self.calls[call].receipts:
+            self.unfetched.append(self.calls[call].began)
+        if answer["answer"] == "joined":
+            self.calls[call].holder_id = self._holders.pop(answer["id"], None)
+
+    def _lane_lost(self, at, key):
+        self.lost_lanes.append(key)
+
+    def _joined(self, at, id, holder):
+        self._holders[id] = holder
+
+    def _cancel(self, at, call):
+        self.calls[call].cancels.append(at)
+
+    def _cancelled(self, at, call, won):
+        self.calls[call].cancel_answered, self.calls[call].was_cancelled = at, won
 
     def _received(self, at, call, attempt, id, process):
-        self.by_id[id] = self.calls[call]
+        self.by_id[id], self.calls[call].id = self.calls[call], id
         self.calls[call].receipts.append(Receipt(at, attempt, process))
+        if self.calls[call].plan.kind == "plain":
+            self.unfetched = [began for began in self.unfetched if began > self.calls[call].began]
 
     def _start(self, at, run, call, attempt, fence, process, pid):
         self.runs[run] = Run(self.calls[call], attempt, process, pid, fence, at, at)
@@ -153,5 +215,6 @@ class Record:
     def _logged(self, at, process, entry):
         self.logged.append((process, entry))
 
-    def _aftermath(self, at, keys, failed_ids):
-        self.keys_left, self.failed_ids = keys, set(failed_ids)
+    def _aftermath(self, at, keys=(), failed_ids=(), revoked_ids=(), results=()):
+        self.keys_left, self.results = keys, dict(results)
+        self.failed_ids, self.revoked_ids = set(failed_ids), set(revoked_ids)

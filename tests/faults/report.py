@@ -1,40 +1,85 @@
-"""A run's counts, as text."""
+"""A part's counts, which can be saved and added to those of other parts, and those counts as text."""
 
 from collections import Counter
+from statistics import median
 
-from tests.faults.checker import FINDINGS
+from tests.faults.finding import FINDINGS, grouped
 
 _EXAMPLES = 5
+_TALLIES = ("calls", "runs", "faults", "endings")
 
 
-def report(record, findings):
-    calls, faults = record.calls.values(), record.faults.values()
-    violations = [finding for finding in findings if finding.is_violation]
-    lines = [
-        f"{len(calls):,} calls: {_tally(call.answer or 'unanswered' for call in calls)}",
-        f"{len(record.runs):,} runs: {_tally(run.call.plan.kind for run in record.runs.values())}",
-        f"{len(faults):,} faults: {_tally(fault.name for fault in faults)}",
-        "",
-        f"{'':<64}{'violations':>11}{'excused':>9}{'plain Celery':>14}",
-    ]
+def summary(record, findings):
+    """Plain data, for JSON."""
+    calls = record.calls.values()
+    violations = grouped((finding for finding in findings if finding.is_violation), lambda finding: finding.kind)
+    rows = Counter(
+        (each.kind, each.excuse or "", "plain" if each.plain else "excused" if each.excuse else "violations")
+        for each in findings
+    )
+    return {
+        "calls": Counter(call.answer or "unanswered" for call in calls),
+        "runs": Counter(run.call.plan.kind for run in record.runs.values()),
+        "faults": Counter(fault.name for fault in record.faults.values()),
+        "endings": Counter(ending for call in calls if (ending := _ending(call, record))),
+        "findings": [[*row, count] for row, count in rows.items()],
+        "examples": [f"{kind}: {each.what}" for kind, found in violations.items() for each in found[:_EXAMPLES]],
+        "memory": _memory(record),
+    }
+
+
+def _ending(call, record):
+    if call.cancels:
+        return "cancelled" if call.was_cancelled else "too late to cancel"
+    if call.kind.replaces and call.id in record.revoked_ids:
+        return "stopped by a newer call" if call.runs else "replaced"
+    if call.answer == "joined" and call.runs:
+        return "ran in its holder's place"
+    return "debounced" if call.kind.debounced and call.answer == "accepted" and not call.runs else None
+
+
+def _memory(record):
+    """For Redis, and for each pool's longest-lived worker: the seconds sampled, and each quarter's median in MB."""
+    lives = {}
+    for process, samples in sorted(record.memory.items(), key=lambda item: len(item[1])):
+        if (size := len(samples) // 4) > 0:
+            quarters = [median(used for _, used in samples[n * size : (n + 1) * size]) / 1e6 for n in range(4)]
+            lives[record.pools.get(process, process)] = [samples[-1][0] - samples[0][0], quarters]
+    return lives
+
+
+def added(summaries):
+    """Memory does not add up, so the total has the longest life of each."""
+    total = {name: sum((Counter(each[name]) for each in summaries), Counter()) for name in _TALLIES}
+    total |= {name: [row for each in summaries for row in each[name]] for name in ("findings", "examples")}
+    lives = (life for each in summaries for life in each["memory"].items())
+    return total | {"memory": dict(sorted(lives, key=lambda life: life[1][0]))}
+
+
+def count(summary, column, kind=None, excuse=None):
+    rows = (row for row in summary["findings"] if row[2] == column and kind in (None, row[0]))
+    return sum(row[3] for row in rows if excuse in (None, row[1]))
+
+
+def report(summary):
+    lines = [f"{sum(summary[name].values()):,} {name}: {_tally(summary[name])}" for name in _TALLIES[:3]]
+    lines += [f"Second calls and cancels: {_tally(summary['endings'])}", ""]
+    lines.append(_row("", "violations", "excused", "plain Celery"))
     for kind in FINDINGS:
-        found = [finding for finding in findings if finding.kind == kind]
-        lines.append(_row(kind, found))
-        for excuse in sorted({finding.excuse or "" for finding in found if not finding.is_violation}):
-            rows = [finding for finding in found if (finding.excuse or "") == excuse and not finding.is_violation]
-            lines.append(_row(f"  {excuse or 'for no known reason'}", rows, violations=""))
-    lines += ["", f"{len(violations):,} violations"]
-    for kind in FINDINGS:
-        lines += [f"  {kind}: {finding.what}" for finding in violations if finding.kind == kind][:_EXAMPLES]
+        lines.append(_row(kind, *(count(summary, column, kind) for column in ("violations", "excused", "plain"))))
+        for excuse in sorted({row[1] for row in summary["findings"] if row[0] == kind and row[2] != "violations"}):
+            counts = (count(summary, column, kind, excuse) for column in ("excused", "plain"))
+            lines.append(_row(f"  {excuse or 'for no known reason'}", "", *counts))
+    lines += ["", "Memory in MB, in each quarter of the longest life:"]
+    for name, (seconds, quarters) in sorted(summary["memory"].items()):
+        lines.append(f"  {name:<8}{''.join(f'{used:8.1f}' for used in quarters)}  over {seconds:.0f} s")
+    lines += ["", f"{count(summary, 'violations'):,} violations", *(f"  {each}" for each in summary["examples"])]
     return "\n".join(lines)
 
 
-def _row(title, findings, violations=None):
-    plain, broken = sum(each.plain for each in findings), sum(each.is_violation for each in findings)
-    return (
-        f"{title:<64}{broken if violations is None else violations:>11}{len(findings) - plain - broken:>9}{plain:>14}"
-    )
+def _row(title, violations, excused, plain):
+    return f"{title:<68}{violations:>11}{excused:>9}{plain:>14}"
 
 
-def _tally(names):
-    return ", ".join(f"{count:,} {name}" for name, count in Counter(names).most_common())
+def _tally(counts):
+    return ", ".join(f"{count:,} {name}" for name, count in Counter(counts).most_common())

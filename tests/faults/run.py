@@ -3,21 +3,23 @@
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tests.faults.cluster import Cluster, log_entries
-from tests.faults.faults import Faults, schedule
+from tests.faults.faults import Faults, deck_for, schedule
 from tests.faults.workload import QUEUED
 from tests.support.site import LEASE
 from tests.support.waiting import wait_for
 
 #: With nothing happening for this long, whatever is left will stay.
 _PATIENCE = QUEUED + 6 * LEASE
+_LONGEST_SILENCE = 180
 _ALARMS = ("met an unexpected error", "Cannot guard", "Could not start", "Celery could not take", "Dropped an item")
 
 
-def run(directory, broker, options):
-    """Return the record. ``options`` has ``seed``, ``calls``, ``faults``, ``rate`` and ``locks_off``."""
-    with Cluster(directory, broker, options) as cluster:
+def run(directory, options):
+    """Return the record. ``options`` are the command's, with one ``seed`` and one ``setup``."""
+    with Cluster(directory, options) as cluster:
         cluster.start()
         faults = Faults(cluster)
         _disturb(cluster, faults, options)
@@ -29,19 +31,27 @@ def run(directory, broker, options):
 def _tend(cluster, faults):
     time.sleep(0.2)
     faults.revive()
+    cluster.pace_producers()
+    cluster.note_memory()
     cluster.restore_invisible()
 
 
 def _disturb(cluster, faults, options):
     """Faults are spaced by calls, not by time, so that a slow machine is not struck more often."""
     with ThreadPoolExecutor(32) as threads:
+        deck = deck_for(options.setup, options.only)
+        faults_in_order = enumerate(schedule(f"{options.setup}:{options.seed}", options.faults, deck), start=1)
+        steps = [(n / (options.faults + 1), partial(faults.strike, *fault)) for n, fault in faults_in_order]
+        if options.setup == "upgrade":  # in between, a worker that a fault replaces comes back upgraded
+            steps += [(0.1, partial(cluster.old_releases.pop, "worker")), (0.4, faults.finish_upgrade)]
         struck = []
-        for index, fault in enumerate(schedule(options.seed, options.faults), start=1):
-            while len(cluster.record().calls) < options.calls * index // (options.faults + 1):
+        for share, step in sorted(steps, key=lambda step: step[0]):
+            while len(cluster.record().calls) < int(options.calls * share):
                 _check_producers(cluster)
                 _tend(cluster, faults)
-            struck.append(threads.submit(faults.strike, *fault))
+            struck.append(threads.submit(step))
         while not all(each.done() for each in struck) or any(each.ready() for each in cluster.producers.values()):
+            _check_producers(cluster)
             _tend(cluster, faults)
         for each in struck:
             each.result()
@@ -49,6 +59,7 @@ def _disturb(cluster, faults, options):
 
 
 def _check_producers(cluster):
+    assert time.time() < cluster.record().last_event + _LONGEST_SILENCE, "neither producers nor workers make progress"
     for producer in list(cluster.producers.values()):
         assert (producer.popen.poll() or 0) <= 0, f"{producer.name} failed:\n{producer.logs()}"
 
@@ -73,4 +84,4 @@ def _close(cluster):
     for process in cluster.site.processes:
         for entry in log_entries(process, *_ALARMS):
             cluster.history.write(event="logged", process=process.name, entry=entry)
-    cluster.history.write(event="aftermath", keys=cluster.redis.our_keys(), failed_ids=cluster.failed_ids())
+    cluster.history.write(event="aftermath", keys=cluster.redis.our_keys(), **cluster.outcomes())

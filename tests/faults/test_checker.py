@@ -1,49 +1,14 @@
 """The checker finds each kind of violation, and an excuse holds only for its own fault, process and time."""
 
+import json
+
 import pytest
 
 from tests.faults.checker import check
-from tests.faults.faults import BRIEF, DECK, LONG, schedule
-from tests.faults.record import Record
-from tests.faults.report import report
-from tests.faults.workload import KINDS, Plan, plan
-
-
-class Story:
-    """Writes a history by hand. A call's id is its number."""
-
-    def __init__(self, broker="redis"):
-        self.record = Record()
-        self.add = self.record.add
-        self.add("setup", 0, broker=broker)
-
-    def call(self, kind, at, answer="accepted", holder=None, **fields):
-        number = len(self.record.calls)
-        self.add("call", at, call=number, plan=vars(Plan(kind, f"{kind}-0", **fields)), process="p1")
-        if answer:
-            self.add("answer", at + 0.01, call=number, answer=answer, id=number if holder is None else holder)
-        return number
-
-    def receive(self, call, at, on="w1", attempt=0):
-        self.add("received", at, call=call, attempt=attempt, id=call, process=on)
-
-    def run(self, call, start, end, outcome="done", on="w1", attempt=0):
-        run = len(self.record.runs)
-        if attempt is not None:
-            self.receive(call, start, on, attempt)
-        self.add("start", start, run=run, call=call, attempt=attempt, fence=None, process=on, pid=7)
-        self.add("end", end, run=run, outcome=outcome)
-
-    def fault(self, name, at, seconds=0.01, on=None, **details):
-        number = len(self.record.faults)
-        self.add("fault", at, fault=number, name=name, process=on, **details)
-        self.add("mended", at + seconds, fault=number)
-
-    def violations(self):
-        return [finding.kind for finding in check(self.record) if finding.is_violation]
-
-    def excuses(self):
-        return [finding.excuse for finding in check(self.record) if finding.excuse]
+from tests.faults.faults import BRIEF, DECK, LONG, deck_for, schedule
+from tests.faults.report import added, report, summary
+from tests.faults.story import Story
+from tests.faults.workload import HANG, KINDS, plan
 
 
 @pytest.fixture
@@ -53,7 +18,7 @@ def story():
 
 def test_an_orderly_history_has_no_findings(story):
     for index, kind in enumerate(kind for kind in KINDS for _ in range(2)):
-        call = story.call(kind, index * 10)
+        call = story.call(kind, index * 10, debounce=0.5)
         story.run(call, index * 10 + 1, index * 10 + 2, "retry")
         story.run(call, index * 10 + 3, index * 10 + 4, attempt=1)
     assert check(story.record) == []
@@ -82,6 +47,11 @@ def test_one_body_over_the_limit_is_an_overlap(story, kind, attempt, limit):
         ("long freeze", 3.9, LONG, "w1", ["overlap"]),  # its lease had not yet run out
         ("long freeze", -2.6, LONG, "w1", ["overlap"]),  # it started something new as it woke
         ("drop redis", 1.1, 0.01, None, ["overlap"]),
+        ("silent redis", 1.1, LONG, None, []),
+        ("slow redis", 1.1, LONG, None, ["overlap"]),
+        ("full redis", 1.1, LONG, None, ["overlap"]),
+        ("backend outage", 1.1, LONG, None, ["overlap"]),
+        ("hung loop", 1.1, HANG, "w1", ["overlap"]),
     ],
 )
 def test_only_a_holder_suspended_past_its_lease_may_be_overlapped(story, name, at, seconds, on, violations):
@@ -198,19 +168,14 @@ def test_the_fetch_window_stays_open_while_a_worker_is_frozen(frozen, violations
 
 @pytest.mark.parametrize(
     ("name", "seconds", "late", "violations"),
-    [
-        ("kill worker", 0.01, False, []),
-        ("cut off", LONG, False, []),
-        ("cut off", LONG, True, ["lost"]),
-        ("brief freeze", BRIEF, False, ["lost"]),
-    ],
+    [("kill worker", 0.01, False, []), ("kill worker", 0.01, True, ["lost"]), ("cut off", LONG, False, ["lost"])],
 )
 def test_a_lane_may_only_give_up_an_early_ack_call_and_must_record_its_failure(story, name, seconds, late, violations):
     call = story.call("lane", 0, late=late)
     story.receive(call, 1)
     story.fault(name, 1.01, seconds, "w1")
     assert story.violations() == ["lost"]
-    story.add("aftermath", 9, keys=[], failed_ids=[call])
+    story.add("aftermath", 9, failed_ids=[call])
     assert story.violations() == violations
 
 
@@ -350,13 +315,38 @@ def test_the_report_counts_violations_excuses_and_plain_celery_apart(story):
         story.run(story.call(kind, 0), 1, 1.1, None)
     story.fault("kill worker", 1.15, on="w1")
     story.call("lane", 5)
-    rows = [" ".join(line.split()) for line in report(story.record, check(story.record)).splitlines()]
+    rows = [" ".join(line.split()) for line in report(summary(story.record, check(story.record))).splitlines()]
     assert {"lost 1 1 1", "an interrupted early-ack task was not run again 1 1", "1 violations"} <= set(rows)
+
+
+def test_saved_parts_add_up(story):
+    story.call("lane", 5)
+    story.fault("drop redis", 1)
+    for second in range(8):
+        story.add("memory", second, used={"Redis": (second + 1) * 1e6})
+    part = json.loads(json.dumps(summary(story.record, check(story.record))))
+    rows = {" ".join(line.split()) for line in report(added([part, part])).splitlines()}
+    assert {"2 calls: 2 accepted", "2 faults: 2 drop redis", "lost 2 0 0", "2 violations"} <= rows
+    assert "Redis 1.5 3.5 5.5 7.5 over 7 s" in rows
+
+
+@pytest.mark.parametrize(
+    ("kind", "at", "violations"),
+    [("lane", 10.1, []), ("lane", 9, ["lost"]), ("lane", 12, ["lost"]), ("serial", 10.1, ["lost"])],
+)
+def test_a_failover_may_only_lose_a_call_that_redis_took_in_its_last_moments(story, kind, at, violations):
+    story.call(kind, at)
+    story.fault("failover", 10, 3)
+    assert story.violations() == violations
+
+
+def test_only_the_sentinel_set_up_fails_over():
+    assert "failover" in deck_for("sentinel") and set(DECK) - set(deck_for("redis")) == {"failover"}
 
 
 def test_a_seed_fixes_the_calls_and_the_faults():
     def drawn(seed):
-        return [plan(seed, number, 100) for number in range(300)], schedule(seed, len(DECK))
+        return [plan(seed, number, 100) for number in range(300)], schedule(seed, len(DECK), DECK)
 
     calls, faults = drawn(1)
     assert drawn(1) == (calls, faults)

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from tests.faults.__main__ import main
-from tests.faults.faults import DECK
+from tests.faults.faults import deck_for
 from tests.support.matrix import each_broker
 
 pytestmark = pytest.mark.timeout(400)
@@ -19,15 +19,16 @@ def logs_in_tmp_path(tmp_path, monkeypatch):
 
 @each_broker
 def test_no_promise_is_broken_under_faults(broker, capsys):
-    status = main(f"--seed 1 --calls 2400 --rate 80 --faults {len(DECK)} --broker {broker}".split())
+    deck = deck_for(broker)
+    status = main(f"--seed 1 --calls 2000 --rate 70 --faults {len(deck)} --setup {broker}".split())
     output = capsys.readouterr().out
     assert status == 0, output
-    assert "2,400 calls" in output and all(name in output for name in DECK), output
+    assert "2,000 calls" in output and all(name in output for name in deck), output
 
 
 def test_with_the_locks_off_the_checker_reports_violations(capsys):
-    status = main("--seed 1 --calls 1000 --rate 250 --faults 0 --broker redis --locks-off".split())  # noqa: SIM905
+    status = main("--seed 1 --calls 1000 --rate 250 --faults 0 --setup redis --locks-off".split())  # noqa: SIM905
     output = capsys.readouterr().out
     assert status == 1
-    for kind in ("overlap", "out of order", "duplicate"):
+    for kind in ("overlap", "over the rate", "out of order", "duplicate", "unwanted"):
         assert re.search(rf"^{kind} +[1-9]", output, re.MULTILINE), output

@@ -4,6 +4,7 @@ import os
 import shutil
 import ssl
 from pathlib import Path
+from types import SimpleNamespace
 
 import kombu
 import pytest
@@ -101,6 +102,8 @@ class Rabbit4Server(RabbitServer):
             "broker_url": f"amqps://guest:guest@127.0.0.1:{port}//",
             "broker_use_ssl": {"ca_certs": files.ca, "cert_reqs": ssl.CERT_REQUIRED},
         }
+        #: For a Proxy.
+        self.tls_entrance = SimpleNamespace(port=port, url=self.tls["broker_url"])
         listener = [
             f"listeners.ssl.1 = 127.0.0.1:{port}",
             f"ssl_options.certfile = {files.cert}",

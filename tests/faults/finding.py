@@ -1,0 +1,27 @@
+"""What a check yields."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+FINDINGS = (
+    *("overlap", "over the rate", "fence", "out of order", "lost", "repeat", "duplicate", "unwanted"),
+    *("stuck", "leftover", "silent", "error"),
+)
+
+
+class Finding(NamedTuple):
+    kind: str
+    what: str
+    excuse: str | None = None
+    plain: bool = False  # it befell a task that nothing of ours guards
+
+    @property
+    def is_violation(self):
+        return not (self.excuse or self.plain)
+
+
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups

@@ -1,0 +1,119 @@
+"""The servers of each set-up."""
+
+import contextlib
+import random
+import time
+
+import redis
+
+from tests.faults.workload import SERIAL_QUEUES, VISIBILITY
+from tests.support.processes import RedisServer
+from tests.support.proxy import Proxy
+from tests.support.rabbit import Rabbit4Server, RabbitServer, quorum_queue
+from tests.support.site import POOLS
+from tests.support.topologies import PASSWORD, require_password, sentinels
+from tests.support.waiting import wait_for
+
+QUEUES = ["celery", *SERIAL_QUEUES]
+#: For how many seconds a replica gets no writes before its primary dies.
+LAG = 0.3
+
+_DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-min-size", "8mb")
+
+
+class Servers(contextlib.ExitStack):
+    """``redis`` holds the locks, and ``broker_link`` is what drops the broker's connections."""
+
+    def __init__(self, directory, seed):
+        super().__init__()
+        self.directory, self._seed = directory, seed
+        #: Celery's settings.
+        self.config = {}
+        #: The workers that can be cut off from Redis, by pool. Relaying them all would cost too much processor time.
+        self.links = {}
+
+    def start_servers(self, setup):
+        self.backend = self._redis("results")
+        SETUPS[setup](self)
+        self.config["result_backend"] = self.backend.url
+
+    def own(self, thing):
+        self.callback(thing.teardown)
+        return thing
+
+    def _redis(self, name):
+        return self.own(RedisServer(self.directory / name, *_DURABLE))
+
+    def _one_redis(self):
+        self.redis = self._redis("redis")
+        self.links = {pool: self.own(Proxy(self.redis)) for pool in random.Random(self._seed).sample(POOLS, 2)}
+        self.config["lockable_redis"] = self.redis.url
+
+    def _redis_broker(self, server):
+        self.broker_name, self.broker, self.broker_link = "redis", server, server
+        options = {"visibility_timeout": VISIBILITY, "unacked_mutex_expire": 1}
+        self.config |= {"broker_url": server.url, "broker_transport_options": options}
+
+    def _rabbit_broker(self, server, entrance):
+        self.broker_name, self.broker, self.broker_link = "rabbitmq", server, self.own(Proxy(entrance))
+        # Without confirmations, Celery loses what it sends into a dead connection.
+        self.config |= {"broker_url": self.broker_link.url, "broker_transport_options": {"confirm_publish": True}}
+
+    def start_redis(self):
+        self._one_redis()
+        self._redis_broker(self.redis)
+
+    def start_rabbitmq(self):
+        self._one_redis()
+        server = self.own(RabbitServer(self.directory / "rabbit"))
+        self._rabbit_broker(server, server)
+
+    def start_rabbitmq4(self):
+        self._one_redis()
+        server = self.own(Rabbit4Server(self.directory / "rabbit"))
+        self.config |= server.tls | {"task_queues": [quorum_queue(name) for name in QUEUES]}
+        self._rabbit_broker(server, server.tls_entrance)
+
+    def start_sentinel(self):
+        self._group = self.enter_context(sentinels(self.directory / "sentinel"))
+        self.redis, self._replica, self._failovers = self._group.primary, self._group.replica, 0
+        self.config["lockable_redis"] = {"url": self._group.url.replace("/1;", "/0;")[:-1] + "0", **self._group.options}
+        self._redis_broker(self._redis("broker"))
+
+    def fail_over(self):
+        """Kill the primary after its replica has missed some writes, and wait until the replica is the primary."""
+        old, new = self.redis, self._replica
+        new.freeze()
+        old.redis.client_kill_filter(_type="replica")
+        old.redis.set("missed", self._failovers)
+        time.sleep(LAG)
+        old.teardown()
+        new.thaw()
+        self._failovers += 1
+        self._group.sentinel.wait_for_log("+switch-master", self._failovers)
+        assert not new.redis.exists("missed"), "the failover lost no write"
+        self.redis, self._replica = new, old
+
+    def replace_replica(self):
+        replica = self._replica
+        replica.start()
+        replica.redis = redis.Redis("127.0.0.1", replica.port)
+        require_password(replica)
+        replica.redis.replicaof("127.0.0.1", self.redis.port)
+        with contextlib.closing(redis.Redis("127.0.0.1", self._group.port, password=PASSWORD)) as sentinel:
+
+            def is_ready():
+                (seen,) = sentinel.sentinel_slaves("main")
+                is_in_step = replica.redis.info()["master_link_status"] == "up"
+                return is_in_step and seen["flags"] == "slave" and seen["master-link-status"] == "ok"
+
+            wait_for(is_ready, 60, what="Sentinel to see the new replica")
+
+
+SETUPS = {
+    "redis": Servers.start_redis,
+    "rabbitmq": Servers.start_rabbitmq,
+    "rabbitmq4": Servers.start_rabbitmq4,
+    "sentinel": Servers.start_sentinel,
+    "upgrade": Servers.start_redis,
+}

@@ -1,0 +1,43 @@
+"""For the checker's tests."""
+
+from tests.faults.checker import check
+from tests.faults.record import Record
+from tests.faults.workload import Plan
+
+
+class Story:
+    """Writes a history by hand. A call's id is its number, unless it is given its ``holder``'s."""
+
+    def __init__(self, broker="redis"):
+        self.record = Record()
+        self.add = self.record.add
+        self.add("setup", 0, broker=broker, holds_locks=broker == "redis")
+
+    def call(self, kind, at, answer="accepted", holder=None, key=None, **fields):
+        number = len(self.record.calls)
+        self.add("call", at, call=number, plan=vars(Plan(kind, key or f"{kind}-0", **fields)), process="p1")
+        if answer:
+            self.add("answer", at + 0.01, call=number, answer=answer, id=number if holder is None else holder)
+        return number
+
+    def receive(self, call, at, on="w1", attempt=0):
+        task_id = self.record.calls[call].id
+        self.add("received", at, call=call, attempt=attempt, id=call if task_id is None else task_id, process=on)
+
+    def run(self, call, start, end, outcome="done", on="w1", attempt=0, fence=None, received=None):
+        run = len(self.record.runs)
+        if attempt is not None:
+            self.receive(call, received or start, on, attempt)
+        self.add("start", start, run=run, call=call, attempt=attempt, fence=fence, process=on, pid=7)
+        self.add("end", end, run=run, outcome=outcome)
+
+    def fault(self, name, at, seconds=0.01, on=None, **details):
+        number = len(self.record.faults)
+        self.add("fault", at, fault=number, name=name, process=on, **details)
+        self.add("mended", at + seconds, fault=number)
+
+    def violations(self):
+        return [finding.kind for finding in check(self.record) if finding.is_violation]
+
+    def excuses(self):
+        return [finding.excuse for finding in check(self.record) if finding.excuse]

@@ -1,0 +1,96 @@
+"""The checker finds a broken rate, run limit, read-write lock or fence."""
+
+import pytest
+
+from tests.faults.faults import LONG
+from tests.faults.story import Story
+
+
+@pytest.fixture
+def story():
+    return Story()
+
+
+def hold(story, mode, start, end, kind="lock in asyncio", **more):
+    """Ordinary code holds the lock "x", or a task that lists it."""
+    if kind == "listed":
+        story.run(story.call(kind, 0, listed=[(mode, "x")]), start, end, **more)
+    else:
+        story.run(story.call(kind, 0, "local", key="x", mode=mode), start, end, attempt=None, **more)
+
+
+@pytest.mark.parametrize("kind", ["lock in producer", "lock in asyncio", "listed"])
+@pytest.mark.parametrize(
+    ("modes", "violations"),
+    [
+        ("read read read", []),
+        ("read write", ["overlap"]),
+        ("write read", ["overlap"]),
+        ("write write", ["overlap"]),
+        ("lock lock", ["overlap"]),
+        ("semaphore semaphore", []),
+        ("semaphore semaphore semaphore", ["overlap"]),
+    ],
+)
+def test_tasks_and_ordinary_code_share_each_kind_of_lock(story, kind, modes, violations):
+    for index, mode in enumerate(modes.split()):
+        hold(story, mode, 1 + index, 5, kind if index else "lock in asyncio")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("keys", "names"), [("aaa", "xyz"), ("abc", "xxx")])
+def test_each_of_a_stacked_calls_limits_counts(story, keys, names):
+    for index, (key, name) in enumerate(zip(keys, names, strict=True)):
+        assert story.violations() == []
+        story.run(story.call("stacked", 0, key=key, listed=[("semaphore", name)]), 1 + index, 5)
+    assert story.violations() == ["overlap"]
+
+
+@pytest.mark.parametrize(
+    ("starts", "violations"),
+    [
+        ([1, 1, 1.5, 2, 2.5, 3], []),
+        ([1, 1, 1.1], ["over the rate"]),
+        ([1 + n * 0.45 for n in range(14)], ["over the rate"]),
+    ],
+)
+def test_starts_may_not_outrun_their_rate_and_burst(story, starts, violations):
+    for start in starts:
+        story.run(story.call("rate", 0, rate=2), start, start)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("on", "violations"), [("w1", []), ("w2", ["over the rate"])])
+def test_calls_that_waited_in_a_worker_may_only_start_together_if_it_was_held_up(story, on, violations):
+    for _ in range(6):
+        story.run(story.call("rate", 0, rate=2), 5, 5, received=1)
+    story.fault("long freeze", 1.4, LONG, on)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize("kind", ["lane", "wide", "serial", "finished"])
+@pytest.mark.parametrize(("fence", "violations"), [(3_000_000, []), (1_000_000, ["fence"]), (7, ["fence"])])
+def test_a_later_run_must_have_a_higher_fence(story, kind, fence, violations):
+    story.run(story.call(kind, 0), 1, 2, fence=1_000_000)
+    story.run(story.call(kind, 2.5), 3, 4, fence=fence)
+    story.fault("long freeze", -LONG, LONG, "w1")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("mode", "frozen", "violations"), [("lock", False, ["fence"]), ("lock", True, []), ("read", False, [])]
+)
+def test_an_older_fence_may_only_come_second_beside_other_readers_or_after_a_freeze(story, mode, frozen, violations):
+    hold(story, mode, 4, 4.1, fence=4_000_000, on="w2")
+    hold(story, mode, 5, 5.1, fence=1_000_000)
+    if frozen:
+        story.fault("long freeze", 1.01, LONG, "w1")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("name", "violations"), [("x", []), ("y", ["stuck"])])
+def test_a_lock_may_only_stand_idle_for_a_waiting_call_that_lists_it(story, name, violations):
+    story.run(story.call("listed", 8, listed=[("lock", name)]), 16, 17)
+    story.add("timeout", 9, key="x")
+    story.add("timeout", 15, key="x")
+    assert story.violations() == violations

@@ -1,0 +1,126 @@
+"""The checker finds a broken debounce, newest wins, join or cancel."""
+
+import pytest
+
+from tests.faults.story import Story
+
+
+@pytest.fixture
+def story():
+    return Story()
+
+
+@pytest.mark.parametrize(
+    ("runs", "violations"),
+    [
+        ([(1, 2)], []),
+        ([], ["lost"]),
+        ([(0, 2)], ["lost", "unwanted"]),  # with the older call's arguments
+        ([(1, 1.2)], ["unwanted"]),  # too soon
+        ([(0, 2), (1, 3)], ["unwanted", "unwanted"]),
+    ],
+)
+def test_only_the_last_call_of_a_burst_runs_and_only_after_its_period(story, runs, violations):
+    first = story.call("debounce", 0, debounce=1)
+    story.call("debounce", 0.5, holder=first, debounce=1)
+    for call, start in runs:
+        story.run(call, start, start)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("at", "violations"), [(0.5, ["unwanted"]), (1.1, [])])
+def test_a_call_may_only_begin_a_new_burst_after_the_period(story, at, violations):
+    story.run(story.call("debounce", 0, debounce=1), 1.2, 1.3)
+    story.run(story.call("debounce", at, debounce=1), 3, 4)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize("kind", ["newest waiting", "newest running"])
+@pytest.mark.parametrize(("ran", "revoked", "violations"), [(1, [0], []), (1, [], ["lost"]), (0, [1], ["lost"])])
+def test_only_an_older_call_may_be_replaced_and_it_must_be_recorded(story, kind, ran, revoked, violations):
+    story.call(kind, 0), story.call(kind, 1)
+    story.run(ran, ran + 0.5, ran + 0.6)
+    story.add("aftermath", 9, revoked_ids=revoked)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("slot_freed", "violations"), [(3, ["unwanted"]), (1.5, [])])
+def test_a_call_that_was_still_parked_when_a_newer_one_came_must_not_run(story, slot_freed, violations):
+    calls = [story.call("newest waiting", at) for at in (0, 1, 2)]
+    for call, (start, end) in zip(calls, [(0.1, slot_freed), (4, 5), (6, 7)], strict=True):
+        story.run(call, start, end)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "violations"), [(0.5, 1.2, []), (1.1, 1.2, ["unwanted"]), (0.5, 4, ["unwanted"])]
+)
+def test_a_replaced_body_must_not_start_and_must_soon_stop(story, start, end, violations):
+    story.run(story.call("newest running", 0), start, end, "cut")
+    story.run(story.call("newest running", 1), 5, 6)
+    story.add("aftermath", 9, revoked_ids=[0])
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("results", "runs", "violations"),
+    [
+        ({1: 1, 2: 1}, False, []),
+        ({1: 1}, False, ["lost"]),
+        ({0: 0, 1: 1, 2: 0}, False, ["lost"]),  # the result of a run that had ended before it was made
+        ({1: "WorkerLostError", 2: "WorkerLostError"}, False, ["lost"]),
+        ({1: 1, 2: 2}, True, ["unwanted"]),
+        ({2: 2}, True, []),
+    ],
+)
+def test_a_joined_call_gets_its_holders_result_or_else_runs(story, results, runs, violations):
+    story.run(story.call("join", 0), 0.1, 0.2)
+    story.run(holder := story.call("join", 1), 1.1, 3)
+    story.add("joined", 2, id=2, holder=holder)
+    joined = story.call("join", 2, "joined")
+    if runs:
+        story.run(joined, 4, 5)
+    story.add("aftermath", 9, results=results)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("won", "run", "revoked", "violations"),
+    [
+        (True, None, True, []),
+        (True, None, False, ["lost"]),
+        (True, (3, 4, "done"), True, ["unwanted"]),
+        (True, (0.5, 0.6, "done"), True, ["unwanted"]),
+        (True, (0.5, 0.6, "retry"), True, []),
+        (False, (0.5, 4, "done"), False, []),
+        (False, None, True, ["lost"]),
+    ],
+)
+def test_a_call_runs_or_is_revoked_as_its_cancel_said(story, won, run, revoked, violations):
+    call = story.call("lane", 0, cancel=True)
+    story.add("cancel", 1, call=call)
+    story.add("cancelled", 1.1, call=call, won=won)
+    if run:
+        story.run(call, *run)
+    story.add("aftermath", 9, revoked_ids=[call] * revoked)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "start", "violations"),
+    [
+        ("finished", "restart broker", 9, []),
+        ("finished", "restart broker", 1.5, ["unwanted"]),
+        ("finished", "slow redis", 9, ["unwanted"]),
+        ("lane", "restart broker", 9, ["unwanted"]),
+    ],
+)
+def test_a_cancelled_call_may_only_run_outside_a_lane_as_a_late_copy_from_the_broker(
+    story, kind, name, start, violations
+):
+    call = story.call(kind, 0, cancel=True)
+    story.add("cancel", 1, call=call)
+    story.add("cancelled", 1.1, call=call, won=True)
+    story.fault(name, 1.2)
+    story.run(call, start, start + 1)
+    assert story.violations() == violations
