@@ -15,29 +15,39 @@ local function open_call_line(limit, keys, first, arguments)
   return limit
 end
 
+local function wake_later(limit, note)
+  redis.call('SADD', limit.waking, note)
+  limit.to_wake[#limit.to_wake + 1] = note
+end
+
+-- A worker that was frozen or cut off may act for a call that has since gone to sleep through another worker. Nothing
+-- else would wake that call, so its note is never dropped or replaced without a wake. An old slot ignores the wake.
+local function wake_if_asleep(limit, name, new_note)
+  local note = redis.call('HGET', limit.notes, name)
+  if note and note ~= new_note and cjson.decode(note).slot then wake_later(limit, note) end
+end
+
 local function add_call(limit, name, since, note)
+  wake_if_asleep(limit, name, note)
   redis.call('ZADD', limit.calls, since, name)
   redis.call('HSET', limit.notes, name, note)
 end
 
 local function remove_call(limit, name)
-  if redis.call('ZREM', limit.calls, name) == 1 then redis.call('HDEL', limit.notes, name) end
+  if redis.call('ZREM', limit.calls, name) == 0 then return end
+  wake_if_asleep(limit, name)
+  redis.call('HDEL', limit.notes, name)
 end
 
--- Return the first call's name, its note as a table and as text, and its arrival.
+-- Return the first call's name, its note and its arrival.
 local function first_call(limit)
   while true do
     local name, since = unpack(redis.call('ZRANGE', limit.calls, 0, 0, 'WITHSCORES'))
     if not name then return end
     local note = redis.call('HGET', limit.notes, name)
-    if note then return name, cjson.decode(note), note, tonumber(since) end
+    if note then return name, cjson.decode(note), tonumber(since) end
     remove_call(limit, name)
   end
-end
-
-local function wake_later(limit, note)
-  redis.call('SADD', limit.waking, note)
-  limit.to_wake[#limit.to_wake + 1] = note
 end
 
 local function wake_all_that_are_left(limit)

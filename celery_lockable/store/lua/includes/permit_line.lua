@@ -71,21 +71,20 @@ local function serve_thread(permit, entry)
   return true
 end
 
-local function serve_call(permit, name, note, text)
+local function serve_call(permit, name, note)
   local entry = reservation(name) .. ' ' .. note.limit .. ' (kept for ' .. note.task .. ')'
   if #permit.to_wake >= 200 or not grant(permit, entry, permit.now + permit.grace) then return false end
   remove_call(permit, name)
-  if note.slot then wake_later(permit, text) end
   return true
 end
 
 -- Give the free permits to calls and threads in turn, and then put the calls' entry back.
 local function serve_in_turn(permit, calls_are_next)
   while true do
-    local name, note, text = first_call(permit)
+    local name, note = first_call(permit)
     local thread, turn = unpack(redis.call('ZRANGE', permit.line, 0, 0, 'WITHSCORES'))
     if name and (calls_are_next or not thread) then
-      if not serve_call(permit, name, note, text) then return step_in(permit, note.limit, 0) end
+      if not serve_call(permit, name, note) then return step_in(permit, note.limit, 0) end
       calls_are_next = false
     elseif thread and serve_thread(permit, thread) then
       calls_are_next = true

@@ -59,7 +59,7 @@ end
 -- Wake the calls whose turns are under 0.4 s away, so that each is in a worker by then. Return a call line's reply.
 local function wake_in_time(rate, result)
   while true do
-    local name, note, text, since = first_call(rate)
+    local name, note, since = first_call(rate)
     if not name then return close_call_line(rate, result) end
     local first = math.max(next_start(rate, note.interval, note.burst), rate.now - (note.burst - 1) * note.interval)
     local turn = first + count_ahead(rate, 'call', since) * note.interval
@@ -68,7 +68,6 @@ local function wake_in_time(rate, result)
       return close_call_line(rate, result, (math.min(turn - 250000, lapse) - rate.now) / 1000)
     end
     remove_call(rate, name)
-    wake_later(rate, text)
     stand_in(rate, rate.awake, name, since, math.max(turn, rate.now))
   end
 end

@@ -1,4 +1,4 @@
--- The thread or call `name` gives up its place in line. Returns a call line's reply, which wakes nobody.
+-- The thread or call `name` gives up its place in line. Returns a call line's reply.
 --include rate
 local rate, name = open_rate(KEYS, ARGV), ARGV[3]
 
