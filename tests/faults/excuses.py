@@ -147,7 +147,7 @@ class Excuses:
         guarded = call.kind.until or call.kind.limit or call.kind.lane
         if call.plan.late and guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
-        if call.kind.lane:
+        if call.is_in_lane(first.attempt):
             return None
         remembered = first.outcome and first.start < again.received < first.seen + LEASE - GRACE / 2
         if call.kind.until and remembered and not (self.died(first) or self._forgotten(first, again)):
@@ -184,6 +184,10 @@ class Excuses:
         older, newer = sorted((first, again), key=lambda run: run.received)
         if self._on_redis and self._fetched(older) + VISIBILITY <= min(newer.received, self._acked_by(older)):
             return "held past the visibility timeout"
+        for at, attempt, process in first.call.receipts if self._on_redis else ():  # by a worker that never ran it
+            is_overdue = attempt == first.attempt and at + VISIBILITY - GRACE <= older.received
+            if is_overdue and self.struck(self._delays, process, at, older.received):
+                return "held past the visibility timeout"
         return None
 
     def _fetched(self, run):
@@ -235,7 +239,7 @@ class Excuses:
         return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None
 
     def acked_when_cut(self, run):
-        unguarded = not (run.call.kind.until or run.call.kind.limit or run.call.kind.lane)
+        unguarded = not (run.call.kind.until or run.call.kind.limit or run.call.is_in_lane(run.attempt))
         cold = any(fault.name == "cold restart" for fault in self.died(run))
         if unguarded and cold and self._record.pools.get(run.process) in ("gevent", "solo"):
             return "Celery's cold shutdown acknowledged a task that it had cut"
@@ -283,16 +287,26 @@ class Excuses:
         return "a fault left a redelivered call's count" if any(fault.meets(first, last) for fault in cuts) else None
 
     def mark_left(self, key):
-        """A retry marks its lane, and removes the mark once Redis has answered."""
+        """A retry or a delayed call marks its lane as it joins, and removes the mark once no copy can follow."""
         lane = key.partition(":joined:")[2].partition(":")[2]
         if self._spend(("forgotten", lane), self._record.lost_lanes.count(lane)):
             return "a call that a failover had lost kept its mark"
-        for run in self._record.runs.values():
-            if run.call.plan.key in lane and run.call.plan.ending == "retry" and run.attempt == 0:
-                broken = self.struck(self._breaks | {"cut off"}, run.process, run.start, run.seen + GRACE)
-                if (broken or self.died(run)) and self._spend(("mark", run), 1):
-                    return "a retry was cut off before it removed its mark"
+        cuts = self._breaks | _DEATHS | {"cut off"}
+        for call in self._record.calls.values() if lane else ():
+            if call.plan.key in lane or (call.plan.listed and all(name in lane for _, name in call.plan.listed)):
+                for process, start, end in self._markings(call):
+                    cut = self.struck(cuts, process, start, self._soon_after(process, end), anyone=not process)
+                    if cut and self._spend(("mark", call), 1):
+                        return "a retry or a delayed call was cut off before it removed its mark"
         return None
+
+    def _markings(self, call):
+        """The process, if it is known, and the times of each step in which the call may have marked its lane."""
+        if call.plan.ending == "retry":
+            yield from ((run.process, run.start, run.seen) for run in call.runs if run.attempt == 0)
+        for attempt in {each.attempt for each in call.receipts if call.joins_at_a_worker(each.attempt)}:
+            sent = max((run.seen for run in call.runs if run.attempt < attempt), default=call.began)
+            yield None, sent, min(each.at for each in call.receipts if each.attempt == attempt) + GRACE / 2
 
     def cancel_left(self, key):
         """A call outside a lane stays marked as cancelled until a worker has discarded its message."""
@@ -321,12 +335,13 @@ class Excuses:
     def not_started(self, call, attempt, since):
         """Why a message that the broker had at ``since`` never started. Each fault can only take so many."""
         receipts = [each for each in call.receipts if each.attempt == attempt and each.at >= since]
-        if receipts and not call.plan.late and (not call.kind.lane or call.id in self._record.failed_ids):
+        if receipts and not call.plan.late and (not call.is_in_lane(attempt) or call.id in self._record.failed_ids):
             at, _, process = receipts[-1]
             for fault in self.struck(_DEATHS, process, at, self._soon_after(process, at + VISIBILITY)):
                 if self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
                     return "killed between the early ack and the body"
-        in_lane = call.kind.lane and (receipts or call.runs or not call.plan.countdown)
+        has_run = any(run.attempt == attempt for run in call.runs)
+        in_lane = call.is_in_lane(attempt) and (has_run or len(receipts) > 1 or not call.joins_at_a_worker(attempt))
         if self._on_redis and call.plan.kind != "serial" and not in_lane:
             due = receipts[-1].at if receipts else since
             redelivery = VISIBILITY + GRACE if receipts or (call.runs and call.runs[-1].attempt == attempt) else 0

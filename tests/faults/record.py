@@ -47,6 +47,14 @@ class Call:
         moments = [self.answered, self.cancel_answered, *(each.at for each in self.receipts)]
         return max([self.began, *(at for at in moments if at < inf), *(run.seen for run in self.runs)])
 
+    def is_in_lane(self, attempt):
+        """Whether a lane keeps that attempt. The retry of a call that is only debounced is a plain task."""
+        return self.kind.lane and not (attempt and self.kind.debounced and not self.kind.limit)
+
+    def joins_at_a_worker(self, attempt):
+        """An attempt with a countdown goes through the broker first, unless it keeps a concurrency key's slot."""
+        return bool(self.number % 2 and not self.kind.limit if attempt else self.plan.countdown)
+
     @property
     def kind(self):
         return KINDS[self.plan.kind]
