@@ -10,25 +10,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from celery.exceptions import WorkerLostError
-
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
-from celery_lockable.limits.cancel import record_as_revoked
 from celery_lockable.limits.lane_sending import send_slots
 from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.parked import Parked
-from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store
-from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lane_calls import CANCEL_MARK, take_over_cancel
-from celery_lockable.store.lanes import Lane, Overdue, Slot, SlotState, find_overdue, issued_at
+from celery_lockable.store.lanes import Lane, Overdue, SlotState, find_overdue, issued_at
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.loop import UNEXPECTED, Loop
 from celery_lockable.worker.news import News
 from celery_lockable.worker.publisher import Publisher
+from celery_lockable.worker.settling import Settler
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +47,7 @@ class LaneRecovery:
     ) -> None:
         self._app, self._store, self._loop, self._backlogs, self._can_send = app, store, loop, backlogs, can_send
         self._publisher, self._stop_replaced = Publisher(app), stop_replaced
+        self._settler = Settler(app, store, loop)
         self._next_look, self._alarm = time.monotonic() + store.settings.lease / 3, threading.Event()
         #: The times at which slots are said to be due.
         self._heard: deque[float] = deque()
@@ -58,6 +55,7 @@ class LaneRecovery:
 
     def start(self) -> None:
         threading.Thread(target=self._watch, name="celery_lockable lanes", daemon=True).start()
+        self._settler.start()
         News(self._store, self._loop, self._store.keys.lanes_channel, self._hear).start()
 
     def _hear(self, news: str) -> None:
@@ -131,8 +129,10 @@ class LaneRecovery:
                 lane.name,
             )
         for slot in slots or ():
-            to_send = self._settle(lane, slot) if slot.state in (SlotState.RUNNING, SlotState.FINISHING) else [slot]
-            self._store.run(send_slots(self._app, lane, to_send, lambda: self._publisher.producer))
+            if slot.state is SlotState.SENDING:
+                self._store.run(send_slots(self._app, lane, [slot], lambda: self._publisher.producer))
+            else:
+                self._settler.settle(lane, slot)
 
     def _finish_cancel(self, lane: str, call: str) -> None:
         """Whoever cancelled this call has died, or could not reach a server."""
@@ -141,27 +141,8 @@ class LaneRecovery:
         with suppress(MalformedHeader):
             if Parked.decode(data).task_and_id()[0] not in self._app.tasks:
                 return  # a worker that knows the task gets its turn after a lease
-        record_as_revoked(self._app, self._store, lane, call, data, "cancelled")
+        self._settler.record_cancel(lane, call, data)
 
     def _seems_lost(self, message: Parked, token: str, *, lapsed: bool) -> bool:
         """A lapsed slot is recovered whatever the answer, so the broker is asked only about one that has a ticket."""
         return (not lapsed or issued_at(token) > 0) and self._backlogs.seems_lost(message, token)
-
-    def _settle(self, lane: Lane, slot: Slot) -> list[Slot]:
-        """The worker died after this call's body had started, or had ended but was not yet reported."""
-        request = Parked.decode(slot.message).request(self._app)
-        try:
-            stored = has_result(self._app, request)
-            if slot.state is SlotState.RUNNING and not stored:
-                lost = WorkerLostError("its worker died while it ran, and it is not acks_late")
-                record_failure(self._app, request, lost)
-                logger.warning("The worker of %s[%s] died; the lane %r moves on", request.task, request.id, lane.name)
-        except Exception as error:
-            name = type(error).__name__
-            logger.error("The lane %r waits for the result backend. %s: %s", lane.name, name, describe(error))
-            return []
-        # Without a result to look at, run it again only if later steps of a workflow may not have been sent.
-        unreported = bool(request.chain or request.callbacks or request.chord) if stored is None else not stored
-        if not (again := unreported and slot.state is SlotState.FINISHING):
-            self._store.run(count_of(self._store, vars(request)).end())
-        return self._store.run(lane.end(slot.token, request.id, again=again))

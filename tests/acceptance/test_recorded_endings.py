@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from celery_lockable import TaskLocked, operations
+from tests.support.site import LEASE
 from tests.support.waiting import wait_for
 
 
@@ -63,3 +64,20 @@ def test_monitors_hear_of_each_ending_that_we_record(celery_setup, monitor):
     for what, result in ended.items():
         wait_for(lambda result=result: monitor(result) == "FAILURE", 15, what=what)
     assert monitor(purged) == "REVOKED"
+
+
+def test_a_silent_result_backend_does_not_hold_up_the_timers_of_lanes(celery_setup, proxy_to):
+    backend = proxy_to(celery_setup.redis)
+    celery_setup.configure(lockable_redis=celery_setup.redis.url)
+    tasks, history = celery_setup.tasks, celery_setup.history
+    doomed = celery_setup.start_worker(pool="threads")
+    lost = tasks["laned"].delay("lost", hold="never")
+    history.started("lost")
+    doomed.kill()
+    backend.cut()
+    celery_setup.start_worker(result_backend=backend.url, redis_socket_timeout=300)
+    tasks["job"].apply_async(("debounced",), debounce_period=2 * LEASE, ignore_result=True)
+    history.ended("debounced", timeout=20)
+    assert lost.state == "PENDING"
+    backend.mend(), backend.drop_connections()
+    wait_for(lambda: lost.state == "FAILURE")
