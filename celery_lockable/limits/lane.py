@@ -138,7 +138,7 @@ class LaneLimit(LeasedLimit):
             await self._rejoin()
 
     async def _rejoin(self) -> None:
-        """The lane took this worker for dead, but the body never started. So the call joins the lane as a new one."""
+        """The lane took this worker for dead, but the body never started. So the call joins the lane again."""
         received, part = self._received, replace(self._part, call=new_token(), ticket=None)
         header = replace(received.header, lane=part)
         logger.warning(
@@ -152,7 +152,7 @@ class LaneLimit(LeasedLimit):
             Sender(received.app, self._store, received.producer),
             Parked.from_delivery(received.message, header),
         )
-        how = Joining(part.call, even_if_full=True, may_be_late=True)
+        how = Joining(part.call, even_if_full=True, may_be_late=True, at_front=True)
         _, slots = await join(sender, header, part, message, how, already_accepted=True)
         await self._lane.shorten_dedup_key(part.call)
         await send_slots(received.app, self._lane, slots, received.producer)

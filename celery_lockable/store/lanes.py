@@ -49,6 +49,8 @@ class Joining(NamedTuple):
     even_if_full: bool = False
     #: It comes through the broker, so a call that was sent after it may have joined before it.
     may_be_late: bool = False
+    #: It has had its turn, and lost it without running.
+    at_front: bool = False
 
 
 class Joined(Enum):
@@ -112,6 +114,7 @@ class Lane:
             int(how.first_delivery),
             int(how.even_if_full),
             task_id,
+            int(how.at_front),
         )
         return self.command(
             "lane/join", lambda it: (Joined(it[0]), read_slots(it[1])), *arguments, dedup_key=how.dedup_key

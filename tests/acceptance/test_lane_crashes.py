@@ -5,6 +5,7 @@ import time
 import pytest
 from celery.exceptions import WorkerLostError
 
+from celery_lockable import operations
 from celery_lockable.store.scripts import script
 from tests.support.matrix import each_transport
 from tests.support.proxy import Proxy
@@ -100,12 +101,16 @@ def test_an_early_ack_call_runs_once_if_its_worker_was_cut_off_before_it_could_s
     celery_setup.start_worker(pool=pool, lockable_redis=proxy.url)
     result = celery_setup.tasks["laned"].delay("lane", "cut off")
     wait_for(proxy.is_cut)
+    celery_setup.tasks["laned"].delay("lane", "passes", hold="end")
+    last = celery_setup.tasks["laned"].delay("lane", "last")
     celery_setup.start_worker().wait_for_log("died; the lane 'lane' moves on")
-    assert celery_setup.history.runs() == []
+    celery_setup.history.started("passes")
     proxy.mend()
-    wait_for(lambda: celery_setup.app.AsyncResult(result.id).state == "SUCCESS")
+    wait_for(lambda: [call.task_id for call in operations.waiting(celery_setup.app, "lane")] == [result.id, last.id])
+    celery_setup.history.release("end")
+    assert last.get(30) == "last" and celery_setup.app.AsyncResult(result.id).state == "SUCCESS"
     celery_setup.no_keys_left()
-    assert celery_setup.history.labels() == ["cut off"]
+    assert celery_setup.history.labels() == ["passes", "cut off", "last"]
 
 
 def test_a_purged_call_is_sent_again(celery_setup):

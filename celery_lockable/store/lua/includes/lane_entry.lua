@@ -15,8 +15,8 @@ local function find_copy(lane, call, dedup_key, dedup_ms, first_delivery)
 end
 
 -- Return the call's entry for the waiting list.
-local function store_call(lane, call, message, task_id, dedup_key, dedup_ms)
-  local entry = digits(lane.now) .. ':' .. call
+local function store_call(lane, call, message, task_id, dedup_key, dedup_ms, parked_ms)
+  local entry = (parked_ms or digits(lane.now)) .. ':' .. call
   redis.call('HSET', lane.calls, call, message)
   remember_id(lane, task_id, entry)
   if dedup_key then redis.call('SET', dedup_key, call, 'PX', dedup_ms) end
