@@ -122,6 +122,8 @@ def _overtaken(late, by, excuses):
     for run in (late, *earlier):
         if run.granted < by.start and (lapse := excuses.lapsed(run, by.start)):
             return lapse
+    if excuse := excuses.rejoined(late.call):
+        return excuse
     # An interrupted task runs again first, but the copy of a finished one comes when the broker sends it.
     done = [run for run in earlier if run.attempt == late.attempt and not run.interrupted]
     if done and late.call.plan.kind == "serial" and excuses.repeat(done[-1], late):

@@ -54,13 +54,12 @@ class Excuses:
             if None in (pid, fault.pid) or pid == fault.pid
         ]
 
-    def calm(self, start, end):
+    def calm(self, start, end, also_without=()):
         """How much of that time the servers were well, and no process was frozen, hung or cut off."""
-        names, seconds = self._delays | {"restart broker"}, 0
-        for fault in self._record.faults.values():
-            if fault.name in names and fault.meets(start, end):
-                seconds += max(fault.at - start, 0)
-                start = max(start, fault.until)
+        faults, seconds = self.struck(self._delays | {"restart broker"}, None, start, end, anyone=True), 0
+        for at, until in sorted([*((fault.at, fault.until) for fault in faults), *also_without]):
+            seconds += max(min(at, end) - start, 0)
+            start = max(start, until)
         return seconds + max(end - start, 0)
 
     def died(self, run):
@@ -99,6 +98,12 @@ class Excuses:
             for at, keys, process in self._record.lost_leases
             if process == run.process and not run.holds.keys().isdisjoint(keys) and run.granted <= at <= end
         ]
+
+    def rejoined(self, call):
+        """Its lane moved on while the worker that was about to start it had lost its lease."""
+        worker = self._record.rejoined.get(call.id)
+        lost = any(process == worker and call.plan.key in keys for _, keys, process in self._record.lost_leases)
+        return "its worker lost its lease just before the start" if lost else None
 
     def counted_from(self, run):
         """The earliest that its rate can have counted it."""
@@ -247,10 +252,9 @@ class Excuses:
 
     def behind_backlog(self, run, idle, allowed):
         """A lane sends its next call to the back of the queue that the plain tasks share."""
-        fetched = self._first_plain_fetch(idle)
-        if self.struck(self._losing, None, idle, fetched, anyone=True):  # its copy then goes to the back too
-            fetched = self._first_plain_fetch(fetched)
-        if run.call.kind.lane and fetched < inf and self.calm(fetched, run.start) <= allowed:
+        waits = zip(self._plain_sent, self._plain_fetched, strict=False)
+        backlogs = [(sent + GRACE, fetched) for sent, fetched in waits if sent + GRACE < fetched and sent < run.start]
+        if run.call.kind.lane and self.calm(idle, run.start, backlogs) <= allowed:
             return "it waited behind the broker's backlog"
         return None
 

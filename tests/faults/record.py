@@ -129,6 +129,8 @@ class Record:
         self.lost_leases, self.timeouts, self.hung, self.logged, self.keys_left = [], [], [], [], []
         self.failed_ids, self.revoked_ids, self.results = set(), set(), {}
         self.old_processes, self._holders, self.lost_lanes = set(), {}, []
+        #: By task id, the worker that put a call back in its lane.
+        self.rejoined = {}
         #: When each plain call began that was accepted after the newest that a worker has received.
         self.unfetched = []
         #: For Redis and each worker, the time and the bytes of each sample.
@@ -175,6 +177,9 @@ class Record:
             self.unfetched.append(self.calls[call].began)
         if answer["answer"] == "joined":
             self.calls[call].holder_id = self._holders.pop(answer["id"], None)
+
+    def _rejoined(self, at, id, process):
+        self.rejoined[id] = process
 
     def _lane_lost(self, at, key):
         self.lost_lanes.append(key)

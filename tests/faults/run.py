@@ -1,6 +1,7 @@
 """One run on one broker: make the calls, strike the faults, let it all settle, and note what is left."""
 
 import contextlib
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -84,4 +85,6 @@ def _close(cluster):
     for process in cluster.site.processes:
         for entry in log_entries(process, *_ALARMS):
             cluster.history.write(event="logged", process=process.name, entry=entry)
+        for task_id in re.findall(r"\[([\w-]+)\] was recorded as failed while", process.logs()):
+            cluster.history.write(event="rejoined", id=task_id, process=process.name)
     cluster.history.write(event="aftermath", keys=cluster.redis.our_keys(), **cluster.outcomes())

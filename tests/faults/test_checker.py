@@ -88,6 +88,16 @@ def test_a_call_that_overtakes_is_out_of_order(story, kind):
     assert story.violations() == ["out of order"]
 
 
+@pytest.mark.parametrize(("on", "violations"), [("w1", []), ("w2", ["out of order"])])
+def test_a_call_that_rejoined_its_lane_may_be_passed_if_its_worker_lost_the_lease(story, on, violations):
+    first, second = story.call("lane", 0), story.call("lane", 0.1)
+    story.run(second, 3, 4)
+    story.run(first, 9, 10, on="w3")
+    story.add("lease_lost", 3, key="lane-0", process=on)
+    story.add("rejoined", 11, id=first, process="w1")
+    assert story.violations() == violations
+
+
 def test_calls_that_were_made_at_once_have_no_order(story):
     first, second = story.call("lane", 0), story.call("lane", 0.005)
     story.run(second, 1, 2)
