@@ -103,12 +103,15 @@ class Delivery:
             if event := self._begin_start():
                 return event
             answer: Verdict | Exception
+            asked_at = monotonic()
             try:
                 answer = self._conversations.run_now(self._limits.reserve(self._message.start))
             except Exception as error:
                 answer = error
             if event := self._obstacle_in(answer):
                 return event
+            if not self._is_fresh(asked_at):
+                return self._event_for(_FOR_A_SLOT)
         self._is_reserved = False
         if Effect.RUN_BODY not in self._step(Event.GRANTED):
             return Event.MUST_WAIT  # it is LEAVING
@@ -203,11 +206,14 @@ class Delivery:
         is_long = isinstance(verdict, Wait) and verdict.room is not None
         return self._event_for(verdict, Event.MUST_WAIT_LONG if is_long else Event.MUST_WAIT)
 
+    def _is_fresh(self, asked_at: float) -> bool:
+        """Whether a yes still holds. The reply may have been slow, or this process frozen since."""
+        return monotonic() < asked_at + self._store().settings.lease
+
     def _on_reserved(self, asked_at: float, answer: Verdict | Exception) -> None:
         if event := self._obstacle_in(answer):
             return self.handle(event)
-        is_fresh = monotonic() < asked_at + self._store().settings.lease  # this process may have been frozen since
-        if self.state is State.STARTING and is_fresh and self._slots.use(self):
+        if self.state is State.STARTING and self._is_fresh(asked_at) and self._slots.use(self):
             self._is_reserved = True
             return self._submit()
         self._lost_a_start = True
