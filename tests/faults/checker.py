@@ -244,7 +244,9 @@ def stale_locks(record, excuses):
             allowed = QUEUED + LONGEST_BODY
         if call.began - since > allowed and excuses.calm(since, call.began) > allowed + GRACE:
             blamed.add(holder)
-            yield Finding("stuck", f"{holder}, last heard of at {since:.3f}, held its lock at {call.began:.3f}")
+            what = f"{holder}, last heard of at {since:.3f}, held its lock at {call.began:.3f}"
+            is_in_period = call.began < holder.answered + QUEUED + GRACE  # to Redis it is still in the broker
+            yield Finding("stuck", what, excuses.rolled_back(holder) if is_in_period else None)
 
 
 def aftermath(record, excuses):

@@ -122,9 +122,11 @@ class Excuses:
         """Redis alone had the call, or its retry."""
         if not (call.kind.lane or call.answer == "joined"):
             return None
-        if call.runs:
-            return self.lost_writes(call.runs[-1].start, call.runs[-1].seen)
-        return self.lost_writes(call.began, call.last_seen + GRACE if call.plan.countdown else call.answered)
+        last = call.runs[-1] if call.runs else None
+        start, end = (last.start, last.seen) if last else (call.began, call.answered)
+        if call.joins_at_a_worker(last.attempt + 1 if last else 0):
+            end = min(self._first_plain_fetch(end), self._record.last_event) + GRACE
+        return self.lost_writes(start, end)
 
     def rolled_back(self, *calls):
         """One of them was under way while Redis took the writes that it lost."""
