@@ -26,7 +26,7 @@ def add_limited_tasks(app, noop, client):
 
     own = {"shared": False, "lazy": False}
     app.task(name="limited", base=LockableTask, run_limits=listed, **own)(body)
-    app.task(name="stacked", base=LockableTask, run_limits=[Semaphore("all", 6)], **own)(body)
+    app.task(name="stacked", base=LockableTask, run_limits=[Semaphore("all", 6)], **own)(noop)
     app.task(name="rate_limit", rate_limit=f"{RATE}/s", **own)(body)
 
     @app.task(name="count and retry", bind=True, max_retries=None, **own)

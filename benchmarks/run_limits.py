@@ -31,10 +31,6 @@ def site_with_workers(count, concurrency=2, **config):
         yield site
 
 
-def rate_of(times):
-    return (len(times) - 1) / (max(times) - min(times))
-
-
 def at_the_api(site, rate, burst, keys, seconds=4):
     """The share of the rate that arrives, and the calls by which the worst window of any length is over."""
     name, count = f"api{next(site.numbers)}", rate * seconds + burst
@@ -49,7 +45,8 @@ def at_the_api(site, rate, burst, keys, seconds=4):
         operations.end_back_off(site.app, name)
         site.runs(count)
     times = sorted(api.accepted["/"] + api.refused)
-    return rate_of(times[burst - 1 :]) / rate, max(excess(times, rate, burst, ALLOWANCE), 0), len(api.refused)
+    used = (count - burst) / (times[-1] - times[0]) / rate
+    return used, max(excess(times, rate, burst, ALLOWANCE), 0), len(api.refused)
 
 
 def rates(rounds, keys=0):
@@ -110,25 +107,24 @@ def full_use(rounds, seconds=0.1, broker="redis"):
                 yield Row(f"{work}: share used", "", used, at_least=0.9)
 
 
-def stacked(rounds, count=1000):
-    """Two at once for each of many keys, and six in all, beside one key alone."""
-    with site_with_workers(2) as site:
+def backlog_rate(site, name, keys, limit, count=400):
+    return drain(site, name, lambda n: {"concurrency_key": n % keys, "concurrency_limit": limit}, count)[0]
 
-        def two_limits():
-            hold = f"go-{next(site.numbers)}"
-            site.forget_runs()
-            for number in range(count):
-                options = {"concurrency_key": number % KEYS, "concurrency_limit": 2}
-                site.tasks["stacked"].apply_async((number,), {"hold": hold if number < 16 else None}, **options)
-            (site.directory / hold).touch()
-            return rate_of([moment for _, moment in site.runs(count)[count // 10 :]])
 
-        def one_lane():
-            return drain(site, "lockable", lambda n: {"concurrency_key": "one"}, count)[0]
-
-        results = interleave(rounds, {"two": two_limits, "one": one_lane})
-    yield Row("One lane, tasks a second", "", results["one"])
-    yield Row.ratio("Two stacked limits: rate", "one lane", results["two"], results["one"], at_least=0.7)
+def stacked(rounds):
+    """Two at once for each of many keys, and six in all. With eight processes, calls have to wait for those six."""
+    with site_with_workers(2) as four, site_with_workers(2, concurrency=4) as eight:
+        variants = {
+            "one lane": partial(backlog_rate, four, "lockable", 1, 1),
+            "keys": partial(backlog_rate, four, "lockable", KEYS, 2),
+            "stacked": partial(backlog_rate, four, "stacked", KEYS, 2),
+            "waiting": partial(backlog_rate, eight, "stacked", KEYS, 2),
+        }
+        rate = interleave(rounds * 4, variants)  # short rounds, as a machine's speed drifts
+    yield Row("One lane, tasks a second", "", rate["one lane"])
+    yield Row.ratio("Two stacked limits: rate", "one lane", rate["stacked"], rate["one lane"], at_least=0.7)
+    yield Row.ratio("Two stacked limits: rate", "their keys alone", rate["stacked"], rate["keys"], at_least=0.7)
+    yield Row.ratio("Two stacked limits that every call waits for: rate", "one lane", rate["waiting"], rate["one lane"])
 
 
 def processor_seconds(site):
@@ -138,7 +134,7 @@ def processor_seconds(site):
     return redis["used_cpu_sys"] + redis["used_cpu_user"] + workers
 
 
-def names(rounds, count=500):
+def names(rounds, count=200):
     """Every name in use has a rate that is spent, and a call that sleeps in its line."""
 
     def cost(site):
@@ -156,8 +152,10 @@ def names(rounds, count=500):
                 RateLimit(f"account{number}", "1/h").acquire()
                 site.tasks["limited"].delay(number, [f"rate account{number} 1/h"])
             site.wait_until_read()
-        results = interleave(rounds, {"few": partial(cost, few), "many": partial(cost, many)})
-    yield Row.ratio("A call's processor time, with 10,000 names in use", "10", results["many"], results["few"])
+        results = interleave(rounds * 4, {"few": partial(cost, few), "many": partial(cost, many)})
+    yield Row.ratio(
+        "A call's processor time, with 10,000 names in use", "10", results["many"], results["few"], at_most=1
+    )
 
 
 def light(rounds, seconds=3):
