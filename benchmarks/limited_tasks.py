@@ -1,6 +1,6 @@
 """The tasks for measuring run limits: ours, Celery's own ``rate_limit``, and the usual recipe."""
 
-import http.client
+import socket
 import time
 
 from celery_lockable import LockableTask, Semaphore
@@ -14,9 +14,10 @@ def add_limited_tasks(app, noop, client):
     def body(number, limits=(), *, port=None, seconds=0, hold=None):
         """``limits`` are written as in the tests. With ``port``, it makes one request of a local API."""
         if port:
-            api = http.client.HTTPConnection("127.0.0.1", port, timeout=20)
-            api.request("GET", "/")
-            api.getresponse(), api.close()
+            with socket.socket() as api:  # an HTTP library would take much of a small machine at 200 a second
+                api.connect(("127.0.0.1", port))
+                api.sendall(b"GET / HTTP/1.0\r\n\r\n")
+                api.recv(4096)
         noop(number, hold)
         if seconds:
             time.sleep(seconds)

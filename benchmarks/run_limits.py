@@ -3,6 +3,7 @@
 Each backlog is complete before its first call may start, so that sending it takes nothing from the workers.
 """
 
+import itertools
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -43,20 +44,23 @@ def at_the_api(site, rate, burst, keys, seconds=4):
             site.tasks["limited"].apply_async(arguments, {"port": api.server_port}, **key)
         site.wait_until_read()
         operations.end_back_off(site.app, name)
+        psutil.cpu_percent()
         site.runs(count)
+        busy = psutil.cpu_percent()
     times = sorted(api.accepted["/"] + api.refused)
     used = (count - burst) / (times[-1] - times[0]) / rate
-    return used, max(excess(times, rate, burst, ALLOWANCE), 0), len(api.refused)
+    return used, max(excess(times, rate, burst, ALLOWANCE), 0), len(api.refused), busy
 
 
 def rates(rounds, keys=0):
     with site_with_workers(3) as site:
         for rate, burst in ((1, 1), (20, 1), (200, 10)):
-            used, over, refused = zip(*(at_the_api(site, rate, burst, keys) for _ in range(rounds)), strict=True)
+            used, over, refused, busy = zip(*(at_the_api(site, rate, burst, keys) for _ in range(rounds)), strict=True)
             work = f"A rate of {rate}/s" + (f" over {keys} concurrency keys" if keys else "")
             yield Row(f"{work}: share used", "", used, at_least=0.95)
             yield Row(f"{work}: calls over, in the worst window", "", [max(over)], at_most=0)
             yield Row(f"{work}: answers of 429", "", [sum(refused)], at_most=0)
+            yield Row(f"{work}: the machine's processors in use, in percent", "", busy)
 
 
 def rates_with_keys(rounds):
@@ -86,7 +90,7 @@ def other_ways(rounds, count=100):
 
 def share_used(site, limit, permits, keys, seconds):
     """The time that the bodies sleep, as a share of what the permits allow."""
-    hold, count = f"go-{next(site.numbers)}", int(2 * permits / seconds)
+    hold, count = f"go-{next(site.numbers)}", int(1.5 / seconds) * permits
     site.forget_runs()
     for number in range(count):
         key = {"concurrency_key": number % keys} if keys else {}
@@ -98,10 +102,10 @@ def share_used(site, limit, permits, keys, seconds):
     return seconds * (count - permits) / (sum(starts[-permits:]) - sum(starts[:permits]))
 
 
-def full_use(rounds, seconds=0.1, broker="redis"):
-    with site_with_workers(3, concurrency=4, broker=broker) as site:
+def full_use(rounds):
+    with site_with_workers(3, concurrency=4) as site:
         for name, limit, permits in (("`Lock`", "lock a", 1), ("`Semaphore` of 6", "semaphore a 6", 6)):
-            for keys in (0, KEYS):
+            for seconds, keys in itertools.product((0.1, 0.25), (0, KEYS)):
                 used = [share_used(site, limit, permits, keys, seconds) for _ in range(rounds)]
                 work = f"A {name}, tasks of {seconds * 1000:g} ms" + (f" over {keys} concurrency keys" if keys else "")
                 yield Row(f"{work}: share used", "", used, at_least=0.9)

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 
 def excess(times, rate, burst=1, allowance=0.05):
@@ -20,15 +20,14 @@ def excess(times, rate, burst=1, allowance=0.05):
 @contextlib.contextmanager
 def victim(most, window=1.0, retry_after=1):
     """It answers 429 to a request that makes more than ``most`` in ``window`` seconds, on that request's path."""
-    accepted, refused, mutex = {}, [], threading.Lock()
+    accepted, refused = {}, []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            with mutex:
-                now, times = time.time(), accepted.setdefault(self.path, [])
-                is_over = len(times) - bisect.bisect(times, now - window) >= most
-                (refused if is_over else times).append(now)
+            now, times = time.time(), accepted.setdefault(self.path, [])
+            is_over = len(times) - bisect.bisect(times, now - window) >= most
+            (refused if is_over else times).append(now)
             self.send_response(429 if is_over else 200)
             self.send_header("Retry-After", str(retry_after))
             self.end_headers()
@@ -38,7 +37,7 @@ def victim(most, window=1.0, retry_after=1):
         def log_message(self, *arguments):
             pass
 
-    class Server(ThreadingHTTPServer):
+    class Server(HTTPServer):
         request_queue_size = 256
 
     with Server(("127.0.0.1", 0), Handler) as server:
