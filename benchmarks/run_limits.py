@@ -14,9 +14,8 @@ from benchmarks.bench import bench
 from benchmarks.figures import Row, interleave
 from benchmarks.limited_tasks import RATE
 from benchmarks.throughput import drain
-from celery_lockable import RateLimit, operations
+from celery_lockable import RateLimit, operations, runtime
 from tests.support.victim import excess, victim
-from tests.support.waiting import wait_for
 
 #: Seconds, for the way from Redis to the API.
 ALLOWANCE = 0.05
@@ -162,6 +161,18 @@ def names(rounds, count=200):
     )
 
 
+def add_copies(site, count):
+    """Lengthen the only lane with copies of its last call, which is quicker than making calls."""
+    [lane] = operations.lanes(site.app).longest
+    keys = runtime.store_for(site.app).keys.lane(lane.key)
+    parked_ms, _, last = site.redis.lindex(keys.waiting, -1).decode().partition(":")
+    for start in range(0, count, 100):
+        calls = [f"{number:024x}" for number in range(start, start + 100)]
+        site.redis.hset(keys.calls, mapping=dict.fromkeys(calls, site.redis.hget(keys.calls, last)))
+        site.redis.rpush(keys.waiting, *(f"{parked_ms}:{call}" for call in calls))
+    assert operations.lane(site.app, lane.key).waiting > count
+
+
 def light(rounds, seconds=3):
     """Two backlogs behind a rate of one a second, side by side."""
 
@@ -169,11 +180,12 @@ def light(rounds, seconds=3):
         return site.redis.info("stats")["total_commands_processed"]
 
     with site_with_workers(1) as short, site_with_workers(1) as long:
-        sites, memory = {100: short, 100_000: long}, {}
-        for count, site in sorted(sites.items(), reverse=True):
-            for number in range(count):
+        sites = {100: short, 100_000: long}
+        for count, site in sites.items():
+            for number in range(100):
                 site.tasks["limited"].delay(number, ["rate api 1/s"])
-            wait_for(partial(site.runs, 1))
+            add_copies(site, count - 100)
+            site.runs(1)
         before = {count: commands(site) for count, site in sites.items()}
         messages = []
         for _ in range(rounds * seconds * 20):
