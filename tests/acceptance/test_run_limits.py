@@ -80,9 +80,10 @@ def test_a_team_with_a_backlog_delays_another_team_by_one_turn(limited):
     limited.start_worker(concurrency=3)
     for n in range(200):
         limited.tasks["limited_in_order"].delay(["lock db"], "big", n, hold="go")
-    limited.history.started(0)
+    holder = limited.history.started(0)
     small = limited.tasks["limited_in_order"].delay(["lock db"], "small", "small")
     all_wait(limited, [small])
+    assert operations.explain(limited.app, small.id).blocked_by == [holder.id]
     limited.history.release("go")
     small.get(30)
     assert limited.history.labels()[:2] == [0, "small"]
