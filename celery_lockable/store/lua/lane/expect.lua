@@ -11,6 +11,6 @@ if ms == '0' then
 end
 redis.call('SADD', expected, task_id)
 redis.call('SET', newest, '0 ', 'NX')
-for _, key in ipairs(KEYS) do
+for _, key in ipairs({newest, expected}) do
   if redis.call('PTTL', key) < tonumber(ms) then redis.call('PEXPIRE', key, ms) end
 end
