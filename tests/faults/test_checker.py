@@ -350,6 +350,13 @@ def test_a_failover_may_only_lose_a_call_that_redis_took_in_its_last_moments(sto
     assert story.violations() == violations
 
 
+def test_only_a_failover_may_lose_a_lane(story):
+    story.add("lane_lost", 2, key="lane-0")
+    assert story.violations() == ["error"]
+    story.fault("failover", 1)
+    assert story.violations() == []
+
+
 def test_only_the_sentinel_set_up_fails_over():
     assert "failover" in deck_for("sentinel") and set(DECK) - set(deck_for("redis")) == {"failover"}
 

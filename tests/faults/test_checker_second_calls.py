@@ -124,3 +124,24 @@ def test_a_cancelled_call_may_only_run_outside_a_lane_as_a_late_copy_from_the_br
     story.fault(name, 1.2)
     story.run(call, start, start + 1)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("name", "at", "violations"), [("full backend", 3, []), ("full backend", 9, ["lost"]), ("full redis", 3, ["lost"])]
+)
+def test_a_joined_call_may_only_lack_a_result_that_the_backend_refused(story, name, at, violations):
+    story.receive(story.call("join", 2, "joined"), 3.5)
+    story.fault(name, at, 1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("name", "tickets", "leftovers"), [("drop broker", "a", 0), ("drop broker", "ab", 1), ("slow redis", "a", 1)]
+)
+def test_a_cancelled_call_whose_message_may_be_lost_may_leave_one_mark(story, name, tickets, leftovers):
+    call = story.call("finished", 0, cancel=True)
+    story.add("cancel", 1, call=call)
+    story.add("cancelled", 1.1, call=call, won=True)
+    story.fault(name, 1.2)
+    story.add("aftermath", 9, keys=[f"{{task:finished-0}}:leases:{each}:done" for each in tickets], revoked_ids=[call])
+    assert story.violations() == ["leftover"] * leftovers
