@@ -19,6 +19,7 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.model.message import due_at
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Reply
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.lease import Lease, new_token
 from celery_lockable.worker.serial.redis_watcher import QueueWatcher, Watch
@@ -80,10 +81,7 @@ class RedisReader:
         try:
             self._send_acks()
             for _ in range(_BATCH):
-                now = time()
-                reply = self._transport.server.run(
-                    "serial/take", self._take_keys, new_token(), now, now + self._transport.lease, self._quoted
-                )
+                reply = self._take_next()
                 self.fault.clear()
                 if len(reply) < 3:
                     self._transport.watcher.watch(self._watch, float(reply[0]) if reply else None)
@@ -96,6 +94,15 @@ class RedisReader:
         else:
             self._notify()
         return None
+
+    def _take_next(self) -> Reply:
+        """The new tag is at work before the reply is read, as under gevent another greenlet may block until then."""
+        transport, tag, now = self._transport, new_token(), time()
+        transport.at_work.add(tag)
+        try:
+            return transport.server.run("serial/take", self._take_keys, tag, now, now + transport.lease, self._quoted)
+        finally:
+            transport.at_work.discard(tag)
 
     def close(self) -> bool:
         """A task whose acknowledgement cannot be sent within a lease is left to run again."""
