@@ -253,7 +253,7 @@ def aftermath(record, excuses):
     """Once the work is over and the workers have stopped, no key of ours is left."""
     for key in record.keys_left:
         holds = key.endswith((":leases", ":due")) or ":waiting:" in key
-        excuse = excuses.mark_left(key) or excuses.count_left(key) or excuses.cancel_left(key)
+        excuse = excuses.mark_left(key) or excuses.count_left(key) or excuses.cancel_left(key) or excuses.note_left(key)
         yield Finding("stuck" if holds else "leftover", f"the key {key}", excuse)
     if record.lost_lanes and not excuses.struck({"failover"}, None, 0, record.last_event):
         yield Finding("error", f"lane_lost was sent for {record.lost_lanes[0]}, though Redis lost nothing")

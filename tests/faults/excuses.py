@@ -314,6 +314,11 @@ class Excuses:
             sent = max((run.seen for run in call.runs if run.attempt < attempt), default=call.began)
             yield None, sent, min(each.at for each in call.receipts if each.attempt == attempt) + GRACE / 2
 
+    def note_left(self, key):
+        """A worker notes a call that awaits its ETA, and removes the note when it is due."""
+        call = self._record.by_id.get(key.partition("{delayed:")[2][:-1])
+        return call and self.rolled_back(call)
+
     def cancel_left(self, key):
         """A call outside a lane stays marked as cancelled until a worker has discarded its message."""
         lock = re.search(r"{task:(.*)}:leases:\w+:done$", key)

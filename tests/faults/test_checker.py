@@ -357,6 +357,15 @@ def test_only_a_failover_may_lose_a_lane(story):
     assert story.violations() == []
 
 
+@pytest.mark.parametrize(("at", "violations"), [(0.2, []), (5, ["leftover"])])
+def test_a_failover_may_leave_the_note_of_a_delayed_call(story, at, violations):
+    story.run(call := story.call("lane", 0, countdown=0.3), 1, 1.1)
+    story.record.by_id["id"] = story.record.calls[call]
+    story.fault("failover", at)
+    story.add("aftermath", 9, keys=["lockable:v1:{delayed:id}"])
+    assert story.violations() == violations
+
+
 def test_only_the_sentinel_set_up_fails_over():
     assert "failover" in deck_for("sentinel") and set(DECK) - set(deck_for("redis")) == {"failover"}
 
