@@ -16,8 +16,15 @@ from celery_lockable.calls.models import as_dict, convert_models, key_data
 from celery_lockable.compat.types import Task
 from celery_lockable.compat.validation import Arguments
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.model.header import CALL_OPTIONS, FIRST_CALL_OPTIONS, LATER_CALL_OPTIONS, LanePart, LockPart
-from celery_lockable.model.run_limits import LIMITS_LANE, RunLimit, lane_limit, lane_name
+from celery_lockable.model.header import (
+    CALL_OPTIONS,
+    FIRST_CALL_OPTIONS,
+    LATER_CALL_OPTIONS,
+    OUR_LANES,
+    LanePart,
+    LockPart,
+)
+from celery_lockable.model.run_limits import RunLimit, lane_limit, lane_name
 from celery_lockable.model.second_calls import REPLACE_MODES
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.settings import Settings
@@ -222,8 +229,9 @@ class CallOptions:
             if "concurrency_limit" in self.given:
                 raise ConfigurationError("concurrency_limit needs a concurrency_key")
             return None
-        if key.startswith(LIMITS_LANE):
-            raise ConfigurationError(f"a concurrency_key cannot start with {LIMITS_LANE!r}, which run limits use")
+        if key.startswith(OUR_LANES):
+            start = next(filter(key.startswith, OUR_LANES))
+            raise ConfigurationError(f"a concurrency_key cannot start with {start!r}, as this package's own lanes do")
         limit = 1 if self._call_or_class("concurrency_limit") is None else self.given.get("concurrency_limit")
         if limit is None:
             limit = self._computed("concurrency_limit")

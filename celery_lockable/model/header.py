@@ -33,6 +33,7 @@ CALL_OPTIONS = FIRST_CALL_OPTIONS | LATER_CALL_OPTIONS
 
 #: The name of a waiting room starts with this. Such a lane is ours, and not one that the call asked for.
 WAITING_ROOM = "(waiting for) "
+OUR_LANES = (WAITING_ROOM, LIMITS_LANE, DEBOUNCE_LANE, JOIN_LANE)
 
 _KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options", "at", "limits", "turn"})
 _KNOWN_FIELDS |= {"debounce", "replaces", "joins", "joined", "then"}

@@ -35,6 +35,7 @@ def tasks(site):
         ("job", {"concurrency_replace": "waiting"}, "concurrency_replace.*concurrency_key"),
         ("laned", {"concurrency_replace": "all"}, "concurrency_replace.*waiting.*running"),
         ("newest_running", {"concurrency_limit": 2}, "'running'.*concurrency_limit"),
+        ("job", {"concurrency_key": "(debounce) k"}, r"concurrency_key.*\(debounce\)"),
         ("job", {"on_locked": "join"}, "'join'.*lock_until"),
         ("period", {"on_locked": " JOIN "}, "'join'.*lock_until"),
         ("joining", {"ignore_result": True}, "'join'.*ignore_result"),
