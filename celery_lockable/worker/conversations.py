@@ -6,9 +6,11 @@ in that thread. So a lane's next call is sent even while the loop is busy. The r
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
+from time import monotonic
 from typing import cast
 
 from celery_lockable.errors import RedisUnavailable
@@ -17,6 +19,9 @@ from celery_lockable.store.commands import Command, Conversation, Errand, Servic
 from celery_lockable.worker.errands import ErrandRunner
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.pipeline import LATER, Pipeline
+
+#: Redis counts as silent once a pool's thread has waited this many seconds for it.
+_POOL_PATIENCE = 0.25
 
 
 class Conversations:
@@ -29,6 +34,8 @@ class Conversations:
         self._lines: dict[Hashable, deque[Conversation[object]]] = {}
         #: Those that are not over, each with what to do when it is.
         self.unfinished: dict[Conversation[object], tuple[Callable[[object], object], Hashable]] = {}
+        #: The commands that the pool's threads wait for themselves, by ``id``, and when each reply is overdue.
+        self._asked_by_pool: dict[int, float] = {}
 
     def start(self) -> None:
         """Call it on the main thread, to which gevent would tie the runners."""
@@ -109,7 +116,13 @@ class Conversations:
     @property
     def is_redis_silent(self) -> bool:
         """True if it is down, or a reply is overdue."""
+        if self._asked_by_pool and monotonic() > min(self._asked_by_pool.copy().values(), default=math.inf):
+            return True
         return any(pipeline.is_silent for pipeline in list(self._pipelines.values()))
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.unfinished or self._asked_by_pool)
 
     @property
     def round_trip(self) -> float:
@@ -158,6 +171,12 @@ class Conversations:
         then(outcome)
 
     def _send_now(self, awaited: Command[object] | Errand[object]) -> object:
-        if isinstance(awaited, Command) and self._pipeline_for(awaited).is_down:
+        if not isinstance(awaited, Command):
+            return self._store().send(awaited)
+        if self._pipeline_for(awaited).is_down:
             raise RedisUnavailable("Redis is unavailable")
-        return self._store().send(awaited)
+        self._asked_by_pool[id(awaited)] = monotonic() + _POOL_PATIENCE
+        try:
+            return self._store().send(awaited)
+        finally:
+            del self._asked_by_pool[id(awaited)]

@@ -37,7 +37,7 @@ class Relief:
     def _look(self) -> None:
         self._is_watching = False
         self._is_troubled = self._conversations.is_redis_silent or self._conversations.round_trip > _SLOW_ROUND_TRIP
-        if self._conversations.unfinished:
+        if self._conversations.is_waiting:
             self.watch()
         self._slots.lend_if_needed()
         was_needed, self.is_needed = self.is_needed, self._is_watching and self._is_held_up()

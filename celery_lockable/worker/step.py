@@ -71,7 +71,9 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._conversations = conversations = Conversations(loop, store, pool.has_one_request_at_most)
         self._prefetch = prefetch = Prefetch(consumer, pool, loop, settings.lease)
         slots, publisher = PoolSlots(pool, loop, conversations), Publisher(app)
-        relief = Relief(pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP))
+        self._relief = relief = Relief(
+            pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP)
+        )
         backlogs = Backlogs(app, settings.lease)
         handoff = LocalHandoff(app, consumer, pool, loop, lambda message: self._dispatcher.receive(message))
         background = self._in_background
@@ -179,6 +181,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._loop.later(_TICK_SECONDS, self._tick)
         self._dispatcher.tick()
         self._prefetch.tick()
+        self._relief.watch()  # a pool's thread does not say when it starts to wait for Redis
 
     def _finish_conversations(self) -> None:
         """A call whose end Redis never hears of would be taken for interrupted."""

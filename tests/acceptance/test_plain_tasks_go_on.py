@@ -9,7 +9,7 @@ from celery_lockable.store.scripts import script
 from celery_lockable.worker.prefetch import ALLOWANCE
 from tests.support.history import most_at_once
 from tests.support.processes import RedisServer
-from tests.support.waiting import wait_for
+from tests.support.waiting import stays, wait_for
 
 EVERY_BROKER = pytest.mark.parametrize("broker", ["redis", "rabbitmq4", "quorum"])
 
@@ -165,3 +165,18 @@ def test_a_distant_redis_starves_neither_kind_of_task_in_a_pool_of_one(celery_se
     history.ended(count=40)
     assert max(map(history.labels().index, range(3))) < 35 and most_at_once(history.runs()) == 1
     wait_for(lambda: is_idle(locks))
+
+
+@pytest.mark.parametrize("pool", ["threads", "gevent"])
+def test_a_silence_that_only_a_pools_thread_meets_is_noticed_too(celery_setup, locks, proxy, pool):
+    tasks = celery_setup.tasks
+    worker = start_behind(celery_setup, proxy, pool=pool, worker_prefetch_multiplier=2)
+    for number in range(2):
+        tasks["plain"].delay("plain", f"fills {number}", hold="end"), celery_setup.history.started(f"fills {number}")
+    for number in range(10):
+        tasks["finished"].apply_async((number,), ignore_result=True)
+    wait_for(lambda: worker.logs().count("Task finished[") >= 4)  # the prefetch is full
+    stays(lambda: not celery_setup.history.runs(0), 0.5)
+    proxy.cut()
+    celery_setup.history.release("end")
+    run_plain_tasks(celery_setup)
