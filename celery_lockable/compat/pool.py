@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from inspect import GEN_SUSPENDED, getgeneratorstate
 from typing import Any
 
 from celery.concurrency.solo import TaskPool as SoloPool
@@ -17,7 +18,11 @@ WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concur
 PREFORK_NEEDS = ("_pool._pool", "flush", "maintain_pool")
 SEMAPHORE_NEEDS = ("_waiting", "value")
 CHILD_NEEDS = ("_is_alive", "pid")
-PREFORK_NEEDS_WITH_A_HUB = ("_pool.outbound_buffer",)
+PREFORK_NEEDS_WITH_A_HUB = (
+    "_pool.outbound_buffer",
+    "_pool._result_handler._recv_message",
+    "_pool._result_handler.fileno_to_outq",
+)
 CHILD_NEEDS_WITH_A_HUB = ("inq._reader",)
 JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid", "_accepted")
 
@@ -109,8 +114,30 @@ class Pool:
 
             self._pool.flush = reap_and_flush
 
+    def resume_partial_reads(self) -> None:
+        if self.has_slots and self.reports_on_the_loop:
+            resume_partial_reads(self._pool._pool._result_handler)
+
     def register_with(self, hub: object) -> None:
         self._pool.register_with_event_loop(hub)
+
+
+def resume_partial_reads(handler: Any) -> None:
+    """If the broker's connection breaks while a child's result is half read, Celery starts reading afresh.
+
+    It then takes the rest for a new message and waits for ever, so that child's task would never give up its leases.
+    """
+    start_reading = handler._recv_message
+    last_reads: dict[int, tuple[object, Generator[None, None, None]]] = {}
+
+    def read(add_reader: object, pipe: int, callback: object) -> Iterator[None]:
+        child, last = handler.fileno_to_outq.get(pipe), last_reads.get(pipe)
+        if not (last and last[0] is child and getgeneratorstate(last[1]) == GEN_SUSPENDED):
+            last = last_reads[pipe] = (child, start_reading(add_reader, pipe, callback))
+        for _ in last[1]:  # `yield from` would close it along with this generator
+            yield
+
+    handler._recv_message = read
 
 
 class Job:
