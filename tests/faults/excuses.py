@@ -302,7 +302,8 @@ class Excuses:
             if call.plan.key in lane or (call.plan.listed and all(name in lane for _, name in call.plan.listed)):
                 for process, start, end in self._markings(call):
                     cut = self.struck(cuts, process, start, self._soon_after(process, end), anyone=not process)
-                    if cut and self._spend(("mark", call), 1):
+                    is_terminated = call.id in self._record.revoked_ids and any(run.interrupted for run in call.runs)
+                    if (cut or is_terminated) and self._spend(("mark", call), 1):
                         return "a retry or a delayed call was cut off before it removed its mark"
         return None
 
