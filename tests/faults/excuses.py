@@ -22,6 +22,8 @@ _DEATHS = {"kill worker", "cold restart", "crash", "kill child", "kill producer"
 _FREEZES = {"brief freeze", "long freeze", "freeze producer"}
 _REDIS_DOWN = {"restart redis", "redis outage", "failover"}
 _BACKEND_DOWN = {"backend outage", "full backend"}
+#: A line of ours in a stack. Our dispatcher is in that of every plain message too, which it only passes on.
+_OURS = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
 
 
 class Excuses:
@@ -227,18 +229,17 @@ class Excuses:
         theirs = fault.cause and "celery_lockable/" not in fault.cause
         if theirs and self.struck(self._broker_breaks, None, fault.at - 3 * LONG, fault.at):
             return "Celery or kombu crashed as the broker's connection broke"
+        is_plain = "OutOfMemoryError" in fault.cause and not _OURS.search(fault.cause)
+        if is_plain and self.struck({"full backend"}, None, fault.at - 3 * LONG, fault.at):
+            return "Celery crashed as a plain task's result was refused"
         return None
 
     def hung(self, process, stacks, aborted):
-        """It does blocking work in a signal handler, which may have interrupted the holder of a lock.
-
-        Our dispatcher is in the stack of every plain message too, which it only passes on.
-        """
+        """It does blocking work in a signal handler, which may have interrupted the holder of a lock."""
         if aborted and self._record.pools.get(process) == "solo":
             return "Celery's solo pool survived a cold shutdown"
         deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
-        ours = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
-        theirs = any(deeper) and not any(map(ours.search, deeper))
+        theirs = any(deeper) and not any(map(_OURS.search, deeper))
         return "Celery's cold shutdown deadlocked" if theirs else None
 
     def logged(self, entry):
@@ -325,6 +326,8 @@ class Excuses:
         lock = re.search(r"{task:(.*)}:leases:\w+:done$", key)
         for call in self._record.calls.values() if lock else ():
             if call.cancels and call.plan.key == lock[1] and not call.kind.lane:
+                if call.plan.countdown and self._spend(("cancel", call), 1):
+                    return "a call that was cancelled before its ETA keeps its mark"
                 discarded = self._first_plain_fetch(call.cancel_answered) + LEASE
                 lost = self.struck(self._losing | {"failover"}, None, call.began, discarded, anyone=True)
                 if lost and self._spend(("cancel", call), 1):

@@ -301,6 +301,13 @@ def test_a_worker_may_only_crash_in_celerys_own_code_as_the_broker_breaks(story,
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(("file", "violations"), [("worker/dispatcher.py", []), ("worker/submission.py", ["error"])])
+def test_only_a_plain_task_may_crash_a_worker_when_its_result_is_refused(story, file, violations):
+    story.fault("full backend", 20)
+    story.fault("crash", 21, on="w1", cause=f"celery_lockable/{file} ... OutOfMemoryError")
+    assert story.violations() == violations
+
+
 def test_a_hung_shutdown_and_an_unexpected_error_are_violations(story):
     story.add("hung", 1, process="w1", stacks=["in on_cold_shutdown ... celery_lockable/worker/loop.py"])
     story.add("hung", 1, process="w2", stacks=["in on_cold_shutdown ... gevent/pool.py", "celery_lockable/locks.py"])
