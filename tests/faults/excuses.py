@@ -325,7 +325,7 @@ class Excuses:
         """A call outside a lane stays marked as cancelled until a worker has discarded its message."""
         lock = re.search(r"{task:(.*)}:leases:\w+:done$", key)
         for call in self._record.calls.values() if lock else ():
-            if call.cancels and call.plan.key == lock[1] and not call.kind.lane:
+            if call.cancels and call.plan.key == lock[1] and (call.plan.countdown or not call.kind.lane):
                 if call.plan.countdown and self._spend(("cancel", call), 1):
                     return "a call that was cancelled before its ETA keeps its mark"
                 discarded = self._first_plain_fetch(call.cancel_answered) + LEASE
