@@ -3,6 +3,7 @@ from celery import Celery, _state
 from hypothesis import settings
 
 import celery_lockable
+from celery_lockable.calls import likely_duplicates
 from tests.support.fork_server import ForkServer
 from tests.support.processes import RedisServer
 from tests.support.site import ENVIRONMENT, Site
@@ -40,8 +41,9 @@ def redis_server(tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_leaked_defaults():
-    """No test inherits another's current app or default Redis."""
+    """No test inherits another's current app, default Redis or recent rejections, which are known by port."""
     yield
+    likely_duplicates._until.clear()
     celery_lockable.set_redis(None)
     _state._tls.current_app = None
     _state._apps.clear()

@@ -91,8 +91,9 @@ async def test_wait_for_and_shield_act_for_the_task_that_called_them(server):
     with pytest.raises(LockableError, match="already holds"):
         await soon(asyncio.shield(lock.acquire()))
     await asyncio.shield(lock.release())
-    first, second = await asyncio.gather(places.acquire(), places.acquire(), return_exceptions=True)
-    assert first is True and "already holds" in str(second)
+    either = await asyncio.gather(places.acquire(), places.acquire(), return_exceptions=True)
+    winner, loser = sorted(either, key=lambda outcome: outcome is not True)
+    assert winner is True and "already holds" in str(loser)
     await places.release()
     assert not server.our_keys()
 
