@@ -22,14 +22,14 @@ from tests.support.processes import RedisServer
 from tests.support.site import ROOT
 from tests.support.topologies import running
 
-OURS = "celery_lockable"
+OURS, REIMPORTED = "celery_lockable", "today's, imported as the earlier ones are"
 #: Commits of ours to compare with.
 EARLIER = {"`Lock` before `RLock` and `aio`": "5aa6088", "the first release": "2f3b5e8"}
 PROCESSES = 4
 HOLD_SECONDS = 0.001
 #: The differences are smaller than a busy machine's swings, so each round is cut into this many short ones.
 SLICES = 5
-CYCLES, RACE_SECONDS = 500, 0.5
+CYCLES, RACE_SECONDS = 1500, 0.5
 
 #: Each makes a lock with a 30 s expiry. Ours also renews it, which the peers are not asked to do.
 LIBRARIES = {
@@ -47,8 +47,8 @@ def _unpack(commit, directory):
     return folder
 
 
-def _earlier_lock(folder, client):
-    """It replaces today's package, so call it in a forked process."""
+def _imported_lock(folder, client):
+    """It replaces the package, so call it in a forked process. Today's is imported too, for an equal start."""
     for name in [name for name in sys.modules if name.partition(".")[0] == OURS]:
         del sys.modules[name]
     sys.path.insert(0, folder)
@@ -159,7 +159,8 @@ def each(results, library, figure):
 
 def rows(rounds):
     with tempfile.TemporaryDirectory() as directory, running(RedisServer(directory)) as server:
-        earlier = {name: partial(_earlier_lock, _unpack(commit, directory)) for name, commit in EARLIER.items()}
+        earlier = {name: partial(_imported_lock, _unpack(commit, directory)) for name, commit in EARLIER.items()}
+        earlier[REIMPORTED] = partial(_imported_lock, str(ROOT))
         yield from _synchronous_rows(server, LIBRARIES | earlier, rounds * SLICES)
 
 
@@ -180,9 +181,9 @@ def _synchronous_rows(server, libraries, rounds):
     rates = (each(busy, library, "rate") for library in (OURS, "python-redis-lock"))
     yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", "python-redis-lock", *rates, at_least=1.1)
     for earlier in EARLIER:
-        times = (each(lone, library, "seconds") for library in (OURS, earlier))
+        times = (each(lone, library, "seconds") for library in (REIMPORTED, earlier))
         yield Row.ratio("`Lock` alone: time", earlier, *times, at_most=1)
-        rates = (each(busy, library, "rate") for library in (OURS, earlier))
+        rates = (each(busy, library, "rate") for library in (REIMPORTED, earlier))
         yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", earlier, *rates, at_least=1)
     for library in LIBRARIES:
         yield Row(f"Smallest share of the {PROCESSES}: {library}", "", each(busy, library, "least_share"))
