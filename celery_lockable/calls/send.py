@@ -142,6 +142,10 @@ class Call:
     def _store(self) -> Store:
         return runtime.store_for(self._app)
 
+    @property
+    def _ignores_result(self) -> bool:
+        return bool(self._options.get("ignore_result", getattr(self._task, "ignore_result", False)))
+
     def _read_options(self, earlier: Header | None) -> AllOptions:
         given = take_call_options(self._options)
         if is_lockable(self._task):
@@ -207,7 +211,7 @@ class Call:
             is_in_a_workflow=any(map(options.get, _WORKFLOW_OPTIONS)),
             is_delayed=bool(options.get("countdown") or options.get("eta")),
             is_eager=bool(task and app.conf.task_always_eager),
-            ignores_result=bool(options.get("ignore_result", getattr(task, "ignore_result", False))),
+            ignores_result=self._ignores_result,
             group=group_of(options.get("group_id"), options.get("chain")),
             parent=str(options.get("parent_id") or (running and running.request.id) or ""),
             serial_queue=serial_queue if self._settings.serial_queues else lambda: None,
@@ -230,14 +234,13 @@ class Call:
 
     def _may_be_made_first(self) -> bool:
         """No code of the user's may see a rejected call, and no result backend may be told to expect its result."""
-        app, task, options = self._app, self._task, self._options
-        ignored = options.get("ignore_result", getattr(task, "ignore_result", False))
+        app, options = self._app, self._options
         return (
             self._publishes_plainly
             and len(before_task_publish.receivers) == 1  # our own
             and type(app).send_task is Celery.send_task
             and _OWN_CONNECTION.isdisjoint(options)
-            and bool(ignored or type(app.backend).on_task_call is Backend.on_task_call)
+            and (self._ignores_result or type(app.backend).on_task_call is Backend.on_task_call)
             and not app.conf.task_always_eager
         )
 

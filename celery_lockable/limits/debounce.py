@@ -75,7 +75,11 @@ async def _store(
 
 
 class OutgoingBurst:
-    """A burst's callers share one task id. Celery needs that id before Redis sees the message, so it is guessed."""
+    """Adds one call to its burst, whose callers all get the same task id.
+
+    Celery needs that id to make the message, so we use the one that we last saw. If the burst has changed since,
+    Redis refuses the message, and the caller tries again.
+    """
 
     def __init__(self, call: Sending, part: Debounce) -> None:
         self._call, self._part, self._store = call, part, call.store

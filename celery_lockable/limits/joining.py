@@ -121,9 +121,8 @@ class JoinedCall(Passing):
             return await self._let_the_others_through(stored)
         if followed is Followed.IN_PERIOD:
             return GRANTED
-        if (
-            stored.state == states.RETRY and self._part.mode == "started"
-        ):  # such a retry has no claim until a worker has it
+        # Under a "started" lock, Redis does not know of the holder's retry until a worker receives it.
+        if stored.state == states.RETRY and self._part.mode == "started":
             self._leader.retrying_since = self._leader.retrying_since or time()
             if time() < self._leader.retrying_since + self._lane.store.settings.lease:
                 self._is_between_attempts = True
@@ -192,7 +191,10 @@ def _read_result(app: App, leader: Joined) -> _Stored:
 
 
 def _unix_time(date_done: object) -> float:
-    """The latest time that it can mean. A database may give UTC or local time, and some backends give none."""
+    """Return the latest Unix time that ``date_done`` could stand for, or the present if the backend gave none.
+
+    A database may store it in UTC or in local time, and may cut off the fraction of a second.
+    """
     try:
         moment = datetime.fromisoformat(str(date_done))
     except ValueError:

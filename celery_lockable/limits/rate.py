@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from celery_lockable.limits.passing import Passing
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.run_limit import SHORT_WAIT, Attempt, InLine
 from celery_lockable.limits.running import Grant
@@ -10,7 +11,7 @@ from celery_lockable.model.verdicts import GRANTED, Verdict
 from celery_lockable.store.rates import Counted, RateLine
 
 
-class RateTurn(InLine):
+class RateTurn(InLine, Passing):
     def __init__(self, attempt: Attempt, limit: RunLimit) -> None:
         self._rate = RateLine(attempt.received.store, limit.name, limit.rate, limit.limit)
         super().__init__(attempt, limit, self._rate)
@@ -33,9 +34,3 @@ class RateTurn(InLine):
         counted, self._counted = self._counted, None
         if counted:
             await self._rate.undo(self._attempt.waiter, counted, self._kept_for)
-
-    def suspend_renewal(self) -> None:
-        pass
-
-    def resume_renewal(self) -> None:
-        pass

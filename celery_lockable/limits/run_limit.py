@@ -82,7 +82,8 @@ class InLine:
             attempt.turn.waits_for, attempt.turn.refusals = self._limit.id, attempt.turn.refusals + 1
         if not is_long or (attempt.is_insistent and may_insist):
             attempt.keep_before, attempt.keep_for = self._position, lease if is_long else 2 * SHORT_WAIT
-        # Until the line knows of its slot, it sleeps for a lease at most. One that keeps limits wakes to renew them.
+        # The call sleeps for a lease at most, in case this worker dies before it tells the line how to wake it.
+        # A call that keeps other limits meanwhile wakes sooner, to renew them.
         room = Room("", lease / 3 if attempt.keep_before else lease, self._note_slot, holds_up_others=True)
         return Wait(min(seconds, SHORT_WAIT), f"the {self._limit}", room if is_long else None)
 

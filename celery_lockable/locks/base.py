@@ -20,6 +20,16 @@ from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted, new_wa
 Timeout = values.Duration | EllipsisType | None
 
 
+def seconds_to_wait(default: float, blocking: bool, timeout: Timeout) -> float:
+    """Read the arguments of an ``acquire``. ``default`` is the object's own timeout."""
+    wait = default if timeout is ... else values.wait_limit(timeout, "timeout")
+    if blocking is True or values.flag(blocking, "blocking"):
+        return wait
+    if timeout is not ... and 0 < wait < math.inf:
+        raise ConfigurationError("acquire(blocking=False) does not wait, so it takes no timeout")
+    return 0
+
+
 class BaseLock:
     """A subclass says how to wait, and calls these coroutines with the holdings of the caller."""
 
@@ -105,11 +115,7 @@ class BaseLock:
         raise LockNotOwned(f"cannot {action} {self._title}: this object has not acquired it in this {owner}. {advice}")
 
     async def _acquire(self, holdings: Holdings, blocking: bool, timeout: Timeout) -> bool:
-        wait = self._timeout if timeout is ... else values.wait_limit(timeout, "timeout")
-        if blocking is not True and not values.flag(blocking, "blocking"):
-            if timeout is not ... and 0 < wait < math.inf:
-                raise ConfigurationError("acquire(blocking=False) does not wait, so it takes no timeout")
-            wait = 0
+        wait = seconds_to_wait(self._timeout, blocking, timeout)
         key = self._key()
         if earlier := self._earlier(holdings, key):
             if self._reentrant and earlier.reentrant:

@@ -15,7 +15,7 @@ from celery.local import Proxy
 
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockTimeout
-from celery_lockable.locks.base import Timeout
+from celery_lockable.locks.base import Timeout, seconds_to_wait
 from celery_lockable.store import sender
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import new_token
@@ -65,11 +65,7 @@ class RateLimit:
 
     def acquire(self, blocking: bool = True, timeout: Timeout = ...) -> bool:
         """Wait for a turn, and return whether it came. ``timeout`` replaces the object's; None or -1 is none."""
-        wait = self._timeout if timeout is ... else values.wait_limit(timeout, "timeout")
-        if not values.flag(blocking, "blocking"):
-            if timeout is not ... and 0 < wait < math.inf:
-                raise ConfigurationError("acquire(blocking=False) does not wait, so it takes no timeout")
-            wait = 0
+        wait = seconds_to_wait(self._timeout, blocking, timeout)
         waiter = _Wait(self._line(), wait)
         while True:
             waiter.note(waiter.store.run(waiter.question()))

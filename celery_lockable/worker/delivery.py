@@ -207,7 +207,7 @@ class Delivery:
         return self._event_for(verdict, Event.MUST_WAIT_LONG if is_long else Event.MUST_WAIT)
 
     def _is_fresh(self, asked_at: float) -> bool:
-        """Whether a yes still holds. The reply may have been slow, or this process frozen since."""
+        """Whether limits granted to a request made at ``asked_at`` are still ours. They lapse after one lease."""
         return monotonic() < asked_at + self._store().settings.lease
 
     def _on_reserved(self, asked_at: float, answer: Verdict | Exception) -> None:
