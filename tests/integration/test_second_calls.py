@@ -7,9 +7,11 @@ from unittest.mock import Mock
 import pytest
 from celery import group
 from kombu.exceptions import OperationalError
+from prometheus_client import CollectorRegistry
 
 from celery_lockable import ConfigurationError, LockableTask, RedisUnavailable, operations, send_task, signals
 from celery_lockable.calls.options import check_task
+from celery_lockable.prometheus import count_events
 from celery_lockable.runtime import store_for
 from celery_lockable.store.lanes import Lane, find_overdue
 from tests.support import second_call_tasks
@@ -162,3 +164,23 @@ def test_many_replaced_bodies_that_still_run_hide_no_overdue_slot(site, tasks):
     tasks["debounced"].apply_async(("doc",), debounce_period=0.01)
     wait_for(lambda: "(debounce) doc" in dict(find_overdue(store).slots))
     assert len(find_overdue(store).replaced) == 101
+
+
+def test_each_answer_to_a_second_call_is_counted(tasks, monkeypatch):
+    for name in signals.__all__:  # so that the counters' receivers do not outlive this test
+        monkeypatch.setattr(getattr(signals, name), "receivers", [])
+    count_events(registry := CollectorRegistry())
+    for task in ("debounced", "newest_running"):
+        tasks[task].delay(), tasks[task].delay()
+    tasks["joining"].delay(), tasks["joining"].apply_async(task_id="its own")
+    for counter, task in {"debounced": "debounced", "replaced": "newest_running", "joined": "joining"}.items():
+        assert registry.get_sample_value(f"celery_lockable_calls_{counter}_total", {"task": task}) == 1
+
+
+@pytest.mark.parametrize("name", ["debounce_perod", "concurrency_replac", "run_limit"])
+def test_a_near_miss_of_a_new_option_only_warns(site, caplog, name):
+    @site.app.task(base=LockableTask, shared=False, lazy=False, **{name: 1})
+    def task(doc): ...
+
+    assert not task.delay(1).duplicate
+    assert f"has the attribute {name!r}; did you mean" in caplog.text
