@@ -35,7 +35,6 @@ nav:
       - commands.md
       - rare-cases.md
       - glossary.md
-      - contributing.md
 markdown_extensions: [tables, fenced_code]
 validation:
   anchors: warn
