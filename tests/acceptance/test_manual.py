@@ -20,8 +20,6 @@ SETTINGS = "rabbitmq redis serial-queues"
 WITH_A_WORKER = "guarantees index second-calls"
 #: In test_examples.py, test_web_mounts.py, test_locks_kinds.py and test_testing.py.
 ELSEWHERE = "beat django flask run-limits dashboard locks testing"
-#: Its snippet shows the package's insides.
-NOT_FOR_USERS = "architecture"
 
 
 def snippets(page):
@@ -29,7 +27,7 @@ def snippets(page):
 
 
 def test_every_page_that_has_python_is_tested():
-    tested = " ".join([WITHOUT_A_WORKER, SETTINGS, WITH_A_WORKER, ELSEWHERE, NOT_FOR_USERS]).split()
+    tested = " ".join([WITHOUT_A_WORKER, SETTINGS, WITH_A_WORKER, ELSEWHERE]).split()
     assert {page.stem for page in ROOT.glob("docs/*.md") if snippets(page)} == set(tested)
 
 
