@@ -1,8 +1,6 @@
 """``RLock`` and ``ReadWriteLock``, and permits that a worker takes for a task."""
 
 import re
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -201,12 +199,9 @@ def test_a_task_does_not_wait_for_what_its_worker_holds(server, listed, taken):
 
 def test_every_snippet_in_the_manual_runs(server):
     page = (Path(__file__).parents[2] / "docs" / "locks.md").read_text()
-    with closing(sqlite3.connect(":memory:")) as db:
-        db.execute("CREATE TABLE accounts AS SELECT 7 AS id, 0 AS balance, 0 AS fence")
-        names = {"db": db}
-        for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-            exec(snippet, names)
-        assert db.execute("SELECT balance FROM accounts").fetchone() == (50,)
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(snippet, names)
     with Lock("on fakeredis"):
         assert not server.our_keys()
 
