@@ -58,17 +58,16 @@ def new_waiter_token() -> str:
 class PermitRequest:
     """One token's request for a permit. Each command is safe to repeat, and to send in a pipeline.
 
-    The line knows a waiter by its token and its ``host``, which operators see and which is this process by default.
-    To carry on with a request in another process, give both the same ``host``.
+    The line knows a waiter by its token and the name of its process, which operators see.
     """
 
-    def __init__(self, store: Store, wanted: Wanted, token: str, seconds: float, host: str = "") -> None:
+    def __init__(self, store: Store, wanted: Wanted, token: str, seconds: float) -> None:
         kind = wanted.kind
         self.keys = store.keys.semaphore(kind.namespace, wanted.name, token)
         #: Renew it while the permit is held. Set its ``renewed`` just before sending a command that may take one.
         self.lease = Lease(kind.noun, wanted.name, self.keys[:2], token, seconds)
         self._limit = kind.value if kind.is_side else wanted.limit
-        self._entry = f"{token} {self._limit} {host or process_name()}".encode()
+        self._entry = f"{token} {self._limit} {process_name()}".encode()
         self._release_keys: tuple[str, ...] = self.keys
 
     def take_if_free(self) -> Command[int | None]:

@@ -1,7 +1,5 @@
 """Commands for asyncio code, which must never wait for Redis on its loop.
 
-    holder = await sender.run(store.server, lock.holder())
-
 A thread sends them, on the same connections as synchronous code. A command that has been queued is always sent, even
 if its task is cancelled or its loop is closed. Commands that are queued during one round trip share the next.
 
@@ -20,9 +18,9 @@ from contextlib import suppress
 from time import monotonic
 
 from celery_lockable.store import native
-from celery_lockable.store.commands import Command, T, with_more_keys
+from celery_lockable.store.commands import Command, with_more_keys
 from celery_lockable.store.connections import Unanswered
-from celery_lockable.store.server import Server, unwrap
+from celery_lockable.store.server import Server
 
 #: How long the loop watches for a reply before it leaves that to the thread.
 _PATIENCE = 0.05
@@ -134,12 +132,6 @@ def sender_for(server: Server, key: str) -> Sender:
     if place not in _senders and _senders.setdefault(place, new := Sender(server)) is new:
         native.start_thread(new.serve)
     return _senders[place]
-
-
-async def run(server: Server, command: Command[T]) -> T:
-    reply = asyncio.get_running_loop().create_future()
-    sender_for(server, command.keys[0]).put(Job(command, reply))
-    return command.decode(unwrap(await reply))
 
 
 def call_in_loop(future: asyncio.Future[object], function: Callable[..., None], *args: object) -> None:

@@ -44,9 +44,6 @@ class Prefetch:
         self._waits: dict[Waiter, _Wait] = {}
         self._raised = self._raised_in_window = 0
 
-    def __contains__(self, waiter: Waiter) -> bool:
-        return waiter in self._waits
-
     def raise_for(self, waiter: Waiter) -> bool:
         """Return False if the allowance is used up."""
         wait = self._waits.setdefault(waiter, _Wait(monotonic()))
