@@ -5,6 +5,7 @@ from celery import signals as _celery_signals
 from celery_lockable import aio, signals
 from celery_lockable.calls.send import send_task
 from celery_lockable.calls.unread_options import carry_options as _carry_options
+from celery_lockable.compat.queues import note_options as _note_options
 from celery_lockable.compat.reports import hide_in_reports as _hide_in_reports
 from celery_lockable.decorator import lockable_task
 from celery_lockable.errors import (
@@ -53,5 +54,5 @@ __all__ = [
 
 _hide_in_reports()
 _celery_signals.before_task_publish.connect(_carry_options)
-_celery_signals.celeryd_init.connect(_hooks.note_options)
+_celery_signals.celeryd_init.connect(_note_options)
 _celery_signals.worker_init.connect(_hooks.add_step)

@@ -42,7 +42,8 @@ class Consumer:
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         self._handler: Callable[[Message], object] | None = None
-        self._to_pool: Callable[[object], object] = consumer.on_task_request
+        #: Celery's own way of giving a request that is due to the pool.
+        self.to_pool: Callable[[object], object] = consumer.on_task_request
         self.hostname: str = consumer.hostname
         #: "amqp", "redis", "sqs" and so on.
         self.broker_type: str = consumer.conninfo.transport.driver_type
@@ -90,9 +91,6 @@ class Consumer:
         """Celery makes a request of the message, and keeps it until it is due. A closed consumer ignores it."""
         if self._handler:
             self._handler(message)
-
-    def to_pool(self, request: object) -> None:
-        self._to_pool(request)
 
     @property
     def is_open(self) -> bool:

@@ -18,7 +18,7 @@ from celery_lockable.model.task_class import is_lockable
 from celery_lockable.operations import broker, lane_checks, quarantine, rabbit_checks
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import Lanes
-from celery_lockable.operations.limits import findings as limit_findings
+from celery_lockable.operations.limits import findings_in, limits
 from celery_lockable.operations.queues import QueueInfo, serial_queues
 from celery_lockable.store import Store, health, lane_survey, survey
 
@@ -60,7 +60,7 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
     yield from rabbit_checks.findings(app, [queue.name for queue in queues])
     lanes = read_lanes()
     yield from lane_checks.findings(app, lanes.longest, timeout)
-    yield from limit_findings(app, lanes)
+    yield from findings_in(limits(app, lanes=lanes))
 
 
 def _old_workers(app: App, timeout: float) -> Iterator[Finding]:

@@ -70,10 +70,6 @@ def end_back_off(app: App, name: str) -> bool:
     return ended
 
 
-def findings(app: App, lanes: Lanes) -> Iterator[Finding]:
-    return findings_in(limits(app, lanes=lanes))
-
-
 def findings_in(found: list[LimitInfo]) -> Iterator[Finding]:
     for info in found:
         if info.back_off_until:

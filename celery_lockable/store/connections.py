@@ -40,23 +40,19 @@ class Unanswered:
         poll.register(self.descriptor, select.POLLIN)
         return bool(poll.poll(seconds * 1000))
 
-    def reply(self) -> object:
-        """Wait for it. A failure is returned, as redis-py's exception."""
-        return self._reply(wait=True)
+    def reply(self, *, wait: bool = True) -> object:
+        """A failure is returned, as redis-py's exception.
 
-    def reply_at_once(self) -> object:
-        """For an event loop that has seen it arrive. Half a reply counts as a broken connection."""
-        return self._reply(wait=False)
-
-    def hang_up(self) -> None:
-        """Do without the reply. This ends a blocking command."""
-        self._connection.disconnect()
-
-    def _reply(self, wait: bool) -> object:
+        An event loop that has seen the reply arrive does not ``wait``. Half a reply then counts as a broken connection.
+        """
         try:
             return self._read(wait)[0]
         except REDIS_ERRORS as error:
             return error
+
+    def hang_up(self) -> None:
+        """Do without the reply. This ends a blocking command."""
+        self._connection.disconnect()
 
 
 class Link:

@@ -38,7 +38,7 @@ def watch_in_loop(
     def read() -> None:
         if woken.remove_done_callback(hang_up):  # else the wait has just ended, and `hang_up` is about to run
             stop_watching()
-            reply = sent.reply_at_once()
+            reply = sent.reply(wait=False)
             if isinstance(reply, Exception):
                 on_failure()
             settle(woken, reply[1] if isinstance(reply, list) else None)

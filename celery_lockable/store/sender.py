@@ -79,7 +79,7 @@ class Sender:
 
         def read() -> None:
             stop_watching()
-            reply = sent.reply_at_once()
+            reply = sent.reply(wait=False)
             if isinstance(reply, Exception) or with_more_keys(job.command, reply):
                 job.first_reply = lambda: reply
                 return self._give_to_thread(job)

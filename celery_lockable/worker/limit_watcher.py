@@ -12,6 +12,7 @@ from time import monotonic
 from celery_lockable.limits.sleepers import Sleepers
 from celery_lockable.store import Store
 from celery_lockable.store.call_lines import CallLine, Claimed, claim_due
+from celery_lockable.store.commands import ignore
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.news import DEAF_PAUSE, News
@@ -44,7 +45,7 @@ class LimitWatcher:
     def _act_on(self, news: str) -> None:
         self._heard.discard(news)
         if news:
-            self._conversations.run(self._look(CallLine.with_id(self._store, news)), _ignore, patient=False)
+            self._conversations.run(self._look(CallLine.with_id(self._store, news)), ignore, patient=False)
         else:
             self._check_in(0)
 
@@ -64,16 +65,13 @@ class LimitWatcher:
         pause = self._longest_pause if answer.seconds_to_next is None else answer.seconds_to_next
         self._check_in(max(min(pause, self._longest_pause), _SHORTEST_PAUSE))
         for line in answer.lines:
-            self._conversations.run(self._look(line, answer.claim), _ignore, patient=False)
+            self._conversations.run(self._look(line, answer.claim), ignore, patient=False)
 
     async def _look(self, line: CallLine, claim: bytes = b"") -> None:
+        """A failure needs no retry here: the limit is still in the index, so it is looked at again."""
         outcome = await line.look()
         has_others = await self._sleepers.wake(line, outcome)
         if claim:
             await line.settle(claim, outcome.next_look)
         if outcome.next_look is not None and (has_others or not claim):
             await line.look_within(outcome.next_look, tell_all=has_others and bool(claim))
-
-
-def _ignore(answer: object) -> None:
-    """After a failure the limit is still in the index, so it is looked at again."""

@@ -72,7 +72,8 @@ class Pipeline:
         is_near = self._times and self.round_trip < _BRIEF_SECONDS / 2 and not self.is_down
         command = cast(Command[object], conversation.awaited)
         if sent := is_near and self._server.send_ahead(command):
-            conversation.has_reached_redis, read = True, sent.reply
+            conversation.has_reached_redis = True
+            read: Callable[[], object] = sent.reply
             if sent.is_answered_within(_BRIEF_SECONDS):
                 if not (isinstance(reply := read(), Exception) or with_more_keys(command, reply)):
                     return reply
