@@ -57,7 +57,7 @@ def shown(value: object) -> str:
     return f"a huge {type(value).__name__}"
 
 
-def _refuse(name: str, expected: str, value: object) -> ConfigurationError:
+def wrong(name: str, expected: str, value: object) -> ConfigurationError:
     return ConfigurationError(f"{name} must be {expected}, not {shown(value)}")
 
 
@@ -72,7 +72,7 @@ def _number(value: object) -> float:
 def seconds(value: object, name: str, *, least: float = 0) -> float:
     number = value.total_seconds() if isinstance(value, timedelta) else _number(value)
     if not least <= number <= MAX_SECONDS:
-        raise _refuse(name, f"seconds or a timedelta, from {least:g} s to 100 years", value)
+        raise wrong(name, f"seconds or a timedelta, from {least:g} s to 100 years", value)
     return number
 
 
@@ -84,7 +84,7 @@ def wait_limit(value: object, name: str) -> float:
 def count(value: object, name: str, *, least: int = 1) -> int:
     number = _number(value)
     if not (least <= number <= MAX_COUNT and number.is_integer()):
-        raise _refuse(name, f"a whole number from {least} to {MAX_COUNT:,}", value)
+        raise wrong(name, f"a whole number from {least} to {MAX_COUNT:,}", value)
     return int(number)
 
 
@@ -96,7 +96,7 @@ def rate(value: object, name: str, *, burst: int = 1) -> float:
         number = _number(parts[1]) / span if span else math.nan
     if not 0 < number <= MAX_RATE:
         forms = "'10/s', '100/m', '5/h', '1000/d' or a number a second"
-        raise _refuse(name, f"above 0 and at most {MAX_RATE:,}/s, written as {forms}", value)
+        raise wrong(name, f"above 0 and at most {MAX_RATE:,}/s, written as {forms}", value)
     if burst / number > MAX_SECONDS:
         raise ConfigurationError(f"at the {name} {shown(value)}, a burst of {burst:,} takes over 100 years to earn")
     return number
@@ -112,14 +112,14 @@ def back_off(value: object) -> float:
 
 def real(value: object, name: str) -> float:
     if math.isnan(number := _number(value)):
-        raise _refuse(name, "a number", value)
+        raise wrong(name, "a number", value)
     return number
 
 
 def whole(value: object, name: str) -> int:
     number = _number(value)
     if not (abs(number) <= MAX_WHOLE and number.is_integer()):
-        raise _refuse(name, f"a whole number within ±{MAX_WHOLE:,}", value)
+        raise wrong(name, f"a whole number within ±{MAX_WHOLE:,}", value)
     return int(number)
 
 
@@ -134,7 +134,7 @@ def step(value: object, name: str) -> int | float | Decimal:
 
 def check_runs_when_called(function: object, name: str, advice: str) -> None:
     if not callable(function):
-        raise _refuse(name, "a function", function)
+        raise wrong(name, "a function", function)
     deferred = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
     if any(test(body) for test in deferred for body in (function, type(function).__call__)):
         raise ConfigurationError(
@@ -145,14 +145,14 @@ def check_runs_when_called(function: object, name: str, advice: str) -> None:
 def flag(value: object, name: str) -> bool:
     word = as_text(value).strip().lower()
     if word not in _FLAGS:
-        raise _refuse(name, "True or False", value)
+        raise wrong(name, "True or False", value)
     return _FLAGS[word]
 
 
 def choice(value: object, name: str, choices: tuple[str, ...]) -> str:
     word = value.strip().lower() if isinstance(value, str) else ""
     if word not in choices:
-        raise _refuse(name, " or ".join(map(repr, choices)), value)
+        raise wrong(name, " or ".join(map(repr, choices)), value)
     return word
 
 
@@ -160,7 +160,7 @@ def names(value: object, name: str) -> tuple[str, ...]:
     """A list of names, or one string: comma-separated, or a list written out, as in an environment variable."""
     items = _split(value) if isinstance(value, str) else list(value) if isinstance(value, Iterable) else None
     if items is None or not all(isinstance(item, str) for item in items):
-        raise _refuse(name, "a list of names or one comma-separated string", value)
+        raise wrong(name, "a list of names or one comma-separated string", value)
     return tuple(dict.fromkeys(item.strip() for item in items if item.strip()))
 
 
@@ -178,14 +178,14 @@ def _split(text: str) -> list[str] | None:
 def key(value: object, name: str) -> str:
     """The name of a lock, lane or object. It is data, so its case and spaces count."""
     if not isinstance(value, (str, int, UUID)) or isinstance(value, bool) or not as_text(value):
-        raise _refuse(name, "a non-empty string", value)
+        raise wrong(name, "a non-empty string", value)
     text = "".join([value]) if isinstance(value, str) else str(value)  # join reads a str enum's value
     if len(text) > MAX_KEY_LENGTH:
         raise ConfigurationError(f"{name} is {len(text):,} characters long; the most is {MAX_KEY_LENGTH:,}")
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise _refuse(name, "valid Unicode text", value) from None
+        raise wrong(name, "valid Unicode text", value) from None
     return text
 
 

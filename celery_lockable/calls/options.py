@@ -169,7 +169,7 @@ def _callback(value: object) -> Callable[..., object] | str | None:
         return value
     if isinstance(value, str) and (word := value.strip().lower()) in ("raise", "join"):
         return word
-    raise ConfigurationError(f"on_locked must be a function, 'raise' or 'join', not {values.shown(value)}")
+    raise values.wrong("on_locked", "a function, 'raise' or 'join'", value)
 
 
 class CallOptions:

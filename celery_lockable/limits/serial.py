@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Protocol
 
+from celery_lockable.limits.passing import Passing
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
@@ -25,16 +25,14 @@ class OwnedQueue(Protocol):
     def end_turn(self, ending: Ending) -> None: ...
 
 
-class SerialTurn:
+class SerialTurn(Passing):
+    """It needs no ``line``, as its queue delivers one message at a time."""
+
     # Last, so that the queue is never pinned to this worker by a call that then waits for another limit.
     arrival_order = start_order = 100
-    line: Hashable = None  # its queue delivers one message at a time
 
     def __init__(self, queue: OwnedQueue, time_limit: float | None) -> None:
         self._queue, self.time_limit = queue, time_limit
-
-    async def on_receive(self) -> Verdict:
-        return GRANTED
 
     async def reserve(self, start: Start) -> Verdict:
         if self._queue.mark_running(start.task):
@@ -57,6 +55,3 @@ class SerialTurn:
     def suspend_renewal(self) -> None:
         """A hung worker gives up each queue in which nothing is running."""
         self._queue.mark_stopped()
-
-    def resume_renewal(self) -> None:
-        pass

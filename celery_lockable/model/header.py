@@ -173,7 +173,7 @@ class Header:
 def parse(text: object) -> dict[str, object]:
     """A header's fields, unchecked."""
     if not isinstance(text, (str, bytes)):
-        raise _wrong("it", "JSON text", text)
+        raise values.wrong("it", "JSON text", text)
     if len(text) > _MAX_LENGTH:
         raise ConfigurationError(f"it is {len(text):,} characters long, and the most is {_MAX_LENGTH:,}")
     try:
@@ -181,7 +181,7 @@ def parse(text: object) -> dict[str, object]:
     except RecursionError:
         raise ConfigurationError("it is nested too deeply") from None
     except ValueError:
-        raise _wrong("it", "JSON text", text) from None
+        raise values.wrong("it", "JSON text", text) from None
     return _object(record, "it")
 
 
@@ -191,7 +191,7 @@ def _read(record: dict[str, object], task: str, task_id: str | None) -> Header:
         raise ConfigurationError("it must name its task and id")
     retries, options = record.get("retries"), record.get("options")
     if not isinstance(retries, int):
-        raise _wrong("retries", "a whole number", retries)
+        raise values.wrong("retries", "a whole number", retries)
     lock = _read_lock(record["lock"], task, task_id) if "lock" in record else None
     lane = _read_lane(record["lane"], task_id) if "lane" in record else None
     unknown = {name: value for name, value in record.items() if name not in _KNOWN_FIELDS}
@@ -229,14 +229,14 @@ def _check_version(record: dict[str, object], call: str) -> tuple[list[dict[str,
     """Return the limits of the kinds that this release knows, and the optional ones of other kinds."""
     version, limits = record.get("v"), record.get("limits", [])
     if type(version) is not int or version < 1:
-        raise _wrong("v", "a version number", version)
+        raise values.wrong("v", "a version number", version)
     if version > VERSION:
         raise NewerHeader(f"{call} was sent by a later celery_lockable (format {version}); upgrade this worker")
     if not isinstance(limits, list):
-        raise _wrong("limits", "a list", limits)
+        raise values.wrong("limits", "a list", limits)
     for limit in limits:
         if not isinstance(kind := _object(limit, "each of its limits").get("kind"), str):
-            raise _wrong("a limit's kind", "a string", kind)
+            raise values.wrong("a limit's kind", "a string", kind)
         if kind not in KINDS and limit.get("optional") is not True:
             needed = f"it needs a limit of the kind {values.shown(kind)}"
             raise NewerHeader(f"{call} was sent by a later celery_lockable ({needed}); upgrade this worker")
@@ -247,7 +247,7 @@ def _read_turn(value: object) -> Turn:
     part = _object(value, "turn")
     since, waits_for, refusals = part.get("since"), part.get("waits_for", ""), part.get("refusals", 0)
     if not (type(since) is int and 0 < since < 2**53 and isinstance(waits_for, str) and type(refusals) is int):
-        raise _wrong("turn", "a time, a limit's id and a count", value)
+        raise values.wrong("turn", "a time, a limit's id and a count", value)
     return Turn(since, waits_for, refusals)
 
 
@@ -255,11 +255,11 @@ def _read_lock(value: object, task: str, task_id: str) -> LockPart:
     part = _object(value, "lock")
     mode, period, admitted = part.get("mode"), part.get("period"), part.get("admitted", False)
     if not isinstance(mode, str) or mode not in ("period", "started", "finished"):
-        raise _wrong("lock.mode", "'period', 'started' or 'finished'", mode)
+        raise values.wrong("lock.mode", "'period', 'started' or 'finished'", mode)
     if isinstance(period, bool) or not isinstance(period, (int, float)) or not 0 < period <= values.MAX_SECONDS:
-        raise _wrong("lock.period", "a number of seconds, above 0 and up to 100 years", period)
+        raise values.wrong("lock.period", "a number of seconds, above 0 and up to 100 years", period)
     if not isinstance(admitted, bool):
-        raise _wrong("lock.admitted", "true or false", admitted)
+        raise values.wrong("lock.admitted", "true or false", admitted)
     key = _key(part.get("key"), "lock.key", task)
     return LockPart(key, mode, period, _token(part.get("ticket"), "lock.ticket", task_id), admitted)
 
@@ -268,7 +268,7 @@ def _read_lane(value: object, task_id: str) -> LanePart:
     part = _object(value, "lane")
     limit, call, ticket = part.get("limit"), _token(part.get("call"), "lane.call", task_id), part.get("ticket")
     if type(limit) is not int or not 1 <= limit <= values.MAX_COUNT:
-        raise _wrong("lane.limit", f"a whole number from 1 to {values.MAX_COUNT:,}", limit)
+        raise values.wrong("lane.limit", f"a whole number from 1 to {values.MAX_COUNT:,}", limit)
     if call in _LANE_FIELDS:
         raise ConfigurationError(f"lane.call cannot be {call!r}")
     ticket = None if ticket is None else _token(ticket, "lane.ticket")
@@ -278,7 +278,7 @@ def _read_lane(value: object, task_id: str) -> LanePart:
 def _key(value: object, name: str, task: str = "") -> str:
     """A default lock key starts with its task's name, which does not count towards the longest key."""
     if not isinstance(value, str):
-        raise _wrong(name, "a non-empty string", value)
+        raise values.wrong(name, "a non-empty string", value)
     values.key(value.removeprefix(task) or value[:1], name)
     return value
 
@@ -286,20 +286,16 @@ def _key(value: object, name: str, task: str = "") -> str:
 def _token(value: object, name: str, task_id: str = "") -> str:
     """The token that a worker makes for a plain ``send_task`` starts with the task's id, which may have a colon."""
     if not isinstance(value, str) or not _TOKEN.fullmatch(value.removeprefix(f"{task_id}.")):
-        raise _wrong(name, "a non-empty string without a colon", value)
+        raise values.wrong(name, "a non-empty string without a colon", value)
     return value
 
 
 def _object(value: object, name: str) -> dict[str, object]:
     if not isinstance(value, dict):
-        raise _wrong(name, "a JSON object", value)
+        raise values.wrong(name, "a JSON object", value)
     return value
 
 
 def _is_deeper(value: object, levels: int) -> bool:
     inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return any(levels == 0 or _is_deeper(item, levels - 1) for item in inside)
-
-
-def _wrong(name: str, expected: str, value: object) -> ConfigurationError:
-    return ConfigurationError(f"{name} must be {expected}, not {values.shown(value)}")
