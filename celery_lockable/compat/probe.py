@@ -51,16 +51,11 @@ def probe_started(consumer: Any) -> None:
         _require(connection, "the broker's connection", CONNECTION_NEEDS, "amqp")
     pool = consumer.pool
     if pool.uses_semaphore:
-        _require(
-            pool, "the prefork pool", PREFORK_NEEDS + (PREFORK_NEEDS_WITH_A_HUB if consumer.hub else ()), "billiard"
-        )
+        pool_needs = PREFORK_NEEDS + (PREFORK_NEEDS_WITH_A_HUB if consumer.hub else ())
+        child_needs = CHILD_NEEDS + (CHILD_NEEDS_WITH_A_HUB if consumer.hub else ())
+        _require(pool, "the prefork pool", pool_needs, "billiard")
         for child in pool._pool._pool:
-            _require(
-                child,
-                "a child of the prefork pool",
-                CHILD_NEEDS + (CHILD_NEEDS_WITH_A_HUB if consumer.hub else ()),
-                "billiard",
-            )
+            _require(child, "a child of the prefork pool", child_needs, "billiard")
     elif pool.is_green:
         _require(pool, "the gevent pool", ["spawn_n"], "celery")
 

@@ -148,10 +148,8 @@ class LaneLimit(LeasedLimit):
             header.id,
             part.key,
         )
-        sender, message = (
-            Sender(received.app, self._store, received.producer),
-            Parked.from_delivery(received.message, header),
-        )
+        sender = Sender(received.app, self._store, received.producer)
+        message = Parked.from_delivery(received.message, header)
         how = Joining(part.call, even_if_full=True, may_be_late=True, at_front=True)
         _, slots = await join(sender, header, part, message, how, already_accepted=True)
         await self._lane.shorten_dedup_key(part.call)
@@ -213,10 +211,8 @@ class LaneLimit(LeasedLimit):
         """The lane takes the message before the broker lets go of it. The dedup key keeps a copy from joining too."""
         received, header = self._received, self._received.header
         if not self._waited and (delay := delay_of(received.app, received.fields)):
-            self._waited, call = (
-                True,
-                Delayed(self._dedup_key, header.task, self._lane.name, time() + delay, time(), process_name()),
-            )
+            self._waited = True
+            call = Delayed(self._dedup_key, header.task, self._lane.name, time() + delay, time(), process_name())
             if self._note and await self._note.put(call, delay + self._store.settings.queued_period):
                 return cancelled(received.app, received.message)
             if header.replaces:
@@ -234,11 +230,9 @@ class LaneLimit(LeasedLimit):
         except (LaneFull, MessageTooLarge) as error:
             return failure(received.app, received.message, error)
         await send_slots(received.app, self._lane, slots, received.producer)
-        return (
-            _STALE
-            if status is Joined.ALREADY_FINISHED
-            else Drop(Why.PARKED, f"it has joined the lane {self._lane.name!r}")
-        )
+        if status is Joined.ALREADY_FINISHED:
+            return _STALE
+        return Drop(Why.PARKED, f"it has joined the lane {self._lane.name!r}")
 
     def _report_forgotten(self) -> None:
         logger.error(

@@ -235,16 +235,8 @@ class OutgoingLane:
         # If Redis's reply is lost, the call is published as well. The dedup key then keeps that copy from joining.
         dedup_key, accepted = self._part.call if call.tolerates_outage() else None, call.is_already_accepted()
         how = Joining(dedup_key, even_if_full=accepted)
-        _, slots = store.run(
-            join(
-                Sender(call.app, store, lambda: producer),
-                call.header,
-                self._part,
-                message,
-                how,
-                already_accepted=accepted,
-            )
-        )
+        sender = Sender(call.app, store, lambda: producer)
+        _, slots = store.run(join(sender, call.header, self._part, message, how, already_accepted=accepted))
         if dedup_key:
             store.run(lane.remove_dedup_key(dedup_key))
         # A call that has replaced others must not be taken back if the broker fails, so it is sent as any other is.
@@ -256,9 +248,8 @@ class OutgoingLane:
                 message.publish(producer, mine.token, **options)
             except Exception:
                 with suppress(LockableError):
-                    store.run(
-                        send_slots(call.app, lane, store.run(lane.end(mine.token, call.header.id)), lambda: producer)
-                    )
+                    next_slots = store.run(lane.end(mine.token, call.header.id))
+                    store.run(send_slots(call.app, lane, next_slots, lambda: producer))
                 raise
             store.run(lane.sent(mine.token, 0))
         return True

@@ -53,14 +53,8 @@ class AmqpReader:
         wake_transport: Callable[[], None],
         unconfirmed: deque[object],
     ) -> None:
-        self._app, self._queue, self._lease, self._notify, self._wake_transport = (
-            app,
-            queue,
-            lease,
-            notify,
-            wake_transport,
-        )
-        self._unconfirmed = unconfirmed
+        self._app, self._queue, self._lease, self._unconfirmed = app, queue, lease, unconfirmed
+        self._notify, self._wake_transport = notify, wake_transport
         self._saved = SavedMessages(runtime.store_for(app), queue.name)
         self._accept = prepare_accept_content(app.conf.accept_content)
         arguments = queue.queue_arguments or {}

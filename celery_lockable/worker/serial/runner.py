@@ -32,12 +32,8 @@ class SerialQueueRunner:
         on_quiet: Callable[[], None],
     ) -> None:
         self.name, self.lease, self._loop = name, lease, loop
-        self._can_deliver, self._deliver, self._redis_clock, self._on_quiet = (
-            can_deliver,
-            deliver,
-            redis_clock,
-            on_quiet,
-        )
+        self._can_deliver, self._deliver = can_deliver, deliver
+        self._redis_clock, self._on_quiet = redis_clock, on_quiet
         self._mutex = native.new_lock()
         self._message: LocalMessage | None = None
         self._hand_back: Callable[[], None] = lambda: None
