@@ -63,13 +63,16 @@ class RabbitServer(Process):
 
     def _accepts(self):
         assert self.status == "running", self.logs()
-        connection = kombu.Connection(self.url, connect_timeout=5)
+        connection = self._connection()
         try:
             return connection.connect()
         except (OSError, *connection.connection_errors, kombu.exceptions.OperationalError):
             return False
         finally:
             connection.release()
+
+    def _connection(self):
+        return kombu.Connection(self.url, connect_timeout=5)
 
     @property
     def celeryconfig(self):
@@ -101,6 +104,7 @@ class Rabbit4Server(RabbitServer):
         self.tls = {
             "broker_url": f"amqps://guest:guest@127.0.0.1:{port}//",
             "broker_use_ssl": {"ca_certs": files.ca, "cert_reqs": ssl.CERT_REQUIRED},
+            "broker_connection_timeout": 30,  # on a busy machine a handshake can outlast Celery's 4 s
         }
         #: For a Proxy.
         self.tls_entrance = SimpleNamespace(port=port, url=self.tls["broker_url"])
@@ -111,3 +115,7 @@ class Rabbit4Server(RabbitServer):
             "ssl_options.verify = verify_none",
         ]
         super().__init__(directory, *listener, *settings, program=program)
+
+    def _connection(self):
+        """The first TLS handshake after a start is several times slower than the rest, so no test should make it."""
+        return kombu.Connection(self.tls["broker_url"], ssl=self.tls["broker_use_ssl"], connect_timeout=30)
