@@ -181,6 +181,19 @@ def test_on_a_serial_queue_a_waiting_call_holds_up_the_queue(limited):
     assert finish(results) == limited.history.labels() == [0, 1, 2, 3]
 
 
+def test_calls_get_a_lock_even_if_each_is_late_for_its_turn(limited):
+    """A turn is kept for a second. Here a woken call spends two seconds behind plain tasks that never run out."""
+    limited.configure(**LONG, worker_prefetch_multiplier=1)
+    limited.start_worker(concurrency=1)
+    with Lock("repo"):
+        results = [limited.tasks["limited_in_order"].delay(["lock repo"], n, n) for n in range(8)]
+        all_wait(limited, results)
+        for _ in range(8):
+            limited.tasks["backlog"].delay(0.25)
+    limited.history.ended(count=8, timeout=45)
+    assert finish(results) == list(range(8))
+
+
 def test_a_busy_worker_does_not_keep_an_idle_one_from_the_permits(limited):
     limited.start_worker(concurrency=1)
     limited.tasks["plain"].delay("long", hold="end")

@@ -1,5 +1,6 @@
 """Tasks with run limits. ``celery -A tests.support.limited_app`` has them beside the usual test tasks."""
 
+import time
 import urllib.error
 import urllib.request
 
@@ -45,6 +46,12 @@ def add_limited_tasks(app, directory):
             except LockableError as error:
                 return str(error)
         return result
+
+    @app.task(name="backlog", bind=True, shared=False, lazy=False, ignore_result=True)
+    def backlog(self, seconds):
+        """It goes to the back of its queue for ever."""
+        time.sleep(seconds)
+        self.delay(seconds)
 
     for name, options in {
         "limited": {},

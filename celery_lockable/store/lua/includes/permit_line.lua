@@ -71,9 +71,10 @@ local function serve_thread(permit, entry)
   return true
 end
 
-local function serve_call(permit, name, note)
+-- The reservation notes the call's arrival, `since`: see `take_later_turn` in permit/take.
+local function serve_call(permit, name, note, since)
   local entry = reservation(name) .. ' ' .. note.limit .. ' (kept for ' .. note.task .. ')'
-  if #permit.to_wake >= 200 or not grant(permit, entry, permit.now + permit.grace) then return false end
+  if #permit.to_wake >= 200 or not grant(permit, entry, permit.now + permit.grace, digits(since)) then return false end
   remove_call(permit, name)
   return true
 end
@@ -81,10 +82,10 @@ end
 -- Give the free permits to calls and threads in turn, and then put the calls' entry back.
 local function serve_in_turn(permit, calls_are_next)
   while true do
-    local name, note = first_call(permit)
+    local name, note, since = first_call(permit)
     local thread, turn = unpack(redis.call('ZRANGE', permit.line, 0, 0, 'WITHSCORES'))
     if name and (calls_are_next or not thread) then
-      if not serve_call(permit, name, note) then return step_in(permit, note.limit, 0) end
+      if not serve_call(permit, name, note, since) then return step_in(permit, note.limit, 0) end
       calls_are_next = false
     elseif thread and serve_thread(permit, thread) then
       calls_are_next = true

@@ -36,13 +36,14 @@ local function has_room(set, limit, taken, last_in)
   return record and cjson.decode(record).state == 'read'
 end
 
--- Give `waiter` a permit if its own limit allows. Return its fence and token.
-local function grant(semaphore, waiter, deadline)
+-- Give `waiter` a permit if its own limit allows. Return its fence and token. Only a call has an `arrival`.
+local function grant(semaphore, waiter, deadline, arrival)
   local holder, limit, host = string.match(waiter, '^(%S+) (%S+) (.*)$')
   if not has_room(semaphore, limit, redis.call('ZCARD', semaphore.leases)) then return end
   local fence = next_fence(semaphore.records, semaphore.micros)
   local side = not tonumber(limit) and limit or nil
-  put_lease(semaphore, holder, {host = host, since = semaphore.now, fence = fence, state = side}, deadline)
+  local record = {host = host, since = semaphore.now, fence = fence, state = side, arrival = arrival}
+  put_lease(semaphore, holder, record, deadline)
   return fence, holder
 end
 

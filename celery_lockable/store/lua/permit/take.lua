@@ -8,10 +8,25 @@ local token, limit, host = string.match(entry, '^(%S+) (%S+) (.*)$')
 
 local function hold(record)
   local call = cjson.decode(note)
-  record.task, record.id, record.host, record.since = call.task, call.id, host, permit.now
+  record.task, record.id, record.host, record.since, record.arrival = call.task, call.id, host, permit.now, nil
   record.fence, record.state = next_fence(permit.records, permit.micros), not tonumber(limit) and limit or nil
   put_lease(permit, token, record, permit.now + hold_ms)
   return record.fence
+end
+
+-- Behind a broker's backlog, every woken call comes too late for its own turn, and finds the permit kept for a later
+-- call. So it takes that call's turn, or the permit would stand idle for as long as the backlog lasts.
+local function take_later_turn()
+  local soon = digits(permit.now + permit.grace)
+  for _, holder in ipairs(redis.call('ZRANGEBYSCORE', permit.leases, '-inf', soon, 'LIMIT', 0, 100)) do
+    local record = get_record(permit, holder)
+    local is_later = record and record.arrival and tonumber(record.arrival) > tonumber(since)
+    if is_later and has_room(permit, limit, redis.call('ZCARD', permit.leases) - 1) then
+      remove_lease(permit, holder)
+      remove_call(permit, name)
+      return grant(permit, reservation(name) .. ' ' .. limit .. ' ' .. host, soon)
+    end
+  end
 end
 
 local mine = get_record(permit, token)
@@ -30,6 +45,7 @@ if not reserved and redis.call('EXISTS', permit.calls, permit.line) == 0
 end
 
 local calls_are_next = step_out(permit)
+if not reserved and take_later_turn() then reserved = {} end
 -- A thread may hold the other limit that this call waits for, and wait for this one.
 if reserved and permit.now > (reserved.kept or math.huge) + 2 * permit.grace and redis.call('EXISTS', permit.line) == 1 then
   remove_lease(permit, reservation(name))
