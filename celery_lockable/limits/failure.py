@@ -8,9 +8,12 @@ from celery import states
 from celery.exceptions import TaskRevokedError
 
 from celery_lockable.compat.types import App, Message
+from celery_lockable.limits.protocol import Received
 from celery_lockable.model.message import fields_of, request_in
+from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import Drop, Why
 from celery_lockable.outcome import record_failure
+from celery_lockable.store.lease import DEDUP_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -34,3 +37,12 @@ def cancelled(app: App, message: Message) -> Drop:
             record_failure(app, request, TaskRevokedError("cancelled"), states.REVOKED)
 
     return Drop(Why.REFUSED, "it is cancelled", record)
+
+
+def seconds_to_remember_cancel(received: Received) -> float:
+    """How long a call stays cancelled once a worker has discarded it, as the broker may deliver it again.
+
+    A plain ``send_task`` is known only by its id, so remembering it for long would cancel a new call with that id.
+    """
+    delay = delay_of(received.app, received.fields)
+    return delay + DEDUP_SECONDS if delay or received.attempt is None else received.store.settings.lease

@@ -14,7 +14,7 @@ from celery_lockable import signals
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import Message
 from celery_lockable.errors import LaneFull
-from celery_lockable.limits.failure import cancelled, failure
+from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
 from celery_lockable.limits.lane_sending import MessageTooLarge, Sender, join, send_slots
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
@@ -30,7 +30,7 @@ from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import has_result
 from celery_lockable.store import second_calls
-from celery_lockable.store.call_notes import Delayed, DelayedNote, seconds_to_remember_cancel
+from celery_lockable.store.call_notes import Delayed, DelayedNote
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot, SlotState, lane_and_token
 from celery_lockable.store.lease import new_token, process_name
@@ -178,8 +178,7 @@ class LaneLimit(LeasedLimit):
             if self._received.header.replaces and self._received.fields.get("eta") and ending is not Ending.AGAIN:
                 await second_calls.stop_expecting(self._lane, self._received.header.id)
             if self._note and ending is Ending.DONE:
-                delay = delay_of(self._received.app, self._received.fields)
-                await self._note.take(seconds_to_remember_cancel(self._lease.seconds, delay))
+                await self._note.take(seconds_to_remember_cancel(self._received))
         elif ending is not Ending.DIED and not self._sleeps_in:  # after DIED the slot lapses, as after any death
             token = self._ticket if self._is_unredeemed else self._token
             slots = await self._lane.end_received(

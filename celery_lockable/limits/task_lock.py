@@ -9,7 +9,7 @@ from functools import partial
 from time import monotonic, time
 
 from celery_lockable.limits import joining
-from celery_lockable.limits.failure import cancelled
+from celery_lockable.limits.failure import cancelled, seconds_to_remember_cancel
 from celery_lockable.limits.lane_sending import wake
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
@@ -24,7 +24,6 @@ from celery_lockable.model.timing import delay_of, longest_wait
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
-from celery_lockable.store.call_notes import seconds_to_remember_cancel
 from celery_lockable.store.lanes import lane_and_token
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.task_locks import ANY_HOLDER, Begin, ClaimState, Earlier, Holder, TaskLease, TaskLock
@@ -106,12 +105,16 @@ class RunLock(LeasedLimit):
         self._stop_renewal()
         if self._asked:
             word = "copy" if ending is Ending.PARKED and self._waits_for_itself else _REDIS_ENDINGS[ending]
-            self._to_wake = await self._held.end(word, self._seconds_to_keep(ending), self._sleeps_in or "")
+            seconds, if_cancelled = self._seconds_to_keep(ending), self._seconds_to_keep_a_cancel()
+            self._to_wake = await self._held.end(word, seconds, if_cancelled, self._sleeps_in or "")
             if self._held.index.is_apart and ending in (Ending.DONE, Ending.DIED):
                 await self._held.index.forget()
 
     def _seconds_to_keep(self, ending: Ending) -> float:
         """How long Redis remembers a completed call, or keeps the lock of one that will be delivered again."""
+        return self._lease.seconds
+
+    def _seconds_to_keep_a_cancel(self) -> float:
         return self._lease.seconds
 
 
@@ -122,7 +125,7 @@ class MessageLock(RunLock):
         super().__init__(received.store, received.header, part)
         self._received, self._is_reconnecting = received, is_reconnecting
         self._lock = TaskLock(received.store, part.key)
-        self._accepted_here = self._is_cancelled = False
+        self._accepted_here = False
         self._room: WaitingRoom | None = None
 
     async def on_receive(self) -> Verdict:
@@ -142,8 +145,7 @@ class MessageLock(RunLock):
         return await self.take_over(first_delivery=self._received.first_delivery, delay=delay)
 
     def _drop_for(self, answer: Begin) -> Drop:
-        self._is_cancelled = answer is Begin.CANCELLED
-        return cancelled(self._received.app, self._received.message) if self._is_cancelled else _COMPLETED
+        return cancelled(self._received.app, self._received.message) if answer is Begin.CANCELLED else _COMPLETED
 
     async def park(self, wait: Wait, room: Room) -> Drop | None:
         self._room = WaitingRoom(self._received, room.name, self._part.ticket)
@@ -209,9 +211,10 @@ class MessageLock(RunLock):
         if seconds < self._part.period:
             await self._lock.note_result_expiry(header.id, seconds)
 
+    def _seconds_to_keep_a_cancel(self) -> float:
+        return seconds_to_remember_cancel(self._received)
+
     def _seconds_to_keep(self, ending: Ending) -> float:
-        if ending is Ending.DONE and self._is_cancelled:
-            return seconds_to_remember_cancel(self._lease.seconds, delay_of(self._received.app, self._received.fields))
         if ending not in (Ending.AGAIN, Ending.PARKED):
             return self._lease.seconds
         wait = longest_wait(self._received.app, self._part.period, self._received.fields)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, ignore
-from celery_lockable.store.lease import DEDUP_SECONDS, millis
+from celery_lockable.store.lease import millis
 
 #: How long Redis remembers a cancelled call whose message reaches no worker.
 CANCELLED_SECONDS = 365 * 86400
@@ -77,8 +77,3 @@ class DelayedNote:
 def find_delayed(store: Store, task_id: str) -> Command[Delayed | None]:
     key = store.keys.call_delayed(task_id)
     return Command("call/read", [key], (), lambda text: Delayed(*json.loads(text)) if text else None)
-
-
-def seconds_to_remember_cancel(lease: float, seconds_to_eta: float) -> float:
-    """Once a worker has discarded a cancelled call. Before its ETA, another worker may well have a copy."""
-    return seconds_to_eta + DEDUP_SECONDS if seconds_to_eta else lease

@@ -211,9 +211,10 @@ class TaskLease:
     def finish(self) -> Command[None]:
         return Command("task_lock/finish", self._keys, (self.lease.token,), ignore)
 
-    def end(self, ending: str, seconds: float, sleeper: str) -> Command[str | None]:
+    def end(self, ending: str, seconds: float, seconds_if_cancelled: float, sleeper: str) -> Command[str | None]:
         """Return a sleeper to wake, if there is one. ``sleeper`` is this call's own slot if it sleeps, or else ""."""
-        arguments = (self.claim.ticket, self.lease.token, ending, millis(seconds), sleeper, millis(self.lease.seconds))
+        times = (millis(seconds), millis(seconds_if_cancelled))
+        arguments = (self.claim.ticket, self.lease.token, ending, *times, sleeper, millis(self.lease.seconds))
         keys = (*self._with_done_key, self._sleepers, self.index.key)
         return Command("task_lock/end", keys, (*arguments, self.index.entry), optional_text, outside_key=self.index.key)
 

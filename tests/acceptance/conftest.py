@@ -57,8 +57,8 @@ class Setup(CeleryTestSetup):
         """The server that holds results and, unless the test says otherwise, locks."""
         return self.backend.container
 
-    def no_keys_left(self):
-        wait_for(lambda: not self.redis.our_keys(), what="every key of ours to go")
+    def no_keys_left(self, *, but_for_cancels=False):
+        wait_for(lambda: not self.redis.our_keys(but_for_cancels=but_for_cancels), what="every key of ours to go")
 
 
 @pytest.fixture(scope="session")

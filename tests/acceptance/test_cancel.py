@@ -1,5 +1,6 @@
 """A cancelled or revoked call never runs, whatever happens to the workers."""
 
+import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from celery.exceptions import TaskRevokedError
 from celery_lockable import operations
 from tests.support import topologies
 from tests.support.matrix import each_broker
+from tests.support.site import LEASE
 from tests.support.waiting import wait_for
 
 
@@ -49,7 +51,7 @@ def test_a_call_that_a_worker_keeps_is_cancelled_and_its_workflow_fails(celery_s
     history.release("end")
     for chain in chains:
         wait_for(lambda chain=chain: app.AsyncResult(chain.id).state == "REVOKED")
-    celery_setup.no_keys_left()
+    celery_setup.no_keys_left(but_for_cancels=True)
     assert history.labels() == ["fills the pool"] and "Lost the lease" not in worker.logs()
 
 
@@ -134,8 +136,24 @@ def test_a_discarded_copy_does_not_undo_a_cancel_and_its_id_can_be_used_again(ce
     celery_setup.tasks[task].apply_async(("k", "new"), countdown=0.5, task_id=result.id)
     history.ended("new")
     wait_for(lambda: not redis.hlen("unacked") and not operations.lanes(app).count)
-    celery_setup.no_keys_left()
+    celery_setup.no_keys_left(but_for_cancels=True)
     assert history.labels() == ["new"]
+
+
+@pytest.mark.parametrize("task", ["laned", "finished", "period"])
+def test_a_cancelled_call_does_not_run_if_the_broker_delivers_it_long_after_it_was_discarded(celery_setup, task):
+    redis = celery_setup.redis.redis
+    worker = celery_setup.start_worker(pool="threads")
+    result = celery_setup.tasks[task].apply_async(("k", "cancelled"), countdown=3)
+    worker.wait_for_log(f"[{result.id}] received")
+    (entry,) = redis.hvals("unacked")
+    assert operations.cancel(celery_setup.app, result.id)
+    wait_for(lambda: not redis.hlen("unacked"))
+    time.sleep(1.5 * LEASE)  # for which a completed call is remembered
+    redis.lpush("celery", json.dumps(json.loads(entry)[0]))
+    celery_setup.tasks["plain"].apply_async(("later",), countdown=1).get(30)
+    celery_setup.no_keys_left(but_for_cancels=True)
+    assert celery_setup.history.labels() == ["later"]
 
 
 def test_a_revoked_call_with_a_slot_is_recorded_once_by_all_the_workers(celery_setup):

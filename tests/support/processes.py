@@ -167,10 +167,16 @@ class RedisServer(Process):
     def celeryconfig(self):
         return {"url": self.url, "host_url": self.url}
 
-    def our_keys(self, prefix="lockable"):
+    def our_keys(self, prefix="lockable", *, but_for_cancels=False):
         """All but the lanes' record of their tickets, which is meant to stay."""
         keys = (key.decode() for key in self.redis.scan_iter(f"{prefix}*", count=1000))
+        keys = (key for key in keys if not (but_for_cancels and self._marks_a_cancel(key)))
         return sorted(key for key in keys if not key.endswith("}:tickets"))
+
+    def _marks_a_cancel(self, key):
+        """A call that is cancelled outside a lane leaves such a key, in case the broker delivers it again."""
+        is_mark = ":cancelled:" in key or (key.endswith(":done") and b"cancelled" in (self.redis.get(key) or b""))
+        return is_mark and self.redis.ttl(key) > 0
 
     def drop_connections(self):
         for kind in ("normal", "pubsub"):

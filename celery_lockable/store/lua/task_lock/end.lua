@@ -1,5 +1,6 @@
 -- A worker lets go of a delivery. Returns a sleeper for the worker to wake, or nil. The ending is one of these:
---   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`.
+--   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`, or for `cancel_ms`
+--           if the call was cancelled.
 --   again   The message is back in the broker, and its lock may wait there for `ms`.
 --   parked  As `again`, but the call waits in a lane. If it sleeps there until a run ends, `sleeper` names its slot.
 --   copy    As `parked`, and what it waits for may be another delivery of the same message.
@@ -7,7 +8,7 @@
 --include call_index
 --include task_lock
 local leases, records, done, sleepers, index = unpack(KEYS)
-local message_ticket, token, ending, ms, sleeper, lease_ms, index_entry = unpack(ARGV)
+local message_ticket, token, ending, ms, cancel_ms, sleeper, lease_ms, index_entry = unpack(ARGV)
 
 -- Every script reads every claim, so a crowd of parked calls keeps only so many. The lock is still held by those.
 local MOST_PARKED_CLAIMS = 8
@@ -36,10 +37,13 @@ end
 
 local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'parked' and holders < MOST_PARKED_CLAIMS))
 local is_cancelled = (mine and mine.cancelled) or string.find(redis.call('GET', done) or '', '^cancelled')
-if is_cancelled and (ending == 'done' or (mine and ending ~= 'died')) then
-  -- If the message is on its way somewhere, `ms` is how long that may take.
+if is_cancelled and ending == 'done' then
+  redis.call('SET', done, 'cancelled', 'NX')
+  redis.call('PEXPIRE', done, cancel_ms)
+elseif is_cancelled and mine and ending ~= 'died' then
+  -- The message is on its way somewhere, and `ms` is how long that may take.
   redis.call('SET', done, 'cancelled', 'NX', 'PX', ms)
-  if ending == 'done' or redis.call('PTTL', done) < tonumber(ms) then redis.call('PEXPIRE', done, ms) end
+  if redis.call('PTTL', done) < tonumber(ms) then redis.call('PEXPIRE', done, ms) end
 elseif ending == 'done' and ticket == message_ticket then
   redis.call('SET', done, 1, 'PX', ms)
 elseif mine and ending == 'copy' and (has_duplicates or mine.state == 'completed') then
