@@ -44,7 +44,7 @@ class PoolSubmission:
     def __init__(self, owner: Owner, request: GuardedRequest, pool: Pool, loop: Loop, time_limit: float | None) -> None:
         self._owner, self._request, self._pool, self._loop, self._time_limit = owner, request, pool, loop, time_limit
         self._job: Job | None = None
-        self._grant: Grant | None = None  # under prefork the child has a copy, so this is only for the other pools
+        self._grant: Grant | None = None  # under prefork the child has a copy, so the body does not change this one
         self._seen_dead: float | None = None
         self._submitted = self._over = self._is_terminating = self._was_terminated = False
         # Whether to report without waiting for the loop's next turn, which under solo may follow another task.
@@ -173,6 +173,7 @@ class PoolSubmission:
         if isinstance(grant, Event):
             self._decline(grant)
             return None
+        self._grant = grant
         options["accept_callback"] = partial(self._accepted, options["accept_callback"])
         options["callback"] = partial(self._child_returned, options["callback"])
         options["error_callback"] = partial(self._child_failed, options["error_callback"])
@@ -193,7 +194,7 @@ class PoolSubmission:
             self._was_terminated = True
             return self._loop.post(self.await_death if info.type is TimeLimitExceeded else self._stopped)
         if info.type is not TimeLimitExceeded:
-            return self._then_stopped(callback, info)
+            return self._then_stopped(partial(self._note_failure, callback), info)
         try:
             callback(info)
         finally:
@@ -234,6 +235,8 @@ class PoolSubmission:
 
     def _note_failure(self, callback: Callback, info: ExceptionInfo) -> None:
         """The result backend may fail again here. Under solo, that error would reach the worker's loop."""
+        assert self._grant
+        self._grant.pool_has_failed = True
         try:
             callback(info)
         except MemoryError:

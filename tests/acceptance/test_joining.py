@@ -9,6 +9,7 @@ from celery import chord
 from celery_lockable import operations, send_task
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker
+from tests.support.processes import RedisServer
 from tests.support.waiting import wait_for
 
 
@@ -111,6 +112,28 @@ def test_joining_outlasts_the_workers_and_a_joined_call_can_be_cancelled(second)
     second.start_worker("-Q", "celery,later")
     assert (holder.get(30), kept.get(30), cancelled.state) == ("holder", "holder", "REVOKED")
     second.no_keys_left()
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_joined_calls_get_their_results_when_a_full_backend_has_room_again(second, tmp_path, request, pool):
+    locks, backend = RedisServer(tmp_path / "locks"), second.redis.redis
+    request.addfinalizer(locks.teardown)
+    second.configure(broker_url=locks.url, lockable_redis=locks.url)
+    worker = second.start_worker(pool=pool)
+    holder = second.tasks["joining"].delay("k", "the value", hold="end")
+    second.history.started("the value")
+    alone = join(second, "joining", "alone")
+    in_a_chord = chord([second.tasks["joining"].si("k"), second.tasks["joining"].si("k")], second.tasks["echo"].s())()
+    all_sleep(second, [alone, *in_a_chord.parent.results])
+    (lane,) = operations.lanes(second.app).longest
+    operations.pause(second.app, lane=lane.key)
+    second.history.release("end")
+    holder.get(30)
+    backend.config_set("maxmemory", 1)
+    operations.resume(second.app, lane=lane.key)
+    worker.wait_for_log("Celery could not record the failure", 3)
+    backend.config_set("maxmemory", 0)
+    assert alone.get(30) == "the value" and in_a_chord.get(30) == [["the value"] * 2]
 
 
 def test_a_holder_that_replaces_itself_leaves_nobody_waiting(second):
