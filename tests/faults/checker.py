@@ -12,6 +12,8 @@ from tests.support.site import LEASE
 
 #: The longest that waiting work may stand still in calm: a recovery, a restart, then a turn behind a slow body.
 STALL = 2 * LEASE + 2 * LEASE + 2 * LONGEST_BODY
+#: The longest that a lock may stand idle while someone wants it: a dead holder, then a dead waiter.
+LOCK_STALL = 2 * LEASE + GRACE
 #: How many starts in a row a rate is checked over.
 _WINDOW = 100
 
@@ -151,7 +153,7 @@ def unwanted(record, excuses):
 
 def _why_unfinished(call, excuses):
     if not call.runs:
-        return excuses.result_refused(call) or excuses.not_started(call, 0, call.began)
+        return excuses.not_started(call, 0, call.began)
     last = max(call.runs, key=lambda run: (run.attempt, run.start))
     if last.outcome == "retry":
         return excuses.not_started(call, last.attempt + 1, last.start)
@@ -210,19 +212,22 @@ def stalls(record, excuses):
             if _keeps_its_place(run) and (idle := max(busy_until, run.call.answered)) + STALL < run.start:  # noqa: SIM102
                 if excuses.calm(idle, run.start) > STALL:
                     what = f"nothing of its key ran from {idle:.3f} until {run}"
-                    yield Finding("stuck", what, excuses.behind_backlog(run, idle, STALL))
+                    yield Finding(
+                        "stuck", what, excuses.behind_backlog(idle, run.start, STALL) if run.call.kind.lane else None
+                    )
             busy_until = max(busy_until, run.seen)
     guarded, first_timeouts, blamed = _holders(record), {}, set()
+    listed = {name for call in record.calls.values() for _, name in call.plan.listed}
     starts = {key: [run.start for run in runs] for key, runs in guarded.items()}
     held_until = {key: [0, *accumulate((run.seen for run in runs), max)] for key, runs in guarded.items()}
     for at, key in record.timeouts:
         holders = bisect_left(starts.get(key, []), at)
         since = max(first_timeouts.setdefault((key, holders), at), held_until.get(key, [0])[holders])
-        if at - since > LEASE and excuses.calm(since, at) > 2 * LEASE + GRACE:  # a dead holder, then a dead waiter
+        if at - since > LEASE and excuses.calm(since, at) > LOCK_STALL:
             what = f"nobody had the Lock {key} from {since:.3f} to {at:.3f}, and nobody could get it"
             if (key, holders) not in blamed:
                 blamed.add((key, holders))
-                yield Finding("stuck", what, excuses.kept_for_a_call(key, since, at))
+                yield Finding("stuck", what, excuses.behind_backlog(since, at, LOCK_STALL) if key in listed else None)
 
 
 def stale_locks(record, excuses):
@@ -253,7 +258,7 @@ def aftermath(record, excuses):
     """Once the work is over and the workers have stopped, no key of ours is left."""
     for key in record.keys_left:
         holds = key.endswith((":leases", ":due")) or ":waiting:" in key
-        excuse = excuses.mark_left(key) or excuses.count_left(key) or excuses.cancel_left(key) or excuses.note_left(key)
+        excuse = excuses.mark_left(key) or excuses.count_left(key) or excuses.note_left(key)
         yield Finding("stuck" if holds else "leftover", f"the key {key}", excuse)
     if record.lost_lanes and not excuses.struck({"failover"}, None, 0, record.last_event):
         yield Finding("error", f"lane_lost was sent for {record.lost_lanes[0]}, though Redis lost nothing")

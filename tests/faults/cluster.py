@@ -137,6 +137,9 @@ class Cluster(Servers):
             with self._connect() as connection, contextlib.suppress(*connection.connection_errors):
                 connection.channel().qos.restore_visible(num=None, interval=1)
 
+    def keys_in_use(self):
+        return self.redis.our_keys(but_for_cancels=True)
+
     def backlog(self):
         """How many messages the broker still has to deliver."""
         if self.broker_name == "redis":

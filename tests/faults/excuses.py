@@ -5,7 +5,7 @@ Each method returns the excuse's name, or None.
 
 import re
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from itertools import accumulate
 from math import inf
@@ -39,10 +39,7 @@ class Excuses:
         self._suspensions = _FREEZES | down | {"cut off", "silent redis"}
         #: These hold work up, and excuse nothing else.
         self._delays = self._suspensions | _BACKEND_DOWN | {"slow redis", "hung loop"}
-        self._spent, self._listing = Counter(), defaultdict(list)
-        for call in record.calls.values():
-            for _, name in call.plan.listed:
-                self._listing[name].append(call)
+        self._spent = Counter()
         plain = [call for call in record.calls.values() if call.plan.kind == "plain" and call.receipts]
         self._plain_sent = [call.began for call in plain]
         self._plain_fetched = [*accumulate((call.receipts[0].at for call in reversed(plain)), min, initial=inf)][::-1]
@@ -253,34 +250,15 @@ class Excuses:
             return "Celery's cold shutdown acknowledged a task that it had cut"
         return None
 
-    def behind_backlog(self, run, idle, allowed):
-        """A lane sends its next call to the back of the queue that the plain tasks share."""
+    def behind_backlog(self, start, end, allowed):
+        """A lane's next call, and a call that is woken for its turn at a lock, queue behind the plain tasks."""
         waits = zip(self._plain_sent, self._plain_fetched, strict=False)
-        backlogs = [(sent + GRACE, fetched) for sent, fetched in waits if sent + GRACE < fetched and sent < run.start]
-        if run.call.kind.lane and self.calm(idle, run.start, backlogs) <= allowed:
-            return "it waited behind the broker's backlog"
-        return None
+        backlogs = [(sent + GRACE, fetched) for sent, fetched in waits if sent + GRACE < fetched and sent < end]
+        return "it waited behind the broker's backlog" if self.calm(start, end, backlogs) <= allowed else None
 
     def _first_plain_fetch(self, since):
         """When a worker first took a plain call that was made after ``since``."""
         return self._plain_fetched[bisect_left(self._plain_sent, since)]
-
-    def kept_for_a_call(self, name, start, end):
-        """A lock is kept for each woken call for a second, in which that call may still be behind a backlog."""
-        calls = (call for call in self._listing.get(name, ()) if call.began < end)
-        waited = any(call.runs and call.runs[-1].start > start for call in calls)
-        return "the lock was kept for calls that list it" if waited else None
-
-    def result_refused(self, call):
-        """Celery then stores nothing, or that error, which the calls that joined it share."""
-        is_refused = call.answer == "joined" and self._record.results.get(call.id) in (None, "OutOfMemoryError")
-        if (
-            is_refused
-            and call.receipts
-            and self.struck({"full backend"}, None, call.began - GRACE, call.last_seen + GRACE)
-        ):
-            return "the result backend refused a joined call's result"
-        return None
 
     def count_left(self, key):
         """A redelivered call's starts are counted. Any worker with a copy may count one, and the last removes them."""
@@ -320,27 +298,6 @@ class Excuses:
         """A worker notes a call that awaits its ETA, and removes the note when it is due."""
         call = self._record.by_id.get(key.partition("{delayed:")[2][:-1])
         return call and self.rolled_back(call)
-
-    def cancel_left(self, key):
-        """A call outside a lane stays marked as cancelled until a worker has discarded its message."""
-        lock = re.search(r"{task:(.*)}:leases:\w+:done$", key)
-        for call in self._record.calls.values() if lock else ():
-            if call.cancels and call.plan.key == lock[1] and (call.plan.countdown or not call.kind.lane):
-                if call.plan.countdown and self._spend(("cancel", call), 1):
-                    return "a call that was cancelled before its ETA keeps its mark"
-                discarded = self._first_plain_fetch(call.cancel_answered) + LEASE
-                lost = self.struck(self._losing | {"failover"}, None, call.began, discarded, anyone=True)
-                if lost and self._spend(("cancel", call), 1):
-                    return "a cancelled call's message was lost, and its mark stayed"
-        return None
-
-    def cancel_forgotten(self, run):
-        """That mark goes a lease after the message is discarded, and the broker may have missed the discarding."""
-        call = run.call
-        is_late = not call.kind.lane and run.received > call.began + LEASE
-        if is_late and self.struck(self._broker_breaks, None, call.began, run.received):
-            return "the broker delivered a cancelled and discarded call again"
-        return None
 
     def unsent_retry(self, run):
         if self.struck(self._broker_breaks, run.process, run.start - GRACE, run.seen):

@@ -70,7 +70,7 @@ def _settle(cluster, faults):
     began = time.time()
     while (quiet := time.time() - max(cluster.record().last_event, began)) < _PATIENCE:
         _tend(cluster, faults)
-        if quiet > LEASE and not cluster.backlog() and all("{serial}" in key for key in cluster.redis.our_keys()):
+        if quiet > LEASE and not cluster.backlog() and all("{serial}" in key for key in cluster.keys_in_use()):
             return
 
 
@@ -81,10 +81,10 @@ def _close(cluster):
     for worker in cluster.workers.values():
         cluster.await_exit(worker)
     with contextlib.suppress(AssertionError):
-        wait_for(lambda: not cluster.redis.our_keys(), LEASE + 1)
+        wait_for(lambda: not cluster.keys_in_use(), LEASE + 1)
     for process in cluster.site.processes:
         for entry in log_entries(process, *_ALARMS):
             cluster.history.write(event="logged", process=process.name, entry=entry)
         for task_id in re.findall(r"\[([\w-]+)\] was recorded as failed while", process.logs()):
             cluster.history.write(event="rejoined", id=task_id, process=process.name)
-    cluster.history.write(event="aftermath", keys=cluster.redis.our_keys(), **cluster.outcomes())
+    cluster.history.write(event="aftermath", keys=cluster.keys_in_use(), **cluster.outcomes())

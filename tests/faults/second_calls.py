@@ -33,6 +33,8 @@ class SecondCalls:
     def _shares_a_result(self, call):
         """It has its holder's result, or that of a later run under the same lock. A body returns its call's number."""
         result = self._record.results.get(call.id)
+        if result == "OutOfMemoryError":  # the full backend's own error, which Celery stores for any task if it can
+            return bool(self._excuses.struck({"full backend"}, None, call.began - LEASE, call.last_seen + LEASE))
         if result not in (None, "WorkerLostError") and result == self._record.results.get(call.holder_id):
             return True
         source = self._record.calls.get(result)
@@ -97,6 +99,6 @@ class SecondCalls:
             for run in call.runs if call.was_cancelled else ():
                 what = f"{run} ran, though its cancel won at {call.cancel_answered:.3f}"
                 if run.granted > call.cancel_answered:
-                    yield what, self._excuses.cancel_forgotten(run), call
+                    yield what, None, call
                 elif run.outcome == "done" or run.seen > call.cancel_answered:
                     yield what, self._excuses.forgot_its_start(run, call.cancel_answered), call

@@ -88,9 +88,12 @@ def test_an_older_fence_may_only_come_second_beside_other_readers_or_after_a_fre
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("name", "violations"), [("x", []), ("y", ["stuck"])])
-def test_a_lock_may_only_stand_idle_for_a_waiting_call_that_lists_it(story, name, violations):
+@pytest.mark.parametrize(
+    ("name", "fetched", "violations"), [("x", 15, []), ("y", 15, ["stuck"]), ("x", 8.5, ["stuck"])]
+)
+def test_a_lock_may_only_stand_idle_for_a_call_that_lists_it_and_is_behind_a_backlog(story, name, fetched, violations):
     story.run(story.call("listed", 8, listed=[("lock", name)]), 16, 17)
+    story.run(story.call("plain", 8), fetched, 15)
     story.add("timeout", 9, key="x")
     story.add("timeout", 15, key="x")
     assert story.violations() == violations

@@ -106,42 +106,23 @@ def test_a_call_runs_or_is_revoked_as_its_cancel_said(story, won, run, revoked, 
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(
-    ("kind", "name", "start", "violations"),
-    [
-        ("finished", "restart broker", 9, []),
-        ("finished", "restart broker", 1.5, ["unwanted"]),
-        ("finished", "slow redis", 9, ["unwanted"]),
-        ("lane", "restart broker", 9, ["unwanted"]),
-    ],
-)
-def test_a_cancelled_call_may_only_run_outside_a_lane_as_a_late_copy_from_the_broker(
-    story, kind, name, start, violations
-):
+@pytest.mark.parametrize("kind", ["finished", "lane"])
+def test_a_cancelled_call_must_not_run_even_as_a_late_copy_from_the_broker(story, kind):
     call = story.call(kind, 0, cancel=True)
     story.add("cancel", 1, call=call)
     story.add("cancelled", 1.1, call=call, won=True)
-    story.fault(name, 1.2)
-    story.run(call, start, start + 1)
-    assert story.violations() == violations
+    story.fault("restart broker", 1.2)
+    story.run(call, 9, 10)
+    assert story.violations() == ["unwanted"]
 
 
 @pytest.mark.parametrize(
-    ("name", "at", "violations"), [("full backend", 3, []), ("full backend", 9, ["lost"]), ("full redis", 3, ["lost"])]
+    ("result", "at", "violations"),
+    [("OutOfMemoryError", 3, []), ("OutOfMemoryError", 9, ["lost"]), (None, 3, ["lost"])],
 )
-def test_a_joined_call_may_only_lack_a_result_that_the_backend_refused(story, name, at, violations):
-    story.receive(story.call("join", 2, "joined"), 3.5)
-    story.fault(name, at, 1)
+def test_a_joined_call_may_end_with_a_full_backends_error_but_not_without_a_result(story, result, at, violations):
+    call = story.call("join", 2, "joined")
+    story.receive(call, 3.5)
+    story.fault("full backend", at, 1)
+    story.add("aftermath", 20, results={call: result})
     assert story.violations() == violations
-
-
-@pytest.mark.parametrize(
-    ("name", "tickets", "leftovers"), [("drop broker", "a", 0), ("drop broker", "ab", 1), ("slow redis", "a", 1)]
-)
-def test_a_cancelled_call_whose_message_may_be_lost_may_leave_one_mark(story, name, tickets, leftovers):
-    call = story.call("finished", 0, cancel=True)
-    story.add("cancel", 1, call=call)
-    story.add("cancelled", 1.1, call=call, won=True)
-    story.fault(name, 1.2)
-    story.add("aftermath", 9, keys=[f"{{task:finished-0}}:leases:{each}:done" for each in tickets], revoked_ids=[call])
-    assert story.violations() == ["leftover"] * leftovers
