@@ -18,20 +18,19 @@ from celery.app.task import Context
 from celery.exceptions import WorkerLostError
 
 from celery_lockable import signals
-from celery_lockable.compat.types import App, Message
+from celery_lockable.compat.types import App
 from celery_lockable.limits.lane_sending import send_slots, wake
 from celery_lockable.limits.passing import Passing
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant, SharedResult
 from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import HEADER, Header, LanePart, LockPart
-from celery_lockable.model.message import request_in
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.second_calls import JOIN_LANE, Joined, own_lane
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.timing import longest_wait
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
-from celery_lockable.outcome import backend_for, has_result, record_failure
+from celery_lockable.outcome import backend_for
 from celery_lockable.store import Store, second_calls
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.lanes import Lane, Missing
@@ -95,7 +94,6 @@ class JoinedCall(Passing):
         self._received, self._leader, self._own, self._part = received, leader, own, part
         self._lock, self._lane = TaskLock(received.store, part.key), Lane(received.store, lane)
         self._shared: SharedResult | None = None
-        self._grant: Grant | None = None
         self._sleeps_in: str | None = None
         self._is_between_attempts = False
 
@@ -140,13 +138,10 @@ class JoinedCall(Passing):
         return Wait(0.1, f"the result of task {self._leader.id}", room)
 
     def commit(self, grant: Grant) -> None:
-        grant.shared, self._grant = self._shared, grant
+        grant.shared = self._shared
 
     async def release(self, ending: Ending) -> None:
         received = self._received
-        if ending is Ending.DONE and self._shared and self._grant and self._grant.pool_has_failed:
-            store_again = partial(_store_if_missing, received.app, received.message, self._shared)
-            await Errand(Service.BACKEND, store_again, until_it_works=True)
         if not self._sleeps_in:
             return
         if await self._lock.follow(self._leader.id, self._sleeps_in) is Followed.GONE and not self._is_between_attempts:
@@ -194,17 +189,6 @@ def _read_result(app: App, leader: Joined) -> _Stored:
     if state == states.FAILURE and not isinstance(result, WorkerLostError):
         return _Stored(state, SharedResult(backend.prepare_exception(result), is_error=True), at)
     return _Stored(state, None, at)
-
-
-def _store_if_missing(app: App, message: Message, shared: SharedResult) -> None:
-    """Celery gives up when the backend refuses a result. We still have this one, so nobody need wait for ever."""
-    if not (request := request_in(message)) or has_result(app, request):
-        return
-    backend = backend_for(app, request)
-    if shared.is_error:
-        record_failure(app, request, backend.exception_to_python(shared.value))
-    else:
-        backend.mark_as_done(request.id, shared.value, request=request)
 
 
 def _unix_time(date_done: object) -> float:

@@ -109,7 +109,8 @@ class LaneLimit(LeasedLimit):
         if not self._ticket:  # an outage interrupted this method as it joined the lane
             return await self._join_when_due()
         asked_at = monotonic()
-        answer = await self._lane.begin(self._ticket, self._token, rerun=start.acks_late)
+        may_run_again = start.acks_late or self._only_stores_a_result()
+        answer = await self._lane.begin(self._ticket, self._token, rerun=may_run_again)
         was_unredeemed, self._is_unredeemed = self._is_unredeemed, False
         if isinstance(answer, Missing):
             self._stop_renewal()
@@ -121,6 +122,11 @@ class LaneLimit(LeasedLimit):
         self._note_renewal(asked_at)  # if a failover took the slot from this worker, `begin` has taken it back
         self._fence, self._acks_late = answer, start.acks_late
         return GRANTED
+
+    def _only_stores_a_result(self) -> bool:
+        """A joined call runs no body. Unless steps follow it, it is safe to repeat if its worker dies."""
+        request = self._received.header.joined and request_in(self._received.message)
+        return bool(request and not (request.chain or request.callbacks or request.errbacks or request.chord))
 
     def commit(self, grant: Grant) -> None:
         super().commit(grant)

@@ -52,8 +52,6 @@ class Grant:
         self.lane: tuple[str, str] | None = None
         #: A newer call may have the body terminated, but not what Celery does after the body.
         self.is_replaceable = self.body_has_ended = False
-        #: The worker sets this if the pool reports an error of its own, such as a result that could not be stored.
-        self.pool_has_failed = False
         #: If set, it takes the place of the body.
         self.shared: SharedResult | None = None
         #: Each command's script, keys and arguments, and whether it is only for a watched body.

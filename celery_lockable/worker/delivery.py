@@ -338,7 +338,11 @@ class Delivery:
     def _release(self, ending: Ending) -> None:
         ending = Ending.DIED if self._message.is_left_to_cancel else ending
         limits, self._limits = self._limits, LimitSet()
-        limits.suspend_renewal()
+        if ending is Ending.DONE and self._submission and (result := self._submission.unstored_result):
+            # The call keeps its slot until the result is stored, so that its lane knows if this worker dies first.
+            self._steps.clean_up([self._message.store_if_missing(result)])
+        else:
+            limits.suspend_renewal()
         self._slots.leave(self)
         self._prefetch.lower_for(self)
         if self._started_at is not None:

@@ -17,11 +17,12 @@ from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.requests import GuardedRequest
 from celery_lockable.compat.types import App, Message
 from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.running import SharedResult
 from celery_lockable.model.header import HEADER, Header
 from celery_lockable.model.message import fields_of, request_in, was_just_returned
 from celery_lockable.model.timing import seconds_until
-from celery_lockable.outcome import record_failure
-from celery_lockable.store.commands import Errand
+from celery_lockable.outcome import backend_for, has_result, record_failure
+from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.failures import REDIS_ERRORS, describe
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.publisher import Publisher
@@ -116,6 +117,21 @@ class HeldMessage:
         if header and request and control.is_revoked(self.task_id) and not (header.lane and header.lane.ticket):
             request.chord = None
             self._record_later(partial(record_failure, self._app, request, TaskRevokedError("revoked"), states.REVOKED))
+
+    def store_if_missing(self, shared: SharedResult) -> Errand[None]:
+        """Celery gives up when the backend refuses a result. We still have a joined call's, so we try again."""
+        app, request = self._app, request_in(self._message)
+
+        def store() -> None:
+            if not request or has_result(app, request):
+                return
+            backend = backend_for(app, request)
+            if shared.is_error:
+                record_failure(app, request, backend.exception_to_python(shared.value))
+            else:
+                backend.mark_as_done(request.id, shared.value, request=request)
+
+        return Errand(Service.BACKEND, store, until_it_works=True)
 
     def announce_start(self) -> None:
         if signals.run_started.receivers or signals.run_ended.receivers:

@@ -15,7 +15,7 @@ from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Job, Pool
 from celery_lockable.compat.requests import GuardedRequest
-from celery_lockable.limits.running import Grant, run_granted, run_replaceable
+from celery_lockable.limits.running import Grant, SharedResult, run_granted, run_replaceable
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.loop import Loop
 
@@ -45,6 +45,8 @@ class PoolSubmission:
         self._owner, self._request, self._pool, self._loop, self._time_limit = owner, request, pool, loop, time_limit
         self._job: Job | None = None
         self._grant: Grant | None = None  # under prefork the child has a copy, so the body does not change this one
+        #: A joined call's result, if the pool has failed and so may not have stored it.
+        self.unstored_result: SharedResult | None = None
         self._seen_dead: float | None = None
         self._submitted = self._over = self._is_terminating = self._was_terminated = False
         # Whether to report without waiting for the loop's next turn, which under solo may follow another task.
@@ -235,8 +237,7 @@ class PoolSubmission:
 
     def _note_failure(self, callback: Callback, info: ExceptionInfo) -> None:
         """The result backend may fail again here. Under solo, that error would reach the worker's loop."""
-        assert self._grant
-        self._grant.pool_has_failed = True
+        self.unstored_result = self._grant.shared if self._grant else None
         try:
             callback(info)
         except MemoryError:

@@ -5,11 +5,13 @@ import time
 
 import pytest
 from celery import chord
+from celery.exceptions import ChordError, WorkerLostError
 
 from celery_lockable import operations, send_task
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker
 from tests.support.processes import RedisServer
+from tests.support.site import LEASE
 from tests.support.waiting import wait_for
 
 
@@ -114,8 +116,8 @@ def test_joining_outlasts_the_workers_and_a_joined_call_can_be_cancelled(second)
     second.no_keys_left()
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads"])
-def test_joined_calls_get_their_results_when_a_full_backend_has_room_again(second, tmp_path, request, pool):
+@pytest.mark.parametrize(("pool", "dies"), [("prefork", False), ("threads", False), ("threads", True)])
+def test_joined_calls_end_when_a_full_backend_has_room_again(second, tmp_path, request, pool, dies):
     locks, backend = RedisServer(tmp_path / "locks"), second.redis.redis
     request.addfinalizer(locks.teardown)
     second.configure(broker_url=locks.url, lockable_redis=locks.url)
@@ -132,8 +134,17 @@ def test_joined_calls_get_their_results_when_a_full_backend_has_room_again(secon
     backend.config_set("maxmemory", 1)
     operations.resume(second.app, lane=lane.key)
     worker.wait_for_log("Celery could not record the failure", 3)
+    time.sleep(2 * LEASE)
+    if dies:
+        worker.kill()
+        second.start_worker(pool=pool)
     backend.config_set("maxmemory", 0)
-    assert alone.get(30) == "the value" and in_a_chord.get(30) == [["the value"] * 2]
+    assert alone.get(30) == "the value"
+    if dies:  # they are not acks_late, and their chord must not hear of them twice
+        with pytest.raises((ChordError, WorkerLostError), match="its worker died"):
+            in_a_chord.get(30)
+    else:
+        assert in_a_chord.get(30) == [["the value"] * 2]
 
 
 def test_a_holder_that_replaces_itself_leaves_nobody_waiting(second):
