@@ -127,14 +127,16 @@ class Consumer:
     def renew_window(self) -> None:
         """Subscribe anew. The messages in hand stay with this worker, but no longer count against its prefetch.
 
-        The new subscription comes first, or an auto-delete queue would go. Nothing here waits for the broker.
+        The new subscription comes first, or an auto-delete queue would go. Nothing here waits for the broker. If the
+        connection is broken, Celery finds that out at its next read, and subscribes again on a new one.
         """
         tasks = self._consumer.task_consumer
-        for queue in tasks.queues:
-            if old := tasks._active_tags.get(queue.name):
-                queue.consume(tasks._add_tag(queue), tasks._receive_callback, no_ack=queue.no_ack, nowait=True)
-                tasks.channel.basic_cancel(old, nowait=True)
-                self._old_tags[old] = queue.name
+        with suppress(*self._consumer.connection_errors, *self._consumer.channel_errors):
+            for queue in tasks.queues:
+                if old := tasks._active_tags.get(queue.name):
+                    queue.consume(tasks._add_tag(queue), tasks._receive_callback, no_ack=queue.no_ack, nowait=True)
+                    tasks.channel.basic_cancel(old, nowait=True)
+                    self._old_tags[old] = queue.name
         while len(self._old_tags) > _OLD_TAGS:
             del self._old_tags[oldest := next(iter(self._old_tags))]
             tasks.channel.callbacks.pop(oldest, None)
