@@ -33,6 +33,7 @@ class Message(Protocol):
     body: bytes | str
     content_type: str
     content_encoding: str
+    channel: object
 
     @property
     def payload(self) -> Any: ...

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 from time import monotonic, time
 from weakref import ref
 
@@ -86,6 +87,7 @@ class LaneLimit(LeasedLimit):
         self._note = DelayedNote(received.store, received.header.id, self._dedup_key) if needs_note else None
         self._waited = self._forgotten = self._acks_late = self._rejoined = False
         self._sleeps_in: str | None = None
+        self._arrived_at = monotonic()
         # No other worker has a handed-off ticket, so redeeming it is left to `reserve`, which saves a round trip.
         self._is_unredeemed = isinstance(received.message, HandedOff)
 
@@ -180,7 +182,7 @@ class LaneLimit(LeasedLimit):
             # The dedup key is this worker's, or that of a sender who got no reply from the lane. A forgotten call
             # keeps its key, as its lane may have sent several copies. So does one that was published again.
             if message.acknowledged and not self._forgotten and ending is not Ending.AGAIN:
-                await self._lane.shorten_dedup_key(self._dedup_key)
+                await self._lane.shorten_dedup_key(self._dedup_key, has_copies=self._may_have_copies())
             if self._received.header.replaces and self._received.fields.get("eta") and ending is not Ending.AGAIN:
                 await second_calls.stop_expecting(self._lane, self._received.header.id)
             if self._note and ending is Ending.DONE:
@@ -194,6 +196,12 @@ class LaneLimit(LeasedLimit):
                 self._report_forgotten()
             elif not (ending is Ending.DONE and self._may_hand_off(slots) and self._hand_off(message, slots[0])):
                 await send_slots(self._received.app, self._lane, slots, self._received.producer)
+
+    def _may_have_copies(self) -> bool:
+        """Redis and SQS deliver a message again while it awaits its ETA. A busy worker may get to its copy late."""
+        timeout = getattr(self._received.message.channel, "visibility_timeout", inf)
+        was_sent_again = self._received.redelivered or monotonic() > self._arrived_at + timeout
+        return bool(self._received.fields.get("eta")) and was_sent_again
 
     def _may_hand_off(self, slots: list[Slot]) -> bool:
         return len(slots) == 1 and slots[0].state is SlotState.SENDING and not self._received.header.then

@@ -120,10 +120,11 @@ class Lane:
             "lane/join", lambda it: (Joined(it[0]), read_slots(it[1])), *arguments, dedup_key=how.dedup_key
         )
 
-    def shorten_dedup_key(self, dedup_key: str) -> Command[None]:
-        """The broker will not deliver the message again, so a lease is long enough to remember it."""
-        key = self.store.keys.lane_joined(self.name, dedup_key)
-        return Command("lane/expire_dedup_key", [key], (self._lease_ms,), ignore)
+    def shorten_dedup_key(self, dedup_key: str, *, has_copies: bool = False) -> Command[None]:
+        """The broker will not deliver the message again. Remember it for a lease, or longer if it ``has_copies``."""
+        key, settings = self.store.keys.lane_joined(self.name, dedup_key), self.store.settings
+        seconds = max(settings.lease, settings.queued_period) if has_copies else settings.lease
+        return Command("lane/expire_dedup_key", [key], (millis(seconds),), ignore)
 
     def remove_dedup_key(self, dedup_key: str) -> Command[None]:
         """The message never went to the broker, so no copy can come."""

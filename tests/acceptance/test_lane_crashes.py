@@ -56,6 +56,25 @@ def test_a_worker_killed_as_it_moves_a_plain_message_into_the_lane_does_not_doub
     assert celery_setup.history.labels() == ["k"] and not celery_setup.redis.redis.exists("unacked"), worker.logs()
 
 
+@pytest.mark.parametrize("late", ["the original", "the copy"])
+def test_a_delayed_call_that_two_workers_hold_runs_once_however_late_one_of_them_is(celery_setup, late):
+    celery_setup.configure(broker_transport_options={"visibility_timeout": 1})
+    first = celery_setup.start_worker(pool="solo")
+    result = celery_setup.tasks["laned"].apply_async(("lane", "once"), countdown=6)
+    first.wait_for_log(f"[{result.id}] received")
+    first.freeze()
+    time.sleep(1.1)
+    second = celery_setup.start_worker(pool="solo")  # a starting worker restores what is overdue
+    second.wait_for_log(f"[{result.id}] received")
+    if late == "the copy":
+        second.freeze(), first.thaw()
+    assert result.get(30) == "once"
+    time.sleep(2 * LEASE)
+    first.thaw(), second.thaw()
+    wait_for(lambda: "Discarded a copy" in first.logs() + second.logs())
+    stays(lambda: celery_setup.history.labels() == ["once"], 1)
+
+
 def test_a_caller_killed_between_the_lane_and_the_broker_has_its_call_sent(celery_setup):
     script = """if True:
         import os, kombu

@@ -138,7 +138,9 @@ class Cluster(Servers):
                 connection.channel().qos.restore_visible(num=None, interval=1)
 
     def keys_in_use(self):
-        return self.redis.our_keys(but_for_cancels=True)
+        """A lane remembers for an hour that it took a delayed call, if the broker has delivered that call twice."""
+        keys, ttl = self.redis.our_keys(but_for_cancels=True), self.redis.redis.ttl
+        return [key for key in keys if not (":joined:" in key and 0 <= ttl(key) <= 3600)]
 
     def backlog(self):
         """How many messages the broker still has to deliver."""
