@@ -265,7 +265,7 @@ def aftermath(record, excuses):
     for process, stacks, aborted in record.hung:
         yield Finding("stuck", f"{process} did not shut down", excuses.hung(process, stacks, aborted))
     for process, entry in record.logged:
-        yield Finding("error", f"{process} logged {entry.splitlines()[0]}", excuses.logged(entry))
+        yield Finding("error", f"{process} logged {entry.splitlines()[0]}", excuses.logged(process, entry))
     for fault in record.faults.values():
         if fault.name == "crash":
             yield Finding("error", f"{fault.process} exited unasked: {fault.cause[:150]!r}", excuses.crash(fault))

@@ -7,7 +7,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import inf
 
 from tests.faults.faults import LONG
@@ -75,7 +75,7 @@ class Excuses:
 
     def lapsed(self, run, moment):
         """The run's lease may have run out by ``moment``. A run that began after that has no excuse."""
-        long = self._long_suspensions(run.process, run.granted, run.seen + GRACE)
+        long = self._long_suspensions(run.process, run.granted, self._soon_after(run.process, run.seen))
         for fault in long:
             if run.granted <= fault.at + LEASE and moment >= fault.at + LEASE / 2:
                 return f"{'frozen' if fault.name in _FREEZES else 'cut off from Redis'} past its lease"
@@ -239,8 +239,10 @@ class Excuses:
         theirs = any(deeper) and not any(map(_OURS.search, deeper))
         return "Celery's cold shutdown deadlocked" if theirs else None
 
-    def logged(self, entry):
+    def logged(self, process, entry):
         """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""
+        if process in self._record.old_processes:
+            return "a process of the first release logged it"
         return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None
 
     def acked_when_cut(self, run):
@@ -295,9 +297,15 @@ class Excuses:
             yield None, sent, min(each.at for each in call.receipts if each.attempt == attempt) + GRACE / 2
 
     def note_left(self, key):
-        """A worker notes a call that awaits its ETA, and removes the note when it is due."""
-        call = self._record.by_id.get(key.partition("{delayed:")[2][:-1])
-        return call and self.rolled_back(call)
+        """A worker notes a call that awaits its ETA, and removes the note when it is due. The first release cannot."""
+        if not (call := self._record.by_id.get(key.partition("{delayed:")[2][:-1])):
+            return None
+        noted_at, _, process = call.receipts[0]
+        others = (each.receipts for each in self._record.calls.values())
+        old_lived_on = any(it.at > noted_at and it.process in self._record.old_processes for it in chain(*others))
+        if old_lived_on and self.struck(_DEATHS | self._broker_breaks, process, noted_at, noted_at + GRACE):
+            return "a worker of the first release took over a delayed call"
+        return self.rolled_back(call)
 
     def unsent_retry(self, run):
         if self.struck(self._broker_breaks, run.process, run.start - GRACE, run.seen):

@@ -373,6 +373,35 @@ def test_a_failover_may_leave_the_note_of_a_delayed_call(story, at, violations):
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(
+    ("old", "killed", "violations"), [("w2", "w1", []), ("w9", "w1", ["leftover"]), ("w2", "w3", ["leftover"])]
+)
+def test_the_first_release_may_leave_the_note_of_a_call_that_it_took_over(story, old, killed, violations):
+    story.add("old", 0, process=old)
+    story.receive(call := story.call("lane", 0, countdown=0.3), 0.1)
+    story.fault("kill worker", 0.2, on=killed)
+    story.run(call, 1, 1.1, on="w2")
+    story.record.by_id["id"] = story.record.calls[call]
+    story.add("aftermath", 9, keys=["lockable:v1:{delayed:id}"])
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("old", "violations"), [("w1", []), ("w2", ["error"])])
+def test_only_the_first_release_may_log_an_unexpected_error(story, old, violations):
+    story.add("old", 0, process=old)
+    story.add("logged", 1, process="w1", entry="Celery could not take a message")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("hung", "violations"), [("w1", []), ("w3", ["repeat"])])
+def test_a_worker_that_hangs_before_its_ack_may_then_be_frozen_past_its_lease(story, hung, violations):
+    story.run(call := story.call("serial", 0, late=True), 1, 1.1)
+    story.fault("hung loop", 1, 10, on=hung)
+    story.fault("long freeze", 11, 3.5, on="w1")
+    story.run(call, 13, 13.1, on="w2")
+    assert story.violations() == violations
+
+
 def test_only_the_sentinel_set_up_fails_over():
     assert "failover" in deck_for("sentinel") and set(DECK) - set(deck_for("redis")) == {"failover"}
 
