@@ -129,8 +129,9 @@ class RedisReader:
             return None
         if redelivered:
             message.delivery_info["redelivered"] = True
-        self._tag = tag
         self._transport.at_work.add(tag)
+        self._transport.at_work.discard(self._tag)  # a requeued message comes back under a new tag
+        self._tag = tag
         return message
 
     def _settle(self, message: LocalMessage, outcome: str) -> None:
