@@ -93,8 +93,9 @@ def test_one_releases_calls_keep_their_locks_and_lanes_on_the_others_worker(cele
 
 @each_way
 def test_both_releases_drain_the_same_lanes_and_one_takes_over_from_the_other(celery_setup, releases):
+    celery_setup.configure(worker_prefetch_multiplier=1)  # one worker can run 4 of the lanes and prefetch 4 more
     history, task = celery_setup.history, celery_setup.tasks["laned_late"]
-    victim, survivor = (release.start_worker(pool="threads", concurrency=8, wait=False) for release in releases)
+    victim, survivor = (release.start_worker(pool="threads", concurrency=4, wait=False) for release in releases)
     for worker in (victim, survivor):
         worker.wait_for_log(" ready.")
     lanes = [f"lane {number}" for number in range(12)]
