@@ -154,11 +154,21 @@ class Excuses:
         if call.plan.late and guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
         if call.is_in_lane(first.attempt):
-            return None
+            return self._forgotten_by_first_release(first, again)
         remembered = first.outcome and first.start < again.received < first.seen + LEASE - GRACE / 2
         if call.kind.until and remembered and not (self.died(first) or self._forgotten(first, again)):
             return None
         return self._ack_lost(first, again) or self._sent_twice(first)
+
+    def _forgotten_by_first_release(self, first, again):
+        """It remembers for only a lease that a delayed call has joined, and a worker may hold a copy for longer."""
+        call, old = first.call, self._record.old_processes
+        at, _, process = next(each for each in call.receipts if each.attempt == first.attempt)
+        was_held_up = self.struck(self._delays, process, at, first.start) and at + VISIBILITY - GRACE <= first.start
+        old_joined_it = any(each.process in old and each.at <= again.start for each in call.receipts)
+        if self._on_redis and call.joins_at_a_worker(first.attempt) and was_held_up and old_joined_it:
+            return "the first release ran a late copy of a delayed call"
+        return None
 
     def _forgotten(self, first, copy):
         """A lease that lapsed, the first run's or the waiting copy's, took the news of the first's end with it."""

@@ -386,6 +386,18 @@ def test_the_first_release_may_leave_the_note_of_a_call_that_it_took_over(story,
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(
+    ("old", "hung", "violations"), [("w2", "w1", []), ("w9", "w1", ["repeat"]), ("w2", "w3", ["repeat"])]
+)
+def test_only_the_first_release_may_run_a_late_copy_of_a_delayed_call(story, old, hung, violations):
+    story.add("old", 0, process=old)
+    story.receive(call := story.call("lane", 0, countdown=0.3), 0.1)
+    story.fault("hung loop", 0.1, 10, on=hung)
+    story.run(call, 7, 7.1, on="w2")
+    story.run(call, 11, 11.1)
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("old", "violations"), [("w1", []), ("w2", ["error"])])
 def test_only_the_first_release_may_log_an_unexpected_error(story, old, violations):
     story.add("old", 0, process=old)
