@@ -157,8 +157,8 @@ def _why_unfinished(call, excuses):
     last = max(call.runs, key=lambda run: (run.attempt, run.start))
     if last.outcome == "retry":
         return excuses.not_started(call, last.attempt + 1, last.start)
-    if last.outcome == "retry unsent":
-        return excuses.unsent_retry(last)
+    if last.outcome == "retry unsent" and (excuse := excuses.unsent_retry(last)):
+        return excuse
     if not (deaths := excuses.died(last)):
         return None
     if call.plan.late:

@@ -398,6 +398,15 @@ def test_only_the_first_release_may_run_a_late_copy_of_a_delayed_call(story, old
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(
+    ("late", "stopped", "violations"), [(False, "w1", []), (False, "w2", ["lost"]), (True, "w1", ["lost"])]
+)
+def test_a_cold_shutdown_may_cut_an_early_ack_task_as_it_sends_its_retry(story, late, stopped, violations):
+    story.run(story.call("serial", 0, late=late), 1, 1.1, "retry unsent")
+    story.fault("cold restart", 1.05, 2, on=stopped)
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("old", "violations"), [("w1", []), ("w2", ["error"])])
 def test_only_the_first_release_may_log_an_unexpected_error(story, old, violations):
     story.add("old", 0, process=old)
