@@ -110,6 +110,21 @@ def test_a_clean_shutdown_hands_a_waiting_calls_lock_back(celery_setup):
     assert not task.is_locked()
 
 
+def test_a_late_copy_that_is_handed_back_keeps_the_lock_for_only_a_lease(celery_setup):
+    task, redis = celery_setup.tasks["finished"], celery_setup.redis.redis
+    celery_setup.tasks["plain"].delay("blocker", hold="end")
+    copy = task.delay()
+    redis.delete(*celery_setup.redis.our_keys())  # as when another delivery of the call completed long ago
+    worker = celery_setup.start_worker(concurrency=1)
+    worker.wait_for_log(f"[{copy.id}] received")
+    celery_setup.history.started("blocker")
+    assert task.is_locked()
+    worker.kill("SIGTERM")
+    wait_for(lambda: not task.is_locked())
+    celery_setup.history.release("end")
+    assert worker.wait() == 0
+
+
 def test_recycled_children_free_their_locks(celery_setup):
     celery_setup.start_worker("--max-tasks-per-child=1")
     for _ in range(4):

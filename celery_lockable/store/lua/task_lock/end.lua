@@ -37,6 +37,8 @@ end
 
 local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'parked' and holders < MOST_PARKED_CLAIMS))
 local is_cancelled = (mine and mine.cancelled) or string.find(redis.call('GET', done) or '', '^cancelled')
+-- A revived claim may be a late copy's, of a call that has run elsewhere. The broker will then deliver nothing.
+if ending == 'again' and mine and mine.revived and not is_cancelled then ms = digits(math.min(ms, lease_ms)) end
 if is_cancelled and ending == 'done' then
   redis.call('SET', done, 'cancelled', 'NX')
   redis.call('PEXPIRE', done, cancel_ms)

@@ -34,9 +34,10 @@ if not completed then
   for _, other in pairs(lock.claims) do
     if other.ticket == ticket and not other.locks then locks = false end
   end
+  local queued, mine = lock.claims[ticket], lock.claims[token]  -- it has `mine` if the reply was lost
+  local revived = not queued and (not mine or mine.revived) or nil
   put_lease(lock, token, {ticket = ticket, id = id, task = task, mode = mode, state = 'held', host = host,
-    since = lock.claims[ticket] and lock.claims[ticket].since or lock.now, locks = locks, eta = eta},
-    lock.now + lease_ms)
+    since = queued and queued.since or lock.now, locks = locks, eta = eta, revived = revived}, lock.now + lease_ms)
   index_call(lock, index, index_entry, lease_ms)
 end
 close_lease_set(lock)
