@@ -212,9 +212,9 @@ def stalls(record, excuses):
             if _keeps_its_place(run) and (idle := max(busy_until, run.call.answered)) + STALL < run.start:  # noqa: SIM102
                 if excuses.calm(idle, run.start) > STALL:
                     what = f"nothing of its key ran from {idle:.3f} until {run}"
-                    yield Finding(
-                        "stuck", what, excuses.behind_backlog(idle, run.start, STALL) if run.call.kind.lane else None
-                    )
+                    excuse = excuses.behind_backlog(idle, run.start, STALL) if run.call.kind.lane else None
+                    excuse = excuse or excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
+                    yield Finding("stuck", what, excuse)
             busy_until = max(busy_until, run.seen)
     guarded, first_timeouts, blamed = _holders(record), {}, set()
     listed = {name for call in record.calls.values() for _, name in call.plan.listed}

@@ -197,12 +197,13 @@ class Excuses:
             return None
         if self.struck(self._broker_breaks, first.process, first.received - GRACE, acked):
             return "the ack was lost with the broker's connection"
-        older, newer = sorted((first, again), key=lambda run: run.received)
-        if self._on_redis and self._fetched(older) + VISIBILITY <= min(newer.received, self._acked_by(older)):
-            return "held past the visibility timeout"
+        for held, other in ((first, again), (again, first)) if self._on_redis else ():
+            if self._fetched(held) + VISIBILITY <= min(other.received, self._acked_by(held)):
+                return "held past the visibility timeout"
+        received = min(first.received, again.received)
         for at, attempt, process in first.call.receipts if self._on_redis else ():  # by a worker that never ran it
-            is_overdue = attempt == first.attempt and at + VISIBILITY - GRACE <= older.received
-            if is_overdue and self.struck(self._delays, process, at, older.received):
+            is_overdue = attempt == first.attempt and at + VISIBILITY - GRACE <= received
+            if is_overdue and self.struck(self._delays, process, at, received):
                 return "held past the visibility timeout"
         return None
 
@@ -248,6 +249,16 @@ class Excuses:
         deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
         theirs = any(deeper) and not any(map(_OURS.search, deeper))
         return "Celery's cold shutdown deadlocked" if theirs else None
+
+    def kept_by_a_deadlock(self, key, start, end, allowed):
+        """Such a worker cannot tell whether its pool still runs the task that it was given, so it keeps the key."""
+        receipts = [each for call in self._record.calls.values() if call.plan.key == key for each in call.receipts]
+        for process in (each[0] for each in self._record.hung if self.hung(*each)):
+            for fault in self.struck({"cold restart"}, process, start, end):
+                had_one = any(each.process == process and each.at > fault.at - 2 * LEASE for each in receipts)
+                if had_one and self.calm(start, end, [(fault.at, fault.until)]) <= allowed:
+                    return "its worker deadlocked in Celery's cold shutdown"
+        return None
 
     def logged(self, process, entry):
         """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""

@@ -407,6 +407,26 @@ def test_a_cold_shutdown_may_cut_an_early_ack_task_as_it_sends_its_retry(story, 
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(
+    ("taker", "start", "violations"), [("w1", 50, []), ("w3", 50, ["stuck"]), ("w1", 80, ["stuck"])]
+)
+def test_a_deadlocked_worker_may_keep_a_queue_until_it_is_killed(story, taker, start, violations):
+    story.receive(call := story.call("serial", 0, late=True), 1, on=taker)
+    story.fault("cold restart", 1.01, 47, on="w1")
+    story.add("hung", 48, process="w1", stacks=["in on_cold_shutdown ... billiard/pool.py"])
+    story.run(call, start, start + 1, on="w2")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("hung", "violations"), [("w2", []), ("w3", ["repeat"])])
+def test_a_worker_may_hang_with_a_message_that_it_has_yet_to_report(story, hung, violations):
+    call = story.call("finished", 0)
+    story.fault("hung loop", 0.02, 10.5, on=hung)
+    story.run(call, 6.2, 6.3)
+    story.run(call, 10.6, 10.7, on="w2")
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("old", "violations"), [("w1", []), ("w2", ["error"])])
 def test_only_the_first_release_may_log_an_unexpected_error(story, old, violations):
     story.add("old", 0, process=old)
