@@ -37,7 +37,7 @@ class SerialQueueRunner:
         self._mutex = native.new_lock()
         self._message: LocalMessage | None = None
         self._hand_back: Callable[[], None] = lambda: None
-        self._taking, self._fence = False, 0
+        self._taking, self._fence, self._started_at = False, 0, 0
         self.is_open = True
         #: The task whose body has begun.
         self.running: str | None = None
@@ -58,6 +58,8 @@ class SerialQueueRunner:
 
     def mark_running(self, task: str) -> bool:
         with self._mutex:
+            # Read before the lease is checked. Read after a freeze, it would give a fence above the next owner's.
+            self._started_at = self._redis_clock()
             if may_start := self.is_open and self.lease.valid:
                 self.running, self.waiting_since = task, None
             return may_start
@@ -66,7 +68,7 @@ class SerialQueueRunner:
         self.running = None
 
     def next_fence(self, at_least: int) -> int:
-        self._fence = max(self._fence + 1, self._redis_clock(), at_least)
+        self._fence = max(self._fence + 1, self._started_at, at_least)
         return self._fence
 
     def end_turn(self, ending: Ending) -> None:
