@@ -76,3 +76,29 @@ def test_a_job_that_a_dead_child_left_in_its_pipe_does_not_run_beside_its_redeli
     celery_setup.start_worker(app="orphaning", concurrency=1)
     results = [celery_setup.tasks["plain"].apply_async((number,), queue="ledger") for number in range(2)]
     assert [result.get(30) for result in results] == [0, 1] == celery_setup.history.labels()
+
+
+STUCK_IN_A_START = """
+import time
+from celery.worker import state
+from celery_lockable.worker.delivery import Delivery
+from tests.support.history import History
+from tests.support.worker_app import app
+
+def cold_shutdown(self, asked_at):
+    state.should_terminate = True
+    History(".").write(hung=True)
+    time.sleep(600)
+
+Delivery._is_fresh = cold_shutdown  # the signal comes just as Redis has granted the limits
+"""
+
+
+def test_a_cold_shutdown_that_hangs_in_the_middle_of_a_start_keeps_no_lock(celery_setup):
+    (celery_setup.directory / "stuck.py").write_text(STUCK_IN_A_START)
+    celery_setup.start_worker(app="stuck", pool="solo")
+    task, history = celery_setup.tasks["finished"], celery_setup.history
+    task.delay()
+    wait_for(lambda: history.events("hung"))
+    wait_for(lambda: not task.is_locked())
+    assert history.runs() == []
