@@ -154,17 +154,19 @@ async def _move_on(sender: Sender, lane: Lane, slot: Slot, message: Parked, head
     """A burst is over, and its call joins the lane of its concurrency key or its run limits.
 
     Its slot counts as running meanwhile, so a cancel cannot win against it, and a worker sends it again if we die.
+    A worker that was only slow may then make its join late, so after a takeover the dedup key must last.
     """
-    token, part = new_token(), header.lane
+    token, part, lapses_at = new_token(), header.lane, monotonic() + sender.store.settings.lease
     if part is None:
         raise MalformedHeader(f"{header.task}[{header.id}] has no lane to move on to")
-    if isinstance(await lane.begin(slot.token, token, rerun=True), Missing):
+    takeovers = await lane.receive(slot.token, token)
+    if isinstance(takeovers, Missing) or isinstance(await lane.begin(slot.token, token, rerun=True), Missing):
         return
     message.headers[HEADER], how = header.encode(), Joining(part.call, even_if_full=True, may_be_late=True)
     _, slots = await join(sender, header, part, message, how, already_accepted=True)
     await send_slots(sender.app, next_lane := Lane(sender.store, part.key), slots, sender.producer)
     await lane.end(token, header.id)
-    await next_lane.shorten_dedup_key(part.call)
+    await next_lane.shorten_dedup_key(part.call, has_copies=takeovers > 0 or monotonic() > lapses_at)
 
 
 async def wake(app: App, store: Store, slot_name: str, producer: Callable[[], Producer]) -> bool:

@@ -307,7 +307,15 @@ class Excuses:
                     is_terminated = call.id in self._record.revoked_ids and any(run.interrupted for run in call.runs)
                     if (cut or is_terminated) and self._spend(("mark", call), 1):
                         return "a retry or a delayed call was cut off before it removed its mark"
+                if call.kind.debounced and call.receipts and self._move_was_cut(call):
+                    return "a worker was cut off as it moved a burst to its lane"
         return None
+
+    def _move_was_cut(self, call):
+        """The worker that takes over keeps the mark, in case the first was only slow."""
+        cuts = self._breaks | self._suspensions | _DEATHS - {"kill child", "kill producer"}
+        cut = self.struck(cuts, None, call.began, call.receipts[0].at + GRACE / 2, anyone=True)
+        return cut and self._spend(("mark", call), 1)
 
     def _markings(self, call):
         """The process, if it is known, and the times of each step in which the call may have marked its lane."""

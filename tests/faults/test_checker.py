@@ -273,6 +273,14 @@ def test_a_retry_that_is_cut_off_may_leave_one_mark(story, on, marks, violations
     assert story.violations() == ["leftover"] * violations
 
 
+@pytest.mark.parametrize(("at", "marks", "violations"), [(0.5, "a", 0), (0.5, "ab", 1), (6, "a", 1)])
+def test_a_burst_that_is_cut_off_on_the_way_to_its_lane_may_leave_one_mark(story, at, marks, violations):
+    story.run(story.call("debounce in lane", 0, key="lane-0", debounce=0.5), 3, 3.1)
+    story.fault("kill worker", at, on="w2")
+    story.add("aftermath", 9, keys=[f"lockable:v1:{{lane:0}}:joined:{mark}:lane-0" for mark in marks], failed_ids=[])
+    assert story.violations() == ["leftover"] * violations
+
+
 @pytest.mark.parametrize(("at", "violations"), [(1.1, []), (5, ["leftover"])])
 def test_a_call_that_is_cut_off_may_leave_its_count_of_starts(story, at, violations):
     call = story.call("lane", 0, late=True)
