@@ -102,3 +102,26 @@ def test_a_cold_shutdown_that_hangs_in_the_middle_of_a_start_keeps_no_lock(celer
     wait_for(lambda: history.events("hung"))
     wait_for(lambda: not task.is_locked())
     assert history.runs() == []
+
+
+STUCK_IN_A_FETCH = """
+import time
+from celery_lockable.worker.serial.redis_transport import RedisReader
+from tests.support.history import History
+from tests.support.worker_app import app
+
+def hang(self):
+    History(".").write(hung=True)
+    time.sleep(600)
+
+RedisReader.take = hang
+"""
+
+
+def test_a_loop_that_hangs_while_it_fetches_gives_up_its_serial_queue(celery_setup):
+    celery_setup.configure(lockable_serial_queues="ledger")
+    (celery_setup.directory / "stuck.py").write_text(STUCK_IN_A_FETCH)
+    celery_setup.start_worker(app="stuck")
+    wait_for(lambda: celery_setup.history.events("hung"))
+    celery_setup.start_worker()
+    assert celery_setup.tasks["plain"].apply_async((7,), queue="ledger").get(30) == 7

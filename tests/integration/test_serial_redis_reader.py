@@ -41,3 +41,22 @@ def test_a_requeued_message_comes_again_and_only_its_latest_tag_is_kept_invisibl
     first.requeue()
     again = reader.take()
     assert again.headers["id"] == first.headers["id"] and transport.at_work == {again.delivery_tag}
+
+
+def test_a_former_owners_late_request_does_not_make_a_finished_task_come_again(site, monkeypatch):
+    site.app.tasks["plain"].apply_async(queue="ledger")
+    former, successor = (RedisTransport(site.app, runtime.store_for(site.app)) for _ in range(2))
+    late, reader = (RedisReader(transport, "ledger", lambda: None) for transport in (former, successor))
+    run, running = former.server.run, []
+
+    def run_after_the_queue_has_passed_on(*arguments):
+        monkeypatch.undo()
+        assert late.close()
+        running.append(reader.take())
+        return run(*arguments)
+
+    monkeypatch.setattr(former.server, "run", run_after_the_queue_has_passed_on)
+    stale = late.take()
+    running[0].ack()
+    assert reader.take() is None
+    assert stale is None and not former.at_work

@@ -83,6 +83,8 @@ class RedisReader:
             for _ in range(_BATCH):
                 reply = self._take_next()
                 self.fault.clear()
+                if self._closed_at:  # the queue has passed on meanwhile, and its new owner looks in `taken`
+                    return None
                 if len(reply) < 3:
                     self._transport.watcher.watch(self._watch, float(reply[0]) if reply else None)
                     return None
@@ -130,7 +132,7 @@ class RedisReader:
         if redelivered:
             message.delivery_info["redelivered"] = True
         self._transport.at_work.add(tag)
-        self._transport.at_work.discard(self._tag)  # a requeued message comes back under a new tag
+        self._transport.at_work.difference_update({self._tag} - {tag})  # a requeued message gets a new tag
         self._tag = tag
         return message
 

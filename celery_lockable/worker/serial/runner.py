@@ -37,7 +37,9 @@ class SerialQueueRunner:
         self._mutex = native.new_lock()
         self._message: LocalMessage | None = None
         self._hand_back: Callable[[], None] = lambda: None
-        self._taking, self._fence, self._started_at = False, 0, 0
+        self._fence, self._started_at = 0, 0
+        #: While a message is being fetched, the queue stays with this worker until then.
+        self._taking_until = 0.0
         self.is_open = True
         #: The task whose body has begun.
         self.running: str | None = None
@@ -51,7 +53,7 @@ class SerialQueueRunner:
         """Start nothing more. Return whether the queue may now pass on, which never waits for a busy loop."""
         with self._mutex:
             was_open, self.is_open = self.is_open, False
-            busy = self._taking or self.running
+            busy = monotonic() < self._taking_until or self.running
         if was_open:
             self._loop.post(lambda: self._hand_back())
         return not busy and self._reader.close()
@@ -96,8 +98,9 @@ class SerialQueueRunner:
         with self._mutex:
             if self._message is not None or not self.is_open:
                 return
-            self._taking = self.lease.valid and self._can_deliver()
-        if not self._taking:
+            if may_take := self.lease.valid and self._can_deliver():
+                self._taking_until = monotonic() + self.lease.seconds
+        if not may_take:
             return self._loop.later(_REQUEUE_PAUSE, self._notify)
         try:
             message = self._message = self._reader.take()
@@ -105,7 +108,7 @@ class SerialQueueRunner:
             self._loop.later(1, self._notify)
             raise
         finally:
-            self._taking = False
+            self._taking_until = 0
         if message is None:
             self.waiting_since = None
         else:

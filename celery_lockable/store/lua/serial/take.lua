@@ -1,7 +1,7 @@
 -- On a Redis broker: fetch a serial queue's next message, in one step, so that no crash can lose or reorder it.
 -- As in kombu, the message waits in `unacked` until it is acknowledged. `taken` lists those of this queue: the one
 -- in progress with score 0, and each deferred one with its due time. These go before the queue's lists.
--- Returns {new_tag, entry, 1 if it was in progress before}, or {the next due time}, or {}.
+-- Returns {its tag, entry, 1 if it was in progress before}, or {the next due time}, or {}.
 --include even_if_full
 local taken, unacked, unacked_index = unpack(KEYS)
 local lists_by_priority = {unpack(KEYS, 4)}
@@ -24,9 +24,12 @@ redis.call('HDEL', unacked, '')
 
 local tag, due = unpack(redis.call('ZRANGE', taken, 0, 0, 'WITHSCORES'))
 while tag and tonumber(due) <= now do
+  local entry = redis.call('HGET', unacked, tag)
+  -- A former owner's request can come late. It must leave the tag that the new owner will acknowledge.
+  local is_late = (tonumber(redis.call('ZSCORE', unacked_index, tag)) or 0) > tonumber(unacked_score)
+  if entry and is_late and tonumber(due) == 0 then return {tag, entry, 1} end
   -- kombu may have listed the old tag as overdue, and be about to put a copy of the message back in its list.
   -- If there is no entry, it has done so already.
-  local entry = redis.call('HGET', unacked, tag)
   redis.call('ZREM', taken, tag)
   redis.call('ZREM', unacked_index, tag)
   redis.call('HDEL', unacked, tag)
