@@ -125,3 +125,42 @@ def test_a_loop_that_hangs_while_it_fetches_gives_up_its_serial_queue(celery_set
     wait_for(lambda: celery_setup.history.events("hung"))
     celery_setup.start_worker()
     assert celery_setup.tasks["plain"].apply_async((7,), queue="ledger").get(30) == 7
+
+
+#: The pool loses the first job, and its worker is frozen. As it wakes, the broker's connection breaks.
+LOSING_A_JOB = """
+import os, signal
+from celery.concurrency.prefork import TaskPool
+from kombu.asynchronous import get_event_loop
+from redis import ConnectionError
+from tests.support.history import History
+from tests.support.worker_app import app
+
+submit = TaskPool.apply_async
+
+def submit_and_freeze(self, *args, **kwargs):
+    TaskPool.apply_async = submit
+    get_event_loop().call_soon(freeze_and_disconnect, self._pool._pool[0].pid)
+    return submit(self, *args, **kwargs)
+
+def freeze_and_disconnect(child):
+    os.kill(child, signal.SIGKILL)
+    History(".").write(hung=True)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    raise ConnectionError("the broker is gone")
+
+TaskPool.apply_async = submit_and_freeze
+"""
+
+
+def test_a_call_that_its_lane_gave_up_but_that_never_reached_a_child_still_runs(celery_setup):
+    (celery_setup.directory / "losing.py").write_text(LOSING_A_JOB)
+    frozen = celery_setup.start_worker(app="losing", concurrency=1)
+    result = celery_setup.tasks["laned"].delay("k", "late")
+    wait_for(lambda: celery_setup.history.events("hung"))
+    celery_setup.start_worker()
+    wait_for(lambda: celery_setup.app.AsyncResult(result.id).state == "FAILURE")
+    frozen.thaw()
+    celery_setup.history.ended(count=1)
+    celery_setup.no_keys_left()
+    assert celery_setup.history.labels() == ["late"]
