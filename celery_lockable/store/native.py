@@ -12,6 +12,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -24,6 +25,8 @@ _EXIT_SECONDS = 2
 #: For each of our threads, whether it rests in :meth:`Alarm.wait`.
 _resting: dict[int, bool] = {}
 os.register_at_fork(after_in_child=_resting.clear)
+#: gevent's main hub, once its thread has started one of ours.
+_main_hub: Any = None
 
 
 def _gevent_monkey() -> Any:
@@ -53,7 +56,39 @@ def start_thread(target: Callable[[], object]) -> None:
         finally:
             _resting.pop(thread, None)
 
+    if _gevent_monkey():
+        _log_through_the_main_hub()
     _original("start_new_thread")(run, ())
+
+
+def call_out(work: Callable[[], object]) -> None:
+    """Call code that is not ours, such as a signal's receivers. Under gevent, our threads leave that to a greenlet.
+
+    gevent's locks can lose a waiter for good when threads share them, and every log handler has one.
+    """
+    if _must_not_call_out():
+        _main_hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, work)
+    else:
+        work()
+
+
+def _must_not_call_out() -> bool:
+    return getattr(_main_hub, "loop", None) is not None and _original("get_ident")() in _resting
+
+
+def _log_through_the_main_hub() -> None:
+    global _main_hub
+    if _original("get_ident")() not in _resting and (hub := sys.modules["gevent"].get_hub()).main_hub:
+        _main_hub = hub
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("celery_lockable."):
+            logging.getLogger(name).addFilter(_may_log_here)
+
+
+def _may_log_here(record: logging.LogRecord) -> bool:
+    if is_left_to_a_greenlet := _must_not_call_out():
+        call_out(partial(logging.getLogger(record.name).handle, record))
+    return not is_left_to_a_greenlet
 
 
 def sleep(seconds: float) -> None:

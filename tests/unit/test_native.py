@@ -45,3 +45,37 @@ def test_a_thread_that_meets_an_error_logs_it_and_starts_over(caplog):
     native.start_thread(work)
     wait_for(lambda: len(tries) == 3)
     assert caplog.text.count("met an unexpected error") == 2
+
+
+LOGGING = """
+from gevent import monkey
+monkey.patch_all()
+import gevent, logging, os, sys, time
+from celery_lockable import signals
+from celery_lockable.store import native, renewer
+from celery_lockable.store.lease import Lease
+
+logging.basicConfig(stream=sys.stdout, format="%(message).4s")
+signals.lease_lost.connect(lambda **_: logging.error("sent"), weak=False)
+leases, finished = renewer.LeaseRenewer(None), []
+
+def work(sleep):
+    gevent.sleep(0)  # as a socket would, this gives the thread a hub
+    for _ in range(300):
+        leases.report_lost(Lease("lock", "k", (), "", 1))
+        sleep(0.0005)
+    finished.append(1)
+
+for _ in range(2):
+    native.start_thread(lambda: work(native.sleep))
+    gevent.spawn(work, gevent.sleep)
+while len(finished) < 4:
+    time.sleep(0.05)
+time.sleep(0.05)
+"""
+
+
+def test_our_threads_and_greenlets_can_log_at_once():
+    """gevent's locks can lose a waiter when threads share them, and every log handler has one."""
+    process = subprocess.run([sys.executable, "-c", LOGGING], capture_output=True, timeout=30, check=False)
+    assert sorted(process.stdout.split()) == [b"Lost"] * 1200 + [b"sent"] * 1200, process.stderr
