@@ -22,6 +22,7 @@ _DEATHS = {"kill worker", "cold restart", "crash", "kill child", "kill producer"
 _FREEZES = {"brief freeze", "long freeze", "freeze producer"}
 _REDIS_DOWN = {"restart redis", "redis outage", "failover"}
 _BACKEND_DOWN = {"backend outage", "full backend"}
+_FIRST_RELEASE_HUNG = "a worker of the first release hung"
 #: A line of ours in a stack. Our dispatcher is in that of every plain message too, which it only passes on.
 _OURS = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
 
@@ -244,6 +245,8 @@ class Excuses:
 
     def hung(self, process, stacks, aborted):
         """It does blocking work in a signal handler, which may have interrupted the holder of a lock."""
+        if process in self._record.old_processes:
+            return _FIRST_RELEASE_HUNG
         if aborted and self._record.pools.get(process) == "solo":
             return "Celery's solo pool survived a cold shutdown"
         deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
@@ -253,7 +256,10 @@ class Excuses:
     def kept_by_a_deadlock(self, key, start, end, allowed):
         """Such a worker cannot tell whether its pool still runs the task that it was given, so it keeps the key."""
         receipts = [each for call in self._record.calls.values() if call.plan.key == key for each in call.receipts]
+        last = max((each for each in receipts if each.at < end - GRACE), default=None)
         for process in (each[0] for each in self._record.hung if self.hung(*each)):
+            if process in self._record.old_processes and last and last.process == process:
+                return _FIRST_RELEASE_HUNG
             for fault in self.struck({"cold restart"}, process, start, end):
                 had_one = any(each.process == process and each.at > fault.at - 2 * LEASE for each in receipts)
                 if had_one and self.calm(start, end, [(fault.at, fault.until)]) <= allowed:

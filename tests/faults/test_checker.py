@@ -426,6 +426,15 @@ def test_a_deadlocked_worker_may_keep_a_queue_until_it_is_killed(story, taker, s
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(("old", "owner", "violations"), [("w1", "w1", 0), ("w1", "w3", 1), ("w9", "w1", 2)])
+def test_only_the_first_release_may_hang_and_keep_its_queue(story, old, owner, violations):
+    story.add("old", 0, process=old)
+    story.run(story.call("serial", 0), 1, 1.1, on=owner)
+    story.run(story.call("serial", 0.1), 50, 50.1, on="w2")
+    story.add("hung", 48, process="w1", stacks=[])
+    assert story.violations() == ["stuck"] * violations
+
+
 @pytest.mark.parametrize(("hung", "violations"), [("w2", []), ("w3", ["repeat"])])
 def test_a_worker_may_hang_with_a_message_that_it_has_yet_to_report(story, hung, violations):
     call = story.call("finished", 0)
