@@ -85,7 +85,7 @@ class LaneLimit(LeasedLimit):
         # Until a call with an ETA has joined its lane, a cancel finds it through its lock, or else through this note.
         needs_note = received.fields.get("eta") and not (part.ticket or received.header.lock)
         self._note = DelayedNote(received.store, received.header.id, self._dedup_key) if needs_note else None
-        self._waited = self._forgotten = self._acks_late = self._rejoined = self._may_be_given_up = False
+        self._waited = self._forgotten = self._acks_late = self._rejoined = False
         self._sleeps_in: str | None = None
         self._arrived_at = monotonic()
         # No other worker has a handed-off ticket, so redeeming it is left to `reserve`, which saves a round trip.
@@ -132,7 +132,7 @@ class LaneLimit(LeasedLimit):
 
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
-        self._lease.is_cancellable, self._may_be_given_up = False, not self._acks_late
+        self._lease.is_cancellable = False
         grant.lane = (self._lane.name, self._token)
         header = self._received.header
         by_class = class_option(self._received.app.tasks.get(header.task), "concurrency_replace")
@@ -194,8 +194,8 @@ class LaneLimit(LeasedLimit):
             )
             if isinstance(slots, Missing):
                 self._report_forgotten()
-            elif ending is Ending.AGAIN and not slots and self._may_be_given_up:
-                await self.undo()  # its job never reached a child, and meanwhile its slot has lapsed
+            elif ending is Ending.AGAIN and not slots:
+                await self.undo()  # The slot is gone. If the lane has recorded the call as failed, it joins again.
             elif not (ending is Ending.DONE and self._may_hand_off(slots) and self._hand_off(message, slots[0])):
                 await send_slots(self._received.app, self._lane, slots, self._received.producer)
 

@@ -73,12 +73,16 @@ def call_out(work: Callable[[], object]) -> None:
 
 
 def _must_not_call_out() -> bool:
-    return getattr(_main_hub, "loop", None) is not None and _original("get_ident")() in _resting
+    return getattr(_main_hub, "loop", None) is not None and _is_our_thread()
+
+
+def _is_our_thread() -> bool:
+    return _original("get_ident")() in _resting
 
 
 def _log_through_the_main_hub() -> None:
     global _main_hub
-    if _original("get_ident")() not in _resting and (hub := sys.modules["gevent"].get_hub()).main_hub:
+    if not _is_our_thread() and (hub := sys.modules["gevent"].get_hub()).main_hub:
         _main_hub = hub
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("celery_lockable."):

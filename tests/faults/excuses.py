@@ -162,7 +162,7 @@ class Excuses:
         return self._ack_lost(first, again) or self._sent_twice(first)
 
     def _forgotten_by_first_release(self, first, again):
-        """It remembers for only a lease that a delayed call has joined, and a worker may hold a copy for longer."""
+        """The first release forgets after a lease that a delayed call has joined its lane, so a later copy runs."""
         call, old = first.call, self._record.old_processes
         at, _, process = next(each for each in call.receipts if each.attempt == first.attempt)
         was_held_up = self.struck(self._delays, process, at, first.start) and at + VISIBILITY - GRACE <= first.start
@@ -254,7 +254,7 @@ class Excuses:
         return "Celery's cold shutdown deadlocked" if theirs else None
 
     def kept_by_a_deadlock(self, key, start, end, allowed):
-        """Such a worker cannot tell whether its pool still runs the task that it was given, so it keeps the key."""
+        """A worker that hangs keeps the key of each task in its pool, as it cannot tell that the task has stopped."""
         receipts = [each for call in self._record.calls.values() if call.plan.key == key for each in call.receipts]
         last = max((each for each in receipts if each.at < end - GRACE), default=None)
         for process in (each[0] for each in self._record.hung if self.hung(*each)):

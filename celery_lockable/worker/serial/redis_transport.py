@@ -132,7 +132,8 @@ class RedisReader:
         if redelivered:
             message.delivery_info["redelivered"] = True
         self._transport.at_work.add(tag)
-        self._transport.at_work.difference_update({self._tag} - {tag})  # a requeued message gets a new tag
+        if tag != self._tag:  # a requeued message usually comes back under a new tag
+            self._transport.at_work.discard(self._tag)
         self._tag = tag
         return message
 
