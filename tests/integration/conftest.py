@@ -1,10 +1,12 @@
 import asyncio
 import inspect
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from celery_lockable import set_redis
+from celery_lockable.store.connections import Link
 from tests.support.forks import Forks
 from tests.support.site import Site
 
@@ -42,3 +44,17 @@ def threads():
     pool = ThreadPoolExecutor(8)
     yield pool
     pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def round_trips(monkeypatch):
+    """Whether the test awaited each of its round trips. Another thread may be renewing an earlier test's lease."""
+    made, ask, caller = [], Link.ask, threading.get_ident()
+
+    def counted(link, commands, awaited=True):
+        if threading.get_ident() == caller:
+            made.append(awaited)
+        return ask(link, commands, awaited)
+
+    monkeypatch.setattr(Link, "ask", counted)
+    return made

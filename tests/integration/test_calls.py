@@ -14,7 +14,6 @@ from kombu.exceptions import EncodeError, OperationalError
 
 import celery_lockable
 from celery_lockable import ConfigurationError, LaneFull, LockableTask, RedisUnavailable, TaskLocked, send_task
-from celery_lockable.store.connections import Link
 from tests.support.processes import free_port
 from tests.support.site import Site
 from tests.support.waiting import wait_for
@@ -240,18 +239,13 @@ def test_a_silent_redis_gives_an_error_and_never_a_duplicate(site, define, publi
         ({"lock_until": "finished"}, 1),
     ],
 )
-def test_a_call_awaits_at_most_one_round_trip(define, monkeypatch, options, trips):
-    task, ask, waits = define(), Link.ask, []
-
-    def counted(link, commands, awaited=True):
-        waits.append(awaited)
-        return ask(link, commands, awaited)
-
+def test_a_call_awaits_at_most_one_round_trip(define, round_trips, options, trips):
+    task = define()
     task.apply_async(("loads the scripts",), **options)
-    monkeypatch.setattr(Link, "ask", counted)
+    round_trips.clear()
     task.apply_async(**options)
     task.apply_async(**options)
-    assert sum(waits) == 2 * trips
+    assert sum(round_trips) == 2 * trips
 
 
 def test_arguments_never_reach_keys_or_logs(define, redis_server, caplog):

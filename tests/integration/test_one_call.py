@@ -35,15 +35,6 @@ def end_front_call(app, redis, lane="a"):
     return front
 
 
-@pytest.fixture
-def round_trips(monkeypatch):
-    made, ask = [], Link.ask
-    monkeypatch.setattr(
-        Link, "ask", lambda *args, **kwargs: made.append(kwargs.get("awaited", True)) or ask(*args, **kwargs)
-    )
-    return made
-
-
 def test_a_parked_call_knows_its_place_in_two_round_trips(app, round_trips):
     ids = fill(app, 4)
     operations.explain(app, ids[1]), round_trips.clear()
