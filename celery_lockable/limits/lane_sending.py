@@ -154,7 +154,8 @@ async def _move_on(sender: Sender, lane: Lane, slot: Slot, message: Parked, head
     """A burst is over, and its call joins the lane of its concurrency key or its run limits.
 
     Its slot counts as running meanwhile, so a cancel cannot win against it, and a worker sends it again if we die.
-    A worker that was only slow may then make its join late, so after a takeover the dedup key must last.
+    That worker cannot tell a dead worker from a slow one, which may still add the call to the next lane. So after a
+    takeover we keep the dedup key for longer, and the lane refuses the second copy.
     """
     token, part, lapses_at = new_token(), header.lane, monotonic() + sender.store.settings.lease
     if part is None:

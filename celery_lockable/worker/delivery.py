@@ -134,7 +134,7 @@ class Delivery:
 
     def loop_hung(self) -> None:
         with self._mutex:  # so that no new try can start between `is_over` and the change of state
-            if self.state is State.STARTING and shutdown.is_cold():  # so it cannot start, and needs no leases
+            if self.state is State.STARTING and shutdown.is_cold():  # the body will never start, so needs no leases
                 self._step(Event.HAND_BACK)
             is_over = self._submission is not None and self._submission.is_over()
             self._step(Event.LOOP_HUNG_AFTER_BODY if is_over else Event.LOOP_HUNG)

@@ -38,7 +38,7 @@ class SerialQueueRunner:
         self._message: LocalMessage | None = None
         self._hand_back: Callable[[], None] = lambda: None
         self._fence, self._started_at = 0, 0
-        #: While a message is being fetched, the queue stays with this worker until then.
+        #: A fetch keeps the queue from passing on, but only until this time, as the fetch may hang.
         self._taking_until = 0.0
         self.is_open = True
         #: The task whose body has begun.

@@ -3,7 +3,7 @@
 --   sending, queued, period      under the call's ticket
 --   held, running, finishing     under the token of one delivery to a worker
 --   completed                    a delivery that must not run, as another with the same ticket has run
--- A delivery's claim is `revived` if the call had none waiting in the broker when the message came.
+-- A claim is `revived` if its message reached a worker after the call's `queued` claim had gone.
 --include lease_set
 
 local function open_task_lock(leases, records)

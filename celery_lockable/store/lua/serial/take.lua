@@ -25,7 +25,8 @@ redis.call('HDEL', unacked, '')
 local tag, due = unpack(redis.call('ZRANGE', taken, 0, 0, 'WITHSCORES'))
 while tag and tonumber(due) <= now do
   local entry = redis.call('HGET', unacked, tag)
-  -- A former owner's request can come late. It must leave the tag that the new owner will acknowledge.
+  -- A higher score means that a new owner took the message after this request was sent. That owner will acknowledge
+  -- the message by its present tag, so the tag must not change.
   local is_late = (tonumber(redis.call('ZSCORE', unacked_index, tag)) or 0) > tonumber(unacked_score)
   if entry and is_late and tonumber(due) == 0 then return {tag, entry, 1} end
   -- kombu may have listed the old tag as overdue, and be about to put a copy of the message back in its list.
