@@ -20,6 +20,8 @@ SEMAPHORE_NEEDS = ("_waiting", "value")
 CHILD_NEEDS = ("_is_alive", "pid")
 PREFORK_NEEDS_WITH_A_HUB = (
     "_pool.outbound_buffer",
+    "_pool.on_job_process_down",
+    "_pool.process_flush_queues",
     "_pool._result_handler._recv_message",
     "_pool._result_handler.fileno_to_outq",
 )
@@ -113,6 +115,21 @@ class Pool:
                 flush()
 
             self._pool.flush = reap_and_flush
+
+    def read_before_resending(self) -> None:
+        """A child can die while the pool is replacing another. Its report that it began a job is then still unread.
+
+        Celery would give that job to a new child, and so run it twice as one delivery.
+        """
+        if self.has_slots and self.reports_on_the_loop:
+            pool, on_down = self._pool._pool, self._pool._pool.on_job_process_down
+
+            def read_first(job: Any, pid: int) -> None:
+                if not job._accepted and job._write_to and not job._write_to._is_alive():
+                    pool.process_flush_queues(job._write_to)
+                on_down(job, pid)
+
+            pool.on_job_process_down = read_first
 
     def resume_partial_reads(self) -> None:
         if self.has_slots and self.reports_on_the_loop:

@@ -129,6 +129,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             probe_started(parent)
             self._started = True
             self._pool.reap_before_flushing()
+            self._pool.read_before_resending()
             self._pool.resume_partial_reads()
             for start in self._starts:
                 start()

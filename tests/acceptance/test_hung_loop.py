@@ -164,3 +164,38 @@ def test_a_call_that_its_lane_gave_up_but_that_never_reached_a_child_still_runs(
     celery_setup.history.ended(count=1)
     celery_setup.no_keys_left()
     assert celery_setup.history.labels() == ["late"]
+
+
+#: The only child accepts a job and dies while the pool is replacing another, so its acceptance lies unread.
+DYING_UNHEARD = """
+import os, signal, time
+from celery.concurrency.prefork import TaskPool
+from kombu.asynchronous import get_event_loop
+from tests.support.worker_app import app
+
+submit = TaskPool.apply_async
+
+def submit_to_a_stopped_child(self, *args, **kwargs):
+    TaskPool.apply_async, child = submit, self._pool._pool[0]
+    os.kill(child.pid, signal.SIGSTOP)
+    job = submit(self, *args, **kwargs)
+    get_event_loop().call_later(0.3, notice_its_death, self._pool, child, job)
+    return job
+
+def notice_its_death(pool, child, job):
+    os.kill(child.pid, signal.SIGCONT)
+    while child._is_alive():
+        time.sleep(0.01)
+    pool.on_job_process_down(job, child.pid)
+
+TaskPool.apply_async = submit_to_a_stopped_child
+"""
+
+
+def test_a_job_that_killed_its_child_before_the_pool_heard_of_its_start_is_not_run_again(celery_setup):
+    (celery_setup.directory / "unheard.py").write_text(DYING_UNHEARD)
+    celery_setup.start_worker(app="unheard", concurrency=1)
+    task = celery_setup.tasks["laned"]
+    first, second = task.delay("k", "first", then=["die"]), task.delay("k", "second")
+    assert second.get(30) == "second"
+    assert celery_setup.history.labels() == ["first", "second"] and first.state == "FAILURE"
