@@ -127,6 +127,13 @@ def indexed_limits(store: Store, most: int) -> list[CallLine]:
     return lines + [CallLine(store, RATE, name.decode()) for name in backing_off]
 
 
+async def make_all_due(store: Store) -> None:
+    """Have the workers look at every limit in the index now."""
+    keys, cursor = store.keys, 0
+    while cursor := await Command("limits/make_due", [keys.limits_due], (cursor, keys.limits_channel), int):
+        pass
+
+
 class Claimed(NamedTuple):
     lines: list[CallLine]
     claim: bytes

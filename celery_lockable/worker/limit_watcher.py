@@ -9,9 +9,10 @@ import math
 from functools import partial
 from time import monotonic
 
+from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.sleepers import Sleepers
 from celery_lockable.store import Store
-from celery_lockable.store.call_lines import CallLine, Claimed, claim_due
+from celery_lockable.store.call_lines import CallLine, Claimed, claim_due, make_all_due
 from celery_lockable.store.commands import ignore
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.loop import Loop
@@ -34,7 +35,11 @@ class LimitWatcher:
         self._heard: set[str] = set()
 
     def start(self) -> None:
-        News(self._store, self._loop, self._store.keys.limits_channel, self._hear).start()
+        News(self._store, self._loop, self._store.keys.limits_channel, self._hear, self._catch_up).start()
+
+    def _catch_up(self) -> None:
+        """Ordinary code tells only the channel of its release, and perhaps no worker was listening."""
+        self._store.run(make_all_due(self._store))
 
     def _hear(self, news: str) -> None:
         """The news is the id of a limit to look at, or nothing if the index has an earlier entry."""
@@ -45,9 +50,14 @@ class LimitWatcher:
     def _act_on(self, news: str) -> None:
         self._heard.discard(news)
         if news:
-            self._conversations.run(self._look(CallLine.with_id(self._store, news)), ignore, patient=False)
+            look = self._look(CallLine.with_id(self._store, news))
+            self._conversations.run(look, partial(self._on_looked, news), patient=False)
         else:
             self._check_in(0)
+
+    def _on_looked(self, news: str, error: Exception | None) -> None:
+        if isinstance(error, RedisUnavailable) and not self._loop.closed:
+            self._loop.later(DEAF_PAUSE, partial(self._hear, news))
 
     def _check_in(self, seconds: float) -> None:
         if (moment := monotonic() + seconds) < self._next_check:
@@ -68,7 +78,7 @@ class LimitWatcher:
             self._conversations.run(self._look(line, answer.claim), ignore, patient=False)
 
     async def _look(self, line: CallLine, claim: bytes = b"") -> None:
-        """A failure needs no retry here: the limit is still in the index, so it is looked at again."""
+        """After a failure the limit is still in the index. If it was claimed, it is soon due again."""
         outcome = await line.look()
         has_others = await self._sleepers.wake(line, outcome)
         if claim:

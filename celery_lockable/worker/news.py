@@ -16,10 +16,20 @@ DEAF_PAUSE = 0.2
 
 
 class News:
-    """``hear`` is called in a thread of its own, with each message, and with "" whenever some may have been missed."""
+    """``hear`` is called in a thread of its own, with each message, and with "" whenever some may have been missed.
 
-    def __init__(self, store: Store, loop: Loop, channel: str, hear: Callable[[str], None]) -> None:
-        self._store, self._loop, self._channel, self._hear = store, loop, channel, hear
+    That thread calls ``catch_up`` once for each connection, as soon as no further message can be missed.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        loop: Loop,
+        channel: str,
+        hear: Callable[[str], None],
+        catch_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._store, self._loop, self._channel, self._hear, self._catch_up = store, loop, channel, hear, catch_up
 
     def start(self) -> None:
         threading.Thread(target=self._listen, name="celery_lockable news", daemon=True).start()
@@ -35,11 +45,13 @@ class News:
         connection = self._store.server.connect()
         try:
             connection.send_command("SUBSCRIBE", self._channel, check_health=False)
+            reply = connection.read_response(push_request=True)
+            self._catch_up()
             while not self._loop.closed:
-                reply = connection.read_response(push_request=True)
                 self._hear(reply[2].decode() if reply[0] == b"message" else "")
                 if not connection.can_read(self._store.settings.lease / 3):  # a dead connection is silent too
                     connection.send_command("SUBSCRIBE", self._channel, check_health=False)
+                reply = connection.read_response(push_request=True)
         finally:
             with suppress(*REDIS_ERRORS):
                 connection.disconnect()

@@ -160,6 +160,52 @@ def test_as_the_documented_acl_user(limited, has_channels):
     assert ("channel" in {entry["reason"] for entry in limited.redis.redis.acl_log(128)}) != has_channels
 
 
+@pytest.mark.parametrize("absence", ["cut off", "stopped"])
+def test_a_release_that_no_worker_heard_wakes_its_calls_when_one_is_back(limited, proxy_to, absence):
+    proxy, names = proxy_to(limited.redis), [f"n{n}" for n in range(3)]
+    limited.configure(lockable_lease=300)
+    worker = limited.start_worker(lockable_redis=proxy.url)
+    with contextlib.ExitStack() as locks:
+        for name in names:
+            locks.enter_context(Lock(name))
+        results = [result for name in names for result in send(limited, f"lock {name}", 2)]
+        wait_for(lambda: [sleepers(limited, "lock", name) for name in names] == [2] * 3)
+        stays(lambda: not limited.history.runs(), 0.3)
+        proxy.refuse() if absence == "cut off" else worker.teardown()
+        wait_for(lambda: not limited.redis.redis.pubsub_channels("*{limits}:changed"))
+    proxy.mend() if absence == "cut off" else limited.start_worker()
+    all_run_once(limited, results)
+
+
+#: A worker that hears of a release, but whose first look at that lock meets an outage.
+FAILING_LOOK = """
+from celery_lockable import RedisUnavailable
+from celery_lockable.worker.limit_watcher import LimitWatcher
+from tests.support.limited_app import app
+
+look = LimitWatcher._look
+
+async def fail_once(self, line, claim=b""):
+    if claim:
+        return await look(self, line, claim)
+    LimitWatcher._look = look
+    raise RedisUnavailable("Redis is unavailable")
+
+LimitWatcher._look = fail_once
+"""
+
+
+def test_a_release_that_is_heard_in_an_outage_wakes_its_calls_after_it(limited):
+    (limited.directory / "failing.py").write_text(FAILING_LOOK)
+    limited.configure(lockable_lease=300)
+    limited.start_worker(app="failing")
+    with Lock("a"):
+        results = send(limited, "lock a", 2)
+        wait_for(lambda: sleepers(limited, "lock", "a") == 2)
+        stays(lambda: not limited.history.runs(), 0.3)
+    all_run_once(limited, results)
+
+
 def test_with_a_distant_redis(limited, proxy_to):
     (proxy := proxy_to(limited.redis)).delay = 0.025
     limited.configure(lockable_lease=300)

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry
 from celery_lockable import Lock, LockableTask, RateLimit, Semaphore, operations, runtime
 from celery_lockable.cli import lockable
 from celery_lockable.prometheus import LockableCollector
-from celery_lockable.store.call_lines import PermitLine, Waiter
+from celery_lockable.store.call_lines import CallLine, PermitLine, Waiter, claim_due, make_all_due
 from celery_lockable.store.rates import RateLine
 from celery_lockable.store.semaphores import Kind, Wanted
 from tests.support.limited_tasks import add_limited_tasks
@@ -115,3 +115,11 @@ def test_a_worker_that_acts_on_an_old_copy_of_a_sleeping_call_does_not_leave_it_
     assert store.run(line.sleep(waiter, "new slot")).to_wake == []
     store.run({"take": take(waiter), "leave": line.leave("call"), "sleep": line.sleep(waiter, "old slot")}[step])
     assert [json.loads(note)["slot"] for note in store.run(line.look()).to_wake] == ["new slot"]
+
+
+def test_making_all_limits_due_reaches_every_page_of_the_index(site):
+    store = runtime.store_for(site.app)
+    store.run_all([CallLine(store, "lock", str(n)).look_within(100) for n in range(1000)])
+    assert not store.run(claim_due(store, 2000, 1)).lines
+    store.run(make_all_due(store))
+    assert len(store.run(claim_due(store, 2000, 1)).lines) == 1000
