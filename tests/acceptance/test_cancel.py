@@ -159,6 +159,7 @@ def test_a_cancelled_call_does_not_run_if_the_broker_delivers_it_long_after_it_w
 def test_a_revoked_call_with_a_slot_is_recorded_once_by_all_the_workers(celery_setup):
     tasks, history = celery_setup.tasks, celery_setup.history
     workers = celery_setup.start_workers(2, pool="threads")
+    celery_setup.wait_until_listening(*workers)
     step = tasks["coalesced"].si("k", then=["retry_tomorrow"]).on_error(tasks["errback"].s())
     chain = (step | tasks["plain"].si())()
     wait_for(lambda: sum(worker.logs().count(f"[{chain.parent.id}] received") for worker in workers) == 2)

@@ -104,6 +104,7 @@ def test_messages_that_cannot_run_do_not_stop_the_queue(celery_setup, broker, po
 def test_globs_and_the_queue_options_choose_what_a_worker_serves(celery_setup):
     celery_setup.configure(lockable_serial_queues=" ledger , account.* ")
     only, without = celery_setup.start_worker("-Q", "account.7"), celery_setup.start_worker("-X", "ledger")
+    celery_setup.wait_until_listening(only, without)
     served = celery_setup.app.control.inspect(limit=2, timeout=30).active_queues()
     assert {host: [queue["name"] for queue in queues] for host, queues in served.items()} == {
         only.name: ["account.7"],
@@ -120,6 +121,7 @@ def test_globs_and_the_queue_options_choose_what_a_worker_serves(celery_setup):
 def test_add_consumer_and_cancel_consumer_move_the_queue_and_never_bypass_the_lock(celery_setup, post):
     history, control = celery_setup.history, celery_setup.app.control
     first, second = celery_setup.start_worker(), celery_setup.start_worker("-Q", "celery")
+    celery_setup.wait_until_listening(first, second)
 
     def serves(worker):
         queues = control.inspect([worker.name], limit=1, timeout=30).active_queues()[worker.name]

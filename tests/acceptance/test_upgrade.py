@@ -225,6 +225,7 @@ def test_a_revoke_that_both_releases_hear_outlasts_them_and_the_lane_moves_on(ce
     first, revoked, last = (task.delay("lane", number, hold="end") for number in range(3))
     workers = [old.start_worker(), new.start_worker()]
     history.started(0)
+    celery_setup.wait_until_listening(*workers)
     revoked.revoke()
     wait_for(lambda: operations.explain(app, revoked.id) is None and not operations.lanes(app).unfinished_purges)
     for worker in workers:

@@ -13,6 +13,7 @@ from celery_lockable import runtime
 from tests.support.history import History
 from tests.support.processes import Process
 from tests.support.tasks import make_app
+from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 APP = "tests.support.worker_app"
@@ -72,6 +73,11 @@ class Site:
         for worker in workers:
             worker.wait_for_log(" ready.")
         return workers
+
+    def wait_until_listening(self, *workers):
+        """On a Redis broker, a worker says that it is ready just before it subscribes to control commands."""
+        names = [worker.name for worker in workers]
+        wait_for(lambda: len(self.app.control.ping(names, timeout=0.5)) == len(names))
 
     def process(self, name):
         return next(process for process in self.processes if process.name == name)
