@@ -59,9 +59,9 @@ def run_plain_tasks(site):
     assert [site.tasks["plain"].delay("plain", number).get(30) for number in range(3)] == [0, 1, 2]
 
 
-def send_guarded(site, count):
+def send_guarded(site, count, names=("laned", "finished")):
     for number in range(count):
-        site.tasks["finished" if number % 2 else "laned"].apply_async((f"k{number}",), ignore_result=True)
+        site.tasks[names[number % 2]].apply_async((f"k{number}",), ignore_result=True)
 
 
 def is_idle(locks):
@@ -87,7 +87,8 @@ def each_ran_once(site, locks, count):
     ],
 )
 def test_redis_falls_silent_at_any_step(celery_setup, locks, proxy, pool, concurrency, step):
-    send_guarded(celery_setup, 30)
+    # The first call meets the silence. One that got past it could wait to start, in a solo pool's only slot.
+    send_guarded(celery_setup, 30, names=("finished", "laned"))
     proxy.cut_after(locks.redis.script_load(script(f"task_lock/{step}").text).encode())
     start_behind(celery_setup, proxy, pool=pool, concurrency=concurrency)
     wait_for(proxy.is_cut)
