@@ -12,6 +12,7 @@ from celery import bootsteps
 from celery.concurrency.thread import TaskPool as ThreadPool
 from kombu.utils import functional
 
+from celery_lockable.compat import shutdown
 from celery_lockable.compat.requests import count_reserved
 from celery_lockable.compat.types import Message
 
@@ -23,6 +24,7 @@ CONSUMER_NEEDS = (
 )
 STARTED_CONSUMER_NEEDS = (
     "max_prefetch_count",
+    "qos.callback",
     "qos.increment_eventually",
     "qos.decrement_eventually",
     "task_consumer._active_tags",
@@ -34,6 +36,12 @@ STARTED_CONSUMER_NEEDS = (
 _SHORT_WAIT = 0.01
 #: A message may still be on its way to a consumer that was cancelled, so this many are remembered.
 _OLD_TAGS = 5000
+
+
+def _unless_terminating(set_prefetch: Callable[..., object], **options: object) -> None:
+    """A cold shutdown's signal handler can garble the connection. The broker's answer would then never come."""
+    if not shutdown.is_cold():
+        set_prefetch(**options)
 
 
 class Consumer:
@@ -64,6 +72,7 @@ class Consumer:
         if consumer.hub is None and self.broker_type in ("amqp", "redis"):
             drain = connection.drain_events
             connection.drain_events = lambda timeout=None: drain(timeout=_SHORT_WAIT if is_expecting() else timeout)
+            consumer.qos.callback = partial(_unless_terminating, consumer.qos.callback)
         if self.fetches_only_when_idle and self.broker_type == "redis":
             qos = consumer.task_consumer.channel.qos
             qos.can_consume = partial(self._can_consume, qos.can_consume)

@@ -1,5 +1,7 @@
 """The worker's main loop hangs, while its other threads and its children go on."""
 
+import pytest
+
 from tests.support.history import most_at_once
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
@@ -199,3 +201,32 @@ def test_a_job_that_killed_its_child_before_the_pool_heard_of_its_start_is_not_r
     first, second = task.delay("k", "first", then=["die"]), task.delay("k", "second")
     assert second.get(30) == "second"
     assert celery_setup.history.labels() == ["first", "second"] and first.state == "FAILURE"
+
+
+#: The prefetch changes just as the worker shuts down, and the broker's answer to that would never come.
+UNANSWERED_PREFETCH = """
+import time
+from amqp import Channel
+from celery import signals
+from tests.support.worker_app import app
+
+consumers = []
+
+@signals.worker_ready.connect
+def note(sender, **_):
+    consumers.append(sender)
+
+@signals.worker_shutting_down.connect
+def garble(**_):
+    Channel.basic_qos = lambda *args, **kwargs: time.sleep(600)
+    consumers[0].qos.increment_eventually()
+"""
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq4"])
+def test_a_cold_shutdown_under_gevent_does_not_wait_to_change_the_prefetch(celery_setup):
+    (celery_setup.directory / "unanswered.py").write_text(UNANSWERED_PREFETCH)
+    worker = celery_setup.start_worker(app="unanswered", pool="gevent")
+    assert celery_setup.tasks["finished"].delay().get(30) == "k"
+    worker.kill("SIGQUIT")
+    wait_for(lambda: not worker.ready())
