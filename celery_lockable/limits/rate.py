@@ -27,7 +27,8 @@ class RateTurn(InLine, Passing):
         return self._wait(answer.seconds, is_long=answer.seconds > SHORT_WAIT, may_insist=not answer.is_backing_off)
 
     def commit(self, grant: Grant) -> None:
-        self._is_known = False
+        # Leaving the line has a worker look at the rate, which clears the old note.
+        self._is_known = bool(self._counted and self._counted.has_old_note)
 
     async def undo(self) -> None:
         """Without a reply to ``reserve`` there is nothing to undo with, and at worst one start goes unused."""

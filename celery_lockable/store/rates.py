@@ -12,10 +12,11 @@ from celery_lockable.store.lease import millis
 
 
 class Counted(NamedTuple):
-    """One start has been counted. Its fields are what it takes to undo that."""
+    """One start has been counted. Its first two fields are what it takes to undo that."""
 
     paid_before: int
     paid_after: int
+    has_old_note: bool  #: a worker may have died while it woke a call, and before it put this rate in the index
 
 
 class NotYet(NamedTuple):
@@ -41,7 +42,8 @@ class RateLine(CallLine):
         return self.command("take", _read_answer, *arguments)
 
     def undo(self, waiter: Waiter, counted: Counted, back_in: float) -> Command[None]:
-        return self.command("undo", ignore, waiter.name, waiter.since, *counted, millis(back_in))
+        paid = (counted.paid_before, counted.paid_after)
+        return self.command("undo", ignore, waiter.name, waiter.since, *paid, millis(back_in))
 
     async def end_back_off(self) -> bool:
         """Return whether there was one. Sleepers are seen to either way, as an earlier try may have been cut short."""
@@ -59,4 +61,6 @@ class RateLine(CallLine):
 
 
 def _read_answer(reply: Reply) -> Counted | NotYet:
-    return NotYet(reply[0] / 1e6, reply[1], bool(reply[2])) if reply[0] else Counted(*reply[1:])
+    if reply[0]:
+        return NotYet(reply[0] / 1e6, reply[1], bool(reply[2]))
+    return Counted(reply[1], reply[2], bool(reply[3]))

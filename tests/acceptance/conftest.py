@@ -58,7 +58,13 @@ class Setup(CeleryTestSetup):
         return self.backend.container
 
     def no_keys_left(self, *, but_for_cancels=False):
-        wait_for(lambda: not self.redis.our_keys(but_for_cancels=but_for_cancels), what="every key of ours to go")
+        left = []
+
+        def are_gone():
+            left[:] = self.redis.our_keys(but_for_cancels=but_for_cancels)
+            return not left
+
+        wait_for(are_gone, what=left)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,9 @@ import time
 
 import pytest
 
-from celery_lockable import Lock, RateLimit, RedisUnavailable, operations
+from celery_lockable import Lock, RateLimit, RedisUnavailable, operations, runtime
+from celery_lockable.store.call_lines import Waiter
+from celery_lockable.store.rates import RateLine
 from tests.support import topologies
 from tests.support.history import most_at_once
 from tests.support.processes import RedisServer
@@ -116,6 +118,16 @@ def test_calls_in_the_broker_stay_limited_when_redis_forgets_everything(limited,
     assert most_at_once(runs_under(limited, "semaphore a")) <= 2
     assert excess([run.start for run in runs_under(limited, "rate a")], 5, allowance=0.3) <= 0
     assert "lost its record of the lane" in worker.logs()
+
+
+def test_a_note_that_a_dead_worker_left_at_a_rate_goes_with_the_next_call(limited):
+    store = runtime.store_for(limited.app)
+    store.run(RateLine(store, "a", 10).sleep(Waiter("call", 1, "limited", "id"), "ticket:lane"))
+    wait_for(lambda: len(limited.redis.our_keys()) == 1)
+    assert limited.redis.our_keys()[0].endswith(":waking")
+    limited.start_worker()
+    all_run_once(limited, send(limited, "rate a 10/s", 1))
+    limited.no_keys_left()
 
 
 def test_on_a_cluster(limited, enter):

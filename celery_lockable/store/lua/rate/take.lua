@@ -1,6 +1,7 @@
 -- Count one start for the 'thread' or 'call' `name`. If it must wait, it stands in line, and asks again when it is told
 -- to, or after `patience_ms`. With 0 for that, it does not wait. `since` is its arrival, or 0 for now.
--- Returns {the microseconds to wait, its arrival, 1 during a back-off}, or {0, `paid` before, `paid` after}.
+-- Returns {the microseconds to wait, its arrival, 1 during a back-off}, or {0, `paid` before, `paid` after,
+-- 1 if nobody waits but a note is left in `waking`}.
 --include rate
 local rate = open_rate(KEYS, ARGV)
 local who, name, since = ARGV[3], ARGV[4], tonumber(ARGV[5])
@@ -29,4 +30,5 @@ local before = rate.paid
 if slack > 0 then leave_rate(rate, name) end
 rate.paid, rate.last = math.max(rate.paid, rate.now - slack) + interval, who
 save_rate(rate)
-return {0, before, rate.paid}
+local has_old_note = redis.call('EXISTS', rate.waking) == 1 and redis.call('EXISTS', rate.deadlines, rate.calls) == 0
+return {0, before, rate.paid, has_old_note and 1 or 0}
