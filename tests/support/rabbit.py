@@ -59,7 +59,11 @@ class RabbitServer(Process):
 
     def start(self):
         super().start()
-        wait_for(self._accepts, 120, what="RabbitMQ to start")
+        try:  # nodes that start side by side on a busy machine can take minutes
+            wait_for(self._accepts, 300, what="RabbitMQ to start")
+        except BaseException:
+            self.teardown()
+            raise
 
     def _accepts(self):
         assert self.status == "running", self.logs()
