@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -15,6 +16,7 @@ from celery_lockable.model.header import Header, LockPart
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.timing import longest_wait
 from celery_lockable.model.verdicts import GRANTED, Granted
+from celery_lockable.store.lease import Lease
 from celery_lockable.store.task_locks import ANY_HOLDER, Claim, ClaimState, TaskLock
 
 logger = logging.getLogger(__name__)
@@ -33,14 +35,18 @@ def claim_of(header: Header, part: LockPart) -> Claim:
 
 
 class OutgoingLock:
-    """In two steps, a lock that is to outlast a lease is first taken for one lease, in case the caller dies."""
+    """In two steps, a lock that is to outlast a lease is first taken for one lease, in case the caller dies.
+
+    That lease is renewed for as long as the broker takes to accept the call.
+    """
 
     def __init__(self, call: Sending, part: LockPart) -> None:
         self._call, self._part, self._lock = call, part, TaskLock(call.store, part.key)
         #: The claim's state and length once the call is in the broker.
         self._in_broker = (ClaimState.PERIOD, part.period)
         self._claim = claim_of(call.header, part)
-        self.taken = self._provisional = False
+        self.taken = False
+        self._provisional: Lease | None = None
         self.stand_in: Callable[[Producer], Producer] | None = None
 
     async def on_send(self) -> Granted | Duplicate:
@@ -57,9 +63,12 @@ class OutgoingLock:
 
     async def on_sent(self) -> None:
         if self._provisional:
+            self._call.store.renewer.drop(self._provisional)
             await self._lock.sent(self._claim, *self._in_broker)
 
     async def undo(self) -> bool:
+        if self._provisional:
+            self._call.store.renewer.drop(self._provisional)
         return self.taken and await self._lock.withdraw(self._claim)
 
     async def _take(self) -> Granted | Duplicate:
@@ -79,9 +88,11 @@ class OutgoingLock:
         if holder:
             return Duplicate(part.key, holder)
         part.admitted = self.taken = _last_was_accepted[call.header.task] = True
-        self._provisional = provisional
         if call.store.server.is_cluster:
             await self._lock.index_of(self._claim).note(self._in_broker[1])
+        if provisional:
+            self._provisional, this = self._lock.lease_while_sending(self._claim), weakref.ref(self)
+            call.store.renewer.keep(self._provisional, lambda: this() is not None)
         return GRANTED
 
     def _queues_for_one_step(self) -> RedisQueues | None:

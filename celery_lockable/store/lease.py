@@ -48,6 +48,8 @@ class Lease:
     #: Whether a cancel may remove it, which is then no loss.
     is_cancellable: bool = False
     was_cancelled: bool = False
+    #: Whether it is the claim of a call that is being published. No work runs under it, so its end is never a loss.
+    is_sending: bool = False
 
     @property
     def valid(self) -> bool:

@@ -14,7 +14,7 @@ from time import monotonic
 from celery_lockable import signals
 from celery_lockable.errors import LockableError
 from celery_lockable.store import native
-from celery_lockable.store.commands import Command
+from celery_lockable.store.commands import Argument, Command
 from celery_lockable.store.lease import Lease, millis
 from celery_lockable.store.server import Server
 
@@ -64,7 +64,7 @@ class LeaseRenewer:
 
     def report_lost(self, lease: Lease) -> None:
         """Log and signal the loss, once."""
-        if not lease.lost:
+        if not (lease.lost or lease.is_sending):
             lease.lost = True
             logger.error(
                 "Lost the lease on %s %r: it was not renewed within %g s, or Redis forgot it. "
@@ -141,7 +141,8 @@ class LeaseRenewer:
 
 def _renewal(lease: Lease) -> Command[bool]:
     keys = (*lease.keys, lease.index) if lease.index else lease.keys
-    return Command("lease/renew", keys, (lease.token, millis(lease.seconds)), bool, outside_key=lease.index)
+    arguments: list[Argument] = [lease.token, millis(lease.seconds), *([1] if lease.is_sending else [])]
+    return Command("lease/renew", keys, arguments, bool, outside_key=lease.index)
 
 
 def _seconds_to_next_try(lease: Lease, last_pass: float) -> float:

@@ -13,9 +13,18 @@ from celery import Celery, shared_task, signals
 from kombu.exceptions import EncodeError, OperationalError
 
 import celery_lockable
-from celery_lockable import ConfigurationError, LaneFull, LockableTask, RedisUnavailable, TaskLocked, send_task
+from celery_lockable import (
+    ConfigurationError,
+    LaneFull,
+    LockableTask,
+    RedisUnavailable,
+    TaskLocked,
+    operations,
+    runtime,
+    send_task,
+)
 from tests.support.processes import free_port
-from tests.support.site import Site
+from tests.support.site import LEASE, Site
 from tests.support.waiting import wait_for
 
 DEEP = reduce(lambda inner, _: [inner], range(100_000), [])
@@ -162,6 +171,25 @@ def test_a_failed_publish_raises_its_own_error_and_leaves_nothing(site, define, 
     with pytest.raises(OperationalError):
         task.apply_async(connection=dead, retry=False, **options)
     assert redis_server.our_keys() == []
+
+
+def test_a_call_keeps_its_lock_through_a_publish_that_outlasts_a_lease(site, define, redis_server, caplog):
+    site.configure(lockable_lease=LEASE)
+    task, store = define(lock_until="finished"), runtime.store_for(site.app)
+
+    def stall(**_):
+        time.sleep(LEASE + 0.5)
+
+    signals.before_task_publish.connect(stall)
+    result = task.delay()
+    signals.before_task_publish.disconnect(stall)
+    assert task.delay().duplicate
+    (leases,) = [key for key in redis_server.our_keys() if key.endswith(":leases")]
+    ((ticket, deadline),) = redis_server.redis.zrange(leases, 0, -1, withscores=True)
+    keys = (leases, leases.replace(":leases", ":records"))
+    assert redis_server.redis.exists(keys[1]) and not store.server.run("lease/renew", keys, ticket, 1, 1)
+    assert redis_server.redis.zscore(leases, ticket) == deadline, "a late renewal shortened the claim"
+    assert operations.cancel(site.app, result.id) and "Lost the lease" not in caplog.text
 
 
 def test_a_duplicate_of_a_call_whose_publish_then_fails_hears_of_it(define):
