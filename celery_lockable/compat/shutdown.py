@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from billiard.einfo import ExceptionInfo
+from celery import signals
 from celery.exceptions import Reject
 from celery.worker import state
 
 NEEDS = [("celery.worker.state", "should_stop"), ("celery.worker.state", "should_terminate")]
+
+_interrupted: set[str] = set()
 
 
 def is_cold() -> bool:
@@ -18,11 +21,25 @@ def has_begun() -> bool:
     return is_cold() or _is_set(state.should_stop)
 
 
-def has_interrupted(result: object) -> bool:
-    """Whether a body failed because a cold shutdown asked the solo pool to kill it.
+def has_interrupted(task_id: str, result: object) -> bool:
+    """Whether a run ended because a cold shutdown asked the solo pool to kill it."""
+    was_noted = task_id in _interrupted
+    _interrupted.discard(task_id)
+    return was_noted or _is_interruption(result)
 
-    That error ends the signal handler, and only Celery 5.7 and later still mark the shutdown, so we match its text.
-    """
+
+def note_interruptions() -> None:
+    """Celery's tracer reports a success if the error strikes in its first lines. Only this signal tells of it."""
+    signals.task_internal_error.connect(_note)
+
+
+def _note(task_id: str, einfo: ExceptionInfo, **_: object) -> None:
+    if _is_interruption(einfo):
+        _interrupted.add(task_id)
+
+
+def _is_interruption(result: object) -> bool:
+    """That error ends the signal handler, and only Celery 5.7 and later mark the shutdown, so we match its text."""
     return (
         isinstance(result, ExceptionInfo)
         and result.type in (NotImplementedError, Reject)  # `retry` turns any error of its own into a rejection

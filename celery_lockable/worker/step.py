@@ -131,6 +131,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._pool.reap_before_flushing()
             self._pool.read_before_resending()
             self._pool.resume_partial_reads()
+            shutdown.note_interruptions()
             for start in self._starts:
                 start()
         self._consumer.on_connected(is_expecting=lambda: bool(self._conversations.unfinished))

@@ -250,7 +250,9 @@ class PoolSubmission:
         try:
             outcome = run_granted(grant, target, *args)
         except Exception:
-            return ExceptionInfo()
+            if shutdown.has_interrupted(self._request.id, failure := ExceptionInfo()):
+                self._requeue_interrupted()
+            return failure
         except (WorkerShutdown, WorkerTerminate):  # no callback follows these
             self._report(self._stopped)
             raise
@@ -260,7 +262,7 @@ class PoolSubmission:
                 if not self._was_terminated:
                     self._requeue_interrupted()
             raise
-        if shutdown.has_interrupted(outcome[1]):
+        if shutdown.has_interrupted(self._request.id, outcome[1]):
             self._requeue_interrupted()
         return outcome
 

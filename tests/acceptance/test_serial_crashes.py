@@ -180,6 +180,33 @@ def test_a_cold_shutdown_that_breaks_into_a_retry_does_not_lose_the_call(celery_
     assert result.get(30) == "k"
 
 
+SLOW_START = """
+import time
+from celery.app import trace
+from celery_lockable.worker import submission
+from tests.support.worker_app import app
+
+def stall(*args, **kwargs):
+    print("about to run")
+    time.sleep(600)
+
+{step} = stall
+"""
+
+
+@pytest.mark.parametrize("step", ["submission.run_granted", "trace.Context"])
+def test_a_cold_shutdown_that_breaks_in_just_before_the_body_does_not_lose_the_call(celery_setup, step):
+    celery_setup.configure(lockable_serial_queues=["ledger"])
+    (celery_setup.directory / "slow_start.py").write_text(SLOW_START.format(step=step))
+    worker = celery_setup.start_worker(app="slow_start", pool="solo")
+    celery_setup.tasks["plain_late"].apply_async(queue="ledger")
+    worker.wait_for_log("about to run")
+    worker.kill("SIGQUIT")
+    celery_setup.start_worker()
+    celery_setup.history.ended(count=1)
+    assert celery_setup.history.labels() == ["k"]
+
+
 HANGING = """
 import time
 from celery.worker.control import control_command
