@@ -14,7 +14,7 @@ from time import monotonic
 from celery_lockable import signals
 from celery_lockable.errors import LockableError
 from celery_lockable.store import native
-from celery_lockable.store.commands import Argument, Command
+from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import Lease, millis
 from celery_lockable.store.server import Server
 
@@ -141,7 +141,7 @@ class LeaseRenewer:
 
 def _renewal(lease: Lease) -> Command[bool]:
     keys = (*lease.keys, lease.index) if lease.index else lease.keys
-    arguments: list[Argument] = [lease.token, millis(lease.seconds), *([1] if lease.is_sending else [])]
+    arguments = (lease.token, millis(lease.seconds), int(lease.is_sending))
     return Command("lease/renew", keys, arguments, bool, outside_key=lease.index)
 
 

@@ -145,7 +145,7 @@ class TaskLock:
         return Command("task_lock/settle_message", [key], (delivery_id, millis(self._store.settings.lease)), ignore)
 
     def lease_while_sending(self, claim: Claim) -> Lease:
-        index, seconds = self.index_of(claim).key, self._store.settings.lease
+        index, seconds = self._store.keys.call_lock(claim.task_id), self._store.settings.lease
         return Lease("task lock", claim.task_id, self._keys, claim.ticket, seconds, index=index, is_sending=True)
 
     def sent(self, claim: Claim, state: ClaimState, seconds: float) -> Command[None]:
