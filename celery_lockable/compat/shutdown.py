@@ -29,7 +29,10 @@ def has_interrupted(task_id: str, result: object) -> bool:
 
 
 def note_interruptions() -> None:
-    """Celery's tracer reports a success if the error strikes in its first lines. Only this signal tells of it."""
+    """If a cold shutdown interrupts a solo task just before its body, Celery reports a success.
+
+    It also sends ``task_internal_error``, so we listen for that.
+    """
     signals.task_internal_error.connect(_note)
 
 

@@ -27,7 +27,7 @@ class RateTurn(InLine, Passing):
         return self._wait(answer.seconds, is_long=answer.seconds > SHORT_WAIT, may_insist=not answer.is_backing_off)
 
     def commit(self, grant: Grant) -> None:
-        # Leaving the line has a worker look at the rate, which clears the old note.
+        # If there is an old note, `release` must still leave the line. That makes a worker clear the note.
         self._is_known = bool(self._counted and self._counted.has_old_note)
 
     async def undo(self) -> None:

@@ -90,7 +90,7 @@ class OutgoingLock:
         part.admitted = self.taken = _last_was_accepted[call.header.task] = True
         if call.store.server.is_cluster:
             await self._lock.index_of(self._claim).note(self._in_broker[1])
-        if provisional:
+        if provisional:  # If an error skips both `on_sent` and `undo`, the renewals end when this object is freed.
             self._provisional, this = self._lock.lease_while_sending(self._claim), weakref.ref(self)
             call.store.renewer.keep(self._provisional, lambda: this() is not None)
         return GRANTED

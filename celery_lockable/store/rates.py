@@ -16,7 +16,8 @@ class Counted(NamedTuple):
 
     paid_before: int
     paid_after: int
-    has_old_note: bool  #: a worker may have died while it woke a call, and before it put this rate in the index
+    #: No call waits, but Redis still has a note that says to wake one. A worker may have died while it woke that call.
+    has_old_note: bool
 
 
 class NotYet(NamedTuple):

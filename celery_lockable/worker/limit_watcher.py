@@ -26,7 +26,7 @@ _SHORTEST_PAUSE = 0.01
 
 
 class LimitWatcher:
-    """All but the listening is done on the loop, so a worker whose loop is busy leaves the work to others."""
+    """The looking and waking are done on the loop, so a worker whose loop is busy leaves the work to others."""
 
     def __init__(self, store: Store, loop: Loop, conversations: Conversations, sleepers: Sleepers) -> None:
         self._store, self._loop, self._conversations, self._sleepers = store, loop, conversations, sleepers
@@ -38,7 +38,7 @@ class LimitWatcher:
         News(self._store, self._loop, self._store.keys.limits_channel, self._hear, self._catch_up).start()
 
     def _catch_up(self) -> None:
-        """Ordinary code tells only the channel of its release, and perhaps no worker was listening."""
+        """Look at every limit, in case ordinary code released a lock while no worker was listening."""
         self._store.run(make_all_due(self._store))
 
     def _hear(self, news: str) -> None:
