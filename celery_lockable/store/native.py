@@ -61,6 +61,11 @@ def start_thread(target: Callable[[], object]) -> None:
     _original("start_new_thread")(run, ())
 
 
+def thread_ids() -> set[int]:
+    """The threads that :func:`start_thread` has started, and that still run."""
+    return set(_resting)
+
+
 def call_out(work: Callable[[], object]) -> None:
     """Call code that is not ours, such as a signal's receivers. Under gevent, our threads leave that to a greenlet.
 

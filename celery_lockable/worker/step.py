@@ -30,6 +30,7 @@ from celery_lockable.worker.checks import check_worker
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.dispatcher import Dispatcher, Kind
+from celery_lockable.worker.forks import ForkGuard
 from celery_lockable.worker.handoff import LocalHandoff
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.lifecycle import Event
@@ -132,6 +133,8 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._pool.read_before_resending()
             self._pool.resume_partial_reads()
             shutdown.note_interruptions()
+            if self._pool.is_prefork:
+                ForkGuard().start()
             for start in self._starts:
                 start()
         self._consumer.on_connected(is_expecting=lambda: bool(self._conversations.unfinished))
@@ -200,7 +203,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         busy = self._dispatcher.deliveries
         if not (self._parent.hub and self._consumer.is_reconnecting and busy):
             return connect()
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1, "celery_lockable connecting") as thread:
             connected = thread.submit(connect)
             connected.add_done_callback(lambda _: self._loop.wake())
             self._loop.run_until(connected.done, self._pool)
