@@ -11,6 +11,7 @@ from typing import cast
 
 from celery_lockable.store.commands import Conversation, Errand, Service
 from celery_lockable.store.failures import describe
+from celery_lockable.worker import forks
 from celery_lockable.worker.loop import Waker
 from celery_lockable.worker.pipeline import Answer
 
@@ -60,6 +61,7 @@ class ErrandRunner:
             except IndexError:
                 self._waker.wait(self._retry_at - monotonic() if self._failed else 60)
             else:
+                forks.make_way()
                 self._do(conversation)
 
     def _do(self, conversation: Conversation[object]) -> None:

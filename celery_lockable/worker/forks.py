@@ -3,11 +3,14 @@
 A child inherits each lock as it was, but not the thread that would free it. Say that our thread is setting up the
 result backend's client, which kombu does under a lock. A child that is forked then can never store a result.
 Imports, log streams, name lookups and the user's errbacks take locks too.
+
+So the fork looks at each thread's stack, again and again, until all are in safe places.
 """
 
 from __future__ import annotations
 
 import logging
+import math
 import os
 import sys
 import threading
@@ -20,75 +23,98 @@ from celery_lockable.store import native
 
 logger = logging.getLogger(__name__)
 
-#: Patience is counted in looks, so a machine that stalls does not use it up.
+#: Just over the 5 ms after which a thread that wants the interpreter interrupts the one that has it.
 _SECONDS_PER_LOOK = 0.006
-_MOST_LOOKS = 1500
-#: A thread that is seen in one place this often must be waiting for a server. Forks then go ahead for a while.
-_LOOKS_FOR_AN_OUTAGE, _OUTAGE_SECONDS = 150, 60
-#: How long the forking thread may keep the interpreter to itself, so that no thread moves after the last look.
+#: What takes the place of those 5 ms from the last look until the fork, so that no thread moves in between.
 _SWITCH_SECONDS = 0.25
+_LONGEST_WAIT = 10
+#: After this many looks at one call, we take it to be waiting for a server. A machine that stalls uses up no looks.
+_LOOKS_IN_A_CLIENT, _LOOKS_IN_UNKNOWN_CODE = 10, 150
 
 #: Modules that hold a lock for the whole process. `functools` and kombu do so in `cached_property`.
 _LOCKING = frozenset(("importlib", "logging", "functools", "kombu.utils.objects"))
-#: Packages that take no lock which a child uses, wherever a thread is in them.
+#: Packages that take no lock which a child uses.
 _HARMLESS = frozenset(("celery_lockable", "threading", "queue", "concurrent", "contextlib"))
-#: Packages that hold none while they wait for a server, and the functions in which they wait.
-_CLIENTS = frozenset(("celery", "kombu", "redis", "amqp", "vine", "ssl"))
-_WAITS = frozenset(
-    ("_connect", "_read", "_read_from_socket", "_socket_can_read", "read", "read_from_socket", "retry_over_time")
-)
+#: Packages that hold no such lock while they wait for a server, and the usual functions in which they wait.
+_CLIENTS = frozenset(("celery", "kombu", "redis", "amqp", "vine", "socket", "ssl"))
+_WAITS = frozenset(("_read", "_read_from_socket", "_socket_can_read", "read", "read_from_socket"))
 
-#: Where a thread is: each frame's module and function, the innermost first.
-Place = tuple[tuple[str, str], ...]
+_fork_is_waiting = False
+
+
+def make_way() -> None:
+    """A thread calls this between jobs that run Celery's code or the user's. A backlog could leave no safe moment."""
+    while _fork_is_waiting:
+        native.sleep(_SECONDS_PER_LOOK)
 
 
 class ForkGuard:
     def __init__(self) -> None:
         self._pid, self._usual_switch_seconds = os.getpid(), sys.getswitchinterval()
-        self._is_forking = False
-        self._outage_until: dict[Place, float] = {}
+        #: How often each call that is still under way has been seen. So a call that hangs delays only one fork.
+        self._looks: Counter[FrameType] = Counter()
 
     def start(self) -> None:
         os.register_at_fork(before=self.wait_for_threads, after_in_parent=self.let_go, after_in_child=self.let_go)
 
     def wait_for_threads(self) -> None:
+        global _fork_is_waiting
         if os.getpid() != self._pid:  # a task forks, and the worker's threads are not there
             return
-        self._is_forking = True
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        seen: Counter[Place] = Counter()
-        for _ in range(_MOST_LOOKS):
-            native.sleep(_SECONDS_PER_LOOK)  # before the first look too: a thread may still be on the usual 5 ms timer
-            if not (risky := [place for place in _places() if self._is_risky(place)]):
+        _fork_is_waiting, deadline = True, monotonic() + _LONGEST_WAIT
+        risky = self._look()
+        while monotonic() < deadline:
+            # The longer interval is only for confirming a good look: a thread that computes would slow each look.
+            sys.setswitchinterval(self._usual_switch_seconds if risky else _SWITCH_SECONDS)
+            native.sleep(_SECONDS_PER_LOOK)
+            was_risky, risky = risky, self._look()
+            if not (was_risky or risky):
                 return
-            seen.update(risky)
-            for place in risky:
-                if seen[place] >= _LOOKS_FOR_AN_OUTAGE:
-                    self._outage_until[place] = monotonic() + _OUTAGE_SECONDS
-        where = " < ".join(dict.fromkeys(module for module, _ in risky[0]))
-        logger.warning("A new pool process starts while a thread may hold a lock, so it may hang. See %s", where)
+        if risky:
+            where = " < ".join(dict.fromkeys(_module_of(frame) for frame, _ in walk_stack(risky[0])))
+            logger.warning("A new pool process starts while a thread may hold a lock, so it may hang. See %s", where)
 
     def let_go(self) -> None:
-        if self._is_forking:
-            self._is_forking = False
+        global _fork_is_waiting
+        if _fork_is_waiting:
+            _fork_is_waiting = False
             sys.setswitchinterval(self._usual_switch_seconds)
 
-    def _is_risky(self, place: Place) -> bool:
-        packages = [module.partition(".")[0] for module, _ in place]
-        if not _LOCKING.isdisjoint([*packages, *(module for module, _ in place)]):
-            return True
-        is_at_rest = packages[0] in _HARMLESS or place[0][1] in _WAITS
-        if is_at_rest and (_HARMLESS | _CLIENTS).issuperset(packages):
-            return False
-        return monotonic() > self._outage_until.get(place, 0)
+    def _look(self) -> list[FrameType]:
+        """The calls that are in the way."""
+        patience = dict(map(_patience_with, _stacks()))
+        self._looks = Counter({call: self._looks[call] + 1 for call, looks in patience.items() if looks})
+        return [call for call, seen in self._looks.items() if seen <= patience[call]]
 
 
-def _places() -> list[Place]:
-    """Where each of our other threads is."""
+def _patience_with(stack: list[FrameType]) -> tuple[FrameType, float]:
+    """The call that a thread is busy with, and for how many looks a fork waits for that call."""
+    innermost = stack[0]
+    if any(_module_of(frame) in _LOCKING or _package_of(frame) in _LOCKING for frame in stack):
+        return innermost, math.inf
+    if unknown := [frame for frame in stack if _package_of(frame) not in _HARMLESS | _CLIENTS]:
+        return unknown[-1], _LOOKS_IN_UNKNOWN_CODE
+    is_at_rest = _package_of(innermost) in _HARMLESS or innermost.f_code.co_name in _WAITS
+    return innermost, 0 if is_at_rest else _LOOKS_IN_A_CLIENT
+
+
+def _stacks() -> list[list[FrameType]]:
+    """The frames of each of our other threads, the innermost first."""
     named = {thread.ident for thread in threading.enumerate() if thread.name.startswith("celery_lockable")}
     ours = (named | native.thread_ids()) - {threading.get_ident()}
-    return [_place_of(frame) for thread, frame in sys._current_frames().items() if thread in ours]
+    return [_from_our_code_on(frame) for thread, frame in sys._current_frames().items() if thread in ours]
 
 
-def _place_of(frame: FrameType) -> Place:
-    return tuple((each.f_globals.get("__name__", ""), each.f_code.co_name) for each, _ in walk_stack(frame))
+def _from_our_code_on(innermost: FrameType) -> list[FrameType]:
+    """Leave out what started the thread, as tools such as Sentry wrap that."""
+    stack = [frame for frame, _ in walk_stack(innermost)]
+    ours = [index for index, frame in enumerate(stack) if _package_of(frame) == "celery_lockable"]
+    return stack[: ours[-1] + 1] if ours else stack
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _package_of(frame: FrameType) -> str:
+    return _module_of(frame).partition(".")[0]

@@ -20,6 +20,7 @@ from celery_lockable.store.failures import describe
 from celery_lockable.store.lane_calls import CANCEL_MARK, take_over_cancel
 from celery_lockable.store.lanes import Lane, Overdue, SlotState, find_overdue, issued_at
 from celery_lockable.store.lease import new_token
+from celery_lockable.worker import forks
 from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.loop import UNEXPECTED, Loop
 from celery_lockable.worker.news import News
@@ -98,6 +99,7 @@ class LaneRecovery:
         self._backlogs.forget_lengths()
         for slots, lapsed in ((overdue.slots, True), (overdue.unreceived, False)):
             for name, token in slots:
+                forks.make_way()
                 if not self._can_send():
                     return
                 try:

@@ -21,6 +21,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Lane, Slot, SlotState
+from celery_lockable.worker import forks
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.publisher import Publisher
 
@@ -51,6 +52,7 @@ class Settler:
     def _run(self) -> None:
         while not self._loop.closed:
             lane, step, lapses_at = self._work.get()
+            forks.make_way()
             try:
                 if time.monotonic() < lapses_at and not self._loop.closed:
                     step()
