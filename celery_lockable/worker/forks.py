@@ -9,6 +9,7 @@ So the fork looks at each thread's stack, again and again, until all are in safe
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 import os
@@ -102,7 +103,13 @@ def _stacks() -> list[list[FrameType]]:
     """The frames of each of our other threads, the innermost first."""
     named = {thread.ident for thread in threading.enumerate() if thread.name.startswith("celery_lockable")}
     ours = (named | native.thread_ids()) - {threading.get_ident()}
-    return [_from_our_code_on(frame) for thread, frame in sys._current_frames().items() if thread in ours]
+    was_collecting = gc.isenabled()
+    gc.disable()  # Python 3.11 can deadlock if it collects garbage inside `_current_frames` (CPython issue 106883)
+    try:
+        return [_from_our_code_on(frame) for thread, frame in sys._current_frames().items() if thread in ours]
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _from_our_code_on(innermost: FrameType) -> list[FrameType]:

@@ -3,6 +3,7 @@
 import logging
 import socket
 import ssl
+import subprocess
 import sys
 import threading
 from functools import partial
@@ -29,8 +30,8 @@ def watched(monkeypatch):
 
     def start(target, *until_in):
         (thread := threading.Thread(target=target, daemon=True)).start()
-        threads.add(thread.ident)
-        wait_for(lambda: sys._current_frames()[thread.ident].f_code.co_name in until_in)
+        threads.clear(), threads.add(thread.ident)
+        wait_for(lambda: forks._stacks()[0][0].f_code.co_name in until_in)
         return thread
 
     def count_pauses():
@@ -88,3 +89,26 @@ def test_a_thread_that_hangs_under_a_known_lock_gets_the_longest_wait_and_a_warn
     finally:
         end.set()
     assert "it may hang" in caplog.text and "< logging" in caplog.text
+
+
+#: Each collection frees a `threading.local`, and almost every allocation starts one.
+COLLECTING = """
+import functools, gc, os, threading
+from celery_lockable.store import native
+from celery_lockable.worker.forks import ForkGuard
+
+ForkGuard().start()
+gc.callbacks.append(lambda *_: threading.local() and None)
+gc.set_threshold(1, 10**6, 10**6)
+for _ in range(10):
+    for _ in range(5):
+        native.start_thread(functools.partial(native.sleep, 600))
+    if not os.fork():
+        os._exit(0)
+    assert gc.isenabled()
+"""
+
+
+def test_a_garbage_collection_cannot_deadlock_a_look():
+    process = subprocess.run([sys.executable, "-c", COLLECTING], capture_output=True, timeout=60, check=False)
+    assert process.returncode == 0, process.stderr
