@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from celery import Celery, _state
 from hypothesis import settings
@@ -22,6 +24,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(
                 pytest.mark.xdist_group(f"{'system' if broker == 'rabbitmq' else 'newest'}-{number % 4 // 2}")
             )
+
+
+def pytest_collection_finish():
+    """A full garbage collection stops this process's renewer, so keep all that is imported out of those."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

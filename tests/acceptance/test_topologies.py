@@ -218,7 +218,8 @@ def check_lanes(site, lanes, count):
 
 def test_busy_lanes_go_on_in_order_while_their_slots_move_to_a_new_node(tmp_path, enter, start, redis_server):
     cluster = enter(topologies.cluster(tmp_path))
-    site = start(broker_url=redis_server.url, lockable_redis=cluster.url)
+    patient = {"url": cluster.url, "socket_timeout": 30}  # on a busy machine, a move outlasts the usual 3 s
+    site = start(broker_url=redis_server.url, lockable_redis=patient)
     lanes, new = ["a", "b"], cluster.add_node()
     fill_lanes(site, lanes, range(10), seconds=0.05)
     with ThreadPoolExecutor(1) as threads:

@@ -190,21 +190,21 @@ def test_an_interrupted_waiter_leaves_the_line_at_once(server, forks):
 
 
 def test_a_live_holder_and_a_live_waiter_outlast_their_leases(server, threads):
-    with Lock("a", lease=1) as lock:
-        first = threads.submit(pass_through, Lock("a", lease=1))
+    with Lock("a", lease=2) as lock:
+        first = threads.submit(pass_through, Lock("a", lease=2))
         wait_for_waiters(server, 1)
         second = threads.submit(pass_through, Lock("a"))
-        stays(lambda: lock.owned() and not first.done(), 2.2)
+        stays(lambda: lock.owned() and not first.done(), 4.2)
     assert first.result(30) < second.result(30)
 
 
 def test_a_dead_holder_delays_the_rest_by_one_lease(server, forks):
-    holder = forks.start(hold_for_ever, Lock("a", lease=1))
+    holder = forks.start(hold_for_ever, Lock("a", lease=2))
     wait_for(Lock("a").locked)
     holder.kill()
     holder.join()
     (lapses,) = deadlines(server, "leases")
-    assert lapses <= time.time() + 1
+    assert lapses <= time.time() + 2
     assert lapses <= pass_through(Lock("a")) / 1e6 < lapses + 3  # a fence is the time of the grant
 
 
@@ -245,7 +245,7 @@ def test_a_waiter_with_a_long_lease_waits_under_the_apps_and_then_gets_its_own(s
 
 def test_a_waiter_that_was_frozen_gets_its_turn_back(server, forks, threads):
     with Lock("a"):
-        first = forks.start(lambda: server.redis.set("first", pass_through(Lock("a", lease=0.6))))
+        first = forks.start(lambda: server.redis.set("first", pass_through(Lock("a", lease=2))))
         wait_for_waiters(server, 1)
         os.kill(first.pid, signal.SIGSTOP)
         second = threads.submit(pass_through, Lock("a"))

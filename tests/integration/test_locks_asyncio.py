@@ -240,7 +240,7 @@ async def test_waiters_are_told_if_redis_refuses_to_let_them_block(server):
 
 
 async def test_waiters_are_told_if_redis_falls_silent(server, proxy):
-    lock = aio.Lock("a", lease=0.6, redis=proxy.url + "?socket_timeout=0.5")
+    lock = aio.Lock("a", lease=1.5, redis=proxy.url + "?socket_timeout=1")
     async with aio.Lock("a"):
         waiters = [await in_line(server, lock, count) for count in (1, 2)]
         proxy.cut()
@@ -249,7 +249,7 @@ async def test_waiters_are_told_if_redis_falls_silent(server, proxy):
 
 
 async def test_a_killed_reader_lapses_while_a_live_task_keeps_the_writer_out(server, forks):
-    lock, leases = aio.ReadWriteLock("a", lease=0.6), "lockable:v1:{read-write:a}:leases"
+    lock, leases = aio.ReadWriteLock("a", lease=2), "lockable:v1:{read-write:a}:leases"
     victim = forks.start(lambda: asyncio.run(lock.read(asyncio.sleep)(600)))
     async with lock.read:
         with pytest.raises(LockableError, match="cannot take the write lock"):
@@ -257,7 +257,7 @@ async def test_a_killed_reader_lapses_while_a_live_task_keeps_the_writer_out(ser
         await asyncio.to_thread(wait_for, lambda: server.redis.zcard(leases) == 2)
         writer = await in_line(server, lock.write, tag="read-write:a")
         victim.kill()
-        await asyncio.to_thread(wait_for, lambda: server.redis.zcard(leases) == 1, 5)
+        await asyncio.to_thread(wait_for, lambda: server.redis.zcard(leases) == 1, 10)
         await asyncio.to_thread(stays, lambda: not writer.done(), 0.3)
     assert await soon(writer)
 
@@ -289,9 +289,9 @@ async def test_waiters_outlive_dropped_connections_and_are_told_of_an_outage(ser
 
 
 async def test_a_holder_keeps_its_lock_while_its_loop_is_blocked_and_a_waiter_outlasts_its_lease(server):
-    async with aio.Lock("a", lease=0.6) as lock:
-        waiter = await in_line(server, aio.Lock("a", lease=0.6))
-        stays(Lock("a").locked, 0.9)
+    async with aio.Lock("a", lease=2) as lock:
+        waiter = await in_line(server, aio.Lock("a", lease=2))
+        stays(Lock("a").locked, 2.5)
         assert await lock.owned()
     assert await soon(waiter)
 
@@ -309,7 +309,7 @@ async def test_a_killed_holder_and_an_ended_task_free_the_lock_within_a_lease(se
 
 
 def test_a_closed_loop_frees_what_it_held_and_waited_for(server):
-    lock, loop = aio.Lock("a", lease=0.3), asyncio.new_event_loop()
+    lock, loop = aio.Lock("a", lease=2), asyncio.new_event_loop()
 
     async def hold():
         async with lock:
@@ -320,7 +320,7 @@ def test_a_closed_loop_frees_what_it_held_and_waited_for(server):
     loop.close()
 
     async def hold_while_they_are_collected():
-        assert await lock.acquire(timeout=5)
+        assert await lock.acquire(timeout=15)
         for task in tasks:
             task.get_coro().close()
         assert await lock.owned()

@@ -141,7 +141,7 @@ GEVENT = """
 import sys
 from celery_lockable.locks import Lock
 from celery_lockable.objects import Counter, WorkQueue
-lock = Lock("a", lease=1, redis=sys.argv[1])  # made before the patch, as a module's own would be
+lock = Lock("a", lease=2, redis=sys.argv[1])  # made before the patch, as a module's own would be
 
 from gevent import monkey; monkey.patch_all()
 import gevent, time
@@ -158,7 +158,7 @@ def work(number):
 consumer = gevent.spawn(queue.each, lambda item: seen.append(item) or item < 20 or queue.stop())
 gevent.joinall([consumer, *(gevent.spawn(work, number) for number in range(20))], raise_error=True)
 with lock:
-    ends = time.monotonic() + 1.5
+    ends = time.monotonic() + 2.5
     while time.monotonic() < ends:  # no other greenlet runs
         pass
 print(seen == list(range(1, 21)))

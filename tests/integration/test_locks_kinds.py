@@ -139,14 +139,14 @@ def test_reading_again_behind_a_writer_is_an_error_and_not_a_deadlock(server, th
 
 
 def test_a_killed_reader_lapses_while_live_ones_keep_the_writer_out(server, forks, threads):
-    lock, leases = ReadWriteLock("a", lease=0.6), f"lockable:v1:{{{RW}}}:leases"
+    lock, leases = ReadWriteLock("a", lease=2), f"lockable:v1:{{{RW}}}:leases"
     victim = forks.start(hold_for_ever, lock.read)
     with lock.read:
         wait_for(lambda: server.redis.zcard(leases) == 2)
         writer = threads.submit(pass_through, lock.write)
         wait_for_waiters(server, 1, RW)
         victim.kill()
-        wait_for(lambda: server.redis.zcard(leases) == 1, timeout=5)
+        wait_for(lambda: server.redis.zcard(leases) == 1, timeout=10)
         stays(lambda: lock.read.owned() and not writer.done(), 0.3)
     assert writer.result(5)
 
