@@ -12,7 +12,6 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -91,12 +90,14 @@ def _log_through_the_main_hub() -> None:
         _main_hub = hub
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("celery_lockable."):
-            logging.getLogger(name).addFilter(_may_log_here)
+            (ours := logging.getLogger(name)).addFilter(_may_log_here)
+            for level in (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR):
+                ours.isEnabledFor(level)  # the first time, this takes a lock
 
 
 def _may_log_here(record: logging.LogRecord) -> bool:
     if is_left_to_a_greenlet := _must_not_call_out():
-        call_out(partial(logging.getLogger(record.name).handle, record))
+        call_out(lambda: logging.getLogger(record.name).handle(record))  # even `getLogger` takes a lock
     return not is_left_to_a_greenlet
 
 

@@ -58,6 +58,7 @@ from celery_lockable.store.lease import Lease
 logging.basicConfig(stream=sys.stdout, format="%(message).4s")
 signals.lease_lost.connect(lambda **_: logging.error("sent"), weak=False)
 leases, finished = renewer.LeaseRenewer(None), []
+sys.setswitchinterval(1e-6)  # so that threads are interrupted under any lock that they take
 
 def work(sleep):
     gevent.sleep(0)  # as a socket would, this gives the thread a hub
