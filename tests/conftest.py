@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """A full garbage collection stops this process's renewer, so keep all that is imported out of those."""
+    """Leases are not renewed during a garbage collection. Skipping what is already imported keeps each one short."""
     gc.freeze()
 
 

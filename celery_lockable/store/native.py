@@ -92,7 +92,7 @@ def _log_through_the_main_hub() -> None:
         if name.startswith("celery_lockable."):
             (ours := logging.getLogger(name)).addFilter(_may_log_here)
             for level in (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR):
-                ours.isEnabledFor(level)  # the first time, this takes a lock
+                ours.isEnabledFor(level)  # its first call takes a lock, so make that call here
 
 
 def _may_log_here(record: logging.LogRecord) -> bool:

@@ -24,12 +24,13 @@ from celery_lockable.store import native
 
 logger = logging.getLogger(__name__)
 
-#: Just over the 5 ms after which a thread that wants the interpreter interrupts the one that has it.
+#: Python lets a waiting thread interrupt the running one after 5 ms: its switch interval. Each pause outlasts that.
 _SECONDS_PER_LOOK = 0.006
-#: What takes the place of those 5 ms from the last look until the fork, so that no thread moves in between.
+#: The switch interval just before a fork. It is long, so that no other thread runs between the last look and the fork.
 _SWITCH_SECONDS = 0.25
 _LONGEST_WAIT = 10
-#: After this many looks at one call, we take it to be waiting for a server. A machine that stalls uses up no looks.
+#: The fork stops waiting for a function call that it has seen this many times, as that call probably awaits a server.
+#: We count looks, not seconds, so that the fork does not give up early on a machine that stalls.
 _LOOKS_IN_A_CLIENT, _LOOKS_IN_UNKNOWN_CODE = 10, 150
 
 #: Modules that hold a lock for the whole process. `functools` and kombu do so in `cached_property`.
@@ -44,7 +45,7 @@ _fork_is_waiting = False
 
 
 def make_way() -> None:
-    """A thread calls this between jobs that run Celery's code or the user's. A backlog could leave no safe moment."""
+    """Pause while a fork waits. Threads call this between jobs, or one with many jobs would never be safe."""
     while _fork_is_waiting:
         native.sleep(_SECONDS_PER_LOOK)
 
@@ -65,7 +66,7 @@ class ForkGuard:
         _fork_is_waiting, deadline = True, monotonic() + _LONGEST_WAIT
         risky = self._look()
         while monotonic() < deadline:
-            # The longer interval is only for confirming a good look: a thread that computes would slow each look.
+            # Lengthen the interval only once all threads seem safe. Otherwise a busy thread would delay every look.
             sys.setswitchinterval(self._usual_switch_seconds if risky else _SWITCH_SECONDS)
             native.sleep(_SECONDS_PER_LOOK)
             was_risky, risky = risky, self._look()
