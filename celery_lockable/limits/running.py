@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import logging
-import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
-from types import FrameType
 from typing import Any, NamedTuple
 
 import celery.signals
@@ -106,28 +104,6 @@ def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs:
         return target(*args, **kwargs)
     finally:
         _grant.reset(token)
-
-
-def run_replaceable(grant: Grant, target: Callable[..., T], *args: object) -> T:
-    """In a prefork child. Once the body has ended, SIGTERM waits, or a chord might never hear of the stored result."""
-    usual, put_off = signal.getsignal(signal.SIGTERM), []
-    if not callable(usual):
-        return run_granted(grant, target, *args)
-
-    def on_signal(number: int, frame: FrameType | None) -> None:
-        if grant.body_has_ended:
-            put_off.append(number)
-        else:
-            usual(number, frame)
-
-    signal.signal(signal.SIGTERM, on_signal)
-    try:
-        return run_granted(grant, target, *args)
-    finally:
-        if signal.getsignal(signal.SIGTERM) is on_signal:
-            signal.signal(signal.SIGTERM, usual)
-        if put_off:
-            signal.raise_signal(signal.SIGTERM)
 
 
 def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:

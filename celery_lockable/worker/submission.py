@@ -15,7 +15,8 @@ from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Job, Pool
 from celery_lockable.compat.requests import GuardedRequest
-from celery_lockable.limits.running import Grant, SharedResult, run_granted, run_replaceable
+from celery_lockable.limits.running import Grant, SharedResult, run_granted
+from celery_lockable.worker.child import run_replaceable
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.loop import Loop
 
