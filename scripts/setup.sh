@@ -74,7 +74,7 @@ use_venv() {
         else
             say "Installing the $part tools into $venv"
             pip install --quiet "pip>=25.1"  # the first with --group
-            pip install --quiet --group "$part"
+            pip install --quiet --group "$part" || return
         fi
         cp pyproject.toml "$venv/installed-$part"
     done

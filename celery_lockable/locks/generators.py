@@ -6,16 +6,15 @@ Another thread or task may resume or close the generator, as with a streamed res
 from __future__ import annotations
 
 import inspect
-import os
 from types import FrameType
 
 from celery_lockable.locks.holdings import Holdings
+from celery_lockable.store.per_process import PerProcess
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 #: By :func:`generator_id`, the owner of each open block, outermost first.
-_in_generators: dict[int, list[Holdings]] = {}
-os.register_at_fork(after_in_child=_in_generators.clear)
+_in_generators: PerProcess[dict[int, list[Holdings]]] = PerProcess(dict)
 
 
 def generator_id(frame: FrameType) -> int | None:
@@ -24,13 +23,13 @@ def generator_id(frame: FrameType) -> int | None:
 
 
 def note_entry(generator: int, holdings: Holdings) -> None:
-    _in_generators.setdefault(generator, []).append(holdings)
+    _in_generators.get().setdefault(generator, []).append(holdings)
 
 
 def who_entered(generator: int | None) -> Holdings | None:
     """Undo the generator's last :func:`note_entry`, if it has one."""
-    if not (generator and (blocks := _in_generators.get(generator))):
+    if not (generator and (blocks := _in_generators.get().get(generator))):
         return None
     if len(blocks) == 1:
-        del _in_generators[generator]
+        del _in_generators.get()[generator]
     return blocks.pop()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from celery_lockable.locks.permit import Permit
 from celery_lockable.store import Store
 from celery_lockable.store.lease import Lease
+from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.semaphores import Wanted
 
 _PRUNE_EVERY = 1024
@@ -48,13 +48,13 @@ class _ThreadEnd:
             permit.abandon()
 
 
-_locals: dict[Hashable, threading.local] = {}
+#: By class, as gevent may replace ``threading.local`` after our import.
+_locals: PerProcess[dict[type, threading.local]] = PerProcess(dict)
 
 
 def of_this_thread() -> Holdings:
-    # Looked up late: a forked child holds nothing, and gevent may replace threading.local after our import.
-    scope = (os.getpid(), threading.local)
-    local = _locals.get(scope) or _locals.setdefault(scope, threading.local())
+    by_class = _locals.get()
+    local = by_class.get(threading.local) or by_class.setdefault(threading.local, threading.local())
     if not hasattr(local, "holdings"):
         local.holdings = Holdings()
         local.end = _ThreadEnd(local.holdings)

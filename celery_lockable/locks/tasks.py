@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import weakref
 from functools import partial
 from typing import ClassVar
@@ -12,6 +11,7 @@ from celery_lockable.locks.holdings import Holdings
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.listener import Sleeper
+from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.semaphores import PermitRequest
 from celery_lockable.store.sender import Job, Sender, sender_for
 from celery_lockable.store.server import unwrap
@@ -19,8 +19,7 @@ from celery_lockable.store.server import unwrap
 #: The longest that a cancellation waits for Redis to confirm that nothing is held. The command goes on without it.
 _CLEAN_UP_SECONDS = 0.25
 
-_holdings: weakref.WeakKeyDictionary[asyncio.Task[object], Holdings] = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_holdings.clear)
+_holdings: PerProcess[weakref.WeakKeyDictionary[asyncio.Task[object], Holdings]] = PerProcess(weakref.WeakKeyDictionary)
 
 
 def of_this_task() -> Holdings | None:
@@ -31,8 +30,9 @@ def of_this_task() -> Holdings | None:
         return None
     if task is None:
         return None
-    if (holdings := _holdings.get(task)) is None:
-        holdings = _holdings[task] = Holdings(partial(_can_go_on, weakref.ref(task)))
+    by_task = _holdings.get()
+    if (holdings := by_task.get(task)) is None:
+        holdings = by_task[task] = Holdings(partial(_can_go_on, weakref.ref(task)))
     return holdings
 
 

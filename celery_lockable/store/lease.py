@@ -6,8 +6,9 @@ import math
 import os
 import socket
 from dataclasses import dataclass, field
-from functools import cache
 from time import monotonic
+
+from celery_lockable.store.per_process import PerProcess
 
 #: How long Redis remembers that a worker or a lane took a message, unless it is told that no copy can follow.
 DEDUP_SECONDS = 7 * 86400
@@ -24,12 +25,7 @@ def millis(seconds: float) -> int:
     return max(math.ceil(seconds * 1000), 1)
 
 
-@cache
-def process_name() -> str:
-    return f"{socket.gethostname()}:{os.getpid()}"
-
-
-os.register_at_fork(after_in_child=process_name.cache_clear)
+process_name = PerProcess(lambda: f"{socket.gethostname()}:{os.getpid()}").get
 
 
 @dataclass(eq=False)

@@ -10,7 +10,6 @@ On a Cluster a ``BLPOP`` cannot span hash slots, so there each slot that has wai
 from __future__ import annotations
 
 import asyncio
-import os
 from bisect import insort
 from time import monotonic
 
@@ -21,6 +20,7 @@ from celery_lockable.store.blocking import block
 from celery_lockable.store.commands import Command, ignore
 from celery_lockable.store.keys import SemaphoreKeys
 from celery_lockable.store.lone_waiter import watch_in_loop
+from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.sender import Job, call_in_loop, sender_for, settle
 from celery_lockable.store.server import Server, unwrap
 
@@ -96,7 +96,7 @@ class _Listener:
         self._alarm.ring()
 
     def remove(self, sleeper: Sleeper) -> None:
-        with _guard:
+        with _guard.get():
             if line := self._take_out(sleeper):
                 self._watch(line[0])
 
@@ -120,13 +120,13 @@ class _Listener:
             was_called = self._alarm.wait(_IDLE_SECONDS)
             while self._lines or self._nudges:
                 self._block_once()
-            with _guard:
+            with _guard.get():
                 if not (was_called or self._lines):
-                    del _listeners[self._server, self._slot]
+                    del _listeners.get()[self._server, self._slot]
                     return
 
     def _block_once(self) -> None:
-        with _guard:
+        with _guard.get():
             now = monotonic()
             for line in list(self._lines.values()):
                 while line and line[0].until <= now:  # its timer wakes it, unless its loop has stopped
@@ -140,7 +140,7 @@ class _Listener:
             popped, error = block(self._server, until - now + _MARGIN, "BLPOP", self._nudge_key, *firsts), None
         except Exception as failure:
             popped, error = None, failure
-        with _guard:
+        with _guard.get():
             self._watched = None
             if popped is None:
                 self._nudges = 0
@@ -158,26 +158,17 @@ class _Listener:
         call_in_loop(sleep, sleeper.wake, sleep, news)
 
 
-_listeners: dict[tuple[Server, int | None], _Listener] = {}
+_listeners: PerProcess[dict[tuple[Server, int | None], _Listener]] = PerProcess(dict)
 #: Guards ``_listeners`` and the state of each.
-_guard = native.new_lock()
+_guard = PerProcess(native.new_lock)
 
 
 def _listen(server: Server, sleeper: Sleeper) -> _Listener:
     slot = key_slot(sleeper.keys.wake.encode()) if server.is_cluster else None
-    with _guard:
-        if (listener := _listeners.get((server, slot))) is None:
+    with _guard.get():
+        if (listener := _listeners.get().get((server, slot))) is None:
             listener = _Listener(server, slot, f"{sleeper.keys.wake}:nudge")
             native.start_thread(listener.serve)
-            _listeners[server, slot] = listener
+            _listeners.get()[server, slot] = listener
         listener.add(sleeper)
     return listener
-
-
-def _start_afresh() -> None:
-    global _guard
-    _guard = native.new_lock()
-    _listeners.clear()
-
-
-os.register_at_fork(after_in_child=_start_afresh)

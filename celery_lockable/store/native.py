@@ -8,12 +8,13 @@ from __future__ import annotations
 import _thread
 import atexit
 import logging
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
+
+from celery_lockable.store.per_process import PerProcess
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,7 @@ _RESTART_SECONDS = 0.2
 _EXIT_SECONDS = 2
 
 #: For each of our threads, whether it rests in :meth:`Alarm.wait`.
-_resting: dict[int, bool] = {}
-os.register_at_fork(after_in_child=_resting.clear)
+_resting: PerProcess[dict[int, bool]] = PerProcess(dict)
 #: gevent's main hub, once its thread has started one of ours.
 _main_hub: Any = None
 
@@ -42,8 +42,8 @@ def start_thread(target: Callable[[], object]) -> None:
     """Start a thread that does not keep the process alive. Work waits on it, so it starts over if it fails."""
 
     def run() -> None:
-        thread = _original("get_ident")()
-        _resting[thread] = False
+        thread, resting = _original("get_ident")(), _resting.get()
+        resting[thread] = False
         try:
             while True:
                 try:
@@ -53,7 +53,7 @@ def start_thread(target: Callable[[], object]) -> None:
                     logger.exception("celery_lockable met an unexpected error and carries on")
                     sleep(_RESTART_SECONDS)
         finally:
-            _resting.pop(thread, None)
+            resting.pop(thread, None)
 
     if _gevent_monkey():
         _log_through_the_main_hub()
@@ -62,7 +62,7 @@ def start_thread(target: Callable[[], object]) -> None:
 
 def thread_ids() -> set[int]:
     """The threads that :func:`start_thread` has started, and that still run."""
-    return set(_resting)
+    return set(_resting.get())
 
 
 def call_out(work: Callable[[], object]) -> None:
@@ -81,7 +81,7 @@ def _must_not_call_out() -> bool:
 
 
 def _is_our_thread() -> bool:
-    return _original("get_ident")() in _resting
+    return _original("get_ident")() in _resting.get()
 
 
 def _log_through_the_main_hub() -> None:
@@ -110,7 +110,7 @@ def sleep(seconds: float) -> None:
 def _await_rest() -> None:
     """A thread that wakes inside gevent's hub while the interpreter exits crashes the process."""
     deadline = monotonic() + _EXIT_SECONDS
-    while _gevent_monkey() and not all(_resting.values()) and monotonic() < deadline:
+    while _gevent_monkey() and not all(_resting.get().values()) and monotonic() < deadline:
         sleep(0.01)
 
 
@@ -147,10 +147,11 @@ class Alarm:
                 self._quiet.release()
 
     def wait(self, timeout: float) -> bool:
-        if ours := (thread := _original("get_ident")()) in _resting:
-            _resting[thread] = True
+        thread, resting = _original("get_ident")(), _resting.get()
+        if ours := thread in resting:
+            resting[thread] = True
         try:
             return self._quiet.acquire(timeout=max(timeout, 0))
         finally:
             if ours:
-                _resting[thread] = False
+                resting[thread] = False

@@ -6,7 +6,6 @@ On a Cluster it has a thread for each node, so that a node that does not answer 
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -16,12 +15,16 @@ from celery_lockable.errors import LockableError
 from celery_lockable.store import native
 from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import Lease, millis
+from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.server import Server
 
 logger = logging.getLogger(__name__)
 
 _BATCH = 500
 _LONGEST_SLEEP = 1.0
+#: With nothing to renew, the thread sleeps until it is rung. uWSGI's master forks without the interpreter's lock, so a
+#: child hangs if it is forked while any thread there runs.
+_IDLE_SLEEP = 86400.0
 _RETRY_SECONDS = 0.2
 
 
@@ -32,35 +35,33 @@ class _Thread:
 
 
 class LeaseRenewer:
+    """A forked child starts with no leases and no threads."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        self._leases: dict[Lease, Callable[[], bool] | None] = {}
-        self._holds: dict[object, tuple[str, float, float]] = {}
-        self._threads: dict[str | None, _Thread] = {}  # by Cluster node
+        self._leases: PerProcess[dict[Lease, Callable[[], bool] | None]] = PerProcess(dict)
+        self._holds: PerProcess[dict[object, tuple[str, float, float]]] = PerProcess(dict)
+        self._threads: PerProcess[dict[str | None, _Thread]] = PerProcess(dict)  # by Cluster node
 
     def keep(self, lease: Lease, holder_is_alive: Callable[[], bool] | None = None) -> None:
         """Renew ``lease`` each third of its length until it is dropped, or its holder is found dead."""
-        self._leases[lease] = holder_is_alive
+        self._leases.get()[lease] = holder_is_alive
         self._start_thread(self._node_of(lease))
         self._wake_by(lease.renewed + lease.seconds / 3)
 
     def drop(self, lease: Lease) -> None:
         """Stop renewing. Call it before the release, or the release could be reported as a loss."""
-        self._leases.pop(lease, None)
+        self._leases.get().pop(lease, None)
 
     def watch(self, holder: object, what: str, seconds: float) -> None:
         """Log one warning about ``what`` unless ``holder`` is unwatched within ``seconds``."""
-        self._holds[holder] = (what, seconds, monotonic() + seconds)
-        if not self._threads:
+        self._holds.get()[holder] = (what, seconds, monotonic() + seconds)
+        if not self._threads.get():
             self._start_thread(None)
         self._wake_by(monotonic() + seconds)
 
     def unwatch(self, holder: object) -> None:
-        self._holds.pop(holder, None)
+        self._holds.get().pop(holder, None)
 
     def report_lost(self, lease: Lease) -> None:
         """Log and signal the loss, once."""
@@ -80,31 +81,34 @@ class LeaseRenewer:
 
     def _start_thread(self, node: str | None) -> None:
         """Unless the node has one."""
-        if node not in self._threads and self._threads.setdefault(node, new := _Thread()) is new:
+        threads = self._threads.get()
+        if node not in threads and threads.setdefault(node, new := _Thread()) is new:
             native.start_thread(partial(self._run, node))
 
     def _wake_by(self, moment: float) -> None:
-        for thread in list(self._threads.values()):
+        for thread in list(self._threads.get().values()):
             if moment < thread.wakes_at:
                 thread.alarm.ring()
 
     def _run(self, node: str | None) -> None:
-        thread = self._threads[node]
+        thread, was_rung = self._threads.get()[node], True
         while True:
             thread.wakes_at = float("inf")  # so that a lease kept during this pass rings
             sleep = min(self._renew_due(node), _LONGEST_SLEEP)
             self._warn_of_long_holds()
+            if not (was_rung or self._leases.get() or self._holds.get()):  # so that brief locks do not each ring
+                sleep = _IDLE_SLEEP
             thread.wakes_at = monotonic() + sleep
-            thread.alarm.wait(sleep)
+            was_rung = thread.alarm.wait(sleep)
 
     def _renew_due(self, node: str | None) -> float:
         """Renew the node's leases. Return the seconds until the next renewal."""
-        now = monotonic()
+        now, kept = monotonic(), self._leases.get()
         # Those that are nearly due go along, so that leases taken at different times come to share a batch.
-        nearly_due = [lease for lease in list(self._leases) if now >= lease.renewed + lease.seconds / 6]
+        nearly_due = [lease for lease in list(kept) if now >= lease.renewed + lease.seconds / 6]
         ours = []
         for lease in nearly_due:
-            if (holder_is_alive := self._leases.get(lease)) and not holder_is_alive():
+            if (holder_is_alive := kept.get(lease)) and not holder_is_alive():
                 self.drop(lease)
                 self.unwatch(lease)
             elif (its_node := self._node_of(lease)) == node:
@@ -115,27 +119,28 @@ class LeaseRenewer:
             for start in range(0, len(ours), _BATCH):
                 self._renew(ours[start : start + _BATCH])
         # Other nodes' leases count too, as a slot can move here at any time.
-        return min((_seconds_to_next_try(lease, now) for lease in list(self._leases)), default=float("inf"))
+        return min((_seconds_to_next_try(lease, now) for lease in list(kept)), default=float("inf"))
 
     def _renew(self, leases: list[Lease]) -> None:
-        asked = monotonic()
+        asked, kept = monotonic(), self._leases.get()
         renewals = [_renewal(lease) for lease in leases]
         for lease, renewal, reply in zip(leases, renewals, self._server.send_all(renewals), strict=True):
             if isinstance(reply, LockableError):
                 logger.debug("Could not renew the lease on %s %r: %s", lease.kind, lease.key, reply)
-                if not lease.valid and lease in self._leases:
+                if not lease.valid and lease in kept:
                     self.report_lost(lease)  # yet keep trying: nobody may have taken it
             elif reply:
                 lease.renewed = asked
-            elif lease in self._leases and lease.token == renewal.args[0] and lease.renewed < asked:  # else taken anew
+            elif lease in kept and lease.token == renewal.args[0] and lease.renewed < asked:  # else taken anew
                 self.drop(lease)
                 lease.was_cancelled = lease.is_cancellable and lease.valid
                 if not lease.was_cancelled:
                     self.report_lost(lease)
 
     def _warn_of_long_holds(self) -> None:
-        for holder, (what, seconds, moment) in self._holds.copy().items():
-            if monotonic() >= moment and self._holds.pop(holder, None) is not None:
+        holds = self._holds.get()
+        for holder, (what, seconds, moment) in holds.copy().items():
+            if monotonic() >= moment and holds.pop(holder, None) is not None:
                 logger.warning("%s has been held for over %g s; others may be waiting for it", what, seconds)
 
 

@@ -11,7 +11,6 @@ asks for more keys.
 from __future__ import annotations
 
 import asyncio
-import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +19,7 @@ from time import monotonic
 from celery_lockable.store import native
 from celery_lockable.store.commands import Command, with_more_keys
 from celery_lockable.store.connections import Unanswered
+from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.server import Server
 
 #: How long the loop watches for a reply before it leaves that to the thread.
@@ -122,16 +122,15 @@ class Sender:
         return replies | dict(zip(unsent, self._server.send_all([job.command for job in unsent]), strict=True))
 
 
-_senders: dict[tuple[Server, str | None], Sender] = {}
-os.register_at_fork(after_in_child=_senders.clear)
+_senders: PerProcess[dict[tuple[Server, str | None], Sender]] = PerProcess(dict)
 
 
 def sender_for(server: Server, key: str) -> Sender:
     """Each node of a Cluster has its own, so that a node that does not answer delays only its own keys."""
-    place = (server, server.node_of(key))
-    if place not in _senders and _senders.setdefault(place, new := Sender(server)) is new:
+    senders, place = _senders.get(), (server, server.node_of(key))
+    if place not in senders and senders.setdefault(place, new := Sender(server)) is new:
         native.start_thread(new.serve)
-    return _senders[place]
+    return senders[place]
 
 
 def call_in_loop(future: asyncio.Future[object], function: Callable[..., None], *args: object) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -18,7 +17,17 @@ from celery_lockable.store.commands import Argument, Command, Reply, ignore, wit
 from celery_lockable.store.connections import Connection, Link, Unanswered, Words, new_connection
 from celery_lockable.store.failures import REDIS_ERRORS, translated, translating_errors
 from celery_lockable.store.native import HubLocal
+from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.scripts import script
+
+
+class _Connected:
+    """One process's links to a server."""
+
+    def __init__(self) -> None:
+        self.links = HubLocal()  # the server's own under None, and a Cluster's nodes by name
+        #: The Cluster client that last heard where the slots are. Any thread may read its map.
+        self.cluster: Cluster | None = None
 
 
 class Server:
@@ -30,19 +39,14 @@ class Server:
 
     def __init__(self, make_client: ClientFactory) -> None:
         self._make_client = make_client
-        self._links = HubLocal()  # by process id, and a Cluster's nodes by process id and name
-        # By process id, the Cluster client that last heard where the slots are. Any thread may read its map.
-        self._maps: dict[int, Cluster] = {}
+        self._connected = PerProcess(_Connected)
+        #: It is known once this process, or its parent, has connected.
+        self.is_cluster = False
 
     @property
     def client(self) -> Client:
         """A redis-py client that returns bytes. Do not keep it: another thread or a child may need its own."""
         return self._link().client
-
-    @property
-    def is_cluster(self) -> bool:
-        """It is known once this process has connected."""
-        return bool(self._maps)
 
     @cached_property
     def identity(self) -> Hashable:
@@ -54,7 +58,7 @@ class Server:
 
     def node_of(self, key: str) -> str | None:
         """The name of the Cluster node that has ``key``, as far as is known without any I/O."""
-        if cluster := self._maps and self._maps.get(os.getpid()):
+        if cluster := self.is_cluster and self._connected.get().cluster:
             with suppress(KeyError, RedisClusterException):
                 return str(cluster.get_node_from_key(key).name)
         return None
@@ -107,7 +111,7 @@ class Server:
 
     def send_words_ahead(self, words: Words) -> Unanswered | None:
         """As :meth:`send_ahead`, for one of Redis's own commands."""
-        link = self._links.here().get(os.getpid())
+        link = self._links().get(None)
         return link.send_ahead(words) if link and not link.is_cluster else None
 
     def finish(self, command: Command[object], reply: object) -> Reply:
@@ -152,28 +156,28 @@ class Server:
             else:
                 link.tell(partial(self._words, command=command), command.script)
 
+    def _links(self) -> dict[str | None, Link]:
+        return self._connected.get().links.here()
+
     def _link(self) -> Link:
-        links: dict[int, Link] = self._links.here()
-        if link := links.get(pid := os.getpid()):
+        links = self._links()
+        if link := links.get(None):
             return link
         client = self._make_client()
         if isinstance(client, Cluster):
-            self._maps[pid] = client
-        return links.setdefault(pid, Link(client))
+            self._connected.get().cluster, self.is_cluster = client, True
+        return links.setdefault(None, Link(client))
 
     def _link_to(self, key: str) -> Link:
         """To the server, or to the Cluster's node for ``key``. Trouble on another node cannot delay it."""
-        if (pid := os.getpid()) not in self._maps:
+        if (cluster := self._connected.get().cluster) is None:
             link = self._link()
-            if not link.is_cluster:
-                return link
-        cluster = self._maps[pid]
-        node, links = cluster.get_node_from_key(key), self._links.here()
-        found: Link | None = links.get((pid, node.name))
-        return found or links.setdefault((pid, node.name), Link(cluster.get_redis_connection(node)))
+            return self._link_to(key) if link.is_cluster else link
+        node, links = cluster.get_node_from_key(key), self._links()
+        return links.get(node.name) or links.setdefault(node.name, Link(cluster.get_redis_connection(node)))
 
     def _words(self, verb: bytes, command: Command[object]) -> Words:
-        name, keys, is_cluster = command.script, command.keys, self._maps and os.getpid() in self._maps
+        name, keys, is_cluster = command.script, command.keys, self.is_cluster
         if is_cluster and command.outside_key:
             keys = [keys[0] if key == command.outside_key else key for key in keys]
         (text, sha), keys = for_cluster(name, keys) if is_cluster else (script(name), keys)
@@ -199,24 +203,24 @@ class Server:
 
     def _look_for_slots(self) -> None:
         """On a Cluster, ask again which node has each slot."""
-        if (pid := os.getpid()) in self._maps:
+        if (connected := self._connected.get()).cluster:
             try:
                 self.client.nodes_manager.initialize()
-                self._maps[pid] = self.client
+                connected.cluster = self.client
             except REDIS_ERRORS:  # the client may have struck off every node that it knew
-                self._links.here().pop(pid, None)
+                self._links().pop(None, None)
 
     def _follow(self, command: Words, wait: bool) -> object:
         """Let the Cluster's client find the command's node. Return the reply, or the exception."""
         name = command[0].decode() if isinstance(command[0], bytes) else command[0]
         try:
-            client = self._maps[os.getpid()] = self.client
+            client = self._connected.get().cluster = self.client
             with suppress(redis.ConnectionError):  # the client then looks the node up again
                 return client.follow(name, *command[1:], wait=wait)
             return client.follow(name, *command[1:], wait=wait)
         except REDIS_ERRORS as error:
             if isinstance(error, RedisClusterException):  # the client may have struck off every node that it knew
-                self._links.here().pop(os.getpid(), None)
+                self._links().pop(None, None)
             return error
 
 

@@ -225,7 +225,7 @@ async def test_a_lone_waiter_needs_no_thread_and_hangs_up_when_it_is_cancelled(s
     async with aio.Lock("a"):
         waiter = await in_line(server, aio.Lock("a"))
         await asyncio.to_thread(wait_for, lambda: server.redis.info()["blocked_clients"] == 1)
-        assert (runtime.store_for().server, None) not in listener._listeners
+        assert (runtime.store_for().server, None) not in listener._listeners.get()
         waiter.cancel()
         await asyncio.wait([waiter])
         wait_for(lambda: server.redis.info()["blocked_clients"] == 0, 5)
