@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
 import redis
@@ -127,7 +128,7 @@ def _checked(options: Options) -> redis.Redis:
 
 
 class _Credentials(redis.CredentialProvider):
-    """The user's provider, without its streaming.
+    """The user's provider, without its streaming, and with a clear error if it works only with asyncio.
 
     A streaming provider has one callback, which each new client takes from the last. Ours leave it to the user's
     client. When the server ends a connection whose token has expired, the next one logs in with the new token.
@@ -137,7 +138,14 @@ class _Credentials(redis.CredentialProvider):
         self._provider = provider
 
     def get_credentials(self) -> tuple[str] | tuple[str, str]:
-        return self._provider.get_credentials()
+        ask = getattr(self._provider, "get_credentials", None)
+        if ask and not inspect.iscoroutinefunction(ask):
+            with suppress(NotImplementedError):  # as from redis-py's base class
+                return cast("tuple[str] | tuple[str, str]", ask())
+        raise ConfigurationError(
+            f"the credential provider {type(self._provider).__name__} has no synchronous get_credentials method. "
+            "Add one: celery_lockable reaches Redis from its own threads, also for celery_lockable.aio."
+        )
 
 
 class _RetryHealthChecks(Retry):
@@ -150,7 +158,7 @@ class _RetryHealthChecks(Retry):
 
 
 def _with_defaults(options: Options) -> dict[str, Any]:
-    if (provider := options.get("credential_provider")) and hasattr(provider, "on_next"):
+    if (provider := options.get("credential_provider")) and not isinstance(provider, _Credentials):
         options = {**options, "credential_provider": _Credentials(provider)}
     timeout = options.get("socket_timeout") or TIMEOUT
     connect_timeout = options.get("socket_connect_timeout") or timeout
@@ -200,4 +208,6 @@ def _cluster(options: Options, **overrides: object) -> Cluster:
     ours = _our_options(options, overrides)
     for option in ("db", "host", "port"):
         ours.pop(option, None)
+    if provider := ours.get("credential_provider"):
+        provider.get_credentials()  # redis-py would report its error as a Cluster that cannot be reached
     return Cluster(startup_nodes=[ClusterNode(*node) for node in ours.pop("startup_nodes")], **ours)

@@ -1,5 +1,6 @@
 """redis-py's options mean what its documentation says, and no password reaches Celery's reports."""
 
+import asyncio
 import contextlib
 import time
 from functools import partial
@@ -9,7 +10,7 @@ import pytest
 import redis
 from celery import Celery
 
-from celery_lockable import ConfigurationError, Lock, runtime
+from celery_lockable import ConfigurationError, Lock, aio, runtime
 from celery_lockable.objects import Counter
 from tests.support import topologies
 from tests.support.proxy import Proxy
@@ -113,3 +114,28 @@ def test_celery_hides_lockable_redis_when_it_prints_its_settings(name):
         for printed in (app.conf.humanize(), app.bugreport()):
             assert name in printed and PASSWORD not in printed
         assert app.conf.table(censored=False)[name] == source
+
+
+class InheritsTheRest(redis.CredentialProvider):
+    async def get_credentials_async(self):
+        return "default", PASSWORD
+
+
+class HasNothingElse:
+    get_credentials_async = InheritsTheRest.get_credentials_async
+
+
+class AwaitsInThePlainMethod(redis.CredentialProvider):
+    get_credentials = InheritsTheRest.get_credentials_async
+
+
+@pytest.mark.parametrize("provider", [InheritsTheRest, HasNothingElse, AwaitsInThePlainMethod])
+def test_a_provider_that_works_only_with_asyncio_is_named_as_the_cause(redis_server, provider):
+    address = {"host": "127.0.0.1", "port": redis_server.port, "credential_provider": provider()}
+    cluster = {"url": f"redis+cluster://127.0.0.1:{redis_server.port}", "credential_provider": provider()}
+    for source in (address, cluster, redis.asyncio.Redis(**address)):
+        cause = f"{provider.__name__} has no synchronous get_credentials"
+        with pytest.raises(ConfigurationError, match=cause):
+            Lock("k", redis=source).locked()
+        with pytest.raises(ConfigurationError, match=cause):
+            asyncio.run(aio.Lock("k", redis=source).locked())
