@@ -62,8 +62,10 @@ def list_entry(
     )
 
 
-def unacked_message(tag: str, entry: bytes, settle: Callable[[LocalMessage, str], None]) -> LocalMessage:
-    """Read an entry of the ``unacked`` hash."""
+def unacked_message(
+    tag: str, entry: bytes, accept: set[str], settle: Callable[[LocalMessage, str], None]
+) -> LocalMessage:
+    """Read an entry of the ``unacked`` hash. Its body can be decoded only if its content type is in ``accept``."""
     payload = json.loads(entry)[0]
     properties, body = payload["properties"], payload["body"]
     return LocalMessage(
@@ -76,4 +78,5 @@ def unacked_message(tag: str, entry: bytes, settle: Callable[[LocalMessage, str]
         properties=properties,
         delivery_info=properties["delivery_info"],
         postencode="utf-8",
+        accept=accept,
     )

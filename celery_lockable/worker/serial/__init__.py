@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 
 from kombu import Queue
-from kombu.serialization import prepare_accept_content
 
 from celery_lockable import runtime
 from celery_lockable.compat import queues, shutdown
@@ -44,7 +43,7 @@ class SerialQueues:
         is_hung: Callable[[], bool],
     ) -> None:
         self._app, self._consumer, self._loop, self._receive_under = app, consumer, loop, receive_under
-        store, self._accept = runtime.store_for(app), prepare_accept_content(app.conf.accept_content)
+        store = runtime.store_for(app)
         self._settings, self._transport = store.settings, _transport_for(app, store)
         self._ownership = Ownership(
             store,
@@ -104,7 +103,6 @@ class SerialQueues:
         )
 
     def _deliver(self, message: LocalMessage, runner: SerialQueueRunner) -> Callable[[], None]:
-        message.accept = self._accept
         return self._receive_under(message, SerialTurn(runner, self._settings.serial_lock_timeout))
 
 

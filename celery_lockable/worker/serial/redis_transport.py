@@ -10,6 +10,7 @@ from contextlib import suppress
 from time import monotonic, time
 
 from kombu import Queue
+from kombu.serialization import prepare_accept_content
 
 from celery_lockable import runtime
 from celery_lockable.compat import shutdown
@@ -43,6 +44,7 @@ class RedisTransport:
     def __init__(self, app: App, store: Store) -> None:
         self.app, self.lease = app, store.settings.lease
         self.server, self.keys = runtime.broker_server(app), BrokerKeys(app)
+        self.accept = prepare_accept_content(app.conf.accept_content)
         #: The tags of unacknowledged messages.
         self.at_work: set[str] = set()
         self.watcher = QueueWatcher(self.server, self.lease / 3, self._keep_invisible)
@@ -119,7 +121,7 @@ class RedisReader:
 
     def _if_due(self, tag: str, entry: bytes, *, redelivered: bool) -> LocalMessage | None:
         try:
-            message = unacked_message(tag, entry, self._settle)
+            message = unacked_message(tag, entry, self._transport.accept, self._settle)
         except Exception as error:
             if shutdown.is_cold():
                 raise

@@ -38,7 +38,10 @@ class QueueReader(Protocol):
     fault: Fault
 
     def take(self) -> LocalMessage | None:
-        """The next message that is due, a requeued one first. After None, it notifies when there may be one."""
+        """The next message that is due, a requeued one first. After None, it notifies when there may be one.
+
+        Give a message its ``accept`` as you make it. kombu keeps the first decoding, and never checks that again.
+        """
 
     def close(self) -> bool:
         """Leave every unacknowledged message to the next owner. False means not yet: call again."""
