@@ -28,12 +28,32 @@ _MOST_LABELS = 100
 _OTHER = "(other)"
 _WAIT_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, 21600, 86400)
 
-_QUEUE_GAUGES: dict[str, tuple[str, Callable[[operations.QueueInfo], int | None]]] = {
-    "backlog": ("Messages that wait in the broker.", lambda queue: queue.backlog),
-    "unowned": ("1 if the queue has no owner and is not paused.", lambda queue: not (queue.owner or queue.paused)),
-    "paused": ("1 if the queue is paused.", lambda queue: queue.paused),
-    "running": ("1 if a task of the queue is running.", lambda queue: queue.running is not None),
-    "workers": ("Workers that could own the queue.", lambda queue: len(queue.workers)),
+#: Each gauge's meaning, and then its label if it has one.
+_GAUGES = {
+    "up": ("1 if Redis answered this scrape.",),
+    "serial_backlog": ("Messages that wait in the broker.", "queue"),
+    "serial_unowned": ("1 if the queue has no owner and is not paused.", "queue"),
+    "serial_paused": ("1 if the queue is paused.", "queue"),
+    "serial_running": ("1 if a task of the queue is running.", "queue"),
+    "serial_workers": ("Workers that could own the queue.", "queue"),
+    "lanes": ("Concurrency keys in use.",),
+    "lane_waiting_calls": ("Calls that wait, in all lanes.",),
+    "lane_longest_calls": ("Calls that wait in the longest lane.",),
+    "lane_oldest_wait_seconds": ("The oldest wait in any lane.",),
+    "limit_waiting_calls": ("Calls that wait for run limits.", "kind"),
+    "limit_oldest_wait_seconds": ("The oldest wait for a run limit.", "kind"),
+    "back_offs": ("Rate limits that are backing off.",),
+    "back_off_longest_seconds": ("The time left of the longest back-off.",),
+    "lock_holders": ("Holders of locks.", "kind"),
+    "lock_oldest_hold_seconds": ("The oldest hold, period locks aside.", "kind"),
+}
+
+_QUEUE_GAUGES: dict[str, Callable[[operations.QueueInfo], int | None]] = {
+    "serial_backlog": lambda queue: queue.backlog,
+    "serial_unowned": lambda queue: not (queue.owner or queue.paused),
+    "serial_paused": lambda queue: queue.paused,
+    "serial_running": lambda queue: queue.running is not None,
+    "serial_workers": lambda queue: len(queue.workers),
 }
 
 _EVENTS = (
@@ -71,33 +91,33 @@ class LockableCollector(Collector):
         self._app, self._queue_label = app, _Labels()  # the app may not be configured yet
         self._scan_locks = values.flag(scan_locks, "scan_locks")
 
-    def describe(self) -> Iterator[GaugeMetricFamily]:
-        """Prometheus calls this on registering. If it were missing, Prometheus would call ``collect``, and so Redis."""
-        yield _up(False)
+    def describe(self) -> list[GaugeMetricFamily]:
+        """Name every gauge, without asking Redis. A scrape with ``?name[]=`` finds its collector by these names."""
+        return [_family(name) for name in _GAUGES]
 
     def collect(self) -> list[GaugeMetricFamily]:
         try:
-            return [_up(True), *self._queues(), *self._lanes(), *self._locks()]
+            return [_gauge("up", 1), *self._queues(), *self._lanes(), *self._locks()]
         except RedisUnavailable as error:
             logger.warning("Cannot collect metrics. %s", error)
-            return [_up(False)]
+            return [_gauge("up", 0)]
 
     def _queues(self) -> Iterator[GaugeMetricFamily]:
         queues = operations.serial_queues(self._app)
-        for name, (meaning, read) in _QUEUE_GAUGES.items():
+        for name, read in _QUEUE_GAUGES.items():
             totals: Tally[str] = Tally()
             for queue in queues:
                 if (value := read(queue)) is not None:
                     totals[self._queue_label(queue.name)] += value
-            yield _labelled(f"serial_{name}", meaning, "queue", dict(totals))
+            yield _labelled(name, dict(totals))
 
     def _lanes(self) -> Iterator[GaugeMetricFamily]:
         lanes = operations.lanes(self._app, top=_MOST_LABELS)
         longest = lanes.longest[0].waiting if lanes.longest else 0
-        yield _gauge("lanes", "Concurrency keys in use.", lanes.count)
-        yield _gauge("lane_waiting_calls", "Calls that wait, in all lanes.", lanes.waiting)
-        yield _gauge("lane_longest_calls", "Calls that wait in the longest lane.", longest)
-        yield _gauge("lane_oldest_wait_seconds", "The oldest wait in any lane.", lanes.oldest_wait)
+        yield _gauge("lanes", lanes.count)
+        yield _gauge("lane_waiting_calls", lanes.waiting)
+        yield _gauge("lane_longest_calls", longest)
+        yield _gauge("lane_oldest_wait_seconds", lanes.oldest_wait)
         yield from self._limits(operations.limits(self._app, lanes=lanes))
 
     def _limits(self, limits: list[operations.LimitInfo]) -> Iterator[GaugeMetricFamily]:
@@ -106,10 +126,10 @@ class LockableCollector(Collector):
             waiting[limit.kind] += limit.waiting
             oldest[limit.kind] = max(oldest[limit.kind], limit.oldest_wait)
         left = [max(limit.back_off_until - time(), 0) for limit in limits if limit.back_off_until]
-        yield _labelled("limit_waiting_calls", "Calls that wait for run limits.", "kind", waiting)
-        yield _labelled("limit_oldest_wait_seconds", "The oldest wait for a run limit.", "kind", oldest)
-        yield _gauge("back_offs", "Rate limits that are backing off.", len(left))
-        yield _gauge("back_off_longest_seconds", "The time left of the longest back-off.", max(left, default=0))
+        yield _labelled("limit_waiting_calls", waiting)
+        yield _labelled("limit_oldest_wait_seconds", oldest)
+        yield _gauge("back_offs", len(left))
+        yield _gauge("back_off_longest_seconds", max(left, default=0))
 
     def _locks(self) -> Iterator[GaugeMetricFamily]:
         if not self._scan_locks:
@@ -119,8 +139,8 @@ class LockableCollector(Collector):
             counts[lock.kind] += 1
             if lock.state != "period":  # which is as long as the user asked for
                 ages[lock.kind] = max(ages[lock.kind], lock.age)
-        yield _labelled("lock_holders", "Holders of locks.", "kind", counts)
-        yield _labelled("lock_oldest_hold_seconds", "The oldest hold, period locks aside.", "kind", ages)
+        yield _labelled("lock_holders", counts)
+        yield _labelled("lock_oldest_hold_seconds", ages)
 
 
 def count_events(registry: CollectorRegistry = REGISTRY) -> None:
@@ -139,16 +159,19 @@ def _receiver(counter: Counter) -> Callable[..., None]:
     return lambda sender, **_: counter.labels(label(sender)).inc()
 
 
-def _up(up: bool) -> GaugeMetricFamily:
-    return _gauge("up", "1 if Redis answered this scrape.", up)
+def _family(name: str) -> GaugeMetricFamily:
+    meaning, *labels = _GAUGES[name]
+    return GaugeMetricFamily(f"celery_lockable_{name}", meaning, labels=labels)
 
 
-def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"celery_lockable_{name}", meaning, value=float(value))
+def _gauge(name: str, value: float) -> GaugeMetricFamily:
+    family = _family(name)
+    family.add_metric([], float(value))
+    return family
 
 
-def _labelled(name: str, meaning: str, label: str, samples: dict[str, float]) -> GaugeMetricFamily:
-    family = GaugeMetricFamily(f"celery_lockable_{name}", meaning, labels=[label])
+def _labelled(name: str, samples: dict[str, float]) -> GaugeMetricFamily:
+    family = _family(name)
     for text, value in samples.items():
         family.add_metric([text], value)
     return family

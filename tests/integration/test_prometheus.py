@@ -1,7 +1,8 @@
 import pytest
 from celery import Celery
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest, make_wsgi_app
 from prometheus_client.parser import text_string_to_metric_families
+from werkzeug.test import Client
 
 from celery_lockable import ConfigurationError, Lock, LockLost, operations, runtime, signals
 from celery_lockable.prometheus import LockableCollector, count_events
@@ -103,3 +104,13 @@ def test_waits_are_a_histogram(registry):
     found = scrape(registry)
     assert (found["run_wait_seconds_count", "laned"], found["run_wait_seconds_sum", "laned"]) == (2, 30.5)
     assert [value for name, value in found.items() if name[0].endswith("bucket") and "1.0" in name] == [1]
+
+
+def test_a_scrape_for_one_name_gets_that_gauge(site, registry):
+    site.configure(lockable_serial_queues="ledger")
+    registry.register(LockableCollector(site.app, scan_locks=True))
+    client, everything = Client(make_wsgi_app(registry)), {family.name for family in registry.collect()}
+    assert len(everything) > 10
+    for name in everything:
+        families = text_string_to_metric_families(client.get("/", query_string={"name[]": name}).text)
+        assert [family.name for family in families if family.samples] == [name]
