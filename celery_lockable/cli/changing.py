@@ -34,13 +34,16 @@ def release(cli: CLIContext, key: str, kind: str, yes: bool, as_json: bool) -> N
         click.echo(lock_table(holders), err=True)
     if alive := sorted({holder.host for holder in holders if holder.alive}):
         warning = f"the holder on {', '.join(alive)} is alive, or was less than a lease ago"
-        cli.error(text.line(f"WARNING: {warning}. It will not be stopped, and may overlap with the next."), fg="red")
+        warning = text.line(f"WARNING: {warning}. It will not be stopped, and may overlap with the next.")
+        click.echo(cli.style(warning, fg="red"), err=True)
+    has_newcomer = False
     if not yes:
         confirm(f"Release the {what}?")
-        agreed = {(holder.task_id, holder.host, holder.alive) for holder in holders}
-        if any((h.task_id, h.host, h.alive) not in agreed for h in operations.holders(cli.app, key, kind=kind)):
-            raise LockableError(f"The {what} has changed hands since you were asked, so it was not released.")
-    released = operations.release(cli.app, key, kind=kind)
+        agreed = {holder.hold for holder in holders}
+        has_newcomer = any(holder.hold not in agreed for holder in operations.holders(cli.app, key, kind=kind))
+    released = not has_newcomer and operations.release(cli.app, key, kind=kind, only=holders)
+    if not released and operations.holders(cli.app, key, kind=kind):
+        raise LockableError(f"The {what} has changed hands meanwhile, so it was not released.")
     data = {"key": key, "kind": kind, "released": released, "holders": holders}
     answer(as_json, data, lambda: f"Released the {what}." if released else f"The {what} is free already.")
 

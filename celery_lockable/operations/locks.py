@@ -6,7 +6,7 @@ import fnmatch
 import glob
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ from celery_lockable.compat.types import App
 from celery_lockable.store import survey
 from celery_lockable.store.call_notes import find_lock
 from celery_lockable.store.scan import pages
-from celery_lockable.store.task_locks import TaskLock
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +32,7 @@ class LockInfo:
     age: float
     ttl: float  #: until it lapses, unless it is renewed
     alive: bool  #: a process has it, or had it less than a lease ago; otherwise it only waits for its time or a worker
+    hold: str  #: differs for each hold, even if one thread takes the lock twice
 
 
 def list_locks(app: App, pattern: str | None = None) -> Iterator[LockInfo]:
@@ -58,18 +58,16 @@ def holders(app: App, key: str, *, kind: str = "task") -> list[LockInfo]:
     return [_info(name, entry) for entry in survey.read_locks(runtime.store_for(app), [name])[0]]
 
 
-def release(app: App, key: str, *, kind: str = "task") -> bool:
-    """Free the key, and return whether anyone had it. A live holder runs on, and may overlap with the next."""
-    store, name = runtime.store_for(app), _name(kind, key)
-    (entries,) = survey.read_locks(store, [name])
-    if not entries:
+def release(app: App, key: str, *, kind: str = "task", only: Iterable[LockInfo] | None = None) -> bool:
+    """Take the key from its holders, and return whether any lost it. A live one runs on, and may overlap with the next.
+
+    ``only`` is what :func:`holders` returned earlier. A holder that has come since then keeps the key.
+    """
+    name = _name(kind, key)
+    chosen = holders(app, key, kind=kind) if only is None else list(only)
+    if not (chosen and survey.evict(runtime.store_for(app), name, [holder.hold for holder in chosen])):
         return False
-    if name.kind == "task":
-        store.run(TaskLock(store, name.key).unlock(force=True))
-    else:
-        for entry in entries:
-            survey.evict_holder(store, name, entry.token)
-    logger.info("Released %r (%s) by force, from %s", name.key, name.kind, [e.record["host"] for e in entries])
+    logger.info("Released %r (%s) by force, from %s", name.key, name.kind, [holder.host for holder in chosen])
     return True
 
 
@@ -92,4 +90,5 @@ def _info(name: survey.Name, entry: survey.Entry) -> LockInfo:
     record = entry.record
     state, age = record.get("state", "held"), max(entry.read_at_ms - record["since"], 0) / 1000
     alive = state not in ("queued", "period")
-    return LockInfo(*name, record.get("task"), record.get("id"), state, record["host"], age, entry.ttl, alive)
+    task_name, task_id = record.get("task"), record.get("id")
+    return LockInfo(*name, task_name, task_id, state, record["host"], age, entry.ttl, alive, entry.hold)

@@ -30,6 +30,11 @@ class Entry(NamedTuple):
     record: dict[str, Any]
     read_at_ms: int
 
+    @property
+    def hold(self) -> str:
+        """A name for this one hold. The token would not do, as calls that share a task id can share a token."""
+        return f"{int(self.record['since'])}:{self.token}"
+
 
 def lock_names(store: Store) -> Iterator[Name]:
     start, end = store.keys.root + "{", "}:leases"
@@ -60,10 +65,15 @@ def read_repeating(store: Store) -> list[RepeatingCall]:
     return [RepeatingCall(record["task"], record["id"], record["starts"]) for record in records]
 
 
-def evict_holder(store: Store, name: Name, token: str) -> bool:
-    """Release a permit of a lock or semaphore in its holder's stead, which also wakes the next waiter."""
-    keys = store.keys.semaphore(*name, token)
-    return bool(store.server.run("semaphore/release", keys, f"{token} 1 {process_name()}"))
+def evict(store: Store, name: Name, holds: Sequence[str]) -> bool:
+    """End these holds in their holders' stead, and return whether any still stood. No other hold is touched."""
+    if name.kind == "task":
+        return bool(store.server.run("task_lock/evict", store.keys.task_lock(name.key), *holds))
+    released = [
+        store.server.run("semaphore/release", store.keys.semaphore(*name, token), f"{token} 1 {process_name()}")
+        for token in (hold.partition(":")[2] for hold in holds)
+    ]
+    return any(released)
 
 
 def read_workers(store: Store) -> list[Member]:

@@ -102,10 +102,11 @@ def release() -> ResponseReturnValue:
     if request.method != "POST":
         return render_template("confirm/release.html", name=key, holders=holders, marks=marks, back=back)
     with _logged(f"release {key!r} ({kind})") as report:
-        if not marks <= set(request.form.get("holders", "").split()):
-            report("The lock has changed hands since you were asked, so it was not released.", "warning")
-        elif operations.release(app, key, kind=kind):
+        is_agreed = marks <= set(request.form.get("holders", "").split())
+        if is_agreed and operations.release(app, key, kind=kind, only=holders):
             report("Released the lock.")
+        elif operations.holders(app, key, kind=kind):
+            report("The lock has changed hands since you were asked, so it was not released.", "warning")
         else:
             report("The lock was free already.", "warning")
     return redirect(back)
@@ -130,8 +131,8 @@ def _logged(change: str) -> Iterator[Callable[..., None]]:
 
 
 def _mark(holder: operations.LockInfo) -> str:
-    """A short text that stands for a holder in the form."""
-    return hashlib.sha256(repr((holder.task_id, holder.host, holder.alive)).encode()).hexdigest()[:12]
+    """A short text that stands for one hold in the form."""
+    return hashlib.sha256(holder.hold.encode()).hexdigest()[:12]
 
 
 def _start_purge(board: Dashboard, key: str) -> Future[int]:
