@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import logging
 import os
 import socket
@@ -27,25 +26,28 @@ _EXTRA = ("flask", "flask_httpauth", "flask_wtf", "waitress")
 def web(cli: CLIContext, host: str, port: int, allow_changes: bool, names: tuple[str, ...]) -> None:
     """Serve the dashboard.
 
-    If LOCKABLE_WEB_PASSWORD is set, every page asks for that password. It must be set for any address but loopback.
+    If LOCKABLE_WEB_PASSWORD is set, every page asks for that password. It must be set if --host or --allow-host
+    names anything but loopback.
     """
     if not all(map(find_spec, _EXTRA)):
         raise click.ClickException('The dashboard needs the extra "web". In a clone, run: pip install ".[web]"')
     import waitress
 
-    from celery_lockable.web import create_app
+    from celery_lockable.web import access, create_app
 
     host, password = host.strip().strip("[]").lower(), os.environ.get(PASSWORD_VARIABLE, "").strip() or None
-    if not (password or _is_loopback(host)):
+    public = [name for name in (host, *map(str.strip, names)) if not access.is_loopback(name)]
+    if public and not password:
         raise click.ClickException(
-            f"Other machines could reach {host!r}, so the dashboard needs a password. Set {PASSWORD_VARIABLE}."
+            f"Other machines could reach {public[0]!r}, so the dashboard needs a password. Set {PASSWORD_VARIABLE}."
         )
     is_ipv6 = ":" in host  # browsers must then use a name, as Flask can trust no IPv6 address
     names = names if is_ipv6 else (*names, host)
     runtime.forget(cli.app)  # importing the app may have read its settings before they were all set
     try:
         runtime.store_for(cli.app)  # a wrong setting should stop the command, and not show on every page
-        pages = create_app(cli.app, allow_changes, hosts=names, password=password)
+        is_allowed = None if password else access.is_from_this_machine
+        pages = create_app(cli.app, allow_changes, hosts=names, password=password, is_allowed=is_allowed)
         listener = socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
     except LockableError as error:
         raise click.ClickException(str(error)) from None
@@ -56,10 +58,3 @@ def web(cli: CLIContext, host: str, port: int, allow_changes: bool, names: tuple
     url = f"http://{'localhost' if is_ipv6 else host}:{listener.getsockname()[1]}/"
     click.echo(f"The dashboard is at {url} ({'changes allowed' if allow_changes else 'read-only'}). Ctrl-C stops it.")
     server.run()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,16 +1,18 @@
 """Who may see the pages and send their forms.
 
-Flask checks the host, Flask-HTTPAuth the password, and Flask-WTF each form's CSRF token.
+Flask checks the host, Flask-HTTPAuth the password, and Flask-WTF each form's CSRF token. A client can send any host
+that it likes, so the check of the host is no login. It only keeps other sites' scripts out of a user's browser.
 """
 
 from __future__ import annotations
 
+import ipaddress
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from urllib.parse import quote
 
-from flask import Flask, Response, request
+from flask import Flask, Request, Response, request
 from flask.sessions import SecureCookieSessionInterface
 from flask_httpauth import HTTPBasicAuth
 from flask_wtf.csrf import CSRFProtect
@@ -18,6 +20,7 @@ from flask_wtf.csrf import CSRFProtect
 from celery_lockable.errors import ConfigurationError
 
 _LOOPBACK = ("localhost", "127.0.0.1")
+_ONLY_THIS_MACHINE = "It has no password and no is_allowed, so it answers only its own machine."
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     "Referrer-Policy": "same-origin",
@@ -32,7 +35,26 @@ class _CookieUnderPrefix(SecureCookieSessionInterface):
         return quote(request.script_root) or "/"
 
 
-def protect(web: Flask, hosts: Collection[str], password: str | None, secret_key: str | bytes | None) -> None:
+def is_loopback(host: str) -> bool:
+    """Whether this name or address can only mean this machine."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return re.fullmatch(r"(([\w.-]*\.)?localhost|127\.0\.0\.1)(:\d+)?", host.lower()) is not None
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_from_this_machine(request: Request) -> bool:
+    return is_loopback(request.remote_addr or "")
+
+
+def protect(
+    web: Flask,
+    hosts: Collection[str],
+    password: str | None,
+    is_allowed: Callable[[Request], object] | None,
+    secret_key: str | bytes | None,
+) -> None:
     web.config.update(
         TRUSTED_HOSTS=None if "*" in hosts else [*_LOOPBACK, *map(_host_name, hosts)],
         SECRET_KEY=secret_key or secrets.token_bytes(),
@@ -44,6 +66,8 @@ def protect(web: Flask, hosts: Collection[str], password: str | None, secret_key
     web.before_request(_refuse_what_has_no_route)
     if password is not None:
         _ask_for(web, password)
+    if is_allowed is not None:
+        _admit_only(web, is_allowed)
     CSRFProtect(web)
     web.after_request(_add_headers)
 
@@ -74,6 +98,23 @@ def _ask_for(web: Flask, password: str) -> None:
     auth = HTTPBasicAuth(realm="celery_lockable")
     auth.verify_password(verify)
     web.before_request(auth.login_required(lambda: None))
+
+
+def _admit_only(web: Flask, is_allowed: Callable[[Request], object]) -> None:
+    if not callable(is_allowed):
+        raise ConfigurationError("is_allowed must be a function that takes the request, and returns True or False")
+
+    @web.before_request
+    def check() -> Response | None:
+        """A refusal is plain text, as the pages show the app's name."""
+        answer = is_allowed(request)
+        if answer is True:
+            return None
+        if answer:  # such as a redirect or a coroutine, which is true even if it means no
+            mistake = f"is_allowed must return True or False, not an object of type {type(answer).__name__}.\n"
+            return Response(mistake, 500, mimetype="text/plain")
+        advice = _ONLY_THIS_MACHINE if is_allowed is is_from_this_machine else "Sign in to the site as a user who may."
+        return Response(f"You may not use this dashboard. {advice}\n", 403, mimetype="text/plain")
 
 
 def _add_headers(response: Response) -> Response:

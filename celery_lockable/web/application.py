@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from flask import Flask
+from flask import Flask, Request
 from jinja2 import StrictUndefined
 
 from celery_lockable import values
 from celery_lockable.compat.types import App
+from celery_lockable.errors import ConfigurationError
 from celery_lockable.web import access, changes, dashboard, failures, filters, pages
 
 
@@ -18,17 +19,30 @@ def create_app(
     *,
     hosts: Iterable[str] | str = (),
     password: str | None = None,
+    is_allowed: Callable[[Request], object] | None = None,
     secret_key: str | bytes | None = None,
 ) -> Flask:
     """Return a WSGI application that shows the Celery ``app``. It connects to nothing until a page is asked for.
 
     ``hosts`` are the names under which it answers, besides localhost. With a ``password``, every page asks for it.
+    ``is_allowed`` takes each request, and returns whether the site's own login lets it in. With neither, the dashboard
+    must be read-only, and answers only this machine.
+
     ``secret_key`` signs the forms. The default is random, so give one if several processes serve the dashboard.
     """
+    allow_changes, hosts = values.flag(allow_changes, "allow_changes"), values.names(hosts, "hosts")
+    if password is None and is_allowed is None:
+        if allow_changes or not all(map(access.is_loopback, hosts)):
+            option, risk = ("allow_changes", "cancel and purge calls") if allow_changes else ("hosts", "read its keys")
+            raise ConfigurationError(
+                f"a dashboard with {option} needs a login, or anyone who reaches it could {risk}. Give create_app a "
+                "password, or is_allowed, a function that takes the request and asks your site's own login."
+            )
+        is_allowed = access.is_from_this_machine
     web = Flask(__package__)
     web.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "undefined": StrictUndefined}
-    access.protect(web, values.names(hosts, "hosts"), password, secret_key)
-    dashboard.attach(web, app, allow_changes=values.flag(allow_changes, "allow_changes"))
+    access.protect(web, hosts, password, is_allowed, secret_key)
+    dashboard.attach(web, app, allow_changes=allow_changes)
     for blueprint in (pages.blueprint, changes.blueprint, failures.blueprint, filters.blueprint):
         web.register_blueprint(blueprint)
     return web

@@ -24,7 +24,8 @@ _HEADERS = ("Cookie", "Referer", "If-None-Match", "X-Refresh")
 def dashboard_urls(app: App, allow_changes: bool = False, *, login_url: str = "admin:login") -> list[URLPattern]:
     """Use it as ``path("lockable/", include(dashboard_urls(app)))``. Django's ``ALLOWED_HOSTS`` applies."""
     secret_key = salted_hmac(__name__, "forms", settings.SECRET_KEY, algorithm="sha256").digest()
-    web = create_app(app, allow_changes, hosts="*", secret_key=secret_key)
+    # Django checks the host and the user before a request gets this far.
+    web = create_app(app, allow_changes, hosts="*", is_allowed=lambda request: True, secret_key=secret_key)
 
     def view(request: HttpRequest, page: str, **outer_arguments: object) -> HttpResponse:
         answer = Response.from_app(web, _environ(request, page), buffered=True)

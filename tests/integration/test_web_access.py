@@ -3,10 +3,12 @@
 import re
 import socket
 import sys
+from functools import partial
 
 import pytest
 from celery.bin.base import CLIContext
 from click.testing import CliRunner
+from flask import abort, redirect
 
 from celery_lockable import ConfigurationError, operations
 from celery_lockable.cli import lockable
@@ -21,7 +23,8 @@ CHANGES += ["/end-back-off?rate=a"]
 def test_by_default_no_change_is_offered_or_made_even_with_a_valid_form(site):
     for _ in range(2):
         site.app.tasks["laned"].apply_async(("a",), lock=60, lock_key=f"a{_}")
-    other, client = (create_app(site.app, allowed, secret_key="one").test_client() for allowed in (True, " False "))
+    make = partial(create_app, site.app, is_allowed=lambda request: True, secret_key="one")
+    other, client = (make(allowed).test_client() for allowed in (True, " False "))
     form = form_of(other.get("/pause?lane=a"))
     client.set_cookie("lockable_web", other.get_cookie("lockable_web").value)
     for address in CHANGES:
@@ -35,7 +38,7 @@ def test_by_default_no_change_is_offered_or_made_even_with_a_valid_form(site):
 
 
 def test_a_change_needs_the_form_that_this_browser_was_given(site):
-    web = create_app(site.app, allow_changes=True)
+    web = create_app(site.app, allow_changes=True, is_allowed=lambda request: True)
     client, stranger = web.test_client(), web.test_client()
     own, foreign = (form_of(each.get("/pause?lane=a")) for each in (client, stranger))
     for address in CHANGES:
@@ -60,10 +63,72 @@ def test_only_loopback_and_the_named_hosts_are_answered(site):
     assert "--allow-host" in client.get("/", headers={"Host": "example.com"}).text
 
 
-@pytest.mark.parametrize("wrong", [{"hosts": "https://ops.example.com"}, {"password": " "}, {"allow_changes": "maybe"}])
+@pytest.mark.parametrize(
+    "wrong", [{"hosts": "https://ops.example.com"}, {"password": " "}, {"allow_changes": "maybe"}, {"is_allowed": True}]
+)
 def test_an_argument_that_would_not_do_what_it_seems_to_is_refused(site, wrong):
-    with pytest.raises(ConfigurationError):
-        create_app(site.app, **wrong)
+    with pytest.raises(ConfigurationError, match=next(iter(wrong)).removesuffix("s")):
+        create_app(site.app, **{"password": "p"} | wrong)
+
+
+@pytest.mark.parametrize("changes", [{}, {"allow_changes": True}])
+@pytest.mark.parametrize("hosts", ["shop.example.com", ["localhost", ".example.com"], "*"])
+def test_a_dashboard_with_a_public_name_needs_a_login(site, hosts, changes):
+    with pytest.raises(ConfigurationError, match=r"password.*is_allowed"):
+        create_app(site.app, hosts=hosts, **changes)
+
+
+def test_changes_need_a_login_even_on_localhost(site):
+    with pytest.raises(ConfigurationError, match=r"password.*is_allowed"):
+        create_app(site.app, allow_changes=True)
+
+
+def test_without_a_login_only_this_machine_may_read(site):
+    client = create_app(site.app, hosts="LocalHost:8000").test_client()
+
+    def status(address, **headers):
+        return client.get("/locks", environ_base={"REMOTE_ADDR": address}, headers=headers).status_code
+
+    assert [status(address) for address in ("127.0.0.1", "::1", "::ffff:127.0.0.1")] == [200] * 3
+    assert [status(address) for address in ("192.0.2.7", "")] == [403] * 2
+
+
+def test_the_site_s_own_login_covers_every_page_and_form(site):
+    web = create_app(site.app, True, is_allowed=lambda request: request.cookies.get("user") == "ann")
+    client = web.test_client()
+    client.set_cookie("user", "ann")
+    form = form_of(client.get("/pause?lane=a"))
+    client.set_cookie("user", "customer")
+    for address in ("/", "/locks", "/static/icon.svg", *CHANGES):
+        response = client.get(address)
+        assert response.status_code == 403 and site.app.main not in response.text
+    assert {client.post(address, data=form).status_code for address in CHANGES} == {403}
+    assert not operations.lane(site.app, "a").paused
+    client.set_cookie("user", "ann")
+    client.post("/pause?lane=a", data=form)
+    assert operations.lane(site.app, "a").paused
+
+
+def test_with_a_password_and_a_function_both_must_agree(site):
+    client = create_app(site.app, password="p", is_allowed=lambda request: "ok" in request.args).test_client()
+    tries = [("/locks?ok", ("ann", "p")), ("/locks?ok", None), ("/locks", ("ann", "p"))]
+    assert [client.get(address, auth=auth).status_code for address, auth in tries] == [200, 401, 403]
+
+
+def test_a_login_function_can_send_the_user_to_the_site_s_login_page(site):
+    client = create_app(site.app, is_allowed=lambda request: abort(redirect("/login"))).test_client()
+    assert client.get("/locks").location == "/login"
+
+
+async def refuses_later(request):
+    return False
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("is_allowed", [refuses_later, lambda request: redirect("/login"), lambda request: "False"])
+def test_a_login_function_that_returns_neither_yes_nor_no_lets_nobody_in(site, is_allowed):
+    response = create_app(site.app, is_allowed=is_allowed).test_client().get("/locks")
+    assert response.status_code == 500 and "is_allowed must return True or False" in response.text
 
 
 def test_the_command_asks_for_its_password_and_logs_who_made_a_change(site, monkeypatch):
@@ -100,6 +165,10 @@ def refusal(site, monkeypatch):
 def test_the_command_refuses_an_address_beyond_loopback_without_a_password(refusal, redis_server):
     for host in ("0.0.0.0", ""):  # the port is taken, so a broken guard could not listen either
         assert "Set LOCKABLE_WEB_PASSWORD" in refusal("--host", host, "--port", str(redis_server.port))
+
+
+def test_the_command_refuses_a_public_name_without_a_password(refusal, redis_server):
+    assert "Set LOCKABLE_WEB_PASSWORD" in refusal("--allow-host", "ops.example.com", "--port", str(redis_server.port))
 
 
 def test_the_command_names_a_port_that_is_taken_and_a_wrong_setting(site, refusal):

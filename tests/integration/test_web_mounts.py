@@ -44,19 +44,35 @@ for name in ("ann", "customer"):
 wsgi, asgi = get_wsgi_application(), get_asgi_application()
 """
 
+FLASK_LOGINS = """
+from staff_site import site
+
+for name, role in (("ann", "staff"), ("customer", "customer")):
+    cookie = site.session_interface.get_signing_serializer(site).dumps({"name": name, "role": role})
+    print(f"{name}'s session: {cookie}")
+"""
+
 WSGI, ASGI = ("waitress", "--host=127.0.0.1"), ("uvicorn", "--host=127.0.0.1", "--lifespan=off")
 
 
 @pytest.mark.parametrize(
     ("program", "target"),
-    [(WSGI, "flask_site:site"), (ASGI, "fastapi_site:site"), (WSGI, "django_site:wsgi"), (ASGI, "django_site:asgi")],
-    ids=["flask", "fastapi", "django-wsgi", "django-asgi"],
+    [
+        (WSGI, "flask_site:site"),
+        (WSGI, "flask_logins:site"),
+        (ASGI, "fastapi_site:site"),
+        (WSGI, "django_site:wsgi"),
+        (ASGI, "django_site:asgi"),
+    ],
+    ids=["flask", "flask-login", "fastapi", "django-wsgi", "django-asgi"],
 )
 def test_a_mounted_dashboard_keeps_to_its_prefix_and_lets_in_only_staff(site, monkeypatch, program, target):
     snippets = re.findall(r"```python\n# (\S+\.py)\n(.*?)```", (ROOT / "docs/dashboard.md").read_text(), re.DOTALL)
-    for name, code in [*snippets, ("tasks.py", f"from {APP} import app"), ("django_site.py", DJANGO_SITE)]:
+    own = {"tasks.py": f"from {APP} import app", "django_site.py": DJANGO_SITE, "flask_logins.py": FLASK_LOGINS}
+    for name, code in [*snippets, *own.items()]:
         (site.directory / name).write_text(code)
     monkeypatch.setenv("OPS_PASSWORD", "hunter2")
+    monkeypatch.setenv("SECRET_KEY", "for this test")
     port, key = free_port(), "größe/1 + 1"
     server, root = site.spawn("site", "-m", *program, f"--port={port}", target), f"http://127.0.0.1:{port}"
     calls = [site.app.tasks["laned"].delay(key) for _ in range(2)]
@@ -69,7 +85,12 @@ def test_a_mounted_dashboard_keeps_to_its_prefix_and_lets_in_only_staff(site, mo
             assert server.ready(), server.logs()
 
         wait_for(lambda: get("/") is not None, what="the site")
-        if sessions := dict(re.findall(r"(\w+)'s session: (\w+)", server.logs())):
+        sessions = dict(re.findall(r"(\w+)'s session: (\S+)", server.logs()))
+        if target.startswith("flask_logins"):
+            for cookies in ({}, {"session": sessions["customer"]}):
+                assert get("/lockable/", cookies=cookies).status_code == 403
+            client.cookies["session"] = sessions["ann"]
+        elif target.startswith("django"):
             for cookies in ({}, {"sessionid": sessions["customer"]}):
                 assert get("/lockable/", cookies=cookies).headers["Location"] == "/admin/login/?next=/lockable/"
             client.cookies["sessionid"] = sessions["ann"]

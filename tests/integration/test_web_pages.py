@@ -29,7 +29,7 @@ def no_wait_for_workers(site, monkeypatch):
 
 @pytest.fixture
 def client(site):
-    yield create_app(site.app, allow_changes=True).test_client()
+    yield create_app(site.app, allow_changes=True, is_allowed=lambda request: True).test_client()
     wait_for(lambda: not any(thread.name.startswith("lockable-web") for thread in threading.enumerate()))
 
 
