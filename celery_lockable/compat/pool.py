@@ -8,6 +8,7 @@ from contextlib import suppress
 from inspect import GEN_SUSPENDED, getgeneratorstate
 from typing import Any
 
+from billiard.pool import RUN
 from celery.concurrency.solo import TaskPool as SoloPool
 
 from celery_lockable.compat.requests import count_active, count_reserved
@@ -15,7 +16,7 @@ from celery_lockable.compat.requests import count_active, count_reserved
 NEEDS = [("celery.concurrency.base", "BasePool.uses_semaphore"), ("celery.concurrency.base", "BasePool.is_green")]
 #: On the worker, on a started prefork pool, on its semaphore, on one of its children, and on one of its jobs.
 WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concurrency", "task_events")
-PREFORK_NEEDS = ("_pool._pool", "flush", "maintain_pool")
+PREFORK_NEEDS = ("_pool._pool", "_pool._maintain_pool", "_pool._state", "flush", "maintain_pool")
 SEMAPHORE_NEEDS = ("_waiting", "value")
 CHILD_NEEDS = ("_is_alive", "pid")
 PREFORK_NEEDS_WITH_A_HUB = (
@@ -99,6 +100,34 @@ class Pool:
         """Prefork can look for a dead child a moment too soon, and would then not look again for 5 s."""
         if self.has_slots:
             self._pool.maintain_pool()
+
+    def reap_in_turn(self) -> None:
+        """Let only one search for dead children run at a time, and let a cold shutdown cut it short.
+
+        billiard walks its list of children by index, so it removes the wrong child, or raises, if the list changes
+        meanwhile. Two things can change it. A dead child's last result calls us back, and we may then :meth:`reap`.
+        And a cold shutdown's signal handler closes the pool, and removes the children itself.
+        """
+        if not self.has_slots:
+            return
+        pool, search, requests = self._pool._pool, self._pool._pool._maintain_pool, 0
+
+        def search_in_turn() -> None:
+            nonlocal requests
+            requests += 1
+            if requests > 1:  # the search that is under way will be repeated
+                return
+            try:
+                while requests and pool._state == RUN:
+                    search()
+                    requests -= 1
+            except LookupError:
+                if pool._state == RUN:
+                    raise
+            finally:
+                requests = 0
+
+        pool._maintain_pool = search_in_turn
 
     def reap_before_flushing(self) -> None:
         """A flush forgets jobs before it looks for dead children, so it leaves such a child's job in its pipe.

@@ -1,0 +1,45 @@
+"""Looking for a dead child of the pool can be interrupted. The worker takes no harm from that."""
+
+from tests.support import scripts
+from tests.support.waiting import wait_for
+
+APP = """
+import signal
+from celery.concurrency.asynpool import AsynPool
+from tests.support.script_app import app, history
+
+
+def interrupted(pool, child, flush=AsynPool.process_flush_queues):
+    if not history.events("interrupted"):
+        history.write(interrupted=True)
+        {interruption}
+    flush(pool, child)
+
+
+AsynPool.process_flush_queues = interrupted
+"""
+
+
+def replace_a_running_call(site, interruption):
+    """The forked process keeps the child's pipe open, so Celery does not see the child die, and we look first."""
+    (site.directory / "interrupted.py").write_text(APP.format(interruption=interruption))
+    worker = site.start_worker(app="interrupted", concurrency=1)
+    site.app.send_task("script_plain", ("helper", "fork")).get(30)
+    site.tasks["job"].apply_async(("k", "old"), {"hold": "never"}, concurrency_key="k")
+    site.history.started("old")
+    newer = site.tasks["job"].apply_async(("k", "new"), concurrency_key="k", concurrency_replace="running")
+    wait_for(lambda: site.history.events("interrupted"))
+    scripts.kill_all(site.directory)
+    return worker, newer
+
+
+def test_a_cold_shutdown_may_begin_while_a_dead_child_is_being_replaced(celery_setup):
+    worker, _ = replace_a_running_call(celery_setup, "signal.raise_signal(signal.SIGQUIT)")
+    worker.wait()
+    assert "IndexError" not in worker.logs()
+
+
+def test_a_callback_may_ask_for_a_dead_child_to_be_replaced_while_it_is_being_replaced(celery_setup):
+    worker, newer = replace_a_running_call(celery_setup, "pool.maintain_pool()")
+    assert newer.get(30) == "new"
+    assert "KeyError" not in worker.logs()
