@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from inspect import GEN_SUSPENDED, getgeneratorstate
+from time import monotonic, time
 from typing import Any
 
+from billiard.common import TERM_SIGNAL
 from billiard.pool import RUN
 from celery.concurrency.solo import TaskPool as SoloPool
 
@@ -16,7 +17,7 @@ from celery_lockable.compat.requests import count_active, count_reserved
 NEEDS = [("celery.concurrency.base", "BasePool.uses_semaphore"), ("celery.concurrency.base", "BasePool.is_green")]
 #: On the worker, on a started prefork pool, on its semaphore, on one of its children, and on one of its jobs.
 WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concurrency", "task_events")
-PREFORK_NEEDS = ("_pool._pool", "_pool._maintain_pool", "_pool._state", "flush", "maintain_pool")
+PREFORK_NEEDS = ("_pool._pool", "_pool._cache", "_pool._maintain_pool", "_pool._state", "flush", "maintain_pool")
 SEMAPHORE_NEEDS = ("_waiting", "value")
 CHILD_NEEDS = ("_is_alive", "pid")
 PREFORK_NEEDS_WITH_A_HUB = (
@@ -27,7 +28,7 @@ PREFORK_NEEDS_WITH_A_HUB = (
     "_pool._result_handler.fileno_to_outq",
 )
 CHILD_NEEDS_WITH_A_HUB = ("inq._reader",)
-JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid", "_accepted")
+JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid", "_accepted", "_time_accepted")
 
 
 class Pool:
@@ -94,7 +95,20 @@ class Pool:
     def terminate(self, pid: int) -> None:
         """Stop the task that a prefork child or a greenlet is running. The other pools cannot."""
         with suppress(NotImplementedError):
-            self._pool.terminate_job(pid, signal.SIGTERM)
+            self._pool.terminate_job(pid, TERM_SIGNAL)
+
+    def announce_signals(self) -> None:
+        """Tell a job before its child is sent a signal, for a revocation, a newer call or a cold shutdown."""
+        if self.is_prefork:
+            jobs, send = self._pool._pool._cache, self._pool.terminate_job
+
+            def announce_and_send(pid: int, signal: int | None = None) -> None:
+                for result in list(jobs.values()):
+                    if result._worker_pid == pid and hasattr(result, "lockable_before_signal"):
+                        result.lockable_before_signal(signal in (None, TERM_SIGNAL))
+                send(pid, signal)
+
+            self._pool.terminate_job = announce_and_send
 
     def reap(self) -> None:
         """Prefork can look for a dead child a moment too soon, and would then not look again for 5 s."""
@@ -196,6 +210,20 @@ class Job:
     @property
     def is_accepted(self) -> bool:
         return bool(self.result._worker_pid)
+
+    @property
+    def pid(self) -> int:
+        """The child that has accepted it."""
+        return int(self.result._worker_pid)
+
+    @property
+    def started_at(self) -> float:
+        """The Unix time at which the child accepted it."""
+        return time() - monotonic() + float(self.result._time_accepted)
+
+    def before_signal(self, listener: Callable[[bool], None]) -> None:
+        """See :meth:`Pool.announce_signals`. The listener is told whether the signal asks the child to exit."""
+        self.result.lockable_before_signal = listener
 
     @property
     def has_outcome(self) -> bool:

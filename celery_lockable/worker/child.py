@@ -3,30 +3,44 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import FrameType
+
+from billiard.common import TERM_SIGNAL
 
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.store.commands import T
+from celery_lockable.worker.descendants import Descendants
 
 
-def run_replaceable(grant: Grant, target: Callable[..., T], *args: object) -> T:
-    """In a prefork child. Once the body has ended, SIGTERM waits, or a chord might never hear of the stored result."""
-    usual, put_off = signal.getsignal(signal.SIGTERM), []
-    if not callable(usual):
+def run_in_child(grant: Grant, mark: int, target: Callable[..., T], *args: object) -> T:
+    """Run the task, and put ``mark`` on each process that it starts."""
+    descendants = Descendants(mark)
+    with descendants.marking(), _finishing_first(grant, descendants) if grant.is_replaceable else nullcontext():
         return run_granted(grant, target, *args)
+
+
+@contextmanager
+def _finishing_first(grant: Grant, descendants: Descendants) -> Iterator[None]:
+    """Once the body has ended, termination waits, or a chord might never hear of the stored result."""
+    usual, put_off = signal.getsignal(TERM_SIGNAL), []
+    if not callable(usual):
+        yield
+        return
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         if grant.body_has_ended:
             put_off.append(number)
+            descendants.unmark()  # the main process will think that it has stopped the body
         else:
             usual(number, frame)
 
-    signal.signal(signal.SIGTERM, on_signal)
+    signal.signal(TERM_SIGNAL, on_signal)
     try:
-        return run_granted(grant, target, *args)
+        yield
     finally:
-        if signal.getsignal(signal.SIGTERM) is on_signal:
-            signal.signal(signal.SIGTERM, usual)
+        if signal.getsignal(TERM_SIGNAL) is on_signal:
+            signal.signal(TERM_SIGNAL, usual)
         if put_off:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(TERM_SIGNAL)

@@ -129,6 +129,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if not self._started:
             probe_started(parent)
             self._started = True
+            self._pool.announce_signals()
             self._pool.reap_in_turn()
             self._pool.reap_before_flushing()
             self._pool.read_before_resending()

@@ -9,14 +9,16 @@ from time import monotonic
 from typing import Any, Protocol
 
 from billiard.einfo import ExceptionInfo
-from billiard.exceptions import TimeLimitExceeded
+from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
 
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Job, Pool
 from celery_lockable.compat.requests import GuardedRequest
 from celery_lockable.limits.running import Grant, SharedResult, run_granted
-from celery_lockable.worker.child import run_replaceable
+from celery_lockable.store import native
+from celery_lockable.worker.child import run_in_child
+from celery_lockable.worker.descendants import GRACE_SECONDS, Descendants, new_mark
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.loop import Loop
 
@@ -26,6 +28,8 @@ logger = logging.getLogger(__name__)
 _RESULT_GRACE = 0.5
 #: How long a child may take to say that it has read a job.
 _ACCEPT_GRACE = 2
+#: The errors with which prefork reports that a child has died, or is about to, in the middle of a job.
+_DEATHS = (Terminated, TimeLimitExceeded, WorkerLostError, SystemExit)
 
 Callback = Callable[..., object]
 
@@ -49,6 +53,9 @@ class PoolSubmission:
         #: A joined call's result, if the pool has failed and so may not have stored it.
         self.unstored_result: SharedResult | None = None
         self._seen_dead: float | None = None
+        # The processes that a prefork body has started. None once they are stopped, or if the body may keep them.
+        self._descendants: Descendants | None = None
+        self._was_signalled = self._is_stopping_descendants = False
         self._submitted = self._over = self._is_terminating = self._was_terminated = False
         # Whether to report without waiting for the loop's next turn, which under solo may follow another task.
         self._on_loop = pool.is_solo
@@ -80,12 +87,13 @@ class PoolSubmission:
         return None
 
     def is_over(self) -> bool:
-        """From any thread: whether the body has stopped, or was declined, whatever the loop has heard of that.
+        """From any thread: whether the body and its processes have stopped, whatever the loop has heard of that.
 
         A job that no child has accepted may yet be written to one, even if the first that it went to has died.
         """
-        job = self._job
-        return self._over or (job is not None and job.is_accepted and not job.is_in_a_live_child())
+        job, descendants = self._job, self._descendants
+        has_stopped = self._over or (job is not None and job.is_accepted and not job.is_in_a_live_child())
+        return has_stopped and not (descendants and descendants.find())
 
     def survive_flush(self) -> None:
         if self._job and not self._job.survive_flush():
@@ -130,11 +138,47 @@ class PoolSubmission:
             self._seen_dead = None
             return
         self._seen_dead = self._seen_dead or monotonic()
+        if final:  # the worker is about to exit, and would not wait for a thread
+            self._stop_descendants()
         if final or monotonic() > self._seen_dead + _RESULT_GRACE:
             self._stopped(cut_short=not self._job.has_outcome)
 
+    def _before_signal(self, asks_to_exit: bool) -> None:
+        self._was_signalled = True
+        if (job := self._job) and (descendants := self._descendants):
+            descendants.note(job.pid, job.started_at)
+            if asks_to_exit:
+                native.start_thread(self._unblock_child)  # a cold shutdown blocks the loop until the child exits
+
+    def _unblock_child(self) -> None:
+        """A body that waits for its processes, as ``os.system`` does, cannot stop until they have."""
+        native.sleep(GRACE_SECONDS)
+        if descendants := self._descendants:
+            descendants.stop()
+
+    def _timed_out(self, callback: Callback, *args: object, **kwargs: object) -> None:
+        """Prefork calls this just before it signals the child. After a hard limit it also kills the child."""
+        self._before_signal(asks_to_exit=False)
+        callback(*args, **kwargs)
+
+    def _stop_descendants(self) -> None:
+        if descendants := self._descendants:
+            descendants.stop()
+            self._descendants = None
+
     def _stopped(self, *, cut_short: bool = False) -> None:
-        """The body has stopped, and Celery has done what it will with the message."""
+        """The body has stopped, and Celery has done what it will with the message. Now its processes must stop."""
+
+        def stop_and_report() -> None:
+            self._stop_descendants()
+            self._loop.post(partial(self._stopped, cut_short=cut_short))
+
+        if (descendants := self._descendants) and (self._is_stopping_descendants or descendants.find()):
+            if not self._is_stopping_descendants:
+                self._is_stopping_descendants = True
+                native.start_thread(stop_and_report)
+            return
+        self._descendants = None
         self._job = None  # its callbacks point back here, and a cycle would keep the message's body in memory
         if self._was_terminated:
             self._request.acknowledge()
@@ -180,19 +224,27 @@ class PoolSubmission:
         options["accept_callback"] = partial(self._accepted, options["accept_callback"])
         options["callback"] = partial(self._child_returned, options["callback"])
         options["error_callback"] = partial(self._child_failed, options["error_callback"])
-        job, run = None, run_replaceable if grant.is_replaceable else run_granted
+        options["timeout_callback"] = partial(self._timed_out, options["timeout_callback"])
+        job, self._descendants = None, Descendants(mark := new_mark())
         try:
-            job = self._job = self._pool.run_in_child(run, (grant, target, *args), **options)
+            job = self._job = self._pool.run_in_child(run_in_child, (grant, mark, target, *args), **options)
         finally:
             if job is None:
                 self._report(self._stopped)
+            else:
+                job.before_signal(self._before_signal)
         return job and job.result
 
-    def _child_returned(self, callback: Callback, outcome: object) -> None:
+    def _child_returned(self, callback: Callback, outcome: tuple[object, ...]) -> None:
+        has_failed = outcome[0]
+        if not (has_failed and self._was_signalled):
+            self._descendants = None
         self._on_loop = self._pool.reports_on_the_loop and not shutdown.has_begun()  # or it may be in a signal handler
         self._then_stopped(callback, outcome)
 
     def _child_failed(self, callback: Callback, info: ExceptionInfo) -> None:
+        if not (info.type in _DEATHS or self._was_signalled):
+            self._descendants = None
         if self._is_terminating:
             self._was_terminated = True
             return self._loop.post(self.await_death if info.type is TimeLimitExceeded else self._stopped)

@@ -26,11 +26,13 @@ def run_script(self, key, how="run"):
         subprocess.run(command(key), env={"PATH": os.environ["PATH"]})
     elif how == "system":  # Python handles no signal until this returns
         os.system(subprocess.list2cmdline(command(key)))
-    elif how == "fork":
-        if not os.fork():
+    elif how.startswith("fork"):
+        if not (pid := os.fork()):
             (history.directory / f"{key}.pids").write_text(f"{os.getpid()}\nready\n")
             time.sleep(120)
             os._exit(0)
+        if how == "fork_and_wait":
+            os.waitpid(pid, 0)
     else:
         subprocess.Popen(command(key))
         wait_for(lambda: history.is_released(key))

@@ -1,0 +1,144 @@
+"""Finding and stopping the processes that one guarded body has started in a prefork child.
+
+The tree of processes cannot say which those are. A process leaves the tree when its parent dies, and the child may
+also have processes that earlier tasks left running. A process group for each body would hide it from Ctrl-C.
+
+So on Linux the body runs with a *mark*: a random, huge value of the soft limit ``RLIMIT_RSS``, which Linux does not
+enforce. Each process that the body starts inherits the mark, whatever becomes of its parent, session or environment.
+
+Other systems cannot read a process's limits. There we note the child's tree just before the body is told to stop.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import resource
+import secrets
+import signal
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic
+
+import psutil
+
+from celery_lockable.store import native
+
+logger = logging.getLogger(__name__)
+
+#: How long a process has to clean up after SIGTERM.
+GRACE_SECONDS = 1
+
+_HAS_MARKS = sys.platform == "linux"
+
+
+def new_mark() -> int:
+    """It is odd, unlike any limit that a person sets, and it is within the hard limit."""
+    hard = resource.getrlimit(resource.RLIMIT_RSS)[1]
+    highest = sys.maxsize if hard == resource.RLIM_INFINITY else hard
+    return (highest - 1 - secrets.randbelow(highest // 2 + 1)) | 1
+
+
+class Descendants:
+    """The main process and the child each have one of these for a body, with the same mark."""
+
+    def __init__(self, mark: int) -> None:
+        self._mark, self._child = mark, os.getpid()
+        self._known: set[psutil.Process] = set()  # psutil signals none of these once another process has its pid
+        self._kill_at: float | None = None
+
+    @contextmanager
+    def marking(self) -> Iterator[None]:
+        """In the child: mark each process that starts meanwhile."""
+        usual = resource.getrlimit(resource.RLIMIT_RSS)
+        try:
+            if _HAS_MARKS:
+                with suppress(ValueError):  # an earlier task has lowered the hard limit
+                    resource.setrlimit(resource.RLIMIT_RSS, (self._mark, usual[1]))
+            yield
+        finally:
+            if _HAS_MARKS and resource.getrlimit(resource.RLIMIT_RSS)[0] == self._mark:
+                resource.setrlimit(resource.RLIMIT_RSS, usual)
+
+    def unmark(self) -> None:
+        """In the child: let the processes run on, even if the child is now terminated."""
+        for process in self._marked():
+            with suppress(psutil.Error):
+                hard = process.rlimit(resource.RLIMIT_RSS)[1]
+                process.rlimit(resource.RLIMIT_RSS, (hard, hard))
+
+    def note(self, child: int, started_at: float) -> None:
+        """In the main process, just before it signals the child. The body began at the Unix time ``started_at``."""
+        self._child = child
+        if not _HAS_MARKS:
+            own = [process for process in _children_by_parent()[child] if process.create_time() >= started_at]
+            self._known = _with_descendants([*self._known, *own])
+
+    def find(self) -> set[psutil.Process]:
+        """Those that are running now."""
+        self._known = found = _with_descendants([*self._known, *self._marked()])
+        return found
+
+    def stop(self) -> None:
+        """Send them SIGTERM, and after the grace SIGKILL. Return when they are gone. Threads may do this at once."""
+        out_of_reach: set[psutil.Process] = set()
+        if self._kill_at is None:
+            self._kill_at = monotonic() + GRACE_SECONDS
+            _send(signal.SIGTERM, self.find())
+        while left := self.find() - out_of_reach:
+            if monotonic() > self._kill_at:
+                out_of_reach |= _send(signal.SIGKILL, left)
+            native.sleep(0.05)
+        for process in out_of_reach:
+            logger.warning("A stopped task started process %s, which this worker is not allowed to kill", process.pid)
+
+    def _marked(self) -> list[psutil.Process]:
+        marked = []
+        for pid in psutil.pids() if _HAS_MARKS else ():
+            with suppress(OSError, psutil.Error):  # it has ended, or is another user's
+                if pid != self._child and resource.prlimit(pid, resource.RLIMIT_RSS)[0] == self._mark:
+                    marked.append(_process(pid))
+        return marked
+
+
+def _with_descendants(processes: list[psutil.Process]) -> set[psutil.Process]:
+    """Those of these processes, and of their descendants, that are running."""
+    found: set[psutil.Process] = set()
+    children = _children_by_parent() if processes else {}
+    while processes:
+        process = processes.pop()
+        with suppress(psutil.Error):
+            if process not in found and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.add(process)
+                processes += children[process.pid]
+    return found
+
+
+def _children_by_parent() -> dict[int, list[psutil.Process]]:
+    children = defaultdict(list)
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            process = _process(pid)
+            children[process.ppid()].append(process)
+    return children
+
+
+def _process(pid: int) -> psutil.Process:
+    process = psutil.Process(pid)
+    process.create_time()  # psutil keeps the answer, so we can ask again after the process has ended
+    return process
+
+
+def _send(number: int, processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """Signal the oldest first, or a script would go on to its next command. Return those that we may not signal."""
+    refused = set()
+    for process in sorted(processes, key=lambda process: (process.create_time(), process.pid)):
+        try:
+            process.send_signal(number)
+        except psutil.AccessDenied:
+            refused.add(process)
+        except psutil.NoSuchProcess:
+            pass
+    return refused
