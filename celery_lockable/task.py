@@ -22,6 +22,7 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import run_step
 from celery_lockable.locks.base import BaseLock
 from celery_lockable.locks.rate import RateLimit
+from celery_lockable.locks.retry_after import RetryAfter
 from celery_lockable.store.task_locks import Holder, TaskLock
 
 Listed = BaseLock | RateLimit
@@ -111,10 +112,11 @@ class LockableTask(TypedTask[P, R]):
                 raise rejection.reason from rejection.reason.__cause__
             raise
 
-    def back_off(self, seconds: values.Duration, name: str | None = None) -> Exception:
+    def back_off(self, seconds: RetryAfter, name: str | None = None) -> Exception:
         """Write ``raise self.back_off(seconds)``. It stops all starts under the task's rate limits, or the one named.
 
-        This call then runs again before those that wait, and spends no retry.
+        ``seconds`` is a duration, or a Retry-After header as the server sent it. This call then runs again before those
+        that wait, and spends no retry.
         """
         raise back_off(self, seconds, name)
 

@@ -8,12 +8,9 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import timedelta, timezone
+from datetime import timedelta
 from decimal import Decimal
-from email.utils import parsedate_to_datetime
 from numbers import Real
-from time import time
-from typing import cast
 from uuid import UUID
 
 from celery_lockable.errors import ConfigurationError
@@ -100,14 +97,6 @@ def rate(value: object, name: str, *, burst: int = 1) -> float:
     if burst / number > MAX_SECONDS:
         raise ConfigurationError(f"at the {name} {shown(value)}, a burst of {burst:,} takes over 100 years to earn")
     return number
-
-
-def back_off(value: object) -> float:
-    """Seconds, or an HTTP date: a Retry-After header may have either."""
-    with suppress(ValueError, TypeError, AttributeError):
-        moment = parsedate_to_datetime(cast(str, value))
-        return max(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() - time(), 0)
-    return seconds(value, "the time to back off")
 
 
 def real(value: object, name: str) -> float:

@@ -14,6 +14,7 @@ from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError, RedisUnavailable
 from celery_lockable.limits.running import holds
+from celery_lockable.locks.retry_after import seconds_to_back_off
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.store.commands import T
 from celery_lockable.store.deliveries import count_of
@@ -33,8 +34,9 @@ class _BackOffInPlace(BackOff):
 def back_off(task: Task, given: object, name: str | None) -> Exception:
     """Return the exception that ends the body."""
     check_task(task)
-    seconds, request = values.back_off(given), task.request
-    is_noted = _stop_starts(task, _rates_of(task, name), seconds)
+    rates, request = _rates_of(task, name), task.request
+    seconds = seconds_to_back_off(given, f"the task {task.name}")
+    is_noted = _stop_starts(task, rates, seconds)
     words = f"Backing off for {seconds:g}s"
     if not (request.called_directly or request.is_eager):
         if is_noted and task.acks_late and holds("serial queue"):  # a new message would lose its place in that queue

@@ -16,6 +16,7 @@ from celery.local import Proxy
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockTimeout
 from celery_lockable.locks.base import Timeout, seconds_to_wait
+from celery_lockable.locks.retry_after import RetryAfter, seconds_to_back_off
 from celery_lockable.store import sender
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import new_token
@@ -77,10 +78,13 @@ class RateLimit:
                 waiter.store.server.send_unawaited(waiter.leave())
                 raise
 
-    def back_off(self, seconds: values.Duration) -> None:
-        """Let nobody through for this long, in any process. It never shortens an earlier back-off."""
+    def back_off(self, seconds: RetryAfter) -> None:
+        """Let nobody through for this long, in any process. It never shortens an earlier back-off.
+
+        ``seconds`` is a duration, or a Retry-After header as the server sent it.
+        """
         line = self._line()
-        line.store.run(line.back_off(values.back_off(seconds)))
+        line.store.run(line.back_off(seconds_to_back_off(seconds, f"the rate limit {self._name!r}")))
 
     def __enter__(self) -> RateLimit:
         if not self.acquire():

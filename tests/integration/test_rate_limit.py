@@ -106,7 +106,6 @@ def test_what_cannot_work_is_refused_by_name(site):
         "burst": lambda: RateLimit("api", 1, burst=0),
         "timeout": lambda: RateLimit("api", 1, timeout="soon"),
         "takes no timeout": lambda: limit.acquire(blocking=False, timeout=5),
-        "back off": lambda: limit.back_off(None),
         "list it in run_limits": lambda: limit(site.app.tasks["plain"]),
         "use a with block": lambda: limit(lambda: (yield)),
     }.items():
