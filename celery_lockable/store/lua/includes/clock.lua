@@ -5,9 +5,10 @@ local function read_clock()
   return math.floor(micros / 1000), micros
 end
 
--- Return a whole number as text. Lua's tostring and cjson keep only 14 digits, and a fence has 16.
+-- Return a number as text, rounded down. Lua's tostring and cjson keep only 14 digits, and a fence has 16.
+-- Lua 5.4 refuses to format a fraction with %d, and does not round it as 5.1 does.
 local function digits(number)
-  return string.format('%d', number)
+  return string.format('%d', math.floor(number))
 end
 
 -- Return the next fence, and note it in `hash`. The clock keeps fences growing after the hash is gone.
