@@ -58,7 +58,8 @@ class LockableTask(TypedTask[P, R]):
     debounce_max_wait: values.Duration | None = None
     #: The locks and rate limits to take before each attempt: a list, whose names are format strings, or a method.
     run_limits: Sequence[Listed] | Callable[..., object] | None = None
-    #: Fail an ``acks_late`` call once it has killed its worker or been requeued this many times.
+    #: Fail an ``acks_late`` call once it has killed its worker or been requeued this many times. Without it, a call
+    #: fails after 20 deaths, and may be requeued for ever.
     max_deliveries: int | str | None = None
 
     _lockable = True

@@ -6,11 +6,14 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from billiard.einfo import ExceptionInfo
+from celery.exceptions import Reject
 from celery.worker import state
 from celery.worker.request import Request
 
+from celery_lockable.compat import shutdown
 from celery_lockable.compat.messages import LocalMessage
-from celery_lockable.compat.types import App
+from celery_lockable.compat.types import App, Message
 
 NEEDS = [
     ("celery.worker.state", name)
@@ -34,6 +37,11 @@ def count_active() -> int:
     return len(state.active_requests)
 
 
+def was_handed_back(message: Message) -> bool:
+    """Once its request is forgotten: whether the task or the worker chose to give it up, as against dying of it."""
+    return bool(vars(message).get("lockable_handed_back"))
+
+
 class GuardedRequest:
     """A request of Celery's that goes to ``execute``, instead of straight to the pool, when a pool slot is free."""
 
@@ -46,6 +54,13 @@ class GuardedRequest:
             # Celery would put these off until its loop next turns, which under the solo pool is after the task.
             request._on_ack, self._on_reject = request.message.ack_log_error, request.message.reject_log_error
         request.on_reject, request.execute_using_pool = self._reject, lambda pool, **_: execute()
+        self._on_failure, request.on_failure = request.on_failure, self._note_failure
+        self._raised_reject = False
+
+    def _note_failure(self, info: ExceptionInfo, *args: object, **kwargs: object) -> object:
+        """Celery requeues the message both for ``Reject`` and for a dead child. Only this method is told which."""
+        self._raised_reject = issubclass(info.type, Reject)
+        return self._on_failure(info, *args, **kwargs)
 
     def _reject(self, log: logging.Logger, errors: object, requeue: bool = False) -> None:
         self._requeued = requeue
@@ -96,6 +111,9 @@ class GuardedRequest:
         """Celery may still hold the request, but it no longer points here, so its body can be freed at once."""
         forget(self.raw)
         self.raw.on_reject = self._on_reject
+        del self.raw.on_failure
+        was_stopped = self.was_cancelled or shutdown.is_cold() or self.raw.time_start is None
+        vars(self.raw.message)["lockable_handed_back"] = self._raised_reject or was_stopped
 
     def count_as_reserved(self, reserved: bool) -> None:
         if reserved:

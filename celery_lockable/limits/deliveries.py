@@ -1,4 +1,7 @@
-"""A limit on how often one call may start, and how fast, when it keeps killing its worker or being requeued."""
+"""A limit on how often one call may start, and how fast, when it keeps killing its worker or being requeued.
+
+With ``max_deliveries`` every start counts. Without it only deaths do, as a task may requeue itself on purpose.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import logging
 from collections.abc import Hashable
 
 from celery_lockable import runtime, values
+from celery_lockable.compat.requests import was_handed_back
 from celery_lockable.compat.types import App, Message
 from celery_lockable.errors import TooManyDeliveries
 from celery_lockable.limits.failure import failure
@@ -37,7 +41,7 @@ def for_message(app: App, message: Message, header: Header | None) -> DeliveryCo
 
 
 class DeliveryCount:
-    """Without a limit it counts only redeliveries, so an ordinary call costs nothing."""
+    """Without ``max_deliveries`` it counts only redeliveries, so an ordinary call costs nothing."""
 
     # After the lock and the lane, which drop a copy of a call that is running.
     arrival_order = start_order = 30
@@ -47,6 +51,7 @@ class DeliveryCount:
     def __init__(self, app: App, message: Message, most: int | None, *, is_from_a_room: bool) -> None:
         self._app, self._message, self._most, self._is_from_a_room = app, message, most, is_from_a_room
         self._count: StartCount | None = None
+        self._has_started = False
 
     async def on_receive(self) -> Verdict:
         self._find_count()
@@ -55,7 +60,10 @@ class DeliveryCount:
     def _find_count(self) -> None:
         """By now a lane has said whether this is a redelivery. A waiting room does not know."""
         if self._most or self._is_from_a_room or is_redelivered(self._message):
-            self._count = count_of(runtime.store_for(self._app), fields_of(self._message))
+            self._count = self._new_count()
+
+    def _new_count(self) -> StartCount:
+        return count_of(runtime.store_for(self._app), fields_of(self._message))
 
     async def reserve(self, start: Start) -> Verdict:
         if self._count is None:
@@ -65,7 +73,8 @@ class DeliveryCount:
         )
         history = f"has started {starts} times, and each time was requeued or lost its worker"
         if may is May.REFUSE:
-            return failure(self._app, self._message, TooManyDeliveries(f"{start.task} {history}"))
+            why = history if self._most else f"has lost its worker {starts} times while it ran"
+            return failure(self._app, self._message, TooManyDeliveries(f"{start.task} {why}"))
         if may is May.WAIT:
             room = Room(room_name(f"a repeat of {start.task}"), seconds, lambda slot: None)
             return Wait(seconds, "a pause between repeats", room if seconds > _LONG_PAUSE else None)
@@ -74,7 +83,7 @@ class DeliveryCount:
         return GRANTED
 
     def commit(self, grant: Grant) -> None:
-        pass
+        self._has_started = True
 
     async def undo(self) -> None:
         if self._count:
@@ -88,6 +97,8 @@ class DeliveryCount:
             self._find_count()  # a copy that another limit drops is never asked `on_receive`
             if self._count:
                 await self._count.end()
+        elif self._has_started and not self._most and was_handed_back(self._message):
+            await (self._count or self._new_count()).survived(was_counted=self._count is not None)
 
     def suspend_renewal(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The commands that count how often one attempt has started."""
+"""The commands that count how often one attempt has started, and how often it has lost its worker."""
 
 from __future__ import annotations
 
@@ -14,6 +14,11 @@ from celery_lockable.store.lease import millis, new_token
 #: Well over a Redis broker's visibility timeout, which may lie between a death and the next delivery.
 _REMEMBER_SECONDS = 86400
 
+#: RabbitMQ 4 delivers a quorum queue's message 21 times at most, so the last delivery can still record the failure.
+MOST_DEATHS = 20
+#: In seconds. After its third start a call pauses before each repeat, for twice as long each time.
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 20.0
+
 
 class May(Enum):
     START = b"start"
@@ -23,22 +28,34 @@ class May(Enum):
 
 class Answer(NamedTuple):
     may: May
-    earlier_starts: int
+    #: The earlier starts or, if the call is refused for its deaths, those.
+    count_so_far: int
     seconds_to_wait: float
 
 
 class StartCount:
     def __init__(self, store: Store, task: str, task_id: str, attempt: str) -> None:
         self._keys = (store.keys.starts(task_id), *store.keys.repeating)
+        self._lease = store.settings.lease
         self._task, self._id, self._attempt, self._token = task, task_id, attempt, new_token()
 
     def begin(self, most: int | None, assumed: int) -> Command[Answer]:
-        """``assumed`` is the number of earlier starts if none has been counted."""
-        arguments = (self._token, self._attempt, self._id, self._task, most or 0, assumed, millis(_REMEMBER_SECONDS))
+        """Count a start, unless there have been ``most`` starts or, if that is None, MOST_DEATHS deaths.
+
+        ``assumed`` is the number of earlier starts if none has been counted.
+        """
+        limit = ("starts", most) if most else ("deaths", MOST_DEATHS)
+        times = millis(FIRST_PAUSE), millis(LONGEST_PAUSE), millis(_REMEMBER_SECONDS)
+        arguments = (self._token, self._attempt, self._id, self._task, *limit, assumed, *times)
         return Command("deliveries/begin", self._keys, arguments, lambda it: Answer(May(it[0]), it[1], it[2] / 1000))
 
     def undo(self) -> Command[None]:
         return Command("deliveries/undo", self._keys, (self._token,), ignore)
+
+    def survived(self, *, was_counted: bool) -> Command[None]:
+        """This start was no death. ``was_counted`` says whether :meth:`begin` was sent for it."""
+        arguments = (self._token if was_counted else "uncounted", self._attempt, millis(self._lease))
+        return Command("deliveries/survived", self._keys, arguments, ignore)
 
     def end(self) -> Command[None]:
         return Command("deliveries/end", self._keys, (self._attempt, self._id), ignore)

@@ -1,26 +1,38 @@
--- Count a start of one attempt, unless it has had `most` (0 for no limit) or has been repeating too fast.
--- `earlier` is how many starts to assume if none was counted. A call that repeats is listed in a lease set.
--- Returns {'start', 'wait' or 'refuse'; the starts before this one; ms to wait}.
+-- Count a start of one attempt, unless the attempt has reached its limit or has been repeating too fast.
+-- The limit is `most` of what `limited` names, which is 'starts' or 'deaths'. A dead worker cannot report its death, so
+-- each start stays in the count's `unsurvived` until deliveries/survived takes it out.
+-- `earlier` is 1 if the attempt may have started once before anything was counted. A call that repeats is listed in a
+-- lease set. Returns {'start' or 'wait', the starts before this one, ms to wait}, or {'refuse', starts or deaths, 0}.
 --include lease_set
 local count_key, leases, records = unpack(KEYS)
-local token, attempt, task_id, task, most, earlier, remember_ms = unpack(ARGV)
+local token, attempt, task_id, task, limited, most, earlier = unpack(ARGV)
+local first_pause_ms, longest_pause_ms, remember_ms = unpack(ARGV, 8)
 
-local QUICK_STARTS, FIRST_PAUSE_MS, LONGEST_PAUSE_MS, LISTED_MS = 3, 500, 20000, 120000
+local QUICK_STARTS, LISTED_MS = 3, 120000
 
 local set = open_lease_set(leases, records)
 even_if_full(leases)
 local count = cjson.decode(redis.call('GET', count_key) or '{}')
 if count.attempt ~= attempt then
   count = {attempt = attempt, starts = tonumber(earlier), assumed = tonumber(earlier), last = 0}
+  if count.starts > 0 then count.unsurvived = {uncounted = true} end
 end
 if count.token == token then return {'start', count.starts - 1, 0} end
-if most ~= '0' and count.starts >= tonumber(most) then return {'refuse', count.starts, 0} end
+
+local so_far = count.starts
+if limited == 'deaths' then
+  so_far, count.unsurvived = 0, count.unsurvived or {}
+  for _ in pairs(count.unsurvived) do so_far = so_far + 1 end
+  count.unsurvived[token] = true
+end
+if so_far >= tonumber(most) then return {'refuse', so_far, 0} end
 
 if count.starts >= QUICK_STARTS then
   live_leases(set)
   put_lease(set, task_id, {id = task_id, task = task, starts = count.starts}, set.now + LISTED_MS)
   set_expiry(set)
-  local wait = count.last + math.min(FIRST_PAUSE_MS * 2 ^ (count.starts - QUICK_STARTS), LONGEST_PAUSE_MS) - set.now
+  local pause_ms = math.min(first_pause_ms * 2 ^ (count.starts - QUICK_STARTS), tonumber(longest_pause_ms))
+  local wait = count.last + pause_ms - set.now
   if wait > 0 then return {'wait', count.starts, wait} end
 end
 count.token, count.starts, count.last = token, count.starts + 1, set.now
