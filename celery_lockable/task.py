@@ -12,6 +12,7 @@ from celery.exceptions import Reject
 
 from celery_lockable import runtime, values
 from celery_lockable.calls.back_off import back_off, requeue_after_back_off
+from celery_lockable.calls.class_mistakes import warn_if_unguarded
 from celery_lockable.calls.eager import run_under_limits
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.calls.send import Call
@@ -77,7 +78,7 @@ class LockableTask(TypedTask[P, R]):
 
     @classmethod
     def bind(cls, app: Any) -> Any:
-        if cls.debounce_period is not None or cls.concurrency_replace is not None:
+        if cls.debounce_period or cls.concurrency_replace is not None:
             ORDERED_BY_TIME.add(cls.name)
         return super().bind(app)
 
@@ -98,6 +99,7 @@ class LockableTask(TypedTask[P, R]):
         ``concurrency_key``, ``concurrency_limit``, ``concurrency_replace`` and the three ``debounce_`` options.
         """
         warn_of_typos(self.name, options)  # an eager call is not published, so the signal would miss it
+        warn_if_unguarded(self, options)
         named = {"task_id": task_id, "producer": producer, "link": link, "link_error": link_error, "shadow": shadow}
         options.update((name, value) for name, value in named.items() if value is not None)
         publish = super().apply_async

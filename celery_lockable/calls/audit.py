@@ -2,42 +2,71 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import celery
 
+from celery_lockable.calls import run_limits
+from celery_lockable.calls.class_mistakes import has_debounce_for_a_period, mistakes_in
 from celery_lockable.calls.options import CLASS_OPTIONS
 from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.types import App, Task
-from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
+from celery_lockable.model.task_class import guards_itself, is_lockable
 
-#: Other libraries use ``lock_key`` and ``on_locked``.
-_ONLY_OURS = CLASS_OPTIONS - {"lock_key", "on_locked"} | {"run_limits", "debounce_period", "concurrency_replace"}
+#: Another library, or the task itself, may have an attribute with one of these names.
+_MAYBE_OURS = {"lock_key", "on_locked", "debounce_key", "debounce_max_wait", "max_deliveries"}
+_ONLY_OURS = CLASS_OPTIONS - _MAYBE_OURS | {"run_limits", "debounce_period", "concurrency_replace"}
 
 
 def task_faults(app: App) -> list[str]:
-    """One sentence for each such task, which says what is wrong and what to do."""
-    tasks = [task for name, task in sorted(app.tasks.items()) if not name.startswith("celery.")]
-    return [fault for task in tasks if (fault := _missing_base(task) or _own_strategy(task) or _missing_key(task))]
+    """One sentence for each fault, which says what is wrong and what to do."""
+    return [fault for task in _tasks_of(app) for fault in _faults_in(task) if fault]
 
 
-def _missing_base(task: Task) -> str | None:
-    options = sorted(option for option in _ONLY_OURS if getattr(task, option, None) is not None)
-    if is_lockable(task) or not options:
-        return None
-    return (
-        f"The task {task.name} sets {' and '.join(options)} but is not a LockableTask, so it runs unguarded; "
-        "give it base=LockableTask."
-    )
+def task_warnings(app: App) -> list[str]:
+    """The same for what may be meant. Tasks that share a warning, as through a base class, share one sentence."""
+    tasks_by_words: dict[str, list[str]] = {}
+    for task in _tasks_of(app):
+        for words in _warnings_of(task):
+            tasks_by_words.setdefault(words, []).append(task.name)
+    return [
+        f"{'Each of the tasks' if len(names) > 1 else 'The task'} {', '.join(names)} {words}"
+        for words, names in tasks_by_words.items()
+    ]
 
 
-def _missing_key(task: Task) -> str | None:
-    if class_option(task, "concurrency_limit") is None or class_option(task, "concurrency_key") is not None:
-        return None
-    return (
-        f"The task {task.name} sets concurrency_limit but no concurrency_key, so a call without a key has no limit; "
-        "give the task a concurrency_key, or pass both options on each call."
-    )
+def _tasks_of(app: App) -> list[Task]:
+    return [task for name, task in sorted(app.tasks.items()) if not name.startswith("celery.")]
+
+
+def _faults_in(task: Task) -> Iterator[str | None]:
+    yield _own_strategy(task)
+    if is_lockable(task):
+        yield from (f"The task {task.name} {it.words}" for it in mistakes_in(task) if it.is_certain)
+        return
+    if options := _set_among(task, _ONLY_OURS):
+        yield f"The task {task.name} {_lacks_our_base(options)}"
+    if run_limits.is_in_rate_limit(task):  # for a LockableTask, check_task says this
+        yield f"The task {task.name} stops its workers from starting: {run_limits.NOT_IN_RATE_LIMIT}."
+
+
+def _warnings_of(task: Task) -> list[str]:
+    if is_lockable(task):
+        return [mistake.words for mistake in mistakes_in(task) if not mistake.is_certain]
+    has_another_library = getattr(type(task), "apply_async", None) is not celery.Task.apply_async
+    if has_another_library or _set_among(task, _ONLY_OURS):
+        return []
+    options = ["debounce"] * has_debounce_for_a_period(task) + _set_among(task, _MAYBE_OURS)
+    return [_lacks_our_base(options)] if options else []
+
+
+def _set_among(task: Task, options: Iterable[str]) -> list[str]:
+    return sorted(option for option in options if getattr(task, option, None) is not None)
+
+
+def _lacks_our_base(options: list[str]) -> str:
+    return f"sets {' and '.join(options)} but is not a LockableTask, so it runs unguarded; give it base=LockableTask."
 
 
 def _own_strategy(task: Task) -> str | None:

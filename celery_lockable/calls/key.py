@@ -24,6 +24,7 @@ from celery_lockable.errors import ConfigurationError
 _as_sent = kombu_json.JSONEncoder().encode
 _sorted = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 _UNENCODABLE = (TypeError, ValueError, RecursionError)
+_PLACEHOLDER = re.compile(r"\{(\w+)(?:[.\[:!][^{}]*)?\}")
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 if sys.version_info >= (3, 14):
@@ -71,6 +72,14 @@ class Parameters:
 
     def is_template(self, text: str) -> bool:
         return any(f"{{{name}}}" in text for name in self._signature.parameters)
+
+    def unfilled_in(self, text: str, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+        """Whether ``text`` has a placeholder for an argument. One that came from the arguments themselves is data."""
+        return any(
+            (found[1] in self._signature.parameters or found[1] in kwargs)
+            and f"{{{found[1]}" not in values.as_text((args, kwargs))
+            for found in _PLACEHOLDER.finditer(text)
+        )
 
     def digest(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -19,7 +18,6 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import (
     CALL_OPTIONS,
     FIRST_CALL_OPTIONS,
-    LATER_CALL_OPTIONS,
     OUR_LANES,
     LanePart,
     LockPart,
@@ -29,12 +27,7 @@ from celery_lockable.model.second_calls import REPLACE_MODES
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.settings import Settings
 
-logger = logging.getLogger(__name__)
-
 CLASS_OPTIONS = FIRST_CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
-
-#: A task may have had an attribute of its own with a name like these, so a near miss of one only warns.
-_LATER_OPTIONS = ("max_deliveries", "run_limits", *sorted(LATER_CALL_OPTIONS))
 
 DEBOUNCE_WITH_A_LOCK = (
     "debounce_period cannot go with a task lock (lock, lock_period or lock_until), which would reject the newest "
@@ -84,6 +77,8 @@ def check_task(task: Task) -> None:
         _check_names(task)
         _check_values(task)
         _check_combinations(task)
+        if run_limits.is_in_rate_limit(task):
+            raise ConfigurationError(run_limits.NOT_IN_RATE_LIMIT)
     except ConfigurationError as error:
         raise ConfigurationError(f"task {task.name}: {error}") from None
     vars(task)["_lockable_checked"] = True
@@ -97,13 +92,14 @@ def _check_names(task: Task) -> None:
     for name in set(dir(task)) - CLASS_OPTIONS:
         if (meant := _meant(name)) and meant != name:
             raise ConfigurationError(f"{name} is not an option; did you mean {meant}?")
-        if name not in _LATER_OPTIONS and (close := get_close_matches(name, _LATER_OPTIONS, 1, 0.85)):
-            logger.warning("The task %s has the attribute %r; did you mean %s?", task.name, name, close[0])
+
+
+def always_locks(task: Task) -> bool:
+    return bool(class_option(task, "lock_period")) or _mode(class_option(task, "lock_until")) != "period"
 
 
 def _check_combinations(task: Task) -> None:
-    always_locks = class_option(task, "lock_period") or _mode(class_option(task, "lock_until")) != "period"
-    if class_option(task, "debounce_period") and always_locks:
+    if class_option(task, "debounce_period") and always_locks(task):
         raise ConfigurationError(DEBOUNCE_WITH_A_LOCK)
     mode, limit = class_option(task, "concurrency_replace"), class_option(task, "concurrency_limit")
     if mode is not None and limit is not None and not callable(limit):
@@ -136,12 +132,12 @@ def _check_values(task: Task) -> None:
     _callback(class_option(task, "on_locked"))
     for option in ("lock_args", "lock_ignore"):
         if (value := getattr(task, option)) is not None:
-            _parameters(task).check(values.names(value, option), option)
+            parameters_of(task).check(values.names(value, option), option)
     for option in ("lock_key", "concurrency_key", "debounce_key"):
         if (value := getattr(task, option)) is not None and not callable(value):
-            _parameters(task).check(placeholders(values.key(value, option), option), option)
+            parameters_of(task).check(placeholders(values.key(value, option), option), option)
     for limit in _listed_limits(task):
-        _parameters(task).check(placeholders(limit.name, "run_limits"), "run_limits")
+        parameters_of(task).check(placeholders(limit.name, "run_limits"), "run_limits")
 
 
 def _listed_limits(task: Task) -> tuple[RunLimit, ...]:
@@ -153,7 +149,7 @@ def _listed_limits(task: Task) -> tuple[RunLimit, ...]:
     return limits
 
 
-def _parameters(task: Task) -> Parameters:
+def parameters_of(task: Task) -> Parameters:
     if "_lockable_parameters" not in vars(task):
         vars(task)["_lockable_parameters"] = Parameters(task)
     parameters: Parameters = vars(task)["_lockable_parameters"]
@@ -241,7 +237,10 @@ class CallOptions:
         if self._class is None or (listed := class_option(self._class, "run_limits")) is None:
             return ()
         if run_limits.is_method(listed):
-            return run_limits.read(self._computed("run_limits"))
+            limits = run_limits.read(self._computed("run_limits"))
+            for limit in limits:
+                self._refuse_if_unfilled(limit.name, "run_limits")
+            return limits
         return run_limits.filled_in(_listed_limits(self._class), self.filled_in)
 
     def filled_in(self, name: str) -> str:
@@ -261,12 +260,21 @@ class CallOptions:
                 value = self._from_arguments(partial(self._parameters.format, value, option))
             else:
                 value = self._computed(option)
+                self._refuse_if_unfilled(value, option)
         elif self._task and isinstance(value, str) and "{" in value and self._parameters.is_template(value):
             raise ConfigurationError(f"on a call, {option} is the key itself, so fill in {value!r:.80} first")
         return values.key(value, option)
 
     def has_arguments_of(self, other: CallOptions) -> bool:
         return (tuple(self._args), self._kwargs) == (tuple(other._args), other._kwargs)
+
+    def _refuse_if_unfilled(self, name: object, option: str) -> None:
+        """A method's result is used as it is. With a placeholder left in it, every call would get the same name."""
+        if isinstance(name, str) and "{" in name and self._parameters.unfilled_in(name, self._args, self._kwargs):
+            raise ConfigurationError(
+                f"the {option} method of {self._name} returned {values.shown(name)}, which is not filled in; "
+                "write an f-string"
+            )
 
     def _call_or_class(self, option: str) -> object:
         return self.given[option] if option in self.given else getattr(self._class, option, None)
@@ -279,7 +287,7 @@ class CallOptions:
     @property
     def _parameters(self) -> Parameters:
         assert self._task is not None
-        return _parameters(self._task)
+        return parameters_of(self._task)
 
     @cached_property
     def _validated(self) -> Arguments | None:

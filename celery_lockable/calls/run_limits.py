@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from celery_lockable import values
+from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.locks.base import BaseLock, BaseReadWriteLock
 from celery_lockable.locks.rate import RateLimit
@@ -15,6 +16,17 @@ from celery_lockable.model.run_limits import MAX_RUN_LIMITS, RATE, RunLimit, in_
 _LISTABLE = (BaseLock, BaseReadWriteLock, RateLimit)
 #: A list may repeat a limit, so it may be longer than a call's limits are.
 _LONGEST_LIST = 64 * MAX_RUN_LIMITS
+
+NOT_IN_RATE_LIMIT = (
+    "rate_limit is Celery's own option, which counts in each worker and takes text such as '10/s'; "
+    "for a limit that all workers share, write base=LockableTask, run_limits=[RateLimit(...)]"
+)
+
+
+def is_in_rate_limit(task: Task) -> bool:
+    """Whether any task has one of our limits, or a list, as Celery's ``rate_limit``. No worker can start with that."""
+    given = getattr(task, "rate_limit", None)
+    return bool(given) and isinstance(given, (*_LISTABLE, list, tuple))
 
 
 def is_method(option: object) -> bool:

@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 from celery_lockable.compat.types import Task
 
-_GUARDS = ("lock_period", "lock_until", "concurrency_key", "run_limits", "debounce_period", "concurrency_replace")
+GUARDS = ("lock_period", "lock_until", "concurrency_key", "run_limits", "debounce_period", "concurrency_replace")
 
 
 def is_lockable(task: Task | None) -> TypeGuard[Task]:
@@ -19,5 +19,5 @@ def class_option(task: Task | None, option: str) -> object:
 
 
 def guards_itself(task: Task) -> bool:
-    """Whether a LockableTask's class asks for any guard, whatever the call says."""
-    return any(getattr(task, option) is not None for option in _GUARDS)
+    """Whether a LockableTask's class asks for any guard, whatever the call says. A period of 0 asks for none."""
+    return any(getattr(task, option) not in (None, 0) for option in GUARDS)

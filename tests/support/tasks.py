@@ -12,7 +12,7 @@ from celery_lockable import LockableTask, LockLost, current_lease, signals
 from tests.support.history import History
 
 LATE = {"acks_late": True, "reject_on_worker_lost": True}
-BY_KEY = {"base": LockableTask, "lock_args": ("key",)}
+BY_KEY = {"base": LockableTask, "lock_args": ("key",), "lock_period": 0}
 
 TASKS = {
     "plain": {},

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from celery_lockable import ConfigurationError, Lock, LockableTask, RateLimit, ReadWriteLock, RLock, Semaphore, aio
 from celery_lockable.calls import run_limits
+from celery_lockable.calls.audit import task_warnings
 from celery_lockable.calls.options import check_task
 from celery_lockable.calls.second_calls import AllOptions
 from celery_lockable.model.header import Header, LanePart, MalformedHeader
@@ -93,9 +94,9 @@ def test_a_wrong_list_is_refused_with_its_cause(listed, message):
     assert "run_limits" in str(raised.value) and "hunter2" not in str(raised.value)
 
 
-def test_a_near_miss_only_warns_and_a_call_cannot_list_limits(caplog):
+def test_a_near_miss_only_warns_and_a_call_cannot_list_limits():
     check_task(task := task_with(run_limit=[Lock("a")]))
-    assert "'run_limit'; did you mean run_limits?" in caplog.text
+    assert "'run_limit'; did you mean run_limits?" in task_warnings(task.app)[0]
     with pytest.raises(ConfigurationError, match="option of the task's class"):
         task.apply_async((1,), run_limits=[Lock("a")])
 
