@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, TypedDict, overload
 from celery import Celery, shared_task
 
 from celery_lockable import values
+from celery_lockable.calls.options import LockUntil, Replace
 from celery_lockable.compat.typed_task import P, R
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
@@ -23,14 +24,14 @@ class TaskOptions(TypedDict, total=False):
 
     base: type[LockableTask]
     lock_period: values.Duration | Callable[..., values.Duration | None] | None
-    lock_until: Literal["period", "started", "finished"] | None
+    lock_until: LockUntil | None
     lock_key: str | Callable[..., object] | None
     lock_args: Sequence[str] | None
     lock_ignore: Sequence[str] | None
     on_locked: Literal["raise", "join"] | Callable[..., object] | None
     concurrency_key: str | Callable[..., object] | None
     concurrency_limit: int | Callable[..., int] | None
-    concurrency_replace: Literal["waiting", "running"] | None
+    concurrency_replace: Replace | None
     debounce_period: values.Duration | Callable[..., values.Duration | None] | None
     debounce_key: str | Callable[..., object] | None
     debounce_max_wait: values.Duration | None

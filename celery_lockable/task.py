@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from celery import Task
 from celery.exceptions import Reject
@@ -14,7 +14,7 @@ from celery_lockable import runtime, values
 from celery_lockable.calls.back_off import back_off, requeue_after_back_off
 from celery_lockable.calls.class_mistakes import warn_if_unguarded
 from celery_lockable.calls.eager import run_under_limits
-from celery_lockable.calls.options import CallOptions, check_task
+from celery_lockable.calls.options import CallOptions, LockUntil, OnLocked, Replace, check_task
 from celery_lockable.calls.send import Call
 from celery_lockable.calls.typos import warn_of_typos
 from celery_lockable.calls.unread_options import ORDERED_BY_TIME
@@ -82,6 +82,31 @@ class LockableTask(TypedTask[P, R]):
             ORDERED_BY_TIME.add(cls.name)
         return super().bind(app)
 
+    # Type checkers see only this signature. A TypedDict for `**options` would refuse Celery's options and the user's.
+    @overload  # type: ignore[misc]
+    def apply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        producer: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        shadow: str | None = None,
+        *,
+        lock: values.Duration | None = ...,
+        lock_until: LockUntil | None = ...,
+        lock_key: values.Key | None = ...,
+        lock_bypass: bool | None = ...,
+        on_locked: OnLocked | None = ...,
+        concurrency_key: values.Key | None = ...,
+        concurrency_limit: int | None = ...,
+        concurrency_replace: Replace | None = ...,
+        debounce_period: values.Duration | None = ...,
+        debounce_key: values.Key | None = ...,
+        debounce_max_wait: values.Duration | None = ...,
+        **options: Any,
+    ) -> Result[R] | Any: ...
     def apply_async(
         self,
         args: Sequence[Any] | None = None,
@@ -106,6 +131,23 @@ class LockableTask(TypedTask[P, R]):
         call = Call(self.app, self.name, self, args, kwargs, options, partial(publish, args, kwargs))
         return call.send(may_be_eager=True, publishes_plainly=getattr(publish, "__func__", None) is Task.apply_async)
 
+    @overload  # type: ignore[misc]
+    def retry(
+        self,
+        *args: Any,
+        lock: values.Duration | None = ...,
+        lock_until: LockUntil | None = ...,
+        lock_key: values.Key | None = ...,
+        lock_bypass: bool | None = ...,
+        on_locked: OnLocked | None = ...,
+        concurrency_key: values.Key | None = ...,
+        concurrency_limit: int | None = ...,
+        concurrency_replace: Replace | None = ...,
+        debounce_period: values.Duration | None = ...,
+        debounce_key: values.Key | None = ...,
+        debounce_max_wait: values.Duration | None = ...,
+        **kwargs: Any,
+    ) -> Any: ...
     def retry(self, *args: Any, **kwargs: Any) -> Any:
         """Celery's ``retry``, which here also takes the call options. A wrong one raises ConfigurationError."""
         try:

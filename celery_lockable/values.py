@@ -16,6 +16,7 @@ from uuid import UUID
 from celery_lockable.errors import ConfigurationError
 
 Duration = float | timedelta | str
+Key = str | int | UUID
 
 MAX_SECONDS = 100 * 365 * 86400
 MAX_COUNT = 10**12

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cached_property, lru_cache, partial
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
 from celery_lockable import values
 from celery_lockable.calls import run_limits
@@ -25,6 +25,7 @@ from celery_lockable.model.header import (
 from celery_lockable.model.run_limits import RunLimit, lane_limit, lane_name
 from celery_lockable.model.second_calls import REPLACE_MODES
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
+from celery_lockable.outcome import Conflict
 from celery_lockable.settings import Settings
 
 CLASS_OPTIONS = FIRST_CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
@@ -35,8 +36,11 @@ DEBOUNCE_WITH_A_LOCK = (
 )
 
 T = TypeVar("T")
+LockUntil = Literal["period", "started", "finished"]
+OnLocked = Literal["raise", "join"] | Callable[[Conflict], object]
+Replace = Literal["waiting", "running"]
 
-_MODES = ("period", "started", "finished")
+_MODES = get_args(LockUntil)
 _OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
 
 

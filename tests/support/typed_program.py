@@ -101,6 +101,35 @@ def correct() -> tuple[bool, bool, str, str, int, bool]:
     return result.duplicate, again.duplicate, result.get(timeout=5), rebuild(7), named.delay("a").get(), plain.unlock(7)
 
 
+def correct_calls(task: LockableTask, options: dict[str, Any]) -> None:
+    task.apply_async(lock=timedelta(1), lock_until="finished", lock_key=7, lock_bypass=False, on_locked="join")
+    task.apply_async(lock=None, on_locked=lambda conflict: print(conflict.task_id), **options)
+    task.apply_async(concurrency_key="a", concurrency_limit=2, concurrency_replace="waiting")
+    task.apply_async(debounce_period=2, debounce_key="a", debounce_max_wait="30")
+    task.apply_async((7,), {}, "id", countdown=1.5, queue="a", headers={"a": 1}, retry=False, tenant="acme")
+    task.retry((7,), exc=OSError(), countdown=1, concurrency_key="slow")
+    task.back_off(options.get("Retry-After"))
+    RateLimit("api", 1).back_off(b"3")
+
+
+class WithOwnOptions(LockableTask):
+    def apply_async(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: Any = None,
+        producer: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        shadow: Any = None,
+        **options: Any,
+    ) -> AsyncResult[Any]:
+        return super().apply_async(args, kwargs, lock=10, **options)
+
+    def retry(self, *args: Any, **options: Any) -> Any:
+        return super().retry(*args, **options)
+
+
 @aio.Semaphore("exports", 3)
 async def export(report: int) -> int | None:
     async with aio.ReadWriteLock("a").read as reading:
@@ -125,6 +154,19 @@ def mistaken() -> None:
     lockable_task(concurrency_replace="all")  # type: ignore[call-overload]
     lockable_task(run_limits=["10/s"])  # type: ignore[list-item]
     lockable_task(run_limits=[ReadWriteLock("a")])  # type: ignore[list-item]
+    rebuild.apply_async(lock_until="finishd")  # type: ignore[call-overload]
+    rebuild.apply_async(lock=[10])  # type: ignore[call-overload]
+    rebuild.apply_async(lock_key=lambda: "a")  # type: ignore[call-overload]
+    rebuild.apply_async(lock_bypass="yes")  # type: ignore[call-overload]
+    rebuild.apply_async(on_locked="skip")  # type: ignore[call-overload]
+    rebuild.apply_async(on_locked=lambda conflict: conflict.holder)  # type: ignore[attr-defined]
+    rebuild.apply_async(concurrency_key=["a"])  # type: ignore[call-overload]
+    rebuild.apply_async(concurrency_limit="many")  # type: ignore[call-overload]
+    rebuild.apply_async(concurrency_replace="all")  # type: ignore[call-overload]
+    rebuild.apply_async(debounce_period=[2])  # type: ignore[call-overload]
+    rebuild.apply_async(debounce_key=["a"])  # type: ignore[call-overload]
+    rebuild.apply_async(debounce_max_wait=[30])  # type: ignore[call-overload]
+    rebuild.retry(lock_until="finishd")  # type: ignore[call-overload]
     rebuild.delay("seven")  # type: ignore[arg-type]
     rebuild.is_locked(7, forced=True)  # type: ignore[call-arg]
     plain.delay()  # type: ignore[call-arg]
