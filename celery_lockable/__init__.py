@@ -3,8 +3,10 @@
 from celery import signals as _celery_signals
 
 from celery_lockable import aio, signals
+from celery_lockable.calls.revoke import cancel_first as _cancel_first
 from celery_lockable.calls.send import send_task
 from celery_lockable.calls.unread_options import carry_options as _carry_options
+from celery_lockable.compat.control import before_revoke as _before_revoke
 from celery_lockable.compat.queues import note_options as _note_options
 from celery_lockable.compat.reports import hide_in_reports as _hide_in_reports
 from celery_lockable.decorator import lockable_task
@@ -53,6 +55,7 @@ __all__ = [
 ]
 
 _hide_in_reports()
+_before_revoke(_cancel_first)
 _celery_signals.before_task_publish.connect(_carry_options)
 _celery_signals.celeryd_init.connect(_note_options)
 _celery_signals.worker_init.connect(_hooks.add_step)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial, wraps
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, overload
@@ -19,11 +20,12 @@ from celery_lockable.calls.send import Call
 from celery_lockable.calls.typos import warn_of_typos
 from celery_lockable.calls.unread_options import ORDERED_BY_TIME
 from celery_lockable.compat.typed_task import P, R, Result, TypedTask
-from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits.running import run_step
+from celery_lockable.errors import ConfigurationError, RedisUnavailable
+from celery_lockable.limits.running import holds, run_step
 from celery_lockable.locks.base import BaseLock
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.retry_after import RetryAfter
+from celery_lockable.store.call_notes import note_replaced
 from celery_lockable.store.task_locks import Holder, TaskLock
 
 Listed = BaseLock | RateLimit
@@ -156,6 +158,14 @@ class LockableTask(TypedTask[P, R]):
             if isinstance(rejection.reason, ConfigurationError):  # a rejection would drop the call and record nothing
                 raise rejection.reason from rejection.reason.__cause__
             raise
+
+    def on_replace(self, sig: Any) -> Any:
+        """Celery's hook. It also tells this call's duplicates that its result is still to come."""
+        if holds("task lock") and not self.request.ignore_result:
+            store = runtime.store_for(self.app)
+            with suppress(RedisUnavailable):
+                store.run(note_replaced(store, self.request.id))
+        return super().on_replace(sig)
 
     def back_off(self, seconds: RetryAfter, name: str | None = None) -> Exception:
         """Write ``raise self.back_off(seconds)``. It stops all starts under the task's rate limits, or the one named.

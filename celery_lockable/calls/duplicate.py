@@ -1,15 +1,22 @@
-"""The result that a duplicate gets: its holder's, which may be ignored, or may have expired."""
+"""The result that a duplicate gets: its holder's, which may be ignored, may have expired, or may never come."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
+from time import monotonic
+from typing import Any
 
-from celery import states
+from celery import exceptions, states
 from celery.result import AsyncResult, EagerResult
 
 from celery_lockable.compat.types import App, Task
-from celery_lockable.errors import TaskLocked
+from celery_lockable.errors import LockableError, TaskLocked
+from celery_lockable.limits.whereabouts import claims_of
+from celery_lockable.store import Store, lane_calls
+from celery_lockable.store.call_notes import find_lock, is_replaced
 from celery_lockable.store.task_locks import Holder
 
 _IGNORED, _STORED = "-ignored", "-stored"
@@ -26,12 +33,70 @@ def ticket_suffix(task: Task | None, options: Mapping[str, object]) -> str:
     return _IGNORED if ignored else _STORED
 
 
-def holders_result(app: App, result: AsyncResult, key: str, holder: Holder) -> AsyncResult:
+def holders_result(app: App, store: Store, result: AsyncResult, key: str, holder: Holder) -> AsyncResult:
     """``result`` is a new AsyncResult with the holder's id."""
-    by_default = getattr(app.tasks.get(holder.task_name), "ignore_result", False)
+    task = app.tasks.get(holder.task_name)
+    by_default = getattr(task, "ignore_result", False)
     result.ignored = holder.ticket.endswith(_IGNORED) or (bool(by_default) and not holder.ticket.endswith(_STORED))
     if not result.ignored and holder.result_ttl is not None and holder.result_ttl < _NEARLY_GONE:
         with suppress(Exception):  # the call does not need the backend; `get` will report its trouble
             if result.state == states.PENDING:  # else `result` has kept what it fetched
                 return EagerResult(holder.task_id, TaskLocked(key, holder.task_id), states.FAILURE)
+    result.__class__ = _watching(result.__class__)
+    result.holder_watch = HolderWatch(store, key, holder, acks_late=bool(task and task.acks_late))
     return result
+
+
+class HolderWatch:
+    """Follows a holder in Redis, to learn whether a result can still come."""
+
+    def __init__(self, store: Store, key: str, holder: Holder, *, acks_late: bool) -> None:
+        self._store, self._id, self._mode, self._acks_late = store, holder.task_id, holder.mode, acks_late
+        self.error = TaskLocked(key, holder.task_id)
+        #: The seconds between looks. A dead worker's claim stays for long enough to be seen in its last state.
+        self.interval = min(store.settings.lease / 3, 1)
+        #: Whether the broker would deliver the call again if its claim were to vanish now.
+        self._would_return = acks_late and holder.state != "sending"
+
+    def is_gone(self, result_state: str) -> bool:
+        if result_state == states.RETRY and self._mode != "finished":  # no claim follows such a retry in the broker
+            return False
+        with suppress(LockableError):
+            return not (self._is_in_redis() or self._would_return)
+        return False
+
+    def _is_in_redis(self) -> bool:
+        store = self._store
+        if lock := store.run(find_lock(store, self._id)):
+            if found := {claim.record["state"] for claim in claims_of(store, lock) if claim.record["id"] == self._id}:
+                unacknowledged = {"queued", "held", "running", "finishing"} if self._acks_late else {"queued", "held"}
+                self._would_return = found <= unacknowledged
+            # Without a claim, it is in the broker, unlocked or in its period. On a Cluster the index outlasts a death.
+            if found or lock.mode == "period" or not store.server.is_cluster:
+                return True
+        if store.run(is_replaced(store, self._id)):
+            self._would_return = True
+        return any(store.run_all(lane_calls.find_in_lanes(store, self._id)))
+
+
+@lru_cache(maxsize=64)
+def _watching(base: Any) -> type:
+    """The task's own class of result, with a ``get`` that does not wait for a holder that is gone."""
+
+    class DuplicateResult(base):  # type: ignore[misc]
+        holder_watch: HolderWatch | None = None  # a copy has none
+
+        def get(self, timeout: float | None = None, propagate: bool = True, *args: object, **options: object) -> object:
+            deadline = monotonic() + timeout if timeout else math.inf
+            while (watch := self.holder_watch) and deadline - monotonic() > watch.interval and not self._cache:
+                with suppress(exceptions.TimeoutError):  # if the task itself raised that, it is raised again below
+                    return super().get(watch.interval, propagate, *args, **options)
+                if watch.is_gone(self.state) and not self.ready():  # a claim outlasts the storing of its result
+                    if propagate:
+                        raise watch.error
+                    return watch.error
+            return super().get(timeout and max(deadline - monotonic(), 0.001), propagate, *args, **options)
+
+        wait = get
+
+    return DuplicateResult

@@ -26,11 +26,11 @@ from celery_lockable.calls.options import check_task, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.calls.route import queue_for
 from celery_lockable.calls.second_calls import AllOptions
+from celery_lockable.compat.batches import when_published
 from celery_lockable.compat.types import App, Producer, Task
 from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable, TaskLocked
 from celery_lockable.limits import joining, lane_sending, task_lock, task_lock_sending
 from celery_lockable.limits.debounce import OutgoingBurst, WrongBurst
-from celery_lockable.limits.lane_sending import MessageTooLarge
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.model.header import HEADER, Header
@@ -42,6 +42,7 @@ from celery_lockable.outcome import Conflict, backend_for, call_on_locked, recor
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
+from celery_lockable.store.refusals import MessageTooLarge
 
 logger = logging.getLogger(__name__)
 
@@ -122,9 +123,17 @@ class Call:
             if asked:
                 self._undo(header, asked, TaskLocked(duplicate.key, duplicate.holder.task_id))
             return self._reject(header, duplicate, options)
+        # A call that a lane has stored runs even if its message is discarded.
+        is_stored = any(isinstance(limit, lane_sending.OutgoingLane) and limit.has_the_call for limit in limits)
+        producer = None if is_stored else self._options.get("producer") or self._options.get("publisher")
+        when_published(producer, partial(self._on_published, header, asked))
+        return _marked(result, duplicate=False)
+
+    def _on_published(self, header: Header, limits: list[Outgoing], error: BaseException | None) -> None:
+        if error:
+            return self._undo(header, limits, error)
         for limit in limits:
             self._store.run(limit.on_sent())
-        return _marked(result, duplicate=False)
 
     def _debounce(self, sending: Sending, part: Debounce) -> AsyncResult:
         burst = OutgoingBurst(sending, part)
@@ -301,7 +310,9 @@ class Call:
         report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)
         if options.on_locked:
             call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
-        return _marked(holders_result(self._app, self._result(holder.task_id), key, holder), duplicate=True)
+        return _marked(
+            holders_result(self._app, self._store, self._result(holder.task_id), key, holder), duplicate=True
+        )
 
     def _is_sent_by(self, task_id: str) -> bool:
         """That task may be waiting for this call, which must then not wait for it."""

@@ -6,7 +6,9 @@ That script is the lane's if the call is in one, and otherwise the lock's.
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from time import time
 
 from celery import states
@@ -16,23 +18,47 @@ from celery.exceptions import TaskRevokedError
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits.lane_sending import send_slots
-from celery_lockable.limits.revoking import revoke
-from celery_lockable.limits.whereabouts import look_up
+from celery_lockable.limits.revoking import free_limits, revoke
+from celery_lockable.limits.whereabouts import Whereabouts, look_up
 from celery_lockable.model.header import HEADER, MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
 from celery_lockable.outcome import record_failure, stored_state
 from celery_lockable.store import Store, lane_calls
 from celery_lockable.store.call_notes import DelayedNote, LockEntry, find_lock
 from celery_lockable.store.lanes import Lane, Slot
-from celery_lockable.store.lease import BEGUN
+from celery_lockable.store.lease import BEGUN, new_token
 from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
 
 logger = logging.getLogger(__name__)
 
 
+#: It is given a call that has been taken out of its lane: that lane's name, its name there, and its message.
+Record = Callable[[str, str, bytes], None]
+
+
 def cancel(app: App, store: Store, task_id: str, request_id: str) -> bool:
     """If this raises, calling it again finishes the work. A repeat with the same ``request_id`` wins again."""
+    record = partial(record_as_revoked, app, store, why="cancelled")
+    return _cancel(app, store, task_id, request_id, look_up(store, task_id), record)
+
+
+def cancel_for_revoke(app: App, store: Store, task_id: str, *, terminate: bool) -> None:
+    """Let a new call in at once. A worker records a lane's call, as the revoking process may lack its errbacks."""
+
+    def leave_to_a_worker(lane: str, call: str, data: bytes) -> None:
+        with suppress(MalformedHeader):
+            store.run(free_limits(store, Parked.decode(data)))
+        store.run(lane_calls.recorded(store, lane, call, task_id, worked=False))
+
     found = look_up(store, task_id)
+    if _cancel(app, store, task_id, new_token(), found, leave_to_a_worker) or not found.lock:
+        return
+    # A body that is left to run to its end keeps its period, and so does one that has ended.
+    if found.lock.mode != "period" or (terminate and not _has_run(app, None, task_id)):
+        store.run(TaskLock(store, found.lock.key).mark_revoked(task_id))
+
+
+def _cancel(app: App, store: Store, task_id: str, request_id: str, found: Whereabouts, record: Record) -> bool:
     claims = [claim.record for claim in found.claims if claim.record["id"] == task_id]
     if any(claim["state"] in BEGUN for claim in claims):
         return False
@@ -42,7 +68,7 @@ def cancel(app: App, store: Store, task_id: str, request_id: str) -> bool:
         taken = store.run(lane_calls.cancel(store, entry, task_id, _stub_of(place.head) if place else b"", request_id))
         if isinstance(taken, tuple):
             publish(app, Lane(store, entry.lane), taken[1])
-            record_as_revoked(app, store, entry.lane, entry.call, taken[0], "cancelled")
+            record(entry.lane, entry.call, taken[0])
         if taken is not None:
             return bool(taken)
     task = claims[0]["task"] if claims else found.delayed.task if found.delayed else None

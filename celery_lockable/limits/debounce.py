@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from celery_lockable import signals
 from celery_lockable.compat.types import Producer
 from celery_lockable.limits.failure import failure
-from celery_lockable.limits.lane_sending import MessageTooLarge, check_size, declare_queue, send_slots
+from celery_lockable.limits.lane_sending import check_size, declare_queue, send_slots
 from celery_lockable.limits.passing import Passing
 from celery_lockable.limits.protocol import Received, Sending
 from celery_lockable.limits.stand_in import PublishOptions, StandIn
@@ -21,6 +21,7 @@ from celery_lockable.model.verdicts import Drop, Ending, Verdict, Why
 from celery_lockable.store import Store, second_calls
 from celery_lockable.store.lanes import Joining, Lane
 from celery_lockable.store.lease import new_token
+from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.store.second_calls import InBurst, Newcomer, Stored
 from celery_lockable.values import MAX_COUNT
 
@@ -35,7 +36,7 @@ class _Seen(NamedTuple):
     declared: object = None  # the queues that have been declared for it
 
 
-_bursts: dict[tuple[object, str, str], _Seen] = {}
+_bursts: dict[tuple[object, str, str, str], _Seen] = {}
 
 
 class WrongBurst(Exception):
@@ -59,7 +60,7 @@ async def _store(
 ) -> Stored:
     assert header.lane
     check_size(store.settings, header.task, header.lane, message)
-    new = Newcomer(header.lane.call, header.id, message.encode(), header.sent_at or time())
+    new = Newcomer(header.lane.call, header.id, header.task, message.encode(), header.sent_at or time())
     stored = await second_calls.debounce(
         Lane(store, part.lane),
         new,
@@ -83,7 +84,7 @@ class OutgoingBurst:
 
     def __init__(self, call: Sending, part: Debounce) -> None:
         self._call, self._part, self._store = call, part, call.store
-        self._key = (call.store.server, call.store.keys.root, part.lane)
+        self._key = (call.store.server, call.store.keys.root, part.lane, call.header.task)
         self.is_duplicate = False
 
     def next_try(self) -> Header:
@@ -91,7 +92,8 @@ class OutgoingBurst:
         known, until, self._declared = _bursts.pop(self._key, _Seen())
         if monotonic() >= until:
             self._declared = None
-            known = self._store.run(second_calls.burst_id(Lane(self._store, self._part.lane))) or ""
+            lane = Lane(self._store, self._part.lane)
+            known = self._store.run(second_calls.burst_id(lane, self._call.header.task)) or ""
         header, self.is_duplicate = self._call.header, bool(known)
         self._header = _while_waiting(header, known or header.id, self._part, new_token())
         return self._header

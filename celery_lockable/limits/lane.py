@@ -16,7 +16,7 @@ from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import Message
 from celery_lockable.errors import LaneFull
 from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
-from celery_lockable.limits.lane_sending import MessageTooLarge, Sender, join, send_slots
+from celery_lockable.limits.lane_sending import Sender, join, send_slots
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
@@ -35,6 +35,7 @@ from celery_lockable.store.call_notes import Delayed, DelayedNote
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot, SlotState, lane_and_token
 from celery_lockable.store.lease import new_token, process_name
+from celery_lockable.store.refusals import MessageTooLarge
 
 logger = logging.getLogger(__name__)
 

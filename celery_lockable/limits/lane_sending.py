@@ -15,7 +15,7 @@ from amqp import FrameSyntaxError
 
 from celery_lockable import signals
 from celery_lockable.compat.types import App, Producer
-from celery_lockable.errors import ConfigurationError, LaneFull, LockableError, RedisUnavailable
+from celery_lockable.errors import LaneFull, LockableError, RedisUnavailable
 from celery_lockable.limits.protocol import Sending
 from celery_lockable.limits.redis_queues import redis_queues
 from celery_lockable.limits.revoking import free_limits, revoke
@@ -32,17 +32,14 @@ from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Joined, Joining, Lane, Missing, Slot, SlotState, lane_and_token
 from celery_lockable.store.lease import new_token
+from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.store.second_calls import Newcomer
 from celery_lockable.values import MAX_COUNT
 
 logger = logging.getLogger(__name__)
 
 #: No later try would change these. The first two are how AMQP refuses a header or a property.
-_UNSENDABLE = (FrameSyntaxError, struct.error, MalformedHeader)
-
-
-class MessageTooLarge(ConfigurationError):
-    """Redis serves nobody else while a script copies a message, so a lane refuses one that is very large."""
+_UNSENDABLE = (FrameSyntaxError, struct.error, MalformedHeader, MessageTooLarge)
 
 
 def for_call(call: Sending) -> OutgoingLane | None:
@@ -50,7 +47,10 @@ def for_call(call: Sending) -> OutgoingLane | None:
 
 
 def check_size(settings: Settings, task: str, part: LanePart, message: Parked) -> None:
-    """Only the body counts. Headers grow a little on the way, and a call that fitted must fit as a retry too."""
+    """Refuse a very large message, as Redis serves nobody else while a script copies it.
+
+    Only the body counts. Headers grow a little on the way, and a call that fitted must fit as a retry too.
+    """
     if len(message.body) > (most := settings.lane_max_message_bytes):
         raise MessageTooLarge(
             f"this call of {task} is {len(message.body):,} bytes, too large for the lane {part.key!r}: "
@@ -81,7 +81,7 @@ async def join(
     most = MAX_COUNT if already_accepted else settings.lane_max_length
     command = lane.join(part.call, header.id, data, part.limit, most, how)
     if rule := header.replaces:
-        new, stops = Newcomer(part.call, header.id, data, header.sent_at or time()), rule.mode == "running"
+        new, stops = Newcomer(part.call, header.id, header.task, data, header.sent_at or time()), rule.mode == "running"
         command = second_calls.replace(
             lane, new, part.limit, how, stops_running=stops, group=rule.group, parent=rule.parent
         )
@@ -197,6 +197,8 @@ class OutgoingLane:
     def __init__(self, call: Sending, part: LanePart) -> None:
         self._call, self._part, self._store = call, part, call.store
         self._lane = Lane(call.store, part.key)
+        #: Whether the lane has stored the call, which then runs whatever becomes of any message.
+        self.has_the_call = False
         # A retry keeps the running attempt's slot. To change its lane or the limit, it joins as a new call does.
         old = call.earlier.lane if call.earlier else None
         if part.is_for_limits and not call.header.turn:  # only a back-off keeps that lane's slot
@@ -218,20 +220,22 @@ class OutgoingLane:
     def _take(self, producer: Producer, message: Parked, options: PublishOptions) -> bool:
         """Return whether the lane has the message. If not, it is published without a ticket, and joins at a worker."""
         check_size(self._store.settings, self._call.header.task, self._part, message)
+        try:
+            self.has_the_call = self._offer(producer, message, options)
+        except RedisUnavailable:
+            if not self._call.tolerates_outage():
+                raise
+        return self.has_the_call
+
+    def _offer(self, producer: Producer, message: Parked, options: PublishOptions) -> bool:
         if not self._slot_token and (delay := delay_of(self._call.app, self._call.options)):
             if self._call.header.replaces:
                 self._store.run(second_calls.expect(self._lane, self._call.header.id, delay))
             return False
-        own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
         declare_queue(producer, options)
-        try:
-            return (
-                self._keep_slot(self._slot_token, message) if self._slot_token else self._join(producer, message, own)
-            )
-        except RedisUnavailable:
-            if not self._call.tolerates_outage():
-                raise
-            return False
+        if self._slot_token:
+            return self._keep_slot(self._slot_token, message)
+        return self._join(producer, message, {name: options[name] for name in PUBLISH_OPTIONS if name in options})
 
     def _join(self, producer: Producer, message: Parked, options: PublishOptions) -> bool:
         call, store, lane = self._call, self._store, self._lane

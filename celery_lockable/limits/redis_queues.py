@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -62,4 +63,10 @@ def _find(app: App, store: Store) -> RedisQueues | None:
     if not (is_plain or is_sentinel) or unusual or app.conf.broker_read_url != app.conf.broker_write_url:
         return None
     server = runtime.broker_server(app)
-    return RedisQueues(app, server, holds_locks=server.is_same_as(store.server))
+    # A hash tag suggests a sharded Redis, where one script cannot reach keys with different tags.
+    shares_a_slot = _hash_tag(store.keys.root) == _hash_tag(RedisLayout(app).prefix)
+    return RedisQueues(app, server, holds_locks=shares_a_slot and server.is_same_as(store.server))
+
+
+def _hash_tag(prefix: str) -> list[str]:
+    return re.findall(r"\{(.*?)\}", prefix)[:1]

@@ -131,6 +131,9 @@ class MessageLock(RunLock):
     async def on_receive(self) -> Verdict:
         if self._received.header.retries and self._part.mode == "period":
             self._part.admitted = True
+        elif self._part.admitted and self._part.mode == "period" and self._part.period > self._lease.seconds:
+            # Its caller may have died, or lost Redis, before it could give the lock its whole period.
+            await self._lock.sent(self._held.claim, ClaimState.PERIOD, self._part.period)
         if not self._part.admitted:
             answer = await self._admit()
             if isinstance(answer, Holder):

@@ -62,9 +62,14 @@ class OutgoingLock:
         return await self._take()
 
     async def on_sent(self) -> None:
-        if self._provisional:
-            self._call.store.renewer.drop(self._provisional)
+        if not self._provisional:
+            return
+        self._call.store.renewer.drop(self._provisional)
+        try:
             await self._lock.sent(self._claim, *self._in_broker)
+        except RedisUnavailable as error:  # the call has been sent, so its caller must not see it fail
+            task = f"{self._claim.task_name}[{self._claim.task_id}]"
+            logger.warning("The lock of %s may lapse until a worker receives the call. %s", task, error)
 
     async def undo(self) -> bool:
         if self._provisional:
@@ -77,8 +82,14 @@ class OutgoingLock:
         state, seconds = (ClaimState.SENDING, lease) if provisional else self._in_broker
         shares_with = ANY_HOLDER if call.is_retry else call.replaces()
         _last_was_accepted[call.header.task] = False
+        if provisional and part.mode == "period":
+            command = self._lock.admit_period(self._claim, part.period, shares_with)
+        else:
+            command = self._lock.admit(self._claim, state, seconds, part.ticket, shares_with)
         try:
-            holder = await self._lock.admit(self._claim, state, seconds, part.ticket, shares_with)
+            holder = await command
+            if not holder and call.store.server.is_cluster:
+                await self._lock.index_of(self._claim).note(self._in_broker[1])
         except RedisUnavailable as error:
             if not call.tolerates_outage():
                 raise
@@ -88,8 +99,6 @@ class OutgoingLock:
         if holder:
             return Duplicate(part.key, holder)
         part.admitted = self.taken = _last_was_accepted[call.header.task] = True
-        if call.store.server.is_cluster:
-            await self._lock.index_of(self._claim).note(self._in_broker[1])
         if provisional:  # If an error skips both `on_sent` and `undo`, the renewals end when this object is freed.
             self._provisional, this = self._lock.lease_while_sending(self._claim), weakref.ref(self)
             call.store.renewer.keep(self._provisional, lambda: this() is not None)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from celery_lockable.errors import LaneFull
-from celery_lockable.limits.lane_sending import MessageTooLarge, Sender, join, send_slots
+from celery_lockable.limits.lane_sending import Sender, join, send_slots
 from celery_lockable.limits.protocol import Received
 from celery_lockable.model.header import WAITING_ROOM, Header, LanePart
 from celery_lockable.model.parked import Parked
 from celery_lockable.model.verdicts import Drop, Room, Why
 from celery_lockable.store.lanes import Joined, Joining, Lane
+from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.values import MAX_KEY_LENGTH
 
 

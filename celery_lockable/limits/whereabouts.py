@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 from celery_lockable.errors import LockableError
 from celery_lockable.store import Store, survey
@@ -11,7 +11,8 @@ from celery_lockable.store.call_notes import Delayed, LockEntry, find_delayed, f
 from celery_lockable.store.commands import Command, Reply
 from celery_lockable.store.deliveries import count_starts
 from celery_lockable.store.keys import LeaseSet
-from celery_lockable.store.lane_calls import Entry, Place, find_in_lanes, place_of
+from celery_lockable.store.lane_calls import Entry, Place, find_in_lanes, known_in_lanes, place_of
+from celery_lockable.store.scan import pages
 
 
 class Whereabouts(NamedTuple):
@@ -39,9 +40,7 @@ def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = ()) -> Wherea
     if errors and not entries:  # a Cluster's node that is down does not matter if the call is in a lane on another
         raise errors[0]
 
-    sets = [store.keys.task_lock(lock.key)] if lock else []
-    if lock and lock.mode == "period":  # that lock does not follow its call, so a worker's claim is in a set of its own
-        sets.insert(0, store.keys.task_attempt(lock.ticket))
+    sets = _sets_of(store, lock) if lock else []
     if errors:
         sets, also = [], ()
     commands = [*(place_of(store, entry) for entry in entries), *map(survey.first_page, [*sets, *also])]
@@ -49,3 +48,24 @@ def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = ()) -> Wherea
     leases = survey.read_lease_sets(store, [*sets, *also], answers[len(entries) :])
     claims = [claim for each in leases[: len(sets)] for claim in each]
     return Whereabouts(lock, claims, delayed, starts, list(zip(entries, answers, strict=False)), leases[len(sets) :])
+
+
+def claims_of(store: Store, lock: LockEntry) -> list[survey.Entry]:
+    return [claim for each in survey.read_lease_sets(store, _sets_of(store, lock)) for claim in each]
+
+
+def known_ids(store: Store, task_ids: Iterable[str]) -> Iterator[str]:
+    """Those that Redis may know. It takes one round trip for many ids, so revoking plain tasks stays quick."""
+    for page in pages(task_ids):
+        in_lanes = known_in_lanes(store, page)
+        notes: list[Command[object]] = [find(store, each) for each in page for find in (find_lock, find_delayed)]
+        answers = store.run_all([*notes, *in_lanes])
+        known = {page[index // 2] for index in range(len(notes)) if answers[index]}
+        known.update(*cast(list[list[str]], answers[len(notes) :]))
+        yield from (task_id for task_id in page if task_id in known)
+
+
+def _sets_of(store: Store, lock: LockEntry) -> list[LeaseSet]:
+    """A period's lock does not follow its call, so a worker's claim is in a set of its own."""
+    own = [store.keys.task_attempt(lock.ticket)] if lock.mode == "period" else []
+    return [*own, store.keys.task_lock(lock.key)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -46,8 +47,9 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
     store = runtime.store_for(app)
     yield from list(_bad_tasks(app)) or [Finding("ok", "settings", "The settings and the tasks' options are valid")]
     health.try_lock(store)
-    yield Finding("ok", "redis", "Redis is reachable and grants locks")
+    yield from _scripts(store)
     for node in health.primaries(store):
+        yield from _version(node)
         yield Finding(*_eviction(node))
         yield Finding(*_persistence(node))
     for name, count in lane_survey.unrecorded(store).items():
@@ -81,6 +83,22 @@ def _bad_tasks(app: App) -> Iterator[Finding]:
             yield Finding("fault", "settings", str(error))
     for fault in task_faults(app):
         yield Finding("fault", "settings", fault)
+
+
+def _scripts(store: Store) -> Iterator[Finding]:
+    failing = dict(health.failing_features(store))
+    for error in failing.values():
+        if isinstance(error, ConfigurationError):  # the other checks would only repeat it
+            raise error
+    for feature, error in failing.items():
+        yield Finding("fault", "redis", f"Redis does not run the script for {feature}. {error}")
+    if not failing:
+        yield Finding("ok", "redis", "Redis is reachable and grants locks")
+
+
+def _version(node: health.Node) -> Iterator[Finding]:
+    if node.version and [int(part) for part in re.findall(r"\d+", node.version)] < [6, 2]:
+        yield Finding("fault", "redis", f"{node.name} is version {node.version}, and must be 6.2 or later")
 
 
 def _eviction(node: health.Node) -> tuple[str, str, str]:

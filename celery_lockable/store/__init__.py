@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 
+from celery_lockable.errors import RedisUnavailable
 from celery_lockable.settings import Settings
 from celery_lockable.store.commands import Command, Conversation, Errand, T
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.lease import Lease
+from celery_lockable.store.refusals import is_large, probe, send_alone
 from celery_lockable.store.renewer import LeaseRenewer
 from celery_lockable.store.server import Server, unwrap
 
@@ -35,10 +37,15 @@ class Store:
         """Return Redis's reply as it came, or what the errand returned."""
         if isinstance(command, Errand):
             return command.do()
-        if command.needs_reply:
+        if not command.needs_reply:
+            self.server.send_unawaited(command)
+            return None
+        try:
             return self.server.send(command)
-        self.server.send_unawaited(command)
-        return None
+        except RedisUnavailable:
+            if not is_large(command) or probe(self.server, self.keys, self.server.node_of(command.keys[0])):
+                raise
+        return unwrap(send_alone(self.server, self.keys, command))
 
     def holds(self, lease: Lease) -> bool:
         """Ask Redis whether the lease is still held."""

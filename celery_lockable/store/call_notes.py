@@ -33,7 +33,7 @@ class LockIndex:
         return self._store.server.is_cluster
 
     def note(self, seconds: float) -> Command[None]:
-        return Command("call/note", [self.key], (self.entry, millis(seconds)), ignore, needs_reply=False)
+        return Command("call/note", [self.key], (self.entry, millis(seconds)), ignore)
 
     def forget(self) -> Command[None]:
         return Command("call/forget", [self.key], (self.entry,), ignore, needs_reply=False)
@@ -42,6 +42,14 @@ class LockIndex:
 def find_lock(store: Store, task_id: str) -> Command[LockEntry | None]:
     key = store.keys.call_lock(task_id)
     return Command("call/read", [key], (), lambda text: LockEntry(*json.loads(text)) if text else None)
+
+
+def note_replaced(store: Store, task_id: str) -> Command[None]:
+    return Command("call/note", [store.keys.call_replaced(task_id)], (1, millis(store.settings.queued_period)), ignore)
+
+
+def is_replaced(store: Store, task_id: str) -> Command[bool]:
+    return Command("call/read", [store.keys.call_replaced(task_id)], (), bool)
 
 
 class Delayed(NamedTuple):

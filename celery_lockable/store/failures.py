@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import redis
 from redis.exceptions import MovedError, RedisClusterException
 
-from celery_lockable.errors import LockableError, RedisUnavailable
+from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable
 
 REDIS_ERRORS = (redis.RedisError, RedisClusterException, OSError)
 
-#: Replies that blame the command or its key. Any other refusal (memory, permissions, a replica) is an outage.
+#: Replies that blame the command or its key. Any other refusal (memory, permissions, a replica) may pass.
 _FAULTS = (
     "WRONGTYPE",
     "user_script:",
@@ -42,11 +42,26 @@ def _translate(error: Exception) -> LockableError:
     text = describe(error)
     if isinstance(error, MovedError) or text.startswith("MOVED "):
         return RedisUnavailable("Redis is unavailable: it is a node of a Cluster; name it with redis+cluster://")
+    if "hash to the same slot" in text:
+        return ConfigurationError(
+            "This Redis is sharded, so our keys must share a hash tag. Put one in lockable_key_prefix, as in "
+            "'{lockable}'. If it is also the broker of a serial queue, put one in the broker's global_keyprefix."
+        )
     # For an outage that redis-py has a class for, it strips the word that tells.
     unclassed = type(error) is redis.ResponseError
     if unclassed and any(word in text for word in _FAULTS) and not any(word in text for word in _OUTAGES):
         return LockableError(f"Redis refused a command: {text}")
     return RedisUnavailable(f"Redis is unavailable: {text}")
+
+
+def has_timed_out(reply: object) -> bool:
+    return isinstance(getattr(reply, "__cause__", None), (redis.TimeoutError, TimeoutError))
+
+
+def has_hung_up(reply: object) -> bool:
+    """Whether the connection was closed. Redis may first blame the protocol."""
+    cause = getattr(reply, "__cause__", None)
+    return isinstance(cause, (redis.ConnectionError, ConnectionError)) or "Protocol error" in str(cause)
 
 
 @contextmanager

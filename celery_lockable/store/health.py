@@ -1,24 +1,33 @@
-"""What a Redis says of its own fitness to keep locks."""
+"""What a Redis says of its own fitness to keep locks, and whether it runs each feature's scripts."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from redis import ResponseError
 from redis.cluster import RedisCluster
 
-from celery_lockable.store import Store
+from celery_lockable.errors import LockableError
+from celery_lockable.store import Store, second_calls
 from celery_lockable.store.clients import Client
+from celery_lockable.store.commands import Command, ignore
 from celery_lockable.store.failures import translating_errors
+from celery_lockable.store.keys import Keys
+from celery_lockable.store.lanes import Joining, Lane
 from celery_lockable.store.lease import new_token
+from celery_lockable.store.rates import RateLine
 from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted
+from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 
 
 class Node(NamedTuple):
     """None stands for what the server would not tell, as hosted ones and confined users often do."""
 
     name: str
+    version: str | None
     eviction: str | None
     append_only: bool | None
     snapshots: bool | None
@@ -29,6 +38,32 @@ def try_lock(store: Store) -> None:
     request = PermitRequest(store, Wanted(Kind.LOCK, f"check {new_token()}", 1), new_token(), store.settings.lease)
     store.run(request.take_if_free())
     store.run(request.give_up())
+
+
+def failing_features(store: Store) -> Iterator[tuple[str, LockableError]]:
+    """Run each feature's main script under a prefix that no worker reads, and delete what it wrote."""
+    apart = replace(store, keys=Keys(f"{store.keys.root}check:{new_token()}"))
+    commands = _main_commands(apart)
+    try:
+        for feature, reply in zip(commands, store.server.send_all(list(commands.values())), strict=True):
+            if isinstance(reply, LockableError):
+                yield feature, reply
+    finally:
+        store.server.execute(*(("DEL", key) for key in {key for command in commands.values() for key in command.keys}))
+
+
+def _main_commands(store: Store) -> dict[str, Command[object]]:
+    name, call = "check", second_calls.Newcomer("call", "id", "task", b"", 0)
+    roster_entry = '{"wants": ["check"], "owns": []}'
+    return {
+        "task locks": TaskLock(store, name).admit(Claim(name, name, name, "period"), ClaimState.PERIOD, 1, name),
+        "concurrency keys": Lane(store, name).join(name, name, b"", 1, 1, Joining(even_if_full=True)),
+        "debounce": second_calls.debounce(
+            Lane(store, "burst"), call, "own", Joining(), period=1, max_wait=1, moves_on=False
+        ),
+        "rate limits": RateLine(store, name).take("thread", name, 0, 0),
+        "serial queues": Command("serial/sync", store.keys.serial, (name, 1, "", 1000, roster_entry, ""), ignore),
+    }
 
 
 def primaries(store: Store) -> list[Node]:
@@ -45,5 +80,7 @@ def _node(name: str, client: Client) -> Node:
         info = client.info()
     with suppress(ResponseError):
         config = client.config_get("save")
+    version = str(info["redis_version"]) if "redis_version" in info else None
     append_only = bool(info["aof_enabled"]) if "aof_enabled" in info else None
-    return Node(name, info.get("maxmemory_policy"), append_only, bool(config["save"]) if "save" in config else None)
+    snapshots = bool(config["save"]) if "save" in config else None
+    return Node(name, version, info.get("maxmemory_policy"), append_only, snapshots)

@@ -92,6 +92,10 @@ class Keys:
         #: A sorted set, for operators: the names of the rates that back off, by when that ends in ms.
         self.back_offs = f"{self.root}{{limits}}:back-offs"
 
+    def probe(self, number: int) -> str:
+        """A key that is never written. On a Cluster, the number picks its hash slot."""
+        return f"{self.root}{{probe:{number}}}"
+
     def _lease_set(self, tag: str) -> LeaseSet:
         return LeaseSet(f"{self.root}{{{tag}}}:leases", f"{self.root}{{{tag}}}:records")
 
@@ -105,6 +109,10 @@ class Keys:
     def task_done(self, claims: LeaseSet, ticket: str) -> str:
         """A string that marks one attempt as completed, for a lease."""
         return f"{claims.leases}:{ticket}:done"
+
+    def task_unconfirmed(self, claims: LeaseSet, ticket: str) -> str:
+        """A string: a copy of a period's claim, until its call is known to be in the broker."""
+        return f"{claims.leases}:{ticket}:unconfirmed"
 
     def task_sleepers(self, claims: LeaseSet) -> str:
         """A sorted set, oldest first: "<ticket>:<lane>" of each slot that sleeps until a run under this lock ends."""
@@ -134,6 +142,10 @@ class Keys:
         """A string, as JSON: the ticket, the mode and the key of this call's task lock."""
         return f"{self.root}call:{task_id}"
 
+    def call_replaced(self, task_id: str) -> str:
+        """A string that marks a locked call as having called ``self.replace``, so its result is still to come."""
+        return f"{self.root}replaced:{task_id}"
+
     def call_delayed(self, task_id: str) -> str:
         """A string, as JSON: a call that will join its lane at its ETA. Its cancel adds ":cancelled:<call>"."""
         return f"{self.root}{{delayed:{task_id}}}"
@@ -146,9 +158,12 @@ class Keys:
         """A string that marks a message as taken by the lane, so that a copy from the broker does not join too."""
         return f"{self.root}{{lane:{_shard_of(name)}}}:joined:{call}:{name}"
 
-    def lane_newest(self, name: str) -> str:
-        """A string: when the newest call that replaces others was sent. See lua/includes/lane_entry.lua."""
-        return f"{self.root}{{lane:{_shard_of(name)}}}:newest:{name}"
+    def lane_newest(self, name: str, task: str = "") -> str:
+        """A string: when the newest call that replaces others was sent. See lua/includes/lane_entry.lua.
+
+        In a lane of bursts, each ``task`` has its own.
+        """
+        return f"{self.root}{{lane:{_shard_of(name)}}}:newest:{name}{task and f' of {task}'}"
 
     def lane_expected(self, name: str) -> str:
         """A set: the ids of the calls that replace others, and will join the lane at their ETA."""

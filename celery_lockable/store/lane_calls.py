@@ -57,6 +57,12 @@ def find_in_lanes(store: Store, task_id: str) -> list[Command[Entry | None]]:
     ]
 
 
+def known_in_lanes(store: Store, task_ids: list[str]) -> list[Command[list[str]]]:
+    """One command for each shard."""
+    keys = [store.keys.lane_ids(number) for number in range(LANE_SHARDS)]
+    return [Command("lane/known_ids", [key], task_ids, lambda it: list(map(bytes.decode, it))) for key in keys]
+
+
 def place_of(store: Store, entry: Entry) -> Command[Place | None]:
     return Lane(store, entry.lane).command("lane/explain", _place, entry.call, entry.parked_ms)
 

@@ -13,6 +13,7 @@ from celery_lockable.store.lease import DEDUP_SECONDS, millis
 class Newcomer(NamedTuple):
     call: str
     task_id: str
+    task: str
     message: bytes
     sent_at: float
 
@@ -32,8 +33,8 @@ class Stored(NamedTuple):
     due_in: float
 
 
-def burst_id(lane: Lane) -> Command[str | None]:
-    return lane.command("lane/burst_id", optional_text)
+def burst_id(lane: Lane, task: str) -> Command[str | None]:
+    return lane.command("lane/burst_id", optional_text, task)
 
 
 def debounce(
@@ -47,13 +48,13 @@ def debounce(
     moves_on: bool,
 ) -> Command[Stored]:
     arguments: list[Argument] = [new.message, new.task_id, whose_id, millis(period), millis(max_wait)]
-    arguments += lane.store.keys.lanes_channel, new.sent_at, int(moves_on)
+    arguments += lane.store.keys.lanes_channel, new.sent_at, int(moves_on), new.task
     if whose_id != "later":
         arguments += new.call, millis(DEDUP_SECONDS), int(how.first_delivery)
     command = lane.command(
         "lane/debounce", lambda it: Stored(InBurst(it[0]), read_slots(it[1]), it[2] / 1000), *arguments
     )
-    command.keys = _keys(lane, command, how)
+    command.keys = _keys(lane, command, how, new.task)
     return command
 
 
@@ -81,7 +82,7 @@ def stop_expecting(lane: Lane, task_id: str) -> Command[None]:
 
 def _expect(lane: Lane, task_id: str, ms: int) -> Command[None]:
     keys = (lane.store.keys.lane_newest(lane.name), lane.store.keys.lane_expected(lane.name))
-    return Command("lane/expect", keys, (task_id, ms, millis(lane.store.settings.lease)), ignore, needs_reply=False)
+    return Command("lane/expect", keys, (task_id, ms, millis(lane.store.settings.lease)), ignore)
 
 
 def give_in(lane: Lane, token: str) -> Command[bool]:
@@ -93,7 +94,7 @@ def leader(lane: Lane, new: str = "", limit: int = 0) -> Command[tuple[str, list
     return lane.command("lane/leader", lambda it: (it[0].decode(), read_slots(it[1])), new, limit)
 
 
-def _keys(lane: Lane, command: Command[object], how: Joining) -> tuple[str, ...]:
+def _keys(lane: Lane, command: Command[object], how: Joining, task: str = "") -> tuple[str, ...]:
     keys = lane.store.keys
     dedup = [keys.lane_joined(lane.name, how.dedup_key)] if how.dedup_key else []
-    return (*command.keys, keys.lane_newest(lane.name), *dedup)
+    return (*command.keys, keys.lane_newest(lane.name, task), *dedup)

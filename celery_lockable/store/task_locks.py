@@ -29,6 +29,8 @@ class Holder(NamedTuple):
     # Only a rejected call is told the rest.
     task_name: str = ""
     ticket: str = ""
+    mode: str = ""
+    state: str = ""
     result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
 
 
@@ -107,6 +109,16 @@ class TaskLock:
             "task_lock/admit", claim, _admission(claim, state, seconds, request_id, shares_with), _holder
         )
 
+    def admit_period(self, claim: Claim, period: float, shares_with: str) -> Command[Holder | None]:
+        """As :meth:`admit`, for one lease. :meth:`sent` gives the claim its whole period, even after it has lapsed."""
+        command = self.admit(claim, ClaimState.SENDING, self._store.settings.lease, claim.ticket, shares_with)
+        command.script, command.args = "task_lock/admit_period", (*command.args, millis(period))
+        command.keys = (*command.keys, self._unconfirmed(claim))
+        return command
+
+    def _unconfirmed(self, claim: Claim) -> str:
+        return self._store.keys.task_unconfirmed(self._keys, claim.ticket)
+
     def reject(self) -> Command[Holder | None]:
         """As :meth:`admit`, but it leaves a free lock free."""
         return Command("task_lock/reject", self._keys, (), _holder)
@@ -149,15 +161,22 @@ class TaskLock:
         return Lease("task lock", claim.task_id, self._keys, claim.ticket, seconds, index=index, is_sending=True)
 
     def sent(self, claim: Claim, state: ClaimState, seconds: float) -> Command[None]:
-        index, arguments = self._store.keys.call_lock(claim.task_id), (claim.ticket, state.value, millis(seconds))
-        return Command("task_lock/sent", (*self._keys, index), arguments, ignore, needs_reply=False, outside_key=index)
+        index = self._store.keys.call_lock(claim.task_id)
+        arguments = (claim.ticket, state.value, millis(seconds), millis(self._store.settings.lease))
+        keys = (*self._keys, index, self._unconfirmed(claim))
+        return Command("task_lock/sent", keys, arguments, ignore, outside_key=index)
+
+    def mark_revoked(self, task_id: str) -> Command[None]:
+        return Command("task_lock/mark_revoked", self._keys, (task_id,), ignore)
 
     def note_result_expiry(self, task_id: str, seconds: float) -> Command[None]:
         return Command("task_lock/result_expiry", self._keys, (task_id, millis(seconds)), ignore, needs_reply=False)
 
     async def withdraw(self, claim: Claim) -> bool:
         """Free the lock of a call that will reach no worker. Return whether a duplicate was given its id meanwhile."""
-        was_seen = await self._indexed("task_lock/withdraw", claim, (claim.ticket,), bool)
+        command = self._indexed("task_lock/withdraw", claim, (claim.ticket,), bool)
+        command.keys = (*command.keys, self._unconfirmed(claim))
+        was_seen = await command
         if (index := self.index_of(claim)).is_apart:
             await index.forget()
         return was_seen

@@ -142,7 +142,7 @@ class Conversations:
         server = self._store().server
         node = server.node_of(command.keys[0])
         if node not in self._pipelines:
-            new = Pipeline(server, self._answer)
+            new = Pipeline(self._store(), node, self._answer)
             if self._pipelines.setdefault(node, new) is new:
                 new.start()
         return self._pipelines[node]

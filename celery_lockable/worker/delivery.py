@@ -70,7 +70,7 @@ class Delivery:
         self._wait, self._drop = _AFTER_ERROR, _NOT_OURS
         self._quarantine_reason = ""
         self._started_at: float | None = None
-        self._is_reserved = self._lost_a_start = False
+        self._is_reserved = self._lost_a_start = self._has_warned = False
 
     def handle(self, event: Event) -> None:
         for effect in self._step(event):
@@ -174,9 +174,13 @@ class Delivery:
     def _as_verdict(self, answer: Verdict | Exception) -> Verdict:
         if not isinstance(answer, Exception):
             return answer
-        if isinstance(answer, RedisUnavailable):
+        if not isinstance(answer, RedisUnavailable):
+            logger.error("Could not start %s; trying again", self._message, exc_info=answer)
+        elif self._conversations.is_redis_down:
             return _FOR_REDIS
-        logger.error("Could not start %s; trying again", self._message, exc_info=answer)
+        elif not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s waits, as its command failed. %s", self._message, describe(answer))
         return _AFTER_ERROR
 
     # Starting
@@ -258,6 +262,11 @@ class Delivery:
 
     def _if_still_recording(self) -> None:
         if self.state is State.RECORDING:
+            self.handle(Event.HELD_UP)
+
+    def _check_step(self) -> None:
+        """Redis may be refusing this call's command while it answers all others."""
+        if self._steps.is_slow:
             self.handle(Event.HELD_UP)
 
     def _give_to_celery(self) -> None:
@@ -366,6 +375,7 @@ _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.GIVE_TO_POOL: Delivery._give_to_pool,
     Effect.RAISE_PREFETCH: Delivery._raise_prefetch,
     Effect.CHECK_REVOKED: Delivery._check_revoked,
+    Effect.CHECK_STEP: Delivery._check_step,
     Effect.UNDO: Delivery._undo,
     Effect.PAUSE: Delivery._pause,
     Effect.PARK: Delivery._park,

@@ -83,6 +83,7 @@ class Effect(_Name):
     GIVE_TO_POOL = auto()
     RAISE_PREFETCH = auto()
     CHECK_REVOKED = auto()
+    CHECK_STEP = auto()  #: report HELD_UP if the step that is under way is taking long
     RESERVE = auto()
     UNDO = auto()
     PAUSE = auto()
@@ -157,6 +158,7 @@ def _with_celery(state: State) -> dict[Event, Step]:
 def _in_a_step(state: State) -> dict[Event, Step]:
     """Redis or the result backend is being asked. It may be taking the call over, so its answer must come first."""
     return _before_the_pool(state) | {
+        Event.TICK: _to(state, Effect.RESUME_RENEWAL, Effect.CHECK_STEP),
         Event.HAND_BACK: _to(State.LEAVING, Effect.HURRY),
         Event.HELD_UP: _to(state, Effect.RAISE_PREFETCH),
         Event.MUST_GIVE_WAY: _GIVE_WAY,
@@ -221,7 +223,8 @@ _TABLE: dict[State, dict[Event, Step]] = {
     },
     State.PARKING: {
         **_in_a_step(State.PARKING),
-        Event.TICK: _to(State.PARKING),  # a lane has stopped renewing the slot that it is putting to sleep
+        # No renewal resumes, as a lane has stopped renewing the slot that it is putting to sleep.
+        Event.TICK: _to(State.PARKING, Effect.CHECK_STEP),
         Event.PARKED: _dropped()[Event.PARKED],
         Event.STALE: _dropped()[Event.STALE],
         Event.MUST_WAIT: _BLOCK,

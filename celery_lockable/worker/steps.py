@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Sequence
+from time import monotonic
 
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store.commands import Conversation, T
@@ -12,6 +13,8 @@ from celery_lockable.worker.loop import UNEXPECTED, Step
 
 logger = logging.getLogger(__name__)
 
+_SLOW_SECONDS = 0.5
+
 
 class Steps:
     """Use it from the loop. ``on_wait`` is called whenever a step has to wait for an answer."""
@@ -19,7 +22,7 @@ class Steps:
     def __init__(self, conversations: Conversations, on_wait: Step) -> None:
         self._conversations, self._on_wait = conversations, on_wait
         self._step: Conversation[object] | None = None
-        self._clean_ups = 0
+        self._step_began, self._clean_ups = 0.0, 0
         self._after_step: Step | None = None
         self._after_all: Step | None = None
         # A message that only sat out an outage has nothing in Redis, and its release must not pile up with others.
@@ -38,8 +41,12 @@ class Steps:
                 self._go_on()
 
         if step := self._conversations.run(work, on_answer, patient=patient, line=line):
-            self._step = step
+            self._step, self._step_began = step, monotonic()
             self._on_wait()
+
+    @property
+    def is_slow(self) -> bool:
+        return self._step is not None and monotonic() > self._step_began + _SLOW_SECONDS
 
     def hurry(self) -> None:
         if self._step:

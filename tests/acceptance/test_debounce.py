@@ -157,3 +157,15 @@ def test_beats_ticks_are_debounced_by_the_options_of_their_entry(second):
     beat = second.spawn("beat", *command, config={"beat_schedule": {"tick": entry}})
     second.history.ended(count=2)
     assert len(second.history.runs()) < beat.logs().count("Sending due task") / 2
+
+
+@pytest.mark.parametrize("options", [{}, {"concurrency_key": "lane"}])
+def test_two_tasks_with_one_debounce_key_each_have_their_own_burst(second, options):
+    options = options | {"debounce_period": 0.5, "debounce_key": "doc:7"}
+    names = ("job", "job_late")
+    results = [second.tasks[name].apply_async(("k", f"{name} {n}"), **options) for n in range(2) for name in names]
+    assert [result.duplicate for result in results] == [False, False, True, True]
+    second.start_worker()
+    assert [result.get(30) for result in results] == ["job 1", "job_late 1"] * 2
+    assert sorted(second.history.labels()) == ["job 1", "job_late 1"]
+    second.no_keys_left()

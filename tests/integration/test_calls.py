@@ -263,17 +263,18 @@ def test_a_silent_redis_gives_an_error_and_never_a_duplicate(site, define, publi
         ({}, 0),
         ({"lock": 0}, 0),
         ({"lock": None, "lock_key": "k"}, 0),
-        ({"lock": 10}, 1),
-        ({"lock_until": "finished"}, 1),
+        ({"lock": 1.9}, 2),
+        ({"lock": 10}, 3),
+        ({"lock_until": "finished"}, 3),
     ],
 )
-def test_a_call_awaits_at_most_one_round_trip(define, round_trips, options, trips):
+def test_a_call_takes_one_round_trip_or_two_if_its_lock_outlasts_a_lease(define, round_trips, options, trips):
     task = define()
     task.apply_async(("loads the scripts",), **options)
     round_trips.clear()
     task.apply_async(**options)
     task.apply_async(**options)
-    assert sum(round_trips) == 2 * trips
+    assert sum(round_trips) == trips  # for an accepted call and its duplicate
 
 
 def test_arguments_never_reach_keys_or_logs(define, redis_server, caplog):

@@ -49,7 +49,7 @@ def test_the_index_costs_no_round_trip_and_at_most_150_bytes_a_call(app, redis_s
     fill(app, 1100, lane, ignore_result=True)  # just past a doubling of the hash's table, where it is at its worst
     app.tasks["coalesced"].delay("loads the scripts"), round_trips.clear()
     app.tasks["coalesced"].delay(lane)
-    assert round_trips.count(True) == 2  # the lock and the lane
+    assert round_trips.count(True) == 3  # the lock, the lane, and the lock's whole period
     assert redis_server.redis.memory_usage(runtime.store_for(app).keys.lane(lane).ids, samples=0) <= 150 * 1100
 
 

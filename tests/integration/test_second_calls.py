@@ -83,11 +83,11 @@ def test_a_long_burst_keeps_one_call_and_sends_no_message(site, tasks, redis_ser
     size = sum(map(redis_server.redis.memory_usage, redis_server.our_keys()))
     for number, period in enumerate([" 60 ", timedelta(minutes=1), 60.0] * 100):
         assert tasks["debounced"].apply_async(("doc", number), debounce_period=period).id == first.id
-    assert send_task(site.app, "elsewhere", debounce_period=60, debounce_key="doc").id == first.id
+    assert send_task(site.app, "debounced", ("doc", "last"), debounce_period=60).id == first.id
     signals.call_debounced.disconnect(hear)
     assert heard == ["doc"] * 301 and not redis_server.redis.llen("celery")
     assert sum(map(redis_server.redis.memory_usage, redis_server.our_keys())) < 2 * size
-    assert operations.explain(site.app, first.id).task_name == "elsewhere"
+    assert send_task(site.app, "elsewhere", debounce_period=60, debounce_key="doc").id != first.id
 
 
 def test_without_a_key_only_equal_arguments_share_a_burst(tasks):

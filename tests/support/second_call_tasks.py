@@ -32,6 +32,10 @@ def add_tasks(app):
             return repr(app.AsyncResult("the duplicate").get(20, propagate=False, disable_sync_subtasks=False))
         return "ran"
 
+    @app.task(name="replaced_by_plain", bind=True, shared=False, lazy=False, **BY_KEY, lock_until="finished")
+    def replaced_by_plain(self, key):
+        return self.replace(app.tasks["plain"].si(key, hold="end"))
+
 
 def add_to_site(site):
     add_tasks(site.app)

@@ -36,15 +36,15 @@ local function refuse_for_memory()
   return redis.error_reply('OOM no more calls can wait in lanes, as over 90% of maxmemory is in use')
 end
 
--- The newest call is known by "<when it was sent> <its group>". That is kept in the lane, and for a lease in the key
--- `newest`, as an older call may come after the lane has emptied. Return the time and the group.
-local function read_newest(lane, newest)
-  local sent_at, group = string.match(redis.call('HGET', lane.calls, 'newest') or redis.call('GET', newest) or '', '^(%S+) (.*)')
+-- The newest call is known by "<when it was sent> <its group>". That is kept in the lane's `field`, and for a lease in
+-- the key `newest`, as an older call may come after the lane has emptied. Return the time and the group.
+local function read_newest(lane, newest, field)
+  local sent_at, group = string.match(redis.call('HGET', lane.calls, field) or redis.call('GET', newest) or '', '^(%S+) (.*)')
   return tonumber(sent_at) or 0, group
 end
 
-local function note_newest(lane, newest, sent_at, group)
-  local text = string.format('%.6f ', math.max(sent_at, (read_newest(lane, newest)))) .. group
-  redis.call('HSET', lane.calls, 'newest', text)
+local function note_newest(lane, newest, field, sent_at, group)
+  local text = string.format('%.6f ', math.max(sent_at, (read_newest(lane, newest, field)))) .. group
+  redis.call('HSET', lane.calls, field, text)
   redis.call('SET', newest, text, 'PX', digits(math.max(redis.call('PTTL', newest), lane.lease)))
 end

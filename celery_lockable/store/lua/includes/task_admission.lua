@@ -16,7 +16,7 @@ end
 
 -- Return the token of the claim that keeps this call out, if any.
 local function find_obstacle(lock, call)
-  local token = find_holder(lock)
+  local token = find_holder(lock, true)
   if not token or own_claim(lock, call) or call.shares_with == '*' then return false end
   return call.shares_with ~= lock.claims[token].id and token
 end
@@ -30,7 +30,8 @@ local function reject(lock, token)
     put_lease(lock, token, claim)
   end
   local result_left = claim.result_expires and claim.result_expires - lock.now
-  return cjson.encode({claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, result_left})
+  return cjson.encode({claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, claim.mode, claim.state,
+    result_left})
 end
 
 -- Every accepted call comes here, so it spends no step on JSON, or on finding the last deadline if it has the only one.

@@ -26,10 +26,12 @@ local function parked_copy(ticket)
 end
 
 -- Return the token of the locking claim that lasts longest, or nothing if the lock is free.
-local function find_holder(lock)
+-- `for_new_call` passes over a claim that is `revoked`: see task_lock/mark_revoked.
+local function find_holder(lock, for_new_call)
   local best
   for token, claim in pairs(lock.claims) do
-    if claim.locks and (not best or lock.deadlines[token] > lock.deadlines[best]) then best = token end
+    local counts = claim.locks and not (for_new_call and claim.revoked)
+    if counts and (not best or lock.deadlines[token] > lock.deadlines[best]) then best = token end
   end
   return best
 end

@@ -1,6 +1,6 @@
--- Returns the task id of the burst that is under way, or nil.
+-- Returns the task id of the burst of `task` that is under way, or nil.
 --include burst
-local lane = open_lane(KEYS, ARGV)
+local lane, task = open_lane(KEYS, ARGV), ARGV[3]
 
-local _, slot = find_burst(lane)
+local _, slot = find_burst(lane, task)
 return slot and slot.id or false

@@ -8,10 +8,10 @@
 --include burst
 local lane, newest, dedup_key = open_lane(KEYS, ARGV), KEYS[8], KEYS[9]
 local message, task_id, how, period_ms, max_wait_ms, channel = unpack(ARGV, 3)
-local sent_at, moves_on = tonumber(ARGV[9]), ARGV[10] == '1'
-local call, dedup_ms, first_delivery = ARGV[11], ARGV[12], ARGV[13] == '1'  -- not for 'later'
+local sent_at, moves_on, task = tonumber(ARGV[9]), ARGV[10] == '1', ARGV[11]
+local call, dedup_ms, first_delivery = ARGV[12], ARGV[13], ARGV[14] == '1'  -- not for 'later'
 
-local ticket, slot = find_burst(lane)
+local ticket, slot = find_burst(lane, task)
 local is_later, since = slot and slot.id == task_id, slot and slot.since or lane.now
 if how ~= 'later' then
   local copy = find_copy(lane, call, dedup_key, dedup_ms, first_delivery)
@@ -22,14 +22,14 @@ if how == 'first' and is_nearly_full() then return refuse_for_memory() end
 
 if how == 'own' then
   even_if_full(lane.due)
-  if sent_at < read_newest(lane, newest) then
+  if sent_at < read_newest(lane, newest, 'newest:' .. task) then
     if is_later then return {'known', {}, 0} end
     store_call(lane, call, message, task_id, dedup_key, dedup_ms)
     retire(lane, call, 'replaced')
     return {'late', lane.handed, 0}
   end
 end
-note_newest(lane, newest, sent_at, '')
+note_newest(lane, newest, 'newest:' .. task, sent_at, '')
 
 local status = slot and 'later' or 'first'
 local due_before = slot and tonumber(redis.call('ZSCORE', lane.due, member(lane, ticket))) or math.huge
@@ -44,7 +44,7 @@ else
   store_call(lane, call, message, task_id, dedup_key, dedup_ms)
   ticket = issue_ticket(lane, next_fence(lane.calls, lane.micros))
   slot = {call = call, state = 'sending', asleep = true, since = since, id = task_id}
-  redis.call('HSET', lane.calls, 'burst', ticket)
+  redis.call('HSET', lane.calls, 'burst:' .. task, ticket)
 end
 local ms = math.max(math.min(period_ms + 1, since + max_wait_ms - lane.now), 0)
 slot.moves_on = moves_on or nil

@@ -9,6 +9,7 @@ if ms == '0' then
   end
   return
 end
+redis.call('SREM', expected, task_id)  -- which makes a full Redis let the script go on
 redis.call('SADD', expected, task_id)
 redis.call('SET', newest, '0 ', 'NX')
 for _, key in ipairs({newest, expected}) do

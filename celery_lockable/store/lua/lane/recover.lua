@@ -10,6 +10,13 @@ local function is_overdue(deadlines)
   return (tonumber(redis.call('ZSCORE', deadlines, member(lane, token))) or math.huge) <= lane.now
 end
 
+local function is_a_burst_moving_on()
+  local slots = redis.call('HGETALL', lane.slots)
+  for i = 2, #slots, 2 do
+    if not is_retired(slots[i - 1]) and not cjson.decode(slots[i]).asleep then return true end
+  end
+end
+
 even_if_full(lane.due)
 if not is_overdue(lane.due) and not is_overdue(lane.sent) then return {} end
 local slot = get_slot(lane, token)
@@ -19,8 +26,7 @@ if slot and slot.asleep and slot.id and is_paused(lane) then
   return {}
 end
 -- Bursts must reach their next lane in order. Until the one before has, this one stays open.
-if slot and slot.asleep and slot.moves_on
-  and redis.call('HLEN', lane.slots) - (redis.call('HGET', lane.calls, 'aside') or 0) > 1 then
+if slot and slot.asleep and slot.moves_on and is_a_burst_moving_on() then
   put_slot(lane, token, slot, 100)
   return {}
 end

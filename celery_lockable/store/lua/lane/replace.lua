@@ -45,14 +45,14 @@ end
 if already_accepted then even_if_full(lane.due) end
 local copy = find_copy(lane, call, dedup_key, dedup_ms, first_delivery)
 if copy then return {copy, {}} end
-local newest_sent_at, newest_group = read_newest(lane, newest)
+local newest_sent_at, newest_group = read_newest(lane, newest, 'newest')
 if may_be_late and sent_at < newest_sent_at and (group == '' or group ~= newest_group) then
   store_call(lane, call, message, task_id, dedup_key, dedup_ms)
   retire(lane, call, 'replaced')
   return {'late', lane.handed}
 end
 
-note_newest(lane, newest, sent_at, group)
+note_newest(lane, newest, 'newest', sent_at, group)
 if not replace_waiting() then return {'more', lane.handed} end
 if stops_running then replace_in_slots() end
 redis.call('HSET', lane.calls, 'limit', limit)

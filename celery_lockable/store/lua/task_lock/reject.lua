@@ -3,5 +3,5 @@
 local leases, records = unpack(KEYS)
 
 local lock = open_task_lock(leases, records)
-local holder = find_holder(lock)
+local holder = find_holder(lock, true)
 return holder and reject(lock, holder) or false
