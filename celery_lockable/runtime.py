@@ -51,6 +51,11 @@ def set_redis(redis: RedisSource | None) -> None:
         state.stores.pop(None, None)
 
 
+def default_redis() -> RedisSource | None:
+    """What ``set_redis`` was last given."""
+    return _default
+
+
 def settings_for(app: App | None = None) -> Settings:
     return _state(app or apps.current_app()).settings
 
@@ -79,6 +84,11 @@ def broker_server(app: App) -> Server:
 def forget(app: App) -> None:
     """Read the app's settings afresh on next use."""
     _apps.pop(app, None)
+
+
+def use_settings(app: App, settings: Settings) -> None:
+    """Use these settings, which another process has read, in place of the app's own."""
+    _apps[app] = _AppState(settings)
 
 
 def override(change: Callable[[Settings], Settings] | None) -> None:

@@ -7,7 +7,6 @@ import os
 
 from celery_lockable import runtime
 from celery_lockable.calls.audit import task_faults
-from celery_lockable.calls.maps import refuse_guarded_maps
 from celery_lockable.calls.options import check_task
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App
@@ -29,7 +28,6 @@ def check_worker(app: App, pool: Pool, settings: Settings) -> bool:
         return False
     if needed:
         runtime.store_for(app)
-    refuse_guarded_maps(app)
     if settings.serial_queues and settings.serial_lock_timeout and not pool.is_prefork:
         when = " unless the task yields" if pool.is_green else ""
         logger.warning("The %s pool cannot enforce lockable_serial_lock_timeout%s; prefork can", pool.name, when)

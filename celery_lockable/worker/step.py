@@ -11,7 +11,7 @@ from typing import Any
 
 from celery import bootsteps
 
-from celery_lockable import events, runtime
+from celery_lockable import runtime
 from celery_lockable.compat import control, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
@@ -42,6 +42,7 @@ from celery_lockable.worker.recovery import LaneRecovery
 from celery_lockable.worker.relief import Relief
 from celery_lockable.worker.serial import SerialQueues
 from celery_lockable.worker.slots import PoolSlots
+from celery_lockable.worker.spawn import equip, prepare_for_spawning
 from celery_lockable.worker.watchdog import Watchdog
 
 _TICK_SECONDS = 0.5
@@ -65,6 +66,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._pool = pool = Pool(parent)
             self.enabled = check_worker(app, pool, settings)
         if not self.enabled:
+            prepare_for_spawning(app, parent.hostname, lambda: False)  # it must still leave a client out of the pickle
             return
 
         store = cache(partial(runtime.store_for, app))  # a worker without guarded tasks may have no Redis at all
@@ -121,7 +123,8 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._serial = SerialQueues(app, consumer, pool, loop, dispatcher.receive_under, lambda: watchdog.is_hung)
             self._serial.select(parent.controller)
 
-        events.follow_worker(app, consumer.hostname, consumer.sends_task_events)
+        equip(app, consumer.hostname, consumer.sends_task_events)
+        prepare_for_spawning(app, consumer.hostname, consumer.sends_task_events)
         consumer.prevent_reconnect_hangs()
         consumer.around_connecting(self._connect)
 
