@@ -106,14 +106,15 @@ def test_a_body_that_has_ended_keeps_its_processes_though_a_newer_call_stops_its
     assert shell.found_by_next_run("lingering") == scripts.started(shell.directory, "lingering")
 
 
-def test_a_cold_shutdown_stops_the_processes_of_guarded_bodies(celery_setup, shell):
+def test_a_cold_shutdown_stops_guarded_bodies_processes_before_another_worker_goes_on(celery_setup, shell):
     worker = celery_setup.start_worker(app=APP, concurrency=3)
     shell.start("script_finished_late", "run")
     shell.start("script_laned_late", "system", "system")
     shell.start("script_plain", "plain", "return")
+    celery_setup.start_worker(app=APP)
     worker.kill("SIGQUIT")
-    worker.wait(30)
-    assert shell.left("run") == shell.left("system") == []
+    assert shell.found_by_next_run("run") == shell.found_by_next_run("system") == []
+    worker.wait()
     assert shell.are_all_running("plain")
 
 
