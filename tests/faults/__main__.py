@@ -39,10 +39,13 @@ def parse(arguments):
     add("--rate", type=at_least(1), default=300, help="calls a second, at most")
     add("--reports", type=Path, help="save each part's report in this folder, and skip the parts that it has")
     add("--locks-off", action="store_true", help="guard nothing, to see the checker fail")
+    add("--control", action="store_true", help="send only plain tasks, in processes that cannot import the package")
     add("--keep", action="store_true", help="keep the history and the logs of a clean part too")
     options = parser.parse_args(arguments)
     if without := [setup for setup in options.setup if not deck_for(setup, options.only)]:
         parser.error(f"the set-up {without[0]} has none of those faults")
+    if options.control and "upgrade" in options.setup:
+        parser.error("a control run has no package to upgrade")
     return options
 
 
@@ -73,7 +76,7 @@ def main(arguments=None):
         options.reports.mkdir(parents=True, exist_ok=True)
         parts = {path.stem: json.loads(path.read_text()) for path in options.reports.glob("*.json")}
     for seed, setup in itertools.product(options.seed, options.setup):
-        if (name := f"{setup}-{seed}") not in parts:
+        if (name := f"{setup}-{seed}{'-control' * options.control}") not in parts:
             parts[name] = run_part(argparse.Namespace(**vars(options) | {"seed": seed, "setup": setup}))
             if options.reports:
                 (options.reports / f"{name}.json").write_text(json.dumps(parts[name]))

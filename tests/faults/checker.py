@@ -4,11 +4,12 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from itertools import accumulate, pairwise
 
-from tests.faults.excuses import GRACE, Excuses
+from tests.faults.excuses import CELERYS_OWN, Excuses
 from tests.faults.finding import Finding, grouped
+from tests.faults.leftovers import Leftovers
 from tests.faults.second_calls import SecondCalls
-from tests.faults.workload import BURST, LONGEST_BODY, PERIOD, QUEUED
-from tests.support.site import LEASE
+from tests.faults.timeline import GRACE
+from tests.faults.workload import BURST, LEASE, LONGEST_BODY, PERIOD, QUEUED
 
 #: The longest that waiting work may stand still in calm: a recovery, a restart, then a turn behind a slow body.
 STALL = 2 * LEASE + 2 * LEASE + 2 * LONGEST_BODY
@@ -25,7 +26,8 @@ def check(record):
 
 
 def _about(call, kind, what, excuse):
-    return Finding(kind, what, excuse, plain=call.plan.kind in ("plain", "lock in task"))
+    plain = not (call.is_guarded or call.plan.is_local)
+    return Finding(kind, what, excuse if not plain or excuse in CELERYS_OWN else None, plain)
 
 
 def _runs_by_key(record, is_wanted):
@@ -52,7 +54,7 @@ def overlaps(record, excuses):
             while len(running) > min(other.holds[name] for other in running):
                 stale, excuse = _first_excused(running, lambda other: excuses.lapsed(other, run.start))  # noqa: B023
                 if not excuse:
-                    stale, excuse = _first_excused(running, excuses.grant_rolled_back)
+                    stale, excuse = _first_excused(running, excuses.failovers.grant_lost)
                 running.remove(stale)
                 yield Finding("overlap", f"{stale} and {run if stale is not run else running[0]}, in {name}", excuse)
                 if excuse and not (excuses.reported_losses(stale) or excuses.died(stale)):
@@ -69,7 +71,8 @@ def rates(record, excuses):
             for count, n in enumerate(inside if first >= blamed else (), start=1):
                 if count > BURST + rate * (runs[n].granted - since + 0.012):
                     what, blamed = f"{count} starts at {rate:g} a second, from {since:.3f} to {runs[n]}", n + 1
-                    yield Finding("over the rate", what, excuses.lost_writes(since, runs[n].granted))
+                    lost = (excuses.failovers.lost(earliest[k], runs[k].start) for k in inside[:count])
+                    yield Finding("over the rate", what, next(filter(None, lost), None))
                     break
 
 
@@ -83,7 +86,7 @@ def fences(record, excuses):
             if before_it_asked and (other := highest[before_it_asked - 1]).fence >= run.fence:
                 excuse = None
             elif index and run.holds[name] == 1 and (other := highest[index - 1]).fence >= run.fence:
-                excuse = excuses.lapsed(run, other.start) or excuses.grant_rolled_back(run)
+                excuse = excuses.lapsed(run, other.start) or excuses.failovers.grant_lost(run)
             else:
                 continue
             yield Finding("fence", f"{run} had the fence {run.fence} in {name}, after {other.fence}", excuse)
@@ -107,7 +110,7 @@ def order(record, excuses):
             while len(later) >= limit and later[limit - 1].call.answered < run.call.began:
                 late, excuse = _first_excused(later[:limit], lambda other: _overtaken(other, run, excuses))  # noqa: B023
                 later.remove(late)
-                yield Finding("out of order", f"{late} came after {run}", excuse or excuses.rolled_back(late.call))
+                yield Finding("out of order", f"{late} came after {run}", excuse)
             # A later run of the same call stands for it already.
             if run.call.answer == "accepted" and not any(other in later for other in run.call.runs if other is not run):
                 insort(later, run, key=lambda other: other.call.answered)
@@ -124,13 +127,13 @@ def _overtaken(late, by, excuses):
     for run in (late, *earlier):
         if run.granted < by.start and (lapse := excuses.lapsed(run, by.start)):
             return lapse
-    if excuse := excuses.rejoined(late.call):
+    if excuse := excuses.rejoined(late.call, by.start):
         return excuse
     # An interrupted task runs again first, but the copy of a finished one comes when the broker sends it.
     done = [run for run in earlier if run.attempt == late.attempt and not run.interrupted]
     if done and late.call.plan.kind == "serial" and excuses.repeat(done[-1], late):
         return "the broker delivered a finished call again"
-    return None
+    return excuses.failovers.write_lost(late.call, before=late.start)
 
 
 def losses(record, excuses):
@@ -143,7 +146,7 @@ def losses(record, excuses):
         if is_owed and not any(run.outcome in ("done", "gave in") for run in call.runs):  # noqa: SIM102
             if not second_calls.gave_way(call):
                 what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
-                yield _about(call, "lost", what, _why_unfinished(call, excuses) or excuses.entry_rolled_back(call))
+                yield _about(call, "lost", what, _why_unfinished(call, excuses) or excuses.failovers.entry_lost(call))
 
 
 def unwanted(record, excuses):
@@ -171,7 +174,7 @@ def repeats(record, excuses):
     for call in record.calls.values():
         for runs in grouped(call.runs, lambda run: run.attempt).values():
             for first, again in pairwise(sorted(runs, key=lambda run: run.granted)):
-                excuse = excuses.repeat(first, again) or excuses.rolled_back(call)
+                excuse = excuses.repeat(first, again) or excuses.failovers.write_lost(call, before=again.start)
                 yield _about(call, "repeat", f"{first}, again at {again.start:.3f}", excuse)
 
 
@@ -186,7 +189,8 @@ def duplicates(record, excuses):
                     if call.answered < end:
                         what = f"{call} was accepted at {call.answered:.3f} under the lock of {run or holder}"
                         lapse = run and excuses.lapsed(run, call.answered)
-                        yield Finding("duplicate", what, lapse or excuses.rolled_back(holder))
+                        excuse = lapse or excuses.failovers.write_lost(holder, before=call.answered)
+                        yield Finding("duplicate", what, excuse)
                         break
 
 
@@ -251,17 +255,22 @@ def stale_locks(record, excuses):
             blamed.add(holder)
             what = f"{holder}, last heard of at {since:.3f}, held its lock at {call.began:.3f}"
             is_in_period = call.began < holder.answered + QUEUED + GRACE  # to Redis it is still in the broker
-            yield Finding("stuck", what, excuses.rolled_back(holder) if is_in_period else None)
+            excuse = excuses.failovers.write_lost(holder, before=call.answered) if is_in_period else None
+            yield Finding("stuck", what, excuse)
 
 
 def aftermath(record, excuses):
     """Once the work is over and the workers have stopped, no key of ours is left."""
+    leftovers = Leftovers(record, excuses, excuses.failovers)
     for key in record.keys_left:
         holds = key.endswith((":leases", ":due")) or ":waiting:" in key
-        excuse = excuses.mark_left(key) or excuses.count_left(key) or excuses.note_left(key)
-        yield Finding("stuck" if holds else "leftover", f"the key {key}", excuse)
-    if record.lost_lanes and not excuses.struck({"failover"}, None, 0, record.last_event):
-        yield Finding("error", f"lane_lost was sent for {record.lost_lanes[0]}, though Redis lost nothing")
+        yield Finding("stuck" if holds else "leftover", f"the key {key}", leftovers.excuse(key))
+    for at, name in record.lost_lanes:
+        if not excuses.failovers.lane_lost(name, at):
+            yield Finding("error", f"lane_lost was sent for {name} at {at:.3f}, though Redis lost nothing of it")
+    for at, keys, process in record.lost_leases:
+        if not excuses.lease_lost(at, process):
+            yield Finding("error", f"{process} lost its lease on {keys[0]} at {at:.3f}, though nothing held it up")
     for process, stacks, aborted in record.hung:
         yield Finding("stuck", f"{process} did not shut down", excuses.hung(process, stacks, aborted))
     for process, entry in record.logged:

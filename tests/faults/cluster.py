@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+import socket
 import subprocess
 import threading
 import time
@@ -13,9 +14,10 @@ import kombu
 import psutil
 import redis
 
+from tests.faults.heartbeat import start_heartbeat
 from tests.faults.record import Record
 from tests.faults.setups import QUEUES, Servers
-from tests.faults.workload import BACKLOG_FLAG, POOL_SIZE, SERIAL_QUEUES
+from tests.faults.workload import BACKLOG_FLAG, LEASE, POOL_SIZE, SERIAL_QUEUES
 from tests.support.releases import unpack_first_release
 from tests.support.site import POOLS, Site
 
@@ -32,12 +34,19 @@ def log_entries(process, *phrases):
     return [entry for entry in entries if any(phrase in entry for phrase in phrases)]
 
 
+def _without_the_package(folder):
+    """A process that has this folder first on its path cannot import the package, not even through its entry point."""
+    folder.mkdir()
+    (folder / "celery_lockable.py").write_text("raise ImportError('a control run has no celery_lockable')")
+    return folder
+
+
 class Cluster(Servers):
     def __init__(self, directory, options):
         super().__init__(directory, options.seed)
         self.options = options
         self.workers, self.producers = {}, {}  # by pool, and by number
-        #: The folder of the first release, for "worker" and for "producer", while such processes start with it.
+        #: For "worker" and for "producer", the folder that such processes now take the package from, if not ours.
         self.old_releases = {}
         self._record, self._mutex = Record(), threading.RLock()
 
@@ -46,7 +55,10 @@ class Cluster(Servers):
         self.site = self.own(Site(self.directory, **self._config()))
         self.history = self.site.history
         self.history.write(event="setup", broker=self.broker_name, holds_locks=self.broker is self.redis)
-        if self.options.setup == "upgrade":
+        self._watch_redis()
+        if self.options.control:
+            self.old_releases = dict.fromkeys(("worker", "producer"), _without_the_package(self.directory / "control"))
+        elif self.options.setup == "upgrade":
             self.old_releases = dict.fromkeys(("worker", "producer"), unpack_first_release(self.directory / "old"))
         else:
             self.history.release("new features")
@@ -54,6 +66,18 @@ class Cluster(Servers):
             worker.wait_for_log(" ready.")
         for number in range(PRODUCERS):
             self.start_producer(number)
+
+    def _watch_redis(self):
+        """A machine can starve Redis too, or this process, which relays some workers' connections."""
+
+        def ping():
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.redis.port), 30) as server:
+                server.sendall(b"PING\r\n")
+                server.recv(100)
+
+        over = threading.Event()
+        self.callback(over.set)
+        start_heartbeat(self.history, None, probe=ping, is_over=over.is_set)
 
     def _config(self):
         return self.config | {
@@ -63,8 +87,10 @@ class Cluster(Servers):
             "result_backend_max_sleep_between_retries_ms": 200,
             "task_ignore_result": True,
             "task_store_errors_even_if_ignored": True,
+            "lockable_lease": LEASE,
             "lockable_serial_queues": SERIAL_QUEUES,
             "lockable_enabled": not self.options.locks_off,
+            "is_control_run": self.options.control,
         }
 
     def record(self):
@@ -80,7 +106,7 @@ class Cluster(Servers):
             self.workers[pool] = self.site.start_worker(
                 *options, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, release=release, **link
             )
-            if release:
+            if release and not self.options.control:
                 self.history.write(event="old", process=self.workers[pool].name)
             self.history.write(event="worker", process=self.workers[pool].name, pool=pool)
             return self.workers[pool]

@@ -6,12 +6,13 @@ import random
 import threading
 import time
 from collections import defaultdict
+from datetime import datetime
 
 import psutil
 
 from tests.faults.cluster import PRODUCERS, log_entries
-from tests.faults.workload import HANG
-from tests.support.site import LEASE, POOLS
+from tests.faults.workload import HANG, LEASE
+from tests.support.site import POOLS
 
 BRIEF, LONG = LEASE * 0.3, LEASE * 1.75
 
@@ -113,7 +114,7 @@ class Faults:
             case "failover":
                 with self._busy["redis"]:
                     with self._recorded(name):
-                        cluster.fail_over()
+                        cluster.history.write(event="writes_lost", **cluster.fail_over())
                     cluster.replace_replica()
             case _:
                 with self._busy["redis"], self._recorded(name):
@@ -159,7 +160,9 @@ class Faults:
     def _revive(self, pool):
         if not (worker := self._cluster.workers[pool]).ready():
             cause = "".join(log_entries(worker, "Unrecoverable error"))
-            with self._recorded("crash", worker, cause=cause):
+            # A worker can take half a minute to exit after it has logged its crash.
+            logged = {"at": datetime.strptime(cause[1:24], "%Y-%m-%d %H:%M:%S,%f").timestamp()} if cause else {}
+            with self._recorded("crash", worker, cause=cause, **logged):
                 self._cluster.start_worker(pool)
 
     @contextlib.contextmanager

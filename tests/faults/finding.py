@@ -17,7 +17,7 @@ class Finding(NamedTuple):
 
     @property
     def is_violation(self):
-        return not (self.excuse or self.plain)
+        return not self.excuse
 
 
 def grouped(items, key):

@@ -8,9 +8,12 @@ import sys
 import time
 import uuid
 
-from celery_lockable import operations
-from tests.faults.app import PROCESS, app, critical_section, critical_section_in_asyncio, history
+from tests.faults.app import PROCESS, app, history
 from tests.faults.workload import BACKLOG_FLAG, KINDS, plan
+
+if not app.conf.is_control_run:
+    from celery_lockable import operations
+    from tests.faults.guarded import critical_section, critical_section_in_asyncio
 
 _PAUSE_AFTER_ERROR = 0.2
 _MOST_BEHIND = 2  # seconds of calls that it makes up for after a hold-up
@@ -50,7 +53,8 @@ def produce(seed, rate, first, stop, step):
         time.sleep(max(due - time.monotonic(), 0))
         while (history.directory / BACKLOG_FLAG).exists():
             time.sleep(0.05)
-        planned = plan(seed, number, rate, only_old=not history.is_released("new features"))
+        only_old = not history.is_released("new features")
+        planned = plan(seed, number, rate, only_old=only_old, only_plain=app.conf.is_control_run)
         history.write(event="call", call=number, plan=vars(planned), process=PROCESS)
         try:
             answer = call(number, planned)

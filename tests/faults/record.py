@@ -47,6 +47,14 @@ class Call:
         moments = [self.answered, self.cancel_answered, *(each.at for each in self.receipts)]
         return max([self.began, *(at for at in moments if at < inf), *(run.seen for run in self.runs)])
 
+    @property
+    def is_guarded(self):
+        """Whether the package has a part in its delivery. A task that only takes a Lock in its body is plain."""
+        return bool(self.kind.until or self.kind.limit or self.kind.lane)
+
+    def may_use_lane(self, name):
+        return self.plan.key in name or bool(self.plan.listed and all(each in name for _, each in self.plan.listed))
+
     def is_in_lane(self, attempt):
         """Whether a lane keeps that attempt. The retry of a call that is only debounced is a plain task."""
         return self.kind.lane and not (attempt and self.kind.debounced and not self.kind.limit)
@@ -129,6 +137,10 @@ class Record:
         self.lost_leases, self.timeouts, self.hung, self.logged, self.keys_left = [], [], [], [], []
         self.failed_ids, self.revoked_ids, self.results = set(), set(), {}
         self.old_processes, self._holders, self.lost_lanes = set(), {}, []
+        #: What heartbeats saw, as faults named "starved".
+        self.stalls = []
+        #: For each failover, from when until when the old primary took writes that the new one never got.
+        self.lost_windows = []
         #: By task id, the worker that put a call back in its lane.
         self.rejoined = {}
         #: When each plain call began that was accepted after the newest that a worker has received.
@@ -149,8 +161,8 @@ class Record:
         return self
 
     def add(self, event, at, **fields):
-        if event != "memory":
-            self.last_event = at
+        if event not in ("memory", "stall"):
+            self.last_event = max(self.last_event, at)
         getattr(self, f"_{event}")(at, **fields)
 
     def _setup(self, at, broker, holds_locks):
@@ -182,7 +194,7 @@ class Record:
         self.rejoined[id] = process
 
     def _lane_lost(self, at, key):
-        self.lost_lanes.append(key)
+        self.lost_lanes.append((at, key))
 
     def _joined(self, at, id, holder):
         self._holders[id] = holder
@@ -221,6 +233,12 @@ class Record:
 
     def _mended(self, at, fault):
         self.faults[fault].until = at
+
+    def _stall(self, at, process, since, until, pid=None):
+        self.stalls.append(Fault("starved", process, pid, since, until))
+
+    def _writes_lost(self, at, since, until):
+        self.lost_windows.append((since, until))
 
     def _hung(self, at, process, stacks, aborted=False):
         self.hung.append((process, stacks, aborted))

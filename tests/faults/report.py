@@ -14,7 +14,7 @@ def summary(record, findings):
     calls = record.calls.values()
     violations = grouped((finding for finding in findings if finding.is_violation), lambda finding: finding.kind)
     rows = Counter(
-        (each.kind, each.excuse or "", "plain" if each.plain else "excused" if each.excuse else "violations")
+        (each.kind, each.excuse or "", "violations" if each.is_violation else "plain" if each.plain else "excused")
         for each in findings
     )
     return {
@@ -69,7 +69,7 @@ def report(summary):
         lines.append(_row(kind, *(count(summary, column, kind) for column in ("violations", "excused", "plain"))))
         for excuse in sorted({row[1] for row in summary["findings"] if row[0] == kind and row[2] != "violations"}):
             counts = (count(summary, column, kind, excuse) for column in ("excused", "plain"))
-            lines.append(_row(f"  {excuse or 'for no known reason'}", "", *counts))
+            lines.append(_row(f"  {excuse}", "", *counts))
     lines += ["", "Memory in MB, in each quarter of the longest life:"]
     for name, (seconds, quarters) in sorted(summary["memory"].items()):
         lines.append(f"  {name:<8}{''.join(f'{used:8.1f}' for used in quarters)}  over {seconds:.0f} s")

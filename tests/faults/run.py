@@ -8,8 +8,7 @@ from functools import partial
 
 from tests.faults.cluster import Cluster, log_entries
 from tests.faults.faults import Faults, deck_for, schedule
-from tests.faults.workload import QUEUED
-from tests.support.site import LEASE
+from tests.faults.workload import LEASE, QUEUED
 from tests.support.waiting import wait_for
 
 #: With nothing happening for this long, whatever is left will stay.

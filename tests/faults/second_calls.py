@@ -3,7 +3,7 @@
 from bisect import bisect_left
 
 from tests.faults.finding import Finding, grouped
-from tests.support.site import LEASE
+from tests.faults.workload import LEASE
 
 
 class SecondCalls:
@@ -44,7 +44,7 @@ class SecondCalls:
     def unwanted(self):
         for check in (self._debounced, self._replaced, self._joined, self._cancelled):
             for what, excuse, *calls in check():
-                yield Finding("unwanted", what, excuse or self._excuses.rolled_back(*calls))
+                yield Finding("unwanted", what, excuse or self._excuses.failovers.write_lost(*calls))
 
     def _next_accepted(self, call):
         """The first call of its key to be accepted, of those that were made after it had been."""

@@ -81,18 +81,23 @@ class Servers(contextlib.ExitStack):
         self._redis_broker(self._redis("broker"))
 
     def fail_over(self):
-        """Kill the primary after its replica has missed some writes, and wait until the replica is the primary."""
-        old, new = self.redis, self._replica
+        """Kill the primary after its replica has missed some writes, and wait until the replica is the primary.
+
+        Return from when until when the writes were lost.
+        """
+        old, new, since = self.redis, self._replica, time.time()
         new.freeze()
         old.redis.client_kill_filter(_type="replica")
         old.redis.set("missed", self._failovers)
         time.sleep(LAG)
         old.teardown()
+        until = time.time()
         new.thaw()
         self._failovers += 1
         self._group.sentinel.wait_for_log("+switch-master", self._failovers)
         assert not new.redis.exists("missed"), "the failover lost no write"
         self.redis, self._replica = new, old
+        return {"since": since, "until": until}
 
     def replace_replica(self):
         replica = self._replica

@@ -11,11 +11,6 @@ from tests.faults.story import Story
 from tests.faults.workload import HANG, KINDS, plan
 
 
-@pytest.fixture
-def story():
-    return Story()
-
-
 def test_an_orderly_history_has_no_findings(story):
     for index, kind in enumerate(kind for kind in KINDS for _ in range(2)):
         call = story.call(kind, index * 10, debounce=0.5)
@@ -63,16 +58,6 @@ def test_only_a_holder_suspended_past_its_lease_may_be_overlapped(story, name, a
     assert story.violations() == violations
 
 
-def test_a_starved_holder_counts_as_frozen_if_it_says_so(story):
-    story.run(story.call("lane", 0), 1, 5)
-    story.run(story.call("lane", 0.1), 4, 4.1, on="w2")
-    story.add("lease_lost", 4.9, key="lane-1", process="w1")
-    story.add("lease_lost", 4.9, key="lane-0", process="w3")
-    assert story.violations() == ["overlap"]
-    story.add("lease_lost", 4.9, key="lane-0", process="w1")
-    assert (story.violations(), story.excuses()) == ([], ["starved past its lease"])
-
-
 def test_a_holder_that_was_overlapped_must_signal_it(story):
     story.run(story.call("lane", 0), 1, 5)
     story.run(story.call("lane", 0.1), 4, 4.1, on="w2")
@@ -86,16 +71,6 @@ def test_a_call_that_overtakes_is_out_of_order(story, kind):
     for index, call in enumerate([calls[-1], *calls[:-1]]):
         story.run(call, 1 + index, 1.5 + index)
     assert story.violations() == ["out of order"]
-
-
-@pytest.mark.parametrize(("on", "violations"), [("w1", []), ("w2", ["out of order"])])
-def test_a_call_that_rejoined_its_lane_may_be_passed_if_its_worker_lost_the_lease(story, on, violations):
-    first, second = story.call("lane", 0), story.call("lane", 0.1)
-    story.run(second, 3, 4)
-    story.run(first, 9, 10, on="w3")
-    story.add("lease_lost", 3, key="lane-0", process=on)
-    story.add("rejoined", 11, id=first, process="w1")
-    assert story.violations() == violations
 
 
 def test_calls_that_were_made_at_once_have_no_order(story):
@@ -353,32 +328,6 @@ def test_saved_parts_add_up(story):
     rows = {" ".join(line.split()) for line in report(added([part, part])).splitlines()}
     assert {"2 calls: 2 accepted", "2 faults: 2 drop redis", "lost 2 0 0", "2 violations"} <= rows
     assert "Redis 1.5 3.5 5.5 7.5 over 7 s" in rows
-
-
-@pytest.mark.parametrize(
-    ("kind", "at", "violations"),
-    [("lane", 10.1, []), ("lane", 9, ["lost"]), ("lane", 12, ["lost"]), ("serial", 10.1, ["lost"])],
-)
-def test_a_failover_may_only_lose_a_call_that_redis_took_in_its_last_moments(story, kind, at, violations):
-    story.call(kind, at)
-    story.fault("failover", 10, 3)
-    assert story.violations() == violations
-
-
-def test_only_a_failover_may_lose_a_lane(story):
-    story.add("lane_lost", 2, key="lane-0")
-    assert story.violations() == ["error"]
-    story.fault("failover", 1)
-    assert story.violations() == []
-
-
-@pytest.mark.parametrize(("at", "violations"), [(0.2, []), (5, ["leftover"])])
-def test_a_failover_may_leave_the_note_of_a_delayed_call(story, at, violations):
-    story.run(call := story.call("lane", 0, countdown=0.3), 1, 1.1)
-    story.record.by_id["id"] = story.record.calls[call]
-    story.fault("failover", at)
-    story.add("aftermath", 9, keys=["lockable:v1:{delayed:id}"])
-    assert story.violations() == violations
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,6 @@
 import pytest
 
 from tests.faults.faults import LONG
-from tests.faults.story import Story
-
-
-@pytest.fixture
-def story():
-    return Story()
 
 
 def hold(story, mode, start, end, kind="lock in asyncio", **more):

@@ -2,13 +2,6 @@
 
 import pytest
 
-from tests.faults.story import Story
-
-
-@pytest.fixture
-def story():
-    return Story()
-
 
 @pytest.mark.parametrize(
     ("runs", "violations"),

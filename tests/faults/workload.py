@@ -3,8 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from tests.support.site import LEASE
-
+LEASE = 2
 PERIOD = 1.5  # of a period lock
 QUEUED = 8  # how long a "started" or "finished" lock may wait in the broker
 VISIBILITY = 6  # the Redis broker's visibility timeout
@@ -73,6 +72,11 @@ class Plan:
     cancel: bool = False  # as soon as it is accepted
 
     @property
+    def is_local(self):
+        """Its producer runs it as ordinary code, and sends nothing."""
+        return self.kind.endswith((" in producer", " in asyncio"))
+
+    @property
     def task(self):
         kind = KINDS[self.kind]
         name = "limited" if self.listed or self.rate else "lockable" if kind.until or kind.lane else "plain"
@@ -95,10 +99,11 @@ class Plan:
         return options
 
 
-def plan(seed, number, rate, *, only_old=False):
+def plan(seed, number, rate, *, only_old=False, only_plain=False):
     """Slow bodies come at the same pace at any ``rate``, so that a fault usually finds one running."""
     dice = random.Random(f"{seed}:{number}")
-    (name,) = dice.choices(list(KINDS), [0 if only_old and kind.is_new else kind.share for kind in KINDS.values()])
+    names = ["plain"] if only_plain else [name for name, kind in KINDS.items() if not (only_old and kind.is_new)]
+    (name,) = dice.choices(names, [KINDS[name].share for name in names])
     kind, late = KINDS[name], dice.random() < 0.5
     if name.startswith("lock"):
         mode = dice.choice(["lock", "semaphore"] if only_old else list(MODES))

@@ -1,0 +1,147 @@
+"""Only an injected fault or a heartbeat is evidence. What the package says of itself excuses nothing."""
+
+import time
+
+import pytest
+
+from tests.faults.faults import BRIEF, LONG
+from tests.faults.record import Record
+from tests.faults.story import Story
+from tests.faults.workload import HANG
+from tests.support.site import Site
+from tests.support.waiting import wait_for
+
+
+def overlap(story, kind="lane"):
+    """The first holder, whose pid is 7, says that it lost its lease."""
+    answer, attempt = ("accepted", 0) if kind == "lane" else ("local", None)
+    story.run(story.call(kind, 0, answer), 1, 5, attempt=attempt)
+    story.run(story.call(kind, 0.1, answer), 4, 4.1, on="w2", attempt=attempt)
+    story.add("lease_lost", 4.9, key=f"{kind}-0", process="w1")
+
+
+def test_lease_lost_alone_excuses_no_overlap_and_is_itself_an_error(story):
+    overlap(story)
+    assert story.violations() == ["overlap", "error"]
+
+
+@pytest.mark.parametrize(
+    ("at", "seconds", "on", "violations"),
+    [
+        (2, 2.5, "w1", []),
+        (2, 2.5, None, []),  # Redis was starved
+        (2, 2.5, "w3", ["overlap", "error"]),
+        (2, BRIEF, "w1", ["overlap", "error"]),
+        (3.5, 1.3, "w1", ["overlap"]),  # the overlap came before the lease could have run out
+    ],
+)
+def test_an_overlap_is_excused_if_a_heartbeat_shows_its_holder_starved(story, at, seconds, on, violations):
+    overlap(story)
+    story.stall(at, seconds, on)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("second", "violations"), [(2.6, []), (3, ["overlap", "error"])])
+def test_short_stalls_add_up_only_if_no_beat_lies_between_them(story, second, violations):
+    overlap(story)
+    story.stall(2, 0.6, "w1")
+    story.stall(second, 0.6, "w1")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("kind", "pid", "violations"), [("lock in task", 7, []), ("lock in task", 8, ["overlap"]), ("lane", 7, ["overlap"])]
+)
+def test_a_starved_child_excuses_only_a_lock_that_it_renews_itself(story, kind, pid, violations):
+    overlap(story, kind)
+    story.stall(2, 2.5, "w1", pid)
+    assert [each for each in story.violations() if each != "lost"] == violations
+
+
+@pytest.mark.parametrize(
+    ("name", "at", "seconds", "on", "violations"),
+    [
+        ("long freeze", 16, LONG, "w1", []),
+        ("hung loop", 12, HANG, "w1", []),
+        ("long freeze", 16, LONG, "w2", ["error"]),
+        ("long freeze", 5, LONG, "w1", ["error"]),
+        ("drop redis", 19, 0.01, None, ["error"]),
+    ],
+)
+def test_a_live_process_may_only_lose_a_lease_if_it_was_held_up(story, name, at, seconds, on, violations):
+    story.fault(name, at, seconds, on)
+    story.add("lease_lost", 20, key="lane-0", process="w1")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("frozen", "violations"), [("w1", []), ("w2", ["out of order", "error"])])
+def test_a_call_that_rejoined_its_lane_may_only_be_passed_if_its_worker_was_held_up(story, frozen, violations):
+    first, second = story.call("lane", 0), story.call("lane", 0.1)
+    story.receive(first, 0.2)
+    story.fault("long freeze", 0.21, LONG, frozen)
+    story.run(second, 3, 4, on="w3")
+    story.run(first, 9, 10, on="w3")
+    story.add("lease_lost", 3.8, key="lane-0", process="w1")
+    story.add("rejoined", 11, id=first, process="w1")
+    assert story.violations() == violations
+
+
+def test_a_heartbeat_records_that_its_process_was_stopped(tmp_path):
+    site = Site(tmp_path, broker_url="memory://", is_control_run=True)
+    process = site.spawn("p1", "-c", "import time, tests.faults.app; time.sleep(0.2); print('up'); time.sleep(60)")
+    try:
+        process.wait_for_log("up")
+        process.freeze()
+        frozen = time.time()
+        time.sleep(BRIEF)
+        thawed = time.time()
+        process.thaw()
+        wait_for(lambda: any(each["until"] >= thawed for each in site.history.events("until")))
+    finally:
+        process.teardown()
+    stalls = Record().read(tmp_path).stalls
+    assert any(each.process == "p1" and each.at < frozen + 0.1 and thawed <= each.until for each in stalls)
+
+
+@pytest.mark.parametrize("kind", ["plain", "lock in task"])
+def test_a_plain_task_that_no_fault_struck_must_run_exactly_once(story, kind):
+    story.call(kind, 0)
+    twice = story.call(kind, 1)
+    story.run(twice, 2, 2.1)
+    story.run(twice, 3, 3.1)
+    assert story.violations() == ["lost", "repeat"]
+
+
+@pytest.mark.parametrize(("broker", "violations"), [("redis", []), ("rabbitmq", ["error"])])
+def test_trouble_in_redis_may_only_fail_a_plain_call_if_redis_is_its_broker(broker, violations):
+    story = Story(broker)
+    story.fault("redis outage", 0.5, LONG)
+    story.call("plain", 1, "error")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("cause", "violations"), [("long freeze", []), ("full pool", []), ("cut off", ["repeat"]), (None, ["repeat"])]
+)
+def test_only_a_fault_or_a_full_pool_may_hold_a_plain_task_past_the_visibility_timeout(story, cause, violations):
+    call = story.call("plain", 0)
+    for _ in range(4 * (cause == "full pool")):
+        story.run(story.call("plain", 0), 0.05, 7.9)
+    if cause in ("long freeze", "cut off"):
+        story.fault(cause, 0.2, 2 * LONG, "w1")
+    story.run(call, 7, 7.1, on="w2")
+    story.run(call, 8, 8.1, received=0.1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("late", "at", "again", "violations"), [(True, 0.5, 8, 0), (False, 0.5, 8, 1), (True, 3, 8, 1), (True, 0.5, 3, 1)]
+)
+def test_a_plain_task_whose_result_was_refused_may_come_back_after_the_visibility_timeout(
+    story, late, at, again, violations
+):
+    call = story.call("plain", 0, late=late, ending="raise")
+    story.fault("full backend", at, LONG)
+    story.run(call, 1, 1.1)
+    story.run(call, again, again + 0.1, on="w2")
+    assert story.violations() == ["repeat"] * violations

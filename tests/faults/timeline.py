@@ -1,0 +1,120 @@
+"""Which faults struck which process, and when. It knows only what was injected, and what heartbeats saw."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+from itertools import accumulate
+from math import inf
+
+from tests.faults.finding import grouped
+from tests.faults.workload import LEASE, POOL_SIZE
+
+#: How long a live worker may take over one step, such as an acknowledgement.
+GRACE = LEASE / 2
+
+DEATHS = {"kill worker", "cold restart", "crash", "kill child", "kill producer"}
+FREEZES = {"brief freeze", "long freeze", "freeze producer", "starved"}
+BACKEND_DOWN = {"backend outage", "full backend"}
+_REDIS_DOWN = {"restart redis", "redis outage", "failover"}
+
+
+def outside(spans, start, end):
+    """How many seconds between ``start`` and ``end`` lie in none of the spans."""
+    seconds = 0
+    for at, until in sorted(spans):
+        seconds += max(min(at, end) - start, 0)
+        start = max(start, until)
+    return seconds + max(end - start, 0)
+
+
+class Timeline:
+    def __init__(self, record):
+        self._record, is_shared = record, record.broker_holds_locks
+        self.faults = sorted([*record.faults.values(), *record.stalls], key=lambda fault: fault.at)
+        down = _REDIS_DOWN | ({"restart broker"} if is_shared else set())
+        self.broker_breaks = {"drop broker", "restart broker"} | (down | {"drop redis"} if is_shared else set())
+        self.breaks = self.broker_breaks | down | {"drop redis", "silent redis"}
+        #: These can lose a message that a worker has just fetched.
+        self.losing = self.broker_breaks | {"kill worker", "cold restart", "crash"}
+        #: These keep a process from renewing its leases.
+        self.suspensions = FREEZES | down | {"cut off", "silent redis"}
+        #: These hold work up, and excuse nothing else.
+        self.delays = self.suspensions | BACKEND_DOWN | {"slow redis", "hung loop"}
+        #: These hold plain tasks up. The trouble of a Redis that is not the broker is not among them.
+        self.plain_delays = self.delays - {"cut off"} if is_shared else FREEZES | BACKEND_DOWN | {"hung loop"}
+        plain = [call for call in record.calls.values() if call.plan.kind == "plain" and call.receipts]
+        self._plain_sent = [call.began for call in plain]
+        self._plain_fetched = [*accumulate((call.receipts[0].at for call in reversed(plain)), min, initial=inf)][::-1]
+        self._bodies = grouped((run for run in record.runs.values() if run.attempt is not None), lambda r: r.process)
+
+    def struck(self, names, process, start, end, pid=None, *, anyone=False):
+        """The faults of these names that touched the process between ``start`` and ``end``."""
+        return [
+            fault
+            for fault in self.faults
+            if fault.name in names and (anyone or fault.process in (None, process)) and fault.meets(start, end)
+            if None in (pid, fault.pid) or pid == fault.pid
+        ]
+
+    def calm(self, start, end, also_without=()):
+        """How much of that time the servers were well, and no process was frozen, hung or cut off."""
+        faults = self.struck(self.delays | {"restart broker"}, None, start, end, anyone=True)
+        return outside([*((fault.at, fault.until) for fault in faults), *also_without], start, end)
+
+    def idle(self, process, start, end, names, also_without=()):
+        """How much of that time the worker had a free pool slot, and none of those faults was upon it."""
+        faults = [(fault.at, fault.until) for fault in self.struck(names, process, start, end)]
+        return outside([*faults, *also_without, *self._full_pool(process, start, end)], start, end)
+
+    def _full_pool(self, process, start, end):
+        size = 1 if self._record.pools.get(process) == "solo" else POOL_SIZE
+        runs = [run for run in self._bodies[process] if run.start <= end and start <= run.seen]
+        changes = sorted([*((run.start, 1) for run in runs), *((run.seen, -1) for run in runs)])
+        running = accumulate(change for _, change in changes)
+        return [(changes[n][0], changes[n + 1][0]) for n, count in enumerate(running) if count >= size]
+
+    def died(self, run):
+        """Its process was killed while it ran, or just as it ended."""
+        return self.struck(DEATHS, run.process, run.granted, self.soon_after(run.process, run.seen), run.pid)
+
+    def soon_after(self, process, moment):
+        """The time that a process spends frozen, or waiting for Redis, does not count towards its grace."""
+        end = moment + GRACE
+        for fault in self.faults:
+            if fault.name in self.delays and fault.process in (None, process) and fault.meets(moment, end):
+                end, moment = end + fault.until - max(fault.at, moment), fault.until
+        return end
+
+    def lapsed(self, run, moment):
+        """The run's lease may have run out by ``moment``. A run that began after that has no excuse."""
+        holder = run.pid if run.attempt is None else None  # a worker's main process renews the leases of its tasks
+        for fault in self.long_suspensions(run.process, run.granted, self.soon_after(run.process, run.seen), holder):
+            if run.granted <= fault.at + LEASE and moment >= fault.at + LEASE / 2:
+                how = "starved" if fault.name == "starved" else "frozen" if fault.name in FREEZES else None
+                return f"{how or 'cut off from Redis'} past its lease"
+        return None
+
+    def long_suspensions(self, process, start, end, child=None):
+        """A lease is renewed every third of its length, so these are the ones that it may not outlast.
+
+        Those that overlap count as one. A stall of a pool child counts only if that is the ``child`` asked about.
+        """
+        joined, alone = [], []
+        for fault in self.struck(self.suspensions, process, start - LEASE, end + LEASE):
+            if fault.pid in (None, child):
+                alone.append(fault)
+                if joined and fault.at <= joined[-1].until:
+                    joined[-1].until = max(joined[-1].until, fault.until)
+                else:
+                    joined.append(replace(fault))
+        injected_first = sorted([*alone, *joined], key=lambda fault: fault.name == "starved")
+        return [fault for fault in injected_first if fault.until - fault.at >= LEASE / 2 and fault.meets(start, end)]
+
+    def first_plain_fetch(self, since):
+        """When a worker first took a plain call that was made after ``since``."""
+        return self._plain_fetched[bisect_left(self._plain_sent, since)]
+
+    def backlogs(self, start, end):
+        """The times in which a plain call had waited in the broker for longer than a step takes."""
+        first, last = bisect_right(self._plain_fetched, start), bisect_left(self._plain_sent, end)
+        waits = zip(self._plain_sent[first:last], self._plain_fetched[first:last], strict=True)
+        return [(sent + GRACE, fetched) for sent, fetched in waits if sent + GRACE < fetched]
