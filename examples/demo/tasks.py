@@ -9,6 +9,7 @@ from celery_lockable import LockableTask, RateLimit
 from examples.demo.record import RATE, recording
 
 app = Celery("demo", broker=os.environ["DEMO_REDIS_URL"])
+app.conf.task_routes = {"examples.demo.tasks.post": {"queue": "ledger"}}
 app.conf.lockable_serial_queues = ["ledger"]
 app.conf.lockable_lease = 2  # the default, 30 s, would be a long wait to watch
 
@@ -31,7 +32,7 @@ def call_api(self, request):
         time.sleep(0.1)
 
 
-@app.task(bind=True, queue="ledger", acks_late=True)
+@app.task(bind=True, acks_late=True)
 def post(self, entry):
     with recording("ledger", entry, self.request.hostname):
         time.sleep(0.4)

@@ -1,6 +1,7 @@
 """The manual's Python, run as it stands there."""
 
 import re
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -21,6 +22,14 @@ WITH_A_WORKER = "guarantees index second-calls"
 #: In test_examples.py, test_web_mounts.py, test_locks_kinds.py and test_testing.py.
 ELSEWHERE = "beat django flask run-limits dashboard locks testing"
 
+pytestmark = pytest.mark.filterwarnings(
+    "error::celery.exceptions.CDeprecationWarning", "error::celery.exceptions.CPendingDeprecationWarning"
+)
+DEPRECATIONS_ARE_ERRORS = """import warnings
+warnings.simplefilter("error", DeprecationWarning)
+warnings.simplefilter("error", PendingDeprecationWarning)
+"""
+
 
 def snippets(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -35,19 +44,24 @@ def run_with_a_worker(site, files, calls):
     for name, code in files.items():
         (site.directory / name).write_text(code.replace("redis://localhost:6379/0", site.redis.url))
     site.start_worker(app="tasks")
-    caller = site.spawn("caller", "-c", calls)
+    caller = site.spawn("caller", "-c", DEPRECATIONS_ARE_ERRORS + calls)
     assert caller.wait() == 0, caller.logs()
+
+
+BOOK_IS_SERIAL = """
+assert book.app.amqp.router.route({}, book.name)["queue"].name in book.app.conf.lockable_serial_queues
+"""
 
 
 def test_the_readme(celery_setup):
     (tasks,) = snippets("README.md")
     calls = "from tasks import *\nfor call in refresh.s(1), book.s(1), push.s(1, 2): call.delay().get(30)"
-    run_with_a_worker(celery_setup, {"tasks.py": tasks}, calls)
+    run_with_a_worker(celery_setup, {"tasks.py": tasks}, calls + BOOK_IS_SERIAL)
 
 
 def test_the_tutorial(celery_setup):
     config, tasks, calls = snippets("docs/index.md")
-    run_with_a_worker(celery_setup, {"celeryconfig.py": config, "tasks.py": tasks}, calls)
+    run_with_a_worker(celery_setup, {"celeryconfig.py": config, "tasks.py": tasks}, calls + BOOK_IS_SERIAL)
 
 
 def test_debounce_newest_wins_and_joining(celery_setup):
@@ -77,18 +91,47 @@ def test_a_page_that_needs_no_worker(celery_setup, monkeypatch, page):
             check_task(task)
 
 
-def test_the_fenced_write_of_the_guarantees(celery_setup):
-    path = celery_setup.directory / "books.sqlite3"
-    start = f"""from tests.support.worker_app import app
-import sqlite3
-app.conf.lockable_serial_queues = ["ledger"]
-db = sqlite3.connect({str(path)!r}, isolation_level=None)
+def test_the_fenced_write_of_the_guarantees_keeps_both_writes_and_refuses_a_late_writer(celery_setup):
+    (celery_setup.directory / "proj").mkdir()
+    files = {"proj/tasks.py": "from tests.support.worker_app import app", "tasks.py": "from proj.books import *"}
+    files["proj/books.py"] = snippets("docs/guarantees.md")[0]
+    calls = """from tasks import *
+for amount in 50, 70: book.delay("a", amount, 1).get(30)
+assert isinstance(book.delay("taken over", 50, 1).get(30, propagate=False), LockLost)
 """
-    with closing(sqlite3.connect(path, isolation_level=None)) as db:
-        db.execute("CREATE TABLE books AS SELECT 0 AS total, 0 AS fence")
-        files = {"tasks.py": start + snippets("docs/guarantees.md")[0]}
-        run_with_a_worker(celery_setup, files, "from tasks import *\nfor n in 5, 7: book.delay(n).get(30)")
-        assert db.execute("SELECT total FROM books").fetchone() == (12,)
+    with closing(sqlite3.connect(celery_setup.directory / "books.sqlite3", isolation_level=None)) as db:
+        db.execute("CREATE TABLE books (account, total, fence)")
+        db.execute("INSERT INTO books VALUES ('a', 0, 0), ('taken over', 0, 1 << 62)")
+        run_with_a_worker(celery_setup, files, calls)
+        assert db.execute("SELECT total FROM books").fetchall() == [(118,), (0,)]
+
+
+def test_the_examples_and_the_manual_s_applications_use_nothing_that_is_deprecated(celery_setup):
+    """Celery warns as it binds a task. The manual's other pages are checked by the other tests in this file."""
+    folder = celery_setup.directory
+    ignore = shutil.ignore_patterns("__main__.py", "manage.py", "django_shop", "demo")
+    shutil.copytree(ROOT / "examples", folder / "examples_copy", ignore=ignore)
+    for code in snippets("docs/beat.md") + snippets("docs/flask.md"):
+        (folder / code.split()[1]).write_text(code)
+    paths = [*folder.glob("*.py"), *folder.glob("examples_copy/*/*.py")]
+    modules = [path.stem for path in paths] + ["examples.demo.tasks", "examples.demo.shop", "shop.tasks"]
+    search = [str(path.parent) for path in paths] + [str(ROOT / "examples/django_shop")]
+    code = f"""{DEPRECATIONS_ARE_ERRORS}
+import importlib, os, sys
+import django
+from celery import Celery
+sys.path += {search}
+os.environ["DEMO_REDIS_URL"] = os.environ["REDIS_URL"] = {celery_setup.redis.url!r}
+os.environ["DJANGO_SETTINGS_MODULE"] = "shop.settings"
+django.setup()
+for module in map(importlib.import_module, {modules}):
+    for app in [value for value in vars(module).values() if type(value) is Celery]:
+        print(*app.tasks)
+"""
+    process = celery_setup.spawn("importer", "-c", code)
+    assert process.wait() == 0, process.logs()
+    assert {"jobs.sync", "ledger.post", "examples.demo.tasks.post"} <= set(process.logs().split())
+    assert "shop.tasks." in process.logs()
 
 
 @pytest.mark.parametrize("page", SETTINGS.split())
