@@ -172,7 +172,7 @@ def test_a_testing_worker_guards_a_serial_queue(celery_setup, post):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"broker_url": "memory://"}, "needs Redis or RabbitMQ as the broker, not 'memory'"),
+        ({"broker_url": "filesystem://"}, "needs Redis or RabbitMQ as the broker, not 'filesystem'"),
         ({"broker_url": "memory://", "result_backend": None}, "found no Redis"),
         ({"task_queues": [Queue("ledger", Exchange("all", "fanout"))]}, "has a fanout exchange"),
         ({"lockable_serial_queue": ["ledger"]}, "did you mean lockable_serial_queues?"),

@@ -22,6 +22,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.owners import Membership
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.serial.amqp_transport import AmqpTransport
+from celery_lockable.worker.serial.memory_transport import MemoryTransport
 from celery_lockable.worker.serial.ownership import Ownership
 from celery_lockable.worker.serial.redis_transport import RedisTransport
 from celery_lockable.worker.serial.runner import SerialQueueRunner
@@ -115,6 +116,8 @@ def _transport_for(app: App, store: Store) -> SerialTransport:
         if len(broker.alt) > 1 and broker.transport_cls != "sentinel":
             raise ConfigurationError("lockable_serial_queues needs one Redis broker, or Sentinel, not a failover list")
         return RedisTransport(app, store)
+    if "kombu.transport.memory" in modules:
+        return MemoryTransport(app)
     raise ConfigurationError(
         f"lockable_serial_queues needs Redis or RabbitMQ as the broker, not {broker.transport_cls!r}; "
         "a concurrency_key keeps order on any broker"
