@@ -86,10 +86,20 @@ class CurrentLease:
                 raise LockLost(f"the lease on {lease.kind} {lease.key!r} is lost; another task may be running")
 
 
+_override: Callable[[CurrentLease | None], CurrentLease | None] | None = None
+
+
 def current_lease() -> CurrentLease | None:
     """The lease of the guarded task that is running here, else None."""
     grant = _grant.get()
-    return CurrentLease(runtime.store_for(runtime.current_task_app()), grant) if grant and grant.leases else None
+    lease = CurrentLease(runtime.store_for(runtime.current_task_app()), grant) if grant and grant.leases else None
+    return _override(lease) if _override else lease
+
+
+def override_lease(change: Callable[[CurrentLease | None], CurrentLease | None] | None) -> None:
+    """For tests: pass what :func:`current_lease` finds, in any thread, through ``change``. None ends that."""
+    global _override
+    _override = change
 
 
 def holds(kind: str, key: str | None = None) -> bool:

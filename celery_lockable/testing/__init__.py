@@ -3,82 +3,58 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from uuid import uuid4
+from unittest.mock import Mock
 
 import pytest
+from celery import Celery
+from celery.contrib.testing.worker import test_worker_started, test_worker_stopped
 
 from celery_lockable import locks, runtime, values
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
-from celery_lockable.errors import ConfigurationError, TaskLocked
+from celery_lockable.errors import ConfigurationError
+from celery_lockable.limits.running import override_lease
 from celery_lockable.locks.base import BaseLock
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.store import Store
+from celery_lockable.store import Store, survey
 from celery_lockable.store.failures import translating_errors
-from celery_lockable.store.lease import new_token, process_name
-from celery_lockable.store.rates import RateLine
+from celery_lockable.store.lease import new_token
 from celery_lockable.store.scan import pages, scan
-from celery_lockable.store.semaphores import PermitRequest
-from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
+from celery_lockable.testing.holds import HeldLimit, HeldLock
+from celery_lockable.testing.leases import FakeLease, real_or_eager
+from celery_lockable.testing.workers import SessionWorkers
 
-__all__ = ["hold_limit", "hold_lock", "isolated_locks", "lockable_redis"]
+__all__ = ["fake_lease", "hold_limit", "hold_lock", "isolated_locks", "lockable_redis", "lockable_worker_settings"]
 
 _URL_VARIABLE = "LOCKABLE_TEST_REDIS"
+_SESSION_WORKERS = pytest.StashKey[SessionWorkers]()
 
 
-class HeldLock:
-    """A task lock that a made-up call holds. As a context manager it is released on exit."""
-
-    def __init__(self, store: Store, key: str, task_name: str) -> None:
-        self.key = key
-        #: The id that a duplicate's result gets.
-        self.task_id = str(uuid4())
-        self._store, self._lock = store, TaskLock(store, key)
-        self._claim = claim = Claim(new_token(), self.task_id, task_name, "finished")
-        if holder := store.run(
-            self._lock.admit(claim, ClaimState.QUEUED, store.settings.queued_period, process_name())
-        ):
-            raise TaskLocked(key, holder.task_id)
-
-    def release(self) -> None:
-        self._store.run(self._lock.withdraw(self._claim))
-
-    def __enter__(self) -> HeldLock:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.release()
+@pytest.hookimpl(hookwrapper=True)
+def pytest_fixture_setup(fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as patch:
+        try:
+            _prepare_worker(fixturedef, request)
+        except (Exception, pytest.skip.Exception) as error:
+            # Let the worker's fixture raise it. After an error in a hook, pytest cannot set that fixture up again.
+            patch.setattr(fixturedef, "func", Mock(side_effect=error))
+        yield
 
 
-class HeldLimit:
-    """A lock or semaphore with no permit left, or a rate that backs off. As a context manager it is freed on exit."""
-
-    def __init__(self, store: Store, limit: BaseLock | RateLimit) -> None:
-        self._store, seconds = store, store.settings.queued_period
-        self._releases: list[Callable[[], Awaitable[bool]]] = []
-        if isinstance(limit, RateLimit):
-            line = RateLine(store, limit.name)
-            store.run(line.back_off(seconds))
-            self._releases.append(line.end_back_off)
-            return
-        for _ in range(1 if limit._wanted.kind.is_side else limit.limit):
-            request = PermitRequest(store, limit._wanted, new_token(), seconds)
-            if store.run(request.take_if_free()):
-                self._releases.append(request.give_up)
-
-    def release(self) -> None:
-        while self._releases:
-            self._store.run(self._releases.pop()())
-
-    def __enter__(self) -> HeldLimit:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.release()
+def _prepare_worker(fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> None:
+    """Give Celery's test workers the tests' Redis and prefix before they start, whatever the order of the fixtures."""
+    if fixturedef.argname == "celery_worker" and "isolated_locks" in request.fixturenames:
+        request.getfixturevalue("isolated_locks")
+    elif fixturedef.argname == "celery_session_worker" and "celery_session_app" in fixturedef.argnames:
+        app, both = request.getfixturevalue("celery_session_app"), {"celery_session_worker", "isolated_locks"}
+        is_wanted = any(both.issubset(getattr(test, "fixturenames", ())) for test in request.session.items)
+        # A worker on a real broker may share its locks with other programs, so it keeps its Redis unless a test asks.
+        if is_wanted or app.connection_for_read().transport.driver_type == "memory":
+            app.conf.update(request.getfixturevalue("lockable_worker_settings"))
 
 
 @pytest.fixture(scope="session")
@@ -100,15 +76,42 @@ def lockable_redis() -> runtime.RedisSource:
     return fakeredis.FakeRedis(server=fakeredis.FakeServer())
 
 
+@pytest.fixture(scope="session")
+def lockable_worker_settings(
+    lockable_redis: runtime.RedisSource, pytestconfig: pytest.Config
+) -> Iterator[dict[str, object]]:
+    """The settings for a worker that serves many tests. From now on, ``isolated_locks`` uses their key prefix."""
+    workers = pytestconfig.stash[_SESSION_WORKERS] = SessionWorkers(_new_prefix())
+    test_worker_started.connect(workers.on_started)
+    test_worker_stopped.connect(workers.on_stopped)
+    yield {"lockable_redis": lockable_redis, "lockable_key_prefix": workers.prefix, "lockable_enabled": True}
+    del pytestconfig.stash[_SESSION_WORKERS]
+    with _isolated(lockable_redis, workers.prefix) as store:
+        _delete_keys(store)
+
+
 @pytest.fixture
-def isolated_locks(lockable_redis: runtime.RedisSource) -> Iterator[str]:
-    """Put every app of this process on ``lockable_redis``, under a new key prefix, which is the fixture's value."""
-    prefix = f"lockable-test-{new_token()}"
-    with ExitStack() as stack:
-        runtime.override(lambda settings: replace(settings, redis=lockable_redis, key_prefix=prefix, enabled=True))
-        stack.callback(runtime.override, None)
-        stack.callback(_clean_up, runtime.store_for())
+def isolated_locks(lockable_redis: runtime.RedisSource, pytestconfig: pytest.Config) -> Iterator[str]:
+    """Put every app of this process on ``lockable_redis``, under a clean key prefix, which is the fixture's value."""
+    workers = pytestconfig.stash.get(_SESSION_WORKERS, None)
+    prefix = workers.prefix if workers else _new_prefix()
+    with _isolated(lockable_redis, prefix) as store:
         yield prefix
+        locks.let_go_under(store.keys.root)
+        if workers:
+            for queue in survey.read_paused(store):
+                survey.set_paused(store, queue, False)
+            workers.wait_until_idle()
+        # A worker that lives on must keep its lease on the serial queues.
+        _delete_keys(store, but=store.keys.serial if workers else ())
+
+
+@pytest.fixture
+def fake_lease(isolated_locks: str) -> FakeLease:
+    """What ``current_lease()`` returns during this test. Set its ``fence``, or call ``lose()``."""
+    lease = FakeLease()
+    override_lease(lambda real: lease)
+    return lease
 
 
 @pytest.fixture
@@ -139,8 +142,22 @@ def hold_limit(isolated_locks: str) -> Callable[[BaseLock | RateLimit], HeldLimi
     return hold
 
 
-def _clean_up(store: Store) -> None:
-    locks.let_go_under(store.keys.root)
-    for page in pages(scan(store.server, store.keys.root)):
+def _new_prefix() -> str:
+    return f"lockable-test-{new_token()}"
+
+
+@contextmanager
+def _isolated(redis: runtime.RedisSource, prefix: str) -> Iterator[Store]:
+    runtime.override(lambda settings: replace(settings, redis=redis, key_prefix=prefix, enabled=True))
+    override_lease(real_or_eager)
+    try:
+        yield runtime.store_for(Celery(set_as_current=False))  # the test may have no current app
+    finally:
+        override_lease(None)
+        runtime.override(None)
+
+
+def _delete_keys(store: Store, but: Collection[str] = ()) -> None:
+    for page in pages(key for key in scan(store.server, store.keys.root) if key not in but):
         with translating_errors():
             store.server.client.delete(*page)

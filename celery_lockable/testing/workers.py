@@ -1,0 +1,47 @@
+"""Celery's test workers that serve many tests, each from a thread of this process."""
+
+from __future__ import annotations
+
+from time import monotonic, sleep
+from typing import Any
+
+from celery_lockable.compat.requests import count_reserved
+from celery_lockable.worker.lifecycle import State
+from celery_lockable.worker.step import LockableStep
+
+_LONGEST_WAIT = 10
+#: A call that is moving between the broker and the worker is in neither, so one look could miss it.
+_IDLE_LOOKS, _PAUSE = 3, 0.01
+#: A delivery in one of these states may stay there for hours.
+_RESTING = (State.DEFERRED, State.WAITING, State.BLOCKED, State.QUARANTINED)
+
+
+class SessionWorkers:
+    """A worker reads its settings once, so all the tests that it serves must use one key prefix."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self._consumers: dict[object, Any] = {}
+
+    def on_started(self, worker: object, consumer: object, **_: object) -> None:
+        self._consumers[worker] = consumer
+
+    def on_stopped(self, worker: object, **_: object) -> None:
+        self._consumers.pop(worker, None)
+
+    def wait_until_idle(self) -> None:
+        """A call that one test leaves behind would otherwise take its lock during the next."""
+        deadline, idle_looks = monotonic() + _LONGEST_WAIT, 0
+        while self._consumers and idle_looks < _IDLE_LOOKS and monotonic() < deadline:
+            sleep(_PAUSE)
+            idle_looks = 0 if any(map(_is_busy, list(self._consumers.values()))) else idle_looks + 1
+
+
+def _is_busy(consumer: Any) -> bool:
+    with consumer.app.connection_for_read() as broker:
+        queues = list(consumer.task_consumer.queues)
+        if any(queue(broker.default_channel).queue_declare().message_count for queue in queues):
+            return True
+    steps = [step for step in consumer.steps if isinstance(step, LockableStep)]
+    states = [delivery.state for step in steps for delivery in list(step._dispatcher.deliveries)]
+    return count_reserved() > 0 or any(state not in _RESTING for state in states)
