@@ -1,6 +1,10 @@
 """Celery-style signals. Receivers take ``**kwargs``; their exceptions are logged, not raised."""
 
-from celery.utils.dispatch import Signal
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+
+from celery.utils import dispatch
 
 __all__ = [
     "call_debounced",
@@ -15,6 +19,17 @@ __all__ = [
     "run_ended",
     "run_started",
 ]
+
+#: How the current thread calls receivers, if it is one of ours. Any other thread calls them directly.
+call_receivers: ContextVar[Callable[[Callable[[], object]], None]] = ContextVar("celery_lockable_receivers")
+
+
+class Signal(dispatch.Signal):  # type: ignore[misc]
+    def send(self, sender: object, **named: object) -> object:
+        if self.receivers and (call := call_receivers.get(None)):
+            return call(partial(super().send, sender, **named))
+        return super().send(sender, **named)
+
 
 #: A call met a held lock and was not run. The sender is the task's name.
 call_rejected = Signal(name="call_rejected", providing_args={"conflict"})

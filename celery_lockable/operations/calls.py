@@ -11,6 +11,7 @@ from time import time
 
 from celery_lockable import runtime, values
 from celery_lockable.calls.route import queue_for
+from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits import cancel as cancelling
@@ -90,6 +91,7 @@ def waiting(app: App, key: str, *, offset: int = 0, limit: int = 100) -> list[Ca
     return list(islice(_parked_calls(runtime.store_for(app), values.key(key, "the lane"), offset, limit), limit))
 
 
+@closing_connections()
 def cancel(app: App, task_id: str) -> bool:
     """Return True if the call will now never run. False, with nothing changed, if it has started or is unknown."""
     task_id = _task_id(task_id)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from celery_lockable import runtime, values
+from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits.cancel import publish, record_as_revoked
@@ -102,6 +103,7 @@ def unfinished_purge(app: App, key: str) -> int:
     return lane_survey.unrecorded(runtime.store_for(app))[values.key(key, "the lane")]
 
 
+@closing_connections()
 def purge(app: App, key: str, *, on_progress: Callable[[int], object] | None = None) -> int:
     """Revoke the calls that wait in a lane now, and return how many. Those that have a slot still run.
 
@@ -124,6 +126,7 @@ def purge(app: App, key: str, *, on_progress: Callable[[int], object] | None = N
     return count
 
 
+@closing_connections()
 def set_paused(app: App, key: str, paused: bool) -> bool:
     lane = Lane(runtime.store_for(app), values.key(key, "the lane"))
     changed, slots = lane.store.run(lane.set_paused(paused))

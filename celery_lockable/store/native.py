@@ -11,9 +11,12 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from time import monotonic
 from typing import Any
 
+from celery_lockable import signals
+from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.store.per_process import PerProcess
 
 logger = logging.getLogger(__name__)
@@ -38,12 +41,17 @@ def _original(name: str) -> Any:
     return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
 
 
+_get_ident: Callable[[], int] = _original("get_ident")
+
+
 def start_thread(target: Callable[[], object]) -> None:
     """Start a thread that does not keep the process alive. Work waits on it, so it starts over if it fails."""
+    global _main_hub
 
     def run() -> None:
-        thread, resting = _original("get_ident")(), _resting.get()
+        thread, resting = _get_ident(), _resting.get()
         resting[thread] = False
+        signals.call_receivers.set(call_out)
         try:
             while True:
                 try:
@@ -55,8 +63,10 @@ def start_thread(target: Callable[[], object]) -> None:
         finally:
             resting.pop(thread, None)
 
-    if _gevent_monkey():
-        _log_through_the_main_hub()
+    if _gevent_monkey() and not _is_our_thread():
+        _keep_our_threads_off_loggings_locks()
+        if (hub := sys.modules["gevent"].get_hub()).main_hub:
+            _main_hub = hub
     _original("start_new_thread")(run, ())
 
 
@@ -70,6 +80,7 @@ def call_out(work: Callable[[], object]) -> None:
 
     gevent's locks can lose a waiter for good when threads share them, and every log handler has one.
     """
+    work = closing_connections()(work)
     if _must_not_call_out():
         _main_hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, work)
     else:
@@ -81,24 +92,26 @@ def _must_not_call_out() -> bool:
 
 
 def _is_our_thread() -> bool:
-    return _original("get_ident")() in _resting.get()
+    return _get_ident() in _resting.get()
 
 
-def _log_through_the_main_hub() -> None:
-    global _main_hub
-    if not _is_our_thread() and (hub := sys.modules["gevent"].get_hub()).main_hub:
-        _main_hub = hub
-    for name in list(logging.root.manager.loggerDict):
-        if name.startswith("celery_lockable."):
-            (ours := logging.getLogger(name)).addFilter(_may_log_here)
-            for level in (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR):
-                ours.isEnabledFor(level)  # its first call takes a lock, so make that call here
+@cache
+def _keep_our_threads_off_loggings_locks() -> None:
+    """Under gevent. It changes the class, as our threads also run libraries that log, and loggers can appear later."""
+    is_enabled_for, handle = logging.Logger.isEnabledFor, logging.Logger.handle
 
+    def is_enabled_without_cache(self: logging.Logger, level: int) -> bool:
+        if not _is_our_thread():
+            return is_enabled_for(self, level)  # it takes the module's lock to fill its cache
+        return not self.disabled and level > self.manager.disable and level >= self.getEffectiveLevel()
 
-def _may_log_here(record: logging.LogRecord) -> bool:
-    if is_left_to_a_greenlet := _must_not_call_out():
-        call_out(lambda: logging.getLogger(record.name).handle(record))  # even `getLogger` takes a lock
-    return not is_left_to_a_greenlet
+    def handle_in_a_greenlet(self: logging.Logger, record: logging.LogRecord) -> None:
+        if _must_not_call_out():
+            return call_out(partial(handle, self, record))
+        handle(self, record)
+
+    logging.Logger.isEnabledFor = is_enabled_without_cache  # type: ignore[method-assign]
+    logging.Logger.handle = handle_in_a_greenlet  # type: ignore[method-assign]
 
 
 def sleep(seconds: float) -> None:
@@ -147,7 +160,7 @@ class Alarm:
                 self._quiet.release()
 
     def wait(self, timeout: float) -> bool:
-        thread, resting = _original("get_ident")(), _resting.get()
+        thread, resting = _get_ident(), _resting.get()
         if ours := thread in resting:
             resting[thread] = True
         try:

@@ -74,7 +74,7 @@ class LeaseRenewer:
                 lease.key,
                 lease.seconds,
             )
-            native.call_out(partial(signals.lease_lost.send, sender=lease.kind, key=lease.key))
+            signals.lease_lost.send(sender=lease.kind, key=lease.key)
 
     def _node_of(self, lease: Lease) -> str | None:
         return self._server.node_of(lease.keys[0])

@@ -16,6 +16,7 @@ from time import monotonic, sleep
 
 from kombu.asynchronous import Hub
 
+from celery_lockable import signals
 from celery_lockable.compat.pool import Pool
 from celery_lockable.store import native
 from celery_lockable.store.failures import describe
@@ -148,6 +149,7 @@ class Loop:
                     self.run(self._steps.popleft())
 
     def _read(self) -> None:
+        signals.call_receivers.set(native.call_out)
         while not self.closed:
             self._waker.wait(1)
             self.drain()

@@ -80,3 +80,37 @@ def test_our_threads_and_greenlets_can_log_at_once():
     """gevent's locks can lose a waiter when threads share them, and every log handler has one."""
     process = subprocess.run([sys.executable, "-c", LOGGING], capture_output=True, timeout=30, check=False)
     assert sorted(process.stdout.split()) == [b"Lost"] * 1200 + [b"sent"] * 1200, process.stderr
+
+
+#: A greenlet keeps logging's module lock while our thread does each thing that has needed it.
+MODULE_LOCK = """
+from gevent import monkey
+monkey.patch_all()
+import logging, sys, time
+from celery_lockable.store import native
+
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+go, done = native.Alarm(), []
+
+def work():
+    go.wait(60)
+    for logger in loggers:
+        logger.debug("hidden"), logger.info("shown")
+    native.start_thread(lambda: done.append(True))
+
+native.start_thread(work)
+loggers = [logging.getLogger(name) for name in ("celery_lockable.store.native", "celery_lockable.late", "redis")]
+logging.root.setLevel(logging.INFO)  # which makes every logger look its level up again
+with logging._lock:
+    go.ring()
+    deadline = time.monotonic() + 15
+    while not done and time.monotonic() < deadline:
+        time.sleep(0.01)
+    print("finished" if done else "stuck")
+time.sleep(0.05)
+"""
+
+
+def test_our_threads_never_wait_for_loggings_module_lock():
+    process = subprocess.run([sys.executable, "-c", MODULE_LOCK], capture_output=True, timeout=60, check=False)
+    assert sorted(process.stdout.split()) == [b"finished"] + [b"shown"] * 3, process.stderr

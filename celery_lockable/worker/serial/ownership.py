@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from time import monotonic, sleep
 
 from kombu import Queue
@@ -132,4 +131,4 @@ class Ownership:
 
     def _announce(self, name: str, *, owned: bool) -> None:
         logger.info("%s the serial queue %r", "Took" if owned else "Gave up", name)
-        native.call_out(partial(signals.owner_changed.send, sender=name, hostname=self._hostname, owned=owned))
+        signals.owner_changed.send(sender=name, hostname=self._hostname, owned=owned)
