@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from celery import states
 from celery.app.task import Context
@@ -15,6 +18,7 @@ from celery.canvas import Signature
 from celery.utils.functional import maybe_list
 
 from celery_lockable import signals
+from celery_lockable.compat.errbacks import call_errbacks_through
 from celery_lockable.compat.types import App
 from celery_lockable.errors import TaskLocked
 from celery_lockable.events import send_endings
@@ -31,6 +35,34 @@ class Conflict:
     ttl: float  #: seconds until the lock lapses, unless it is renewed or freed
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+class Callback(NamedTuple):
+    """A call of ``on_locked``, or of one failure's errbacks."""
+
+    name: Hashable  #: the same for all calls of the same code
+    call: Callable[[], object]
+
+
+_collected: ContextVar[list[Callback] | None] = ContextVar("celery_lockable_callbacks", default=None)
+
+
+@contextmanager
+def collecting_callbacks() -> Iterator[list[Callback]]:
+    """In this block, this thread lists callbacks instead of calling them. It is for threads that record many calls."""
+    callbacks: list[Callback] = []
+    token = _collected.set(callbacks)
+    try:
+        yield callbacks
+    finally:
+        _collected.reset(token)
+
+
+def _call_or_collect(name: Hashable, call: Callable[[], object]) -> None:
+    if (collected := _collected.get()) is None:
+        call()
+    else:
+        collected.append(Callback(name, call))
 
 
 def report_rejection(app: App, name: str, conflict: Conflict, skipped: Context | None) -> None:
@@ -53,16 +85,24 @@ def call_on_locked(
         if has_caller:
             raise TaskLocked(conflict.key, conflict.task_id)
     elif callable(on_locked):
-        try:
+        if has_caller:
             on_locked(conflict)
-        except Exception:
-            if has_caller:
-                raise
-            logger.exception("on_locked failed for the lock %r", conflict.key)
+        else:
+            _call_or_collect(repr(on_locked), partial(_call_and_log, on_locked, conflict))
+
+
+def _call_and_log(on_locked: Callable[[Conflict], object], conflict: Conflict) -> None:
+    try:
+        on_locked(conflict)
+    except Exception:
+        logger.exception("on_locked failed for the lock %r", conflict.key)
 
 
 def backend_for(app: App, request: Context) -> Backend:
-    return getattr(app.tasks.get(request.task), "backend", app.backend)
+    backend = getattr(app.tasks.get(request.task), "backend", app.backend)
+    if _collected.get() is not None:
+        call_errbacks_through(backend, _call_or_collect)
+    return backend
 
 
 def stored_state(app: App, request: Context) -> str | None:
@@ -101,7 +141,7 @@ def record_failure(app: App, request: Context, error: BaseException, state: str 
         alone = Context(vars(request), chord=None, chain=None)
         try:
             backend.mark_as_failure(request.id, error, request=alone, store_result=False, state=state)
-        except Exception:  # an errback that takes three arguments runs right here
+        except Exception:  # an errback that takes three arguments may run right here
             logger.exception("An errback of task %r failed", request.id)
 
 

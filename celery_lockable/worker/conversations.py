@@ -16,6 +16,7 @@ from typing import cast
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Conversation, Errand, Service, T, ignore
+from celery_lockable.worker import callbacks
 from celery_lockable.worker.errands import ErrandRunner
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.pipeline import LATER, Pipeline
@@ -40,7 +41,7 @@ class Conversations:
     def start(self) -> None:
         """Call it on the main thread, to which gevent would tie the runners."""
         for service in Service:
-            self._runners[service] = ErrandRunner(service, self._answer)
+            self._runners[service] = ErrandRunner(service, self._answer, self._note_under_way)
             self._runners[service].start()
 
     def run(
@@ -130,7 +131,14 @@ class Conversations:
 
     @property
     def is_backend_in_trouble(self) -> bool:
-        return self._runners[Service.BACKEND].is_in_trouble
+        """True if recording a call is likely to take long. That includes its callbacks."""
+        return self._runners[Service.BACKEND].is_in_trouble or callbacks.are_backed_up()
+
+    def _note_under_way(self) -> Callable[[], None]:
+        """From any thread: count other work as unfinished, so that a shutdown waits for it. Return what ends that."""
+        marker = Conversation(Errand(Service.BACKEND, lambda: None))
+        self.unfinished[marker] = (ignore, None)
+        return partial(self._answer, marker, None)
 
     def _submit(self, conversation: Conversation[object]) -> None:
         if isinstance(awaited := conversation.awaited, Errand):

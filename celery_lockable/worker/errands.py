@@ -5,13 +5,16 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import cast
 
+from celery_lockable.outcome import Callback
 from celery_lockable.store.commands import Conversation, Errand, Service
 from celery_lockable.store.failures import describe
-from celery_lockable.worker import forks
+from celery_lockable.worker import callbacks
 from celery_lockable.worker.loop import Waker
 from celery_lockable.worker.pipeline import Answer
 
@@ -22,9 +25,13 @@ _SLOW_SECONDS = 0.1
 
 
 class ErrandRunner:
-    """Under gevent its thread is a greenlet, as Celery's connections then belong to the main thread."""
+    """Under gevent its thread is a greenlet, as Celery's connections then belong to the main thread.
 
-    def __init__(self, service: Service, answer: Answer) -> None:
+    ``note_under_way`` is called as callbacks start that no errand waits for. It returns what to call at their end.
+    """
+
+    def __init__(self, service: Service, answer: Answer, note_under_way: Callable[[], Callable[[], None]]) -> None:
+        self._note_under_way = note_under_way
         self._service, self._answer, self._waker = service, answer, Waker()
         self._queue: deque[Conversation[object]] = deque()
         self._failed: deque[Conversation[object]] = deque()
@@ -61,10 +68,10 @@ class ErrandRunner:
             except IndexError:
                 self._waker.wait(self._retry_at - monotonic() if self._failed else 60)
             else:
-                forks.make_way()
-                self._do(conversation)
+                with callbacks.background_job() as collected:
+                    self._do(conversation, collected)
 
-    def _do(self, conversation: Conversation[object]) -> None:
+    def _do(self, conversation: Conversation[object], collected: list[Callback]) -> None:
         """One that fails goes to the back, in case the fault is its own."""
         errand = cast(Errand[object], conversation.awaited)
         self._is_idle, self._late_at = False, monotonic() + _SLOW_SECONDS
@@ -78,7 +85,15 @@ class ErrandRunner:
             self._late_at = float("inf")
         if not self._failed:
             self._pause = _FIRST_PAUSE
-        self._answer(conversation, reply)
+        answer = partial(self._answer, conversation, reply)
+        if not collected:
+            answer()
+        elif errand.until_it_works:  # its message stays unacknowledged, so the callbacks survive this worker's death
+            callbacks.start(collected, then=answer)
+        else:  # a lane's other calls are waiting for this errand
+            callbacks.start(collected, then=self._note_under_way())
+            answer()
+        collected.clear()
 
     def _try_later(self, conversation: Conversation[object], error: Exception) -> None:
         if self._pause == _FIRST_PAUSE:

@@ -20,6 +20,7 @@ from time import monotonic
 from traceback import walk_stack
 from types import FrameType
 
+from celery_lockable.compat.django_connections import close_pools
 from celery_lockable.store import native
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class ForkGuard:
         self._pid, self._usual_switch_seconds = os.getpid(), sys.getswitchinterval()
         #: How often each call that is still under way has been seen. So a call that hangs delays only one fork.
         self._looks: Counter[FrameType] = Counter()
+        #: The calls that the last look found in the way.
+        self._risky: list[FrameType] = []
 
     def start(self) -> None:
         os.register_at_fork(before=self.wait_for_threads, after_in_parent=self.let_go, after_in_child=self.let_go)
@@ -71,7 +74,9 @@ class ForkGuard:
             native.sleep(_SECONDS_PER_LOOK)
             was_risky, risky = risky, self._look()
             if not (was_risky or risky):
-                return
+                if not close_pools():
+                    return
+                risky = self._look()  # other threads have run meanwhile
         if risky:
             where = " < ".join(dict.fromkeys(_module_of(frame) for frame, _ in walk_stack(risky[0])))
             logger.warning("A new pool process starts while a thread may hold a lock, so it may hang. See %s", where)
@@ -85,8 +90,13 @@ class ForkGuard:
     def _look(self) -> list[FrameType]:
         """The calls that are in the way."""
         patience = dict(map(_patience_with, _stacks()))
+        # Callbacks in several threads may queue for one lock. So when a long call ends, the others get their time anew.
+        if any(call not in patience and self._looks[call] > _LOOKS_IN_A_CLIENT for call in self._risky):
+            for call in self._risky:
+                self._looks[call] = 0
         self._looks = Counter({call: self._looks[call] + 1 for call, looks in patience.items() if looks})
-        return [call for call, seen in self._looks.items() if seen <= patience[call]]
+        self._risky = [call for call, seen in self._looks.items() if seen <= patience[call]]
+        return self._risky
 
 
 def _patience_with(stack: list[FrameType]) -> tuple[FrameType, float]:

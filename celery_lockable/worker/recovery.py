@@ -20,8 +20,8 @@ from celery_lockable.store.failures import describe
 from celery_lockable.store.lane_calls import CANCEL_MARK, take_over_cancel
 from celery_lockable.store.lanes import Lane, Overdue, SlotState, find_overdue, issued_at
 from celery_lockable.store.lease import new_token
-from celery_lockable.worker import forks
 from celery_lockable.worker.backlog import Backlogs
+from celery_lockable.worker.callbacks import background_job
 from celery_lockable.worker.loop import UNEXPECTED, Loop
 from celery_lockable.worker.news import News
 from celery_lockable.worker.publisher import Publisher
@@ -99,11 +99,11 @@ class LaneRecovery:
         self._backlogs.forget_lengths()
         for slots, lapsed in ((overdue.slots, True), (overdue.unreceived, False)):
             for name, token in slots:
-                forks.make_way()
                 if not self._can_send():
                     return
                 try:
-                    self._recover(Lane(self._store, name), token, lapsed=lapsed)
+                    with background_job():
+                        self._recover(Lane(self._store, name), token, lapsed=lapsed)
                 except LockableError as error:
                     logger.warning("Could not recover the lane %r: %s", name, error)
                     return

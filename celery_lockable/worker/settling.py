@@ -21,7 +21,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.deliveries import count_of
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lanes import Lane, Slot, SlotState
-from celery_lockable.worker import forks
+from celery_lockable.worker.callbacks import background_job
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.publisher import Publisher
 
@@ -52,12 +52,12 @@ class Settler:
     def _run(self) -> None:
         while not self._loop.closed:
             lane, step, lapses_at = self._work.get()
-            forks.make_way()
-            try:
-                if time.monotonic() < lapses_at and not self._loop.closed:
-                    step()
-            except Exception as error:
-                logger.error("Could not recover the lane %r: %s: %s", lane, type(error).__name__, describe(error))
+            with background_job():
+                try:
+                    if time.monotonic() < lapses_at and not self._loop.closed:
+                        step()
+                except Exception as error:
+                    logger.error("Could not recover the lane %r: %s: %s", lane, type(error).__name__, describe(error))
 
     def _settle_and_send(self, lane: Lane, slot: Slot) -> None:
         to_send = self._settle(lane, slot) if slot.state in (SlotState.RUNNING, SlotState.FINISHING) else [slot]

@@ -41,7 +41,7 @@ def take_locks(request, error, traceback):
 @app.task(name="slow_errback")
 def take_a_lock_for_a_while(request, error, traceback):
     with users_lock:
-        time.sleep(0.1)
+        time.sleep(0.25)
     return os.getpid()
 """
 
@@ -61,11 +61,12 @@ def test_a_new_child_inherits_no_held_lock(celery_setup, lock):
 
 
 def test_a_backlog_of_errbacks_makes_way_for_new_children(celery_setup):
+    """Several run at once, and queue for one lock. Together they take longer than a fork waits for one."""
     app = celery_setup.app
     (celery_setup.directory / "holding.py").write_text(HOLDING)
     worker = celery_setup.start_worker(app="holding", concurrency=1, lock_to_hold=None, worker_max_tasks_per_child=1)
     celery_setup.tasks["period"].delay().get(30)
-    for _ in range(300):
+    for _ in range(100):
         app.send_task("period", link_error=app.signature("slow_errback"))
     results = [app.send_task("slow_errback", (None, None, None)) for _ in range(3)]
     assert len({result.get(30) for result in results}) == 3 and "it may hang" not in worker.logs()

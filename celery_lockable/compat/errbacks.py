@@ -1,0 +1,20 @@
+"""A result backend calls errbacks in the middle of storing a failure, such as a chord's, with no hook around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from celery.app.task import Context
+from celery.backends.base import Backend
+from celery.utils.functional import maybe_list
+
+
+def call_errbacks_through(backend: Backend, call: Callable[[Hashable, Callable[[], object]], None]) -> None:
+    """From now on, the backend gives ``call`` the names of a failure's errbacks, and a function that calls them."""
+
+    def hand_over(request: Context, *args: object, **kwargs: object) -> None:
+        if names := tuple(each.get("task") for each in maybe_list(request.errbacks) or ()):
+            call(names, partial(type(backend)._call_task_errbacks, backend, request, *args, **kwargs))
+
+    backend._call_task_errbacks = hand_over
