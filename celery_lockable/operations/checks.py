@@ -10,7 +10,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from celery_lockable import runtime, values
-from celery_lockable.calls.audit import task_faults
+from celery_lockable.calls.audit import task_faults, task_warnings
 from celery_lockable.calls.options import check_task
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
@@ -83,6 +83,8 @@ def _bad_tasks(app: App) -> Iterator[Finding]:
             yield Finding("fault", "settings", str(error))
     for fault in task_faults(app):
         yield Finding("fault", "settings", fault)
+    for warning in task_warnings(app):
+        yield Finding("warning", "settings", warning)
 
 
 def _scripts(store: Store) -> Iterator[Finding]:

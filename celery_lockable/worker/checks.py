@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
+from typing import Any
+
+from celery import bootsteps
 
 from celery_lockable import runtime
-from celery_lockable.calls.audit import task_faults
+from celery_lockable.calls import run_limits
+from celery_lockable.calls.audit import task_faults, task_warnings
 from celery_lockable.calls.options import check_task
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App
@@ -15,6 +19,14 @@ from celery_lockable.model.task_class import guards_itself, is_lockable
 from celery_lockable.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+
+class RateLimitCheck(bootsteps.Step):  # type: ignore[misc]
+    """Celery's consumer reads each ``rate_limit`` before it makes its steps, so this check is a step of the worker."""
+
+    def __init__(self, parent: Any, **kwargs: object) -> None:
+        for task in filter(run_limits.is_in_rate_limit, parent.app.tasks.values()):
+            raise ConfigurationError(f"task {task.name}: {run_limits.NOT_IN_RATE_LIMIT}")
 
 
 def check_worker(app: App, pool: Pool, settings: Settings) -> bool:
@@ -38,6 +50,8 @@ def _check_tasks(app: App) -> bool:
     """Return whether any task's class asks for a lock or a lane."""
     for fault in task_faults(app):
         logger.error("%s", fault)
+    for warning in task_warnings(app):
+        logger.warning("%s", warning)
     tasks = list(filter(is_lockable, app.tasks.values()))
     for task in tasks:
         check_task(task)

@@ -272,7 +272,7 @@ def test_check_faults_a_redis_that_answers_but_grants_no_lock(app, redis_server,
 def test_check_names_bad_task_options_and_queues_without_workers(site, app):
     site.configure(lockable_serial_queues="ledger")
 
-    @app.task(name="bad", base=LockableTask, lock_args=["missing"], shared=False)
+    @app.task(name="bad", base=LockableTask, lock_args=["missing"], lock_period=5, shared=False)
     def bad(): ...
 
     assert "task bad: lock_args names 'missing'" in problems(app)["fault", "settings"]
