@@ -383,18 +383,3 @@ def _marked(result: AsyncResult, *, duplicate: bool) -> AsyncResult:
     if result is not None:  # another base class may return nothing
         result.duplicate = duplicate
     return result
-
-
-def send_task(
-    app: App,
-    name: str,
-    args: Sequence[object] | None = None,
-    kwargs: Mapping[str, object] | None = None,
-    **options: Any,
-) -> AsyncResult:
-    """``app.send_task`` with the call options of a LockableTask, for a producer without the task's code.
-
-    Without that code, a lock needs ``lock_key``.
-    """
-    publish = partial(app.send_task, name, args, kwargs)
-    return Call(app, name, app.tasks.get(name), args, kwargs, options, publish).send()

@@ -94,7 +94,7 @@ def correct() -> tuple[bool, bool, str, str, int, bool]:
     again = rebuild.apply_async((7,), lock=10, countdown=1)
     validated.delay({"key": "k"})
     (rebuild.si(7) | fetch.s()).delay()
-    celery_lockable.send_task(app, "rebuild", (7,), lock=10, lock_key="report:7")
+    celery_lockable.send_task(app, "rebuild", (7,), lock=10, lock_key="report:7", countdown=1, tenant="acme")
     operations.lanes(app)
     LockableCollector(app)
     named: LockableTask[[str], int] = fetch
@@ -167,6 +167,7 @@ def mistaken() -> None:
     rebuild.apply_async(debounce_key=["a"])  # type: ignore[call-overload]
     rebuild.apply_async(debounce_max_wait=[30])  # type: ignore[call-overload]
     rebuild.retry(lock_until="finishd")  # type: ignore[call-overload]
+    celery_lockable.send_task(app, "rebuild", lock_until="finishd")  # type: ignore[call-overload]
     rebuild.delay("seven")  # type: ignore[arg-type]
     rebuild.is_locked(7, forced=True)  # type: ignore[call-arg]
     plain.delay()  # type: ignore[call-arg]
