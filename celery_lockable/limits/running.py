@@ -50,6 +50,8 @@ class Grant:
         self.lane: tuple[str, str] | None = None
         #: A newer call may have the body terminated, but not what Celery does after the body.
         self.is_replaceable = self.body_has_ended = False
+        #: A prefork child sets this. It is called with the body's error, before anything is freed.
+        self.on_error: Callable[[Exception], None] | None = None
         #: If set, it takes the place of the body.
         self.shared: SharedResult | None = None
         #: Each command's script, keys and arguments, and whether it is only for a watched body.
@@ -127,6 +129,8 @@ def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
     try:
         result = _with_permits(task, grant, step) if grant.permits else step()
     except Exception as error:
+        if grant.on_error:
+            grant.on_error(error)
         grant.body_has_ended = True
         if isinstance(error, LockLost) and _gives_in(task, grant):
             raise Ignore from error

@@ -5,9 +5,11 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 
 from billiard.common import TERM_SIGNAL
+from billiard.exceptions import SoftTimeLimitExceeded
 
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.store.commands import T
@@ -17,8 +19,17 @@ from celery_lockable.worker.descendants import Descendants
 def run_in_child(grant: Grant, mark: int, target: Callable[..., T], *args: object) -> T:
     """Run the task, and put ``mark`` on each process that it starts."""
     descendants = Descendants(mark)
+    grant.on_error = partial(_stop_if_interrupted, descendants)
     with descendants.marking(), _finishing_first(grant, descendants) if grant.is_replaceable else nullcontext():
         return run_granted(grant, target, *args)
+
+
+def _stop_if_interrupted(descendants: Descendants, error: BaseException) -> None:
+    """The child frees a ``"finished"`` lock itself, so it cannot leave these processes to the main process."""
+    if isinstance(error, (SoftTimeLimitExceeded, SystemExit)):
+        descendants.stop()
+    elif error.__context__:  # the body may have answered the signal with a retry, or an error of its own
+        _stop_if_interrupted(descendants, error.__context__)
 
 
 @contextmanager

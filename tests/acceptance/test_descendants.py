@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from billiard.exceptions import SoftTimeLimitExceeded
 
 from tests.support import scripts
 from tests.support.site import Site
@@ -127,3 +128,10 @@ def test_a_newer_call_stops_a_body_and_its_processes_when_sigterm_is_remapped(ce
     assert shell.found_by_next_run("replaced") == []
     wait_for(old.ready)
     assert old.state == "REVOKED"
+
+
+def test_a_soft_time_limit_frees_a_finished_lock_only_once_the_bodys_processes_have_stopped(celery_setup, shell):
+    celery_setup.start_worker(app=APP)
+    with pytest.raises(SoftTimeLimitExceeded):
+        shell.start("script_finished", "soft", soft_time_limit=2).get(30)
+    assert shell.left("soft") == []
