@@ -195,8 +195,8 @@ class TaskLock:
     def holder(self) -> Command[Holder | None]:
         return Command("task_lock/holder", self._keys, (), _holder)
 
-    def unlock(self, *, force: bool = False) -> Command[bool]:
-        return Command("task_lock/unlock", self._keys, (int(force),), bool)
+    def unlock(self) -> Command[bool]:
+        return Command("task_lock/unlock", self._keys, (), bool)
 
 
 class TaskLease:
