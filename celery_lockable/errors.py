@@ -32,7 +32,7 @@ class LaneFull(LockableError):
 
 
 class TooManyDeliveries(LockableError):
-    """A call was failed because it had killed its worker or been requeued ``max_deliveries`` times."""
+    """A call was failed because its worker died under it 20 times, or because it reached its ``max_deliveries``."""
 
 
 class LockTimeout(LockableError):
