@@ -141,4 +141,4 @@ def test_the_settings_on_a_page_are_accepted(page):
             exec(code, names := {"app": app})
             if settings := {name: value for name, value in names.items() if name.startswith(("lockable_", "broker_"))}:
                 app.conf.update({"broker_url": "redis://broker.invalid"} | settings)
-                assert runtime.store_for(app).keys.root.startswith("lockable:")
+                assert runtime.store_for(app).keys.root.startswith(("lockable:", "{lockable}:"))
