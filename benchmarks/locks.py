@@ -24,7 +24,7 @@ from tests.support.topologies import running
 
 OURS, REIMPORTED = "celery_lockable", "today's, imported as the earlier ones are"
 #: Commits of ours to compare with.
-EARLIER = {"`Lock` before `RLock` and `aio`": "5aa6088", "the first release": "2f3b5e8"}
+EARLIER = {"`Lock` before `RLock` and `aio`": "5aa6088", "version 0.1": "2f3b5e8"}
 PROCESSES = 4
 HOLD_SECONDS = 0.001
 #: The differences are smaller than a busy machine's swings, so each round is cut into this many short ones.

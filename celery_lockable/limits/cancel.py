@@ -123,7 +123,7 @@ def _cancel_by_lock(store: Store, lock: LockEntry, task_id: str, request_id: str
 
 
 def _has_run(app: App, task: str | None, task_id: str) -> bool:
-    """A period's claim outlasts its call, and a worker of the first release does not take the call off the index."""
+    """A period's claim outlasts its call, and a worker of version 0.1 does not take the call off the index."""
     return stored_state(app, Context(id=task_id, task=task)) in (states.SUCCESS, states.FAILURE)
 
 

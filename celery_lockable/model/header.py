@@ -21,7 +21,7 @@ from celery_lockable.model.second_calls import DEBOUNCE_LANE, JOIN_LANE, Debounc
 HEADER = "lockable"
 #: The latest version. A header says 1 unless it has something that a worker of version 1 would be wrong to ignore.
 VERSION = 2
-#: It grows whenever workers learn something that all of them must know before anyone uses it. The first release is 1.
+#: It grows whenever workers learn something that all of them must know before anyone uses it. In version 0.1 it is 1.
 GENERATION = 3
 
 #: The options that a call can have. A producer without this package leaves them in the message's properties.

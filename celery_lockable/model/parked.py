@@ -98,7 +98,7 @@ class Parked:
 
     @classmethod
     def decode(cls, data: bytes) -> Parked:
-        """Raise MalformedHeader if it is no message. The first release could store a number in a message's place."""
+        """Raise MalformedHeader if it is no message. Version 0.1 could store a number in a message's place."""
         fields, _, body = data.partition(b"\n")
         try:
             exchange, routing_key, content_type, encoding, headers, properties = _decode(fields.decode())

@@ -105,7 +105,7 @@ def consumers(app: App, timeout: float) -> Counter[tuple[str, str]]:
 
 
 def generations(app: App, timeout: float) -> list[tuple[str, int]]:
-    """Each worker that answers, and its generation. That is 1 for the first release, or if the package is missing."""
+    """Each worker that answers, and its generation. That is 1 for version 0.1, or if the package is missing."""
     with _broker(app) as broker:
         if broker.transport.driver_type not in ("amqp", "redis"):
             return []

@@ -20,7 +20,7 @@ local function issue_ticket(lane, fence)
   return fence .. '-' .. lane.life
 end
 
--- The first release's tickets have no life, and count as remembered.
+-- Version 0.1's tickets have no life, and count as remembered.
 local function is_forgotten(lane, ticket)
   local fence, life = string.match(ticket, '^(%d+)-(%w+)$')
   if not fence then return false end

@@ -99,7 +99,7 @@ local function close_permit_line(permit, result)
   close_lease_set(permit)
   if #permit.declared > 8 then wake_all_that_are_left(permit) end  -- the run that asked for more keys told nobody
   local lapse = #permit.to_wake >= 200 and 0 or redis.call('ZRANGE', permit.leases, 0, 0, 'WITHSCORES')[2]
-  -- Some releases tell no worker, such as the first release's. The calls' entry also needs renewing.
+  -- Some releases tell no worker, such as version 0.1's. The calls' entry also needs renewing.
   local reply = close_call_line(permit, result, math.min((lapse or math.huge) - permit.now, permit.lease / 3))
   return permit.undeclared or reply
 end

@@ -78,7 +78,7 @@ local function ask_for_wake_lists(semaphore, caller_leaves)
 end
 
 -- A waiter whose token ends in "+" is also told the token behind it. Its release can then declare that wake list at
--- once, which saves a round trip. Other waiters, such as the first release's, can read only a fence.
+-- once, which saves a round trip. Other waiters, such as version 0.1's, can read only a fence.
 local function wake_message(token, fence, behind)
   return behind and string.sub(token, -1) == '+' and fence .. ' ' .. string.match(behind, '^%S+') or fence
 end

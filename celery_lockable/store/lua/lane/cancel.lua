@@ -1,6 +1,6 @@
 -- Take a call that has not begun out of its lane. Its message waits in `purged` until the caller has recorded it.
 -- Deep in a long list, removing its entry would take too long. The entry then stays, with a mark that makes the lane
--- skip it. The first release knows no marks, so the message is replaced with `stub`, which does nothing.
+-- skip it. Version 0.1 knows no marks, so the message is replaced with `stub`, which does nothing.
 -- `receipt` names the request that is recording it. Without one, a later request takes that over.
 -- Returns {the call's message, the slots to send}, or 'refused', or nil if the call has left the lane.
 --include lane_cancels

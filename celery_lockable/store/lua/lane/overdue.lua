@@ -12,7 +12,7 @@ local function overdue(deadlines, most, skipped)
   return count > 0 and redis.call('ZRANGE', deadlines, skipped + first, skipped + math.min(first + most, count) - 1) or {}
 end
 
--- A worker of the first release leaves its calls' ids behind. They go once the shard has no call, and none is paused.
+-- A worker of version 0.1 leaves its calls' ids behind. They go once the shard has no call, and none is paused.
 if redis.call('EXISTS', due, purged) == 0
   and not string.find(table.concat(redis.call('HKEYS', tickets), ' '), 'paused:') then
   redis.call('UNLINK', ids)

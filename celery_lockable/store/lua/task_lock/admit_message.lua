@@ -15,7 +15,7 @@ local was_accepted
 if earlier then
   was_accepted = earlier ~= 'done' and not own_claim(lock, call) and (redelivered or find_obstacle(lock, call))
 else
-  -- A worker of the first release leaves only its claim.
+  -- A worker of version 0.1 leaves only its claim.
   for _, claim in pairs(lock.claims) do
     was_accepted = was_accepted or (redelivered and claim.ticket == call.ticket)
   end

@@ -23,7 +23,7 @@ for token, claim in pairs(lock.claims) do
     remove_lease(lock, token)
   elseif claim.ticket == ticket then
     claim.locks = false
-    -- A worker of the first release knows only the state, and discards the call.
+    -- A worker of version 0.1 knows only the state, and discards the call.
     if ms ~= '0' then claim.state, claim.cancelled = 'completed', true end
     put_lease(lock, token, claim)
   end
