@@ -15,7 +15,8 @@ from pathlib import Path
 
 from celery import Celery
 from celery.exceptions import Reject, Retry
-from celery.signals import task_received, worker_process_init, worker_ready
+from celery.signals import task_received, task_success, worker_process_init, worker_ready
+from kombu.exceptions import OperationalError
 
 from tests.faults.heartbeat import start_heartbeat
 from tests.faults.workload import HANG, Plan
@@ -39,7 +40,7 @@ class Planned(Exception):
 
 
 #: How a body ended, by the class of what it raised.
-OUTCOMES = {Planned: "done", Retry: "retry", Reject: "retry unsent"}
+OUTCOMES = {Planned: "done", Retry: "retry", Reject: "retry unsent", OperationalError: "retry unsent"}
 
 
 @contextlib.contextmanager
@@ -63,11 +64,16 @@ def recorded(number, attempt, fence, seconds, on_tick=lambda: None):
         history.write(event="end", run=run, outcome=outcome)
 
 
+def attempt_of(number, plan, retries):
+    """A back-off spends no retry, so a file notes that the call has had one."""
+    return int(history.is_released(f"back-off-{number}")) if plan.ending == "back off" else retries
+
+
 def end_as_planned(task, number, plan):
     if plan.ending == "raise":
         raise Planned(number)
     if plan.ending == "retry" and not task.request.retries:
-        raise task.retry(countdown=number % 2 * 0.1)
+        raise task.retry(countdown=plan.pause)
 
 
 def plain_work(self, number, fields):
@@ -86,8 +92,17 @@ def register(name, body, **options):
 
 @task_received.connect
 def record_receipt(request, **_):
-    attempt = request.request_dict["retries"]
-    history.write(event="received", call=request.args[0], attempt=attempt, id=request.id, process=PROCESS)
+    number, fields = request.args
+    attempt = attempt_of(number, Plan(**fields), request.request_dict["retries"])
+    history.write(event="received", call=number, attempt=attempt, id=request.id, process=PROCESS)
+
+
+@task_success.connect
+def record_a_steps_success(sender, **_):
+    """By now Celery has sent the next step of a chain, or told the chord."""
+    number, fields = sender.request.args
+    if fields["workflow"]:
+        history.write(event="succeeded", call=number)
 
 
 @worker_process_init.connect

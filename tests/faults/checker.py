@@ -1,27 +1,21 @@
 """The promises, checked against a record. Each check yields its findings, excused or not."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict
 from itertools import accumulate, pairwise
 
+from tests.faults import known, rates, stalls
 from tests.faults.excuses import CELERYS_OWN, Excuses
 from tests.faults.finding import Finding, grouped
 from tests.faults.leftovers import Leftovers
 from tests.faults.second_calls import SecondCalls
 from tests.faults.timeline import GRACE
-from tests.faults.workload import BURST, LEASE, LONGEST_BODY, PERIOD, QUEUED
-
-#: The longest that waiting work may stand still in calm: a recovery, a restart, then a turn behind a slow body.
-STALL = 2 * LEASE + 2 * LEASE + 2 * LONGEST_BODY
-#: The longest that a lock may stand idle while someone wants it: a dead holder, then a dead waiter.
-LOCK_STALL = 2 * LEASE + GRACE
-#: How many starts in a row a rate is checked over.
-_WINDOW = 100
+from tests.faults.workload import LEASE, LONGEST_BODY, QUEUED
 
 
 def check(record):
     excuses = Excuses(record)
-    checks = (overlaps, rates, fences, order, losses, repeats, duplicates, unwanted, stalls, stale_locks, aftermath)
+    checks = (overlaps, fences, order, losses, repeats, duplicates, unwanted, stale_locks, aftermath)
+    checks += (*rates.CHECKS, *stalls.CHECKS)
     return [finding for each in checks for finding in each(record, excuses)]
 
 
@@ -30,24 +24,9 @@ def _about(call, kind, what, excuse):
     return Finding(kind, what, excuse if not plain or excuse in CELERYS_OWN else None, plain)
 
 
-def _runs_by_key(record, is_wanted):
-    """In the order of their starts."""
-    runs = (run for run in record.runs.values() if run.attempt is not None and is_wanted(run))
-    return grouped(sorted(runs, key=lambda run: run.start), lambda run: run.call.plan.key)
-
-
-def _holders(record):
-    """The runs under each lock, semaphore, lane and queue, in the order of their starts."""
-    holders = defaultdict(list)
-    for run in sorted(record.runs.values(), key=lambda run: run.start):
-        for name in run.holds:
-            holders[name].append(run)
-    return holders
-
-
 def overlaps(record, excuses):
     """No more bodies at once than the limit, and none beside a writer. A holder that loses its lease says so."""
-    for name, runs in _holders(record).items():
+    for name, runs in record.holders().items():
         running = []
         for run in runs:
             running = [other for other in running if other.seen > run.start] + [run]
@@ -61,24 +40,9 @@ def overlaps(record, excuses):
                     yield Finding("silent", f"{stale} was overlapped, and lease_lost was not sent")
 
 
-def rates(record, excuses):
-    """In any ``t`` seconds a rate counts at most ``BURST + rate * t`` starts. It may count one 10 ms early."""
-    for runs in _runs_by_key(record, lambda run: run.call.plan.rate).values():
-        runs.sort(key=lambda run: run.granted)
-        earliest, rate, blamed = [excuses.counted_from(run) for run in runs], runs[0].call.plan.rate, 0
-        for first, since in enumerate(earliest):
-            inside = [n for n in range(first, min(first + _WINDOW, len(runs))) if earliest[n] >= since]
-            for count, n in enumerate(inside if first >= blamed else (), start=1):
-                if count > BURST + rate * (runs[n].granted - since + 0.012):
-                    what, blamed = f"{count} starts at {rate:g} a second, from {since:.3f} to {runs[n]}", n + 1
-                    lost = (excuses.failovers.lost(earliest[k], runs[k].start) for k in inside[:count])
-                    yield Finding("over the rate", what, next(filter(None, lost), None))
-                    break
-
-
 def fences(record, excuses):
     """A run's fence is above that of every earlier run. Runs that may be granted side by side have no order."""
-    for name, runs in _holders(record).items():
+    for name, runs in record.holders().items():
         runs = [run for run in runs if run.fence]
         starts, highest = [run.start for run in runs], list(accumulate(runs, lambda *two: max(two, key=_fence)))
         for index, run in enumerate(runs):
@@ -104,9 +68,9 @@ def _first_excused(runs, excuse_for):
 
 def order(record, excuses):
     """No call starts while ``limit`` calls that were accepted before it was made have yet to start a run."""
-    for runs in _runs_by_key(record, lambda run: run.call.kind.limit).values():
+    for runs in record.runs_by_key(lambda run: run.call.kind.limit).values():
         limit, later = runs[0].call.kind.limit, []
-        for run in reversed([run for run in runs if _keeps_its_place(run)]):
+        for run in reversed([run for run in runs if run.keeps_its_place]):
             while len(later) >= limit and later[limit - 1].call.answered < run.call.began:
                 late, excuse = _first_excused(later[:limit], lambda other: _overtaken(other, run, excuses))  # noqa: B023
                 later.remove(late)
@@ -117,18 +81,15 @@ def order(record, excuses):
                 del later[1000:]
 
 
-def _keeps_its_place(run):
-    plan = run.call.plan
-    return not plan.countdown and (run.call.kind.lane or (plan.kind == "serial" and not run.attempt))
-
-
 def _overtaken(late, by, excuses):
     earlier = [run for run in late.call.runs if run.start < late.start]
     for run in (late, *earlier):
         if run.granted < by.start and (lapse := excuses.lapsed(run, by.start)):
             return lapse
-    if excuse := excuses.rejoined(late.call, by.start):
+    if excuse := excuses.rejoined(late.call, by.start) or (earlier and excuses.step_repeated(late.call)):
         return excuse
+    if excuses.sent_unchecked(late.call):
+        return "a step that was sent in an outage joined its lane later"
     # An interrupted task runs again first, but the copy of a finished one comes when the broker sends it.
     done = [run for run in earlier if run.attempt == late.attempt and not run.interrupted]
     if done and late.call.plan.kind == "serial" and excuses.repeat(done[-1], late):
@@ -140,13 +101,27 @@ def losses(record, excuses):
     """Every accepted call runs to its end, and a call fails at the producer only in an outage."""
     second_calls = SecondCalls(record, excuses)
     for call in record.calls.values():
-        if call.answer in (None, "error"):
+        if call.after and not call.runs:
+            yield from _last_step_lost(call, record, excuses)
+            continue
+        if call.answer in (None, "error") and not call.after:
             yield _about(call, "error", f"{call} at {call.began:.3f}: {call.error}", excuses.unanswered(call))
         is_owed = call.runs or call.answer in ("accepted", "joined")
         if is_owed and not any(run.outcome in ("done", "gave in") for run in call.runs):  # noqa: SIM102
             if not second_calls.gave_way(call):
                 what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
                 yield _about(call, "lost", what, _why_unfinished(call, excuses) or excuses.failovers.entry_lost(call))
+
+
+def _last_step_lost(call, record, excuses):
+    """It is owed if its workflow was accepted, and the steps before it returned."""
+    if call.answer == "not due" or any(step.answer != "accepted" for step in call.after):
+        return
+    excuse = excuses.step_unsent(call)
+    if call.answer == "accepted":
+        excuse = excuse or excuses.not_started(call, 0, call.began) or excuses.failovers.entry_lost(call)
+    finding = _about(call, "lost", f"{call}, due at {call.began:.3f} in a {call.plan.workflow}, never ran", excuse)
+    yield finding if finding.excuse else finding._replace(known=known.chord_not_told(call, record, excuses))
 
 
 def unwanted(record, excuses):
@@ -180,15 +155,17 @@ def repeats(record, excuses):
 
 def duplicates(record, excuses):
     """No call is accepted while another certainly holds its task lock."""
-    accepted = (call for call in record.calls.values() if call.kind.until and call.answer == "accepted")
-    for calls in grouped(accepted, lambda call: call.plan.key).values():
+    sent = (call for call in record.calls.values() if call.kind.until and (call.answer == "accepted" or call.runs))
+    for holders in grouped(sent, lambda call: call.plan.key).values():
+        calls = [call for call in holders if call.answer == "accepted"]
         beginnings = [call.began for call in calls]
-        for holder in calls:
+        for holder in holders:
             for start, end, run in _holds(holder):
                 for call in calls[bisect_left(beginnings, start) : bisect_left(beginnings, end)]:
                     if call.answered < end:
                         what = f"{call} was accepted at {call.answered:.3f} under the lock of {run or holder}"
-                        lapse = run and excuses.lapsed(run, call.answered)
+                        lapse = excuses.lapsed(run, call.answered) if run else None
+                        lapse = lapse or excuses.period_cut_short(holder, call.began)
                         excuse = lapse or excuses.failovers.write_lost(holder, before=call.answered)
                         yield Finding("duplicate", what, excuse)
                         break
@@ -197,7 +174,10 @@ def duplicates(record, excuses):
 def _holds(call):
     """Start, end and run. Whatever dies, a lock stands for a lease from its call, until a worker frees it."""
     if call.kind.until == "period":
-        return [(call.answered, call.began + PERIOD - 0.002, None)]  # Redis counts in milliseconds
+        since = call.answered if call.answer == "accepted" else call.runs[0].start
+        return [(since, call.began + call.kind.period - 0.002, None)]  # Redis counts in milliseconds
+    if call.answer != "accepted":
+        return []
     queued = (
         call.answered,
         min([call.began + LEASE - 0.002, *call.cancels, *(each.at for each in call.receipts)]),
@@ -208,32 +188,6 @@ def _holds(call):
     return [queued, *((run.start, run.seen, run) for run in firsts if call.kind.until == "finished")]
 
 
-def stalls(record, excuses):
-    """A serial queue or a lane with work waiting moves on, and a Lock that nobody holds can be had."""
-    for runs in _runs_by_key(record, lambda run: run.call.kind.limit or run.call.kind.lane).values():
-        busy_until = 0
-        for run in runs:
-            if _keeps_its_place(run) and (idle := max(busy_until, run.call.answered)) + STALL < run.start:  # noqa: SIM102
-                if excuses.calm(idle, run.start) > STALL:
-                    what = f"nothing of its key ran from {idle:.3f} until {run}"
-                    excuse = excuses.behind_backlog(idle, run.start, STALL) if run.call.kind.lane else None
-                    excuse = excuse or excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
-                    yield Finding("stuck", what, excuse)
-            busy_until = max(busy_until, run.seen)
-    guarded, first_timeouts, blamed = _holders(record), {}, set()
-    listed = {name for call in record.calls.values() for _, name in call.plan.listed}
-    starts = {key: [run.start for run in runs] for key, runs in guarded.items()}
-    held_until = {key: [0, *accumulate((run.seen for run in runs), max)] for key, runs in guarded.items()}
-    for at, key in record.timeouts:
-        holders = bisect_left(starts.get(key, []), at)
-        since = max(first_timeouts.setdefault((key, holders), at), held_until.get(key, [0])[holders])
-        if at - since > LEASE and excuses.calm(since, at) > LOCK_STALL:
-            what = f"nobody had the Lock {key} from {since:.3f} to {at:.3f}, and nobody could get it"
-            if (key, holders) not in blamed:
-                blamed.add((key, holders))
-                yield Finding("stuck", what, excuses.behind_backlog(since, at, LOCK_STALL) if key in listed else None)
-
-
 def stale_locks(record, excuses):
     """A task lock rejects nobody once its call has ended or died and a lease has passed, or its period is over."""
     blamed = set()
@@ -242,7 +196,7 @@ def stale_locks(record, excuses):
         if holder is None or holder in blamed:
             continue
         if holder.kind.until == "period":
-            since, allowed = holder.answered, PERIOD
+            since, allowed = holder.answered, holder.kind.period
         elif any(each.at > call.began for each in holder.receipts) or any(r.seen > call.began for r in holder.runs):
             continue
         elif holder.runs and holder.runs[-1].outcome != "retry":
@@ -271,6 +225,8 @@ def aftermath(record, excuses):
     for at, keys, process in record.lost_leases:
         if not excuses.lease_lost(at, process):
             yield Finding("error", f"{process} lost its lease on {keys[0]} at {at:.3f}, though nothing held it up")
+    for call in record.failed_reentries:
+        yield Finding("error", f"{call} held an RLock, and did not get the same hold when it took it again")
     for process, stacks, aborted in record.hung:
         yield Finding("stuck", f"{process} did not shut down", excuses.hung(process, stacks, aborted))
     for process, entry in record.logged:

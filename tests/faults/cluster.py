@@ -1,6 +1,7 @@
 """The servers, workers and producers of one run. A process that is replaced gets a new name."""
 
 import contextlib
+import itertools
 import json
 import math
 import re
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import threading
 import time
+from datetime import datetime
 
 import celery
 import kombu
@@ -17,11 +19,13 @@ import redis
 from tests.faults.heartbeat import start_heartbeat
 from tests.faults.record import Record
 from tests.faults.setups import QUEUES, Servers
-from tests.faults.workload import BACKLOG_FLAG, LEASE, POOL_SIZE, SERIAL_QUEUES
+from tests.faults.workload import BACKLOG_FLAG, FILLER, LEASE, POOL_SIZE, SECOND_FLEET, SERIAL_QUEUES
 from tests.support.releases import unpack_first_release
 from tests.support.site import POOLS, Site
 
 PRODUCERS = 3
+#: The first fleet has a worker for each pool. The second is one worker, with threads.
+WORKERS = (*POOLS, SECOND_FLEET)
 #: Of the plain calls, which are about a twelfth of all.
 _MOST_UNFETCHED = 30
 #: Asking the solo pool to kill a task raises, which in these versions ends the handler before it marks the shutdown.
@@ -45,10 +49,10 @@ class Cluster(Servers):
     def __init__(self, directory, options):
         super().__init__(directory, options.seed)
         self.options = options
-        self.workers, self.producers = {}, {}  # by pool, and by number
+        self.workers, self.producers = {}, {}  # by their names in WORKERS, and by number
         #: For "worker" and for "producer", the folder that such processes now take the package from, if not ours.
         self.old_releases = {}
-        self._record, self._mutex = Record(), threading.RLock()
+        self._record, self._mutex, self._fillers = Record(), threading.RLock(), itertools.count()
 
     def start(self):
         self.start_servers(self.options.setup)
@@ -58,11 +62,11 @@ class Cluster(Servers):
         self._watch_redis()
         if self.options.control:
             self.old_releases = dict.fromkeys(("worker", "producer"), _without_the_package(self.directory / "control"))
-        elif self.options.setup == "upgrade":
+        if self.options.setup == "upgrade":
             self.old_releases = dict.fromkeys(("worker", "producer"), unpack_first_release(self.directory / "old"))
         else:
             self.history.release("new features")
-        for worker in [self.start_worker(pool) for pool in POOLS]:
+        for worker in [self.start_worker(place) for place in WORKERS]:
             worker.wait_for_log(" ready.")
         for number in range(PRODUCERS):
             self.start_producer(number)
@@ -97,26 +101,30 @@ class Cluster(Servers):
         with self._mutex:
             return self._record.read(self.directory)
 
-    def start_worker(self, pool):
+    def start_worker(self, place):
+        is_second = place == SECOND_FLEET
+        pool, queues = (
+            "threads" if is_second else place,
+            [name for name in QUEUES if (name == SECOND_FLEET) == is_second],
+        )
         # Under gevent, Celery's cold shutdown deadlocks if its signal lands in the heartbeat of task events.
-        options = ("-Q", ",".join(QUEUES), "--without-heartbeat")
-        link = {"lockable_redis": self.links[pool].url} if pool in self.links else {}
+        options = ("-Q", ",".join(queues), "--without-heartbeat")
+        link = {"lockable_redis": self.links[place].url} if place in self.links else {}
         with self._mutex:
             release = self.old_releases.get("worker")
-            self.workers[pool] = self.site.start_worker(
+            self.workers[place] = worker = self.site.start_worker(
                 *options, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, release=release, **link
             )
             if release and not self.options.control:
-                self.history.write(event="old", process=self.workers[pool].name)
-            self.history.write(event="worker", process=self.workers[pool].name, pool=pool)
-            return self.workers[pool]
+                self.history.write(event="old", process=worker.name)
+            self.history.write(event="worker", process=worker.name, pool=pool, second_fleet=is_second)
+            return worker
 
     def start_producer(self, number):
         """It goes on after the last call that its forerunner began, and finishes a cancel of that call."""
         with self._mutex:
-            last = next(
-                (call for call in reversed(self.record().calls.values()) if call.number % PRODUCERS == number), None
-            )
+            made = (call for call in reversed(self.record().calls.values()) if isinstance(call.number, int))
+            last = next((call for call in made if call.number % PRODUCERS == number), None)
             first = last.number + PRODUCERS if last else number
             arguments = (self.options.seed, self.options.rate, first, self.options.calls, PRODUCERS)
             if last and last.cancels and last.cancel_answered == math.inf:
@@ -127,6 +135,22 @@ class Cluster(Servers):
                 release=self.old_releases.get("producer"),
             )
 
+    def top_up_fillers(self, waiting, wanted):
+        """Send plain tasks until ``wanted`` have yet to start. Return the numbers of those, for the next time."""
+        calls = self.record().calls
+        waiting = [number for number in waiting if not calls[number].runs]
+        while len(waiting) < wanted:
+            number = f"filler {next(self._fillers)}"
+            self.history.write(event="call", call=number, plan=vars(FILLER), process="the harness")
+            try:
+                result = self.site.app.send_task(FILLER.task, (number, vars(FILLER)), ignore_result=True)
+            except Exception as error:
+                self.history.write(event="answer", call=number, answer="error", error=repr(error))
+                break
+            self.history.write(event="answer", call=number, answer="accepted", id=result.id)
+            waiting.append(number)
+        return waiting
+
     def pace_producers(self):
         """They wait while the broker has a backlog, or a slow machine would test little but that backlog."""
         flag = self.directory / BACKLOG_FLAG
@@ -135,7 +159,7 @@ class Cluster(Servers):
     def note_memory(self):
         """Each worker's main process, and what Redis has allocated. One that is down or silent is left out."""
         used = {}
-        for worker in list(self.workers.values()):
+        for worker in [self.workers[pool] for pool in POOLS]:
             with contextlib.suppress(psutil.Error):
                 used[worker.name] = psutil.Process(worker.pid).memory_info().rss
         with contextlib.suppress(redis.RedisError):
@@ -168,6 +192,11 @@ class Cluster(Servers):
         keys, ttl = self.redis.our_keys(but_for_cancels=True), self.redis.redis.ttl
         return [key for key in keys if not (":joined:" in key and 0 <= ttl(key) <= 3600)]
 
+    def awaited_ids(self):
+        """By the name of a lane, the ids of the delayed calls that it still awaits."""
+        keys = (key for key in self.keys_in_use() if ":expected:" in key)
+        return {key.partition(":expected:")[2]: [*map(bytes.decode, self.redis.redis.smembers(key))] for key in keys}
+
     def backlog(self):
         """How many messages the broker still has to deliver."""
         if self.broker_name == "redis":
@@ -178,11 +207,12 @@ class Cluster(Servers):
     def outcomes(self):
         """What the result backend has. A body returns or raises its call's number. Other errors count by name."""
         keys = list(self.backend.redis.scan_iter("celery-task-meta-*", count=1000))
-        found = {"failed_ids": [], "revoked_ids": [], "results": {}}
+        found = {"failed_ids": [], "revoked_ids": [], "revoked_at": {}, "results": {}}
         for meta in map(json.loads, self.backend.redis.mget(keys) if keys else []):
             task_id, result = meta["task_id"], meta["result"]
             if meta["status"] == "REVOKED":
                 found["revoked_ids"].append(task_id)
+                found["revoked_at"][task_id] = datetime.fromisoformat(meta["date_done"]).timestamp()
             elif meta["status"] == "FAILURE":
                 found["failed_ids"].append(task_id)
                 found["results"][task_id] = (

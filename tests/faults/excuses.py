@@ -26,6 +26,9 @@ CELERYS_OWN = {
     "each run of a repeated attempt sent a retry",
     "lost in kombu's fetch window",
     "Celery could not send a retry",
+    "Celery could not send the next step",
+    "the step before it died as it ended",
+    "each run of a repeated step sent the next",
     "Celery repeated a publish whose reply was lost",
     "Celery's cold shutdown acknowledged a task that it had cut",
     "its producer was killed mid-send",
@@ -72,6 +75,8 @@ class Excuses(Timeline):
 
     def counted_from(self, run):
         """The earliest that its rate can have counted it."""
+        if run.attempt is None:
+            return run.call.began
         is_delayed = self.struck(self.delays, run.process, run.received, run.granted)
         return min(run.received if is_delayed else max(run.received, run.granted - GRACE), run.granted)
 
@@ -94,6 +99,8 @@ class Excuses(Timeline):
             return "each run of a repeated attempt sent a retry"
         if call.plan.late and self.died(first):
             return "killed between the body's end and the ack"
+        if excuse := self.step_repeated(call) or self._copy_after_back_off(first, again):
+            return excuse
         if call.plan.late and call.is_guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
         if call.is_in_lane(first.attempt):
@@ -102,6 +109,13 @@ class Excuses(Timeline):
         if call.kind.until and remembered and not (self.died(first) or self._forgotten(first, again)):
             return None
         return self._ack_lost(first, again) or self._sent_twice(first) or self._result_refused(first, again)
+
+    def _copy_after_back_off(self, first, again):
+        """Once a call has backed off, a copy of its first message looks like the second attempt."""
+        backed_off = [
+            run for run in first.call.runs if run.attempt < first.attempt and run.call.plan.ending == "back off"
+        ]
+        return next(filter(None, (self.repeat(run, again) for run in backed_off)), None)
 
     def _forgotten_by_first_release(self, first, again):
         """The first release forgets after a lease that a delayed call has joined its lane, so a later copy runs."""
@@ -188,9 +202,10 @@ class Excuses(Timeline):
         if call.answer is None:
             died = self.struck({"kill producer"}, call.process, call.began, inf)
             return "its producer was killed mid-send" if died else None
-        uses_redis = call.is_guarded or call.plan.is_local or self._record.broker_holds_locks
+        steps = call.next_step.after if call.next_step else [call]  # a chord's members are sent in one call
+        uses_redis = any(each.is_guarded for each in steps) or call.plan.is_local or self._record.broker_holds_locks
         names = FREEZES | (self.breaks | {"full redis"} if uses_redis else self.broker_breaks)
-        names |= BACKEND_DOWN if call.plan.kind == "join" else set()
+        names |= BACKEND_DOWN if call.plan.kind == "join" or call.plan.workflow == "chord" else set()
         broken = self.struck(names, call.process, call.began - GRACE, call.answered)
         return "its producer got an error in an outage" if broken else None
 
@@ -240,10 +255,40 @@ class Excuses(Timeline):
             return "Celery's cold shutdown acknowledged a task that it had cut"
         return None
 
-    def behind_backlog(self, start, end, allowed):
-        """A lane's next call, and a call that is woken for its turn at a lock, queue behind the plain tasks."""
-        is_explained = self.calm(start, end, self.backlogs(start, end)) <= allowed
-        return "it waited behind the broker's backlog" if is_explained else None
+    def period_cut_short(self, holder, moment):
+        """A caller takes a lock for a lease, and lengthens it once the call is sent. Failing that, a worker does."""
+        restored = min((self.soon_after(each.process, each.at) for each in holder.receipts), default=inf)
+        names = self.breaks | FREEZES | {"kill producer", "full redis"}
+        cut = self.struck(names, holder.process, holder.began, min(holder.answered, moment) + GRACE / 2)
+        if holder.kind.until == "period" and cut and holder.began + LEASE <= moment <= restored:
+            return "its caller was cut off, and no worker had yet restored its period"
+        return None
+
+    def sent_unchecked(self, call):
+        """A worker that cannot reach Redis sends the next step through the broker, and it joins its lane later."""
+        names = self.breaks | {"cut off", "full redis"}
+        senders = (run.process for step in call.after for run in step.returns)
+        return call.kind.lane and any(self.struck(names, each, call.began, call.answered) for each in senders)
+
+    def step_repeated(self, call):
+        sent = max((len(step.returns) for step in call.after), default=0)
+        if sent > 1 and sum(not run.attempt and not run.interrupted for run in call.runs) <= sent:
+            return "each run of a repeated step sent the next"
+        return None
+
+    def step_unsent(self, call):
+        """Why no worker sent a workflow's last step, though the steps before it returned."""
+        for step in call.after:
+            run, is_chord = step.returns[-1], step.plan.workflow == "chord"
+            # Celery reports a member's success even if it could not send the chord's body.
+            if is_chord or not step.has_succeeded:
+                names = self.broker_breaks | (BACKEND_DOWN if is_chord else set())
+                if self.struck(names, run.process, run.seen, self.soon_after(run.process, run.seen)):
+                    return "Celery could not send the next step"
+            if not step.has_succeeded and (deaths := self.died(run)):  # noqa: SIM102
+                if not step.plan.late or self.acked_when_cut(run) or self.not_started(step, run.attempt, deaths[0].at):
+                    return "the step before it died as it ended"
+        return None
 
     def unsent_retry(self, run):
         if self.struck(self.broker_breaks, run.process, run.start - GRACE, run.seen):
@@ -259,7 +304,8 @@ class Excuses(Timeline):
                 if self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
                     return "killed between the early ack and the body"
         has_run = any(run.attempt == attempt for run in call.runs)
-        in_lane = call.is_in_lane(attempt) and (has_run or len(receipts) > 1 or not call.joins_at_a_worker(attempt))
+        joins_later = call.joins_at_a_worker(attempt) or (not attempt and self.sent_unchecked(call))
+        in_lane = call.is_in_lane(attempt) and (has_run or len(receipts) > 1 or not joins_later)
         if self._on_redis and call.plan.kind != "serial" and not in_lane:
             due = receipts[-1].at if receipts else since
             redelivery = VISIBILITY + GRACE if receipts or (call.runs and call.runs[-1].attempt == attempt) else 0

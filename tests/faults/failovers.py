@@ -3,6 +3,8 @@
 Each public method returns the excuse's name, or None.
 """
 
+from math import inf
+
 from tests.faults.finding import grouped
 from tests.faults.workload import POOL_SIZE
 
@@ -16,7 +18,7 @@ class Failovers:
         self._record, self._timeline = record, timeline
         self._lanes = grouped(filter(_has_a_lane, record.calls.values()), _lane_of)
 
-    def lost(self, start, end, *, before=float("inf")):
+    def lost(self, start, end, *, before=inf):
         """Redis lost a write that was made between these times. The loss explains nothing that came ``before`` it."""
         windows = self._record.lost_windows
         return _LOST if any(since <= end and start <= until and since < before for since, until in windows) else None
@@ -43,7 +45,7 @@ class Failovers:
                 return "a failover lost the end of its burst"
         return None
 
-    def write_lost(self, *calls, before=float("inf")):
+    def write_lost(self, *calls, before=inf):
         """One of these calls had a write in a lost window, or was sent on by a write of its lane that was lost."""
         windows = [window for window in self._record.lost_windows if window[0] < before]
         if any(self._wrote_in(call, window) for call in calls for window in windows):
@@ -62,8 +64,8 @@ class Failovers:
         """The times in which each of its steps wrote to Redis. A lease that is only renewed is no step."""
         if not call.is_guarded:
             return
-        if call.plan.kind != "serial":
-            yield call.began, (call.answered if call.answer else call.began) + _NEAR
+        if call.plan.kind != "serial" and call.answer != "not due":
+            yield call.began, (call.answered if call.answered < inf else call.began) + _NEAR
         if call.cancels:
             yield call.cancels[0], min(call.cancel_answered, call.cancels[-1] + _NEAR)
         if wait := call.plan.countdown or call.plan.debounce:
@@ -74,13 +76,22 @@ class Failovers:
             yield run.seen, run.seen + _NEAR
 
     def _was_next(self, call, window):
-        """A step of its lane was lost, and it was among the first that workers then got from that lane."""
+        """A step of its lane or of a limit that it waited for was lost, and it was among the next in its lane."""
         lane, (since, until) = self._lanes.get(_lane_of(call), ()), window
         received = min((each.at for each in call.receipts if each.at >= since), default=None)
         if not (_has_a_lane(call) and received and call.began <= until):
             return False
         ahead = sum(any(until < each.at < received for each in other.receipts) for other in lane if other is not call)
-        return ahead < (call.kind.limit or POOL_SIZE) and any(self._wrote_in(other, window) for other in lane)
+        if ahead >= (call.kind.limit or POOL_SIZE):
+            return False
+        return any(self._wrote_in(other, window) for other in lane) or self._was_woken(call, window)
+
+    def _was_woken(self, call, window):
+        """A run limit had refused it, and another run under that limit ended in the window."""
+        (since, until), limits = window, call.plan.limit_names
+        ended = (run for run in self._record.runs.values() if since - _NEAR <= run.seen <= until)
+        is_asleep = call.receipts[0].at < until and not any(run.start < until for run in call.returns)
+        return is_asleep and any(limits & {*run.holds, *run.call.plan.limit_names} for run in ended)
 
 
 def _has_a_lane(call):
@@ -88,4 +99,5 @@ def _has_a_lane(call):
 
 
 def _lane_of(call):
-    return call.plan.key, None if call.kind.limit else str(sorted(map(tuple, call.plan.listed)))
+    """Calls without a key of their own share a lane if they have the same limits and the same queue."""
+    return call.plan.key, None if call.kind.limit else (call.plan.limit_names, call.plan.second_fleet)

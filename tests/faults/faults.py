@@ -10,11 +10,15 @@ from datetime import datetime
 
 import psutil
 
-from tests.faults.cluster import PRODUCERS, log_entries
-from tests.faults.workload import HANG, LEASE
+from tests.faults.cluster import PRODUCERS, WORKERS, log_entries
+from tests.faults.workload import CROWD_FLAG, HANG, LEASE, SECOND_FLEET
 from tests.support.site import POOLS
 
 BRIEF, LONG = LEASE * 0.3, LEASE * 1.75
+#: How long the second fleet stays down, and how long a backlog of plain tasks stands.
+FLEET_OUTAGE, BACKLOG = LEASE * 5, LEASE * 3
+#: About two seconds' work for the first fleet.
+_FILLERS = 100
 
 #: How many of each there are in one deck.
 DECK = {
@@ -38,6 +42,8 @@ DECK = {
     "hung loop": 1,
     "backend outage": 1,
     "full backend": 1,
+    "fleet outage": 1,
+    "plain backlog": 1,
     "failover": 4,
 }
 #: Under Sentinel these would be failovers too, or cannot be aimed at one worker.
@@ -89,6 +95,10 @@ class Faults:
         match name:
             case "kill worker" | "warm restart" | "cold restart":
                 self._replace_worker(name, pool)
+            case "fleet outage":
+                self._stop_second_fleet(name, ("kill worker", "warm restart")[pick % 2])
+            case "plain backlog":
+                self._keep_a_backlog(name)
             case "kill child":
                 self._kill_child(name, pick)
             case "brief freeze" | "long freeze":
@@ -142,7 +152,7 @@ class Faults:
     def finish_upgrade(self):
         """Replace each process that still runs the first release, workers first. Then the new features may be used."""
         cluster = self._cluster
-        for pool in POOLS:
+        for pool in WORKERS:
             if cluster.workers[pool].name in cluster.record().old_processes:
                 self._replace_worker("warm restart", pool)
         cluster.old_releases.pop("producer")
@@ -152,7 +162,7 @@ class Faults:
 
     def revive(self):
         """Replace the workers that have exited unasked."""
-        for pool in POOLS:
+        for pool in WORKERS:
             if self._busy[pool].acquire(blocking=False):
                 self._revive(pool)
                 self._busy[pool].release()
@@ -182,13 +192,35 @@ class Faults:
 
     def _replace_worker(self, name, pool):
         with self._worker(pool) as worker:
-            with self._recorded(name, worker):
-                if name == "kill worker":
-                    worker.teardown()
-                else:
-                    worker.kill("SIGTERM" if name == "warm restart" else "SIGQUIT")
-                    self._cluster.await_exit(worker)
+            self._stop(name, worker)
             self._cluster.start_worker(pool)
+
+    def _stop(self, name, worker):
+        with self._recorded(name, worker):
+            if name == "kill worker":
+                worker.teardown()
+            else:
+                worker.kill("SIGTERM" if name == "warm restart" else "SIGQUIT")
+                self._cluster.await_exit(worker)
+
+    def _stop_second_fleet(self, name, how):
+        """It goes down just after it has put a crowd of calls in line for a semaphore that both fleets use."""
+        with self._worker(SECOND_FLEET) as worker:
+            (flag := self._cluster.directory / CROWD_FLAG).touch()
+            time.sleep(1)
+            flag.unlink(missing_ok=True)
+            with self._recorded(name, worker):
+                back_at = time.monotonic() + FLEET_OUTAGE
+                self._stop(how, worker)
+                time.sleep(max(back_at - time.monotonic(), 0))
+                self._cluster.start_worker(SECOND_FLEET)
+
+    def _keep_a_backlog(self, name):
+        with self._busy["fillers"], self._recorded(name):
+            waiting, over_at = [], time.monotonic() + BACKLOG
+            while time.monotonic() < over_at:
+                waiting = self._cluster.top_up_fillers(waiting, _FILLERS)
+                time.sleep(0.1)
 
     def _kill_child(self, name, pick):
         """Three times in four, one that is running a body if there is one."""

@@ -5,11 +5,12 @@ The first release runs them too, so newer names are looked up only when they are
 
 import asyncio
 import contextlib
+import time
 
 import celery_lockable
 from celery_lockable import LockableTask, LockLost, LockTimeout, RedisUnavailable, current_lease, signals
-from tests.faults.app import OUTCOMES, PROCESS, app, end_as_planned, history, recorded, register
-from tests.faults.workload import BURST, KINDS, LOCK_WAIT, PERMITS, Plan
+from tests.faults.app import OUTCOMES, PROCESS, app, attempt_of, end_as_planned, history, recorded, register
+from tests.faults.workload import BACK_OFF, BURST, KINDS, LOCK_WAIT, PERMITS, Plan
 
 OUTCOMES[LockLost] = "gave in"
 
@@ -17,7 +18,25 @@ OUTCOMES[LockLost] = "gave in"
 def make_lock(mode, name, module=celery_lockable, **options):
     if mode == "semaphore":
         return module.Semaphore(name, PERMITS, **options)
-    return module.Lock(name, **options) if mode == "lock" else getattr(module.ReadWriteLock(name, **options), mode)
+    if mode in ("read", "write"):
+        return getattr(module.ReadWriteLock(name, **options), mode)
+    return module.Lock(name, **options) if mode == "lock" else module.RLock(name, **options)
+
+
+def _take_again(number, name, fence):
+    """Take an RLock that is held, and release it. The outer hold must outlast that."""
+    if app.conf.lockable_enabled:
+        with _reentry_recorded(number, fence) as note, make_lock("rlock", name, timeout=0) as again:
+            note(again.fence)
+
+
+@contextlib.contextmanager
+def _reentry_recorded(number, fence):
+    """``fence`` is the outer hold's, if that is known."""
+    try:
+        yield lambda inner: history.write(event="reentered", call=number, is_same_hold=fence in (None, inner))
+    except LockTimeout:
+        history.write(event="reentered", call=number, is_same_hold=False)
 
 
 @contextlib.contextmanager
@@ -32,9 +51,27 @@ def _refusals_recorded(plan):
 
 def critical_section(number, plan):
     lock = make_lock(plan.mode, plan.key, timeout=LOCK_WAIT)
-    with _refusals_recorded(plan), lock if app.conf.lockable_enabled else contextlib.nullcontext():  # noqa: SIM117
+    with _refusals_recorded(plan), lock if app.conf.lockable_enabled else contextlib.nullcontext():
+        if plan.mode == "rlock":
+            _take_again(number, plan.key, lock.fence)
         with recorded(number, None, lock.fence, plan.seconds):
             pass
+
+
+def start_under_a_rate(number, plan):
+    rate = celery_lockable.RateLimit(plan.rate_name, plan.rate, burst=BURST, timeout=LOCK_WAIT / 2)
+    with _refusals_recorded(plan), rate if app.conf.lockable_enabled else contextlib.nullcontext():  # noqa: SIM117
+        with recorded(number, None, None, 0):
+            pass
+    if plan.ending == "back off":
+        _back_off(number, rate)
+
+
+def _back_off(number, task_or_rate):
+    since = time.time()
+    ending = task_or_rate.back_off(BACK_OFF)
+    history.write(event="backed_off", call=number, since=since, process=PROCESS)
+    return ending
 
 
 async def critical_section_in_asyncio(number, plan):
@@ -44,6 +81,10 @@ async def critical_section_in_asyncio(number, plan):
         lock = make_lock(plan.mode, plan.key, celery_lockable.aio, timeout=LOCK_WAIT)
         with _refusals_recorded(plan):
             async with lock if app.conf.lockable_enabled else contextlib.nullcontext():
+                if plan.mode == "rlock" and app.conf.lockable_enabled:
+                    with _reentry_recorded(number, lock.fence) as note:
+                        async with make_lock("rlock", plan.key, celery_lockable.aio, timeout=0) as again:
+                            note(again.fence)
                 with recorded(number, None, lock.fence, 0):
                     await asyncio.sleep(plan.seconds)
 
@@ -56,20 +97,26 @@ async def critical_section_in_asyncio(number, plan):
 
 
 def work(self, number, fields):
-    plan, lease, attempt = Plan(**fields), current_lease(), self.request.retries
-    takes_lock = plan.kind == "lock in task"
+    plan, lease = Plan(**fields), current_lease()
+    attempt, takes_lock = attempt_of(number, plan, self.request.retries), plan.kind == "lock in task"
+    for name in (name for mode, name in plan.listed if mode == "rlock"):
+        with contextlib.suppress(LockLost):  # lease_lost has recorded it
+            _take_again(number, name, None)
     checks = {"on_tick": lease.check} if lease and KINDS[plan.kind].replaces == "running" else {}
     with recorded(number, attempt, lease and lease.fence, 0 if takes_lock else plan.seconds, **checks):
         if takes_lock:
             with contextlib.suppress(RedisUnavailable):
                 critical_section(number, plan)
+        if plan.ending == "back off" and not attempt:
+            history.release(f"back-off-{number}")
+            raise _back_off(number, self)
         end_as_planned(self, number, plan)
     return number
 
 
 def run_limits(self, number, fields):
     plan = Plan(**fields)
-    rates = [celery_lockable.RateLimit(plan.key, plan.rate, burst=BURST)] if plan.rate else []
+    rates = [celery_lockable.RateLimit(plan.rate_name, plan.rate, burst=BURST)] if plan.rate else []
     return rates + [make_lock(mode, name) for mode, name in plan.listed]
 
 

@@ -12,7 +12,7 @@ class Leftovers:
         self._with_a_mark, self._forgotten = set(), Counter(name for _, name in record.lost_lanes)
 
     def excuse(self, key):
-        return self._mark(key) or self._count(key) or self._note(key)
+        return self._mark(key) or self._count(key) or self._note(key) or self._awaited(key)
 
     def _count(self, key):
         """A redelivered call's starts are counted. Any worker with a copy may count one, and the last removes them."""
@@ -58,6 +58,27 @@ class Leftovers:
         if old_lived_on and timeline.struck(DEATHS | timeline.broker_breaks, process, noted_at, noted_at + GRACE):
             return "a worker of the first release took over a delayed call"
         return self._failovers.write_lost(call)
+
+    def _awaited(self, key):
+        """While a delayed call may replace others, its lane remembers it and the newest call."""
+        lane = key.partition(":expected:")[2] or key.partition(":newest:")[2]
+        if not (ids := self._record.awaited.get(lane)):
+            return None
+        # A call that raised, or whose producer died, has no id that we know of.
+        unsent = [call for call in self._record.calls.values() if call.plan.key == lane and call.id is None]
+        calls = [self._record.by_id.get(each) for each in ids]
+        is_explained = calls.count(None) <= sum(bool(call.plan.countdown) for call in unsent)
+        if is_explained and all(self._never_came(call) for call in calls if call):
+            return "a fault kept a delayed call from telling its lane that it had come"
+        return None
+
+    def _never_came(self, call):
+        """It was lost on the way, which is a finding of its own, or a fault struck as a worker took it in."""
+        due = call.began + (call.plan.countdown or 0)
+        ends = [*(max(each.at, due) for each in call.receipts[:1]), self._record.revoked_at.get(call.id)]
+        cuts = self._timeline.breaks | DEATHS - {"kill producer", "kill child"} | {"cut off"}
+        cut = (self._timeline.struck(cuts, None, at - GRACE / 2, at + GRACE / 2, anyone=True) for at in ends if at)
+        return not any(ends) or any(cut) or self._failovers.write_lost(call)
 
 
 def _markings(call):

@@ -8,12 +8,14 @@ import sys
 import time
 import uuid
 
+from celery import chain, chord
+
 from tests.faults.app import PROCESS, app, history
-from tests.faults.workload import BACKLOG_FLAG, KINDS, plan
+from tests.faults.workload import BACKLOG_FLAG, CROWD, CROWD_FLAG, KINDS, plans
 
 if not app.conf.is_control_run:
     from celery_lockable import operations
-    from tests.faults.guarded import critical_section, critical_section_in_asyncio
+    from tests.faults.guarded import critical_section, critical_section_in_asyncio, start_under_a_rate
 
 _PAUSE_AFTER_ERROR = 0.2
 _MOST_BEHIND = 2  # seconds of calls that it makes up for after a hold-up
@@ -28,11 +30,48 @@ def call(number, planned):
     if planned.kind == "lock in asyncio":
         _loop.run_until_complete(critical_section_in_asyncio(number, planned))
         return {"answer": "local"}
+    if planned.kind == "rate in producer":
+        start_under_a_rate(number, planned)
+        return {"answer": "local"}
     own_id = {"task_id": str(uuid.uuid4())} if planned.kind == "join" else {}  # only such a duplicate joins
     result = app.tasks[planned.task].apply_async((number, vars(planned)), **planned.options, **own_id)
     if getattr(result, "duplicate", False) and not KINDS[planned.kind].debounced:
         return {"answer": "joined" if own_id else "rejected", "id": result.id}
     return {"answer": "accepted", "id": result.id}
+
+
+def announce_workflow(number, steps):
+    """Write down each step. Return the ids of those that this producer sends, by their numbers, and the workflow."""
+    numbers = [number, *(f"{number}.{index}" for index in range(1, len(steps)))]
+    ids, signatures = {each: str(uuid.uuid4()) for each in numbers}, []
+    for each, step in zip(numbers, steps, strict=True):
+        after = numbers[:-1] if each == numbers[-1] else []
+        history.write(event="call", call=each, plan=vars(step), process=PROCESS, id=ids[each], after=after)
+        options = {name: value for name, value in step.options.items() if value is not None}
+        signatures.append(app.tasks[step.task].si(each, vars(step)).set(task_id=ids[each], **options))
+    del ids[numbers[-1]]
+    return ids, chain(*signatures) if steps[0].workflow == "chain" else chord(signatures[:-1], signatures[-1])
+
+
+def send(number, steps):
+    """Write down the call and its answer, and return the answer."""
+    if len(steps) == 1:
+        history.write(event="call", call=number, plan=vars(steps[0]), process=PROCESS)
+        answer = _or_its_error(lambda: call(number, steps[0]))
+        history.write(event="answer", call=number, **answer)
+        return answer
+    ids, workflow = announce_workflow(number, steps)
+    answer = _or_its_error(lambda: workflow.apply_async() and {"answer": "accepted"})
+    for each, task_id in ids.items():
+        history.write(event="answer", call=each, id=task_id, **answer)
+    return answer
+
+
+def _or_its_error(step):
+    try:
+        return step()
+    except Exception as error:
+        return {"answer": "error", "error": repr(error)}
 
 
 def cancel(number, task_id):
@@ -46,6 +85,14 @@ def cancel(number, task_id):
             time.sleep(_PAUSE_AFTER_ERROR)
 
 
+def _takes_the_flag(name):
+    try:
+        (history.directory / name).unlink()
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def produce(seed, rate, first, stop, step):
     due = time.monotonic()
     for number in range(first, stop, step):
@@ -54,14 +101,14 @@ def produce(seed, rate, first, stop, step):
         while (history.directory / BACKLOG_FLAG).exists():
             time.sleep(0.05)
         only_old = not history.is_released("new features")
-        planned = plan(seed, number, rate, only_old=only_old, only_plain=app.conf.is_control_run)
-        history.write(event="call", call=number, plan=vars(planned), process=PROCESS)
-        try:
-            answer = call(number, planned)
-        except Exception as error:
-            answer, due = {"answer": "error", "error": repr(error)}, time.monotonic() + _PAUSE_AFTER_ERROR
-        history.write(event="answer", call=number, **answer)
-        if planned.cancel and answer["answer"] == "accepted":
+        if not (only_old or app.conf.is_control_run) and _takes_the_flag(CROWD_FLAG):
+            for index, each in enumerate(CROWD):
+                send(f"crowd {PROCESS}.{number}.{index}", [each])
+        steps = plans(seed, number, rate, only_old=only_old, only_plain=app.conf.is_control_run)
+        answer = send(number, steps)
+        if answer["answer"] == "error":
+            due = time.monotonic() + _PAUSE_AFTER_ERROR
+        if steps[0].cancel and answer["answer"] == "accepted":
             cancel(number, answer["id"])
 
 

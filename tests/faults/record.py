@@ -7,6 +7,7 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.faults.finding import grouped
 from tests.faults.workload import KINDS, PERMITS, Plan
 
 _MANY = 1000
@@ -20,14 +21,25 @@ class Receipt(NamedTuple):
     process: str
 
 
+class BackOff(NamedTuple):
+    """A body or ordinary code asked a rate to back off, between ``since`` and ``answered``."""
+
+    call: "Call"
+    process: str
+    since: float
+    answered: float
+
+
 @dataclass(eq=False)
 class Call:
-    number: int
+    number: int | str  # text for a filler, a crowd's call, and each step of a workflow but the first
     plan: Plan
     process: str
     began: float
     answered: float = inf
-    answer: str | None = None  # "accepted", "rejected", "joined", "error" or "local"; None if its producer died
+    #: "accepted", "rejected", "joined", "error" or "local". None if its sender died. "not due" for a workflow's last
+    #: step, until the steps before it have returned.
+    answer: str | None = None
     id: str | None = None  # if rejected, the holder's
     error: str | None = None
     receipts: list = field(default_factory=list)
@@ -36,6 +48,14 @@ class Call:
     cancels: list = field(default_factory=list)  # when each try began
     cancel_answered: float = inf
     was_cancelled: bool = False
+    after: list = field(default_factory=list)  # the steps of its workflow that must return before a worker sends it
+    next_step: "Call | None" = None
+    has_succeeded: bool = False  # Celery has done all that follows this step's return
+
+    @property
+    def returns(self):
+        """The runs whose body returned."""
+        return [run for run in self.runs if run.outcome == "done" and self.plan.ending != "raise"]
 
     @property
     def settled(self):
@@ -53,7 +73,13 @@ class Call:
         return bool(self.kind.until or self.kind.limit or self.kind.lane)
 
     def may_use_lane(self, name):
-        return self.plan.key in name or bool(self.plan.listed and all(each in name for _, each in self.plan.listed))
+        limits = self.plan.limit_names
+        return self.plan.key in name or bool(limits and all(each in name for each in limits))
+
+    @property
+    def probes_the_queue(self):
+        """A producer sent it straight to the ordinary queue, so its receipt shows how far the workers have got."""
+        return self.plan.kind in ("plain", "filler") and not self.plan.workflow
 
     def is_in_lane(self, attempt):
         """Whether a lane keeps that attempt. The retry of a call that is only debounced is a plain task."""
@@ -61,7 +87,7 @@ class Call:
 
     def joins_at_a_worker(self, attempt):
         """An attempt with a countdown goes through the broker first, unless it keeps a concurrency key's slot."""
-        return bool(self.number % 2 and not self.kind.limit if attempt else self.plan.countdown)
+        return bool(self.plan.pause and not self.kind.limit if attempt else self.plan.countdown)
 
     @property
     def kind(self):
@@ -89,11 +115,17 @@ class Run:
         return self.outcome in (None, "cut")
 
     @property
+    def keeps_its_place(self):
+        """Whether it must start in its call's order."""
+        plan = self.call.plan
+        return not plan.countdown and (self.call.kind.lane or (plan.kind == "serial" and not self.attempt))
+
+    @property
     def holds(self):
         """The name of each thing that it holds, and how many such holders there may be at once."""
-        plan, limits = self.call.plan, {"lock": 1, "write": 1, "semaphore": PERMITS, "read": _MANY}
+        plan, limits = self.call.plan, {"lock": 1, "rlock": 1, "write": 1, "semaphore": PERMITS, "read": _MANY}
         if self.attempt is None:
-            return {plan.key: limits[plan.mode]}
+            return {} if plan.rate else {plan.key: limits[plan.mode]}
         own = {plan.key: self.call.kind.limit} if self.call.kind.limit else {}
         return own | {name: limits[mode] for mode, name in plan.listed}
 
@@ -137,6 +169,11 @@ class Record:
         self.lost_leases, self.timeouts, self.hung, self.logged, self.keys_left = [], [], [], [], []
         self.failed_ids, self.revoked_ids, self.results = set(), set(), {}
         self.old_processes, self._holders, self.lost_lanes = set(), {}, []
+        #: How many calls and workflows the producers have begun.
+        self.made = 0
+        self.back_offs, self.failed_reentries, self.second_fleet, self.revoked_at = [], [], set(), {}
+        #: By the name of a lane, the ids of the delayed calls that it still awaited at the end.
+        self.awaited = {}
         #: What heartbeats saw, as faults named "starved".
         self.stalls = []
         #: For each failover, from when until when the old primary took writes that the new one never got.
@@ -160,6 +197,24 @@ class Record:
             self.add(**json.loads(line[line.rindex(b'{"at"') :]))  # SIGKILL can cut the write before it short
         return self
 
+    def runs_by_key(self, is_wanted):
+        """The runs of tasks, in the order of their starts."""
+        runs = (run for run in self.runs.values() if run.attempt is not None and is_wanted(run))
+        return grouped(sorted(runs, key=lambda run: run.start), lambda run: run.call.plan.key)
+
+    def holders(self):
+        """The runs under each lock, semaphore, lane and queue, in the order of their starts."""
+        holders = defaultdict(list)
+        for run in sorted(self.runs.values(), key=lambda run: run.start):
+            for name in run.holds:
+                holders[name].append(run)
+        return holders
+
+    def runs_by_rate(self):
+        """The runs of tasks and of ordinary code, in the order in which they were allowed to start."""
+        runs = sorted((run for run in self.runs.values() if run.call.plan.rate), key=lambda run: run.granted)
+        return grouped(runs, lambda run: run.call.plan.rate_name)
+
     def add(self, event, at, **fields):
         if event not in ("memory", "stall"):
             self.last_event = max(self.last_event, at)
@@ -175,11 +230,28 @@ class Record:
         for process, size in used.items():
             self.memory[process].append((at, size))
 
-    def _worker(self, at, process, pool):
+    def _worker(self, at, process, pool, second_fleet=False):
         self.pools[process] = pool
+        if second_fleet:
+            self.second_fleet.add(process)
 
-    def _call(self, at, call, plan, process):
-        self.calls[call] = Call(call, Plan(**plan), process, at)
+    def _call(self, at, call, plan, process, id=None, after=()):
+        self.made += isinstance(call, int)
+        self.calls[call] = new = Call(call, Plan(**plan), process, at, id=id, after=[self.calls[n] for n in after])
+        for step in new.after:
+            step.next_step, new.answer = new, "not due"
+
+    def _succeeded(self, at, call):
+        self.calls[call].has_succeeded, step = True, self.calls[call].next_step
+        if step and step.answer is None and all(each.has_succeeded for each in step.after):
+            step.answer, step.answered, self.by_id[step.id] = "accepted", at, step
+
+    def _backed_off(self, at, call, since, process):
+        self.back_offs.append(BackOff(self.calls[call], process, since, at))
+
+    def _reentered(self, at, call, is_same_hold):
+        if not is_same_hold:
+            self.failed_reentries.append(self.calls[call])
 
     def _answer(self, at, call, **answer):
         vars(self.calls[call]).update(answer, answered=at)
@@ -208,7 +280,7 @@ class Record:
     def _received(self, at, call, attempt, id, process):
         self.by_id[id], self.calls[call].id = self.calls[call], id
         self.calls[call].receipts.append(Receipt(at, attempt, process))
-        if self.calls[call].plan.kind == "plain":
+        if self.calls[call].plan.kind == "plain" and not self.calls[call].after:
             self.unfetched = [began for began in self.unfetched if began > self.calls[call].began]
 
     def _start(self, at, run, call, attempt, fence, process, pid):
@@ -221,6 +293,9 @@ class Record:
 
     def _end(self, at, run, outcome):
         self.runs[run].seen, self.runs[run].outcome = at, outcome
+        step = self.runs[run].call.next_step
+        if step and step.answer == "not due" and all(each.returns for each in step.after):
+            step.answer, step.began, step.process = None, at, self.runs[run].process
 
     def _timeout(self, at, key):
         self.timeouts.append((at, key))
@@ -246,6 +321,7 @@ class Record:
     def _logged(self, at, process, entry):
         self.logged.append((process, entry))
 
-    def _aftermath(self, at, keys=(), failed_ids=(), revoked_ids=(), results=()):
+    def _aftermath(self, at, keys=(), awaited=(), failed_ids=(), revoked_ids=(), revoked_at=(), results=()):
         self.keys_left, self.results = keys, dict(results)
+        self.revoked_at, self.awaited = dict(revoked_at), dict(awaited)
         self.failed_ids, self.revoked_ids = set(failed_ids), set(revoked_ids)

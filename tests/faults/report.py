@@ -6,6 +6,7 @@ from statistics import median
 from tests.faults.finding import FINDINGS, grouped
 
 _EXAMPLES = 5
+_COLUMNS = ("violations", "known", "excused", "plain")
 _TALLIES = ("calls", "runs", "faults", "endings")
 
 
@@ -13,12 +14,9 @@ def summary(record, findings):
     """Plain data, for JSON."""
     calls = record.calls.values()
     violations = grouped((finding for finding in findings if finding.is_violation), lambda finding: finding.kind)
-    rows = Counter(
-        (each.kind, each.excuse or "", "violations" if each.is_violation else "plain" if each.plain else "excused")
-        for each in findings
-    )
+    rows = Counter((each.kind, each.excuse or each.known or "", _column(each)) for each in findings)
     return {
-        "calls": Counter(call.answer or "unanswered" for call in calls),
+        "calls": Counter(call.answer or "unanswered" for call in calls if isinstance(call.number, int)),
         "runs": Counter(run.call.plan.kind for run in record.runs.values()),
         "faults": Counter(fault.name for fault in record.faults.values()),
         "endings": Counter(ending for call in calls if (ending := _ending(call, record))),
@@ -28,7 +26,17 @@ def summary(record, findings):
     }
 
 
+def _column(finding):
+    if finding.excuse:
+        return "plain" if finding.plain else "excused"
+    return "known" if finding.known else "violations"
+
+
 def _ending(call, record):
+    if call.after and call.runs:
+        return f"{call.plan.workflow}s completed"
+    if call.plan.ending == "back off" and call.runs:
+        return "backed off"
     if call.cancels:
         return "cancelled" if call.was_cancelled else "too late to cancel"
     if call.kind.replaces and call.id in record.revoked_ids:
@@ -63,22 +71,23 @@ def count(summary, column, kind=None, excuse=None):
 
 def report(summary):
     lines = [f"{sum(summary[name].values()):,} {name}: {_tally(summary[name])}" for name in _TALLIES[:3]]
-    lines += [f"Second calls and cancels: {_tally(summary['endings'])}", ""]
-    lines.append(_row("", "violations", "excused", "plain Celery"))
+    lines += [f"Endings: {_tally(summary['endings'])}", ""]
+    lines.append(_row("", "violations", "known", "excused", "plain Celery"))
     for kind in FINDINGS:
-        lines.append(_row(kind, *(count(summary, column, kind) for column in ("violations", "excused", "plain"))))
+        lines.append(_row(kind, *(count(summary, column, kind) for column in _COLUMNS)))
         for excuse in sorted({row[1] for row in summary["findings"] if row[0] == kind and row[2] != "violations"}):
-            counts = (count(summary, column, kind, excuse) for column in ("excused", "plain"))
+            counts = (count(summary, column, kind, excuse) or "" for column in _COLUMNS[1:])
             lines.append(_row(f"  {excuse}", "", *counts))
     lines += ["", "Memory in MB, in each quarter of the longest life:"]
     for name, (seconds, quarters) in sorted(summary["memory"].items()):
         lines.append(f"  {name:<8}{''.join(f'{used:8.1f}' for used in quarters)}  over {seconds:.0f} s")
-    lines += ["", f"{count(summary, 'violations'):,} violations", *(f"  {each}" for each in summary["examples"])]
+    lines += ["", f"{count(summary, 'violations'):,} violations, and {count(summary, 'known'):,} known findings"]
+    lines += [f"  {each}" for each in summary["examples"]]
     return "\n".join(lines)
 
 
-def _row(title, violations, excused, plain):
-    return f"{title:<68}{violations:>11}{excused:>9}{plain:>14}"
+def _row(title, violations, known, excused, plain):
+    return f"{title:<68}{violations:>11}{known:>7}{excused:>9}{plain:>14}".rstrip()
 
 
 def _tally(counts):

@@ -46,7 +46,7 @@ def _disturb(cluster, faults, options):
             steps += [(0.1, partial(cluster.old_releases.pop, "worker")), (0.4, faults.finish_upgrade)]
         struck = []
         for share, step in sorted(steps, key=lambda step: step[0]):
-            while len(cluster.record().calls) < int(options.calls * share):
+            while cluster.record().made < int(options.calls * share):
                 _check_producers(cluster)
                 _tend(cluster, faults)
             struck.append(threads.submit(step))
@@ -86,4 +86,6 @@ def _close(cluster):
             cluster.history.write(event="logged", process=process.name, entry=entry)
         for task_id in re.findall(r"\[([\w-]+)\] was recorded as failed while", process.logs()):
             cluster.history.write(event="rejoined", id=task_id, process=process.name)
-    cluster.history.write(event="aftermath", keys=cluster.keys_in_use(), **cluster.outcomes())
+    cluster.history.write(
+        event="aftermath", keys=cluster.keys_in_use(), awaited=cluster.awaited_ids(), **cluster.outcomes()
+    )

@@ -1,16 +1,22 @@
 """The checks of debounce, newest wins, joining and cancelling: which calls need not run, and which must not."""
 
 from bisect import bisect_left
+from math import inf
 
 from tests.faults.finding import Finding, grouped
 from tests.faults.workload import LEASE
+
+
+def _key_of(call):
+    """Tasks share a concurrency key, but each has its own debounce keys."""
+    return call.plan.key, call.plan.task if call.kind.debounced else None
 
 
 class SecondCalls:
     def __init__(self, record, excuses):
         self._record, self._excuses = record, excuses
         calls = [call for call in record.calls.values() if call.kind.debounced or call.kind.replaces]
-        self._by_key = grouped(sorted(calls, key=lambda call: call.began), lambda call: call.plan.key)
+        self._by_key = grouped(sorted(calls, key=lambda call: call.began), _key_of)
         self._bursts = grouped(
             (call for call in calls if call.kind.debounced and call.id is not None), lambda call: call.id
         )
@@ -21,14 +27,16 @@ class SecondCalls:
             return call.id in self._record.revoked_ids and (call.was_cancelled or len(call.cancels) > 1)
         if call.answer == "joined" and not call.runs:
             return self._shares_a_result(call)
-        if call.id in self._record.revoked_ids and call.plan.key in self._by_key:
-            return any(other is not call and other.settled > call.began for other in reversed(self._calls_like(call)))
+        if call.id in self._record.revoked_ids and _key_of(call) in self._by_key:
+            revoked = self._record.revoked_at.get(call.id, inf)
+            newer = (other for other in self._calls_like(call) if other is not call and other.settled > call.began)
+            return any(other.began < revoked for other in newer)
         # Of a burst that no worker ever received, only one call counts as lost.
         others = (other for other in self._bursts.get(call.id, ()) if other is not call and other.settled > call.began)
         return not call.receipts and any(other.receipts or other.began > call.began for other in others)
 
     def _calls_like(self, call):
-        return self._by_key[call.plan.key]
+        return self._by_key[_key_of(call)]
 
     def _shares_a_result(self, call):
         """It has its holder's result, or that of a later run under the same lock. A body returns its call's number."""
@@ -42,16 +50,27 @@ class SecondCalls:
         return any(run.outcome == "done" and run.seen >= call.began for run in runs)
 
     def unwanted(self):
-        for check in (self._debounced, self._replaced, self._joined, self._cancelled):
+        for check in (self._too_early, self._debounced, self._replaced, self._outdated, self._joined, self._cancelled):
             for what, excuse, *calls in check():
                 yield Finding("unwanted", what, excuse or self._excuses.failovers.write_lost(*calls))
 
     def _next_accepted(self, call):
-        """The first call of its key to be accepted, of those that were made after it had been."""
+        """The first call of its key to be accepted, of those that were made after it had been, with no countdown."""
         calls = self._calls_like(call)
         first = bisect_left(calls, call.settled, key=lambda each: each.began)
-        accepted = (each for each in calls[first : first + 50] if each.answer == "accepted")
+        accepted = (each for each in calls[first : first + 50] if each.answer == "accepted" and not each.plan.countdown)
         return min(accepted, key=lambda each: each.answered, default=None)
+
+    def _too_early(self):
+        """A call awaits its countdown, and a workflow's last step the return of the steps before it."""
+        for call in self._record.calls.values():
+            if call.runs and (call.answer == "not due" or call.runs[0].start < self._due(call)):
+                yield f"{call.runs[0]} ran before it was due", None
+
+    def _due(self, call):
+        """gevent's timers go by the clock of its loop's last turn, so plain Celery can end a countdown early there."""
+        is_timed_by_gevent = any(self._record.pools.get(each.process) == "gevent" for each in call.receipts)
+        return call.began + (call.plan.countdown - 0.002 if call.plan.countdown and not is_timed_by_gevent else 0)
 
     def _debounced(self):
         """One call of a burst runs, once its period has passed with no other call."""
@@ -73,7 +92,9 @@ class SecondCalls:
                 if not (newer := self._next_accepted(run.call)):
                     continue
                 what, excuse = f"{run} ran, though {newer} had replaced it at {newer.answered:.3f}", None
-                if run.call.kind.replaces == "waiting":
+                if newer.answered < self._due(run.call):
+                    is_unwanted = True  # it came to its lane after the newer call
+                elif run.call.kind.replaces == "waiting":
                     # It was certainly still parked if another call had the slot.
                     is_unwanted = before and run is run.call.runs[0] and before.seen > newer.answered < run.granted
                     excuse = is_unwanted and self._excuses.lapsed(before, newer.answered)
@@ -82,6 +103,17 @@ class SecondCalls:
                     is_unwanted = run.granted > newer.answered or is_slow_to_stop
                 if is_unwanted:
                     yield what, excuse, run.call, newer
+
+    def _outdated(self):
+        """A call with a countdown replaces the older ones at a time that we cannot see, but before it starts."""
+        for calls in self._by_key.values():
+            newest = None
+            for run in sorted((call.runs[0] for call in calls if call.runs), key=lambda run: run.start):
+                if newest and run.call.settled < newest.call.began:
+                    excuse = self._excuses.lapsed(run, newest.start)
+                    yield f"{run} ran after the newer {newest}", excuse, run.call, newest.call
+                elif run.call.kind.replaces and run.call.plan.countdown:
+                    newest = run
 
     def _joined(self):
         """A joined call runs its own body only if its holder left no result."""

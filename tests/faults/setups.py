@@ -6,7 +6,7 @@ import time
 
 import redis
 
-from tests.faults.workload import SERIAL_QUEUES, VISIBILITY
+from tests.faults.workload import SECOND_FLEET, SERIAL_QUEUES, VISIBILITY
 from tests.support.processes import RedisServer
 from tests.support.proxy import Proxy
 from tests.support.rabbit import Rabbit4Server, RabbitServer, quorum_queue
@@ -14,7 +14,7 @@ from tests.support.site import POOLS
 from tests.support.topologies import PASSWORD, require_password, sentinels
 from tests.support.waiting import wait_for
 
-QUEUES = ["celery", *SERIAL_QUEUES]
+QUEUES = ["celery", *SERIAL_QUEUES, SECOND_FLEET]
 #: For how many seconds a replica gets no writes before its primary dies.
 LAG = 0.3
 

@@ -21,6 +21,13 @@ class Story:
             self.add("answer", at + 0.01, call=number, answer=answer, id=number if holder is None else holder)
         return number
 
+    def last_step(self, kind, *after, **fields):
+        """Of the workflow that the calls ``after`` began."""
+        number, first = len(self.record.calls), self.record.calls[after[0]]
+        plan = Plan(kind, f"{kind}-9", workflow=first.plan.workflow, **fields)
+        self.add("call", first.began, call=number, plan=vars(plan), process="p1", id=number, after=after)
+        return number
+
     def receive(self, call, at, on="w1", attempt=0):
         task_id = self.record.calls[call].id
         self.add("received", at, call=call, attempt=attempt, id=call if task_id is None else task_id, process=on)
@@ -44,6 +51,9 @@ class Story:
 
     def violations(self):
         return [finding.kind for finding in check(self.record) if finding.is_violation]
+
+    def known(self):
+        return [finding.kind for finding in check(self.record) if finding.known and not finding.excuse]
 
     def excuses(self):
         return [finding.excuse for finding in check(self.record) if finding.excuse]

@@ -8,7 +8,7 @@ from tests.faults.checker import check
 from tests.faults.faults import BRIEF, DECK, LONG, deck_for, schedule
 from tests.faults.report import added, report, summary
 from tests.faults.story import Story
-from tests.faults.workload import HANG, KINDS, plan
+from tests.faults.workload import HANG, KINDS, plans
 
 
 def test_an_orderly_history_has_no_findings(story):
@@ -201,6 +201,39 @@ def test_a_call_accepted_under_a_held_lock_is_a_duplicate(story, kind, at):
     assert story.violations() == ["duplicate"]
 
 
+@pytest.mark.parametrize(
+    ("at", "received", "dropped", "violations"),
+    [
+        (4, 0.1, None, ["duplicate"]),
+        (5.1, 0.1, None, []),
+        (4, 0.1, 0.01, ["duplicate"]),  # its worker must restore the period
+        (4, 4.5, 0.01, []),
+        (4, 4.5, 1, ["duplicate"]),
+        (1.5, 4.5, 0.01, ["duplicate"]),  # the first lease stands in any case
+    ],
+)
+def test_a_period_longer_than_a_lease_lasts_to_its_end(story, at, received, dropped, violations):
+    story.run(story.call("long period", 0), received, received + 0.1)
+    story.run(story.call("long period", at), 6, 6.1)
+    if dropped:
+        story.fault("drop redis", dropped)
+    assert story.violations() == violations
+
+
+def test_a_worker_restores_the_period_of_a_caller_that_was_killed(story):
+    story.run(story.call("long period", 0, None), 0.1, 0.2)
+    story.fault("kill producer", 0.01, on="p1")
+    story.run(story.call("long period", 4), 6, 6.1)
+    assert story.violations() == ["duplicate"]
+
+
+@pytest.mark.parametrize(("at", "violations"), [(4.9, []), (6.5, ["stuck"])])
+def test_a_period_lock_ends_with_its_period(story, at, violations):
+    story.run(holder := story.call("long period", 0), 1, 2)
+    story.call("long period", at, "rejected", holder)
+    assert story.violations() == violations
+
+
 def test_a_lane_that_stands_still_is_stuck_unless_redis_was_down(story):
     story.run(story.call("lane", 0), 30, 31)
     assert story.violations() == ["stuck"]
@@ -211,10 +244,10 @@ def test_a_lane_that_stands_still_is_stuck_unless_redis_was_down(story):
 @pytest.mark.parametrize(
     ("kind", "fetched", "violations"), [("lane", 25, []), ("lane", 5, ["stuck"]), ("serial", 25, ["stuck"])]
 )
-def test_only_a_lane_may_wait_as_long_as_plain_calls_wait_in_the_broker(story, kind, fetched, violations):
+def test_a_lane_that_waits_as_long_as_plain_calls_do_is_known_and_a_queue_is_stuck(story, kind, fetched, violations):
     story.run(story.call(kind, 0), 30, 31)
     story.run(story.call("plain", 1), fetched, fetched + 1)
-    assert story.violations() == violations
+    assert (story.violations(), story.known()) == (violations, [] if violations else ["stuck"])
 
 
 @pytest.mark.parametrize(("at", "violations"), [(3.5, []), (6, ["stuck"])])
@@ -316,7 +349,8 @@ def test_the_report_counts_violations_excuses_and_plain_celery_apart(story):
     story.fault("kill worker", 1.15, on="w1")
     story.call("lane", 5)
     rows = [" ".join(line.split()) for line in report(summary(story.record, check(story.record))).splitlines()]
-    assert {"lost 1 1 1", "an interrupted early-ack task was not run again 1 1", "1 violations"} <= set(rows)
+    assert {"lost 1 0 1 1", "an interrupted early-ack task was not run again 1 1"} <= set(rows)
+    assert "1 violations, and 0 known findings" in rows
 
 
 def test_saved_parts_add_up(story):
@@ -326,7 +360,12 @@ def test_saved_parts_add_up(story):
         story.add("memory", second, used={"Redis": (second + 1) * 1e6})
     part = json.loads(json.dumps(summary(story.record, check(story.record))))
     rows = {" ".join(line.split()) for line in report(added([part, part])).splitlines()}
-    assert {"2 calls: 2 accepted", "2 faults: 2 drop redis", "lost 2 0 0", "2 violations"} <= rows
+    assert {
+        "2 calls: 2 accepted",
+        "2 faults: 2 drop redis",
+        "lost 2 0 0 0",
+        "2 violations, and 0 known findings",
+    } <= rows
     assert "Redis 1.5 3.5 5.5 7.5 over 7 s" in rows
 
 
@@ -415,9 +454,9 @@ def test_only_the_sentinel_set_up_fails_over():
 
 def test_a_seed_fixes_the_calls_and_the_faults():
     def drawn(seed):
-        return [plan(seed, number, 100) for number in range(300)], schedule(seed, len(DECK), DECK)
+        return [plan for number in range(2000) for plan in plans(seed, number, 100)], schedule(seed, len(DECK), DECK)
 
     calls, faults = drawn(1)
     assert drawn(1) == (calls, faults)
     assert drawn(2)[0] != calls and drawn(2)[1] != faults
-    assert {call.kind for call in calls} == set(KINDS) and {name for name, _ in faults} == set(DECK)
+    assert {call.kind for call in calls} == set(KINDS) - {"filler"} and {name for name, _ in faults} == set(DECK)

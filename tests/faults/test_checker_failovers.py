@@ -93,3 +93,20 @@ def test_only_a_delayed_call_that_fell_due_in_the_window_may_leave_its_note(stor
     story.record.by_id["id"] = story.record.calls[call]
     story.add("aftermath", 19, keys=["lockable:v1:{delayed:id}"])
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("name", "asked", "violations"), [("x", 9, []), ("y", 9, ["repeat"]), ("x", 11, ["repeat"])])
+def test_a_forgotten_release_excuses_a_call_that_was_waiting_for_that_lock(story, name, asked, violations):
+    story.run(story.call("lock in producer", 7, "local", key=name), 8, 10.1, attempt=None)
+    story.receive(call := story.call("listed", 8, listed=[("lock", "x")]), asked)
+    for start in (12, 13):
+        story.run(call, start, start + 0.1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("at", "leftovers"), [(9.8, 0), (5, 2)])
+def test_a_lane_may_only_go_on_awaiting_a_delayed_call_whose_coming_was_forgotten(story, at, leftovers):
+    story.run(call := story.call("newest waiting", at, key="k", countdown=0.3), 12, 12.1, received=at + 0.02)
+    keys = [f"lockable:v1:{{lane:0}}:{name}:k" for name in ("expected", "newest")]
+    story.add("aftermath", 19, keys=keys, awaited={"k": [call]})
+    assert story.violations() == ["leftover"] * leftovers

@@ -22,6 +22,8 @@ def hold(story, mode, start, end, kind="lock in asyncio", **more):
         ("write read", ["overlap"]),
         ("write write", ["overlap"]),
         ("lock lock", ["overlap"]),
+        ("rlock rlock", ["overlap"]),
+        ("lock rlock", ["overlap"]),
         ("semaphore semaphore", []),
         ("semaphore semaphore semaphore", ["overlap"]),
     ],
@@ -85,9 +87,80 @@ def test_an_older_fence_may_only_come_second_beside_other_readers_or_after_a_fre
 @pytest.mark.parametrize(
     ("name", "fetched", "violations"), [("x", 15, []), ("y", 15, ["stuck"]), ("x", 8.5, ["stuck"])]
 )
-def test_a_lock_may_only_stand_idle_for_a_call_that_lists_it_and_is_behind_a_backlog(story, name, fetched, violations):
+def test_an_idle_lock_is_only_known_if_a_call_that_lists_it_is_behind_a_backlog(story, name, fetched, violations):
     story.run(story.call("listed", 8, listed=[("lock", name)]), 16, 17)
     story.run(story.call("plain", 8), fetched, 15)
     story.add("timeout", 9, key="x")
     story.add("timeout", 15, key="x")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("is_same_hold", "violations"), [(True, []), (False, ["error"])])
+def test_the_holder_of_an_rlock_gets_the_same_hold_again(story, is_same_hold, violations):
+    hold(story, "rlock", 1, 2)
+    story.add("reentered", 0.9, call=0, is_same_hold=is_same_hold)
+    assert story.violations() == violations
+
+
+def start_in_ordinary_code(story, at, key="rate-0"):
+    story.run(story.call("rate in producer", at - 0.005, "local", key=key, rate=2), at, at, attempt=None)
+
+
+@pytest.mark.parametrize(("key", "violations"), [("rate-0", ["over the rate"]), ("rate-1", [])])
+def test_ordinary_code_shares_a_rate_with_the_tasks_that_use_its_name(story, key, violations):
+    for _ in range(2):
+        story.run(story.call("rate", 0, rate=2), 1, 1)
+    start_in_ordinary_code(story, 1.1, key)
+    assert story.violations() == violations
+
+
+def test_both_fleets_count_towards_their_shared_rate(story):
+    for index in range(3):
+        assert story.violations() == []
+        story.run(story.call("shared in lane" if index else "shared", 0, key=f"k{index}", rate=2), 1, 1)
+    assert story.violations() == ["over the rate"]
+
+
+@pytest.mark.parametrize(("started", "violations"), [(None, ["stuck"]), (12, [])])
+def test_a_rate_that_refuses_ordinary_code_while_nothing_starts_is_stuck(story, started, violations):
+    story.add("timeout", 9, key="rate-0")
+    if started:
+        start_in_ordinary_code(story, started)
+    story.add("timeout", 15, key="rate-0")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("start", "fault", "violations"),
+    [
+        (2.3, None, ["over the rate"]),
+        (2.6, None, []),
+        (2.3, ("drop redis", 2), []),
+        (2.3, ("drop redis", 1), ["over the rate"]),
+        (2.3, ("backend outage", 2), ["over the rate"]),
+    ],
+)
+def test_nothing_starts_during_a_back_off_that_redis_was_told_of(story, start, fault, violations):
+    call = story.call("rate", 0, rate=2, ending="back off")
+    story.run(call, 1.9, 2.02, "retry")
+    story.add("backed_off", 2.01, call=call, since=2, process="w1")
+    start_in_ordinary_code(story, start)
+    story.run(call, 4, 4.1, attempt=1)
+    if fault:
+        story.fault(*fault)
+    assert story.violations() == violations
+
+
+def test_a_call_that_backs_off_must_run_again(story):
+    story.run(story.call("rate", 0, rate=2, ending="back off"), 1, 1.1, "retry")
+    assert story.violations() == ["lost"]
+
+
+@pytest.mark.parametrize(("killed", "violations"), [("w1", []), ("w3", ["repeat"])])
+def test_a_call_may_only_run_twice_after_its_back_off_if_its_first_message_came_again(story, killed, violations):
+    call = story.call("rate", 0, rate=2, ending="back off", late=True)
+    story.run(call, 1, 1.1, "retry")
+    story.fault("kill worker", 1.11, on=killed)
+    for start in (4, 5):
+        story.run(call, start, start + 0.1, on="w2", attempt=1)
     assert story.violations() == violations

@@ -119,3 +119,43 @@ def test_a_joined_call_may_end_with_a_full_backends_error_but_not_without_a_resu
     story.fault("full backend", at, 1)
     story.add("aftermath", 20, results={call: result})
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("late", "violations"), [(True, []), (False, ["unwanted"])])
+def test_two_tasks_with_one_debounce_key_have_a_burst_each(story, late, violations):
+    story.run(story.call("debounce", 0, debounce=1), 1.2, 1.3)
+    story.run(story.call("debounce", 0.5, debounce=1, late=late), 2, 3)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("pool", "start", "violations"), [("prefork", 0.2, ["unwanted"]), ("prefork", 0.4, []), ("gevent", 0.2, [])]
+)
+def test_a_call_awaits_its_countdown_unless_gevent_times_it(story, pool, start, violations):
+    story.add("worker", 0, process="w1", pool=pool)
+    story.run(story.call("lane", 0, countdown=0.3), start, 1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("newer_at", "violations"), [(0.1, ["unwanted"]), (0.5, [])])
+def test_a_delayed_call_must_not_run_if_a_newer_one_came_during_its_countdown(story, newer_at, violations):
+    story.run(story.call("newest waiting", 0, countdown=0.3), 0.6, 0.7)
+    story.run(story.call("newest waiting", newer_at), 1, 1.1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize("kind", ["newest waiting", "newest running"])
+@pytest.mark.parametrize(("older_start", "violations"), [(0.2, []), (2, ["unwanted"])])
+def test_an_older_call_may_run_during_a_newer_ones_countdown_but_not_after_it(story, kind, older_start, violations):
+    older, newer = story.call(kind, 0, countdown=0.15), story.call(kind, 0.1, countdown=0.3)
+    story.run(older, older_start, older_start + 0.1)
+    story.run(newer, 1, 1.1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("revoked_at", "violations"), [(5.1, []), (0.5, ["lost"])])
+def test_a_call_may_only_be_replaced_by_one_that_had_been_made_by_then(story, revoked_at, violations):
+    story.call("newest waiting", 0)
+    story.run(story.call("newest waiting", 5), 6, 7)
+    story.add("aftermath", 9, revoked_ids=[0], revoked_at={0: revoked_at})
+    assert story.violations() == violations

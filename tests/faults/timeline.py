@@ -41,7 +41,8 @@ class Timeline:
         self.delays = self.suspensions | BACKEND_DOWN | {"slow redis", "hung loop"}
         #: These hold plain tasks up. The trouble of a Redis that is not the broker is not among them.
         self.plain_delays = self.delays - {"cut off"} if is_shared else FREEZES | BACKEND_DOWN | {"hung loop"}
-        plain = [call for call in record.calls.values() if call.plan.kind == "plain" and call.receipts]
+        plain = [call for call in record.calls.values() if call.probes_the_queue and call.receipts]
+        plain.sort(key=lambda call: call.began)
         self._plain_sent = [call.began for call in plain]
         self._plain_fetched = [*accumulate((call.receipts[0].at for call in reversed(plain)), min, initial=inf)][::-1]
         self._bodies = grouped((run for run in record.runs.values() if run.attempt is not None), lambda r: r.process)
@@ -57,12 +58,17 @@ class Timeline:
 
     def calm(self, start, end, also_without=()):
         """How much of that time the servers were well, and no process was frozen, hung or cut off."""
-        faults = self.struck(self.delays | {"restart broker"}, None, start, end, anyone=True)
-        return outside([*((fault.at, fault.until) for fault in faults), *also_without], start, end)
+        faults = self.spans(self.delays | {"restart broker"}, None, start, end, anyone=True)
+        return outside([*faults, *also_without], start, end)
+
+    def spans(self, names, process, start, end, recovery=0, *, anyone=False):
+        """From when until when each of those faults lasted, with ``recovery`` more seconds for it to wear off."""
+        faults = self.struck(names, process, start - recovery, end, anyone=anyone)
+        return [(fault.at, fault.until + recovery) for fault in faults]
 
     def idle(self, process, start, end, names, also_without=()):
         """How much of that time the worker had a free pool slot, and none of those faults was upon it."""
-        faults = [(fault.at, fault.until) for fault in self.struck(names, process, start, end)]
+        faults = self.spans(names, process, start, end)
         return outside([*faults, *also_without, *self._full_pool(process, start, end)], start, end)
 
     def _full_pool(self, process, start, end):

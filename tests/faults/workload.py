@@ -1,10 +1,10 @@
 """The calls that a seed stands for, and the times that the whole run is scaled to. All times are in seconds."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 LEASE = 2
-PERIOD = 1.5  # of a period lock
+PERIOD, LONG_PERIOD = LEASE * 0.75, LEASE * 2.5  # of a period lock
 QUEUED = 8  # how long a "started" or "finished" lock may wait in the broker
 VISIBILITY = 6  # the Redis broker's visibility timeout
 LONGEST_BODY = LEASE * 1.25
@@ -13,35 +13,45 @@ LOCK_WAIT = 0.2
 POOL_SIZE = 4
 PERMITS = 2  # of a semaphore
 BURST = 2  # of a rate
+BACK_OFF = 0.5
+SECOND_FLEET = "second"  # the queue that only the second fleet's worker reads
 BACKLOG_FLAG = "backlog"  # producers wait while this file exists
+CROWD_FLAG = "crowd"  # the producer that removes this file sends a crowd
 
 
 @dataclass(frozen=True)
 class Kind:
-    share: int  # of every 100 calls
+    share: int  # its weight among the calls
     keys: int
     until: str | None = None  # its task lock's mode
+    period: float = QUEUED  # of its task lock
     limit: int | None = None  # how many bodies of one key may run at once
     lane: bool = False  # Redis keeps its message. With a limit, that is under a concurrency key.
     debounced: bool = False
     replaces: str | None = None
     may_be_cancelled: bool = False
-    is_new: bool = False  # the first release lacks it
+    may_be_a_step: bool = False  # of a chain or a chord
+    is_new: bool = False  # the first release lacks it, or gets it wrong
 
 
 KINDS = {
-    "plain": Kind(8, 1),  # what Celery does by itself under the same faults
-    "period": Kind(6, 4, until="period"),
+    "plain": Kind(9, 1, may_be_a_step=True),
+    "filler": Kind(0, 1),  # a plain task of a standing backlog
+    "period": Kind(5, 4, until="period", period=PERIOD),
+    "long period": Kind(4, 8, until="period", period=LONG_PERIOD, is_new=True),
     "started": Kind(5, 4, until="started", may_be_cancelled=True),
-    "finished": Kind(10, 6, until="finished", limit=1, may_be_cancelled=True),
-    "serial": Kind(12, 4, limit=1),
-    "lane": Kind(11, 8, limit=1, lane=True, may_be_cancelled=True),
-    "wide": Kind(4, 2, limit=3, lane=True, may_be_cancelled=True),
+    "finished": Kind(8, 6, until="finished", limit=1, may_be_cancelled=True),
+    "serial": Kind(10, 4, limit=1, may_be_a_step=True),
+    "lane": Kind(10, 8, limit=1, lane=True, may_be_cancelled=True, may_be_a_step=True),
+    "wide": Kind(4, 2, limit=3, lane=True, may_be_cancelled=True, may_be_a_step=True),
     "coalesced": Kind(5, 3, until="started", limit=1, lane=True, may_be_cancelled=True),
     "lock in task": Kind(4, 2),
     "lock in producer": Kind(5, 2),
     "lock in asyncio": Kind(4, 2, is_new=True),
     "rate": Kind(4, 2, lane=True, may_be_cancelled=True, is_new=True),
+    "rate in producer": Kind(2, 2, is_new=True),  # under the rates of the kind above
+    "shared": Kind(3, 1, lane=True, is_new=True),  # under a limit that both fleets use
+    "shared in lane": Kind(1, 4, limit=1, lane=True, is_new=True),  # the same, and always for the second fleet
     "listed": Kind(3, 1, lane=True, may_be_cancelled=True, is_new=True),
     "stacked": Kind(3, 2, limit=2, lane=True, may_be_cancelled=True, is_new=True),
     "debounce": Kind(3, 2, lane=True, debounced=True, is_new=True),
@@ -52,7 +62,7 @@ KINDS = {
 }
 SERIAL_QUEUES = [f"serial-{number}" for number in range(KINDS["serial"].keys)]
 #: The ways to hold a lock, and how the names of those locks start. Tasks and ordinary code use the same names.
-MODES = {"lock": "lock", "semaphore": "permits", "read": "files", "write": "files"}
+MODES = {"lock": "lock", "rlock": "lock", "semaphore": "permits", "read": "files", "write": "files"}
 
 
 @dataclass(frozen=True)
@@ -63,13 +73,24 @@ class Plan:
     key: str
     late: bool = False  # acks_late
     seconds: float = 0
-    ending: str = "return"  # or "raise", or "retry" once
+    ending: str = "return"  # or "raise"; or, once, "retry" or "back off"
+    pause: float = 0  # the countdown of its retry
     countdown: float | None = None
     mode: str = "lock"  # how ordinary code holds the lock named ``key``
     listed: tuple = ()  # the mode and name of each lock in its run_limits
-    rate: float | None = None  # of a RateLimit named ``key`` in its run_limits
+    rate: float | None = None  # of a RateLimit, in its run_limits or in ordinary code
     debounce: float | None = None
     cancel: bool = False  # as soon as it is accepted
+    second_fleet: bool = False
+    workflow: str | None = None  # "chain" or "chord", for each of its steps
+
+    @property
+    def rate_name(self):
+        return "shared-rate" if self.kind.startswith("shared") else self.key
+
+    @property
+    def limit_names(self):
+        return frozenset([name for _, name in self.listed] + [self.rate_name] * bool(self.rate))
 
     @property
     def is_local(self):
@@ -87,9 +108,12 @@ class Plan:
         kind, options = KINDS[self.kind], {"countdown": self.countdown}
         if self.kind == "serial":
             options["queue"] = self.key
+        if self.second_fleet:
+            options["queue"] = SECOND_FLEET
+        if self.workflow == "chord":
+            options["ignore_result"] = False
         if kind.until:
-            period = PERIOD if kind.until == "period" else QUEUED
-            options |= {"lock_key": self.key, "lock_until": kind.until, "lock": period}
+            options |= {"lock_key": self.key, "lock_until": kind.until, "lock": kind.period}
         if kind.lane and kind.limit:
             options |= {"concurrency_key": self.key, "concurrency_limit": kind.limit}
         if kind.debounced:
@@ -99,32 +123,79 @@ class Plan:
         return options
 
 
-def plan(seed, number, rate, *, only_old=False, only_plain=False):
-    """Slow bodies come at the same pace at any ``rate``, so that a fault usually finds one running."""
+FILLER = Plan("filler", "filler-0", seconds=0.25)
+_SHARED_PERMITS = (("semaphore", "shared-permits"),)
+#: Calls for the second fleet, each in a lane of its own. A second after they are sent, most still wait for a permit.
+CROWD = [
+    Plan("shared in lane", f"crowd-{number:02}", late=True, seconds=0.15, listed=_SHARED_PERMITS, second_fleet=True)
+    for number in range(30)
+]
+
+
+def plans(seed, number, rate, *, only_old=False, only_plain=False):
+    """The plan of one call, or those of a workflow: a chain's two steps, or a chord's two members and its body."""
     dice = random.Random(f"{seed}:{number}")
     names = ["plain"] if only_plain else [name for name, kind in KINDS.items() if not (only_old and kind.is_new)]
-    (name,) = dice.choices(names, [KINDS[name].share for name in names])
-    kind, late = KINDS[name], dice.random() < 0.5
+    name = _draw(dice, names)
+    if only_old or not KINDS[name].may_be_a_step or dice.random() > 0.1:
+        return [_plan(dice, name, rate, only_old)]
+    workflow, step_kinds = dice.choice(["chain", "chord"]), [name for name in names if KINDS[name].may_be_a_step]
+    steps = [name, *(_draw(dice, step_kinds) for _ in range(1 if workflow == "chain" else 2))]
+    return [
+        replace(_plan(dice, each, rate, only_old), workflow=workflow, countdown=None, cancel=False) for each in steps
+    ]
+
+
+def _draw(dice, names):
+    return dice.choices(names, [KINDS[name].share for name in names])[0]
+
+
+def _pace(name, rate):
+    """Calls a second, for each key."""
+    return rate * KINDS[name].share / sum(kind.share for kind in KINDS.values()) / KINDS[name].keys
+
+
+def _plan(dice, name, rate, only_old):
+    """Slow bodies and back-offs come at the same pace at any ``rate``, so that a fault usually meets one."""
+    kind, late, number = KINDS[name], dice.random() < 0.5, dice.randrange(KINDS[name].keys)
     if name.startswith("lock"):
         mode = dice.choice(["lock", "semaphore"] if only_old else list(MODES))
         (seconds,) = dice.choices([0.002, LOCK_WAIT / 2], [rate, 15])
-        return Plan(name, f"{MODES[mode]}-{dice.randrange(kind.keys)}", late, seconds, mode=mode)
+        return Plan(name, f"{MODES[mode]}-{number}", late, seconds, mode=mode)
+    if name == "rate in producer":
+        (ending,) = dice.choices(["return", "back off"], [_pace(name, rate), 0.05])
+        return Plan(name, f"rate-{number}", ending=ending, rate=_rate("rate", rate))
     slower = 4 if kind.replaces or name == "join" else 1  # or a second call would seldom meet the first
     (seconds,) = dice.choices([0, 0.005, 0.25, LONGEST_BODY], [rate / 2, rate / 2, 7 * slower, 0.4 * slower])
-    (ending,) = dice.choices(["return", "raise", "retry"], [92, 2, 6])
-    countdown = 0.3 if dice.random() < 0.03 and not (kind.debounced or kind.replaces) else None
-    modes = dice.sample(["lock", "semaphore", dice.choice(["read", "write"])], 2) if name == "listed" else []
-    modes += ["semaphore"] * (name == "stacked")
-    pace = rate * kind.share / 100 / kind.keys  # calls a second, for each key
-    return Plan(
+    back_offs = 15 / _pace(name, rate) if name in ("rate", "stacked") else 0
+    (ending,) = dice.choices(["return", "raise", "retry", "back off"], [92, 2, 6, back_offs])
+    is_delayed = not kind.debounced and dice.random() < (0.25 if kind.replaces else 0.03)
+    plan = Plan(
         name,
-        f"{name}-{dice.randrange(kind.keys)}",
+        f"{name}-{number}",
         late,
         seconds,
         ending,
-        countdown,
-        listed=tuple((mode, f"{MODES[mode]}-{dice.randrange(2)}") for mode in modes),
-        rate=pace * 1.5 if name in ("rate", "stacked") else None,
-        debounce=1 / pace if kind.debounced else None,
+        pause=dice.choice([0, 0.1]) if ending == "retry" else 0,
+        countdown=0.3 if is_delayed else None,
+        debounce=2 / _pace(name, rate) if kind.debounced else None,  # two tasks use each key
         cancel=kind.may_be_cancelled and not only_old and dice.random() < 0.06,
     )
+    return replace(plan, **_run_limits(dice, name, rate))
+
+
+def _run_limits(dice, name, rate):
+    """Fields of its plan. Calls that the fleets share are short, so that only a fault can keep them waiting."""
+    if name.startswith("shared"):
+        limit = dice.choice([{"rate": _rate("shared", rate)}, {"listed": _SHARED_PERMITS}])
+        return limit | {"second_fleet": name == "shared in lane" or dice.random() < 0.25, "seconds": 0.02}
+    modes = ["semaphore"] * (name == "stacked")
+    if name == "listed":
+        modes = dice.sample([dice.choice(["lock", "rlock"]), "semaphore", dice.choice(["read", "write"])], 2)
+    listed = tuple((mode, f"{MODES[mode]}-{dice.randrange(2)}") for mode in modes)
+    return {"listed": listed, "rate": _rate(name, rate) if name in ("rate", "stacked") else None}
+
+
+def _rate(name, rate):
+    """It leaves little room beside the back-offs and ordinary code, so calls often wait for it."""
+    return 2 * _pace(name, rate)

@@ -1,0 +1,96 @@
+"""The checker sees work stand still for a fault that should not stop it, though it moves on when that fault ends."""
+
+import pytest
+
+from tests.faults.faults import BACKLOG, FLEET_OUTAGE, LONG
+from tests.faults.story import Story
+from tests.faults.workload import POOL_SIZE
+
+
+@pytest.mark.parametrize(
+    ("broker", "name", "on", "violations"),
+    [
+        ("rabbitmq", "redis outage", None, ["stuck"]),
+        ("rabbitmq", "silent redis", None, ["stuck"]),
+        ("redis", "cut off", "w1", ["stuck"]),
+        ("redis", "long freeze", "w2", ["stuck"]),
+        ("redis", "long freeze", "w1", []),
+        ("redis", "silent redis", None, []),  # it is the broker
+        ("rabbitmq", "restart broker", None, []),
+        ("rabbitmq", "backend outage", None, []),
+    ],
+)
+def test_plain_tasks_go_on_unless_the_fault_is_in_what_celery_needs(broker, name, on, violations):
+    story = Story(broker)
+    story.run(story.call("plain", 0), 0.1, 0.2)
+    story.fault(name, 1, LONG, on)
+    story.run(story.call("plain", 1.1), 1 + LONG, 5)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("busy", "violations"), [(POOL_SIZE, []), (POOL_SIZE - 1, ["stuck"])])
+def test_a_plain_task_may_wait_for_a_full_pool(story, busy, violations):
+    for _ in range(busy):
+        story.run(story.call("plain", 0), 0.1, 4)
+    story.run(story.call("plain", 0.5), 4, 4.1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "violations"),
+    [
+        ("long freeze", "w2", ["stuck"]),
+        ("cut off", "w2", ["stuck"]),
+        ("backend outage", None, ["stuck"]),
+        ("full redis", None, ["stuck"]),
+        ("cut off", "w1", []),
+        ("redis outage", None, []),
+    ],
+)
+def test_guarded_tasks_go_on_beside_plain_ones_unless_their_worker_cannot_reach_redis(name, on, violations):
+    story = Story("rabbitmq")
+    guarded = story.call("period", 0.9)
+    story.fault(name, 1, LONG, on)
+    for at in (1, 2, 3, 4):
+        story.run(story.call("plain", at), at + 0.1, at + 0.2)
+    story.run(guarded, 1 + LONG, 5)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("start", "waiting", "fault", "violations", "known"),
+    [
+        (4, 0, None, [], []),
+        (11, 0, None, ["stuck"], []),
+        (11, 2, None, ["stuck"], []),  # two turns do not explain so long a wait
+        (11, 10, None, [], ["stuck"]),
+        (11, 0, ("redis outage", 2, LONG), [], []),
+        (11, 0, ("kill worker", 1, 0.01, "w5"), ["stuck"], []),  # that is how the second fleet went down
+    ],
+)
+def test_the_first_fleet_goes_on_while_the_second_is_down(story, start, waiting, fault, violations, known):
+    story.add("worker", 0, process="w5", pool="threads", second_fleet=True)
+    for index in range(waiting):
+        call = story.call("shared in lane", 0.5, key=f"k{index}", rate=100, second_fleet=True)
+        story.run(call, 12 + index / 10, 12 + index / 10, on="w6")
+    story.fault("fleet outage", 1, FLEET_OUTAGE, "w5")
+    if fault:
+        story.fault(*fault)
+    story.run(story.call("shared", 1.1, rate=100), start, start + 0.1)
+    assert (story.violations(), story.known()) == (violations, known)
+
+
+@pytest.mark.parametrize(("second_fleet", "violations"), [(True, []), (False, ["stuck"])])
+def test_only_the_second_fleets_lanes_may_wait_for_it(story, second_fleet, violations):
+    story.fault("fleet outage", 1, FLEET_OUTAGE, "w5")
+    story.run(story.call("lane", 0, second_fleet=second_fleet), 15, 16)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("gap", "known"), [(0.1, []), (1.5, ["stuck"])])
+def test_lanes_that_slow_down_beside_a_backlog_are_known(story, gap, known):
+    story.fault("plain backlog", 1, BACKLOG)
+    for key in ("lane-0", "lane-1"):
+        for index in range(5):
+            story.run(story.call("lane", index / 10, key=key), 1 + index * gap, 1 + index * gap)
+    assert (story.violations(), story.known()) == ([], known)
