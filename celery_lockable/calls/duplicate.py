@@ -48,35 +48,49 @@ def holders_result(app: App, store: Store, result: AsyncResult, key: str, holder
 
 
 class HolderWatch:
-    """Follows a holder in Redis, to learn whether a result can still come."""
+    """Follows a holder in Redis, to learn whether a result can still come.
+
+    A holder that Redis no longer knows may be dead, or may wait in the broker. Its last known state tells which.
+    """
 
     def __init__(self, store: Store, key: str, holder: Holder, *, acks_late: bool) -> None:
         self._store, self._id, self._mode, self._acks_late = store, holder.task_id, holder.mode, acks_late
         self.error = TaskLocked(key, holder.task_id)
         #: The seconds between looks. A dead worker's claim stays for long enough to be seen in its last state.
         self.interval = min(store.settings.lease / 3, 1)
-        #: Whether the broker would deliver the call again if its claim were to vanish now.
+        #: Whether the broker would still deliver the call if its claim were to vanish now.
         self._would_return = acks_late and holder.state != "sending"
+        self._is_being_sent = holder.state == "sending"
+        #: From about this time on, a claim that we have not seen again may simply have lapsed in the broker.
+        self._may_lapse_at = math.inf
+        if holder.state in ("queued", "period"):
+            self._may_lapse_at = monotonic() + holder.ttl - store.settings.lease
 
     def is_gone(self, result_state: str) -> bool:
         if result_state == states.RETRY and self._mode != "finished":  # no claim follows such a retry in the broker
             return False
         with suppress(LockableError):
-            return not (self._is_in_redis() or self._would_return)
+            return not (self._is_in_redis() or self._would_return or monotonic() > self._may_lapse_at)
         return False
 
     def _is_in_redis(self) -> bool:
         store = self._store
         if lock := store.run(find_lock(store, self._id)):
-            if found := {claim.record["state"] for claim in claims_of(store, lock) if claim.record["id"] == self._id}:
-                unacknowledged = {"queued", "held", "running", "finishing"} if self._acks_late else {"queued", "held"}
-                self._would_return = found <= unacknowledged
+            found = {claim.record["state"] for claim in claims_of(store, lock) if claim.record["id"] == self._id}
+            # A period's claim stays whatever becomes of its call. It tells only that the caller has published that.
+            if found - {"period"} or (found and self._is_being_sent):
+                self._note(found)
             # Without a claim, it is in the broker, unlocked or in its period. On a Cluster the index outlasts a death.
             if found or lock.mode == "period" or not store.server.is_cluster:
                 return True
         if store.run(is_replaced(store, self._id)):
             self._would_return = True
         return any(store.run_all(lane_calls.find_in_lanes(store, self._id)))
+
+    def _note(self, claim_states: set[str]) -> None:
+        unacknowledged = {"period", "queued", "held"} | ({"running", "finishing"} if self._acks_late else set())
+        self._would_return, self._is_being_sent = claim_states <= unacknowledged, "sending" in claim_states
+        self._may_lapse_at = math.inf
 
 
 @lru_cache(maxsize=64)

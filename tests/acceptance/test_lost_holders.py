@@ -138,6 +138,28 @@ def test_a_duplicate_waits_for_a_holder_that_will_be_delivered_again(celery_setu
     assert duplicate.get(30) == "k"
 
 
+def test_a_duplicate_waits_for_a_holder_that_is_in_the_broker_for_longer_than_its_lock(celery_setup):
+    celery_setup.configure(lockable_queued_period=LEASE * 1.5)
+    task, duplicates = celery_setup.tasks["job"], {}
+    kinds = {"period": {"lock": LEASE}, "finished": {"lock_until": "finished"}}
+    for key, options in kinds.items():
+        task.apply_async((key,), **options)
+        duplicates[key] = task.apply_async((key,), **options)
+
+    def call_again(**_):
+        signals.before_task_publish.disconnect(call_again)
+        duplicates["sending"] = task.apply_async(("sending",), lock=LEASE * 1.5)
+
+    signals.before_task_publish.connect(call_again)
+    task.apply_async(("sending",), lock=LEASE * 1.5)
+    assert all(result.duplicate for result in duplicates.values())
+    for key, seconds in {"sending": LEASE * 2.5, "period": LEASE * 0.7, "finished": LEASE * 0.7}.items():
+        with pytest.raises(TimeoutError):
+            duplicates[key].get(seconds)
+    celery_setup.start_worker()
+    assert {key: result.get(30) for key, result in duplicates.items()} == {key: key for key in duplicates}
+
+
 def test_a_duplicate_waits_for_the_task_that_replaced_its_holder(second):
     task, history = second.tasks["replaced_by_plain"], second.history
     task.delay("k")
