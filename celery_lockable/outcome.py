@@ -7,7 +7,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from functools import partial
+from time import time
 from typing import Any, NamedTuple
 
 from celery import states
@@ -117,6 +119,26 @@ def has_result(app: App, request: Context) -> bool | None:
     """Whether the result backend says that the call has ended, or None if there is no telling."""
     state = stored_state(app, request)
     return None if state is None else state in states.READY_STATES
+
+
+def result_time(app: App, request: Context) -> float | None:
+    """The Unix time at which the call's result was stored, or None if it has none or there is no telling."""
+    if not has_result(app, request):
+        return None
+    return unix_time(backend_for(app, request).get_task_meta(request.id, cache=False).get("date_done"))
+
+
+def unix_time(date_done: object) -> float:
+    """Return the latest Unix time that ``date_done`` could stand for, or the present if the backend gave none.
+
+    A database may store it in UTC or in local time, and may cut off the fraction of a second.
+    """
+    try:
+        moment = datetime.fromisoformat(str(date_done))
+    except ValueError:
+        return time()
+    exact = max(moment.timestamp(), moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
+    return exact if moment.microsecond else exact + 1
 
 
 def record_failure(app: App, request: Context, error: BaseException, state: str = states.FAILURE) -> None:

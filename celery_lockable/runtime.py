@@ -71,8 +71,9 @@ def store_for(app: App | None = None, redis: RedisSource | None = None) -> Store
     store = state.stores.get(identity)
     if store is None:
         source, name, outer_prefix = (given, "redis=", "") if given is not None else _choose(app, state.settings)
-        keys = Keys(outer_prefix + state.settings.key_prefix)
-        store = state.stores[identity] = Store(*_connect(source, name), keys, state.settings)
+        server, renewer = _connect(source, name)
+        keys = Keys(outer_prefix + state.settings.key_prefix, server.is_named_as_a_cluster)
+        store = state.stores[identity] = Store(server, renewer, keys, state.settings)
     return store
 
 

@@ -81,7 +81,7 @@ class LockableTask(TypedTask[P, R]):
     @classmethod
     def bind(cls, app: Any) -> Any:
         if cls.debounce_period or cls.concurrency_replace is not None:
-            ORDERED_BY_TIME.add(cls.name)
+            ORDERED_BY_TIME[cls.name] = app
         return super().bind(app)
 
     # Type checkers see only this signature. A TypedDict for `**options` would refuse Celery's options and the user's.

@@ -12,13 +12,15 @@ from celery.exceptions import Reject, Retry
 from celery_lockable import runtime, values
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
-from celery_lockable.errors import ConfigurationError, RedisUnavailable
+from celery_lockable.errors import ConfigurationError, RedisUnavailable, TooManyDeliveries
+from celery_lockable.limits.deliveries import max_deliveries_of
 from celery_lockable.limits.running import holds
 from celery_lockable.locks.retry_after import seconds_to_back_off
+from celery_lockable.model.header import HEADER, Header
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.store.commands import T
 from celery_lockable.store.deliveries import count_of
-from celery_lockable.store.rates import RateLine
+from celery_lockable.store.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +46,19 @@ def back_off(task: Task, given: object, name: str | None) -> Exception:
                 store = runtime.store_for(task.app)
                 store.run(count_of(store, vars(request)).end())
                 return _BackOffInPlace(words, when=seconds)
+        _check_count(task)
         # The rate itself holds the call back, so it needs no countdown, which would keep it in a worker.
         again = task.signature_from_request(request, retries=request.retries)
         again.apply_async(countdown=None if is_noted else seconds)
     elif request.is_eager and not is_noted:
         sleep(seconds)
     return BackOff(words, when=seconds)
+
+
+def _check_count(task: Task) -> None:
+    header = Header.decode(task.request.get(HEADER), task.name, task.request.id)
+    if header and (most := max_deliveries_of(task)) and header.back_offs + 1 >= most:
+        raise TooManyDeliveries(f"{task.name}[{task.request.id}] has started {most} times, and each time backed off")
 
 
 def requeue_after_back_off(step: Callable[[], T]) -> T:
@@ -67,7 +76,7 @@ def _stop_starts(task: Task, rates: list[RunLimit], seconds: float) -> bool:
     store = runtime.store_for(task.app)
     try:
         for rate in rates:
-            store.run(RateLine(store, rate.name).back_off(seconds))
+            store.run(Scheduler(store).back_off(rate.name, seconds))
     except RedisUnavailable as error:
         logger.warning("Only this call of %s backs off, as the others cannot be told. %s", task.name, error)
         return False

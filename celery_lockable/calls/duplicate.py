@@ -15,8 +15,9 @@ from celery.result import AsyncResult, EagerResult
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import LockableError, TaskLocked
 from celery_lockable.limits.whereabouts import claims_of
-from celery_lockable.store import Store, lane_calls
+from celery_lockable.store import Store
 from celery_lockable.store.call_notes import find_lock, is_replaced
+from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.task_locks import Holder
 
 _IGNORED, _STORED = "-ignored", "-stored"
@@ -85,7 +86,7 @@ class HolderWatch:
                 return True
         if store.run(is_replaced(store, self._id)):
             self._would_return = True
-        return any(store.run_all(lane_calls.find_in_lanes(store, self._id)))
+        return bool(store.run(Scheduler(store).known_ids([self._id])))
 
     def _note(self, claim_states: set[str]) -> None:
         unacknowledged = {"period", "queued", "held"} | ({"running", "finishing"} if self._acks_late else set())

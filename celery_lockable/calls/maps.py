@@ -33,7 +33,7 @@ def _guard(task: Task, args: Sequence[object], options: dict[str, object]) -> st
     """The guard that this item would have as a call of its own, unless the map itself holds it."""
     call = CallOptions(task.name, task, args, {}, take_call_options(options))
     if call.asks_for_guard:
-        if lane := call.lane(""):
+        if lane := call.lane():
             return f"the concurrency key {lane.key!r}"
         if call.lock(runtime.settings_for(task.app), ""):
             return "a lock"

@@ -18,11 +18,10 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import (
     CALL_OPTIONS,
     FIRST_CALL_OPTIONS,
-    OUR_LANES,
     LanePart,
     LockPart,
 )
-from celery_lockable.model.run_limits import RunLimit, lane_limit, lane_name
+from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.model.second_calls import REPLACE_MODES
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.outcome import Conflict
@@ -223,19 +222,16 @@ class CallOptions:
             args, kwargs = convert_models(self._validated or (args, kwargs), key_data)
         return f"{self._name}:{self._parameters.digest(args, kwargs, only, ignore, option)}"
 
-    def lane(self, call: str) -> LanePart | None:
+    def lane(self) -> LanePart | None:
         key = self.key("concurrency_key")
         if key is None:
             if "concurrency_limit" in self.given:
                 raise ConfigurationError("concurrency_limit needs a concurrency_key")
             return None
-        if key.startswith(OUR_LANES):
-            start = next(filter(key.startswith, OUR_LANES))
-            raise ConfigurationError(f"a concurrency_key cannot start with {start!r}, as this package's own lanes do")
         limit = 1 if self._call_or_class("concurrency_limit") is None else self.given.get("concurrency_limit")
         if limit is None:
             limit = self._computed("concurrency_limit")
-        return LanePart(key, values.count(limit, "concurrency_limit"), call)
+        return LanePart(key, values.count(limit, "concurrency_limit"))
 
     def run_limits(self) -> tuple[RunLimit, ...]:
         if self._class is None or (listed := class_option(self._class, "run_limits")) is None:
@@ -249,10 +245,6 @@ class CallOptions:
 
     def filled_in(self, name: str) -> str:
         return self._from_arguments(partial(self._parameters.format, name, "run_limits"))
-
-    def limits_lane(self, limits: Sequence[RunLimit], queue: str, call: str) -> LanePart:
-        assert self._task is not None
-        return LanePart(lane_name(limits, self._task.app.main or "", queue), lane_limit(limits), call)
 
     def key(self, option: str) -> str | None:
         """The ``lock_key``, ``concurrency_key`` or ``debounce_key`` that the call or its class gives, filled in."""

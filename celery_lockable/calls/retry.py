@@ -43,7 +43,7 @@ def completed(given: Mapping[str, object], earlier: Header) -> dict[str, Any]:
         kept |= {"lock_key": lock.key, "lock_until": lock.mode}
         if as_text(given.get("lock_until", lock.mode)).strip().lower() == lock.mode:
             kept["lock"] = lock.period  # a period means something else in another mode
-    if (lane := earlier.lane) and not lane.is_for_limits and not LANE_OPTIONS.isdisjoint(given):
+    if (lane := earlier.lane) and not LANE_OPTIONS.isdisjoint(given):
         kept["concurrency_key"] = lane.key
         if as_text(given.get("concurrency_key", lane.key)) == lane.key:
             kept["concurrency_limit"] = lane.limit

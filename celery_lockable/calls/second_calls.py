@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from time import time
-
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
@@ -27,7 +25,6 @@ class AllOptions(CallOptions):
         """Add these three to the header of a call's first attempt. Its lock and lane must be in it already."""
         header.debounce, header.replaces = self._debounce(header, call), self._replace(header, call)
         header.joins = self.on_locked == "join" and self._may_join(header, call)
-        header.sent_at = header.sent_at or time()  # a message without a time counts from its arrival
 
     def _debounce(self, header: Header, call: Circumstances) -> Debounce | None:
         given = self.given["debounce_period"] if "debounce_period" in self.given else self._computed("debounce_period")
@@ -55,7 +52,7 @@ class AllOptions(CallOptions):
         if (given := self._call_or_class("concurrency_replace")) is None:
             return None
         lane = header.lane
-        if lane is None or lane.is_for_limits:
+        if lane is None:
             if callable(self._call_or_class("concurrency_key")) and "concurrency_replace" not in self.given:
                 return None  # the method gives this call no key
             raise ConfigurationError("concurrency_replace needs a concurrency_key")

@@ -24,25 +24,26 @@ from celery_lockable.calls import likely_duplicates
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
 from celery_lockable.calls.options import check_task, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
-from celery_lockable.calls.route import queue_for
+from celery_lockable.calls.route import queue_for, serial_queue_of
 from celery_lockable.calls.second_calls import AllOptions
 from celery_lockable.compat.batches import when_published
 from celery_lockable.compat.types import App, Producer, Task
 from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable, TaskLocked
-from celery_lockable.limits import joining, lane_sending, task_lock, task_lock_sending
+from celery_lockable.limits import joining, scheduled_sending, task_lock, task_lock_sending
 from celery_lockable.limits.debounce import OutgoingBurst, WrongBurst
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
-from celery_lockable.model.header import HEADER, Header
-from celery_lockable.model.run_limits import Turn
+from celery_lockable.model.header import HEADER, WORKFLOW_ORDER, CallPart, Header
 from celery_lockable.model.second_calls import Circumstances, Debounce, group_of
 from celery_lockable.model.task_class import is_lockable
+from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.refusals import MessageTooLarge
+from celery_lockable.store.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ _TRIES_AT_A_BURST = 5
 _OWN_CONNECTION = frozenset({"producer", "publisher", "connection"})
 
 #: The kinds of limit, in the order in which they see a call. Each returns the call's limit of its kind, if it has one.
-_KINDS: Sequence[Callable[[Sending], Outgoing | None]] = (task_lock_sending.for_call, lane_sending.for_call)
+_KINDS: Sequence[Callable[[Sending], Outgoing | None]] = (task_lock_sending.for_call, scheduled_sending.for_call)
 
 
 class Call:
@@ -94,6 +95,8 @@ class Call:
             return _marked(self._publish(**self._options), duplicate=False)
 
         is_eager = may_be_eager and self._app.conf.task_always_eager
+        if header.replaces and not is_eager:
+            self._note_order(header)
         if header.debounce and not is_eager:
             return self._debounce(self._sending(header, earlier, options), header.debounce)
         return self._send_under_limits(header, earlier, options, is_eager=is_eager)
@@ -123,9 +126,9 @@ class Call:
             if asked:
                 self._undo(header, asked, TaskLocked(duplicate.key, duplicate.holder.task_id))
             return self._reject(header, duplicate, options)
-        # A call that a lane has stored runs even if its message is discarded.
-        is_stored = any(isinstance(limit, lane_sending.OutgoingLane) and limit.has_the_call for limit in limits)
-        producer = None if is_stored else self._options.get("producer") or self._options.get("publisher")
+        producer = (
+            None if sending and sending.is_stored else self._options.get("producer") or self._options.get("publisher")
+        )
         when_published(producer, partial(self._on_published, header, asked))
         return _marked(result, duplicate=False)
 
@@ -134,6 +137,30 @@ class Call:
             return self._undo(header, limits, error)
         for limit in limits:
             self._store.run(limit.on_sent())
+
+    def _note_order(self, header: Header) -> None:
+        """A call that replaces others may reach Redis late: after a countdown, or as a later step of a workflow.
+
+        It then needs the time of its sending, on Redis's clock. A workflow is as old as its first step.
+        """
+        options, store = self._options, self._store
+        header.order = (options.get("headers") or {}).get(WORKFLOW_ORDER)
+        later_steps, delay = (
+            [*(options.get("chain") or ()), *filter(None, [options.get("chord")])],
+            delay_of(self._app, options),
+        )
+        if delay or (later_steps and not header.order):
+            try:
+                lane = header.lane.key if delay and header.lane else None
+                sent = store.run(Scheduler(store).time_of_sending(lane, header.id, delay))
+            except RedisUnavailable:
+                if not (self._settings.on_redis_error == "publish" or self._continues_workflow()):
+                    raise
+                sent = int(time() * 1e6)
+            header.order = header.order or sent
+        for step in later_steps:
+            step_options = step.setdefault("options", {})
+            step_options["headers"] = {**(step_options.get("headers") or {}), WORKFLOW_ORDER: header.order}
 
     def _debounce(self, sending: Sending, part: Debounce) -> AsyncResult:
         burst = OutgoingBurst(sending, part)
@@ -185,27 +212,24 @@ class Call:
 
     def _header(self, options: AllOptions, earlier: Header | None) -> Header:
         token, limits = new_token(), options.run_limits()
-        # A back-off is the same attempt again, so it keeps its turn.
-        turn = earlier.turn if earlier and earlier.retries == self._retries else None
         ticket = token + ticket_suffix(self._task, self._options)
         if earlier and LOCK_OPTIONS.isdisjoint(options.given):
             lock = earlier.lock and replace(earlier.lock, ticket=ticket)
         else:
             lock = options.lock(self._settings, ticket)
-        if earlier and LANE_OPTIONS.isdisjoint(options.given):
-            lane = earlier.lane and replace(earlier.lane, call=token, ticket=None)
-            lane = None if lane and lane.is_for_limits and not turn else lane
-        else:
-            lane = options.lane(token)
-        if limits and lane is None and self._task is not None:
-            queue = queue_for(self._task, self._args, self._options)
-            lane = None if self._settings.is_serial(queue) else options.limits_lane(limits, queue, token)
-        task_id, turn = str(self._options.get("task_id") or uuid()), turn and Turn(turn.since)
-        header = Header(
-            self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 6), limits=limits, turn=turn
-        )
+        lane = earlier.lane if earlier and LANE_OPTIONS.isdisjoint(options.given) else options.lane()
+        task_id = str(self._options.get("task_id") or uuid())
+        header = Header(self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 6), limits=limits)
+        if earlier and earlier.retries == self._retries:  # a back-off is the same attempt again
+            header.back_offs = earlier.back_offs + 1
         if not (earlier or self._retries) and options.answers_second_calls:
             options.answer_second_calls(header, self._circumstances())
+        if (
+            lane
+            or header.debounce
+            or (limits and not (self._task and serial_queue_of(self._task, self._args, self._options)))
+        ):
+            header.call = CallPart(token)
         return header
 
     def _circumstances(self) -> Circumstances:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from time import time
 from typing import Any
 
-from celery_lockable import values
+from celery_lockable import runtime, values
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed
 from celery_lockable.calls.typos import warn_of_typos
-from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
+from celery_lockable.compat.types import App
+from celery_lockable.errors import LockableError
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, LATER_CALL_OPTIONS, Header
+from celery_lockable.store.scheduler import Scheduler
 
-#: The tasks whose newest call wins. A plain ``send_task`` of one is given its time, as workers may get it out of order.
-ORDERED_BY_TIME: set[str] = set()
+#: The tasks whose newest call wins, each with its app. Workers may get their plain ``send_task`` calls out of order.
+ORDERED_BY_TIME: dict[str, App] = {}
 
 
 def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: dict[str, Any], **_: object) -> None:
@@ -39,7 +43,17 @@ def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: d
             header.lock = header.lock if LOCK_OPTIONS.isdisjoint(options) else None
             header.lane = header.lane if LANE_OPTIONS.isdisjoint(options) else None
         header = header or Header(sender, fields["id"], retries, sent_at=round(time(), 6))
+        if not retries and (sender in ORDERED_BY_TIME or not LATER_CALL_OPTIONS.isdisjoint(options)):
+            header.order = header.order or _time_of_sending(sender)
         headers[HEADER] = replace(header, options=options).encode()
+
+
+def _time_of_sending(task: str) -> int | None:
+    """On Redis's clock, as callers' clocks may differ. Without it, the call counts from its arrival."""
+    with suppress(LockableError):
+        store = runtime.store_for(ORDERED_BY_TIME.get(task))
+        return store.run(Scheduler(store).time_of_sending()) if store.settings.enabled else None
+    return None
 
 
 def _has_own_header(task: str, body: Any, headers: dict[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from celery_lockable.compat.types import Message
 NEEDS = [("kombu.utils.functional", "sleep")]
 CONSUMER_NEEDS = (
     *("create_task_handler", "on_task_request", "ensure_connected", "call_soon", "blueprint.state", "hub"),
-    "task_buckets",
+    *("task_buckets", "disable_rate_limits"),
     *("_restore_prefetch_count_after_connection_restart", "conninfo.transport.driver_type"),
 )
 STARTED_CONSUMER_NEEDS = (
@@ -60,6 +60,7 @@ class Consumer:
         self.is_reconnecting = False
         #: Whether the broker fixes a consumer's prefetch as it subscribes, as RabbitMQ 4 and quorum queues do.
         self.has_fixed_window = False
+        self.runs_taken_calls: Callable[[], bool] = lambda: False
         self._old_tags: dict[str, str] = {}
         self._unknown_to_celery: set[object] = set()
 
@@ -79,7 +80,8 @@ class Consumer:
 
     def _can_consume(self, celery_agrees: Callable[[], bool]) -> bool:
         size = self._consumer.controller.max_concurrency or self._consumer.pool.num_processes
-        return count_reserved() + len(self._unknown_to_celery) < size and celery_agrees()
+        # Calls from Redis could fill every slot for ever, so one message is fetched to take turns with them.
+        return count_reserved() + len(self._unknown_to_celery) < size + self.runs_taken_calls() and celery_agrees()
 
     def count_as_reserved(self) -> Callable[[], None]:
         """Count a message of which Celery has no request yet. Return what ends that, and may be called twice."""
@@ -150,13 +152,25 @@ class Consumer:
             del self._old_tags[oldest := next(iter(self._old_tags))]
             tasks.channel.callbacks.pop(oldest, None)
 
+    def wait_for_rate_limit(self, task: str) -> tuple[float, float]:
+        """The seconds until the task's ``rate_limit`` lets another request through, and those between two."""
+        bucket = self._consumer.task_buckets.get(task)
+        if not bucket or self._consumer.disable_rate_limits:
+            return 0, 0
+        return bucket.expected_time(1) + len(bucket.contents) / bucket.fill_rate, 1 / bucket.fill_rate
+
+    @property
+    def queue_names(self) -> list[str]:
+        return list(getattr(self._consumer.task_consumer, "_active_tags", ()))
+
     def consumes(self, queue: str) -> bool:
         return queue in getattr(self._consumer.task_consumer, "_active_tags", ())
 
     def queue_of(self, message: Message) -> str | None:
         """The queue that a message came from, if the broker says."""
+        if not (tag := message.delivery_info.get("consumer_tag", "")):
+            return None
         queues = {tag: name for name, tag in self._consumer.task_consumer._active_tags.items()}
-        tag = message.delivery_info.get("consumer_tag", "")
         return queues.get(tag) or self._old_tags.get(tag)
 
     def sends_task_events(self) -> bool:

@@ -43,7 +43,7 @@ class Pool:
 
     @property
     def size(self) -> int:
-        return int(self._worker.max_concurrency or self._pool.limit)
+        return int(self._worker.max_concurrency or (self._pool.num_processes if self.has_slots else self._pool.limit))
 
     @property
     def reports_on_the_loop(self) -> bool:
@@ -54,10 +54,6 @@ class Pool:
     def default_time_limits(self) -> tuple[float | None, float | None]:
         """Hard, then soft."""
         return self._worker.time_limit, self._worker.soft_time_limit
-
-    def is_idle(self) -> bool:
-        """Whether one more request would start at once."""
-        return bool(count_reserved() < self._pool.limit)
 
     def has_one_request_at_most(self) -> bool:
         return self.reports_on_the_loop and count_reserved() <= 1
@@ -91,6 +87,13 @@ class Pool:
             self._pool.spawn_n(lambda: self._pool.apply_async(target, **options))
         else:
             self._pool.apply_async(target, **options)
+
+    def without_blocking(self, submit: Callable[[object], object], request: object) -> None:
+        """A full gevent pool blocks whoever submits to it."""
+        if self.is_green:
+            self._pool.spawn_n(submit, request)
+        else:
+            submit(request)
 
     def terminate(self, pid: int) -> None:
         """Stop the task that a prefork child or a greenlet is running. The other pools cannot."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -19,6 +20,7 @@ NEEDS = [
     ("celery.worker.state", name)
     for name in ("requests", "reserved_requests", "active_requests", "revoked", "task_ready", "task_reserved")
 ]
+_ENDINGS = ("on_success", "on_failure")
 REQUEST_NEEDS = ("_on_ack", "on_reject", "_already_cancelled", "request_dict", "execute_using_pool", "message")
 
 
@@ -40,6 +42,31 @@ def count_active() -> int:
 def was_handed_back(message: Message) -> bool:
     """Once its request is forgotten: whether the task or the worker chose to give it up, as against dying of it."""
     return bool(vars(message).get("lockable_handed_back"))
+
+
+def in_the_pool() -> list[object]:
+    """The requests that wait for the pool or run in it, apart from guarded ones."""
+    found = {*list(state.reserved_requests), *list(state.active_requests)}
+    return [request for request in found if "lockable_delivery" not in vars(request.message)]
+
+
+def is_in_the_pool(request: object) -> bool:
+    return request in state.reserved_requests or request in state.active_requests
+
+
+def on_finish(request: Any, hear: Callable[[object], None]) -> None:
+    """Have ``hear`` called once the pool has finished with a request that it has not been given yet."""
+
+    def finish(name: str, *args: object, **kwargs: object) -> object:
+        for each in _ENDINGS:  # they point back at the request, which would keep its message in memory
+            vars(request).pop(each, None)
+        try:
+            return getattr(request, name)(*args, **kwargs)
+        finally:
+            hear(request)
+
+    for name in _ENDINGS:
+        setattr(request, name, partial(finish, name))
 
 
 class GuardedRequest:

@@ -10,13 +10,11 @@ from collections.abc import Hashable
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.requests import was_handed_back
-from celery_lockable.compat.types import App, Message
+from celery_lockable.compat.types import App, Message, Task
 from celery_lockable.errors import TooManyDeliveries
 from celery_lockable.limits.failure import failure
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.limits.waiting_room import room_name
-from celery_lockable.model.header import Header
 from celery_lockable.model.message import fields_of, is_redelivered
 from celery_lockable.model.task_class import class_option
 from celery_lockable.model.verdicts import GRANTED, Ending, Room, Verdict, Wait
@@ -29,15 +27,18 @@ _LONG_PAUSE = 5
 _LOGGED_FROM = 3
 
 
-def for_message(app: App, message: Message, header: Header | None) -> DeliveryCount | None:
+def for_message(app: App, message: Message) -> DeliveryCount | None:
     """Only an ``acks_late`` call can come back once it has started."""
     name = fields_of(message).get("task")
     task = app.tasks.get(name) if isinstance(name, str) else None
     if task is None or not task.acks_late:
         return None
+    return DeliveryCount(app, message, max_deliveries_of(task))
+
+
+def max_deliveries_of(task: Task) -> int | None:
     own = class_option(task, "max_deliveries")
-    most = runtime.settings_for(app).max_deliveries if own is None else values.count(own, "max_deliveries")
-    return DeliveryCount(app, message, most, is_from_a_room=header is not None and header.for_task() is not header)
+    return runtime.settings_for(task.app).max_deliveries if own is None else values.count(own, "max_deliveries")
 
 
 class DeliveryCount:
@@ -48,8 +49,8 @@ class DeliveryCount:
     time_limit: float | None = None
     line: Hashable = None
 
-    def __init__(self, app: App, message: Message, most: int | None, *, is_from_a_room: bool) -> None:
-        self._app, self._message, self._most, self._is_from_a_room = app, message, most, is_from_a_room
+    def __init__(self, app: App, message: Message, most: int | None) -> None:
+        self._app, self._message, self._most = app, message, most
         self._count: StartCount | None = None
         self._has_started = False
 
@@ -58,8 +59,7 @@ class DeliveryCount:
         return GRANTED
 
     def _find_count(self) -> None:
-        """By now a lane has said whether this is a redelivery. A waiting room does not know."""
-        if self._most or self._is_from_a_room or is_redelivered(self._message):
+        if self._most or is_redelivered(self._message):
             self._count = self._new_count()
 
     def _new_count(self) -> StartCount:
@@ -76,7 +76,7 @@ class DeliveryCount:
             why = history if self._most else f"has lost its worker {starts} times while it ran"
             return failure(self._app, self._message, TooManyDeliveries(f"{start.task} {why}"))
         if may is May.WAIT:
-            room = Room(room_name(f"a repeat of {start.task}"), seconds, lambda slot: None)
+            room = Room(seconds, "repeat")
             return Wait(seconds, "a pause between repeats", room if seconds > _LONG_PAUSE else None)
         if starts >= _LOGGED_FROM:
             logger.warning("%s %s. Cancel it, or set max_deliveries, to let others go on", start.task, history)

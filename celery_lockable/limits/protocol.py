@@ -11,6 +11,7 @@ from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import Header
 from celery_lockable.model.verdicts import Drop, Ending, Granted, Room, Verdict, Wait
 from celery_lockable.store import Store
+from celery_lockable.store.scheduler import Handed
 from celery_lockable.store.task_locks import Holder
 
 
@@ -34,6 +35,8 @@ class Sending:
     is_already_accepted: Callable[[], bool]
     #: Whether Celery may make its message before the lock is taken, as nobody could tell if it is then dropped.
     may_be_made_first: Callable[[], bool]
+    #: Whether the scheduler has stored the call, which then runs whatever becomes of any message.
+    is_stored: bool = False
 
     def tolerates_outage(self) -> bool:
         """Whether to send the call when Redis does not answer, and leave the checks to the worker."""
@@ -90,6 +93,14 @@ class Received:
     first_delivery: bool
     #: The producer for errands to the broker.
     producer: Callable[[], Producer]
+    #: The queue that it came from, if that is known, and whether that queue is serial.
+    queue: str | None = None
+    is_serial: bool = False
+    #: If the scheduler has started the call: what it said of it, and the header that it had stored.
+    start: Handed | None = None
+    stored_header: Header | None = None
+    #: How many seconds this worker's clock is ahead of Redis's. It is known only with ``start``.
+    clock_ahead: float = 0
 
 
 class Start(NamedTuple):

@@ -19,9 +19,8 @@ from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
 from celery_lockable.locks import held_by_worker
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, T
-from celery_lockable.store.lanes import Lane
 from celery_lockable.store.lease import Lease
-from celery_lockable.store.second_calls import give_in
+from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.semaphores import Wanted
 
 logger = logging.getLogger(__name__)
@@ -46,8 +45,8 @@ class Grant:
         self.leases: list[tuple[str, str, tuple[str, ...], str]] = []
         #: Each listed lock or semaphore, with its lease, its fence and whether it is an RLock.
         self.permits: list[tuple[Wanted, Lease, int, bool]] = []
-        #: The name of its lane, and its slot's token.
-        self.lane: tuple[str, str] | None = None
+        #: The name of its start, if it is in a lane, where a newer call may replace it.
+        self.start: str | None = None
         #: A newer call may have the body terminated, but not what Celery does after the body.
         self.is_replaceable = self.body_has_ended = False
         #: A prefork child sets this. It is called with the body's error, before anything is freed.
@@ -75,13 +74,15 @@ class CurrentLease:
     def __init__(self, store: Store, grant: Grant) -> None:
         self._store, self._leases = store, [Lease(*parts, store.settings.lease) for parts in grant.leases]
         #: Larger than the fence of every earlier run under the same lock, lane or queue.
-        self.fence = grant.fence
+        self.fence, self._start = grant.fence, grant.start
 
     def check(self) -> None:
         """Raise LockLost unless Redis confirms, now, that the hold stands."""
         for lease in self._leases:
             try:
                 held = self._store.holds(lease)
+                if held and self._start and lease.kind == "lane":
+                    held = not self._store.run(Scheduler(self._store).is_replaced(self._start))
             except RedisUnavailable as error:
                 raise LockLost(f"the lease on {lease.kind} {lease.key!r} cannot be confirmed. {error}") from error
             if not held:
@@ -154,9 +155,9 @@ def _end_as_holder(task: Task, shared: SharedResult) -> Any:
 def _gives_in(task: Task, grant: Grant) -> bool:
     """Whether a newer call has replaced this one. If so, it will be recorded as revoked, and not as failed."""
     with suppress(LockableError):
-        if grant.lane:
+        if grant.start:
             store = runtime.store_for(task.app)
-            return store.run(give_in(Lane(store, grant.lane[0]), grant.lane[1]))
+            return store.run(Scheduler(store).is_replaced(grant.start, stops=True))
     return False
 
 

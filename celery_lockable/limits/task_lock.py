@@ -9,24 +9,33 @@ from functools import partial
 from time import monotonic, time
 
 from celery_lockable.limits import joining
+from celery_lockable.limits.additions import add
+from celery_lockable.limits.arriving import STALE, addition_for
 from celery_lockable.limits.failure import cancelled, seconds_to_remember_cancel
-from celery_lockable.limits.lane_sending import wake
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.limits.task_lock_sending import claim_of
-from celery_lockable.limits.waiting_room import WaitingRoom, room_name
-from celery_lockable.model.header import Header, LockPart
+from celery_lockable.model.header import CallPart, Header, LockPart
 from celery_lockable.model.message import request_in
-from celery_lockable.model.second_calls import JOIN_LANE
 from celery_lockable.model.task_class import class_option
 from celery_lockable.model.timing import delay_of, longest_wait
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
-from celery_lockable.store.lanes import lane_and_token
-from celery_lockable.store.lease import new_token
-from celery_lockable.store.task_locks import ANY_HOLDER, Begin, ClaimState, Earlier, Holder, TaskLease, TaskLock
+from celery_lockable.store.lease import millis, new_token
+from celery_lockable.store.refusals import MessageTooLarge
+from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.store.task_locks import (
+    ANY_HOLDER,
+    WHILE_STORED,
+    Begin,
+    ClaimState,
+    Earlier,
+    Holder,
+    TaskLease,
+    TaskLock,
+)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _COMPLETED = Drop(Why.COMPLETED, "another delivery of it has run")
@@ -49,7 +58,7 @@ class RunLock(LeasedLimit):
         self._excludes = part.mode == "finished" or (part.mode == "started" and not header.retries)
         self._asked = self._waits_for_itself = False
         self._pause = _FIRST_PAUSE
-        #: The slot in which this call sleeps, and the one that its end must wake.
+        #: What this call awaits in the scheduler, and what other calls await that its end must wake.
         self._sleeps_in: str | None = None
         self._to_wake: str | None = None
 
@@ -91,7 +100,7 @@ class RunLock(LeasedLimit):
         self._waits_for_itself = answer is Begin.WAIT
         awaited = f"task {self._held.claim.task_id}" if self._waits_for_itself else f"lock {self._part.key}"
         # A holder that dies wakes nobody, so the first waiter also looks for itself.
-        return Room(room_name(awaited), self._lease.seconds / 3, partial(setattr, self, "_sleeps_in"))
+        return Room(self._lease.seconds / 3, "lock", awaited, partial(setattr, self, "_sleeps_in", awaited))
 
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
@@ -126,7 +135,7 @@ class MessageLock(RunLock):
         self._received, self._is_reconnecting = received, is_reconnecting
         self._lock = TaskLock(received.store, part.key)
         self._accepted_here = False
-        self._room: WaitingRoom | None = None
+        self._scheduler, self._was_added = Scheduler(received.store), False
 
     async def on_receive(self) -> Verdict:
         if self._received.header.retries and self._part.mode == "period":
@@ -151,27 +160,47 @@ class MessageLock(RunLock):
         return cancelled(self._received.app, self._received.message) if answer is Begin.CANCELLED else _COMPLETED
 
     async def park(self, wait: Wait, room: Room) -> Drop | None:
-        self._room = WaitingRoom(self._received, room.name, self._part.ticket)
-        return await self._room.enter(self._received.header, room)
+        """The call has only this lock, so the scheduler has not had it so far."""
+        header = replace(self._received.header, call=CallPart(self._received.delivery_id))
+        if drop := await self._wait_in_redis(header, room):
+            room.on_parked()
+        return drop
+
+    async def _wait_in_redis(self, header: Header, room: Room | None = None) -> Drop | None:
+        """Return None if the call is too large for that."""
+        received = self._received
+        new, message = addition_for(received, header)
+        new.copy_key, new.first_delivery = self._part.ticket, received.first_delivery
+        new.call["redeliveries"] = int(received.redelivered) or None
+        if room:
+            new.why, new.awaits, new.delay = room.why, room.awaits, millis(room.seconds)
+        try:
+            answer = await add(self._store, header, new, message)
+        except MessageTooLarge:
+            return None
+        self._was_added = True
+        return STALE if answer.status == "gone" else Drop(Why.PARKED, "it waits in Redis")
 
     async def release(self, ending: Ending) -> None:
         await super().release(ending)
+        start, woken = self._received.start, set()
         while self._to_wake:
-            is_awake = await wake(self._received.app, self._store, self._to_wake, self._received.producer)
-            if is_awake and not lane_and_token(self._to_wake)[0].startswith(JOIN_LANE):  # that one will not run
-                break
+            woken.add(self._to_wake)
+            await self._scheduler.wake(self._to_wake)
             self._to_wake = await self._held.next_sleeper()
-        if self._room and ending is not Ending.AGAIN:
-            await self._room.forget_message()
+        if start and start.awaited and start.awaited not in woken and not self._sleeps_in:  # others may wait behind it
+            await self._scheduler.wake(start.awaited)
+        if self._was_added and self._received.message.acknowledged and ending is not Ending.AGAIN:
+            await self._scheduler.forget_copy(self._part.ticket, after=self._lease.seconds)
         if self._accepted_here and ending is not Ending.AGAIN:
             await self._lock.settle_message(self._part.ticket, self._received.delivery_id)
         if self._asked and self._part.mode == "period" and ending in (Ending.DONE, Ending.DIED):
             await self._note_result_expiry()
 
     async def _admit(self) -> Holder | Earlier | None:
-        """A retry is never skipped. A call from a lane, or a replacement, is not kept out by its own id."""
+        """A retry is never skipped. A call from the scheduler, or a replacement, is not kept out by its own id."""
         received, header, part = self._received, self._received.header, self._part
-        follows_itself = (header.lane and header.lane.ticket) or received.fields.get("replaced_task_nesting")
+        follows_itself = (header.call and header.call.ticket) or received.fields.get("replaced_task_nesting")
         shares_with = ANY_HOLDER if header.retries else header.id if follows_itself else ""
         # Reuse the producer's request id. Its own request may reach a stalled Redis late, and must be no conflict.
         request_id = received.delivery_id if received.attempt else part.ticket
@@ -186,14 +215,9 @@ class MessageLock(RunLock):
         senders = (header.id, received.fields.get("parent_id"), received.fields.get("root_id"))
         if not header.joins or holder.task_id in senders:
             return None
-        joined = joining.header_for(header, holder, received.delivery_id)
-        assert joined.lane
-        self._room = WaitingRoom(received, joined.lane.key, self._part.ticket)
-        if not (drop := await self._room.enter(joined)):
-            return None
-        joining.announce(header, self._part.key, holder)
-        # If its own lane has given it a slot, that slot must end.
-        return replace(drop, why=Why.COMPLETED) if header.lane and header.lane.ticket else drop
+        if drop := await self._wait_in_redis(joining.header_for(header, holder, received.delivery_id)):
+            joining.announce(header, self._part.key, holder)
+        return drop
 
     def _skip(self, holder: Holder) -> None:
         app, header, request = self._received.app, self._received.header, request_in(self._received.message)
@@ -220,6 +244,8 @@ class MessageLock(RunLock):
     def _seconds_to_keep(self, ending: Ending) -> float:
         if ending not in (Ending.AGAIN, Ending.PARKED):
             return self._lease.seconds
+        if ending is Ending.PARKED or self._received.start:
+            return WHILE_STORED
         wait = longest_wait(self._received.app, self._part.period, self._received.fields)
         # After a lost connection, a Redis broker may keep the message from everyone until its visibility timeout.
         return min(wait, self._lease.seconds) if ending is Ending.AGAIN and self._is_reconnecting() else wait

@@ -17,7 +17,7 @@ from celery_lockable.model.parked import Parked
 from celery_lockable.model.timing import longest_wait
 from celery_lockable.model.verdicts import GRANTED, Granted
 from celery_lockable.store.lease import Lease
-from celery_lockable.store.task_locks import ANY_HOLDER, Claim, ClaimState, TaskLock
+from celery_lockable.store.task_locks import ANY_HOLDER, WHILE_STORED, Claim, ClaimState, TaskLock
 
 logger = logging.getLogger(__name__)
 
@@ -66,10 +66,14 @@ class OutgoingLock:
             return
         self._call.store.renewer.drop(self._provisional)
         try:
-            await self._lock.sent(self._claim, *self._in_broker)
+            await self._lock.sent(self._claim, self._in_broker[0], self._seconds(is_stored=self._call.is_stored))
         except RedisUnavailable as error:  # the call has been sent, so its caller must not see it fail
             task = f"{self._claim.task_name}[{self._claim.task_id}]"
             logger.warning("The lock of %s may lapse until a worker receives the call. %s", task, error)
+
+    def _seconds(self, *, is_stored: bool) -> float:
+        """How long the lock lasts once the call is sent."""
+        return WHILE_STORED if is_stored and self._part.mode != "period" else self._in_broker[1]
 
     async def undo(self) -> bool:
         if self._provisional:
@@ -78,7 +82,8 @@ class OutgoingLock:
 
     async def _take(self) -> Granted | Duplicate:
         call, part, lease = self._call, self._part, self._call.store.settings.lease
-        provisional = self._in_broker[1] > lease
+        longest = self._seconds(is_stored=call.header.is_scheduled)
+        provisional = longest > lease
         state, seconds = (ClaimState.SENDING, lease) if provisional else self._in_broker
         shares_with = ANY_HOLDER if call.is_retry else call.replaces()
         _last_was_accepted[call.header.task] = False
@@ -89,7 +94,7 @@ class OutgoingLock:
         try:
             holder = await command
             if not holder and call.store.server.is_cluster:
-                await self._lock.index_of(self._claim).note(self._in_broker[1])
+                await self._lock.index_of(self._claim).note(longest)
         except RedisUnavailable as error:
             if not call.tolerates_outage():
                 raise
@@ -106,7 +111,7 @@ class OutgoingLock:
 
     def _queues_for_one_step(self) -> RedisQueues | None:
         call = self._call
-        if not _last_was_accepted.get(call.header.task) or call.header.lane or call.is_retry:
+        if not _last_was_accepted.get(call.header.task) or call.header.is_scheduled or call.is_retry:
             return None
         queues = redis_queues(call.app, call.store)
         is_safe = queues and queues.holds_locks and call.may_be_made_first()

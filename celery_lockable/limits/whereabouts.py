@@ -1,18 +1,17 @@
-"""All that Redis knows of one task id, in two round trips: its indexes, and then what they lead to."""
+"""What Redis knows of one task id outside the scheduler, in two round trips: its indexes, and what they lead to."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
-from celery_lockable.errors import LockableError
 from celery_lockable.store import Store, survey
 from celery_lockable.store.call_notes import Delayed, LockEntry, find_delayed, find_lock
-from celery_lockable.store.commands import Command, Reply
+from celery_lockable.store.commands import Command
 from celery_lockable.store.deliveries import count_starts
 from celery_lockable.store.keys import LeaseSet
-from celery_lockable.store.lane_calls import Entry, Place, find_in_lanes, known_in_lanes, place_of
 from celery_lockable.store.scan import pages
+from celery_lockable.store.scheduler import Scheduler
 
 
 class Whereabouts(NamedTuple):
@@ -21,33 +20,17 @@ class Whereabouts(NamedTuple):
     claims: list[survey.Entry]
     delayed: Delayed | None
     starts: int
-    #: The newest first. There are two if a retry has moved to another lane, and its first attempt still runs.
-    lanes: list[tuple[Entry, Place | None]]
     #: The leases of each of the other sets that were asked for.
     also: list[list[survey.Entry]]
 
 
 def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = ()) -> Whereabouts:
-    commands: list[Command[Reply]] = [find_lock(store, task_id), find_delayed(store, task_id)]
-    commands += count_starts(store, task_id), *find_in_lanes(store, task_id)
-    replies = store.server.send_all(commands)
-    errors = [reply for reply in replies if isinstance(reply, LockableError)]
-    lock, delayed, starts, *found = (
-        each.decode(None if isinstance(reply, LockableError) else reply)
-        for each, reply in zip(commands, replies, strict=True)
-    )
-    entries: list[Entry] = sorted(filter(None, found), key=lambda entry: entry.parked_ms, reverse=True)
-    if errors and not entries:  # a Cluster's node that is down does not matter if the call is in a lane on another
-        raise errors[0]
-
+    commands: list[Command[Any]] = [find(store, task_id) for find in (find_lock, find_delayed, count_starts)]
+    lock, delayed, starts = store.run_all(commands)
     sets = _sets_of(store, lock) if lock else []
-    if errors:
-        sets, also = [], ()
-    commands = [*(place_of(store, entry) for entry in entries), *map(survey.first_page, [*sets, *also])]
-    answers = store.run_all(commands)
-    leases = survey.read_lease_sets(store, [*sets, *also], answers[len(entries) :])
+    leases = survey.read_lease_sets(store, [*sets, *also])
     claims = [claim for each in leases[: len(sets)] for claim in each]
-    return Whereabouts(lock, claims, delayed, starts, list(zip(entries, answers, strict=False)), leases[len(sets) :])
+    return Whereabouts(lock, claims, delayed, starts, leases[len(sets) :])
 
 
 def claims_of(store: Store, lock: LockEntry) -> list[survey.Entry]:
@@ -57,11 +40,9 @@ def claims_of(store: Store, lock: LockEntry) -> list[survey.Entry]:
 def known_ids(store: Store, task_ids: Iterable[str]) -> Iterator[str]:
     """Those that Redis may know. It takes one round trip for many ids, so revoking plain tasks stays quick."""
     for page in pages(task_ids):
-        in_lanes = known_in_lanes(store, page)
-        notes: list[Command[object]] = [find(store, each) for each in page for find in (find_lock, find_delayed)]
-        answers = store.run_all([*notes, *in_lanes])
-        known = {page[index // 2] for index in range(len(notes)) if answers[index]}
-        known.update(*cast(list[list[str]], answers[len(notes) :]))
+        notes: list[Command[Any]] = [find(store, each) for each in page for find in (find_lock, find_delayed)]
+        scheduled, *answers = store.run_all([Scheduler(store).known_ids(page), *notes])
+        known = {*scheduled, *(page[index // 2] for index, answer in enumerate(answers) if answer)}
         yield from (task_id for task_id in page if task_id in known)
 
 

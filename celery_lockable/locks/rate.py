@@ -20,7 +20,8 @@ from celery_lockable.locks.retry_after import RetryAfter, seconds_to_back_off
 from celery_lockable.store import sender
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.rates import Counted, NotYet, RateLine
+from celery_lockable.store.rates import NotYet, RateLine
+from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.server import unwrap
 
 _P = ParamSpec("_P")
@@ -83,8 +84,8 @@ class RateLimit:
 
         ``seconds`` is a duration, or a Retry-After header as the server sent it.
         """
-        line = self._line()
-        line.store.run(line.back_off(seconds_to_back_off(seconds, f"the rate limit {self._name!r}")))
+        store = self._line().store
+        store.run(Scheduler(store).back_off(self._name, seconds_to_back_off(seconds, f"the rate limit {self._name!r}")))
 
     def __enter__(self) -> RateLimit:
         if not self.acquire():
@@ -157,16 +158,16 @@ class _Wait:
         self.store, self.pause, self.has_turn, self.is_over = line.store, 0.0, False, False
         self._line, self._name, self._since, self._deadline = line, new_token(), 0, time.monotonic() + timeout
 
-    def question(self) -> Command[Counted | NotYet]:
+    def question(self) -> Command[NotYet | None]:
         # Those ahead may leave the line, so even a long wait is worked out afresh now and then.
         self.pause = max(min(self._deadline - time.monotonic(), self.store.settings.lease / 3), 0)
-        return self._line.take("thread", self._name, self._since, self.pause)
+        return self._line.take(self._name, self._since, self.pause)
 
     def leave(self) -> Command[object]:
         return self._line.leave(self._name)
 
-    def note(self, answer: Counted | NotYet) -> None:
-        self.has_turn = isinstance(answer, Counted)
+    def note(self, answer: NotYet | None) -> None:
+        self.has_turn = answer is None
         self.is_over = self.has_turn or not self.pause
-        if isinstance(answer, NotYet):
+        if answer:
             self._since, self.pause = answer.since, min(answer.seconds, self.pause)

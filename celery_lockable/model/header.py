@@ -15,14 +15,18 @@ from typing import cast
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.model.run_limits import KINDS, LIMITS_LANE, RunLimit, Turn, in_order
-from celery_lockable.model.second_calls import DEBOUNCE_LANE, JOIN_LANE, Debounce, Joined, Replace
+from celery_lockable.model.run_limits import KINDS, RunLimit, in_order
+from celery_lockable.model.second_calls import Debounce, Joined, Replace
 
 HEADER = "lockable"
+#: A message with this header only shows that calls wait in Redis. Its value is the name of its broker.
+NUDGE = "lockable_nudge"
+#: A later step of a workflow has this header, which says when the first step was sent.
+WORKFLOW_ORDER = "lockable_order"
 #: The latest version. A header says 1 unless it has something that a worker of version 1 would be wrong to ignore.
-VERSION = 2
+VERSION = 3
 #: It grows whenever workers learn something that all of them must know before anyone uses it. In version 0.1 it is 1.
-GENERATION = 3
+GENERATION = 4
 
 #: The options that a call can have. A producer without this package leaves them in the message's properties.
 FIRST_CALL_OPTIONS = frozenset(
@@ -31,18 +35,12 @@ FIRST_CALL_OPTIONS = frozenset(
 LATER_CALL_OPTIONS = frozenset({"concurrency_replace", "debounce_period", "debounce_key", "debounce_max_wait"})
 CALL_OPTIONS = FIRST_CALL_OPTIONS | LATER_CALL_OPTIONS
 
-#: The name of a waiting room starts with this. Such a lane is ours, and not one that the call asked for.
-WAITING_ROOM = "(waiting for) "
-OUR_LANES = (WAITING_ROOM, LIMITS_LANE, DEBOUNCE_LANE, JOIN_LANE)
-
-_KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options", "at", "limits", "turn"})
-_KNOWN_FIELDS |= {"debounce", "replaces", "joins", "joined", "then"}
-#: A lane keeps these fields in the same hash as its calls.
-_LANE_FIELDS = ("limit", "fence", "cancelled", "aside", "newest", "burst", "leader")
+_KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options", "at", "limits", "call"})
+_KNOWN_FIELDS |= {"debounce", "replaces", "joins", "joined", "then", "order", "back_offs"}
 _MAX_LENGTH = 1_000_000
 _MAX_DEPTH = 20
 
-#: Redis keeps a token as "<token>:<lane>", so it has no colon. Nor has it a lone surrogate, which UTF-8 cannot encode.
+#: A token is part of keys, so it has no colon. Nor has it a lone surrogate, which UTF-8 cannot encode.
 _TOKEN = re.compile("[^:\ud800-\udfff]+")
 
 
@@ -70,18 +68,23 @@ class LockPart:
 class LanePart:
     key: str
     limit: int
-    call: str  # the name under which the lane stores the message
-    ticket: str | None = None  # None until the lane admits the call
 
-    @property
-    def is_for_limits(self) -> bool:
-        """Whether the call has no concurrency key, and waits here only for its run limits."""
-        return self.key.startswith(LIMITS_LANE)
 
-    @property
-    def is_for_now(self) -> bool:
-        """Whether the call waits here for a reason that its retry will not have."""
-        return self.key.startswith((WAITING_ROOM, DEBOUNCE_LANE, JOIN_LANE))
+@dataclass
+class CallPart:
+    """One attempt, as the scheduler knows it."""
+
+    id: str
+    #: None until the scheduler has the call. It tells a call that has ended from one that Redis has lost.
+    ticket: str | None = None
+    #: Its sender's name for the broker.
+    broker: str = ""
+    #: True for any message but its first.
+    is_copy: bool = False
+    #: Its task has rejected it, and this message is only on its way to a dead-letter exchange.
+    is_rejected: bool = False
+    #: In a running task: the name of this start.
+    token: str | None = None
 
 
 @dataclass
@@ -97,29 +100,40 @@ class Header:
     unknown: dict[str, object] = field(default_factory=dict)  # a later release's optional fields, which are passed on
     sent_at: float | None = None  # the caller's Unix time
     limits: tuple[RunLimit, ...] = ()
-    turn: Turn | None = None  # None until the call first reaches its run limits
-    debounce: Debounce | None = None  # None once the call is in its burst
+    call: CallPart | None = None
+    order: int | None = None  # when it was sent, in microseconds on Redis's clock, if it may reach Redis late
+    back_offs: int = 0  # how often this attempt has backed off
+    debounce: Debounce | None = None
     replaces: Replace | None = None
     joins: bool = False  # whether it would join the holder of its lock
     joined: Joined | None = None
-    then: Header | None = None  # the header that a debounced or joined call has when it leaves that lane
+    then: Header | None = None  # the header that a joined call has if it must run after all
 
     @property
     def has_limits(self) -> bool:
-        return bool(self.lock or self.lane or self.limits or self.debounce)
+        return self.lock is not None or self.is_scheduled
+
+    @property
+    def is_scheduled(self) -> bool:
+        return bool(self.call or self.lane or self.limits or self.debounce)
 
     def encode(self) -> str:
         return _encode(self._record())
 
     def _record(self) -> dict[str, object]:
-        is_in_a_burst = self.lane and self.lane.key.startswith(DEBOUNCE_LANE)
-        version = 2 if self.limits or self.debounce or self.replaces or self.then or is_in_a_burst else 1
+        version = VERSION if self.is_scheduled or self.replaces else 1
         record = {"v": version, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
         if self.limits:
             record["limits"] = [limit.encode() for limit in self.limits] + cast(list[object], record.get("limits", []))
         if version > 1:
-            parts = {"turn": self.turn, "debounce": self.debounce, "replaces": self.replaces, "joined": self.joined}
+            parts = {"debounce": self.debounce, "replaces": self.replaces, "joined": self.joined}
             record |= {name: vars(part) for name, part in parts.items() if part}
+        if self.call:
+            record["call"] = {name: value for name, value in vars(self.call).items() if value}
+        if self.order:
+            record["order"] = self.order
+        if self.back_offs:
+            record["back_offs"] = self.back_offs
         if self.then:
             record["then"] = self.then._record()
         if self.joins:
@@ -152,9 +166,7 @@ class Header:
 
     def for_task(self) -> Header:
         """The header as the task sees it, and so as its retry has it."""
-        if self.lane and self.lane.is_for_now:
-            return replace(self, lane=None, joined=None, then=None)
-        return self
+        return replace(self, joined=None, then=None) if self.joined else self
 
     def for_attempt(self, retries: int, rejections: int = 0) -> Header:
         """Give a new attempt its own tickets, so that it is not mistaken for a copy of the attempt before it.
@@ -166,8 +178,8 @@ class Header:
             return self
         suffix = f"{retries}.{rejections}" if rejections else retries
         lock = self.lock and replace(self.lock, ticket=f"{self.lock.ticket}.{suffix}", admitted=True)
-        lane = self.lane and replace(self.lane, call=f"{self.lane.call}.{suffix}", ticket=None)
-        return replace(self, retries=retries, lock=lock, lane=lane, turn=None, debounce=None, replaces=None)
+        call = self.call and CallPart(f"{self.call.id}.{suffix}")
+        return replace(self, retries=retries, lock=lock, call=call, back_offs=0, debounce=None, replaces=None)
 
 
 def parse(text: object) -> dict[str, object]:
@@ -193,7 +205,7 @@ def _read(record: dict[str, object], task: str, task_id: str | None) -> Header:
     if not isinstance(retries, int):
         raise values.wrong("retries", "a whole number", retries)
     lock = _read_lock(record["lock"], task, task_id) if "lock" in record else None
-    lane = _read_lane(record["lane"], task_id) if "lane" in record else None
+    lane = _read_lane(record["lane"]) if "lane" in record else None
     unknown = {name: value for name, value in record.items() if name not in _KNOWN_FIELDS}
     if optional:
         unknown["limits"] = optional
@@ -202,8 +214,10 @@ def _read(record: dict[str, object], task: str, task_id: str | None) -> Header:
     given = None if options is None else _object(options, "options")
     sent_at = at if isinstance(at := record.get("at"), float) and 0 < at < math.inf else None
     limits = in_order(map(RunLimit.decode, known)) if known else ()
-    turn = _read_turn(record["turn"]) if "turn" in record else None
-    header = Header(task, task_id, retries, lock, lane, given, unknown, sent_at, limits, turn)
+    call = _read_call(record["call"], task_id) if "call" in record else None
+    header = Header(task, task_id, retries, lock, lane, given, unknown, sent_at, limits, call)
+    header.order = order if type(order := record.get("order")) is int and 0 < order < 2**53 else None
+    header.back_offs = values.count(record.get("back_offs", 0), "back_offs", least=0)
     header.joins = record.get("joins") is True
     if record["v"] != 1:
         _read_second_call(record, header)
@@ -220,8 +234,8 @@ def _read_second_call(record: dict[str, object], header: Header) -> None:
             raise ConfigurationError("it is nested too deeply")
         header.then = _read(then, header.task, header.id)
     if "joined" in record:
-        if not (header.lane and header.then and header.then.lock):
-            raise ConfigurationError("a joined call must have a lane, and a lock to take if it has to run")
+        if not (header.then and header.then.lock):
+            raise ConfigurationError("a joined call must have a lock to take if it has to run")
         header.joined = Joined.decode(_object(record["joined"], "joined"))
 
 
@@ -243,12 +257,13 @@ def _check_version(record: dict[str, object], call: str) -> tuple[list[dict[str,
     return [it for it in limits if it["kind"] in KINDS], [it for it in limits if it["kind"] not in KINDS]
 
 
-def _read_turn(value: object) -> Turn:
-    part = _object(value, "turn")
-    since, waits_for, refusals = part.get("since"), part.get("waits_for", ""), part.get("refusals", 0)
-    if not (type(since) is int and 0 < since < 2**53 and isinstance(waits_for, str) and type(refusals) is int):
-        raise values.wrong("turn", "a time, a limit's id and a count", value)
-    return Turn(since, waits_for, refusals)
+def _read_call(value: object, task_id: str) -> CallPart:
+    part = _object(value, "call")
+    ticket, broker, token = (
+        _token(part[name], f"call.{name}", task_id) if name in part else None for name in ("ticket", "broker", "token")
+    )
+    flags = (part.get("is_copy") is True, part.get("is_rejected") is True)
+    return CallPart(_token(part.get("id"), "call.id", task_id), ticket, broker or "", *flags, token)
 
 
 def _read_lock(value: object, task: str, task_id: str) -> LockPart:
@@ -264,15 +279,11 @@ def _read_lock(value: object, task: str, task_id: str) -> LockPart:
     return LockPart(key, mode, period, _token(part.get("ticket"), "lock.ticket", task_id), admitted)
 
 
-def _read_lane(value: object, task_id: str) -> LanePart:
+def _read_lane(value: object) -> LanePart:
     part = _object(value, "lane")
-    limit, call, ticket = part.get("limit"), _token(part.get("call"), "lane.call", task_id), part.get("ticket")
-    if type(limit) is not int or not 1 <= limit <= values.MAX_COUNT:
+    if type(limit := part.get("limit")) is not int or not 1 <= limit <= values.MAX_COUNT:
         raise values.wrong("lane.limit", f"a whole number from 1 to {values.MAX_COUNT:,}", limit)
-    if call in _LANE_FIELDS:
-        raise ConfigurationError(f"lane.call cannot be {call!r}")
-    ticket = None if ticket is None else _token(ticket, "lane.ticket")
-    return LanePart(_key(part.get("key"), "lane.key"), limit, call, ticket)
+    return LanePart(_key(part.get("key"), "lane.key"), limit)
 
 
 def _key(value: object, name: str, task: str = "") -> str:

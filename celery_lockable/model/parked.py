@@ -1,4 +1,4 @@
-"""A finished message, as a lane keeps it: one line of JSON, then the body's bytes."""
+"""A finished message, as the scheduler keeps it: one line of JSON, then the body's bytes."""
 
 from __future__ import annotations
 
@@ -114,19 +114,14 @@ class Parked:
                 fields = parse(fields.get(HEADER))
         return str(fields.get("task", "")), str(fields.get("id", ""))
 
-    def header(self, ticket: str | None = None) -> Header:
-        """Raise MalformedHeader or NewerHeader if another release parked something that this one cannot read."""
+    def header(self) -> Header:
+        """Raise MalformedHeader or NewerHeader if another release stored something that this one cannot read."""
         task, task_id = self.task_and_id()
-        header = Header.decode(self.headers.get(HEADER), task, task_id)
-        if header is None or header.lane is None:
-            raise MalformedHeader(f"{task}[{task_id}] was parked without a lane in its {HEADER!r} header")
-        header.lane.ticket = ticket
-        return header
+        if header := Header.decode(self.headers.get(HEADER), task, task_id):
+            return header
+        raise MalformedHeader(f"{task}[{task_id}] was stored without its {HEADER!r} header")
 
-    def headers_with(self, ticket: str) -> dict[str, object]:
-        return self.headers | {HEADER: self.header(ticket).encode()}
-
-    def publish(self, producer: Producer, ticket: str | None = None, **options: object) -> None:
+    def publish(self, producer: Producer, **options: object) -> None:
         """Without ``options`` it is tried twice, in case the connection died while it was idle."""
         producer.publish(
             self.body,
@@ -134,7 +129,7 @@ class Parked:
             routing_key=self.routing_key,
             content_type=self.content_type,
             content_encoding=self.content_encoding,
-            headers=self.headers_with(ticket) if ticket else self.headers,
+            headers=self.headers,
             **self.properties,
             **options or _ONE_RETRY,
         )

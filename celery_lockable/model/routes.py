@@ -1,8 +1,44 @@
-"""Which queues a message goes to, and what a redelivery from them looks like."""
+"""Which broker and which queue a call belongs to, and how urgent it is there."""
 
 from __future__ import annotations
 
+import hashlib
+import re
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from kombu import Queue
+
 from celery_lockable.compat.types import App, Message
+from celery_lockable.store.scheduler import LEAST_URGENT
+
+#: Celery's native delayed delivery sends a call to this exchange, with its delay in front of its routing key.
+_DELAY_EXCHANGE, _DELAY = "celery_delayed_27", re.compile(r"^(?:[01]\.){28}")
+
+
+class Broker(NamedTuple):
+    #: The same in every process that reaches the broker by the same address. It holds no password.
+    name: str
+    #: "amqp", "redis", "sqs" and so on.
+    kind: str
+    priority_steps: tuple[int, ...]
+
+
+_brokers: WeakKeyDictionary[App, tuple[object, Broker]] = WeakKeyDictionary()
+
+
+def broker_of(app: App) -> Broker:
+    if (known := _brokers.get(app)) is None or known[0] != app.conf.broker_write_url:
+        broker = app.connection_for_write()
+        options, kind = broker.transport_options, broker.transport.driver_type
+        extras = [options.get(name) for name in ("global_keyprefix", "master_name", "queue_name_prefix", "region")]
+        port, path = broker.port or broker.transport.default_port, str(broker.virtual_host or "").strip("/")
+        address = repr([kind, broker.hostname, port, path, *extras])
+        name = hashlib.md5(address.encode(), usedforsecurity=False).hexdigest()[:8]
+        steps = tuple(options.get("priority_steps") or (0, 3, 6, 9))
+        known = _brokers[app] = (app.conf.broker_write_url, Broker(name, kind, steps))
+    return known[1]
 
 
 def route_of(message: Message) -> tuple[str, str]:
@@ -10,17 +46,55 @@ def route_of(message: Message) -> tuple[str, str]:
     return message.delivery_info.get("exchange") or "", message.delivery_info.get("routing_key") or ""
 
 
-def queues_of(app: App, exchange: str, routing_key: str) -> list[str]:
-    """The queues that a message may reach, as far as this app knows."""
+def without_delay(app: App, exchange: str, routing_key: str) -> tuple[str, str]:
+    """The route that reaches the same queue at once. A stored call must not wait out its countdown a second time."""
+    if exchange != _DELAY_EXCHANGE:
+        return exchange, routing_key
+    routing_key = _DELAY.sub("", routing_key)
+    found = {name for queue in app.amqp.queues.values() for name, key, _ in _bindings(queue) if key == routing_key}
+    return (found.pop(), routing_key) if len(found) == 1 else (exchange, "0." * 28 + routing_key)
+
+
+def certain_queue(app: App, exchange: str, routing_key: str) -> str | None:
+    """The one queue that this route leads to, if it is the default exchange's or the app declares it."""
     if not exchange:
-        return [routing_key]
-    bound = [queue for queue in app.amqp.queues.values() if getattr(queue.exchange, "name", None) == exchange]
-    return [queue.name for queue in [queue for queue in bound if queue.routing_key == routing_key] or bound]
+        return routing_key
+    found = set()
+    for queue in app.amqp.queues.values():
+        for name, key, kind in _bindings(queue):
+            if name == exchange and (kind not in ("direct", "topic") or (kind == "topic" and {*"*#"} & {*key})):
+                return None
+            if (name, key) == (exchange, routing_key):
+                found.add(str(queue.name))
+    return found.pop() if len(found) == 1 else None
 
 
-def show_as_redelivered(app: App, message: Message, count: int) -> None:
-    """A lane has sent a call again as a new message. Its task should see what the broker's redelivery would show."""
+def _bindings(queue: Queue) -> list[tuple[str, str, str]]:
+    """Each one's exchange, routing key and type of exchange."""
+    return [
+        (it.exchange.name, it.routing_key or "", it.exchange.type) for it in queue.bindings or [queue] if it.exchange
+    ]
+
+
+def band_of(app: App, queue: str | None, priority: object) -> int:
+    """Celery's ``priority`` as the broker would count it, from 0 for the most urgent."""
+    broker, number = broker_of(app), 0
+    with suppress(TypeError, ValueError):
+        number = max(int(str(priority)), 0) if priority else 0
+    if broker.kind == "redis":
+        return max((step for step in broker.priority_steps if step <= min(number, 9)), default=0)
+    if broker.kind != "amqp":
+        return 0
+    known = app.amqp.queues.get(queue) if number and queue in app.amqp.queues else None
+    arguments = (known and known.queue_arguments) or {}
+    if arguments.get("x-queue-type") == "quorum":
+        return LEAST_URGENT - (number >= 5)
+    highest = arguments.get("x-max-priority") or (known and known.max_priority) or 0
+    return LEAST_URGENT - min(number, highest, LEAST_URGENT)
+
+
+def show_as_redelivered(app: App, message: Message, queue: str, count: int) -> None:
+    """A call runs again from its stored message. Its task should see what the broker's redelivery would show."""
     message.delivery_info["redelivered"] = True
-    known = [app.amqp.queues[name] for name in queues_of(app, *route_of(message)) if name in app.amqp.queues]
-    if any((queue.queue_arguments or {}).get("x-queue-type") == "quorum" for queue in known):
+    if queue in app.amqp.queues and (app.amqp.queues[queue].queue_arguments or {}).get("x-queue-type") == "quorum":
         message.headers["x-delivery-count"] = count

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from celery_lockable import values
 
-#: The names of the lanes that hold such calls start with these. Then comes the debounce key, or the holder.
-DEBOUNCE_LANE, JOIN_LANE = "(debounce) ", "(joined to) "
 REPLACE_MODES = ("waiting", "running")
 
 
@@ -32,10 +29,6 @@ class Debounce:
     key: str
     period: float
     max_wait: float = values.MAX_SECONDS
-
-    @property
-    def lane(self) -> str:
-        return own_lane(DEBOUNCE_LANE + self.key)
 
     @classmethod
     def decode(cls, fields: Mapping[str, object]) -> Debounce:
@@ -64,22 +57,22 @@ class Joined:
 
     id: str
     task: str
+    #: The name under which all of its joined calls wait in the scheduler.
+    awaits: str
+    #: When it was accepted, in seconds on Redis's clock.
+    since: float = 0
     #: The Unix time since which that call has seemed to be between two attempts.
     retrying_since: float = 0
 
     @classmethod
     def decode(cls, fields: Mapping[str, object]) -> Joined:
-        since = values.seconds(fields.get("retrying_since"), "joined.retrying_since")
-        return cls(values.key(fields.get("id"), "joined.id"), values.as_text(fields.get("task")), since)
+        names = (values.as_text(fields.get(name)) for name in ("task", "awaits"))
+        since, retrying_since = (
+            values.seconds(fields.get(name), f"joined.{name}") for name in ("since", "retrying_since")
+        )
+        return cls(values.key(fields.get("id"), "joined.id"), next(names), next(names), since, retrying_since)
 
 
 def group_of(group_id: object, later_steps: Sequence[Mapping[str, Any]] | None) -> str:
     """Celery gives a chain's group only to its last step, which comes first in the list."""
     return str(group_id or (later_steps and (later_steps[0].get("options") or {}).get("group_id")) or "")
-
-
-def own_lane(name: str) -> str:
-    """The name, cut to fit a key if need be. It then ends with a digest, so two long names stay apart."""
-    if len(name) <= values.MAX_KEY_LENGTH:
-        return name
-    return name[: values.MAX_KEY_LENGTH - 32] + hashlib.md5(name.encode(), usedforsecurity=False).hexdigest()

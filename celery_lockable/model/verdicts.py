@@ -33,15 +33,16 @@ class Granted:
 
 @dataclass(frozen=True)
 class Room:
-    """How a call can wait in Redis. It sleeps in its own lane's slot, or if it has none joins the lane ``name``."""
+    """How a call can wait in Redis: for ``seconds``, or until what it ``awaits`` has ended. It keeps its slot."""
 
-    name: str
-    #: How long it sleeps if nothing wakes it.
     seconds: float
-    #: It is told the name of the slot, if the call sleeps in one, so that the limit can have it woken.
-    on_sleep: Callable[[str | None], None]
-    #: Whether the other calls in a limits lane would have to wait for the same thing.
-    holds_up_others: bool = False
+    #: What operators are told: "lock", "join" or "repeat".
+    why: str | None = None
+    awaits: str | None = None
+    #: It is called once the call waits in Redis, so that the limit can have it woken.
+    on_parked: Callable[[], None] = lambda: None
+    #: For a joined call: whom it and the others now follow.
+    leader: str | None = None
 
 
 @dataclass(frozen=True)

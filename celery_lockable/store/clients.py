@@ -24,6 +24,7 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.store.addresses import read_options
 from celery_lockable.store.async_clients import BOUND_OPTIONS, cluster_options, synchronous_client
 from celery_lockable.store.cluster import Cluster
+from celery_lockable.store.per_process import PerProcess
 
 #: A ``redis.Redis`` or a ``RedisCluster``. redis-py's annotations say that each reply may be an awaitable.
 Client: TypeAlias = Any
@@ -54,7 +55,7 @@ def client_factory(source: object, name: str) -> ClientFactory:
     if isinstance(source, redis.asyncio.Redis):
         return partial(copy_client, synchronous_client(source, name))
     if callable(source):
-        return lambda **overrides: client_factory(source(), f"the result of {name}")(**overrides)
+        return _FromFunction(source, name)
     if not isinstance(source, (str, Mapping)):
         raise ConfigurationError(
             f"{name} must be a URL, a dict of client options, a redis-py client or a callable that "
@@ -81,6 +82,23 @@ def identity_of(source: object) -> Hashable:
     if isinstance(source, (list, tuple)):
         return tuple(map(identity_of, source))
     return source if isinstance(source, Hashable) else id(source)
+
+
+def makes_clusters(factory: ClientFactory) -> bool:
+    """It does not connect, though it may call a function of the user's."""
+    if isinstance(factory, _FromFunction):
+        return makes_clusters(factory.resolve())
+    return isinstance(factory, partial) and factory.func in (_cluster, _copy_cluster)
+
+
+class _FromFunction:
+    """A function of the user's, which is called once in each process."""
+
+    def __init__(self, function: Callable[[], object], name: str) -> None:
+        self.resolve = PerProcess(lambda: client_factory(function(), f"the result of {name}")).get
+
+    def __call__(self, **overrides: object) -> Client:
+        return self.resolve()(**overrides)
 
 
 def address_of(factory: ClientFactory) -> Hashable:

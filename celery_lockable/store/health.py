@@ -11,14 +11,14 @@ from redis import ResponseError
 from redis.cluster import RedisCluster
 
 from celery_lockable.errors import LockableError
-from celery_lockable.store import Store, second_calls
+from celery_lockable.store import Store
 from celery_lockable.store.clients import Client
 from celery_lockable.store.commands import Command, ignore
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.keys import Keys
-from celery_lockable.store.lanes import Joining, Lane
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.rates import RateLine
+from celery_lockable.store.scheduler import Addition, Group, Scheduler
 from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted
 from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 
@@ -42,26 +42,27 @@ def try_lock(store: Store) -> None:
 
 def failing_features(store: Store) -> Iterator[tuple[str, LockableError]]:
     """Run each feature's main script under a prefix that no worker reads, and delete what it wrote."""
-    apart = replace(store, keys=Keys(f"{store.keys.root}check:{new_token()}"))
+    apart = replace(store, keys=Keys(f"{store.keys.root}check:{new_token()}", store.server.is_named_as_a_cluster))
     commands = _main_commands(apart)
     try:
         for feature, reply in zip(commands, store.server.send_all(list(commands.values())), strict=True):
             if isinstance(reply, LockableError):
                 yield feature, reply
     finally:
-        store.server.execute(*(("DEL", key) for key in {key for command in commands.values() for key in command.keys}))
+        store.run(Scheduler(apart).withdraw("check"))
+        keys = {key for command in commands.values() for key in command.keys}
+        store.server.execute(*(("DEL", key) for key in {*keys, f"{apart.keys.scheduler}state"}))
 
 
 def _main_commands(store: Store) -> dict[str, Command[object]]:
-    name, call = "check", second_calls.Newcomer("call", "id", "task", b"", 0)
+    name, queue = "check", "check/check"
+    group = Group(name, name, queue, queue, "taken", [{"name": "lock:check", "permits": "1"}])
+    call = Addition(name, group, {"task": name, "task_id": name, "lane": name, "lane_limit": 1}, accepted=True)
     roster_entry = '{"wants": ["check"], "owns": []}'
     return {
         "task locks": TaskLock(store, name).admit(Claim(name, name, name, "period"), ClaimState.PERIOD, 1, name),
-        "concurrency keys": Lane(store, name).join(name, name, b"", 1, 1, Joining(even_if_full=True)),
-        "debounce": second_calls.debounce(
-            Lane(store, "burst"), call, "own", Joining(), period=1, max_wait=1, moves_on=False
-        ),
-        "rate limits": RateLine(store, name).take("thread", name, 0, 0),
+        "concurrency keys, run limits and debounce": Scheduler(store).add(call, b""),
+        "rate limits": RateLine(store, name, 1, 1).take(name, 0, 0),
         "serial queues": Command("serial/sync", store.keys.serial, (name, 1, "", 1000, roster_entry, ""), ignore),
     }
 

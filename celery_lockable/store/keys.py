@@ -4,38 +4,35 @@ The keys that one script touches share a ``{hash tag}``. A tag opens with our ow
 name can empty it. A *lease set* is two keys: ``leases``, a sorted set of owner tokens scored by their deadline
 in milliseconds on Redis's clock, and ``records``, a hash of what each owner holds. Both expire with the last
 deadline.
+
+The scheduler's scripts make their own keys, which all start with ``{scheduler}:``. That is stored format 2.
+
+    calls, groups, lanes, limits    hashes of JSON records: see lua/includes/scheduler_records.lua
+    messages                        hash: a call -> its message
+    ids                             hash: a task id -> its newest call
+    queues, nudged                  hashes: a queue -> how many calls it has, and when it was last given a nudge
+    timers                          sorted set: every timer, leases included, by when it is due
+    state                           hash: the last number given out, the timekeeper, and each life of Redis
+    parked:LANE, slots:LANE         sorted sets of calls: by their place, and by when they got their slot
+    group:GROUP, awaiting:NAME      sorted sets of calls: by rank, and by arrival
+    ready:QUEUE, line:QUEUE:LIMIT   sorted sets of groups, by rank
+    out:LIMIT                       sorted set: the calls that have a message in the broker
+    to-record:NAME, to-publish:NAME sorted sets: the calls with a job, for a queue's or a broker's workers
+    leaders, stopping, set-aside    whom joined calls follow; the replaced starts; what could not be read
+    workers:...                     who serves each queue, who is idle, each one's last step, and names of brokers
+    added:, ended:, newest:, expected:, given-up, back-offs      notes that expire by themselves
 """
 
 from __future__ import annotations
 
-import zlib
+from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
-
-#: The version of everything stored: key names, their contents and parked messages.
-FORMAT = 1
-
-#: Lanes are spread over this many hash slots. It is part of the stored format.
-LANE_SHARDS = 16
 
 
 class LeaseSet(NamedTuple):
     leases: str
     records: str
-
-
-class ShardKeys(NamedTuple):
-    due: str  # sorted set: "<token>:<lane>" of each slot, by its deadline
-    sent: str  # sorted set: the slots that are in the broker, by when to send another copy
-
-
-class LaneKeys(NamedTuple):
-    due: str
-    sent: str
-    slots: str  # hash: token -> JSON record of an admitted call
-    waiting: str  # list: "<ms when parked>:<call>", oldest first
-    calls: str  # hash: call -> its message; also the lane's "limit" and last "fence"
-    tickets: str  # hash for the whole shard, which is never removed: its tickets, pauses and calls given up
-    ids: str  # hash for the whole shard: see lua/includes/lane_ids.lua
 
 
 class SerialKeys(NamedTuple):
@@ -52,20 +49,11 @@ class SemaphoreKeys(NamedTuple):
     wake: str  # list: the fence of a place just handed to one waiter, which blocks on it
 
 
-class CallLineKeys(NamedTuple):
-    """See lua/includes/call_line.lua."""
-
-    calls: str
-    notes: str
-    waking: str
-
-
 class RateKeys(NamedTuple):
     """See lua/includes/rate.lua."""
 
     state: str
     threads: str
-    awake: str
     deadlines: str
 
 
@@ -77,20 +65,16 @@ class WorkQueueKeys(NamedTuple):
 
 
 class Keys:
-    def __init__(self, prefix: str) -> None:
-        self.root = f"{prefix}:v{FORMAT}:"
+    def __init__(self, prefix: str, is_cluster: Callable[[], bool] = lambda: False) -> None:
+        self.root, self._is_cluster = f"{prefix}:v1:", is_cluster
+        #: The start of all the scheduler's keys, which the module's docstring lists.
+        self.scheduler = f"{self.root}{{scheduler}}:"
         self.serial = SerialKeys(*self._lease_set("serial"), f"{self.root}{{serial}}:paused")
         #: The messages that workers hold because they cannot read them. A record has "task", "id", "host", "reason".
         self.quarantine = self._lease_set("quarantine")
         #: The calls that keep being delivered again. A record has "task", "id" and "starts".
         self.repeating = self._lease_set("repeating")
         self.serial_channel = f"{self.root}{{serial}}:changed"
-        #: Each message is the ms until some slot of a lane is due, when that is sooner than workers may expect.
-        self.lanes_channel = f"{self.root}{{lanes}}:changed"
-        #: A sorted set, and its channel: see lua/includes/limit_index.lua.
-        self.limits_due, self.limits_channel = f"{self.root}{{limits}}:due", f"{self.root}{{limits}}:changed"
-        #: A sorted set, for operators: the names of the rates that back off, by when that ends in ms.
-        self.back_offs = f"{self.root}{{limits}}:back-offs"
 
     def probe(self, number: int) -> str:
         """A key that is never written. On a Cluster, the number picks its hash slot."""
@@ -115,28 +99,12 @@ class Keys:
         return f"{claims.leases}:{ticket}:unconfirmed"
 
     def task_sleepers(self, claims: LeaseSet) -> str:
-        """A sorted set, oldest first: "<ticket>:<lane>" of each slot that sleeps until a run under this lock ends."""
+        """A sorted set, oldest first: what calls await in the scheduler until a run under this lock ends."""
         return f"{claims.leases}:sleepers"
 
     def task_accepted(self, claims: LeaseSet, ticket: str) -> str:
         """A string that marks a message as accepted by a worker, while the broker may deliver it again."""
         return f"{claims.leases}:{ticket}:accepted"
-
-    def shard(self, number: int) -> ShardKeys:
-        return ShardKeys(f"{self.root}{{lane:{number}}}:due", f"{self.root}{{lane:{number}}}:sent")
-
-    def lane(self, name: str) -> LaneKeys:
-        number = _shard_of(name)
-        base = f"{self.root}{{lane:{number}}}"
-        own = (f"{base}:slots:{name}", f"{base}:waiting:{name}", f"{base}:calls:{name}")
-        return LaneKeys(*self.shard(number), *own, self.lane_tickets(number), self.lane_ids(number))
-
-    def lane_tickets(self, shard: int) -> str:
-        """It also has a field "paused:<lane>" for each paused lane."""
-        return f"{self.root}{{lane:{shard}}}:tickets"
-
-    def lane_ids(self, shard: int) -> str:
-        return f"{self.root}{{lane:{shard}}}:ids"
 
     def call_lock(self, task_id: str) -> str:
         """A string, as JSON: the ticket, the mode and the key of this call's task lock."""
@@ -154,25 +122,6 @@ class Keys:
         """A string, as JSON: how often this call's latest attempt has started."""
         return f"{self.root}{{repeating}}:starts:{task_id}"
 
-    def lane_joined(self, name: str, call: str) -> str:
-        """A string that marks a message as taken by the lane, so that a copy from the broker does not join too."""
-        return f"{self.root}{{lane:{_shard_of(name)}}}:joined:{call}:{name}"
-
-    def lane_newest(self, name: str, task: str = "") -> str:
-        """A string: when the newest call that replaces others was sent. See lua/includes/lane_entry.lua.
-
-        In a lane of bursts, each ``task`` has its own.
-        """
-        return f"{self.root}{{lane:{_shard_of(name)}}}:newest:{name}{task and f' of {task}'}"
-
-    def lane_expected(self, name: str) -> str:
-        """A set: the ids of the calls that replace others, and will join the lane at their ETA."""
-        return f"{self.root}{{lane:{_shard_of(name)}}}:expected:{name}"
-
-    def purged(self, lane: LaneKeys | ShardKeys) -> str:
-        """A hash for each shard: "<call>:<lane>" -> the message of a purged call, until it is recorded as revoked."""
-        return lane.due.removesuffix("due") + "purged"
-
     def serial_taken(self, queue: str) -> str:
         """On a Redis broker: a sorted set of the messages taken from a serial queue, by when each is due."""
         return f"{self.root}taken:{queue}"
@@ -188,16 +137,18 @@ class Keys:
             f"{base}:leases", f"{base}:records", f"{base}:waiters", f"{base}:line", f"{base}:wake:{token}"
         )
 
+    @cached_property
+    def limits_root(self) -> str:
+        """The scheduler's scripts touch the limits' keys too, so on a Cluster they all have its hash tag."""
+        return self.scheduler if self._is_cluster() else self.root
+
     def limit(self, namespace: str, name: str) -> str:
         """The start of every key of one lock, semaphore or rate."""
-        return f"{self.root}{{{namespace}:{name}}}"
-
-    def call_line(self, limit: str) -> CallLineKeys:
-        return CallLineKeys(f"{limit}:calls", f"{limit}:notes", f"{limit}:waking")
+        return f"{self.limits_root}{{{namespace}:{name}}}"
 
     def rate(self, name: str) -> RateKeys:
         base = self.limit("rate", name)
-        return RateKeys(f"{base}:state", f"{base}:threads", f"{base}:awake", f"{base}:deadlines")
+        return RateKeys(f"{base}:state", f"{base}:threads", f"{base}:deadlines")
 
     def shared_object(self, kind: str, name: str) -> str:
         """One key of the Redis type that suits ``kind``. It has no tag, so the user's name may bring one."""
@@ -206,7 +157,3 @@ class Keys:
     def work_queue(self, name: str, consumer: str = "") -> WorkQueueKeys:
         base = f"{self.root}{{work-queue:{name}}}"
         return WorkQueueKeys(f"{base}:items", f"{base}:leases", f"{base}:backups", f"{base}:backup:{consumer}")
-
-
-def _shard_of(lane: str) -> int:
-    return zlib.crc32(lane.encode()) % LANE_SHARDS

@@ -11,7 +11,7 @@ from typing import cast
 import redis
 from redis.exceptions import AskError, NoScriptError, RedisClusterException, TryAgainError
 
-from celery_lockable.store.clients import Client, ClientFactory, address_of
+from celery_lockable.store.clients import Client, ClientFactory, address_of, makes_clusters
 from celery_lockable.store.cluster import RUN_WHILE_MOVING, Cluster, for_cluster
 from celery_lockable.store.commands import Argument, Command, Reply, ignore, with_more_keys
 from celery_lockable.store.connections import Connection, Link, Unanswered, Words, new_connection
@@ -53,6 +53,10 @@ class Server:
         """Equal for servers that name one database under one login, however that was written. It does not connect."""
         return address_of(self._make_client) or self
 
+    def is_named_as_a_cluster(self) -> bool:
+        """It does not connect."""
+        return makes_clusters(self._make_client)
+
     def is_same_as(self, other: Server) -> bool:
         return self.identity == other.identity
 
@@ -82,11 +86,6 @@ class Server:
             link = self._link()
             replies = (self._follow(each, wait=True) for each in commands) if link.is_cluster else link.ask(commands)
         return [unwrap(reply) for reply in replies]
-
-    def count_keys(self, keys: Sequence[str]) -> int:
-        """How many of the keys exist. They need not share a hash slot."""
-        with translating_errors():
-            return int(self.client.exists(*keys))
 
     def run(self, name: str, keys: Sequence[str], *args: Argument) -> Reply:
         """Run the script ``lua/<name>.lua``."""

@@ -39,7 +39,8 @@ class Entry(NamedTuple):
 def lock_names(store: Store) -> Iterator[Name]:
     start, end = store.keys.root + "{", "}:leases"
     for found in scan(store.server, start, end):
-        kind, _, key = found[len(start) : -len(end)].partition(":")
+        name = found.removeprefix(store.keys.limits_root + "{").removeprefix(start)
+        kind, _, key = name[: -len(end)].partition(":")
         if kind in KINDS:
             yield Name(kind, key)
 

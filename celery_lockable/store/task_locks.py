@@ -13,6 +13,9 @@ from celery_lockable.store.call_notes import CANCELLED_SECONDS, LockEntry, LockI
 from celery_lockable.store.commands import Argument, Command, Reply, T, ignore, optional_text
 from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
 
+#: How long the lock of a call that the scheduler has lasts. Whatever ends the call frees it.
+WHILE_STORED = 365 * 86400
+
 #: As ``shares_with``: no holder keeps this call out.
 ANY_HOLDER = "*"
 
@@ -31,6 +34,7 @@ class Holder(NamedTuple):
     ticket: str = ""
     mode: str = ""
     state: str = ""
+    since: float = 0  # when it was accepted, in seconds on Redis's clock
     result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
 
 

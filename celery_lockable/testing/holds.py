@@ -10,7 +10,7 @@ from celery_lockable.locks.base import BaseLock
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token, process_name
-from celery_lockable.store.rates import RateLine
+from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.semaphores import PermitRequest
 from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 
@@ -46,9 +46,8 @@ class HeldLimit:
         self._store, seconds = store, store.settings.queued_period
         self._releases: list[Callable[[], Awaitable[bool]]] = []
         if isinstance(limit, RateLimit):
-            line = RateLine(store, limit.name)
-            store.run(line.back_off(seconds))
-            self._releases.append(line.end_back_off)
+            store.run(Scheduler(store).back_off(limit.name, seconds))
+            self._releases.append(lambda: Scheduler(store).end_back_off(limit.name))
             return
         for _ in range(1 if limit._wanted.kind.is_side else limit.limit):
             request = PermitRequest(store, limit._wanted, new_token(), seconds)

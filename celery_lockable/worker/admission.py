@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -17,8 +17,6 @@ class Arrival(NamedTuple):
 
     task: str
     id: str
-    #: A name that is unique to this delivery.
-    delivery_id: str
     #: Our header or its text, which a message from plain ``send_task`` may lack.
     header: object
     #: The message's properties. A producer without this package leaves its call options there.
@@ -32,9 +30,6 @@ class Arrival(NamedTuple):
     has_eta: bool = False
     #: Whether its task's class lists run limits, which a sender without that code could not put in the header.
     has_run_limits: bool = False
-    is_serial: bool = False
-    #: It is its queue's name, unless the app has exchanges of its own.
-    routing_key: str = ""
     #: It reads the message's body, so it is called only if the task's options need it.
     circumstances: Callable[[], Circumstances] | None = None
 
@@ -75,11 +70,9 @@ class Options(Protocol):
 
     def lock(self, settings: Settings, ticket: str) -> LockPart | None: ...
 
-    def lane(self, call: str) -> LanePart | None: ...
+    def lane(self) -> LanePart | None: ...
 
     def run_limits(self) -> tuple[RunLimit, ...]: ...
-
-    def limits_lane(self, limits: Sequence[RunLimit], queue: str, call: str) -> LanePart: ...
 
     @property
     def answers_second_calls(self) -> bool: ...
@@ -117,18 +110,18 @@ def _from_options(arrival: Arrival, header: Header | None, settings: Settings, r
     lacks_only_run_limits = header is not None and header.options is None
     header = header or Header(arrival.task, arrival.id, arrival.retries)
     lock, lane = header.lock, header.lane
-    ticket = lock.ticket if lock else lane.call if lane else None
+    ticket = lock.ticket if lock else header.call.id if header.call else None
     attempt = f"{arrival.id}.{arrival.retries}.{arrival.replacements}"
-    call, limits = ticket or arrival.delivery_id, header.limits or options.run_limits()
+    limits = header.limits or options.run_limits()
     if not lacks_only_run_limits:
         lock = lock or options.lock(settings, ticket or attempt)
-        lane = lane if lane and not lane.is_for_limits else options.lane(call) or lane
-    if limits and not (lane or arrival.is_serial):
-        lane = options.limits_lane(limits, arrival.routing_key, call)
+        lane = lane or options.lane()
     header = replace(header, lock=lock, lane=lane, options=None, limits=limits)
-    is_first_attempt = not (arrival.retries or arrival.rejections or lacks_only_run_limits or (lane and lane.ticket))
+    is_first_attempt = not (
+        arrival.retries or arrival.rejections or lacks_only_run_limits or (header.call and header.call.ticket)
+    )
     if is_first_attempt and options.answers_second_calls and arrival.circumstances:
-        has_no_time = header.sent_at is None
+        has_no_time = header.order is None
         options.answer_second_calls(header, arrival.circumstances())
         if has_no_time and arrival.redelivered:  # it may be far older than the calls that it would replace
             header.replaces = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from _thread import RLock
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 
@@ -13,7 +14,7 @@ from celery_lockable.compat.pool import Pool
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.quarantine import Quarantine
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.verdicts import Drop, Ending, Granted, Verdict, Wait, Why
+from celery_lockable.model.verdicts import Drop, Ending, Granted, Room, Verdict, Wait, Why
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.failures import describe
@@ -123,14 +124,15 @@ class Delivery:
         if grant.leases:
             held, store = " and ".join([f"{kind} {key!r}" for kind, key, _, _ in grant.leases]), self._store()
             store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
+        self._message.show_header()
         self._message.announce_start()
         return grant
 
-    def stop_if_among(self, replaced_slots: frozenset[str]) -> None:
-        if self._message.slot_name in replaced_slots:
+    def stop_if_among(self, replaced: frozenset[str]) -> None:
+        if self._message.start_token in replaced:
             self.handle(Event.REPLACED)
             if self.state in (State.STARTING, State.SUBMITTED):  # only a body that the pool has accepted can be stopped
-                self._loop.later(0.02, partial(self.stop_if_among, replaced_slots))
+                self._loop.later(0.02, partial(self.stop_if_among, replaced))
 
     def loop_hung(self) -> None:
         with self._mutex:  # so that no new try can start between `is_over` and the change of state
@@ -209,6 +211,8 @@ class Delivery:
         verdict = self._as_verdict(answer)
         if isinstance(verdict, Granted):
             return None
+        if isinstance(verdict, Wait) and not verdict.room and self._message.is_started:
+            verdict = replace(verdict, room=Room(verdict.seconds))  # it must not keep its limits while it waits
         is_long = isinstance(verdict, Wait) and verdict.room is not None
         return self._event_for(verdict, Event.MUST_WAIT_LONG if is_long else Event.MUST_WAIT)
 
@@ -296,6 +300,7 @@ class Delivery:
     def _undo(self) -> None:
         self._is_reserved = False
         self._slots.leave(self)
+        self._message.leave_pool()
         self._steps.clean_up(self._limits.undo())
 
     def _pause(self) -> None:
@@ -347,7 +352,6 @@ class Delivery:
         self._message.ack()
 
     def _release(self, ending: Ending) -> None:
-        ending = Ending.DIED if self._message.is_left_to_cancel else ending
         limits, self._limits = self._limits, LimitSet()
         if ending is Ending.DONE and self._submission and (result := self._submission.unstored_result):
             # The call keeps its slot until the result is stored, so that its lane knows if this worker dies first.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from celery import signals
 from celery.app.task import Context
@@ -17,10 +17,11 @@ from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits import deliveries
 from celery_lockable.limits.failure import failure
-from celery_lockable.limits.lane import HandedOff
 from celery_lockable.limits.protocol import Limit, Received
-from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header
+from celery_lockable.limits.started import Started
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
+from celery_lockable.model.routes import certain_queue, route_of
 from celery_lockable.model.second_calls import Circumstances, group_of
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.store.lease import new_token
@@ -38,6 +39,16 @@ MakeDelivery = Callable[[HeldMessage, LimitSet, Callable[[Delivery], object]], D
 Hold = Callable[[Message, Header | None, Callable[[Message], None]], HeldMessage]
 
 
+class SchedulerSide(Protocol):
+    """What the worker does for the scheduler: see ``taker``."""
+
+    def receive(self, message: Message, call: CallPart) -> None: ...
+
+    def on_nudge(self, broker: str) -> None: ...
+
+    def queue_request(self, request: object, message: Message) -> bool: ...
+
+
 class Dispatcher:
     def __init__(
         self,
@@ -50,10 +61,11 @@ class Dispatcher:
         make_delivery: MakeDelivery,
         producer: Callable[[], Producer],
         on_plain_request: Callable[[], None],
+        scheduler: Callable[[], SchedulerSide | None],
     ) -> None:
         self._app, self._consumer, self._loop, self._kinds = app, consumer, loop, kinds
         self._hold, self._make, self._producer, self._on_plain_request = hold, make_delivery, producer, on_plain_request
-        self._settings = runtime.settings_for(app)
+        self._settings, self._scheduler = runtime.settings_for(app), scheduler
         #: In the order of their arrival.
         self.deliveries: dict[Delivery, None] = {}
         #: When the loop last showed that it is alive.
@@ -63,13 +75,35 @@ class Dispatcher:
 
     def receive(self, message: Message) -> None:
         if self._is_guarded(message):
-            self._deliver(message, [], guarded=True)
+            with self._loop.mutex:
+                plan = self._plan(message)
+                call = plan.header.call if isinstance(plan, Guard) else None
+                if call and call.is_rejected:
+                    message.reject()
+                elif call and call.ticket and self._consumer.is_open and (scheduler := self._scheduler()):
+                    scheduler.receive(message, call)
+                else:
+                    self._deliver(message, plan, [])
+        elif NUDGE in message.headers and (scheduler := self._scheduler()):
+            message.ack()
+            self._loop.run(partial(scheduler.on_nudge, str(message.headers[NUDGE])))
         else:
             self._consumer.to_celery(message)
 
     def receive_under(self, message: Message, limit: Limit) -> Callable[[], None]:
-        """Take a message that has one more limit than its header names. Return what hands it back."""
-        return partial(self._deliver(message, [limit], guarded=self._is_guarded(message)).handle, Event.HAND_BACK)
+        """Take a serial queue's message, with its turn there as one more limit. Return what hands it back."""
+        with self._loop.mutex:
+            plan = self._plan(message, is_serial=True) if self._is_guarded(message) else LeaveToCelery()
+            return partial(self._deliver(message, plan, [limit], is_serial=True).handle, Event.HAND_BACK)
+
+    def receive_started(self, message: Message, started: Started, clock_ahead: float) -> None:
+        """Take a call that the scheduler has started."""
+        facts = {"start": started.call, "stored_header": started.header, "clock_ahead": clock_ahead}
+        self._deliver(message, self._plan(message, started.header), [started], **facts)
+
+    def receive_forgotten(self, message: Message) -> None:
+        """Take a message whose call Redis has lost, to add that call again."""
+        self._deliver(message, self._plan(message), [])
 
     def close(self, *, reconnecting: bool = False) -> None:
         """Celery has dropped the requests that it had not started, so hand them back."""
@@ -94,46 +128,52 @@ class Dispatcher:
         task = self._app.tasks.get(name)
         return is_lockable(task) and guards_itself(task)
 
-    def _deliver(self, message: Message, limits: list[Limit], *, guarded: bool) -> Delivery:
-        with self._loop.mutex:
-            plan = self._plan(message, limits, guarded=guarded) if self._consumer.is_open else LeaveToCelery()
-            header = plan.header if isinstance(plan, Guard) else None
-            delivery = self._make(self._hold(message, header, self.receive), LimitSet(limits), self.deliveries.pop)
-            self.deliveries[delivery] = None
-            vars(message)["lockable_delivery"] = delivery
-            if not self._consumer.is_open:
-                delivery.handle(Event.NOT_OURS)
-            elif isinstance(plan, Fail):
-                delivery.refuse(failure(self._app, message, plan.error))
-            elif isinstance(plan, Quarantine):
-                delivery.quarantine(plan.reason)
-            else:
-                delivery.handle(Event.ARRIVED)
-            return delivery
-
-    def _plan(self, message: Message, limits: list[Limit], *, guarded: bool) -> Plan:
-        """Work out the plan, and add the limits that it names to ``limits``."""
-        plan: Plan = LeaveToCelery()
+    def _deliver(self, message: Message, plan: Plan, limits: list[Limit], **facts: Any) -> Delivery:
+        """``facts`` are fields of ``Received``."""
         try:
-            if guarded:
-                arrival = self._arrival(message, fields := fields_of(message), is_serial=bool(limits))
-                plan = admission.plan(arrival, self._settings, partial(self._read_options, message, arrival.task))
-            if isinstance(plan, Guard) and plan.header.has_limits:
-                facts = (arrival.delivery_id, plan.attempt, arrival.redelivered, plan.first_delivery, self._producer)
-                received = Received(self._app, runtime.store_for(self._app), plan.header, message, fields, *facts)
-                limits += [limit for kind in self._kinds for limit in kind(received)]
-            if limits and (count := deliveries.for_message(self._app, message, getattr(plan, "header", None))):
+            limits += self._limits_for(message, plan, facts)
+            if limits and (count := deliveries.for_message(self._app, message)):
                 limits.append(count)
         except Exception as error:  # this worker has no Redis, say
-            return Quarantine(f"{type(error).__name__}: {error}")
-        return plan
+            plan = Quarantine(f"{type(error).__name__}: {error}")
+        header = plan.header if isinstance(plan, Guard) else None
+        delivery = self._make(self._hold(message, header, self.receive), LimitSet(limits), self.deliveries.pop)
+        self.deliveries[delivery] = None
+        vars(message)["lockable_delivery"] = delivery
+        if not self._consumer.is_open:
+            delivery.handle(Event.NOT_OURS)
+        elif isinstance(plan, Fail):
+            delivery.refuse(failure(self._app, message, plan.error))
+        elif isinstance(plan, Quarantine):
+            delivery.quarantine(plan.reason)
+        else:
+            delivery.handle(Event.ARRIVED)
+        return delivery
 
-    def _arrival(self, message: Message, fields: Mapping[str, Any], *, is_serial: bool) -> Arrival:
+    def _plan(self, message: Message, header: Header | None = None, *, is_serial: bool = False) -> Plan:
+        try:
+            arrival = self._arrival(message, fields_of(message), header, is_serial=is_serial)
+            return admission.plan(arrival, self._settings, partial(self._read_options, message, arrival.task))
+        except Exception as error:
+            return Quarantine(f"{type(error).__name__}: {error}")
+
+    def _limits_for(self, message: Message, plan: Plan, facts: dict[str, Any]) -> list[Limit]:
+        if not (isinstance(plan, Guard) and plan.header.has_limits and self._consumer.is_open):
+            return []
+        store, queue = runtime.store_for(self._app), self._consumer.queue_of(message)
+        if facts.get("is_serial") or "start" in facts:
+            queue = queue or certain_queue(self._app, *route_of(message))
+        names = (new_token(), plan.attempt, is_redelivered(message), plan.first_delivery, self._producer, queue)
+        received = Received(self._app, store, plan.header, message, fields_of(message), *names, **facts)
+        return [limit for kind in self._kinds for limit in kind(received)]
+
+    def _arrival(
+        self, message: Message, fields: Mapping[str, Any], header: Header | None, *, is_serial: bool
+    ) -> Arrival:
         return Arrival(
             task=fields["task"],
             id=fields["id"],
-            delivery_id=new_token(),
-            header=message.header if isinstance(message, HandedOff) else message.headers.get(HEADER),
+            header=header or message.headers.get(HEADER),
             properties=message.properties,
             retries=fields.get("retries") or 0,
             replacements=fields.get("replaced_task_nesting") or 0,
@@ -141,8 +181,6 @@ class Dispatcher:
             redelivered=is_redelivered(message),
             has_eta=bool(fields.get("eta")),
             has_run_limits=class_option(self._app.tasks.get(fields["task"]), "run_limits") is not None,
-            is_serial=is_serial,
-            routing_key=message.delivery_info.get("routing_key") or "",
             circumstances=lambda: self._circumstances(message, is_serial=is_serial),
         )
 
@@ -164,10 +202,12 @@ class Dispatcher:
         task, request = self._app.tasks.get(name), request_in(message)
         return AllOptions(name, task, request.args, request.kwargs, given) if task and request else None
 
-    def _on_due(self, request: object) -> None:
+    def _on_due(self, request: Any) -> None:
         delivery = _delivery_of(request)
         if delivery is None:
-            self._consumer.to_pool(request)
+            scheduler = self._scheduler()
+            if not (scheduler and scheduler.queue_request(request, request.message)):
+                self._consumer.to_pool(request)
             return self._on_plain_request()
         with self._loop.mutex:
             if delivery.state in (State.RELEASING, State.ENDED):
@@ -179,9 +219,9 @@ class Dispatcher:
         self.ticked_at = monotonic()
         self.tell_all(Event.TICK)
 
-    def stop_replaced(self, slots: frozenset[str]) -> None:
+    def stop_replaced(self, tokens: frozenset[str]) -> None:
         for delivery in list(self.deliveries):
-            delivery.stop_if_among(slots)
+            delivery.stop_if_among(tokens)
 
     def tell_all(self, event: Event) -> None:
         for delivery in list(self.deliveries):

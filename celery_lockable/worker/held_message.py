@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from time import time
+from typing import Protocol
 
 from celery import states
 from celery.exceptions import TaskRevokedError
@@ -30,6 +31,14 @@ from celery_lockable.worker.publisher import Publisher
 logger = logging.getLogger(__name__)
 
 
+class PoolTurns(Protocol):
+    """How requests take turns with the scheduler's calls: see ``taker``."""
+
+    def queue_request(self, request: object, message: Message) -> bool: ...
+
+    def on_request_end(self, request: object) -> None: ...
+
+
 class HeldMessage:
     """``record_later`` takes a write to the result backend that has failed, from any thread."""
 
@@ -46,16 +55,16 @@ class HeldMessage:
         consumer: Consumer,
         publisher: Publisher,
         record_later: Callable[[Callable[[], object]], None],
+        turns: PoolTurns,
     ) -> None:
         self._app, self._message, self._header, self._receive = app, message, header, receive
         self._consumer, self._publisher, self._record_later = consumer, publisher, record_later
+        self._turns, self.is_started = turns, bool(self.start_token)
         fields = fields_of(message)
         self.task_name, self.task_id = str(fields.get("task")), str(fields.get("id"))
         #: False for a message of a serial queue, or one that skipped the broker.
         self.takes_prefetch = not isinstance(message, LocalMessage)
         self.is_bound = self._is_forgotten = False
-        #: A revoked call with a slot is recorded by the cancel that the revoke began, which must still find that slot.
-        self.is_left_to_cancel = False
         self._arrived_at, self._waited = time(), 0.0
         #: Until Celery has a request for it, Celery does not know that it needs a pool slot.
         self._stop_counting = consumer.count_as_reserved()
@@ -64,17 +73,20 @@ class HeldMessage:
         return f"{self.task_name}[{self.task_id}]"
 
     @property
-    def slot_name(self) -> str | None:
-        lane = self._header and self._header.lane
-        return f"{lane.ticket}:{lane.key}" if lane else None
+    def start_token(self) -> str | None:
+        """The name of its start, if the scheduler has started it."""
+        return self._header.call.token if self._header and self._header.call else None
 
     def bind(self, request: object, on_pool_slot: Callable[[], None]) -> None:
         if not (self.is_bound or self._is_forgotten):
             self.is_bound, self.request = True, GuardedRequest(request, on_pool_slot)
             self.start = Start(str(self.request), self.request.acks_late)
             self._stop_counting()
-            if self._header:
-                self.request.set_header(HEADER, self._header.for_task().encode())
+
+    def show_header(self) -> None:
+        """The task gets the header as this worker has completed it, and its retry starts from that."""
+        if self._header:
+            self.request.set_header(HEADER, self._header.for_task().encode())
 
     def give_to_celery(self) -> Event | None:
         """Return the event to report if Celery did not take it."""
@@ -85,11 +97,20 @@ class HeldMessage:
             if not shutdown.is_cold():  # by then Celery may have dropped its pool
                 logger.exception("Celery could not take a message, which is %s", "requeued" if for_now else "rejected")
             return Event.CELERY_FAILED_FOR_NOW if for_now else Event.CELERY_FAILED_FOR_GOOD
-        return None if self.is_bound or self._is_forgotten else Event.DISCARDED
+        if self.is_bound or self._is_forgotten:
+            return None
+        self._fail_later_steps()
+        return Event.DISCARDED
 
     def give_to_pool(self) -> None:
         self.request.count_as_reserved(True)
-        self._consumer.to_pool(self.request.raw)
+        # A call that the scheduler has started has had its turn.
+        if self.is_started or not self._turns.queue_request(self.request.raw, self._message):
+            self._consumer.to_pool(self.request.raw)
+
+    def leave_pool(self) -> None:
+        if self.is_bound and not self.is_started:
+            self._turns.on_request_end(self.request.raw)
 
     def stop_counting(self) -> None:
         """With ``worker_disable_prefetch``, let the worker fetch another message while this one waits."""
@@ -98,10 +119,6 @@ class HeldMessage:
             self.request.count_as_reserved(False)
 
     def is_revoked(self) -> bool:
-        header = self._header
-        if header and header.lane and header.lane.ticket and header.sent_at and control.is_revoked(self.task_id):
-            self.is_left_to_cancel = True
-            self.request.set_header("chord", None)  # a chord must hear of each of its calls only once
         try:
             if revoked := self.request.check_revoked():
                 self._fail_later_steps()
@@ -112,9 +129,9 @@ class HeldMessage:
             return True
 
     def _fail_later_steps(self) -> None:
-        """Celery fails only a revoked call's chord. If the call was in a lane, its cancel has failed the rest."""
+        """Celery fails only a revoked call's chord."""
         header, request = self._header, request_in(self._message)
-        if header and request and control.is_revoked(self.task_id) and not (header.lane and header.lane.ticket):
+        if header and request and control.is_revoked(self.task_id):
             request.chord = None
             self._record_later(partial(record_failure, self._app, request, TaskRevokedError("revoked"), states.REVOKED))
 
@@ -164,6 +181,7 @@ class HeldMessage:
 
     def forget(self) -> None:
         self._stop_counting()
+        self.leave_pool()
         if self.is_bound:
             self.request.forget()
             del self.request

@@ -16,10 +16,7 @@ DEAF_PAUSE = 0.2
 
 
 class News:
-    """``hear`` is called in a thread of its own, with each message, and with "" whenever some may have been missed.
-
-    That thread calls ``catch_up`` once for each connection, as soon as no further message can be missed.
-    """
+    """``hear`` is called in a thread of its own, with each message, and with "" whenever some may have been missed."""
 
     def __init__(
         self,
@@ -27,9 +24,8 @@ class News:
         loop: Loop,
         channel: str,
         hear: Callable[[str], None],
-        catch_up: Callable[[], None] = lambda: None,
     ) -> None:
-        self._store, self._loop, self._channel, self._hear, self._catch_up = store, loop, channel, hear, catch_up
+        self._store, self._loop, self._channel, self._hear = store, loop, channel, hear
 
     def start(self) -> None:
         threading.Thread(target=self._listen, name="celery_lockable news", daemon=True).start()
@@ -46,7 +42,6 @@ class News:
         try:
             connection.send_command("SUBSCRIBE", self._channel, check_health=False)
             reply = connection.read_response(push_request=True)
-            self._catch_up()
             while not self._loop.closed:
                 self._hear(reply[2].decode() if reply[0] == b"message" else "")
                 if not connection.can_read(self._store.settings.lease / 3):  # a dead connection is silent too

@@ -18,10 +18,17 @@ class Relief:
     """It looks only while commands are on their way. ``on_need`` makes each waiting delivery raise the prefetch."""
 
     def __init__(
-        self, pool: Pool, loop: Loop, conversations: Conversations, slots: PoolSlots, on_need: Callable[[], None]
+        self,
+        pool: Pool,
+        loop: Loop,
+        conversations: Conversations,
+        slots: PoolSlots,
+        on_need: Callable[[], None],
+        on_trouble: Callable[[], None],
     ) -> None:
         self._pool, self._loop, self._conversations, self._slots = pool, loop, conversations, slots
         self._on_need, self._is_watching, self._is_troubled = on_need, False, False
+        self._on_trouble = on_trouble
         self._usual_run: float | None = None
         #: While this is true, a delivery raises the prefetch as it arrives.
         self.is_needed = False
@@ -40,6 +47,8 @@ class Relief:
         if self._conversations.is_waiting:
             self.watch()
         self._slots.lend_if_needed()
+        if self._is_troubled:
+            self._on_trouble()
         was_needed, self.is_needed = self.is_needed, self._is_watching and self._is_held_up()
         if self.is_needed and not was_needed:
             self._on_need()

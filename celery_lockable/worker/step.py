@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -16,36 +16,40 @@ from celery_lockable.compat import control, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.probe import probe, probe_started
+from celery_lockable.compat.types import App, Message
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits import debounce, joining, lane, run_limit_kinds, task_lock
+from celery_lockable.limits import joining, scheduled, task_lock
 from celery_lockable.limits.cancel import cancel
-from celery_lockable.limits.sleepers import Sleepers
 from celery_lockable.model.header import GENERATION
+from celery_lockable.model.routes import broker_of
 from celery_lockable.model.task_class import class_option
-from celery_lockable.store import native
+from celery_lockable.store import Store, native
 from celery_lockable.store.commands import ignore
 from celery_lockable.store.lease import new_token
-from celery_lockable.worker.backlog import Backlogs
 from celery_lockable.worker.checks import check_worker
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.dispatcher import Dispatcher, Kind
 from celery_lockable.worker.forks import ForkGuard
-from celery_lockable.worker.handoff import LocalHandoff
 from celery_lockable.worker.held_message import HeldMessage
+from celery_lockable.worker.job_runner import JobRunner
 from celery_lockable.worker.lifecycle import Event
-from celery_lockable.worker.limit_watcher import LimitWatcher
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.prefetch import Prefetch
 from celery_lockable.worker.publisher import Publisher
-from celery_lockable.worker.recovery import LaneRecovery
+from celery_lockable.worker.queues import ServedQueues
 from celery_lockable.worker.relief import Relief
 from celery_lockable.worker.serial import SerialQueues
 from celery_lockable.worker.slots import PoolSlots
 from celery_lockable.worker.spawn import equip, prepare_for_spawning
+from celery_lockable.worker.starter import Starter
+from celery_lockable.worker.taker import Taker
 from celery_lockable.worker.watchdog import Watchdog
 
 _TICK_SECONDS = 0.5
+
+#: The class options with which a task's calls go through the scheduler.
+_SCHEDULED = ("concurrency_key", "run_limits", "debounce_period")
 #: How long a cold shutdown waits for Redis.
 _COLD_SECONDS = 1
 
@@ -75,19 +79,12 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._prefetch = prefetch = Prefetch(consumer, pool, loop, settings.lease)
         slots, publisher = PoolSlots(pool, loop, conversations), Publisher(app)
         self._relief = relief = Relief(
-            pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP)
+            pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP), self._advance
         )
-        backlogs = Backlogs(app, settings.lease)
-        handoff = LocalHandoff(app, consumer, pool, loop, lambda message: self._dispatcher.receive(message))
-        background = self._in_background
         kinds: list[Kind] = [
-            debounce.for_message,
             joining.for_message,
-            partial(run_limit_kinds.for_message, hand_off=handoff.offer, in_background=background),
             partial(task_lock.for_message, is_reconnecting=lambda: consumer.is_reconnecting),
-            partial(
-                lane.for_message, hand_off=handoff.offer, on_ticket=backlogs.note_arrival, in_background=background
-            ),
+            scheduled.for_message,
         ]
         parts = partial(Delivery, loop=loop, pool=pool, store=store, conversations=conversations)
         self._dispatcher = dispatcher = Dispatcher(
@@ -96,11 +93,17 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             loop,
             kinds,
             hold=partial(
-                HeldMessage, app=app, consumer=consumer, publisher=publisher, record_later=conversations.record_later
+                HeldMessage,
+                app=app,
+                consumer=consumer,
+                publisher=publisher,
+                record_later=conversations.record_later,
+                turns=self,
             ),
             make_delivery=partial(parts, slots=slots, prefetch=prefetch, relief=relief),
             producer=lambda: publisher.producer,
             on_plain_request=slots.lend_if_needed,
+            scheduler=lambda: self._taker,
         )
         watchdog = Watchdog(dispatcher, pool, loop, settings.lease)
         self._starts: list[Callable[[], object]] = [
@@ -109,16 +112,14 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             partial(native.start_thread, watchdog.watch),
             self._tick,
         ]
-        with suppress(ConfigurationError):  # no Redis, so no lanes
-            recovery = LaneRecovery(app, store(), loop, backlogs, lambda: consumer.is_open, dispatcher.stop_replaced)
-            self._starts += recovery.start, conversations.time_a_round_trip
-            if any(class_option(task, "run_limits") is not None for task in app.tasks.values()):
-                sleepers = Sleepers(app, lambda: publisher.producer, background)
-                self._starts.append(LimitWatcher(store(), loop, conversations, sleepers).start)
+        self._taker: Taker | None = None
+        with suppress(ConfigurationError):  # no Redis, so no scheduler
+            self._taker = self._make_taker(app, store(), publisher)
+            self._starts += conversations.time_a_round_trip, self._taker.start
             control.on_revoke(
                 lambda task_id: conversations.cancel_later(partial(cancel, app, store(), task_id, new_token()))
             )
-        self._serial = None
+        self._serial: SerialQueues | None = None
         if settings.serial_queues:
             self._serial = SerialQueues(app, consumer, pool, loop, dispatcher.receive_under, lambda: watchdog.is_hung)
             self._serial.select(parent.controller)
@@ -159,7 +160,8 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._consumer.stop_fetching()  # or what is handed back could come straight here again
         if self._serial:
             self._serial.stop()
-        self._dispatcher.close(reconnecting=not leaving)
+        self._close(reconnecting=not leaving)
+        self._leave(is_final=False)
         if leaving:
             # Celery would now wait for the whole pool with its loop stopped, and each lock would wait with it.
             self._loop.run_until(lambda: shutdown.is_cold() or not self._dispatcher.has_running(), self._pool)
@@ -167,31 +169,73 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def shutdown(self, parent: object) -> None:
         if self._serial:
             self._serial.stop()
-        self._dispatcher.close()
+        self._close(reconnecting=False)
         self._dispatcher.has_running(final=True)
+        self._finish_conversations()
+        self._leave(is_final=True)
         self._finish_conversations()
         self._loop.close()
         if self._serial:
             self._serial.shutdown()
 
-    def _in_background(self, seconds: float, work: Callable[[], Awaitable[object]]) -> None:
-        def start() -> None:
-            self._conversations.run(work(), ignore, patient=False)
+    def _make_taker(self, app: App, store: Store, publisher: Publisher) -> Taker:
+        consumer, conversations, dispatcher = self._consumer, self._conversations, self._dispatcher
+        starter = Starter(
+            app,
+            store,
+            consumer,
+            conversations,
+            self._prefetch,
+            publisher,
+            deliver=dispatcher.receive_started,
+            add_again=dispatcher.receive_forgotten,
+        )
+        taker: Taker = Taker(
+            app,
+            store,
+            consumer,
+            self._pool,
+            self._loop,
+            conversations,
+            queues=ServedQueues(consumer, broker_of(app).name, lambda: self._serial.names if self._serial else ()),
+            starter=starter,
+            jobs=JobRunner(app, store, conversations, lambda: publisher.producer, lambda: taker.check_in_soon()),
+            expects_calls=any(class_option(task, it) is not None for task in app.tasks.values() for it in _SCHEDULED),
+            may_start=lambda: True,
+            on_wait=self._relief.watch,
+            stop_replaced=dispatcher.stop_replaced,
+        )
+        consumer.runs_taken_calls = lambda: taker.count_taken > 0
+        return taker
 
-        if seconds:
-            self._loop.later(seconds, start)
-        elif self._pool.is_solo and self._loop.mutex.acquire(blocking=False):  # its next turn follows a whole task
-            try:
-                start()
-            finally:
-                self._loop.mutex.release()
-        else:
-            self._loop.post(start)
+    def queue_request(self, request: object, message: Message) -> bool:
+        return self._taker is not None and self._taker.queue_request(request, message)
+
+    def on_request_end(self, request: object) -> None:
+        if self._taker:
+            self._taker.on_request_end(request)
+
+    def _advance(self) -> None:
+        if self._taker:
+            self._taker.advance_soon()
+
+    def _close(self, *, reconnecting: bool) -> None:
+        with self._loop.mutex:
+            if self._taker:
+                self._taker.close()
+            self._dispatcher.close(reconnecting=reconnecting)
+
+    def _leave(self, *, is_final: bool) -> None:
+        with self._loop.mutex:
+            if self._taker and not self._conversations.is_redis_down:
+                self._conversations.run(self._taker.leave(is_final=is_final), ignore, patient=False)
 
     def _tick(self) -> None:
         self._loop.later(_TICK_SECONDS, self._tick)
         self._dispatcher.tick()
         self._prefetch.tick()
+        if self._taker:
+            self._taker.tick()
         self._relief.watch()  # a pool's thread does not say when it starts to wait for Redis
 
     def _finish_conversations(self) -> None:
@@ -199,7 +243,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         deadline = monotonic() + (_COLD_SECONDS if shutdown.is_cold() else self._settings.lease)
         self._loop.drain()
         self._conversations.hurry_cancels()
-        while self._conversations.unfinished and monotonic() < deadline:
+        while (self._conversations.unfinished or (self._taker and self._taker.has_reports)) and monotonic() < deadline:
             sleep(0.005)
             self._loop.drain()
 

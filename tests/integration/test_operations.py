@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from celery import chain, chord
 from celery.exceptions import TaskRevokedError
+from celery_lockable.store.lanes import Lane
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from celery_lockable import ConfigurationError, Lock, LockableError, LockableTask, LockLost, Semaphore, runtime
 from celery_lockable import operations as ops
 from celery_lockable.model.header import HEADER
-from celery_lockable.store.lanes import Lane
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Membership
 from tests.integration.test_locks_deployments import cluster

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import signal
 import socket
@@ -168,10 +169,12 @@ class RedisServer(Process):
         return {"url": self.url, "host_url": self.url}
 
     def our_keys(self, prefix="lockable", *, but_for_cancels=False):
-        """All but those that are meant to stay: the lanes' record of their tickets, and marks of ``self.replace``."""
+        """All but those that are meant to stay: the scheduler's state and workers, and marks of ``self.replace``."""
         keys = (key.decode() for key in self.redis.scan_iter(f"{prefix}*", count=1000))
         keys = (key for key in keys if not (but_for_cancels and self._marks_a_cancel(key)))
-        return sorted(key for key in keys if not (key.endswith("}:tickets") or ":v1:replaced:" in key))
+        return sorted(
+            key for key in keys if not re.search(r"{scheduler}:(state$|workers:|given-up$)|:v1:replaced:", key)
+        )
 
     def _marks_a_cancel(self, key):
         """A call that is cancelled outside a lane leaves such a key, in case the broker delivers it again."""

@@ -72,6 +72,10 @@ class SerialQueues:
         queues.divert(task_consumer, self._on_consume, self._on_cancel)
         self._ownership.start()
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._ownership.wanted)
+
     def stop(self) -> None:
         self._ownership.want({})
 

@@ -31,7 +31,7 @@ local function reject(lock, token)
   end
   local result_left = claim.result_expires and claim.result_expires - lock.now
   return cjson.encode({claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, claim.mode, claim.state,
-    result_left})
+    claim.since, result_left})
 end
 
 -- Every accepted call comes here, so it spends no step on JSON, or on finding the last deadline if it has the only one.

@@ -1,7 +1,5 @@
--- The thread or call `name` gives up its place in line. Returns a call line's reply.
+-- The thread `name` no longer waits. Returns nil.
 --include rate
-local rate, name = open_rate(KEYS, ARGV), ARGV[3]
+local rate, name = {threads = KEYS[2], deadlines = KEYS[3]}, ARGV[1]
 
 leave_rate(rate, name)
-remove_call(rate, name)
-return close_call_line(rate, 0, 0)

@@ -1,34 +1,34 @@
--- Count one start for the 'thread' or 'call' `name`. If it must wait, it stands in line, and asks again when it is told
--- to, or after `patience_ms`. With 0 for that, it does not wait. `since` is its arrival, or 0 for now.
--- Returns {the microseconds to wait, its arrival, 1 during a back-off}, or {0, `paid` before, `paid` after,
--- 1 if nobody waits but a note is left in `waking`}.
+-- Count one start for the thread `name`. If it must wait, it stands in line, and asks again when it is told to, or
+-- after `patience_ms`. With 0 for that, it does not wait. `since` is its arrival, or 0 for now.
+-- Returns {the microseconds to wait, its arrival}, or nil if the start is counted.
 --include rate
-local rate = open_rate(KEYS, ARGV)
-local who, name, since = ARGV[3], ARGV[4], tonumber(ARGV[5])
-local interval, burst, patience_ms = tonumber(ARGV[6]), tonumber(ARGV[7]), tonumber(ARGV[8])
+local state, threads, deadlines = unpack(KEYS)
+local name, since, interval, burst, patience_ms = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
 
--- A waiter always comes a moment after its time. If that is under 10 ms, the next one's time does not slip with it.
-local slack, ahead = 0, 0
-if since == 0 then since = rate.now end
-if redis.call('EXISTS', rate.deadlines, rate.calls) > 0 then
-  remove_call(rate, name)
-  slack, ahead = redis.call('ZSCORE', rate.deadlines, name) and 10000 or 0, count_ahead(rate, who, since)
+local _, now = read_clock()
+even_if_full(deadlines)
+local rate = open_rate(state, threads, deadlines, now)
+set_rate(rate, interval, burst)
+if since == 0 then since = now end
+
+-- Threads and calls take turns. Each waiter ahead has one interval in which to come, so a dead one stops nobody.
+local ahead = redis.call('ZCOUNT', threads, '-inf', '(' .. digits(since))
+if rate.calls_until > now then ahead = 2 * ahead + (rate.last == 'thread' and 1 or 0) end
+local wait = next_start(rate) + ahead * interval - now
+if wait <= 0 then
+  count_start(rate, 'thread', redis.call('ZSCORE', deadlines, name))
+  leave_rate(rate, name)
+  save_rate(rate)
+  return false
 end
 
--- Each waiter ahead has one interval in which to come, so one that is late or dead does not stop the others.
-local wait = next_start(rate, interval, burst) + ahead * interval - rate.now
-if wait > 0 then
-  if patience_ms == 0 then
-    leave_rate(rate, name)
-  else
-    stand_in(rate, who == 'thread' and rate.threads or rate.awake, name, since, rate.now + math.min(wait, patience_ms * 1000))
-  end
-  return {math.min(wait, 2 ^ 53), since, rate.backs_off_until > rate.now and 1 or 0}
+if patience_ms == 0 then
+  leave_rate(rate, name)
+else
+  redis.call('ZADD', threads, digits(since), name)
+  redis.call('ZADD', deadlines, digits(now + math.min(wait, patience_ms * 1000) + 1000000), name)
+  local last = digits(redis.call('ZRANGE', deadlines, -1, -1, 'WITHSCORES')[2] / 1000 + 1)
+  redis.call('PEXPIREAT', threads, last)
+  redis.call('PEXPIREAT', deadlines, last)
 end
-
-local before = rate.paid
-if slack > 0 then leave_rate(rate, name) end
-rate.paid, rate.last = math.max(rate.paid, rate.now - slack) + interval, who
-save_rate(rate)
-local has_old_note = redis.call('EXISTS', rate.waking) == 1 and redis.call('EXISTS', rate.deadlines, rate.calls) == 0
-return {0, before, rate.paid, has_old_note and 1 or 0}
+return {math.ceil(math.min(wait, 2 ^ 53)), since}

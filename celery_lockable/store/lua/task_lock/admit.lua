@@ -1,6 +1,6 @@
 -- A caller takes the lock, unless it is held. Given a broker's list and an entry, it also publishes the call.
--- Returns nil if it is admitted, else as JSON [the holder's id, ms left, task, ticket, mode, state(, ms until its result
--- expires)].
+-- Returns nil if it is admitted, else as JSON [the holder's id, ms left, task, ticket, mode, state, since(, ms
+-- until its result expires)].
 --include call_index
 --include task_admission
 local leases, records, index, queue = unpack(KEYS)

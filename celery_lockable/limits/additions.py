@@ -1,0 +1,115 @@
+"""From a call's header and message to what the scheduler must know of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from celery_lockable import signals
+from celery_lockable.compat.types import App
+from celery_lockable.errors import LaneFull
+from celery_lockable.model import routes
+from celery_lockable.model.header import Header
+from celery_lockable.model.parked import Parked
+from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.model.timing import seconds_until
+from celery_lockable.settings import Settings
+from celery_lockable.store import Store
+from celery_lockable.store.lease import millis
+from celery_lockable.store.rates import interval_of
+from celery_lockable.store.refusals import MessageTooLarge
+from celery_lockable.store.scheduler import Addition, Answer, Group, Route, Scheduler
+
+#: A call keeps its rank through so many back-offs in a row. After that, other calls go first.
+_BACK_OFFS_AT_THE_FRONT = 3
+
+
+def in_schedulers_order(limits: Iterable[RunLimit]) -> list[RunLimit]:
+    """Rates come first, so that a call which waits for a rate is in no permit's line."""
+    return sorted(limits, key=lambda limit: (not limit.rate, limit.id))
+
+
+def describe_call(
+    app: App, settings: Settings, header: Header, message: Parked, expires: object, queue: str | None = None
+) -> Addition:
+    """``queue`` is where a worker received the message. The message's route loses any delay of the broker's."""
+    assert header.call
+    message.exchange, message.routing_key = routes.without_delay(app, message.exchange, message.routing_key)
+    queue = queue or routes.certain_queue(app, message.exchange, message.routing_key)
+    route: Route = "published" if queue is None else "serial" if settings.is_serial(queue) else "taken"
+    band = routes.band_of(app, queue, message.properties.get("priority"))
+    queue = queue or f"(exchange {message.exchange}, routing key {message.routing_key})"
+    group = _group(routes.broker_of(app).name, queue, route, header.limits, band)
+    lane, rule, task = header.lane, header.replaces, app.tasks.get(header.task)
+    call: dict[str, object] = {
+        "task": header.task,
+        "task_id": header.id,
+        "band": band or None,
+        "lane": lane and lane.key,
+        "lane_limit": lane and lane.limit,
+        "acks_late": (task and task.acks_late) or None,
+        "replaces": rule and {"mode": rule.mode, "workflow": rule.group, "parent": rule.parent},
+        "sent": header.order and str(header.order),
+        "keeps_rank": 0 < header.back_offs <= _BACK_OFFS_AT_THE_FRONT or None,
+    }
+    new = Addition(header.call.id, group, call, is_new=not (header.retries or header.back_offs))
+    if (seconds := seconds_until(app, expires)) is not None:
+        new.expires_in = millis(seconds)
+    if burst := header.debounce:
+        new.burst = {"key": burst.key, "period": millis(burst.period), "max_wait": millis(burst.max_wait)}
+    if header.joined:
+        new.why, new.awaits = "join", header.joined.awaits
+    return new
+
+
+@lru_cache(maxsize=1024)
+def _group(broker: str, queue: str, route: Route, limits: Sequence[RunLimit], band: int) -> Group:
+    """A rate's value is no part of a group's name, so that a new value applies to the backlog.
+
+    Priority must not reorder a limit's line, so only calls without limits are split by it.
+    """
+    needs = [_need(limit) for limit in in_schedulers_order(limits)]
+    same_for_all = [(need["name"], need.get("permits"), need.get("lease")) for need in needs] or band
+    name = hashlib.md5(repr((broker, queue, same_for_all)).encode(), usedforsecurity=False).hexdigest()[:16]
+    return Group(
+        name, broker, f"{broker}/{queue}", broker if route == "published" else f"{broker}/{queue}", route, needs
+    )
+
+
+def _need(limit: RunLimit) -> dict[str, object]:
+    if limit.rate:
+        return {"name": limit.id, "interval": interval_of(limit.rate), "burst": limit.limit}
+    need: dict[str, object] = {"name": limit.id, "permits": limit.kind if limit.is_side else str(limit.limit)}
+    return need | {"lease": millis(limit.lease)} if limit.lease else need
+
+
+def check_size(settings: Settings, header: Header, message: Parked) -> None:
+    """Refuse a very large message, as Redis serves nobody else while a script copies it.
+
+    Only the body counts. Headers grow a little on the way, and a call that fitted must fit as a retry too.
+    """
+    if len(message.body) > (most := settings.lane_max_message_bytes):
+        where = f"for the lane {header.lane.key!r}" if header.lane else "to wait in Redis"
+        raise MessageTooLarge(
+            f"this call of {header.task} is {len(message.body):,} bytes, too large {where}: "
+            f"lockable_lane_max_message_bytes is {most:,}. Pass a reference to the data, or raise that setting."
+        )
+
+
+async def add(store: Store, header: Header, new: Addition, message: Parked) -> Answer:
+    """Add the call, and send the signal for what became of it. Raise LaneFull or MessageTooLarge."""
+    check_size(store.settings, header, message)
+    answer = await Scheduler(store).add(new, message.encode())
+    if answer.status == "full" and header.lane:
+        raise LaneFull(
+            f"the lane {header.lane.key!r} has {new.most_parked:,} waiting calls, "
+            "the most that lockable_lane_max_length allows"
+        )
+    if answer.status == "later" and header.debounce:
+        signals.call_debounced.send(sender=header.task, key=header.debounce.key, task_id=header.id)
+    elif answer.state == "parked" and header.lane:
+        signals.call_parked.send(sender=header.task, key=header.lane.key, task_id=header.id)
+    elif answer.state == "blocked" and header.limits:
+        signals.call_parked.send(sender=header.task, key=header.limits[0].name, task_id=header.id)
+    return answer

@@ -1,0 +1,155 @@
+"""What the scheduler cannot do in Redis: publishing a call's message, and recording the ending of a call."""
+
+from __future__ import annotations
+
+import logging
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from time import time
+
+from amqp import FrameSyntaxError
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import NotRegistered, TaskRevokedError, WorkerLostError
+from kombu.utils.uuid import uuid
+
+from celery_lockable import signals
+from celery_lockable.compat.types import App, Producer
+from celery_lockable.limits.task_lock_sending import claim_of
+from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header, MalformedHeader, NewerHeader
+from celery_lockable.model.parked import Parked
+from celery_lockable.outcome import has_result, record_failure, result_time
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.deliveries import count_of
+from celery_lockable.store.failures import describe
+from celery_lockable.store.scheduler import Handed, Scheduler
+from celery_lockable.store.task_locks import TaskLock
+
+logger = logging.getLogger(__name__)
+
+#: How AMQP refuses a header or a property. No later try would change that.
+UNSENDABLE = (FrameSyntaxError, struct.error)
+
+_REASONS = {"replaced": "replaced by a newer call", "stopped": "replaced by a newer call"}
+
+
+def with_ticket(message: Parked, header: Header, call: Handed) -> Parked:
+    """The message as it is published. Only a call's first message may add it again if Redis loses it."""
+    part = CallPart(call.id, call.ticket, call.broker, is_copy=bool(call.copies or call.redeliveries))
+    return replace(message, headers=message.headers | {HEADER: replace(header, call=part).encode()})
+
+
+async def publish(app: App, store: Store, job: Handed, producer: Callable[[], Producer]) -> None:
+    try:
+        stored = Parked.decode(job.message)
+        message = with_ticket(stored, stored.header(), job)
+        await Errand(Service.BROKER, lambda: message.publish(producer()))
+    except (*UNSENDABLE, MalformedHeader, NewerHeader) as error:
+        if job.confirm and not isinstance(error, NewerHeader):  # no worker would ever take it from Redis
+            return await _fail_unsendable(app, store, job, error)
+    await Scheduler(store).job_done(job)
+
+
+async def _fail_unsendable(app: App, store: Store, job: Handed, error: Exception) -> None:
+    logger.error("Failed %s[%s], which cannot be sent: %r", job.task, job.task_id, error)
+    await free_lock(store, job)
+    await Errand(Service.BACKEND, partial(record_failure, app, _request_of(app, job), error))
+    await Scheduler(store).withdraw(job.id)
+
+
+def nudge(app: App, producer: Producer, broker: str, queue: str) -> None:
+    """Put one message in a queue that has calls and no worker. Its task does nothing, even without this package."""
+    task_id = uuid()
+    headers = {"lang": "py", "task": "celery.accumulate", "id": task_id, "ignore_result": True, NUDGE: broker}
+    declare = [app.amqp.queues[queue]] if queue in app.amqp.queues else []
+    producer.publish(
+        ((), {}, {}), routing_key=queue, headers=headers, declare=declare, serializer="json", delivery_mode=2
+    )
+
+
+async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) -> None:
+    """Record an ending. If this raises, a worker takes the job up after a lease.
+
+    ``clock_ahead`` is how many seconds this process's clock is ahead of Redis's.
+    """
+    request = _request_of(app, job)
+    if job.why == "died":
+        return await _settle_death(app, store, job, request, job.started_at / 1000 + clock_ahead)
+    await free_lock(store, job)  # first, so that whoever sees the result may call again
+    await count_of(store, vars(request)).end()
+    if not (job.why == "stopped" and await Errand(Service.BACKEND, lambda: bool(has_result(app, request)))):
+        reason = f"purged from the lane {job.lane or job.burst!r}" if job.why == "purged" else str(job.why)
+        error = TaskRevokedError(_REASONS.get(reason, reason))
+        await Errand(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
+        if job.why in _REASONS:
+            logger.info("Revoked %s[%s], as a newer call has replaced it", job.task, job.task_id)
+            signals.call_replaced.send(sender=job.task, key=job.lane or job.burst, task_id=job.task_id)
+    await Scheduler(store).job_done(job)
+
+
+async def record_all(app: App, store: Store, jobs: list[Handed]) -> None:
+    """For a caller whose call has replaced others. It leaves to the workers what it cannot record."""
+    for index, job in enumerate(jobs):
+        try:
+            await record(app, store, job)
+        except Exception as error:
+            logger.warning("A worker will record %s[%s] as replaced: %s", job.task, job.task_id, describe(error))
+            with suppress(Exception):
+                for left in jobs[index:]:
+                    await Scheduler(store).job_done(left, failed=True)
+            return
+
+
+async def _settle_death(app: App, store: Store, job: Handed, request: Context, started_at: float) -> None:
+    """The call's worker has died, or given it up. Run it again if it is safe to repeat, and else record the loss."""
+    task, header = app.tasks.get(job.task), _header_of(job)
+    has_later_steps = bool(request.chain or request.callbacks or request.errbacks or request.chord)
+    may_repeat = (task.acks_late if task else job.acks_late) or (header and header.joined and not has_later_steps)
+    try:
+        stored_at = await Errand(Service.BACKEND, partial(result_time, app, request))
+    except Exception:
+        if not may_repeat:
+            raise
+        stored_at = None
+    has_ended = stored_at is not None and (not may_repeat or stored_at >= started_at - 0.1)
+    # Celery tells a chord only after it has stored the result, so the chord may still be waiting.
+    if may_repeat and (request.chord or not has_ended):
+        return await Scheduler(store).job_done(job, again=True)
+    if header and header.lock and header.lock.mode != "period":
+        await free_lock(store, job)
+    if not has_ended:
+        error = (
+            WorkerLostError("its worker died while it ran, and it is not acks_late")
+            if task
+            else NotRegistered(job.task)
+        )
+        await Errand(Service.BACKEND, partial(record_failure, app, request, error))
+        logger.warning("The worker of %s[%s] died; the calls behind it go on", job.task, job.task_id)
+    await count_of(store, vars(request)).end()
+    await Scheduler(store).job_done(job)
+
+
+async def free_lock(store: Store, job: Handed) -> None:
+    if (header := _header_of(job)) and header.lock:
+        await TaskLock(store, header.lock.key).free(claim_of(header, header.lock))
+
+
+def _header_of(job: Handed) -> Header | None:
+    with suppress(MalformedHeader, NewerHeader):
+        return Parked.decode(job.message).header()
+    return None
+
+
+def _request_of(app: App, job: Handed) -> Context:
+    """A call whose message cannot be read counts as having no workflow."""
+    with suppress(MalformedHeader):
+        return Parked.decode(job.message).request(app)
+    return Context(id=job.task_id, task=job.task, delivery_info={})
+
+
+def clock_ahead_of(redis_ms: int) -> float:
+    return time() - redis_ms / 1000

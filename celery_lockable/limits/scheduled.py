@@ -1,0 +1,20 @@
+"""Chooses the part that the scheduler plays for a received message."""
+
+from __future__ import annotations
+
+from celery_lockable.limits.arriving import AddingLimits, Arriving
+from celery_lockable.limits.in_place import InPlace
+from celery_lockable.limits.protocol import Limit, Received
+
+
+def for_message(received: Received) -> list[Limit]:
+    header, stored = received.header, received.stored_header
+    if received.start:
+        has_more_limits = stored and (header.lane, header.limits) != (stored.lane, stored.limits)
+        return [AddingLimits(received, stored)] if stored and has_more_limits else []
+    if not header.is_scheduled:
+        return []
+    if received.is_serial and (header.call.ticket if header.call and header.lane else not header.lane):
+        header.call = header.call if header.lane else None
+        return [InPlace(received)]
+    return [Arriving(received)]

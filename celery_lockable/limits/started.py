@@ -1,0 +1,218 @@
+"""A call that the scheduler has started in this worker. It holds all of its limits, and the worker renews them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+from typing import Literal
+
+from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.types import App, Message, Producer
+from celery_lockable.limits.additions import add, describe_call, in_schedulers_order
+from celery_lockable.limits.arriving import report_forgotten
+from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.running import Grant
+from celery_lockable.model.header import HEADER, CallPart, Header
+from celery_lockable.model.message import fields_of
+from celery_lockable.model.parked import Parked
+from celery_lockable.model.routes import broker_of
+from celery_lockable.model.task_class import class_option
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.lease import Lease, millis
+from celery_lockable.store.scheduler import Handed, Report, Scheduler
+from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted
+
+logger = logging.getLogger(__name__)
+
+#: A start under a rate is given back if its body has not begun after this long, or it might bunch with later ones.
+_RATE_SECONDS = 0.5
+
+#: From any thread, it puts a report in the worker's next step. The second argument makes the work that follows.
+Reporter = Callable[[Report, Callable[[str], Awaitable[None]]], None]
+
+
+class TakenMessage(LocalMessage):
+    """A call's stored message, which this worker took from Redis and not from the broker."""
+
+    is_rejected = False
+
+
+class Holds:
+    """What one start holds: the call's own lease, and a permit of each lock and semaphore."""
+
+    def __init__(self, app: App, store: Store, call: Handed, header: Header | None, asked_at: float) -> None:
+        self.call, self._store, self._header = call, store, header
+        self._is_replaceable = bool(
+            (header and header.replaces) or class_option(app.tasks.get(call.task), "concurrency_replace")
+        )
+        self._leases = [Scheduler(store).lease(call)]
+        self._permits: list[tuple[Wanted, Lease, int, bool]] = []
+        for limit, taken in zip(in_schedulers_order(header.limits if header else ()), call.taken, strict=False):
+            if not limit.rate:
+                wanted = Wanted(Kind(limit.kind), limit.name, limit.limit)
+                lease = PermitRequest(store, wanted, str(call.token), limit.lease or store.settings.lease).lease
+                self._leases.append(lease)
+                self._permits.append((wanted, lease, int(taken), limit.reentrant))
+        for lease in self._leases:
+            lease.renewed = asked_at
+        self.resume_renewal()
+
+    @property
+    def are_valid(self) -> bool:
+        return all(lease.valid for lease in self._leases)
+
+    def add_to(self, grant: Grant) -> None:
+        grant.add(self._leases[0], int(self.call.fence))
+        for _, lease, fence, _ in self._permits:
+            grant.add(lease, fence)
+        grant.permits += self._permits
+        grant.start, grant.is_replaceable = self.call.token if self.call.lane else None, self._is_replaceable
+
+    def resume_renewal(self) -> None:
+        for lease in self._leases:
+            self._store.renewer.keep(lease)
+
+    def suspend_renewal(self) -> None:
+        for lease in self._leases:
+            self._store.renewer.drop(lease)
+
+    def end(self, *, has_run: bool) -> None:
+        self.suspend_renewal()
+        for lease in self._leases if has_run else ():
+            if not lease.valid:  # after a freeze, the renewer may not have noticed yet
+                self._store.renewer.report_lost(lease)
+
+
+def how_it_ended(ending: Ending, *, has_run: bool) -> Literal["done", "again", "back", "died"]:
+    if ending is Ending.AGAIN:
+        return "again" if has_run else "back"
+    return "died" if ending is Ending.DIED and has_run else "done"
+
+
+async def after_report(
+    app: App, store: Store, call: Handed, message: Message | None, header: Header | None, how: str, status: str
+) -> None:
+    """If Redis no longer has a call that must still run, add it again, at its old place."""
+    if status == "forgotten":
+        report_forgotten(call.task, call.lane)
+    if status == "ok" or how not in ("back", "again") or header is None or message is None:
+        return
+    if status == "lapsed":
+        logger.warning(
+            "%s[%s] was recorded as failed while this worker could not reach Redis. It had not started, so it waits "
+            "again.",
+            call.task,
+            call.task_id,
+        )
+    header = replace(header, call=CallPart(call.id), replaces=None, debounce=None)
+    stored, queue = Parked.from_delivery(message, header), call.queue.partition("/")[2]
+    new = describe_call(
+        app, store.settings, header, stored, fields_of(message).get("expires"), None if call.confirm else queue
+    )
+    new.accepted, new.is_new, new.copy_key = True, False, call.id if status == "forgotten" else call.token
+    new.call |= {"place": call.place, "returns": True}
+    await add(store, header, new, stored)
+    await Scheduler(store).forget_copy(str(new.copy_key), after=store.settings.lease)
+
+
+class Started:
+    """The ``Limit`` of a started call. ``header`` is None if this worker cannot read it."""
+
+    # Last but for a serial queue, so that it is the first to be asked to park the call.
+    arrival_order = start_order = 40
+    time_limit: float | None = None
+    line: Hashable = None
+
+    def __init__(
+        self,
+        app: App,
+        store: Store,
+        call: Handed,
+        message: Message,
+        header: Header | None,
+        *,
+        asked_at: float,
+        round_trip: float,
+        report: Reporter,
+        producer: Callable[[], Producer],
+        on_end: Callable[[Started], None],
+    ) -> None:
+        self.call, self.header, self._app, self._store, self._message = call, header, app, store, message
+        self._holds = Holds(app, store, call, header, asked_at)
+        self._report, self._producer, self._on_end = report, producer, on_end
+        self._stale_at = asked_at + _RATE_SECONDS + 8 * round_trip
+        self._has_run = self._is_over = False
+        self.is_taken = isinstance(message, TakenMessage)
+
+    @property
+    def needs_its_pool_slot(self) -> bool:
+        """A call that is held up before its body, as by a slow result backend, keeps no slot from other tasks."""
+        return self._has_run or monotonic() < self._stale_at
+
+    async def on_receive(self) -> Verdict:
+        return GRANTED
+
+    async def reserve(self, start: Start) -> Verdict:
+        has_rate = self.header is not None and any(limit.rate for limit in self.header.limits)
+        if self._holds.are_valid and not (has_rate and monotonic() > self._stale_at):
+            return GRANTED
+        return Wait(0, "a new start, as this one is too old")
+
+    def commit(self, grant: Grant) -> None:
+        self._has_run = True
+        self._holds.add_to(grant)
+
+    async def undo(self) -> None:
+        pass
+
+    async def park(self, wait: Wait, room: Room) -> Drop:
+        """Another limit makes the call wait, so it gives its own back. It keeps its rank and its lane's slot."""
+        call, header = self.call, self.header
+        self._end()
+        ms = millis(room.seconds) if room.seconds else None
+        report = Report(str(call.token), call.ticket, "back", ms, room.awaits, room.why, room.leader)
+        has_changed = header and (header.lock or header.joined)  # it may now say that its lock is taken
+        stored = (
+            Parked.from_delivery(self._message, replace(header, call=CallPart(call.id)))
+            if header and has_changed
+            else None
+        )
+        answer = await Scheduler(self._store).end(report, stored.encode() if stored else b"")
+        await after_report(self._app, self._store, call, self._message, header, "back", answer.status)
+        room.on_parked()
+        return Drop(Why.PARKED, f"it waits for {wait.reason}")
+
+    async def release(self, ending: Ending) -> None:
+        if self._is_over:
+            return
+        call, message = self.call, self._message
+        self._end()
+        if isinstance(message, TakenMessage) and message.is_rejected and broker_of(self._app).kind == "amqp":
+            await Errand(Service.BROKER, self._send_to_be_rejected, until_it_works=True)
+        how = how_it_ended(ending, has_run=self._has_run)
+        then = partial(after_report, self._app, self._store, call, message, self.header, how)
+        self._report(Report(str(call.token), call.ticket, how), then)
+
+    def _end(self) -> None:
+        self._is_over = True
+        self._holds.end(has_run=self._has_run)
+        self._on_end(self)
+
+    def _send_to_be_rejected(self) -> None:
+        """Only RabbitMQ can dead-letter a message, so publish a marked copy, which its receiver rejects."""
+        if self.header:
+            copy = Parked.from_delivery(self._message, self.header)
+            copy.headers[HEADER] = replace(self.header, call=CallPart(self.call.id, is_rejected=True)).encode()
+            copy.publish(self._producer())
+
+    def suspend_renewal(self) -> None:
+        self._holds.suspend_renewal()
+
+    def resume_renewal(self) -> None:
+        if not self._is_over:
+            self._holds.resume_renewal()

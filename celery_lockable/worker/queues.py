@@ -1,0 +1,31 @@
+"""The scheduler's names for the queues that this worker serves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+
+from celery_lockable.compat.consumer import Consumer
+
+
+class ServedQueues:
+    """A name is "<broker>/<queue>". One broker can have several URLs, so a worker adopts each name that reaches it."""
+
+    def __init__(self, consumer: Consumer, broker: str, serial_queues: Callable[[], Collection[str]]) -> None:
+        self.broker, self._consumer, self._serial_queues = broker, consumer, serial_queues
+        self.brokers = [broker]
+        #: Those that have calls in Redis, as far as this worker has heard.
+        self.in_use: set[str] = set()
+
+    def adopt(self, brokers: Iterable[str]) -> bool:
+        """Return whether any name is new."""
+        new = [name for name in brokers if name and name not in self.brokers]
+        self.brokers += new
+        return bool(new)
+
+    def all_names(self) -> list[str]:
+        queues = [*self._consumer.queue_names, *self._serial_queues()]
+        return [*self.brokers, *(f"{broker}/{queue}" for broker in self.brokers for queue in queues)]
+
+    def to_take_from(self) -> list[str]:
+        """A serial queue runs only what it reads from the broker."""
+        return [name for name in self.in_use if self._consumer.consumes(name.partition("/")[2])]

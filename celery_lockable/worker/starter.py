@@ -1,0 +1,208 @@
+"""Turns the scheduler's answer into deliveries: for calls taken from Redis, and for those whose message we hold."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from kombu.serialization import prepare_accept_content
+
+from celery_lockable.compat import shutdown
+from celery_lockable.compat.consumer import Consumer
+from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.types import App, Message
+from celery_lockable.limits import jobs
+from celery_lockable.limits.started import Reporter, Started, TakenMessage, after_report
+from celery_lockable.model.header import HEADER, CallPart, Header, MalformedHeader, NewerHeader
+from celery_lockable.model.message import fields_of
+from celery_lockable.model.parked import Parked
+from celery_lockable.model.routes import band_of, show_as_redelivered
+from celery_lockable.store import Store
+from celery_lockable.store.failures import describe
+from celery_lockable.store.lease import millis
+from celery_lockable.store.scheduler import Answer, Handed, Report
+from celery_lockable.worker.conversations import Conversations
+from celery_lockable.worker.prefetch import Prefetch
+from celery_lockable.worker.publisher import Publisher
+from celery_lockable.worker.turns import Turns
+
+logger = logging.getLogger(__name__)
+
+#: A call that Celery's ``rate_limit`` turns away comes back after at most this many seconds.
+_LONGEST_RATE_LIMIT_WAIT = 10
+
+
+class TicketedMessage:
+    """The message of a call that the scheduler has. Celery hears of it only if it turns out to start that call."""
+
+    keeps_order = False
+
+    def __init__(self, starter: Starter, message: Message, call: CallPart) -> None:
+        self.message, self.call, self._starter = message, call, starter
+        self.queue = starter.consumer.queue_of(message)
+        self.band = band_of(starter.app, self.queue, message.properties.get("priority"))
+        self.is_held, self._stop_counting = True, starter.consumer.count_as_reserved()
+
+    def wait_outside_the_prefetch(self) -> None:
+        self._stop_counting()
+        if self.is_held and not self._starter.prefetch.raise_for(self):
+            self.give_way(is_overdue=False)
+
+    def give_way(self, *, is_overdue: bool) -> None:
+        """It goes to the back of its queue, as it is the call's backup in case Redis comes back empty."""
+        self.forget()
+        work = self._starter.publisher.publish_again(self.message, self.queue)
+        self._starter.conversations.run(work, lambda _: self.ack(), patient=False)
+
+    def forget(self) -> None:
+        self.is_held = False
+        self._stop_counting()
+        self._starter.prefetch.lower_for(self)
+
+    def ack(self) -> None:
+        try:
+            self.message.ack()
+        except Exception as error:
+            logger.warning(
+                "Could not settle a message with the broker, which will deliver it again: %s", describe(error)
+            )
+
+
+class Starter:
+    """Use it from the loop. ``deliver`` takes a started call, and ``add_again`` a message whose call Redis has lost."""
+
+    def __init__(
+        self,
+        app: App,
+        store: Store,
+        consumer: Consumer,
+        conversations: Conversations,
+        prefetch: Prefetch,
+        publisher: Publisher,
+        *,
+        deliver: Callable[[Message, Started, float], None],
+        add_again: Callable[[Message], None],
+    ) -> None:
+        self.app, self.consumer, self.conversations = app, consumer, conversations
+        self.prefetch, self.publisher = prefetch, publisher
+        self._store, self._deliver, self._add_again = store, deliver, add_again
+        self._accept = prepare_accept_content(app.conf.accept_content)
+        #: By task: when the last call that its ``rate_limit`` turned away will be back.
+        self._turned_away_until: dict[str, float] = {}
+
+    def start_all(
+        self,
+        answer: Answer,
+        named: list[TicketedMessage],
+        asked_at: float,
+        turns: Turns[TicketedMessage],
+        report: Reporter,
+    ) -> None:
+        messages: dict[str, Message] = {}
+        for ticketed, outcome in zip(named, answer.messages, strict=True):
+            was_held = ticketed.is_held
+            ticketed.forget()
+            if isinstance(outcome, int):
+                messages[ticketed.call.id] = ticketed.message
+                if not was_held:  # its message has gone back to the broker
+                    answer.handed[outcome - 1].why = "late"
+            elif was_held and outcome == "forgotten" and not ticketed.call.is_copy:
+                self._add_again(ticketed.message)
+            elif was_held:
+                ticketed.ack()
+        for call in answer.handed:
+            if call.kind == "start":
+                self._start(call, messages.get(call.id), jobs.clock_ahead_of(answer.now), asked_at, turns, report)
+
+    def _start(
+        self,
+        call: Handed,
+        received: Message | None,
+        clock_ahead: float,
+        asked_at: float,
+        turns: Turns[TicketedMessage],
+        report: Reporter,
+    ) -> None:
+        try:
+            message = received or self._message_of(call)
+        except MalformedHeader as error:
+            return self._drop(call, error, report)
+        header = _header_of(message, call)
+        is_open = self.consumer.is_open and not shutdown.has_begun() and call.why != "late"
+        is_in_time = monotonic() < asked_at + self._store.settings.lease
+        wait = self._wait_for_rate_limit(call.task)
+        if wait or not (is_open and is_in_time and turns.count_free() > 0):
+            back = Report(str(call.token), call.ticket, "back", millis(wait) if wait else None, why="rate_limit")
+            report(back, partial(after_report, self.app, self._store, call, message, header, "back"))
+            if received and is_open:  # the call now waits in Redis
+                with suppress(Exception):
+                    received.ack()
+            return
+        if call.redeliveries:
+            show_as_redelivered(self.app, message, call.queue.partition("/")[2], call.redeliveries)
+        started = Started(
+            self.app,
+            self._store,
+            call,
+            message,
+            header,
+            asked_at=asked_at,
+            round_trip=self.conversations.round_trip,
+            report=report,
+            producer=lambda: self.publisher.producer,
+            on_end=turns.calls.discard,
+        )
+        turns.calls.add(started)
+        self._deliver(message, started, clock_ahead)
+
+    def _drop(self, call: Handed, error: Exception, report: Reporter) -> None:
+        """An empty message is that of a call which has gone elsewhere, in a reply that came too late."""
+        if call.message:
+            logger.error("Failed %s[%s], whose stored message cannot be read: %s", call.task, call.task_id, error)
+        then = partial(after_report, self.app, self._store, call, None, None, "done")
+        report(Report(str(call.token), call.ticket, "done"), then)
+
+    def _message_of(self, call: Handed) -> TakenMessage:
+        stored = Parked.decode(call.message)
+        delivery_info: dict[str, object] = {"exchange": stored.exchange, "routing_key": stored.routing_key}
+        if self.consumer.broker_type == "amqp":
+            delivery_info["redelivered"] = False
+        return TakenMessage(
+            _note_outcome,
+            body=stored.body,
+            content_type=stored.content_type,
+            content_encoding=stored.content_encoding,
+            headers=stored.headers,
+            properties=stored.properties,
+            delivery_info=delivery_info,
+            accept=self._accept,
+        )
+
+    def _wait_for_rate_limit(self, task: str) -> float:
+        """The seconds for which Celery's own ``rate_limit`` would hold a call. Each further one waits a turn more."""
+        wait, interval = self.consumer.wait_for_rate_limit(task)
+        if not wait:
+            return 0
+        now = monotonic()
+        until = min(max(now + wait, self._turned_away_until.get(task, 0) + interval), now + _LONGEST_RATE_LIMIT_WAIT)
+        self._turned_away_until[task] = until
+        return until - now
+
+
+def _note_outcome(message: LocalMessage, outcome: str) -> None:
+    """The scheduler hears how the call ended from its delivery. Only a rejection needs more."""
+    assert isinstance(message, TakenMessage)
+    message.is_rejected = outcome == "REJECTED"
+
+
+def _header_of(message: Message, call: Handed) -> Header | None:
+    """With its start's token, by which a retry finds the attempt that it follows."""
+    fields = fields_of(message)
+    with suppress(MalformedHeader, NewerHeader):
+        if header := Header.decode(message.headers.get(HEADER), str(fields.get("task")), fields.get("id")):
+            return replace(header, call=CallPart(call.id, call.ticket, call.broker, token=call.token))
+    return None
