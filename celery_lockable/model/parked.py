@@ -1,7 +1,12 @@
-"""A finished message, as the scheduler keeps it: one line of JSON, then the body's bytes."""
+"""A finished message, as the scheduler keeps it: one line with its route and headers, then the body's bytes.
+
+That line is JSON. It is compressed and written in base64, as it would otherwise be most of a waiting call's memory.
+"""
 
 from __future__ import annotations
 
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,6 +35,25 @@ _BROKER_HEADERS = ("x-death", "x-first-death", "x-last-death", "x-delivery-count
 _encode: Callable[[object], str] = json.JSONEncoder(separators=(",", ":")).encode
 _decode = JSONDecoder(object_hook=json.object_hook).decode
 _ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
+#: The text that most first lines have, as zlib's dictionary. Never change it: stored calls cannot be read without it.
+_COMMON_TEXT = (
+    rb'["","celery","application/json","utf-8",{"lang":"py","task":"","id":"","shadow":null,"eta":null,"expires":null,'
+    rb'"group":null,"group_index":null,"retries":0,"timelimit":[null,null],"root_id":"","parent_id":null,'
+    rb'"argsrepr":"(,)","kwargsrepr":"{}","origin":"gen","ignore_result":false,"ignore_result":true,'
+    rb'"replaced_task_nesting":0,"stamped_headers":null,"stamps":{},"lockable":"{\"v\":3,\"task\":\"\",\"id\":\"\",'
+    rb"\"retries\":0,\"limits\":[{\"kind\":\"semaphore\",\"name\":\"\",\"limit\":}],\"call\":{\"id\":\"\"},\"at\":"
+    rb',\"lane\":{\"key\":\"\",\"limit\":1}}"},{"delivery_mode":2,"correlation_id":"","reply_to":""}]'
+)
+
+
+def _compress(line: bytes) -> bytes:
+    packer = zlib.compressobj(1, wbits=12, memLevel=4, zdict=_COMMON_TEXT)  # small tables are quicker to set up
+    return b64encode(packer.compress(line) + packer.flush())
+
+
+def _decompress(line: bytes) -> bytes:
+    """Earlier releases stored the JSON as it is."""
+    return line if line.startswith(b"[") else zlib.decompressobj(zdict=_COMMON_TEXT).decompress(b64decode(line))
 
 
 def _headers(given: Mapping[str, object]) -> dict[str, object]:
@@ -94,15 +118,15 @@ class Parked:
 
     def encode(self) -> bytes:
         fields = [value for name, value in vars(self).items() if name != "body"]
-        return _encode(fields).encode() + b"\n" + self.body
+        return _compress(_encode(fields).encode()) + b"\n" + self.body
 
     @classmethod
     def decode(cls, data: bytes) -> Parked:
         """Raise MalformedHeader if it is no message. Version 0.1 could store a number in a message's place."""
         fields, _, body = data.partition(b"\n")
         try:
-            exchange, routing_key, content_type, encoding, headers, properties = _decode(fields.decode())
-        except (ValueError, TypeError):
+            exchange, routing_key, content_type, encoding, headers, properties = _decode(_decompress(fields).decode())
+        except (ValueError, TypeError, zlib.error):
             raise MalformedHeader("a lane holds something that is not a message") from None
         return cls(exchange, routing_key, content_type, encoding, headers, properties, body)
 
