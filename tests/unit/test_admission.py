@@ -5,19 +5,19 @@ from celery import Celery
 
 from celery_lockable import ConfigurationError, LockableTask
 from celery_lockable.calls.second_calls import AllOptions
-from celery_lockable.model.header import Header, LanePart, LockPart
+from celery_lockable.model.header import CallPart, Header, LanePart, LockPart
 from celery_lockable.settings import Settings
 from celery_lockable.worker.admission import Arrival, Fail, Guard, LeaveToCelery, Quarantine, plan
 
-LOCK, LANE = LockPart("key", "finished", 60, "ticket", admitted=True), LanePart("lane", 1, "call", "123")
-SENT = Header("job", "id", 0, LOCK, LANE)
+LOCK, LANE = LockPart("key", "finished", 60, "ticket", admitted=True), LanePart("lane", 1)
+SENT = Header("job", "id", 0, LOCK, LANE, call=CallPart("call", "123"))
 
 
 def plan_for(header=None, properties=None, *, known=True, task_options=None, **facts):
     @Celery(set_as_current=False).task(name="job", base=LockableTask, shared=False, **task_options or {})
     def job(account): ...
 
-    arrival = Arrival("job", "id", "delivery", header, properties or {}, **facts)
+    arrival = Arrival("job", "id", header, properties or {}, **facts)
     return plan(arrival, Settings(), lambda given: AllOptions("job", job, (7,), {}, given) if known else None)
 
 
@@ -29,13 +29,13 @@ def test_a_senders_header_is_obeyed_without_the_tasks_code():
 def test_a_new_attempt_with_the_old_header_is_accepted_under_new_names_and_joins_its_lane_again(facts):
     header = plan_for(SENT.encode(), **facts).header
     assert header.lock.admitted and header.lock.ticket != LOCK.ticket
-    assert header.lane.ticket is None and header.lane.call != LANE.call
+    assert header.lane == LANE and header.call.ticket is None and header.call.id != SENT.call.id
 
 
 def test_a_plain_message_gets_its_classs_limits_under_a_name_that_its_copies_share():
     found = plan_for(task_options={"lock_until": "started", "concurrency_key": "account:{account}"}, retries=2)
     assert (found.attempt, found.header.lock.ticket, found.header.lock.admitted) == ("id.2.0", "id.2.0", False)
-    assert found.header.lane == LanePart("account:7", 1, "delivery")
+    assert found.header.lane == LanePart("account:7", 1)
 
 
 @pytest.mark.parametrize(("facts", "first"), [({}, True), ({"redelivered": True}, False), ({"has_eta": True}, False)])

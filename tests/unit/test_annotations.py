@@ -28,6 +28,6 @@ def test_a_task_may_be_annotated_with_a_name_that_only_a_type_checker_imports(op
 
     check_task(charge)
     call = CallOptions("charge", charge, (7, 1), {}, {})
-    assert call.lane("call").key == "account:7"
+    assert call.lane().key == "account:7"
     assert call.lock_key() == CallOptions("charge", charge, (), {"amount": 1, "account": 7}, {}).lock_key()
     assert charge(7, 1) == 1

@@ -11,18 +11,29 @@ LUA = Path(store.__file__).parent / "lua"
 SOURCES = {path.relative_to(LUA).with_suffix("").as_posix(): path.read_text() for path in LUA.rglob("*.lua")}
 INCLUDES = {name: source for name, source in SOURCES.items() if name.startswith("includes/")}
 SCRIPTS = {name: source for name, source in SOURCES.items() if name not in INCLUDES}
+BUILT_IN = {"function", "ipairs", "next", "pairs", "pcall", "select", "tonumber", "tostring", "type", "unpack"}
 
 
 def code_of(source):
     return re.sub(r"(?m)^ *--.*\n", "", source)
 
 
-def test_an_include_only_defines_functions():
+def without_strings(name):
+    return re.sub(r"'.*?'|--.*", "''", script(name).text.decode())
+
+
+def test_an_include_only_defines_functions_and_variables():
+    """A script pays nothing for the parts that it does not use, and no write hides in its list of includes."""
     assert INCLUDES
     for name, source in INCLUDES.items():
-        outside = re.sub(r"(?m)^local function \w+\(.*\)\n(  .*\n|\n)*end$", "", code_of(source))
-        assert not outside.strip(), name
-        assert not re.search(r"\b(KEYS|ARGV)\b", code_of(source)), name
+        outside = re.sub(r"(?m)^(local )?function [\w.]+\(.*\)\n(  .*\n|\n)*end$", "", code_of(source))
+        assert all(re.match(r"local \w|  |$", line) for line in outside.splitlines()), name
+        assert "redis." not in outside, name
+
+
+def test_only_the_include_that_all_the_schedulers_scripts_share_reads_keys_or_arguments():
+    readers = [name for name, source in INCLUDES.items() if re.search(r"\b(KEYS|ARGV)\b", code_of(source))]
+    assert readers == ["includes/scheduler_records"]
 
 
 def test_a_script_says_what_it_returns_and_names_its_keys_and_arguments_in_its_first_paragraph():
@@ -34,13 +45,20 @@ def test_a_script_says_what_it_returns_and_names_its_keys_and_arguments_in_its_f
         assert not re.search(r"\b(KEYS|ARGV)\b", code_of(body)), name
 
 
-def test_a_script_defines_each_function_that_it_calls_once_and_no_other():
+def test_a_script_defines_each_function_once_and_before_it_calls_it():
     """Several scripts reach one include by two paths. Redis would find a missing function only on reaching its call."""
     for name in SCRIPTS:
-        text = re.sub(r"'.*?'", "''", script(name).text.decode())
-        called = set(re.findall(r"(?<![.\w])(?<!function )(\w+)\(", text))
-        called -= {"ipairs", "next", "pairs", "tonumber", "tostring", "type", "unpack", "function"}
-        assert sorted(re.findall(r"local function (\w+)", text)) == sorted(called), name
+        defined = set(BUILT_IN)
+        for is_definition, function in re.findall(r"(local function )?(?<![.\w])(\w+)\(", without_strings(name)):
+            assert (function in defined) != bool(is_definition), (name, function)
+            defined.add(function)
+
+
+def test_a_script_is_sent_without_the_functions_that_it_never_names():
+    for name in SCRIPTS:
+        text = script(name).text.decode()
+        for function in re.findall(r"local function (\w+)", text):
+            assert len(re.findall(rf"\b{function}\b", text)) > 1, (name, function)
 
 
 def test_a_script_that_runs_while_its_slot_moves_deletes_no_key():

@@ -89,13 +89,13 @@ def test_a_set_has_the_same_key_in_another_process():
 )
 def test_one_template_or_method_serves_a_model_and_a_dict(template, expected):
     laned = define(concurrency_key=template)
-    assert [laned(form).lane("call").key for form in (Request(id=1), {"id": "1"})] == [expected] * 2
+    assert [laned(form).lane().key for form in (Request(id=1), {"id": "1"})] == [expected] * 2
 
 
 def test_an_argument_that_fails_validation_is_left_for_the_worker_unless_the_key_needs_it():
     assert key({"id": "one"}) == key({"id": "one"}) != key({"id": "two"})
     with pytest.raises(ConfigurationError, match="do not pass pydantic's validation"):
-        define(concurrency_key="doc:{req.id}")({"id": "one"}).lane("call")
+        define(concurrency_key="doc:{req.id}")({"id": "one"}).lane()
 
 
 def test_an_annotation_alone_changes_no_key():

@@ -1,6 +1,7 @@
 """How rates and ``run_limits`` are read, carried in a header, and planned for by a worker."""
 
 import json
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -13,8 +14,8 @@ from celery_lockable.calls import run_limits
 from celery_lockable.calls.audit import task_warnings
 from celery_lockable.calls.options import check_task
 from celery_lockable.calls.second_calls import AllOptions
-from celery_lockable.model.header import Header, LanePart, MalformedHeader
-from celery_lockable.model.run_limits import RunLimit, Turn, lane_name
+from celery_lockable.model.header import CallPart, Header, LanePart, MalformedHeader
+from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.settings import Settings
 from celery_lockable.worker.admission import Arrival, Fail, plan
 
@@ -101,11 +102,6 @@ def test_a_near_miss_only_warns_and_a_call_cannot_list_limits():
         task.apply_async((1,), run_limits=[Lock("a")])
 
 
-def test_a_concurrency_key_cannot_pass_for_a_limits_lane():
-    with pytest.raises(ConfigurationError, match="cannot start with"):
-        task_with(concurrency_key="{account}").delay(lane_name(limits_of([Lock("a")], 1), "app", "celery"))
-
-
 names = st.text(min_size=1) | st.just("\N{BROCCOLI}" * 1024)
 listable = st.one_of(
     st.builds(Lock, names, lease=st.none() | st.floats(0.1, 1e6)),
@@ -114,15 +110,13 @@ listable = st.one_of(
     st.builds(lambda name, side: getattr(ReadWriteLock(name), side), names, st.sampled_from(["read", "write"])),
     st.builds(RateLimit, names, st.floats(1e-5, 1e6), burst=st.integers(1, 1000)),
 )
-turns = st.none() | st.builds(Turn, st.integers(1, 2**52), st.text(), st.integers(0, 99))
 
 
-@given(st.lists(listable, min_size=1, max_size=16, unique_by=lambda limit: limit.name), turns)
-def test_a_header_with_limits_comes_back_as_it_was_and_is_closed_to_the_first_release(listed, turn):
-    limits = run_limits.read(listed)
-    header = Header("job", "1", 0, None, LanePart(lane_name(limits, "app", "q"), 1, "call"), limits=limits, turn=turn)
+@given(st.lists(listable, min_size=1, max_size=16, unique_by=lambda limit: limit.name))
+def test_a_header_with_limits_comes_back_as_it_was_and_is_closed_to_the_first_release(listed):
+    header = Header("job", "1", 0, limits=run_limits.read(listed))
     assert Header.decode(header.encode(), "job", "1") == header
-    assert json.loads(header.encode())["v"] == 2
+    assert json.loads(header.encode())["v"] == 3
 
 
 @pytest.mark.parametrize(
@@ -133,24 +127,22 @@ def test_a_header_with_limits_comes_back_as_it_was_and_is_closed_to_the_first_re
         {"limits": [{"kind": "lock", "name": None, "limit": 1}]},
         {"limits": [{"kind": "lock", "name": "a", "limit": 1, "lease": -1}]},
         {"limits": [{"kind": "lock", "name": f"{n}", "limit": 1} for n in range(17)]},
-        {"turn": {"since": "now"}},
     ],
 )
 def test_limits_that_no_caller_could_have_written_are_malformed(fields):
     with pytest.raises(MalformedHeader):
-        Header.decode(json.dumps({"v": 2, "task": "job", "id": "1", "retries": 0} | fields), "job", "1")
+        Header.decode(json.dumps({"v": 3, "task": "job", "id": "1", "retries": 0} | fields), "job", "1")
 
 
-def plan_for(header=None, args=(7,), **facts):
+def plan_for(header=None, args=(7,)):
     task = task_with(run_limits=[Lock("a:{account}")])
-    arrival = Arrival("job", "1", "delivery", header and header.encode(), {}, has_run_limits=True, **facts)
+    arrival = Arrival("job", "1", header and header.encode(), {}, has_run_limits=True)
     return plan(arrival, Settings(), lambda given: AllOptions("job", task, args, {}, given))
 
 
 def test_a_worker_adds_the_limits_that_a_sender_did_not_know():
-    limits, lane = (RunLimit("lock", "a:7"),), LanePart("own", 1, "call", "123")
-    plain = plan_for(routing_key="q").header
-    assert (plain.limits, plain.lane.key) == (limits, "(limits) lock 'a:7' for app/q")
-    assert plan_for(Header("job", "1", 0, None, lane)).header == Header("job", "1", 0, None, lane, limits=limits)
-    assert plan_for(is_serial=True).header == Header("job", "1", 0, limits=limits)
+    limits = (RunLimit("lock", "a:7"),)
+    assert plan_for().header == Header("job", "1", 0, limits=limits)
+    sent = Header("job", "1", 0, lane=LanePart("own", 1), call=CallPart("call", "123"))
+    assert plan_for(sent).header == replace(sent, limits=limits)
     assert isinstance(plan_for(args=()), Fail)
