@@ -34,7 +34,7 @@ def broker_of(app: App) -> Broker:
         options, kind = broker.transport_options, broker.transport.driver_type
         extras = [options.get(name) for name in ("global_keyprefix", "master_name", "queue_name_prefix", "region")]
         port, path = broker.port or broker.transport.default_port, str(broker.virtual_host or "").strip("/")
-        address = repr([kind, broker.hostname, port, path, *extras])
+        address = repr([kind, broker.hostname, port, path or ("0" if kind == "redis" else ""), *extras])
         name = hashlib.md5(address.encode(), usedforsecurity=False).hexdigest()[:8]
         steps = tuple(options.get("priority_steps") or (0, 3, 6, 9))
         known = _brokers[app] = (app.conf.broker_write_url, Broker(name, kind, steps))
