@@ -1,0 +1,65 @@
+-- This goes in front of each script. It gives the script a `redis` whose clock, expiry and wake-ups are simulated.
+-- The first three arguments are the time in microseconds, the name of this life of Redis, and the size of a batch.
+local real, micros, life, simulated_batch = redis, tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
+local ARGV, now, events, special = {unpack(ARGV, 4)}, math.floor(micros / 1000), {}, {}
+
+-- A key that expires has a real expiry of a day, so that Redis itself notes when it is deleted or overwritten.
+local function expire_at(key, at)
+  if tonumber(at) <= now then return real.call('DEL', key) end
+  real.call('ZADD', 'simulation:expiry', string.format('%d', at), key)
+  return real.call('EXPIRE', key, 86400)
+end
+
+for _, key in ipairs(real.call('ZRANGEBYSCORE', 'simulation:expiry', 0, string.format('(%d', now))) do
+  if real.call('TTL', key) > 0 then real.call('DEL', key) end
+  real.call('ZREM', 'simulation:expiry', key)
+end
+
+function special.TIME() return {string.format('%d', math.floor(micros / 1000000)), string.format('%d', micros % 1000000)} end
+function special.INFO() return 'master_replid:' .. life end
+function special.EXPIRE(key, seconds) return expire_at(key, now + seconds * 1000) end
+function special.PEXPIRE(key, ms) return expire_at(key, now + ms) end
+special.PEXPIREAT = expire_at
+
+function special.PTTL(key)
+  local left = real.call('PTTL', key)
+  return left < 0 and left or real.call('ZSCORE', 'simulation:expiry', key) - now
+end
+
+function special.SET(key, value, option, ms, ...)
+  if option ~= 'PX' then return real.call('SET', key, value, unpack({option, ms, ...})) end
+  local reply = real.call('SET', key, value, ...)
+  if reply then expire_at(key, now + ms) end
+  return reply
+end
+
+function special.PUBLISH(channel, text)
+  if real.call('SISMEMBER', 'simulation:channels', channel) == 0 then return 0 end
+  events[#events + 1] = {'news', channel, text}
+  return 1
+end
+
+function special.RPUSH(key, ...)
+  events[#events + 1] = {'news', key, ''}
+  return real.call('RPUSH', key, ...)
+end
+
+local watched = {calls = true, lanes = true, ['set-aside'] = true}
+for _, name in ipairs({'HSET', 'HDEL'}) do
+  special[name] = function(key, field, ...)
+    local kind = string.match(key, '{scheduler}:([%a-]+)$')
+    if watched[kind] then events[#events + 1] = {kind, field, name == 'HSET' and ... or ''} end
+    return real.call(name, key, field, ...)
+  end
+end
+
+local function call(name, ...)
+  if special[name] then return special[name](...) end
+  return real.call(name, ...)
+end
+
+local redis = {call = call, pcall = call, error_reply = real.error_reply}
+local reply = (function()
+--script
+end)()
+return {cjson.encode(events), reply or false}

@@ -1,0 +1,237 @@
+"""A worker. Its Taker, Turns, Starter, JobRunner and limits are the real ones. Celery and the tasks are made up."""
+
+from collections import deque
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+from celery_lockable.limits.arriving import Arriving
+from celery_lockable.limits.in_place import InPlace
+from celery_lockable.limits.protocol import Received, Start
+from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header
+from celery_lockable.model.verdicts import Drop, Ending, Room, Wait
+from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.worker.job_runner import JobRunner
+from celery_lockable.worker.queues import ServedQueues
+from celery_lockable.worker.starter import Starter
+from celery_lockable.worker.taker import Taker
+from tests.simulation import clients
+from tests.simulation.processes import Pause, Process
+
+
+class SortedQueues(ServedQueues):
+    """The order of a set differs between runs of Python, and a seed must always do the same."""
+
+    def to_take_from(self):
+        return sorted(super().to_take_from())
+
+
+class Worker(Process):
+    """It also stands in for the ``Consumer``, the ``Pool``, the ``Prefetch`` and the ``Publisher``."""
+
+    is_solo, broker_type = False, "redis"
+
+    def __init__(self, world, name, queues, size):
+        super().__init__(world, name)
+        self.queues, self.size, self.is_open, self.producer = queues, size, True, world.broker
+        self.is_serial = queues == ["serial"]
+        self.queue_names = [] if self.is_serial else queues
+        self._prefetch, self._outside_the_prefetch = 1 if self.is_serial else size * world.random.choice([1, 4]), set()
+        #: The pool: how many slots are in use, what waits for one, and each plain request with who awaits its end.
+        self.busy, self._backlog, self.requests = 0, deque(), {}
+        self._bodies, self._is_leaving = {}, False
+        app, store = world.app, self.store
+        self.taker = Taker(
+            app,
+            store,
+            self,
+            self,
+            self,
+            self,
+            queues=SortedQueues(self, "broker", lambda: queues if self.is_serial else ()),
+            starter=Starter(app, store, self, self, self, self, deliver=self._deliver, add_again=self._add),
+            jobs=JobRunner(app, store, self, lambda: world.broker, lambda: self.taker.check_in_soon()),
+            expects_calls=True,
+            may_start=lambda: True,
+            on_wait=lambda: None,
+            stop_replaced=self._stop_replaced,
+        )
+        self.channel = None
+        self.post(self.taker.start)
+        self.later(0.5, self._tick)
+
+    def _tick(self):
+        self.later(0.5, self._tick)
+        self.taker.tick()
+        if self._is_leaving and not (self.busy or self.unfinished or self.taker.has_reports):
+            self._is_leaving = False
+            self.run(self.taker.leave(is_final=True), lambda _: self.kill())
+
+    def listen(self, channel, hear):
+        self.channel, self.world.listeners[channel] = channel, (self, hear)
+        self.world.redis.listen(channel, is_listening=True)
+
+    def kill(self):
+        super().kill()
+        self.world.redis.listen(self.channel or "", is_listening=False)
+        self.world.broker.take_back_from(self)
+
+    def shut_down(self):
+        self.world.fault(f"{self.name} shuts down")
+        self.is_open, self._is_leaving = False, True
+        self.taker.close()
+        self.run(self.taker.leave(is_final=False))
+
+    # As the consumer and its prefetch
+
+    def takes_a_message_from(self, queue):
+        has_room = len(self.world.broker.held[self]) < self._prefetch + len(self._outside_the_prefetch)
+        return self.is_alive and self.is_open and queue in self.queues and has_room
+
+    def consumes(self, queue):
+        return queue in self.queue_names
+
+    def queue_of(self, message):
+        return message.delivery_info["routing_key"]
+
+    def count_as_reserved(self):
+        return lambda: None
+
+    def wait_for_rate_limit(self, task):
+        return 0, 0
+
+    def raise_for(self, message):
+        self._outside_the_prefetch.add(message)
+        self.world.broker.deliver()
+        return True
+
+    def lower_for(self, message):
+        self._outside_the_prefetch.discard(message)
+
+    def receive(self, message):
+        if not self.is_open:
+            return
+        if NUDGE in message.headers:
+            message.ack()
+            self.taker.on_nudge(message.headers[NUDGE])
+        elif HEADER not in message.headers:
+            request = message  # Celery would make a request of it
+            if not self.taker.queue_request(request, message):
+                self.to_pool(request)
+        elif self.is_serial:
+            self.run(self._run_in_place(self._received(message)))
+        elif (call := self._received(message).header.call).ticket:
+            self.taker.receive(message, call)
+        else:
+            self._add(message)
+
+    def _received(self, message):
+        world, fields = self.world, message.headers
+        header = Header.decode(fields[HEADER], fields["task"], fields["id"])
+        facts = (world.new_token(), None, message.delivery_info["redelivered"], False, lambda: world.broker)
+        return Received(world.app, self.store, header, message, fields, *facts, self.queue_of(message), self.is_serial)
+
+    def _add(self, message):
+        async def add(arriving):
+            await arriving.on_receive()
+            message.ack()
+            await arriving.release(Ending.PARKED)
+
+        self.run(add(Arriving(self._received(message))))
+
+    # As the pool
+
+    def without_blocking(self, action, *arguments):
+        action(*arguments)
+
+    def to_pool(self, request):
+        async def plain_task():
+            request.ack()
+            await Pause(0.15)
+            for on_finish in self.requests.pop(request):
+                on_finish(request)
+
+        self.requests.setdefault(request, [])
+        self._in_a_slot(plain_task)
+
+    def _in_a_slot(self, work=None):
+        def on_end(_):
+            self.busy -= 1
+            self._in_a_slot()
+
+        self._backlog.extend([work] if work else [])
+        if self._backlog and self.busy < self.size:
+            self.busy += 1
+            self.run(self._backlog.popleft()(), on_end)
+
+    def _deliver(self, message, started, clock_ahead):
+        async def deliver():
+            if isinstance(verdict := await started.reserve(Start("", False)), Wait) or not self.is_open:
+                await started.release(Ending.AGAIN)
+            elif room := self._busy_lock(started.header):
+                await started.park(verdict if isinstance(verdict, Wait) else Wait(0, "a task lock"), room)
+            else:
+                await started.release(await self._run_body(started, started.header, message))
+            message.ack()
+
+        self._in_a_slot(deliver)
+
+    def _busy_lock(self, header):
+        """As if a task lock kept the body from beginning. The news of its release may be lost."""
+        mishaps, random = self.world.calls[header.id].mishaps, self.world.random
+        mishap = mishaps.pop(0) if mishaps[:1] in (["busy"], ["await"]) else None
+        if mishap == "await" and random.random() < 0.8:
+            wake = Scheduler(self.store).wake("a lock", everyone=random.random() < 0.5)
+            self.later(0.1, partial(self.run, wake))
+        return mishap and Room(random.choice([0.05, 0.5]), "lock", "a lock" if mishap == "await" else None)
+
+    async def _run_in_place(self, received):
+        if not received.header.lane:
+            received.header.call = None
+        limit = InPlace(received)
+        verdict = await limit.on_receive()
+        while not isinstance(verdict, Drop) and isinstance(verdict := await limit.reserve(Start("", False)), Wait):
+            await Pause(max(verdict.seconds, 0.15))  # less often than it asks, as each try costs time
+        if isinstance(verdict, Drop):
+            received.message.ack()
+            return await limit.release(Ending.PARKED)
+        self.busy += 1
+        ending = await self._run_body(limit, received.header, received.message)
+        await limit.release(ending)
+        self.busy -= 1
+        received.message.reject(requeue=ending is not Ending.DONE and not received.header.lane)
+
+    async def _run_body(self, limit, header, message):
+        world, call, leases = self.world, self.world.calls[header.id], []
+        grant = SimpleNamespace(add=lambda lease, _: leases.append(lease), permits=[])
+        limit.commit(grant)
+        if not (call.acks_late or self.is_serial):
+            message.ack()
+        token = leases[0].token[1:]
+        holder = world.checks.begin_body(self, header, token, lambda: all(it.valid for it in leases), leases[0].renewed)
+        work = self._bodies[token] = Pause(call.seconds)
+        await work
+        is_told_to_stop = not self._bodies.pop(token, None)
+        mishap = call.mishaps.pop(0) if call.mishaps else None
+        if is_told_to_stop and await Scheduler(self.store).is_replaced(token, stops=True):
+            outcome = "stopped"
+        elif mishap in ("retry", "back off"):
+            outcome = "retried"
+            await self._retry(call, header, token, backs_off=mishap == "back off")
+        else:
+            outcome = {"again": "requeued", "die": "crashed"}.get(mishap, "succeeded")
+        world.checks.end_body(holder, header, outcome)
+        return {"requeued": Ending.AGAIN, "crashed": Ending.DIED}.get(outcome, Ending.DONE)
+
+    async def _retry(self, call, header, token, *, backs_off):
+        world, delay = self.world, self.world.random.choice([0, 0.05, 0.5])
+        for limit in header.limits if backs_off else ():
+            if limit.rate:
+                await Scheduler(self.store).back_off(limit.name, 0.4)
+        retry = replace(header, retries=header.retries + 1, back_offs=int(backs_off), replaces=None, debounce=None)
+        retry.call = CallPart(f"{header.id}-{world.new_token()}")
+        await clients.send(self, call, retry, after=token, delay=delay)
+
+    def _stop_replaced(self, tokens):
+        for token in sorted(tokens & self._bodies.keys()):
+            self._bodies.pop(token).end()

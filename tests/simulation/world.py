@@ -1,0 +1,256 @@
+"""One run: it sets a plan's processes going, strikes them with its faults, and waits until all is done."""
+
+import logging
+import sys
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from random import Random
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from celery import Celery
+
+from celery_lockable.model import routes
+from celery_lockable.settings import Settings
+from celery_lockable.store import Store
+from celery_lockable.store.keys import Keys
+from tests.simulation import clients
+from tests.simulation.broker import Broker
+from tests.simulation.checks import Broken, Checks
+from tests.simulation.plan import LEASE, QUEUED_PERIOD, Plan
+from tests.simulation.processes import Clock, Process
+from tests.simulation.worker import Worker
+
+_SETTINGS = Settings(lease=LEASE, queued_period=QUEUED_PERIOD, serial_queues=("serial",))
+_KEYS = Keys("lockable")
+#: No plan needs nearly so many seconds, or so many scripts.
+_LONGEST_RUN, _MOST_SCRIPTS = 60, 4000
+
+
+class World:
+    def __init__(self, seed, redis, app):
+        self.seed, self.redis, self.app, self.random, self.clock = seed, redis, app, Random(seed), Clock()
+        self.plan, self.broker, self.checks = Plan(self.random), Broker(self), Checks(self)
+        self.calls = {call.id: call for call in self.plan.calls}
+        self.workers, self._clients, self._numbers = [], [], count()
+        #: The process whose code runs now, and by channel or wake list who listens there.
+        self.running, self.listeners = None, {}
+        self.trace, self.scripts, self._planned = [], 0, 0
+        self._faults_end_at = self.plan.seconds + 1
+
+    def store_for(self, renewer):
+        return Store(None, renewer, _KEYS, _SETTINGS)
+
+    def new_token(self):
+        return f"t{next(self._numbers)}"
+
+    def latency(self):
+        return 0.0002 + 0.004 * self.random.random() ** 4
+
+    def note(self, text):
+        self.trace.append((self.clock.now, text))
+
+    def strikes(self, fault, chance):
+        chance = min(chance * self.plan.fault_rate, 0.8)
+        return fault in self.plan.faults and self.clock.now < self._faults_end_at and self.random.random() < chance
+
+    def fault(self, text, seconds=0):
+        self.note(f"FAULT: {text}")
+        self.checks.calm_since = max(self.checks.calm_since, self.clock.now + seconds)
+
+    def execute(self, process, command):
+        self.scripts += 1
+        self.note(f"{process.name}: {command.script}")
+        reply, events = self.redis.run(command, self.clock.micros)
+        self.checks.after_script(command, reply, events)
+        for kind, channel, text in events:
+            if kind == "news" and channel in self.listeners:
+                listener, hear = self.listeners[channel]
+                if self.strikes("wake-ups", 0.5):
+                    self.fault(f"{listener.name} misses a wake-up")
+                else:
+                    listener.later(self.latency(), partial(hear, text))
+        return reply
+
+    def run(self):
+        self.redis.empty(self.plan.batch)
+        for queues, size in self.plan.workers:
+            self._start_worker(queues, size)
+        self._plan_clients()
+        self._plan_faults()
+        clock = self.clock
+        while True:
+            if clock.next_at > clock.now + 0.02:
+                if self._is_over():
+                    return self.checks.at_the_end(self.redis.lasting_keys())
+                self.checks.before_a_wait(clock.next_at)
+            if clock.now > _LONGEST_RUN or self.scripts > _MOST_SCRIPTS:
+                raise Broken(f"it does not end. Redis has {list(self.checks.records.values())}")
+            clock.step()
+
+    def _is_over(self):
+        processes = [it for it in (*self.workers, *self._clients) if it.is_alive]
+        if self._planned or not self.broker.is_empty or any(it.unfinished for it in processes):
+            return False
+        for lane in sorted(self.checks.paused):  # its operator has died, or a copy of the pause came late
+            self._start_client("operator", clients.resume, lane)
+        if self.checks.paused or self.checks.records:
+            return False
+        # A limit's record may outlast its last call, until its timer is due.
+        self._empty_since = getattr(self, "_empty_since", self.clock.now)
+        return len(self.redis.lasting_keys()) <= 1 or self.clock.now > self._empty_since + 2 * LEASE
+
+    def _at(self, moment, action, *arguments):
+        def act():
+            self._planned -= 1
+            action(*arguments)
+
+        self._planned += 1
+        self.clock.later(moment - self.clock.now, act)
+
+    def _any_time(self):
+        return self.random.uniform(0, self.plan.seconds + 0.5)
+
+    def _start_worker(self, queues, size):
+        self.workers.append(Worker(self, f"worker{len(self.workers)}({','.join(queues)})", queues, size))
+        self.clock.later(0.001, self.broker.deliver)
+
+    def _start_client(self, role, work, *arguments):
+        process = self.running = Process(self, f"{role}{len(self._clients)}")
+        self._clients.append(process)
+        self.note(f"{process.name} is to {work.__name__} {' '.join(map(str, arguments))}")
+        process.run(work(process, *arguments))
+        if self.strikes("kill", 0.1):
+            self.clock.later(self.random.choice([0.0005, 0.002, 0.005, 0.1]), process.kill)
+        elif self.strikes("freeze", 0.1):
+            self.clock.later(self.latency(), partial(process.freeze, self.random.choice([0.3, LEASE + 1])))
+
+    def _plan_clients(self):
+        plan, random = self.plan, self.random
+
+        def a_few(feature, most=3):
+            return [self._any_time() for _ in range(random.randint(1, most) if feature in plan.features else 0)]
+
+        for call in plan.calls:
+            self._at(call.at + random.choice([0, 0.1]), self._start_client, "caller", clients.make_call, call)
+        for moment in a_few("cancel"):
+            self._at(moment, self._start_client, "operator", clients.cancel, random.choice(plan.calls).id)
+        for moment in a_few("pause", 2):
+            lane, seconds = random.choice(list(plan.lanes)), random.choice([0.05, 0.5, 1.5])
+            self._at(moment, self._start_client, "operator", clients.pause, lane, seconds)
+        for moment in a_few("purge", 2):
+            self._at(moment, self._start_client, "operator", clients.purge, random.choice(list(plan.lanes)))
+        for moment in a_few("threads", 4):
+            limits = [random.choice(forms) for forms in plan.limits if random.random() < 0.6]
+            self._at(moment, self._start_client, "thread", clients.use_limits, limits, random.choice([0, 0.1, 0.5]))
+        for moment in a_few("plain tasks", 12):
+            send = partial(self.broker.publish, b"", routing_key=random.choice(plan.queues), headers={})
+            self._at(moment, send)
+
+    def _plan_faults(self):
+        faults, random = self.plan.faults, self.random
+        for fault in sorted(faults & {"kill", "freeze", "restart"}):
+            for _ in range(random.randint(1, 2)):
+                self._at(self._any_time(), self._strike_a_worker, fault)
+        if "dead fleet" in faults:
+            self._at(self._any_time(), self._kill_fleet)
+        if "lost writes" in faults:
+            self._at(self._any_time(), self._begin_losing_writes)
+
+    def _strike_a_worker(self, fault):
+        if not (workers := [it for it in self.workers if it.is_alive and it.is_open]):
+            return
+        worker = self.random.choice(workers)
+        if fault == "freeze":
+            return worker.freeze(self.random.choice([0.3, 1.5, LEASE + 1]))
+        if fault == "kill" or worker.is_serial:
+            worker.kill()
+        else:
+            worker.post(worker.shut_down)
+        self._at(self.clock.now + self.random.choice([0.05, 1]), self._start_worker, worker.queues, worker.size)
+
+    def _kill_fleet(self):
+        """It stays away for longer than any other queue's calls may stall."""
+        for worker in [it for it in self.workers if it.is_alive and "b" in it.queues]:
+            worker.kill()
+            self._at(self.clock.now + 3 * LEASE, self._start_worker, worker.queues, worker.size)
+
+    def _begin_losing_writes(self):
+        is_total = self.random.random() < 0.3
+        saved, on_loss = [] if is_total else self.redis.save(), self.checks.begin_losing_writes()
+
+        def lose():
+            self.fault("Redis comes back empty" if is_total else "Redis loses its last writes")
+            self.redis.go_back_to(saved)
+            on_loss(is_total=is_total)
+            self.checks.has_lost_a_message = True  # a worker may have acknowledged it
+
+        self.note("Redis's replica falls behind")
+        self._at(self.clock.now + self.random.choice([0.01, 0.1, 0.5]), lose)
+
+    def describe(self, lines=None):
+        """The plan, and the last so many lines of the trace."""
+        plan = self.plan
+        head = [f"seed {self.seed}: {sorted(plan.features)}, faults {sorted(plan.faults)}, workers {plan.workers}"]
+        head += [f"  {forms[-1]!r}" for forms in plan.limits]
+        return "\n".join(head + [f"{at:8.4f} {text}" for at, text in self.trace[-lines if lines else 0 :]])
+
+
+def _do_nothing():
+    """The worker makes up what a task does."""
+
+
+class Simulation:
+    """While it is open, the package takes its time, its tokens and its results from the world that runs."""
+
+    def __init__(self, redis):
+        self._redis, self.world = redis, None
+        self._app = Celery("simulation", broker="memory://", set_as_current=False)
+        for name in ("early", "late"):
+            self._app.task(name=name, acks_late=name == "late", shared=False, lazy=False)(_do_nothing)
+        routes._brokers[self._app] = (self._app.conf.broker_write_url, routes.Broker("broker", "redis", (0, 3, 6, 9)))
+
+    def run(self, seed):
+        """Return what went wrong, or None."""
+        self.world = World(seed, self._redis, self._app)
+        try:
+            self.world.run()
+        except Broken as error:
+            return str(error)
+        except Exception as error:
+            raise RuntimeError(self.world.describe(40)) from error
+
+    def _record_failure(self, app, request, error, state=None):
+        self.world.checks.record(request.id, request.retries, str(error))
+
+    def _result_time(self, app, request):
+        outcomes = self.world.checks.outcomes[request.id, request.retries]
+        return next((at for it, at in outcomes if it not in ("requeued", "crashed", "stopped")), None)
+
+    @contextmanager
+    def opened(self):
+        requests = SimpleNamespace(
+            in_the_pool=lambda: list(self.world.running.requests),
+            is_in_the_pool=lambda request: request in self.world.running.requests,
+            on_finish=lambda request, then: self.world.running.requests.setdefault(request, []).append(then),
+            forget=lambda request: self.world.running.requests.pop(request, None),
+        )
+        stand_ins = {
+            "monotonic": lambda: self.world.clock.now,
+            "time": lambda: self.world.clock.now,
+            "new_token": lambda: self.world.new_token(),
+            "record_failure": self._record_failure,
+            "result_time": self._result_time,
+            "has_result": lambda app, request: self._result_time(app, request) is not None,
+            "requests": requests,
+            "News": lambda store, loop, channel, hear: SimpleNamespace(start=partial(loop.listen, channel, hear)),
+        }
+        packages = ("celery_lockable.worker.", "celery_lockable.limits.", "celery_lockable.store.lease")
+        with ExitStack() as stack:
+            for module in [module for name, module in sys.modules.items() if name.startswith(packages)]:
+                for name in stand_ins.keys() & vars(module).keys():
+                    stack.enter_context(patch.object(module, name, stand_ins[name]))
+            logging.disable()
+            stack.callback(logging.disable, logging.NOTSET)
+            yield self
