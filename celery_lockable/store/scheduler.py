@@ -196,7 +196,8 @@ class Scheduler:
         return self.command("end", _answer, message, report=_given(vars(report)))
 
     def job_done(self, job: Handed, *, again: bool = False, failed: bool = False) -> Command[None]:
-        return self.command("job_done", ignore, id=job.id, kind=job.kind, token=job.token, again=again, failed=failed)
+        which = {"id": job.id, "kind": job.kind, "token": job.token, "copies": job.copies}
+        return self.command("job_done", ignore, **which, again=again, failed=failed)
 
     def cancel(self, task_id: str, request: str) -> Command[Answer]:
         return self.command("cancel", _answer, task_id=task_id, request=request, records_endings=True)

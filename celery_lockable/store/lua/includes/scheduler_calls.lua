@@ -121,7 +121,7 @@ local function give_turn(call)
   call.rank, call.why = call.rank or next_number(), nil
   if group_of(call).route ~= 'serial' then return join_group(call) end
   call.state = 'published'
-  publish(call)
+  if call.has_no_message then set_timer('C' .. call.name, now + args.lease) else publish(call) end
 end
 
 local function take_slot(lane, call)
@@ -195,7 +195,9 @@ local function remove(call)
     end
   end
   -- A caller that got no reply adds its call again at once, and must not find that the call has come and gone.
-  if call.token and micros < call.order + args.lease * 1000 then redis.call('SET', key('ended', call.name), 1, 'PX', args.lease) end
+  if (call.token or call.state == 'ending') and micros < call.order + args.lease * 1000 then
+    redis.call('SET', key('ended', call.name), 1, 'PX', args.lease)
+  end
   group.calls = group.calls - 1
   if group.calls == 0 then delete('groups', group.name) end
   if redis.call('HINCRBY', base .. 'queues', group.queue, -1) <= 0 then

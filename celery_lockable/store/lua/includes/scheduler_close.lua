@@ -53,5 +53,6 @@ local function close(reply, can_keep_time)
   reply.timer_in = choose_timekeeper(can_keep_time, any_queue or args.broker)
   save_records()
   reply.handed, reply.now = handed, now
-  return {cjson.encode(reply), unpack(handed_messages)}
+  table.insert(handed_messages, 1, cjson.encode(reply))
+  return handed_messages
 end

@@ -61,12 +61,14 @@ local function has_had_its_second(ready_at)
   return ready_at ~= 0 and now >= ready_at + GRACE_MS
 end
 
+-- A serial queue's calls go in the order of its messages, so one of them never waits for another in a limit's line.
 local function must_let_another_go_first(limit, group, rank)
   local claim = claim_on(limit)
   if claim and claim.group == group.name then return false end
   if claim and tonumber(claim.rank) < rank then return true end
   for queue, ready_at in pairs(limit.lines) do
-    if queue == group.queue or not has_had_its_second(ready_at) then
+    local is_own = queue == group.queue
+    if (is_own and group.route ~= 'serial') or not (is_own or has_had_its_second(ready_at)) then
       local name, its_rank = first_of(line_of(limit, queue))
       if name and name ~= group.name and its_rank < rank then return true end
     end

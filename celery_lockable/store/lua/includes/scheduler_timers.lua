@@ -51,13 +51,14 @@ function on_timer.J(id)
 end
 
 -- A group with run limits is ready, and no worker takes it. Publish as many of its calls as could start.
+-- If only a message can start its first call, that call always gets one, as the others may be in a queue with no worker.
 function on_timer.G(name)
   local group = open('groups', name)
   if not (group and group.ready_at) or group.route == 'serial' then return end
-  for _, id in ipairs(redis.call('ZRANGE', key('group', name), 0, BATCH - 1)) do
+  for place, id in ipairs(redis.call('ZRANGE', key('group', name), 0, BATCH - 1)) do
     local call = open('calls', id)
     if call and not (call.out or (call.copies and group.route == 'taken')) then
-      if not has_room_for_a_message(group) then break end
+      if not (has_room_for_a_message(group) or (place == 1 and group.route == 'published')) then break end
       publish(call)
     end
   end

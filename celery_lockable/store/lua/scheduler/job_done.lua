@@ -7,7 +7,9 @@ local id, kind, token = args.id, args.kind, args.token
 
 even_if_full(base .. 'timers')
 local call = open('calls', id)
-local is_current = call and (kind == 'record') == (call.state == 'ending') and (kind == 'record' and call.token == token or call.out)
+-- A message may be used up before its publisher reports, and by then the call may have a job for the next one.
+local is_last_copy = call and call.out and not call.job and (call.copies or 0) <= args.copies + 1
+local is_current = call and call.token == token and (kind == 'record') == (call.state == 'ending') and (kind == 'record' or is_last_copy)
 if not is_current then
   -- The call has moved on.
 elseif args.failed then

@@ -28,8 +28,8 @@ end
 
 -- Return how many calls were started.
 local function start_ready_calls()
-  local started = 0
-  for _ = 1, args.slots > 0 and args.slots + BATCH or 0 do
+  local started, slots = 0, math.min(args.slots, 5 * BATCH)  -- a pool of greenlets may have thousands
+  for _ = 1, slots > 0 and slots + BATCH or 0 do
     fill_lanes()
     look_at_changed_limits()
     local name, band, queue = first_ready()
@@ -44,7 +44,7 @@ local function start_ready_calls()
     else
       start(call)
       started = started + 1
-      if started == args.slots then break end
+      if started == slots then break end
     end
   end
   return started
