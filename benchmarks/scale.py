@@ -4,12 +4,12 @@ import time
 from functools import partial
 
 import psutil
+from celery_lockable.store.lanes import find_overdue
 
 from benchmarks.bench import bench
 from benchmarks.calls import seconds_per_call
 from benchmarks.figures import Row, interleave
 from celery_lockable import runtime
-from celery_lockable.store.lanes import find_overdue
 
 SMALL, LARGE = 1_000, 100_000
 PARKED = 10_000

@@ -1,9 +1,9 @@
 """Only the lock's Redis is down, or has forgotten everything."""
 
 import pytest
+from celery_lockable.store.lanes import Lane
 
 from celery_lockable import RedisUnavailable, TaskLocked, runtime
-from celery_lockable.store.lanes import Lane
 from celery_lockable.store.scripts import script
 from tests.support.history import most_at_once
 from tests.support.matrix import each_transport

@@ -4,9 +4,9 @@ import contextlib
 import time
 
 import pytest
+from celery_lockable.store.call_lines import Waiter
 
 from celery_lockable import Lock, RateLimit, RedisUnavailable, operations, runtime
-from celery_lockable.store.call_lines import Waiter
 from celery_lockable.store.rates import RateLine
 from tests.support import topologies
 from tests.support.history import most_at_once

@@ -6,11 +6,11 @@ import time
 import pytest
 from celery import chord
 from celery.exceptions import ChordError, TaskRevokedError
+from celery_lockable.store.lanes import Lane
 
 from celery_lockable import ConfigurationError, operations, runtime
 from celery_lockable.operations import calls
 from celery_lockable.store.connections import Link
-from celery_lockable.store.lanes import Lane
 from tests.support.long_lanes import PADDING, in_the_middle_of_a_long_lane
 
 

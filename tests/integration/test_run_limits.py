@@ -6,13 +6,13 @@ import time
 import pytest
 from celery.bin.base import CLIContext
 from celery.exceptions import Retry
+from celery_lockable.store.call_lines import CallLine, PermitLine, Waiter, claim_due, make_all_due
 from click.testing import CliRunner
 from prometheus_client import CollectorRegistry
 
 from celery_lockable import Lock, LockableTask, RateLimit, Semaphore, operations, runtime
 from celery_lockable.cli import lockable
 from celery_lockable.prometheus import LockableCollector
-from celery_lockable.store.call_lines import CallLine, PermitLine, Waiter, claim_due, make_all_due
 from celery_lockable.store.rates import RateLine
 from celery_lockable.store.semaphores import Kind, Wanted
 from tests.support.limited_tasks import add_limited_tasks

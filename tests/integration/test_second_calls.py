@@ -7,16 +7,16 @@ from unittest.mock import Mock
 
 import pytest
 from celery import group
+from celery_lockable.limits.lane_sending import send_slots
+from celery_lockable.store.lanes import Lane, find_overdue
 from kombu.exceptions import OperationalError
 from prometheus_client import CollectorRegistry
 
 from celery_lockable import ConfigurationError, LockableTask, RedisUnavailable, operations, send_task, signals
 from celery_lockable.calls.options import check_task
-from celery_lockable.limits.lane_sending import send_slots
 from celery_lockable.prometheus import count_events
 from celery_lockable.runtime import store_for
 from celery_lockable.store.commands import Conversation
-from celery_lockable.store.lanes import Lane, find_overdue
 from tests.support import second_call_tasks
 from tests.support.waiting import wait_for
 

@@ -94,7 +94,7 @@ class Checks:
         if self._is_losing_writes:
             self._forgotten.add(record["task_id"])
         if state != old.get("state"):
-            self._world.note(f"    {name}: {state or 'removed'} {new and new.get('why') or ''}")
+            self._world.note(f"    {name}: {state or 'removed'} {(new and new.get('why')) or ''}")
             self._could_start_since.pop(name, None)
         if not new:
             return
