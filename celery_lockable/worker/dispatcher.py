@@ -17,6 +17,7 @@ from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits import deliveries
 from celery_lockable.limits.failure import failure
+from celery_lockable.limits.migration import translate_header
 from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.limits.started import Started
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, NUDGE, CallPart, Header
@@ -173,7 +174,7 @@ class Dispatcher:
         return Arrival(
             task=fields["task"],
             id=fields["id"],
-            header=header or message.headers.get(HEADER),
+            header=header or translate_header(message.headers.get(HEADER)),
             properties=message.properties,
             retries=fields.get("retries") or 0,
             replacements=fields.get("replaced_task_nesting") or 0,

@@ -18,8 +18,9 @@ from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.probe import probe, probe_started
 from celery_lockable.compat.types import App, Message
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits import joining, scheduled, task_lock
+from celery_lockable.limits import joining, task_lock
 from celery_lockable.limits.cancel import cancel
+from celery_lockable.limits.migration import Migration
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.routes import broker_of
 from celery_lockable.model.task_class import class_option
@@ -30,7 +31,7 @@ from celery_lockable.worker.checks import check_worker
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.dispatcher import Dispatcher, Kind
-from celery_lockable.worker.forks import ForkGuard
+from celery_lockable.worker.forks import ForkGuard, make_way
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.job_runner import JobRunner
 from celery_lockable.worker.lifecycle import Event
@@ -81,10 +82,11 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._relief = relief = Relief(
             pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP), self._advance
         )
+        self._migration = Migration(app, store, between_steps=self._may_go_on, on_change=self._check_in)
         kinds: list[Kind] = [
             joining.for_message,
             partial(task_lock.for_message, is_reconnecting=lambda: consumer.is_reconnecting),
-            scheduled.for_message,
+            self._migration.for_message,
         ]
         parts = partial(Delivery, loop=loop, pool=pool, store=store, conversations=conversations)
         self._dispatcher = dispatcher = Dispatcher(
@@ -115,7 +117,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._taker: Taker | None = None
         with suppress(ConfigurationError):  # no Redis, so no scheduler
             self._taker = self._make_taker(app, store(), publisher)
-            self._starts += conversations.time_a_round_trip, self._taker.start
+            self._starts += conversations.time_a_round_trip, self._taker.start, self._migration.start
             control.on_revoke(
                 lambda task_id: conversations.cancel_later(partial(cancel, app, store(), task_id, new_token()))
             )
@@ -201,7 +203,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             starter=starter,
             jobs=JobRunner(app, store, conversations, lambda: publisher.producer, lambda: taker.check_in_soon()),
             expects_calls=any(class_option(task, it) is not None for task in app.tasks.values() for it in _SCHEDULED),
-            may_start=lambda: True,
+            may_start=self._migration.may_start,
             on_wait=self._relief.watch,
             stop_replaced=dispatcher.stop_replaced,
         )
@@ -218,6 +220,15 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _advance(self) -> None:
         if self._taker:
             self._taker.advance_soon()
+
+    def _check_in(self) -> None:
+        if self._taker:
+            self._taker.check_in_soon()
+
+    def _may_go_on(self) -> bool:
+        """For a thread, between two steps of its work."""
+        make_way()
+        return not self._loop.closed
 
     def _close(self, *, reconnecting: bool) -> None:
         with self._loop.mutex:

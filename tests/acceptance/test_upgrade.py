@@ -1,31 +1,42 @@
-"""The first release's callers and workers run beside today's, and each release reads what the other stored."""
+"""What an earlier release has stored opens whole in today's, and both share task locks, serial queues and objects.
+
+Set UPGRADE_CALLS to move a larger backlog.
+"""
 
 import asyncio
+import contextlib
 import json
 import os
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
+from celery.exceptions import WorkerLostError
 
-from celery_lockable import Lock, aio, operations
-from tests.support import upgrade_steps
+from celery_lockable import Lock, RateLimit, aio, runtime
+from celery_lockable.limits.migration import has_old_calls
+from celery_lockable.store.scheduler import Scheduler
+from tests.support import topologies, upgrade_steps
 from tests.support.history import most_at_once
-from tests.support.long_lanes import in_the_middle_of_a_long_lane
-from tests.support.matrix import each_broker
-from tests.support.releases import unpack_first_release
-from tests.support.waiting import wait_for
+from tests.support.matrix import each_broker, repeat
+from tests.support.releases import FIRST_RELEASE, SECOND_RELEASE, unpack
+from tests.support.upgrade_steps import lane_of, send
+from tests.support.waiting import stays, wait_for
 
 OLD_APP = "tests.support.first_release_app"
+BACKLOG = int(os.environ.get("UPGRADE_CALLS", "2000"))
 
 each_way = pytest.mark.parametrize("way", ["old to new", "new to old"])
+each_release = pytest.mark.parametrize("commit", [FIRST_RELEASE, SECOND_RELEASE])
+second_release = pytest.mark.parametrize("commit", [SECOND_RELEASE])
 
 
 @pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
-    """A folder that holds that release's package."""
-    return unpack_first_release(tmp_path_factory.mktemp("first-release"))
+def folder_of(tmp_path_factory):
+    return cache(lambda commit: unpack(commit, tmp_path_factory.mktemp(commit)))
 
 
 class Release:
@@ -34,8 +45,9 @@ class Release:
     def __init__(self, site, folder=None):
         self._site, self._folder = site, folder
 
-    def start_worker(self, **options):
-        return self._site.start_worker(**options, **({"app": OLD_APP, "release": self._folder} if self._folder else {}))
+    def start_worker(self, *arguments, **options):
+        own = {"app": OLD_APP, "release": self._folder} if self._folder else {}
+        return self._site.start_worker(*arguments, **options, **own)
 
     def run(self, step, *arguments):
         site = self._site
@@ -43,18 +55,18 @@ class Release:
             return step(site.app, site.history, *arguments)
         name, command = f"old{len(site.processes)}", ["-m", OLD_APP, step.__name__, json.dumps(arguments)]
         process = site.spawn(name, *command, release=self._folder)
-        assert process.wait() == 0, process.logs()
+        assert process.wait(60 + BACKLOG / 50) == 0, process.logs()
         return site.history.events("answer")[-1]["answer"]
 
 
-def only_indexes_left(site):
-    """The first release's workers do not know these. One kind expires, and a worker of today's removes the other."""
-    wait_for(lambda: all(":call:" in key or key.endswith(":ids") for key in site.redis.our_keys()))
+@pytest.fixture
+def commit():
+    return FIRST_RELEASE
 
 
 @pytest.fixture
-def old(celery_setup, first_release):
-    return Release(celery_setup, first_release)
+def old(celery_setup, folder_of, commit):
+    return Release(celery_setup, folder_of(commit))
 
 
 @pytest.fixture
@@ -67,8 +79,248 @@ def releases(old, new, way):
     return (old, new) if way == "old to new" else (new, old)
 
 
+@pytest.fixture
+def store(celery_setup, tmp_path, topology):
+    with topologies.cluster(tmp_path) if topology == "cluster" else contextlib.nullcontext() as cluster:
+        if cluster:
+            celery_setup.configure(lockable_redis=cluster.url)
+        yield runtime.store_for(celery_setup.app)
+
+
+@pytest.fixture
+def topology():
+    return "one server"
+
+
+def count_scheduled(store):
+    return store.server.client.hlen(f"{store.keys.scheduler}calls")
+
+
+def wait_until_drained(store, timeout=60):
+    wait_for(lambda: not (has_old_calls(store) or count_scheduled(store)), timeout)
+
+
+def resume(store, lane):
+    assert store.run(Scheduler(store).change_lane(lane, paused=False)).status == "changed"
+
+
+@pytest.mark.parametrize(
+    ("commit", "topology"),
+    [(FIRST_RELEASE, "one server"), repeat(SECOND_RELEASE, "one server"), (SECOND_RELEASE, "cluster")],
+)
+def test_a_backlog_runs_once_in_order_and_before_newer_calls_though_a_worker_dies_moving_it(
+    celery_setup, old, new, store
+):
+    history, patience = celery_setup.history, 60 + BACKLOG / 50
+    lanes = [lane_of(number) for number in range(4)]
+    newer = [["laned", [lane, BACKLOG + number]] for number, lane in enumerate(lanes)]
+    old.run(upgrade_steps.store_backlog, BACKLOG)
+    new.run(send, newer)
+    assert has_old_calls(store)
+
+    victim = new.start_worker(pool="threads", wait=False)
+
+    def is_frozen_in_a_batch():
+        victim.freeze()
+        client = store.server.client
+        if count_scheduled(store) > BACKLOG / 10 and any(client.scan_iter("*}:moving:*", count=10 * BACKLOG)):
+            return True
+        return victim.thaw()
+
+    wait_for(lambda: count_scheduled(store) > BACKLOG / 10, patience)
+    wait_for(is_frozen_in_a_batch)
+    victim.kill()
+    assert has_old_calls(store) and not history.runs()
+
+    began_at, moved = time.monotonic(), count_scheduled(store)
+    for _ in range(2):
+        new.start_worker(concurrency=2, wait=False)
+    wait_for(lambda: not has_old_calls(store), patience)
+    print(f"Moved the last {BACKLOG - moved:,} calls in {time.monotonic() - began_at:.1f} s")
+    wait_until_drained(store, patience)
+    expected, runs = defaultdict(list), defaultdict(list)
+    for lane, label in [*((lane_of(number), number) for number in range(BACKLOG)), *(call[1] for call in newer)]:
+        expected[lane].append(label)
+    for run in history.runs():
+        runs[run.key].append(run)
+    assert {lane: [run.label for run in runs[lane]] for lane in runs} == expected
+    assert all(most_at_once(runs[lane]) == 1 for lane in lanes)
+    left = {key.decode().split("}:")[1] for key in store.server.client.scan_iter("*{lane:*", count=1000)}
+    assert left <= {"tickets"}
+
+
+@each_release
+@each_broker
+def test_a_dead_old_workers_calls_are_settled_first_and_its_retries_and_countdowns_keep_their_time(
+    celery_setup, old, new, store
+):
+    history, result = celery_setup.history, celery_setup.app.AsyncResult
+    worker = old.start_worker(pool="threads", concurrency=4)
+    lost, _, _, _, _, _, _ = old.run(
+        send,
+        [
+            ["laned", ["early", "early 1"], {"hold": "end"}],
+            ["laned", ["early", "early 2"]],
+            ["laned_late", ["late", "late 1"], {"hold": "end"}],
+            ["laned_late", ["late", "late 2"]],
+            ["laned", ["retries", "tomorrow"], {"then": ["retry_tomorrow"]}],
+            ["laned", ["retries", "behind the retry"]],
+            ["laned", ["delayed", "delayed"], {}, {"countdown": 6}],
+        ],
+    )
+    sent_at = history.started("early 1").start
+    history.started("late 1"), history.ended("tomorrow")
+    wait_for(lambda: "Retry in" in worker.logs())
+    new.run(send, [["laned", ["early", "early 3"]], ["laned_late", ["late", "late 3"]]])
+    successor = new.start_worker("-Q", "other", concurrency=4)
+    successor.wait_for_log("Stop the old workers")
+    worker.kill()
+    history.release("end")
+    new.start_worker(concurrency=4, broker_transport_options={"visibility_timeout": 1})
+
+    assert history.ended("delayed").start > sent_at + 5
+    history.ended("early 3"), history.ended("late 3")
+    assert history.labels(key="early") == ["early 1", "early 2", "early 3"]
+    assert isinstance(result(lost).get(30, propagate=False), WorkerLostError)
+    assert history.labels(key="late") == ["late 1", "late 1", "late 2", "late 3"]
+    wait_for(lambda: not has_old_calls(store) and count_scheduled(store) == 2)
+    assert history.labels(key="retries") == ["tomorrow"] and history.labels(key="delayed") == ["delayed"]
+
+
+@second_release
+@pytest.mark.parametrize("topology", ["one server", repeat("cluster")])
+def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_through(second, old, new, store):
+    history, result = second.history, second.app.AsyncResult
+    second.app.set_default()
+    worker = old.start_worker(pool="threads", concurrency=4)
+    old.run(upgrade_steps.pause_lanes, "paused", "purged", "empty", "(debounce) paused burst")
+    with Lock("a") if not store.server.is_named_as_a_cluster() else contextlib.nullcontext():
+        old.run(send, [["limited_acks_late", [["lock a"], "limited", 0], {"hold": "end"}]])
+        old.run(send, [["limited_acks_late", [["lock a"], "limited", number]] for number in range(1, 5)])
+        wait_for(lambda: store.server.client.keys("*slots:(limits)*") or history.runs(0))
+        worker.kill()
+    old.run(upgrade_steps.use_rates, "back-off", "spent")
+    hour = {"debounce_period": 3600}
+    calls = {
+        "holder": ["joining", ["joined", "holder"]],
+        "joined 1": ["joining", ["joined", "joined 1"], {}, {"task_id": "joined 1"}],
+        "joined 2": ["joining", ["joined", "joined 2"], {}, {"task_id": "joined 2"}],
+        "burst 1": ["debounced", ["burst", "burst 1"], {}, hour],
+        "burst 2": ["debounced", ["burst", "burst 2"], {}, hour],
+        "short 1": ["debounced", ["short", "short 1"], {}, {"concurrency_key": "after a burst"}],
+        "paused burst": ["debounced", ["paused burst"]],
+        "backs off": ["limited", [["rate back-off 100/s"], "backs off"]],
+        **{f"paused {number}": ["laned", ["paused", f"paused {number}"]] for number in (1, 2)},
+        **{f"purged {number}": ["laned", ["purged", f"purged {number}"]] for number in (1, 2)},
+        **{f"lane {number}": ["laned", ["lane", f"lane {number}"]] for number in range(5)},
+        **{f"newest {number}": ["newest_waiting", ["newest", f"newest {number}"]] for number in range(3)},
+    }
+    ids = dict(zip(calls, old.run(send, list(calls.values())), strict=True))
+    assert old.run(upgrade_steps.operate, "cancel", ids["lane 0"])  # its message is in the broker
+    old.run(upgrade_steps.interrupt, "cancel", ids["lane 3"])
+    old.run(upgrade_steps.interrupt, "purge", "purged")
+    assert {result(ids[name]).state for name in ("lane 3", "purged 1", "purged 2")} == {"PENDING"}
+    history.release("end")
+
+    new.start_worker(concurrency=4)
+    assert [result(ids[name]).get(30) for name in ("holder", "joined 1", "joined 2")] == ["holder"] * 3
+    assert [result(ids[name]).get(30) for name in ("short 1", "lane 4", "newest 2")] == [
+        "short 1",
+        "lane 4",
+        "newest 2",
+    ]
+    for name in ("lane 0", "lane 3", "purged 1", "purged 2", "newest 1"):
+        wait_for(lambda name=name: result(ids[name]).state == "REVOKED", what=name)
+    history.ended(4)
+    assert [run.label for run in history.runs(key="limited") if run.end] == [0, 1, 2, 3, 4]
+    assert history.labels(key="lane") == ["lane 1", "lane 2", "lane 4"]
+    assert history.labels(key="newest") == ["newest 0", "newest 2"] and history.labels(key="joined") == ["holder"]
+    wait_for(lambda: not has_old_calls(store))
+
+    later = second.tasks["debounced"].delay("burst", "burst 3")
+    second.tasks["laned"].delay("empty")
+    assert later.id == ids["burst 1"] and later.get(30) == "burst 3" and history.labels(key="burst") == ["burst 3"]
+    assert not RateLimit("spent", "1/h").acquire(blocking=False)
+    assert not {"paused", "paused burst", "purged", "empty", "backs off"} & {run.key for run in history.runs()}
+    for lane in ("paused", "paused burst", "purged", "empty"):
+        resume(store, lane)
+    assert store.run(Scheduler(store).end_back_off("back-off"))
+    wait_until_drained(store)
+    assert history.labels(key="paused") == ["paused 1", "paused 2"] and not history.runs(key="purged")
+    assert [len(history.runs(key=key)) for key in ("paused burst", "empty", "backs off")] == [1, 1, 1]
+
+
+@each_release
+def test_old_callers_go_on_and_no_copy_of_an_old_message_runs_its_call_again(celery_setup, old, new, store):
+    history, redis = celery_setup.history, celery_setup.redis.redis
+    old.run(send, [["laned", ["lane", number]] for number in range(3)])
+    (copy,) = redis.lrange("celery", 0, -1)
+    redis.lpush("celery", copy)
+    new.start_worker(concurrency=4)
+    history.ended(2)
+    redis.delete(*redis.keys("celery-task-meta-*"))  # so that only the lane's record can say that they have run
+    redis.lpush("celery", copy)
+    ids = old.run(upgrade_steps.fill_lane, "lane", list(range(3, 9)))
+    old.run(send, [["laned", ["lane", number]] for number in range(9, 200)])
+    history.ended(199)
+    wait_until_drained(store)
+    assert [celery_setup.app.AsyncResult(task_id).get(30) for task_id in ids] == list(range(3, 9))
+    assert [run.label for run in history.runs() if not run.retries] == list(range(200))
+    assert history.labels()[3:12] == [3, 4, 4, 5, 6, 6, 7, 8, 8] and most_at_once(history.runs()) == 1
+
+
+@second_release
+def test_an_old_message_runs_once_if_redis_has_lost_its_lane(celery_setup, old, new, store):
+    history, redis = celery_setup.history, celery_setup.redis.redis
+    (task_id,) = old.run(send, [["laned", ["lane", "lost"]]])
+    redis.lpush("celery", *redis.lrange("celery", 0, -1))
+    redis.delete(*celery_setup.redis.our_keys())
+    new.start_worker().wait_for_log("Redis has lost its record of the lane 'lane'", count=2)
+    assert celery_setup.app.AsyncResult(task_id).get(30) == "lost"
+    wait_until_drained(store)
+    assert history.labels() == ["lost"]
+
+
+@second_release
+def test_an_old_lanes_message_keeps_its_place_in_a_serial_queue(celery_setup, old, new, store):
+    celery_setup.configure(lockable_serial_queues=["ledger"])
+    names = ["plain", "laned", "plain", "laned"]
+    old.run(send, [[name, ["lane", number], {}, {"queue": "ledger"}] for number, name in enumerate(names)])
+    new.start_worker(pool="threads")
+    celery_setup.history.ended(3)
+    wait_until_drained(store)
+    assert celery_setup.history.labels() == [0, 1, 2, 3]
+
+
+@second_release
+def test_a_new_worker_waits_for_an_old_one_which_quarantines_new_calls(celery_setup, old, new):
+    history, tasks = celery_setup.history, celery_setup.tasks
+    old_worker = old.start_worker("-Q", "old")
+    wait_for(lambda: celery_setup.redis.redis.pubsub_numsub("lockable:v1:{lanes}:changed")[0][1])
+    refused = tasks["laned"].apply_async(("refused",), queue="old")
+    old_worker.wait_for_log("format 3")
+    new.start_worker().wait_for_log("Stop the old workers")
+    held = tasks["laned"].delay("held")
+    assert tasks["plain"].delay("plain").get(30) == "plain"
+    stays(lambda: history.labels() == ["plain"], 1)
+    old_worker.kill("SIGTERM"), old_worker.wait()
+    assert held.get(30) == "held"
+    new.start_worker("-Q", "old")
+    assert refused.get(30) == "refused" and history.labels() == ["plain", "held", "refused"]
+
+
+def test_the_first_release_runs_no_new_scheduled_call_and_loses_none(celery_setup, old, new):
+    worker = old.start_worker()
+    refused = celery_setup.tasks["laned"].delay("refused")
+    worker.wait_for_log("format 3")
+    worker.kill("SIGTERM"), worker.wait()
+    assert not celery_setup.history.runs()
+    new.start_worker()
+    assert refused.get(30) == "refused"
+
+
 @each_way
-def test_one_releases_calls_keep_their_locks_and_lanes_on_the_others_worker(celery_setup, releases):
+def test_one_releases_calls_keep_their_locks_on_the_others_worker(celery_setup, releases):
     (caller, other), history, job = releases, celery_setup.history, celery_setup.tasks["job"]
 
     def locked():
@@ -76,47 +328,14 @@ def test_one_releases_calls_keep_their_locks_and_lanes_on_the_others_worker(cele
 
     first = caller.run(upgrade_steps.call_each_mode)
     assert other.run(upgrade_steps.call_each_mode) == {mode: [call[0], True] for mode, call in first.items()}
-    ids = caller.run(upgrade_steps.fill_lane, "lane", [0, 1, 2, 3])
     other.start_worker(concurrency=4)
     for mode in upgrade_steps.MODES:
         history.started(mode)
     assert locked() == ["period", "finished"]
     history.release("end")
-    ids += [task_id for task_id, _ in first.values()]
-    assert [celery_setup.app.AsyncResult(task_id).get(30) for task_id in ids] == [0, 1, 2, 3, *first]
-    assert history.labels(key="lane") == [0, 0, 1, 2, 2, 3] and most_at_once(history.runs(key="lane")) == 1
+    assert [celery_setup.app.AsyncResult(task_id).get(30) for task_id, _ in first.values()] == [*first]
     assert [[run.retries for run in history.runs(mode)] for mode in first] == [[0, 1]] * 3
     wait_for(lambda: locked() == ["period"])
-    job.unlock("period")
-    only_indexes_left(celery_setup)
-
-
-@each_way
-def test_both_releases_drain_the_same_lanes_and_one_takes_over_from_the_other(celery_setup, releases):
-    celery_setup.configure(worker_prefetch_multiplier=1)  # one worker can run 4 of the lanes and prefetch 4 more
-    history, task = celery_setup.history, celery_setup.tasks["laned_late"]
-    victim, survivor = (release.start_worker(pool="threads", concurrency=4, wait=False) for release in releases)
-    for worker in (victim, survivor):
-        worker.wait_for_log(" ready.")
-    lanes = [f"lane {number}" for number in range(12)]
-    for lane in lanes:
-        for number in range(70):  # a worker keeps a lane for up to 33 calls in a row
-            task.delay(lane, f"{lane}/{number}", hold="kill" if number == 68 else None)
-    wait_for(lambda: {run.host for run in history.runs() if run.label.endswith("/68")} == {victim.name, survivor.name})
-    victim.kill()
-    history.release("kill")
-    for lane in lanes:
-        history.ended(f"{lane}/69")
-    only_indexes_left(celery_setup)
-    shared = 0
-    for lane in lanes:
-        runs = history.runs(key=lane)
-        killed = [run for run in runs if run.host == victim.name][-1:]  # only this one may run again
-        kept = [run for run in runs if run not in killed or len(history.runs(run.label)) == 1]
-        assert [run.label for run in kept] == [f"{lane}/{number}" for number in range(70)]
-        assert most_at_once(kept) == 1 and [run.fence for run in runs] == sorted({run.fence for run in runs})
-        shared += len({run.host for run in runs if int(run.label.split("/")[1]) < 68}) == 2
-    assert shared and any(run.end is None for run in history.runs())
 
 
 @each_broker
@@ -135,17 +354,6 @@ def test_a_serial_queue_goes_from_the_first_release_to_this_one_and_back(celery_
         assert workers[-2].wait() == 0
     assert history.ended(29).host == workers[-1].name
     assert history.labels() == list(range(30)) and most_at_once(history.runs()) == 1
-
-
-def test_status_and_purge_work_on_calls_that_the_first_release_parked(celery_setup, old):
-    app = celery_setup.app
-    admitted, *parked = old.run(upgrade_steps.fill_lane, "lane", [1, 2, 3])
-    (lane,) = operations.lanes(app).longest
-    assert (lane.key, lane.waiting, lane.task_name, lane.task_id, lane.queue) == ("lane", 2, "job", admitted, "celery")
-    assert {lock.task_id for lock in operations.list_locks(app)} == {admitted, *parked}
-    assert operations.purge(app, "lane") == 2
-    assert [app.AsyncResult(task_id).state for task_id in (admitted, *parked)] == ["PENDING", "REVOKED", "REVOKED"]
-    assert [lock.task_id for lock in operations.list_locks(app)] == [admitted]
 
 
 def contend_in_tasks(app, history, limit):
@@ -197,67 +405,3 @@ def test_each_release_reads_and_changes_the_others_shared_objects(releases):
         "sorted set": {"one": 3, "three": 5},
         "queue": ["three 1", "three 2"],
     }
-
-
-def test_calls_that_the_first_release_parked_are_listed_and_check_names_its_workers(celery_setup, old, new):
-    ids = old.run(upgrade_steps.fill_lane, "lane", [0, 1, 2])
-    assert [call.task_id for call in operations.waiting(celery_setup.app, "lane")] == ids[1:]
-    old_worker, new_worker = old.start_worker(), new.start_worker()
-    (message,) = wait_for(lambda: [it.message for it in operations.check(celery_setup.app) if it.subject == "workers"])
-    assert old_worker.name in message and new_worker.name not in message
-    assert celery_setup.app.AsyncResult(ids[-1]).get(30) == 2
-
-
-def test_the_first_release_never_runs_a_call_that_this_one_has_cancelled(celery_setup, old):
-    app, tasks, history = celery_setup.app, celery_setup.tasks, celery_setup.history
-    laned = [tasks["laned"].delay("lane", number) for number in range(5)]
-    locked = [tasks[name].delay(name) for name in ("finished", "period")]
-    with in_the_middle_of_a_long_lane(app, celery_setup.redis.redis, "lane"):
-        assert operations.cancel(app, laned[2].id)
-    assert all(operations.cancel(app, result.id) for result in (laned[0], laned[3], *locked))
-    old.start_worker()
-    assert [laned[4].get(30), tasks["plain"].delay("last").get(30)] == [4, "last"]
-    assert history.labels() == [1, 4, "last"] and laned[2].state == "REVOKED"
-
-
-def test_a_revoke_that_both_releases_hear_outlasts_them_and_the_lane_moves_on(celery_setup, old, new):
-    app, task, history = celery_setup.app, celery_setup.tasks["laned_late"], celery_setup.history
-    first, revoked, last = (task.delay("lane", number, hold="end") for number in range(3))
-    workers = [old.start_worker(), new.start_worker()]
-    history.started(0)
-    celery_setup.wait_until_listening(*workers)
-    revoked.revoke()
-    wait_for(lambda: operations.explain(app, revoked.id) is None and not operations.lanes(app).unfinished_purges)
-    for worker in workers:
-        worker.kill()
-    history.release("end")
-    old.start_worker()
-    assert (first.get(30), last.get(30), revoked.state) == (0, 2, "REVOKED") and not history.runs(1)
-
-
-def test_calls_with_run_limits_share_a_lock_with_the_first_release_and_its_workers_refuse_them(limited, first_release):
-    def old(code):
-        program = f"from {OLD_APP} import app; from celery_lockable import *; import sys, time\n{code}"
-        return limited.spawn(f"old{len(limited.processes)}", "-c", program, release=first_release)
-
-    limited.start_worker()
-    holder = old(
-        "import os\nwith Lock('a'):\n print('held')\n while not os.path.exists('released-go'): time.sleep(0.02)"
-    )
-    holder.wait_for_log("held")
-    sender = old("for key in 'ab': send_task(app, 'limited', (['lock a'], key), concurrency_key=key)")
-    result = limited.tasks["limited"].delay(["lock a"], "new")
-    wait_for(lambda: len(operations.limit(limited.app, "lock", "a").first_calls) == 3)
-    assert sender.wait() == 0 and not limited.history.runs()
-    limited.history.release("go")
-    limited.history.ended(count=3)
-    assert holder.wait() == 0 and result.get(30) == "new" and most_at_once(limited.history.runs()) == 1
-
-    limited.tasks["job"].run_limits = [Lock("a")]  # the old worker has this task, without the option
-    worker = limited.start_worker("-Q", "mixed", app=OLD_APP, release=first_release)
-    refused = limited.tasks["job"].apply_async(("refused",), queue="mixed")
-    worker.wait_for_log("format 2")
-    assert not limited.history.runs("refused")
-    worker.kill("SIGTERM"), worker.wait()
-    limited.start_worker("-Q", "mixed")
-    assert refused.get(30) == "refused"

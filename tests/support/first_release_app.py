@@ -1,4 +1,4 @@
-"""The test app, in a process that must run the first release. ``python -m`` runs one of ``upgrade_steps`` with it."""
+"""The test app, in a process that must run an earlier release. ``python -m`` runs one of ``upgrade_steps`` with it."""
 
 import json
 import os
@@ -10,8 +10,10 @@ from tests.support import upgrade_steps
 from tests.support.history import History
 from tests.support.worker_app import app
 
-_package = Path(celery_lockable.__file__).parent  # only the first release has calls/header.py
-assert (_package / "calls/header.py").exists(), f"{_package} is not the first release"
+_package = Path(celery_lockable.__file__).parent
+assert not (_package / "store/scheduler.py").exists(), f"{_package} is not an earlier release"
+if hasattr(celery_lockable, "RateLimit"):  # the first release has no run limits, debounce or joining
+    import tests.support.second_call_app  # noqa: F401
 
 if __name__ == "__main__":
     history = History(Path(os.environ["SITE_CONFIG"]).parent)

@@ -1,4 +1,4 @@
-"""Steps that run the same under the first release and under today's, so they use only names that both have."""
+"""Steps that earlier releases run too, so this module imports only names that every release has."""
 
 import contextlib
 import os
@@ -6,7 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from decimal import Decimal
+from importlib import import_module
+from unittest import mock
 
+import celery_lockable
 from celery_lockable import Lock, Semaphore, objects
 
 MODES = {
@@ -32,6 +35,43 @@ def fill_lane(app, history, lane, labels):
         .id
         for n in labels
     ]
+
+
+def send(app, history, calls):
+    """Each call is a task's name, its arguments, and perhaps its keywords and its options. Return their ids."""
+    return [
+        app.tasks[name].apply_async(args, *more[:1], **(more[1] if more[1:] else {})).id for name, args, *more in calls
+    ]
+
+
+def lane_of(number):
+    """Most calls of a backlog are in three long lanes, and each tenth has a lane of its own."""
+    return f"long {number % 3}" if number % 10 else f"short {number}"
+
+
+def store_backlog(app, history, count):
+    for number in range(count):
+        app.tasks["laned"].apply_async((lane_of(number), number), ignore_result=True)
+
+
+def operate(app, history, name, *arguments):
+    return getattr(import_module("celery_lockable.operations"), name)(app, *arguments)
+
+
+def pause_lanes(app, history, *lanes):
+    for lane in lanes:
+        import_module("celery_lockable.operations.lanes").set_paused(app, lane, True)
+
+
+def interrupt(app, history, name, *arguments):
+    """Begin a purge or a cancel, whose calls then cannot be recorded."""
+    with mock.patch.object(type(app.backend), "store_result", side_effect=OSError), contextlib.suppress(Exception):
+        operate(app, history, name, *arguments)
+
+
+def use_rates(app, history, backs_off, is_spent):
+    celery_lockable.RateLimit(backs_off, "100/s").back_off(600)
+    celery_lockable.RateLimit(is_spent, "1/h").acquire()
 
 
 def both_have_had_their_turns(history):

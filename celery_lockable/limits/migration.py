@@ -1,0 +1,429 @@
+"""Moves what stored format 1 holds into the scheduler, and reads its headers. No other module knows that format.
+
+Format 1 spread its lanes over 16 shards, whose keys start with ``{lane:NUMBER}:``. Every waiting call was in a lane.
+If it had no concurrency key, the name of that lane started with a word in brackets.
+
+    calls:LANE      hash: a call -> its message; also the lane's "limit", and a mark for each cancelled call
+    waiting:LANE    list: "<ms when parked>:<call>", oldest first
+    slots:LANE      hash: a ticket, or a worker's token -> the JSON record of a call that has a slot
+    due, sent       sorted sets: "<token>:<lane>" of each slot, by its deadline
+    purged, ids     hashes: the calls that are yet to be recorded as revoked, and each task id's call
+    tickets         hash: the pauses, and which tickets Redis has given out. It stays, as an old message may yet come.
+    joined:CALL:LANE    a string that keeps a copy of a message from joining its lane too
+
+A call moves in three steps, as on a Cluster its old and new keys are in different hash slots. It is taken into a batch
+beside its lane, it is added to the scheduler, and the batch is deleted. Any worker may repeat a batch that it finds.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any
+
+from celery_lockable.compat.types import App
+from celery_lockable.errors import LockableError, RedisUnavailable
+from celery_lockable.limits import scheduled
+from celery_lockable.limits.additions import describe_call
+from celery_lockable.limits.arriving import STALE
+from celery_lockable.limits.passing import Passing
+from celery_lockable.limits.protocol import Limit, Received, Start
+from celery_lockable.model.header import HEADER, VERSION, CallPart, LanePart, MalformedHeader, NewerHeader, parse
+from celery_lockable.model.parked import Parked
+from celery_lockable.model.routes import broker_of
+from celery_lockable.model.timing import delay_of
+from celery_lockable.model.verdicts import GRANTED, Verdict, Wait
+from celery_lockable.outcome import has_result
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Command, Errand, Service, ignore
+from celery_lockable.store.failures import describe
+from celery_lockable.store.lease import millis
+from celery_lockable.store.scan import scan
+from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.values import MAX_COUNT, MAX_SECONDS
+
+logger = logging.getLogger(__name__)
+
+_SHARDS = 16
+_DEBOUNCE, _JOINED, _WAITING = "(debounce) ", "(joined to) ", "(waiting for) "
+_BRACKETED = (_DEBOUNCE, _JOINED, _WAITING, "(limits) ")
+#: What the look script says of a shard.
+_ONCE_USED, _IN_USE = 1, 2
+#: In a translated header: the old lane, the call's name there, its ticket, and its id in the scheduler.
+_OLD = "format_1"
+#: The scheduler takes the first of these tickets for one that it remembers, and the second for one that it has lost.
+_REMEMBERED, _FORGOTTEN = "migrated", "0-0"
+#: A worker looks every second for this long after it has met an old call, and otherwise three times a lease.
+_WATCHFUL_SECONDS = 600
+#: Old messages hold up new calls at most this often, so that a stream of them cannot stop the worker.
+_SECONDS_BETWEEN_HOLDS = 0.25
+
+
+def has_old_calls(store: Store) -> bool:
+    """Whether format 1 still holds any call or pause. It takes one round trip to each node."""
+    return _IN_USE in _look(store)[1]
+
+
+def _look(store: Store) -> tuple[bool, list[int]]:
+    """Return whether an old worker listens, and the state of each shard. Version 0.1's workers do not listen."""
+    shards, channel = [_shard(store, number) for number in range(_SHARDS)], f"{store.keys.root}{{lanes}}:changed"
+    together = [[shard] for shard in shards] if store.server.is_named_as_a_cluster() else [shards]
+    replies: list[list[int]] = store.run_all([Command("migration/look", keys, [channel], list) for keys in together])
+    return any(reply[0] for reply in replies), [state for reply in replies for state in reply[1:]]
+
+
+def _shard(store: Store, number: int) -> str:
+    return f"{store.keys.root}{{lane:{number}}}:"
+
+
+def _shard_of(store: Store, lane: str) -> str:
+    return _shard(store, zlib.crc32(lane.encode()) % _SHARDS)
+
+
+def _has_joined(store: Store, lane: str, call: str) -> Command[bool]:
+    return Command("call/read", [f"{_shard_of(store, lane)}joined:{call}:{lane}"], (), bool)
+
+
+# Headers
+
+
+def translate_header(text: object, *, is_stored: bool = False) -> object:
+    """Turn the text of an old header that has a lane into today's. Return anything else as it is."""
+    if isinstance(text, str) and '"lane"' in text and not text.startswith(f'{{"v":{VERSION},'):
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            if (record := parse(text))["v"] in (1, 2):
+                return json.dumps(_translate(record, is_stored=is_stored))
+    return text
+
+
+def _translate(old: dict[str, Any], *, is_stored: bool = False) -> dict[str, Any]:
+    record = {name: value for name, value in old.items() if name not in ("lane", "turn", "then")}
+    if "lane" not in old:
+        return record
+    lane, call, ticket = old["lane"]["key"], old["lane"]["call"], old["lane"].get("ticket")
+    if lane.startswith(_DEBOUNCE) and "then" in old:  # the call's own header, for the lane that it would move on to
+        record = _translate(old["then"], is_stored=True)
+    else:
+        # A call from plain `send_task` is named after its task id, which a call in another lane may have too.
+        may_share_name = (is_stored or ticket) and call.startswith(f"{old['id']}.")
+        record |= {"v": VERSION, "call": {"id": f"{call}.{zlib.crc32(lane.encode())}" if may_share_name else call}}
+    if not lane.startswith(_BRACKETED):
+        record["lane"] = {"key": lane, "limit": old["lane"]["limit"]}
+    if "joined" in old:
+        record["joined"] = old["joined"] | {"awaits": f"task {lane.removeprefix(_JOINED)}", "since": old.get("at", 0)}
+        record["then"] = _translate(old["then"], is_stored=True)
+    if not is_stored:
+        record[_OLD] = [lane, call, ticket, record["call"]["id"]]
+        if isinstance(old.get("at"), float) and ("replaces" in old or "debounce" in old):
+            record["order"] = int(old["at"] * 1e6)
+    return record
+
+
+# Stored calls
+
+
+@dataclass
+class _Taken:
+    """The take script's reply."""
+
+    cursor: str | None = None  #: None once the search has been through the whole shard
+    batch: list[str] | None = None  #: the name of the batch, if there is one
+    has_more: bool = False  #: a lane is only half moved
+    must_wait: bool = False  #: a lease from before this worker's start has not lapsed
+    has_old_worker: bool = False
+    due_in: float = inf  #: the ms until a slot that was left is due
+
+
+@dataclass
+class _Item:
+    """One call of a batch, or its lane's pause."""
+
+    message: bytes
+    lane: str
+    pauses: bool = False
+    place: str | None = None
+    limit: int | None = None
+    is_paused: bool = False
+    leader: str | None = None  #: as JSON, the id and the task that a lane of joined calls now follows
+    ending: str | None = None
+    slot: dict[str, Any] = field(default_factory=dict)
+
+    def find_ending(self) -> str | None:
+        """Why the call will not simply run. With ``retry``, the slot's attempt has left its retry's message there."""
+        state = self.slot.get("state")
+        if state in ("replaced", "stopped"):
+            return str(state)
+        if self.slot.get("replaced"):
+            return "stopped"
+        return "died" if state in ("running", "finishing") and not self.slot.get("retry") else self.ending
+
+
+def _commands_for(app: App, store: Store, item: _Item) -> list[Command[object]]:
+    """What puts the item in the scheduler. Raise MalformedHeader or NewerHeader if its message cannot be read."""
+    scheduler, slot, ending = Scheduler(store), item.slot, item.find_ending()
+    if item.pauses:
+        return [scheduler.command("change_lane", ignore, lane=item.lane.removeprefix(_DEBOUNCE), paused=True)]
+    message = Parked.decode(item.message)
+    old_header = message.headers.get(HEADER)
+    message.headers[HEADER] = translate_header(old_header, is_stored=True)
+    header = message.header()
+    if header.call is None:
+        raise MalformedHeader(f"{header.task}[{header.id}] was stored without its lane")
+    if ending == "died" and item.lane.startswith(_DEBOUNCE) and (then := parse(old_header).get("then")):
+        # Its worker died while it moved the call on to its next lane, and not in its body.
+        next_lane = dict(then)["lane"]  # type: ignore[call-overload]
+        if store.run(_has_joined(store, next_lane["key"], next_lane["call"])):
+            return []
+        ending = None
+    if ending == "died" and slot["state"] == "finishing" and _has_nothing_to_report(app, message):
+        return []
+    if header.joined and item.leader:
+        header.joined.id, header.joined.task = json.loads(item.leader)
+    if item.is_paused and not (header.lane or header.joined or item.lane.startswith(_DEBOUNCE)):
+        header.lane = LanePart(item.lane, MAX_COUNT)  # so that it waits until someone resumes that name
+    message.headers[HEADER] = header.encode()
+
+    new = describe_call(app, store.settings, header, message, None if ending else message.headers.get("expires"))
+    new.accepted, new.is_new, new.copy_key = True, False, new.id
+    new.call |= {"place": item.place, "sent": item.place, "returns": True, "rank": None if header.lane else item.place}
+    new.call["redeliveries"] = slot.get("redeliveries", 0) + (slot.get("state") == "held") or None
+    if header.lane and header.lane.key == item.lane and not item.lane.startswith(_BRACKETED):
+        new.call["lane_limit"] = item.limit or header.lane.limit
+    state: dict[str, object] = {}
+    if ending == "died":
+        state = {"ending": ending}
+        new.call |= {"token": f"{new.id}.0", "started_at": slot["since"]}
+    elif ending:
+        state = {"ending": ending}
+        new.call["burst"] = None if header.lane else item.lane.removeprefix(_DEBOUNCE)  # the key that it ends under
+    elif slot.get("asleep") and slot.get("id"):
+        key, period = item.lane.removeprefix(_DEBOUNCE), max(slot["due_in"], 0)
+        new.burst, state = {"key": key, "period": period, "max_wait": millis(MAX_SECONDS)}, {"opened_at": slot["since"]}
+        new.call |= {"sent": header.sent_at and str(int(header.sent_at * 1e6)), "returns": None, "rank": None}
+    elif item.lane.startswith(_WAITING) and not header.lane:
+        new.why, new.awaits = "lock", item.lane.removeprefix(_WAITING)
+    elif slot and not header.joined and (seconds := delay_of(app, message.headers)):
+        state = {"ms": millis(seconds)}
+    if state and not new.burst:  # it stands aside until the second script gives it its state
+        new.why, new.awaits, new.delay = "migration", None, millis(MAX_SECONDS)
+    restore = scheduler.command("restore_migrated", ignore, id=new.id, **state)
+    return [scheduler.add(new, message.encode()), *([restore] if state else [])]
+
+
+def _has_nothing_to_report(app: App, message: Parked) -> bool:
+    """For a call whose body had ended: it keeps no result, and no later step waits for it."""
+    request = message.request(app)
+    with suppress(Exception):
+        return not (request.chain or request.callbacks or request.chord) and has_result(app, request) is None
+    return False
+
+
+def _add_batch(app: App, store: Store, parts: Sequence[bytes]) -> None:
+    """Calls go in their order, so a call that takes two scripts ends a round trip."""
+    commands: list[Command[object]] = []
+    for fields, message in zip(parts[::2], parts[1::2], strict=True):
+        item = _Item(message, **json.loads(fields))
+        try:
+            its_own = _commands_for(app, store, item)
+        except (MalformedHeader, NewerHeader) as error:
+            key = f"{store.keys.scheduler}set-aside"
+            store.server.execute(("HSET", key, f"migration:{item.place}:{item.lane}", message))
+            logger.error("A call of the lane %r cannot be read, and is kept in the hash %s: %s", item.lane, key, error)
+            continue
+        commands += its_own[:1]
+        if item.pauses or its_own[1:]:
+            store.run_all(commands)
+            store.run_all(its_own[1:])
+            commands = []
+    store.run_all(commands)
+
+
+def _move_back_offs(store: Store) -> None:
+    """On one server a rate keeps its key, and this only lists the back-off for operators again."""
+    listed, scheduler = f"{store.keys.root}{{limits}}:back-offs", Scheduler(store)
+    while names := store.server.execute(("ZRANGE", listed, 0, 99))[0]:
+        for name in names:
+            state = f"{store.keys.root}{{rate:{name.decode()}}}:state"
+            until, ms_left = store.server.execute(("HGET", state, "until"), ("PTTL", state))
+            if until and ms_left > 0 and (seconds := (int(until) - store.run(scheduler.time_of_sending())) / 1e6) > 0:
+                store.run(scheduler.back_off(name.decode(), seconds))
+            store.server.execute(("ZREM", listed, name))
+    store.server.execute(("UNLINK", f"{store.keys.root}{{limits}}:due"))
+
+
+def _move_rates(store: Store) -> None:
+    """On a Cluster, a rate's debt moves to the scheduler's hash slot. That takes one search of all keys, once."""
+    state, start, end = f"{store.keys.scheduler}state", f"{store.keys.root}{{rate:", "}:state"
+    if store.keys.limits_root == store.keys.root or store.server.execute(("HGET", state, "has moved rates"))[0]:
+        return
+    for key in scan(store.server, start, end):
+        if paid := store.server.execute(("HGET", key, "paid"))[0]:
+            store.server.run("migration/rate", store.keys.rate(key[len(start) : -len(end)]), paid)
+    store.server.execute(("HSET", state, "has moved rates", 1))
+
+
+# The worker
+
+
+class Migration:
+    """One worker's part. ``between_steps`` returns False once the worker has stopped."""
+
+    def __init__(
+        self, app: App, store: Callable[[], Store], *, between_steps: Callable[[], bool], on_change: Callable[[], None]
+    ) -> None:
+        """``on_change`` is called, from any thread, when calls may start again or some have been moved."""
+        self._app, self._store, self._between_steps, self._on_change = app, store, between_steps, on_change
+        self._started_at, self._met_old_call_at, self._alarm = monotonic(), -inf, threading.Event()
+        self._is_behind, self._sees_old_worker = True, False
+        self._is_held_for_message, self._next_hold_at = False, 0.0
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="celery_lockable migration", daemon=True).start()
+
+    def may_start(self) -> bool:
+        """A scheduled call waits while it could pass an old call of its lane, or run beside one."""
+        return not (self._is_behind or self._is_held_for_message)
+
+    def for_message(self, received: Received) -> list[Limit]:
+        """As ``scheduled.for_message``, with what an old message needs in front."""
+        header, first = received.header, list[Limit]()
+        match header.unknown.pop(_OLD, None):
+            case [str(lane), str(call), ticket, call_id] if header.call and header.call.id == call_id:
+                if isinstance(ticket, str):
+                    header.call.ticket = _REMEMBERED
+                    first.append(_Ticketed(self, received, header.call, lane, ticket))
+                    self._is_held_for_message |= monotonic() > self._next_hold_at
+                    self.look_soon()
+                else:
+                    first.append(_Unticketed(received.store, lane, call))
+            case _ if received.attempt and received.redelivered and header.lane:
+                first.append(_Unticketed(received.store, header.lane.key, received.attempt))
+        if received.is_serial and header.is_scheduled:
+            first.append(_OnSerialQueue(self))
+        return [*first, *scheduled.for_message(received)]
+
+    def look_soon(self) -> None:
+        self._alarm.set()
+
+    def _watch(self) -> None:
+        last_failure = ""
+        while self._between_steps():
+            self._alarm.clear()
+            could_start, was_held, pause = self.may_start(), self._is_held_for_message, 0.5
+            began_at = monotonic()
+            try:
+                pause, last_failure = self.move_all(), ""
+            except Exception as error:
+                cause = f"{type(error).__name__}: {describe(error)}"
+                if cause != last_failure and not isinstance(error, RedisUnavailable):
+                    log = logger.warning if isinstance(error, LockableError) else logger.exception
+                    log("Could not look for calls that an earlier version stored, or move them. %s", cause)
+                last_failure = cause
+            else:
+                if was_held:
+                    self._is_held_for_message, self._next_hold_at = False, monotonic() + _SECONDS_BETWEEN_HOLDS
+                if self.may_start() and (not could_start or self._met_old_call_at >= began_at):
+                    self._on_change()
+            self._alarm.wait(pause)
+
+    def move_all(self) -> float:
+        """Move every call that no old process may still act on. Return the seconds until the next look."""
+        store, longest = self._store(), self._store().settings.lease / 3
+        is_listening, shards = _look(store)
+        replies: list[_Taken] = []
+        if not is_listening:
+            if any(shards) and (_IN_USE in shards or self._is_behind):
+                _move_back_offs(store)
+                _move_rates(store)
+            for number, state in enumerate(shards):
+                replies += self._move_shard(number) if state == _IN_USE else []
+        self._note_old_worker(is_listening or any(reply.has_old_worker for reply in replies))
+        self._is_behind = self._sees_old_worker or any(reply.must_wait for reply in replies)
+        if self._is_behind or monotonic() < self._met_old_call_at + _WATCHFUL_SECONDS:
+            longest = min(longest, 1)
+        return min([longest, *(reply.due_in / 1000 for reply in replies)])
+
+    def _move_shard(self, number: int) -> list[_Taken]:
+        app, store, replies = self._app, self._store(), [_Taken("0")]
+        always = {"broker": broker_of(app).name, "tasks": dict.fromkeys(app.tasks, True)}
+        while (last := replies[-1]).cursor or last.batch or last.has_more:
+            if not self._between_steps():
+                return [_Taken(must_wait=True)]
+            step = {"cursor": last.cursor, "done": last.batch, "age": millis(monotonic() - self._started_at)}
+            arguments = json.dumps(always | {name: value for name, value in step.items() if value is not None})
+            fields, *parts = store.server.run("migration/take", [_shard(store, number)], arguments)
+            replies.append(_Taken(**json.loads(fields)))
+            self._is_behind |= replies[-1].has_more
+            if parts:
+                if monotonic() > self._met_old_call_at + _WATCHFUL_SECONDS:
+                    logger.info("Moving the calls that an earlier version of celery_lockable stored")
+                self._met_old_call_at = monotonic()
+                _add_batch(app, store, parts)
+        return replies
+
+    def _note_old_worker(self, sees_one: bool) -> None:
+        if sees_one and not self._sees_old_worker:
+            logger.warning(
+                "A worker with an earlier version of celery_lockable uses this Redis server and prefix, or has just "
+                "died. Until it has gone, this worker starts no call that has a concurrency key or run limits, or "
+                "that is debounced or joined. Stop the old workers."
+            )
+        elif self._sees_old_worker and not sees_one:
+            logger.info("The last old worker has gone, so this worker starts scheduled calls")
+        self._sees_old_worker = sees_one
+
+
+class _Ticketed(Passing):
+    """A message that an old lane sent. That lane has the call too, so the message counts only if Redis has lost it.
+
+    On a serial queue it also keeps the call's place among that queue's messages, by starting the moved call.
+    """
+
+    arrival_order = -10
+
+    def __init__(self, migration: Migration, received: Received, call: CallPart, lane: str, ticket: str) -> None:
+        self._migration, self._received, self._call, self._lane, self._ticket = migration, received, call, lane, ticket
+
+    async def on_receive(self) -> Verdict:
+        received = self._received
+        keys, broker = [_shard_of(received.store, self._lane)], broker_of(received.app).name
+        status = await Command("migration/receive", keys, (self._lane, self._ticket, broker), bytes.decode)
+        if status == "forgotten":
+            self._call.ticket = _FORGOTTEN
+            return GRANTED
+        keeps_its_place = received.is_serial and received.header.lane
+        if status == "stored" and keeps_its_place:
+            await Errand(Service.ALL, self._migration.move_all, until_it_works=True)
+        if status == "stored":
+            self._migration.look_soon()
+        return GRANTED if keeps_its_place else STALE
+
+
+class _Unticketed(Passing):
+    """A message on its way to its lane. It is dropped if a copy of it has joined the old lane."""
+
+    arrival_order = -10
+
+    def __init__(self, store: Store, lane: str, call: str) -> None:
+        self._has_joined = partial(_has_joined, store, lane, call)
+
+    async def on_receive(self) -> Verdict:
+        return STALE if await self._has_joined() else GRANTED
+
+
+class _OnSerialQueue(Passing):
+    """A serial queue starts its own calls, so it must ask for itself whether they may start."""
+
+    def __init__(self, migration: Migration) -> None:
+        self._migration = migration
+
+    async def reserve(self, start: Start) -> Verdict:
+        return GRANTED if self._migration.may_start() else Wait(0.05, "the calls and workers of an earlier version")
