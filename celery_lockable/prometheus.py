@@ -112,13 +112,13 @@ class LockableCollector(Collector):
             yield _labelled(name, dict(totals))
 
     def _lanes(self) -> Iterator[GaugeMetricFamily]:
-        lanes = operations.lanes(self._app, top=_MOST_LABELS)
+        lanes = operations.lanes(self._app, top=1)
         longest = lanes.longest[0].waiting if lanes.longest else 0
         yield _gauge("lanes", lanes.count)
         yield _gauge("lane_waiting_calls", lanes.waiting)
         yield _gauge("lane_longest_calls", longest)
         yield _gauge("lane_oldest_wait_seconds", lanes.oldest_wait)
-        yield from self._limits(operations.limits(self._app, lanes=lanes))
+        yield from self._limits(operations.limits(self._app))
 
     def _limits(self, limits: list[operations.LimitInfo]) -> Iterator[GaugeMetricFamily]:
         waiting, oldest = dict.fromkeys(LIMIT_KINDS, 0.0), dict.fromkeys(LIMIT_KINDS, 0.0)

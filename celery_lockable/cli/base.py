@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 # -f and --force are how `celery purge` spells it.
 yes_option = click.option("-y", "--yes", "-f", "--force", "yes", is_flag=True, help="Do not ask first.")
 
+kind_option = click.option(
+    "--kind",
+    default="lane",
+    metavar="KIND",
+    show_default=True,
+    help="lane, or for a run limit: rate, lock, semaphore or read-write.",
+)
+
 
 class Command(click.Command):
     """A command that takes ``--json``, and reports our errors without a traceback."""
@@ -65,7 +73,7 @@ def require_lane(app: App, key: str, also: str = "") -> LaneInfo:
     from celery_lockable import operations
 
     info = operations.lane(app, key)
-    if not (info.waiting or info.admitted or info.paused):
+    if not info.is_in_use:
         close = get_close_matches(key, [it.key for it in operations.lanes(app, top=100).longest], n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "`status` shows the lanes in use."
         raise LockableError(f"No call waits or runs in a lane named {key!r}. {hint} {also}".strip())

@@ -6,7 +6,16 @@ import click
 from celery.bin.base import CLIContext
 
 from celery_lockable import text, values
-from celery_lockable.cli.base import Command, answer, confirm, lock_table, progress, require_lane, yes_option
+from celery_lockable.cli.base import (
+    Command,
+    answer,
+    confirm,
+    kind_option,
+    lock_table,
+    progress,
+    require_lane,
+    yes_option,
+)
 from celery_lockable.errors import LockableError
 
 
@@ -50,33 +59,43 @@ def release(cli: CLIContext, key: str, kind: str, yes: bool, as_json: bool) -> N
 
 @click.command(cls=Command)
 @click.argument("lane")
+@kind_option
 @yes_option
 @click.pass_obj
-def purge(cli: CLIContext, lane: str, yes: bool, as_json: bool) -> None:
-    """Revoke the calls that wait in a lane.
+def purge(cli: CLIContext, lane: str, kind: str, yes: bool, as_json: bool) -> None:
+    """Revoke the calls that wait in a lane, or for a run limit.
 
-    LANE is a concurrency key. Calls that already have a slot still run.
+    LANE is a concurrency key or a debounce key. Calls that already have a slot still run. With --kind, LANE is the name
+    of a run limit.
     """
     from celery_lockable import operations
+    from celery_lockable.operations.backlog import KINDS
+    from celery_lockable.operations.limits import title_of
 
-    lane = text.typed(lane)
+    name, kind = text.typed(lane), values.choice(kind, "--kind", KINDS)
+    what = title_of(kind, name)
     cli.app.loader.import_default_modules()  # for the tasks' own backends, and their errbacks
+    total = (
+        operations.lane(cli.app, name).purgeable if kind == "lane" else operations.limit(cli.app, kind, name).waiting
+    )
     if not yes:
-        unfinished = operations.lanes(cli.app, top=0).unfinished_purges.get(lane, 0)
-        if not (waiting := operations.lane(cli.app, lane).waiting + unfinished):
-            require_lane(cli.app, lane)
-            return answer(as_json, {"lane": lane, "purged": 0}, lambda: f"No call waits in the lane {lane!r}.")
-        confirm(f"Revoke {text.plural(waiting, 'waiting call')} of the lane {lane!r}? There is no undo.")
+        if not total and kind != "lane":
+            raise LockableError(f"No call waits for the {what}. `status` shows the run limits that calls wait for.")
+        if not total:
+            require_lane(cli.app, name)
+            return answer(as_json, {kind: name, "purged": 0}, lambda: f"No call waits in the {what}.")
+        confirm(f"Revoke {text.plural(total, 'waiting call')} of the {what}? There is no undo.")
     try:
-        with progress("Revoked", operations.lane(cli.app, lane).waiting) as show:
-            count = operations.purge(cli.app, lane, on_progress=show)
+        with progress("Revoked", total) as show:
+            count = operations.purge(cli.app, name, on_progress=show, kind=kind)
     except KeyboardInterrupt:
-        raise LockableError(f"Interrupted. Purge the lane {lane!r} again to finish.") from None
-    data = {"lane": lane, "purged": count}
-    answer(as_json, data, lambda: f"Revoked {text.plural(count, 'waiting call')} of the lane {lane!r}.")
+        raise LockableError(f"Interrupted. Purge the {what} again to finish.") from None
+    answer(
+        as_json, {kind: name, "purged": count}, lambda: f"Revoked {text.plural(count, 'waiting call')} of the {what}."
+    )
 
 
-_lane_option = click.option("--lane", metavar="KEY", help="A concurrency key, in place of QUEUE.")
+_lane_option = click.option("--lane", metavar="KEY", help="A concurrency or debounce key, in place of QUEUE.")
 
 
 def _target(queue: str | None, lane: str | None) -> tuple[str, str]:

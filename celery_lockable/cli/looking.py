@@ -153,7 +153,7 @@ def _lane_paragraphs(lanes: Lanes) -> Iterator[str]:
             f"{lane.admitted}/{lane.limit}",
             lane.task_id and f"{lane.task_name}[{lane.task_id}]",
             lane.queue,
-            (f"{lane.state}, paused" if lane.state else "paused") if lane.paused else lane.state,
+            (f"{lane.state}, paused" if lane.admitted else "paused") if lane.paused else lane.state,
             lane.host,
         )
         for lane in lanes.longest

@@ -8,7 +8,7 @@ import click
 from celery.bin.base import CLIContext
 
 from celery_lockable import text, values
-from celery_lockable.cli.base import Command, answer, require_lane
+from celery_lockable.cli.base import Command, answer, kind_option, require_lane
 from celery_lockable.errors import LockableError
 
 
@@ -52,16 +52,21 @@ def cancel(cli: CLIContext, task_id: str, as_json: bool) -> None:
 @click.argument("lane", metavar="KEY")
 @click.option("--offset", default=0, type=click.IntRange(0), show_default=True, help="How many calls to pass over.")
 @click.option("--limit", default=100, type=click.IntRange(1), show_default=True, help="How many calls to show.")
+@kind_option
 @click.pass_obj
-def waiting(cli: CLIContext, lane: str, offset: int, limit: int, as_json: bool) -> None:
-    """List the calls that are parked under a concurrency key, in order."""
+def waiting(cli: CLIContext, lane: str, offset: int, limit: int, kind: str, as_json: bool) -> None:
+    """List the calls that are parked under a concurrency key, in order.
+
+    With --kind, list the calls that wait for the run limit named KEY.
+    """
     from celery_lockable import operations
 
-    info = require_lane(cli.app, text.typed(lane))
-    calls = operations.waiting(cli.app, info.key, offset=offset, limit=limit)
+    name = text.typed(lane)
+    calls = operations.waiting(cli.app, name, offset=offset, limit=limit, kind=kind)
+    info = require_lane(cli.app, name) if kind.strip().lower() == "lane" else operations.limit(cli.app, kind, name)
     rows = [
         (it.position, it.task_name, it.task_id, values.duration(max(time.time() - (it.since or 0), 0))) for it in calls
     ]
-    total = f"The lane {info.key!r} has {text.plural(info.waiting, 'waiting call')}{' and is paused' * info.paused}."
+    total = f"The {info.title} has {text.plural(info.waiting, 'waiting call')}{' and is paused' * info.paused}."
     table = [text.table(("POSITION", "TASK", "TASK ID", "WAITED"), rows)] if rows else []
     answer(as_json, calls, lambda: "\n\n".join([*table, total]))

@@ -1,4 +1,4 @@
-"""What Redis knows of one task id outside the scheduler, in two round trips: its indexes, and what they lead to."""
+"""What Redis knows of one task id, in two round trips: its indexes, and what they lead to."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from celery_lockable.store.deliveries import count_starts
 from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.scan import pages
 from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.store.scheduler_survey import CallView, find_call
 
 
 class Whereabouts(NamedTuple):
+    #: The scheduler's call, if that was asked for.
+    call: CallView | None
     lock: LockEntry | None
     #: Every claim under that lock, other calls' too.
     claims: list[survey.Entry]
@@ -24,13 +27,13 @@ class Whereabouts(NamedTuple):
     also: list[list[survey.Entry]]
 
 
-def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = ()) -> Whereabouts:
+def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = (), *, with_call: bool = False) -> Whereabouts:
     commands: list[Command[Any]] = [find(store, task_id) for find in (find_lock, find_delayed, count_starts)]
-    lock, delayed, starts = store.run_all(commands)
+    lock, delayed, starts, *call = store.run_all([*commands, find_call(store, task_id)] if with_call else commands)
     sets = _sets_of(store, lock) if lock else []
     leases = survey.read_lease_sets(store, [*sets, *also])
     claims = [claim for each in leases[: len(sets)] for claim in each]
-    return Whereabouts(lock, claims, delayed, starts, leases[len(sets) :])
+    return Whereabouts(call[0] if call else None, lock, claims, delayed, starts, leases[len(sets) :])
 
 
 def claims_of(store: Store, lock: LockEntry) -> list[survey.Entry]:

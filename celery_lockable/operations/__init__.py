@@ -1,9 +1,10 @@
 """What ``celery lockable`` does, for your own scripts and dashboards. Each function takes the Celery app first."""
 
-from celery_lockable.operations.calls import CallInfo, cancel, explain, waiting
+from celery_lockable.operations.backlog import purge, waiting
+from celery_lockable.operations.calls import CallInfo, cancel, explain
 from celery_lockable.operations.checks import check
 from celery_lockable.operations.finding import Finding
-from celery_lockable.operations.lanes import LaneInfo, Lanes, lane, lanes, purge
+from celery_lockable.operations.lanes import LaneInfo, Lanes, lane, lanes
 from celery_lockable.operations.limits import LimitInfo, end_back_off, limit, limits
 from celery_lockable.operations.locks import LockInfo, holders, list_locks, release
 from celery_lockable.operations.quarantine import QuarantinedCall, quarantined, repeating

@@ -1,12 +1,11 @@
-"""Following one call, listing a lane's calls, and cancelling one."""
+"""Following one call, and cancelling it."""
 
 from __future__ import annotations
 
+import json
 import logging
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from dataclasses import dataclass, field
 from time import time
 
 from celery_lockable import runtime, values
@@ -15,24 +14,20 @@ from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits import cancel as cancelling
-from celery_lockable.limits.joining import leader_of
 from celery_lockable.limits.whereabouts import Whereabouts, look_up
-from celery_lockable.model.header import MalformedHeader
+from celery_lockable.model.header import MalformedHeader, NewerHeader
 from celery_lockable.model.parked import Parked
-from celery_lockable.model.second_calls import DEBOUNCE_LANE, JOIN_LANE
-from celery_lockable.model.timing import delay_of
-from celery_lockable.operations import broker, reasons, routes
-from celery_lockable.operations.limits import back_offs, holding_tasks, listed_in
-from celery_lockable.store import Store, lane_calls
-from celery_lockable.store.call_notes import LockEntry
+from celery_lockable.model.run_limits import RATE
+from celery_lockable.operations import broker, reasons
+from celery_lockable.store import Store, scheduler_survey, survey
+from celery_lockable.store.call_notes import Delayed, LockEntry
 from celery_lockable.store.keys import LeaseSet
-from celery_lockable.store.lane_calls import Entry, Place, SlotRecord
 from celery_lockable.store.lease import BEGUN, WITH_A_WORKER, new_token
 from celery_lockable.store.owners import Member
+from celery_lockable.store.scheduler_survey import CallView
 
 logger = logging.getLogger(__name__)
 
-_PAGE = 200
 #: Once a call has been in the broker this long, workers are asked who consumes its queue, and have this long to say.
 _USUAL_WAIT, _WORKERS_TIMEOUT = 1.0, 1.0
 
@@ -45,7 +40,7 @@ class CallInfo:
     reason: str  #: a sentence for a person, with what to do next
     key: str | None  #: its lane's, or else its lock's
     since: float | None = None  #: the Unix time at which it began to wait
-    position: int | None = None  #: 1 is next; None unless it is parked
+    position: int | None = None  #: 1 is next; None unless it waits in a lane, or for a run limit or a worker
     blocked_by: list[str] = field(default_factory=list)  #: task ids
     deliveries: int = 0  #: how often its body has started
 
@@ -53,22 +48,19 @@ class CallInfo:
 def explain(app: App, task_id: str) -> CallInfo | None:
     """Say why a call is not running, or that it is. None if Redis knows nothing of it."""
     store, task_id = runtime.store_for(app), _task_id(task_id)
-    found = look_up(store, task_id, [store.keys.quarantine, LeaseSet(*store.keys.serial[:2]), store.keys.repeating])
+    found = look_up(
+        store, task_id, [store.keys.quarantine, LeaseSet(*store.keys.serial[:2]), store.keys.repeating], with_call=True
+    )
     held, workers, repeating = ([lease.record for lease in leases] for leases in found.also or ([], [], []))
-    entry, place = next(((entry, place) for entry, place in found.lanes if place), (None, None))
-    if entry and place and (info := _as_second_call(store, task_id, entry, place)):
-        return info
-    if entry and place and not place.slot:
-        parked = _parked(entry.lane, place.head, int(entry.parked_ms), place.position, place, task_id)
-        return _with_run_limits(store, parked, place.head)
     for call in held:
         if call["id"] == task_id:
             return CallInfo(task_id, call["task"], *reasons.quarantined(call["host"], call["reason"]), None)
-    if entry and place and place.slot:
-        return _with_run_limits(store, _in_slot(app, store, task_id, found, entry, place.head, place.slot), place.head)
+    if view := found.call:
+        why, others = _in_scheduler(store, view, found)
+        key, starts = view.lane or (found.lock and found.lock.key), max(found.starts, int(view.state == "running"))
+        return CallInfo(task_id, view.task, *why, key, view.since, view.position, others, starts)
     if delayed := found.delayed:
-        why = reasons.scheduled(delayed.eta - time(), delayed.host)
-        return CallInfo(task_id, delayed.task, *why, delayed.lane, delayed.since)
+        return CallInfo(task_id, delayed.task, *_before_its_eta(store, delayed), delayed.lane, delayed.since)
     if found.lock and (info := _under_lock(app, store, task_id, found, found.lock)):
         return info
     # Of a serial queue's tasks, Redis knows only the one that is running, and one that keeps coming back.
@@ -85,12 +77,6 @@ def explain(app: App, task_id: str) -> CallInfo | None:
     return None
 
 
-def waiting(app: App, key: str, *, offset: int = 0, limit: int = 100) -> list[CallInfo]:
-    """A lane's parked calls, in order."""
-    offset, limit = values.count(offset, "offset", least=0), values.count(limit, "limit")
-    return list(islice(_parked_calls(runtime.store_for(app), values.key(key, "the lane"), offset, limit), limit))
-
-
 @closing_connections()
 def cancel(app: App, task_id: str) -> bool:
     """Return True if the call will now never run. False, with nothing changed, if it has started or is unknown."""
@@ -105,76 +91,72 @@ def _task_id(given: object) -> str:
     return values.key(getattr(given, "id", given), "the task id").strip()
 
 
-def _parked_calls(store: Store, lane: str, index: int, limit: int) -> Iterator[CallInfo]:
-    while True:
-        page = store.run(lane_calls.page_of(store, lane, index, min(limit, _PAGE)))
-        for position, (parked_ms, head) in enumerate(page.calls, page.first_position):
-            yield _parked(lane, head, int(parked_ms), position, page)
-        if not (index := page.next_index):
-            return
-
-
-def _message(head: bytes) -> Parked | None:
-    with suppress(MalformedHeader):
-        return Parked.decode(head)
-    return None
-
-
-def _names(head: bytes) -> tuple[str, str]:
-    return message.task_and_id() if (message := _message(head)) else ("", "")
-
-
-def _parked(
-    lane: str, head: bytes, parked_ms: int, position: int, around: Place | lane_calls.Page, task_id: str = ""
-) -> CallInfo:
-    (name, own_id), ahead = _names(head), [_names(each) for each in around.heads_in_slots]
-    why = reasons.parked(lane, position, [f"{task}[{its_id}]" for task, its_id in ahead], is_paused=around.is_paused)
-    return CallInfo(task_id or own_id, name, *why, lane, parked_ms / 1000, position, [its_id for _, its_id in ahead])
-
-
-def _in_slot(
-    app: App, store: Store, task_id: str, found: Whereabouts, entry: Entry, head: bytes, slot: SlotRecord
-) -> CallInfo:
-    message, others = _message(head), _other_runs(found, task_id) if slot.state == "asleep" else []
-    queue = routes.queue_of(app, message) if message else None
-    delay = delay_of(app, message.headers) if message else 0
-    if slot.state == "undelivered":
-        why = reasons.undelivered(entry.lane, queue)
-    elif slot.state == "asleep":
-        why = reasons.asleep(found.lock and found.lock.key, others, found.starts)
+def _in_scheduler(store: Store, call: CallView, found: Whereabouts) -> tuple[reasons.Why, list[str]]:
+    """Why the call is where it is, and the ids of the tasks that it waits for."""
+    lease, state = store.settings.lease, reasons.state_of(call, store.settings.lease)
+    if call.state == "running" and state == "stalled":
+        return reasons.worker_is_silent(call.host, lease - call.due_in, call.due_in), []
+    if call.state == "running":
+        return reasons.being_stopped(call.host) if call.is_replaced else reasons.running(call.host, found.starts), []
+    if call.state == "ending":
+        return reasons.ending(call, state), []
+    if call.state == "delayed":
+        return _delayed(store, call, found)
+    if state == "queued":
+        return reasons.in_serial_queue(str(call.queue_name)) if call.route == "serial" else reasons.published(call), []
+    if call.state == "parked":
+        why, others = reasons.parked(call, call.position or 1, call.ahead), [other.task_id for other in call.ahead]
     else:
-        why = _by_state(app, store, slot, delay, queue, found.starts)
-    starts = max(found.starts, why.state == "running")
-    return CallInfo(task_id, _names(head)[0], *why, entry.lane, int(entry.parked_ms) / 1000, None, others, int(starts))
+        others = _holding_tasks(store, call)
+        why = reasons.in_group(call, call.position or 1, others)
+    return (state != "paused" and _backing_off(store, call, state)) or why, others
 
 
-def _as_second_call(store: Store, task_id: str, entry: Entry, place: Place) -> CallInfo | None:
-    """For a call that waits in a burst or for a holder's result, or that has been replaced."""
-    slot, key, others = place.slot, entry.lane, []
-    if slot and (slot.is_replaced or slot.state in ("replaced", "stopped")):
-        why = reasons.replaced(slot.host, is_running=slot.is_replaced)
-    elif key.startswith(DEBOUNCE_LANE) and slot and slot.state == "asleep":
-        key = key.removeprefix(DEBOUNCE_LANE)
-        why = reasons.paused_burst(entry.lane) if place.is_paused else reasons.debounced(key, slot.ttl)
-    elif key.startswith(JOIN_LANE) and not (slot and slot.state in BEGUN) and (message := _message(place.head)):
-        others = [leader_of(store, key, message)]
-        why = reasons.joined(others[0])
-    else:
-        return None
-    return CallInfo(task_id, _names(place.head)[0], *why, key, int(entry.parked_ms) / 1000, None, others)
+def _delayed(store: Store, call: CallView, found: Whereabouts) -> tuple[reasons.Why, list[str]]:
+    if call.why == "join":
+        return reasons.joined(leader := _leader_of(store, call)), [leader]
+    if reason := {"burst": reasons.debounced, "retry": reasons.retrying, "rate_limit": reasons.rate_limited}.get(
+        call.why or ""
+    ):
+        return reason(call), []
+    others = _other_runs(found, call.task_id)
+    return reasons.asleep(found.lock and found.lock.key, others, 0 if call.why == "lock" else found.starts), others
 
 
-def _with_run_limits(store: Store, info: CallInfo, head: bytes) -> CallInfo:
-    listed, refuser = listed_in(_message(head))
-    if not listed or info.state not in ("parked", "blocked"):
-        return info
-    if ends := back_offs(store, listed):
-        limit, until = max(ends.items(), key=lambda item: item[1])
-        return replace(info, reason=reasons.backing_off(info.state, str(limit), until).reason)
-    if refuser and info.state == "blocked" and not info.blocked_by:
-        holders = holding_tasks(store, refuser)
-        return replace(info, reason=reasons.at_limit(str(refuser), holders).reason, blocked_by=holders)
-    return info
+def _leader_of(store: Store, call: CallView) -> str:
+    """The task that a joined call follows now. At first that is the one which its message names."""
+    if call.leader:
+        return str(json.loads(call.leader)[0])
+    with suppress(MalformedHeader, NewerHeader):
+        if joined := Parked.decode(scheduler_survey.message_of(store, call)).header().joined:
+            return joined.id
+    return "?"
+
+
+def _holding_tasks(store: Store, call: CallView) -> list[str]:
+    """The ids of up to five tasks that have the permits for which the call waits."""
+    kind, _, name = (call.waits_for or "").partition(":")
+    entries = survey.read_locks(store, [survey.Name(kind, name)])[0] if call.state == "blocked" and kind != RATE else []
+    return [entry.record["id"] for entry in entries if "id" in entry.record][:5]
+
+
+def _backing_off(store: Store, call: CallView, state: str) -> reasons.Why | None:
+    rates = [limit for limit in reasons.limits_of(call).values() if limit.kind == RATE]
+    views = store.run_all([scheduler_survey.read_limit(store, rate.id) for rate in rates]) if rates else []
+    ends = [(view.back_off_until, str(rate)) for rate, view in zip(rates, views, strict=True) if view.back_off_until]
+    return reasons.backing_off(state, *max(ends)) if ends else None
+
+
+def _before_its_eta(store: Store, call: Delayed) -> reasons.Why:
+    """Only the worker has such a call, so it matters whether that worker still checks in."""
+    lease = store.settings.lease
+    workers = scheduler_survey.live_workers(store, call.broker) if call.broker else {}
+    is_heard = any(
+        it.startswith(f"{call.host}:") and not reasons.is_silent(lease - ago, lease) for it, ago in workers.items()
+    )
+    if is_heard or not call.broker or time() < call.since + _USUAL_WAIT:
+        return reasons.scheduled(call.eta - time(), call.host)
+    return reasons.keeper_is_silent(call.host, call.eta - time())
 
 
 def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: LockEntry) -> CallInfo | None:
@@ -183,33 +165,21 @@ def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: 
     if not claims:
         return None
     claim = min(claims, key=lambda claim: (claim.record["state"] not in BEGUN, -claim.record["since"]))
-    record, queue = claim.record, None
+    record = claim.record
     others = _other_runs(found, task_id) if record["state"] == "held" else []
-    with suppress(Exception):  # the task may be unknown here, and a router may need the arguments of a real call
-        queue = queue_for(app.tasks[record["task"]], (), {})
     delay = record.get("eta", 0) - time()
     if others and delay <= 0:
         why = reasons.asleep(lock.key, others, 0)
     else:
-        hold = SlotRecord(record["state"], record["since"] / 1000, record["host"], claim.ttl)
-        why = _by_state(app, store, hold, delay, queue, starts, is_guess=True)
+        why = _by_claim(app, store, claim, delay, starts)
     starts = max(starts, why.state == "running")
     return CallInfo(task_id, record["task"], *why, lock.key, record["since"] / 1000, None, others, int(starts))
 
 
-def _by_state(
-    app: App,
-    store: Store,
-    hold: SlotRecord,
-    delay: float,
-    queue: str | None,
-    starts: int,
-    *,
-    is_guess: bool = False,
-) -> reasons.Why:
-    """``is_guess`` says that ``queue`` is only where the task is usually sent."""
-    lease, (state, since, host, ttl, _) = store.settings.lease, hold
-    if state in WITH_A_WORKER and ttl < lease / 2:  # a live worker renews with two thirds left
+def _by_claim(app: App, store: Store, claim: survey.Entry, delay: float, starts: int) -> reasons.Why:
+    lease, record, ttl, queue = store.settings.lease, claim.record, claim.ttl, None
+    state, host = record["state"], record["host"]
+    if state in WITH_A_WORKER and reasons.is_silent(ttl, lease):
         return reasons.worker_is_silent(host, lease - ttl, ttl)
     if state in BEGUN:
         return reasons.running(host, starts)
@@ -217,10 +187,12 @@ def _by_state(
         return reasons.scheduled(delay, host if state == "held" else "")
     if state == "held":
         return reasons.held(host, starts)
+    with suppress(Exception):  # the task may be unknown here, and a router may need the arguments of a real call
+        queue = queue_for(app.tasks[record["task"]], (), {})
     if queue and store.settings.is_serial(queue):
         return reasons.in_serial_queue(queue)
-    is_unserved = bool(queue and time() > since + _USUAL_WAIT and _is_unserved(app, queue))
-    return reasons.queued(queue, is_unserved=is_unserved, is_guess=is_guess)
+    is_unserved = queue and time() > record["since"] / 1000 + _USUAL_WAIT and _is_unserved(app, queue)
+    return reasons.queued(queue if is_unserved else None)
 
 
 def _is_unserved(app: App, queue: str) -> bool:

@@ -21,7 +21,7 @@ from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import Lanes
 from celery_lockable.operations.limits import findings_in, limits
 from celery_lockable.operations.queues import QueueInfo, serial_queues
-from celery_lockable.store import Store, health, lane_survey, survey
+from celery_lockable.store import Store, health, survey
 
 
 def check(app: App, *, timeout: values.Duration = 1.0) -> list[Finding]:
@@ -52,17 +52,13 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
         yield from _version(node)
         yield Finding(*_eviction(node))
         yield Finding(*_persistence(node))
-    for name, count in lane_survey.unrecorded(store).items():
-        message = f"A purge of the lane {name!r} has yet to record {count:,} calls; if it has stopped, run it again"
-        yield Finding("warning", "lanes", message)
     yield from quarantine.findings(app)
     queues = serial_queues(app)
     yield from _serial(app, store, queues, timeout)
     yield from _old_workers(app, timeout)
     yield from rabbit_checks.findings(app, [queue.name for queue in queues])
-    lanes = read_lanes()
-    yield from lane_checks.findings(app, lanes.longest, timeout)
-    yield from findings_in(limits(app, lanes=lanes))
+    yield from lane_checks.findings(app, read_lanes(), timeout)
+    yield from findings_in(limits(app))
 
 
 def _old_workers(app: App, timeout: float) -> Iterator[Finding]:

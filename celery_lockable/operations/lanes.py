@@ -1,31 +1,44 @@
-"""Looking at lanes, and purging one."""
+"""Looking at lanes, and pausing or purging one."""
 
 from __future__ import annotations
 
 import heapq
 import logging
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
-from celery_lockable.errors import LockableError
-from celery_lockable.limits.cancel import publish, record_as_revoked
-from celery_lockable.model.header import MalformedHeader
-from celery_lockable.model.parked import Parked
-from celery_lockable.operations import routes
-from celery_lockable.store import Store, lane_survey
-from celery_lockable.store.failures import describe
-from celery_lockable.store.lanes import Lane
+from celery_lockable.errors import ConfigurationError
+from celery_lockable.limits.cancel import record_now
+from celery_lockable.limits.jobs import record_all
+from celery_lockable.operations.reasons import state_of
+from celery_lockable.store import Store, scheduler_survey
+from celery_lockable.store.scan import pages
+from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.store.scheduler_survey import LaneView
 
 logger = logging.getLogger(__name__)
+
+#: How many of a lane's slots are listed.
+_MOST_SLOTS = 100
+
+#: How the names of lanes once began, and what to use instead.
+_FORMER_LANES = {
+    "(debounce) ": "A burst is under its plain debounce key, {!r}",
+    "(limits) ": "Give the run limit's name and its kind, as in `purge NAME --kind rate` or `pause NAME --kind lock`",
+    "(waiting for) ": "Use `explain ID` or `cancel ID` for a call that waits for a lock",
+    "(joined to) ": "Use `explain ID` or `cancel ID` for a joined call",
+}
 
 
 @dataclass(frozen=True)
 class LaneInfo:
-    """One concurrency key. ``task_name`` to ``queue`` describe the call that has had a slot for longest."""
+    """One concurrency or debounce key. ``task_name`` to ``queue`` describe the call that has had a slot for longest.
+
+    If no call has a slot, they describe the oldest burst.
+    """
 
     key: str
     waiting: int
@@ -34,10 +47,25 @@ class LaneInfo:
     limit: int
     task_name: str | None
     task_id: str | None
-    state: str | None
+    state: str | None  #: as ``explain`` names it
     host: str | None
     queue: str | None = None  #: the broker's queue that the call is sent to
     paused: bool = False
+    bursts: int = 0  #: one for each task that is being debounced under this key
+    unrecorded: int = 0  #: calls that a purge has removed, and not yet recorded as revoked
+
+    @property
+    def title(self) -> str:
+        return f"lane {self.key!r}"
+
+    @property
+    def purgeable(self) -> int:
+        """How many calls a purge would revoke."""
+        return self.waiting + self.bursts + self.unrecorded
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.purgeable or self.admitted or self.paused)
 
 
 @dataclass(frozen=True)
@@ -54,96 +82,89 @@ class Lanes:
 
 @dataclass(frozen=True)
 class SlotInfo:
-    """A call that has one of its lane's slots."""
+    """A call that has one of its lane's slots, or the newest call of a burst."""
 
     task_name: str
     task_id: str
     state: str
     host: str | None
     queue: str | None
-    age: float  #: seconds since it got the slot
+    age: float  #: seconds since it got the slot; 0 for a burst
 
 
 def lanes(app: App, *, top: int = 10) -> Lanes:
     """The totals, the ``top`` lanes with the most waiting calls, and the ``top`` with the oldest. It reads them all."""
     top = values.count(top, "top", least=0)
     store = runtime.store_for(app)
-    found = list(lane_survey.all_lengths(store))
+    found = list(scheduler_survey.all_lengths(store))
     longest = heapq.nlargest(top, found, key=lambda length: (length.waiting, length.oldest_wait))
     oldest = heapq.nlargest(top, (it for it in found if it.waiting), key=lambda length: length.oldest_wait)
-    described = _describe(app, store, {*longest, *oldest})
+    commands = (scheduler_survey.read_lane(store, length.lane) for length in {*longest, *oldest})
+    described = {view.length.lane: _info(store, view) for page in pages(commands) for view in store.run_all(page)}
     return Lanes(
         count=len(found),
         waiting=sum(length.waiting for length in found),
         oldest_wait=max((length.oldest_wait for length in found), default=0.0),
         longest=[described[length.lane] for length in longest],
-        unfinished_purges=dict(lane_survey.unrecorded(store)),
+        unfinished_purges={length.lane: length.unrecorded for length in found if length.unrecorded},
         oldest=[described[length.lane] for length in oldest],
     )
 
 
 def lane(app: App, key: str) -> LaneInfo:
     store, name = runtime.store_for(app), values.key(key, "the lane")
-    return _describe(app, store, lane_survey.lengths(store, [name]))[name]
+    info = _info(store, store.run(scheduler_survey.read_lane(store, name)))
+    for start, advice in _FORMER_LANES.items():
+        if name.startswith(start) and not info.is_in_use:
+            raise ConfigurationError(f"There is no lane {name!r} any more. {advice.format(name.removeprefix(start))}.")
+    return info
 
 
 def slots(app: App, key: str) -> list[SlotInfo]:
-    """The calls that have a slot, oldest first. Of a lane with hundreds of slots, it is only some."""
-    found = []
-    for slot in lane_survey.slots(runtime.store_for(app), values.key(key, "the lane")):
-        with suppress(MalformedHeader):
-            message = Parked.decode(slot.message)
-            state, host, queue = slot.state.decode(), slot.host.decode() or None, routes.queue_of(app, message)
-            found.append(SlotInfo(*message.task_and_id(), state, host, queue, max(slot.age_ms, 0) / 1000))
-    return sorted(found, key=lambda slot: -slot.age)
+    """The calls that have a slot, oldest first, and then the bursts. Of hundreds of slots, it is only some."""
+    store = runtime.store_for(app)
+    return _slots(store, store.run(scheduler_survey.read_lane(store, values.key(key, "the lane"), slots=_MOST_SLOTS)))
 
 
-def unfinished_purge(app: App, key: str) -> int:
-    """How many calls a purge has removed from the lane, and not yet recorded as revoked."""
-    return lane_survey.unrecorded(runtime.store_for(app))[values.key(key, "the lane")]
-
-
-@closing_connections()
-def purge(app: App, key: str, *, on_progress: Callable[[int], object] | None = None) -> int:
-    """Revoke the calls that wait in a lane now, and return how many. Those that have a slot still run.
-
-    If it is interrupted, call it again: the calls that it had removed are kept until they are recorded.
-    ``on_progress`` is given the count so far, after each call.
-    """
-    store, name, count = runtime.store_for(app), values.key(key, "the lane"), 0
-    for call, data in lane_survey.drain(store, name):
-        try:
-            record_as_revoked(app, store, name, call, data, f"purged from the lane {name!r}")
-        except Exception as error:
-            raise LockableError(
-                f"The purge of the lane {name!r} stopped after {count:,} calls; purge it again to finish. "
-                f"{type(error).__name__}: {describe(error)}"
-            ) from error
-        count += 1
-        if on_progress:
-            on_progress(count)
-    logger.info("Purged %d calls from the lane %r", count, name)
-    return count
+def purge_lane(app: App, name: str) -> Iterator[None]:
+    """Yield once for each call that is recorded as revoked. Redis keeps a purged call until then."""
+    store, before, is_unfinished = runtime.store_for(app), None, True
+    while is_unfinished:
+        answer = store.run(Scheduler(store).purge(name, before))
+        before, is_unfinished = answer.before, answer.unfinished
+        for job in answer.handed:
+            record_now(app, store, job)
+            if job.why == "purged":
+                yield
 
 
 @closing_connections()
 def set_paused(app: App, key: str, paused: bool) -> bool:
-    lane = Lane(runtime.store_for(app), values.key(key, "the lane"))
-    changed, slots = lane.store.run(lane.set_paused(paused))
-    publish(app, lane, slots)
-    logger.info("%s the lane %r", "Paused" if paused else "Resumed", lane.name)
-    return changed
+    store, name = runtime.store_for(app), lane(app, key).key
+    first = answer = store.run(Scheduler(store).change_lane(name, paused=paused))
+    store.run(record_all(app, store, answer.handed))
+    while answer.unfinished:
+        answer = store.run(Scheduler(store).change_lane(name))
+        store.run(record_all(app, store, answer.handed))
+    logger.info("%s the lane %r", "Paused" if paused else "Resumed", name)
+    return first.status == "changed"
 
 
-def _describe(app: App, store: Store, lengths: Collection[lane_survey.Length]) -> dict[str, LaneInfo]:
-    fronts = lane_survey.fronts(store, (length.lane for length in lengths))
-    return {length.lane: _info(app, length, front) for length, front in zip(lengths, fronts, strict=True)}
+def _slots(store: Store, view: LaneView) -> list[SlotInfo]:
+    return [
+        SlotInfo(
+            call.task,
+            call.task_id,
+            state_of(call, store.settings.lease),
+            call.host if call.state == "running" else None,
+            call.queue_name,
+            max(call.in_slot_for, 0),
+        )
+        for call in (*view.slots, *sorted(view.bursts, key=lambda burst: burst.since))
+    ]
 
 
-def _info(app: App, length: lane_survey.Length, front: lane_survey.Front) -> LaneInfo:
-    try:
-        message = Parked.decode(front.message)
-    except MalformedHeader:  # no call has a slot, or its message cannot be read
-        return LaneInfo(*length, front.used, front.limit, None, None, None, None, paused=bool(front.paused))
-    state, host, queue = front.state.decode(), front.host.decode() or None, routes.queue_of(app, message)
-    return LaneInfo(*length, front.used, front.limit, *message.task_and_id(), state, host, queue, bool(front.paused))
+def _info(store: Store, view: LaneView) -> LaneInfo:
+    (name, waiting, oldest_wait, unrecorded), front = view.length, next(iter(_slots(store, view)), None)
+    call = (front.task_name, front.task_id, front.state, front.host, front.queue) if front else (None,) * 5
+    return LaneInfo(name, waiting, oldest_wait, view.used, view.limit, *call, view.paused, len(view.bursts), unrecorded)

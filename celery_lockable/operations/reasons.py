@@ -6,8 +6,14 @@ from collections.abc import Sequence
 from time import gmtime, strftime, time
 from typing import NamedTuple
 
+from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.store.scheduler_survey import CallView
 from celery_lockable.values import duration
 
+#: A delayed call's state, by why it is delayed. With any other reason it is "blocked".
+_DELAYED = {"burst": "debounced", "join": "joined", "retry": "scheduled", "rate_limit": "held"}
+#: An ending call's state, by why it ends. With any other reason it is "ending".
+_ENDING = {"replaced": "replaced", "stopped": "replaced", "died": "stalled"}
 _LET_OTHERS_GO_ON = "cancel it, or set max_deliveries, to let others go on"
 
 
@@ -16,42 +22,101 @@ class Why(NamedTuple):
     reason: str
 
 
-def parked(lane: str, position: int, in_slots: Sequence[str], *, is_paused: bool) -> Why:
-    place = f"It is {_ordinal(position)} in line in the lane {lane!r}"
-    if is_paused:
+def state_of(call: CallView, lease: float) -> str:
+    """The word that operators see for a call in the scheduler."""
+    if call.state == "running":
+        return "stalled" if is_silent(call.due_in, lease) else "running"
+    if call.state == "ending":
+        return _ENDING.get(call.why or "", "ending")
+    if call.is_paused and (call.state == "parked" or call.why == "burst"):
+        return "paused"
+    if call.state == "delayed":
+        return _DELAYED.get(call.why or "", "blocked")
+    is_left_to_the_broker = call.state == "ready" and call.has_message and call.route != "taken"
+    return "queued" if call.state == "published" or is_left_to_the_broker else call.state
+
+
+def is_silent(seconds_left: float, lease: float) -> bool:
+    """Whether a lease's worker is overdue. A live one renews it with two thirds left."""
+    return seconds_left < lease / 2
+
+
+def limits_of(call: CallView) -> dict[str, RunLimit]:
+    """By the scheduler's name for it, the kind and the name of each of the call's run limits."""
+    found = {}
+    for need in call.needs:
+        kind, _, name = need["name"].partition(":")
+        found[need["name"]] = RunLimit(need["permits"] if kind == "read-write" else kind, name)
+    return found
+
+
+def parked(call: CallView, position: int, in_slots: Sequence[CallView]) -> Why:
+    place = f"It is {_ordinal(position)} in line in the lane {call.lane!r}"
+    if call.is_paused:
         return Why("paused", f"{place}, which is paused; `resume --lane` starts it again.")
-    behind = f", behind {', '.join(in_slots)}" if in_slots else ""
+    behind = ", behind " + ", ".join(f"{it.task}[{it.task_id}]" for it in in_slots) if in_slots else ""
     return Why("parked", f"{place}{behind}; if the lane does not move, explain the call at its front.")
 
 
-def queued(queue: str | None, *, is_unserved: bool, is_guess: bool) -> Why:
-    if is_unserved:
-        where = f"its task's usual queue, {queue!r}" if is_guess else f"its queue, {queue!r}"
+def in_group(call: CallView, position: int, holders: Sequence[str]) -> Why:
+    """For a call that waits for a run limit or for a worker."""
+    place = f"It is {_ordinal(position)} in line"
+    if call.state == "blocked" and (limit := limits_of(call).get(call.waits_for or "")):
+        behind = f", which task {', '.join(holders)} holds" if holders else ""
+        cure = "`status` shows how many others wait" if call.has_workers else _no_worker(call)
+        return Why("blocked", f"{place} at the {limit}{behind}; {cure}.")
+    cure = "`celery inspect active` shows what fills the pools" if call.has_workers else _no_worker(call)
+    return Why("ready", f"{place} for room in a worker's pool; {cure}.")
+
+
+def _no_worker(call: CallView) -> str:
+    queue = f"its queue, {call.queue_name!r}" if call.queue_name else "its queue"
+    return f"no worker consumes {queue}, or none has reached Redis lately, so start one with that in its -Q"
+
+
+def _once_due(call: CallView) -> str:
+    return "nothing needs doing" if call.has_workers else _no_worker(call)
+
+
+def published(call: CallView) -> Why:
+    where = f"the broker's queue {call.queue_name!r}" if call.queue_name else "a queue of the broker"
+    cure = "`celery inspect active` shows what fills the pools" if call.has_workers else _no_worker(call)
+    return Why("queued", f"It was sent to {where}, and waits its turn for room in a worker's pool; {cure}.")
+
+
+def queued(unserved: str | None) -> Why:
+    """For a call that has only a task lock. ``unserved`` is its task's usual queue, if no worker consumes that."""
+    if unserved:
+        where = f"its task's usual queue, {unserved!r}"
         return Why("queued", f"It is in the broker, and no worker consumes {where}; start one with that in its -Q.")
-    where = f"the broker's queue {queue!r}" if queue and not is_guess else "a queue of the broker"
-    return Why("queued", f"It is in {where}, waiting for a worker; if it stays, see that one consumes that queue.")
+    cure = "if it stays, see that one consumes that queue"
+    return Why("queued", f"It is in a queue of the broker, waiting for a worker; {cure}.")
 
 
 def in_serial_queue(queue: str) -> Why:
     return Why("queued", f"It is in the backlog of the serial queue {queue!r}; `status` shows how that is moving.")
 
 
-def undelivered(lane: str, queue: str | None) -> Why:
-    return Why("undelivered", f"{vanishing(lane, queue)}, or cancel the call.")
-
-
-def vanishing(lane: str, queue: str | None) -> str:
-    where = f"the queue {queue!r}" if queue else "its queue"
-    return (
-        f"The lane {lane!r} has stopped sending its first call, as four copies left {where} and no worker reported "
-        "one, which happens when a worker without celery_lockable runs them; give every such worker the package and "
-        "`resume --lane`"
-    )
-
-
 def scheduled(seconds: float, host: str) -> Why:
     keeper = f"The worker {host} keeps it" if host else "It waits"
     return Why("scheduled", f"{keeper} until its ETA, in {duration(max(seconds, 0))}; nothing needs doing.")
+
+
+def retrying(call: CallView) -> Why:
+    return Why("scheduled", f"It waits until its ETA, in {duration(max(call.due_in, 0))}; {_once_due(call)}.")
+
+
+def rate_limited(call: CallView) -> Why:
+    return Why("held", f"It waits for its task's rate_limit, for {duration(max(call.due_in, 0))}; {_once_due(call)}.")
+
+
+def keeper_is_silent(host: str, seconds: float) -> Why:
+    return Why(
+        "stalled",
+        f"The worker {host} was keeping it until its ETA, in {duration(max(seconds, 0))}, but has not reached Redis "
+        "lately; if that worker is dead, the broker delivers the call again, which takes a Redis broker up to its "
+        "visibility_timeout.",
+    )
 
 
 def held(host: str, starts: int) -> Why:
@@ -70,36 +135,38 @@ def asleep(lock: str | None, other_runs: Sequence[str], starts: int) -> Why:
     return Why("blocked", "It waits for another run under its lock to end; `list` shows the locks that are held.")
 
 
-def debounced(key: str, seconds: float) -> Why:
-    if seconds < -1:
+def debounced(call: CallView) -> Why:
+    if call.is_paused:
         return Why(
-            "debounced", f"Its burst under {key!r} ended {duration(-seconds)} ago; start a worker, which sends it."
+            "paused", f"Its burst is under the lane {call.lane!r}, which is paused; `resume --lane` lets it run."
         )
-    when = f"in {duration(max(seconds, 0))}, unless another call comes first"
-    return Why("debounced", f"It is the newest call of a burst under {key!r}, and runs {when}; nothing needs doing.")
-
-
-def paused_burst(lane: str) -> Why:
-    return Why("paused", f"Its burst waits in the lane {lane!r}, which is paused; `resume --lane` lets it run.")
+    if call.due_in < -1:
+        ended = f"Its burst under {call.lane!r} ended {duration(-call.due_in)} ago"
+        return Why("debounced", f"{ended}; start a worker, which runs it.")
+    when = f"in {duration(max(call.due_in, 0))}, unless another call comes first"
+    return Why(
+        "debounced", f"It is the newest call of a burst under {call.lane!r}, and runs {when}; {_once_due(call)}."
+    )
 
 
 def joined(holder: str) -> Why:
     return Why("joined", f"It is a duplicate, and waits to share the result of task {holder}; explain that one.")
 
 
-def replaced(host: str, *, is_running: bool) -> Why:
-    if is_running:
-        cure = "which waits until it has stopped; a body in the threads or solo pool must call current_lease().check()"
-        return Why("running", f"It is running on {host}, but has been replaced by a newer call, {cure}.")
-    return Why("replaced", "A newer call has replaced it, and it is being recorded as revoked; nothing needs doing.")
+def being_stopped(host: str) -> Why:
+    cure = "which waits until it has stopped; a body in the threads or solo pool must call current_lease().check()"
+    return Why("running", f"It is running on {host}, but has been replaced by a newer call, {cure}.")
 
 
-def at_limit(limit: str, holders: Sequence[str]) -> Why:
-    behind = f", which task {', '.join(holders)} holds" if holders else ""
-    return Why("blocked", f"It waits its turn at the {limit}{behind}; `status` shows how many others wait.")
+def ending(call: CallView, state: str) -> Why:
+    if call.why == "died":
+        outcome = "a worker will run it again if it is acks_late, or else record it as failed"
+        return Why(state, f"It has lost its worker {call.host}, and {outcome}; {_once_due(call)}.")
+    cause = "A newer call has replaced it" if state == "replaced" else f"It will not run ({call.why})"
+    return Why(state, f"{cause}, and it is being recorded as revoked; {_once_due(call)}.")
 
 
-def backing_off(state: str, limit: str, until: float) -> Why:
+def backing_off(state: str, until: float, limit: str) -> Why:
     end = f"{strftime('%Y-%m-%d %H:%M:%S', gmtime(until))} UTC, in {duration(max(until - time(), 0))}"
     return Why(state, f"It waits for the {limit}, which backs off until {end}; `resume --rate` ends that sooner.")
 
@@ -111,10 +178,11 @@ def running(host: str, starts: int) -> Why:
 
 
 def worker_is_silent(host: str, seconds: float, left: float) -> Why:
+    hold = f"ends in {duration(left)}" if left > 0 else "has ended, so any live worker will take the call from it"
     return Why(
         "stalled",
         f"The worker {host} has it, but has not reached Redis for {duration(seconds)}, so it is cut off, frozen or "
-        f"dead; check that worker, whose hold ends in {duration(max(left, 0))}.",
+        f"dead; check that worker, whose hold {hold}.",
     )
 
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from celery_lockable.calls.route import queue_for
 from celery_lockable.compat.types import App, Task
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.task_class import guards_itself, is_lockable
 
 
@@ -18,13 +17,3 @@ def guarded_tasks(app: App) -> dict[str, list[Task]]:
             with suppress(Exception):  # a router may need the arguments of a real call
                 tasks.setdefault(queue_for(task, (), {}), []).append(task)
     return tasks
-
-
-def queue_of(app: App, message: Parked) -> str | None:
-    """None if only the broker can tell, as for a topic exchange's wildcards."""
-    if not message.exchange:
-        return message.routing_key
-    for queue in app.amqp.queues.values():
-        if queue.exchange and (queue.exchange.name, queue.routing_key) == (message.exchange, message.routing_key):
-            return str(queue.name)
-    return None

@@ -14,7 +14,6 @@ from flask.typing import ResponseReturnValue
 
 from celery_lockable import operations, text, values
 from celery_lockable.errors import LockableError
-from celery_lockable.operations.lanes import unfinished_purge
 from celery_lockable.web.dashboard import Dashboard, current
 from celery_lockable.web.pages import ask_for_slow_parts
 
@@ -52,7 +51,7 @@ def purge() -> ResponseReturnValue:
     board, key = current(), values.key(request.args.get("lane", ""), "the lane's key")
     back = url_for("pages.lane", key=key)
     if request.method != "POST":
-        count = operations.lane(board.app, key).waiting + unfinished_purge(board.app, key)
+        count = operations.lane(board.app, key).purgeable
         return render_template("confirm/purge.html", name=key, count=count, back=back)
     with _logged(f"purge the lane {key!r}") as report:
         if wait([outcome := _start_purge(board, key)], _PURGE_WAIT).done:

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 from flask import Blueprint, request, url_for
 
 from celery_lockable import text, values
-from celery_lockable.model.run_limits import KINDS, LIMITS_LANE, RunLimit
+from celery_lockable.model.run_limits import KINDS, RunLimit
 from celery_lockable.operations.limits import NOUNS
 
 blueprint = Blueprint("filters", __name__)
@@ -55,16 +55,6 @@ def until(moment: float) -> str:
 @blueprint.app_template_filter()
 def limit_noun(kind: str) -> str:
     return NOUNS.get(kind, kind)
-
-
-@blueprint.app_template_filter()
-def limits_of_lane(key: str) -> list[tuple[str, str]]:
-    """The kind and name of each run limit that a limits lane is named after."""
-    limits = []
-    for found in re.finditer(_NAMED, key if key.startswith(LIMITS_LANE) else ""):
-        with suppress(KeyError, ValueError, SyntaxError):
-            limits.append((_LIMITS[found["noun"]], ast.literal_eval(found["name"])))
-    return limits
 
 
 @blueprint.app_template_filter()

@@ -15,12 +15,11 @@ from celery_lockable import operations, text, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.model.run_limits import RATE
-from celery_lockable.model.second_calls import DEBOUNCE_LANE, own_lane
 from celery_lockable.operations import broker
+from celery_lockable.operations.backlog import MOST_LISTED
 from celery_lockable.operations.checks import check_with
 from celery_lockable.operations.lane_checks import read_lanes
-from celery_lockable.operations.lanes import slots, unfinished_purge
-from celery_lockable.operations.limit_calls import waiting_for
+from celery_lockable.operations.lanes import slots
 from celery_lockable.operations.limits import KINDS as LIMIT_KINDS
 from celery_lockable.operations.limits import findings_in
 from celery_lockable.web.dashboard import Dashboard, current
@@ -55,7 +54,7 @@ class Paging:
 
 def ask_for_slow_parts(board: Dashboard) -> tuple[Reading[list[operations.Finding]], Reading[operations.Lanes]]:
     """Of the overview. ``check`` takes seconds, as it waits for the workers to answer."""
-    lanes = _all_lanes(board)
+    lanes = board.ask(read_lanes, rest=_REST_AFTER_A_SCAN)
     check = partial(check_with, board.app, _WORKERS_TIMEOUT, lanes.outcome.result)
     return board.readings.get("check", check, rest=5), lanes
 
@@ -75,7 +74,7 @@ def overview() -> str:
         by_age=request.args.get("order") == "oldest",
         queues=_if_known(queues),
         limits=_if_known(limits),
-        limits_age=max(limits.age, lanes.age),
+        limits_age=limits.age,
         findings=_with_new_back_offs(_if_known(findings), _if_known(limits)),
         findings_age=findings.age,
         broker_error=_error_of(reach),
@@ -85,10 +84,10 @@ def overview() -> str:
 @blueprint.get("/lane")
 def lane() -> str:
     board, key = current(), values.key(request.args.get("key", ""), "the lane's key")
-    reach, in_slots, unrecorded = board.ask(broker.reach), board.ask(slots, key), board.ask(unfinished_purge, key)
+    reach, in_slots = board.ask(broker.reach), board.ask(slots, key)
     info = board.ask(operations.lane, key).value()
     paging = _paging(info.waiting)
-    calls = board.ask(_waiting, key, paging.offset)
+    calls = board.ask(_waiting, "lane", key, paging.offset)
     front = next((slot for slot in in_slots.value() if slot.age > _LONG_IN_A_SLOT), None)
     return render_template(
         "lane.html",
@@ -97,7 +96,6 @@ def lane() -> str:
         front=front and _if_known(board.ask(operations.explain, front.task_id)),
         calls=calls.value(),
         paging=paging,
-        unrecorded=unrecorded.value(),
         is_purging=key in board.purges,
         broker_error=_error_of(reach),
     )
@@ -119,20 +117,15 @@ def queue() -> str:
 def limit() -> str:
     board, name = current(), values.key(request.args.get("name", ""), "the limit's name")
     kind = values.choice(request.args.get("kind", ""), "kind", LIMIT_KINDS)
-    reach, holders, reading = board.ask(broker.reach), board.ask(_holders, kind, name), _all_lanes(board)
-    lanes = reading.value()
-    read = partial(operations.limit, board.app, kind, name, lanes=lanes)
-    info = board.readings.get(("limit", kind, name), read, _REST_AFTER_A_SCAN).value()
-    paging, own = _paging(info.waiting), set(info.lanes)
+    reach, holders = board.ask(broker.reach), board.ask(_holders, kind, name)
+    info = board.ask(operations.limit, kind, name, rest=_REST_AFTER_A_SCAN).value()
+    paging = _paging(min(info.waiting, MOST_LISTED))
     return render_template(
         "limit.html",
         limit=info,
         holders=holders.value(),
         most_holders=PAGE_SIZE,
-        lanes=[it for it in lanes.longest if it.key in own],
-        lanes_read=lanes,
-        lanes_age=reading.age,
-        calls=board.ask(waiting_for, kind, name, tuple(info.lanes), paging.offset, PAGE_SIZE).value(),
+        calls=board.ask(_waiting, kind, name, paging.offset, rest=_REST_AFTER_A_SCAN).value(),
         paging=paging,
         broker_error=_error_of(reach),
     )
@@ -168,10 +161,8 @@ def find() -> ResponseReturnValue:
     if not wanted:
         return redirect(url_for(".overview"))
     if not (wanted.strip() and board.ask(operations.explain, wanted).value()):
-        for key in (wanted, own_lane(DEBOUNCE_LANE + wanted)):
-            info = board.ask(operations.lane, key).value()
-            if info.waiting or info.admitted or info.paused:
-                return redirect(url_for(".lane", key=key))
+        if board.ask(operations.lane, wanted).value().is_in_use:
+            return redirect(url_for(".lane", key=wanted))
         if any(it.name == wanted for it in board.ask(operations.serial_queues).value()):
             return redirect(url_for(".queue", name=wanted))
         if board.ask(operations.holders, wanted).value():
@@ -181,13 +172,8 @@ def find() -> ResponseReturnValue:
     return redirect(url_for(".call", id=wanted))
 
 
-def _all_lanes(board: Dashboard) -> Reading[operations.Lanes]:
-    return board.ask(read_lanes, rest=_REST_AFTER_A_SCAN)
-
-
 def _all_limits(board: Dashboard) -> Reading[list[operations.LimitInfo]]:
-    lanes = _all_lanes(board).outcome
-    return board.readings.get("limits", lambda: operations.limits(board.app, lanes=lanes.result()), rest=5)
+    return board.ask(operations.limits, rest=5)
 
 
 def _with_new_back_offs(
@@ -210,8 +196,8 @@ def _holders(app: App, kind: str, name: str) -> list[operations.LockInfo]:
     return [] if kind == RATE else sorted(operations.holders(app, name, kind=kind), key=lambda lock: -lock.age)
 
 
-def _waiting(app: App, key: str, offset: int) -> list[operations.CallInfo]:
-    return operations.waiting(app, key, offset=offset, limit=PAGE_SIZE)
+def _waiting(app: App, kind: str, key: str, offset: int) -> list[operations.CallInfo]:
+    return operations.waiting(app, key, offset=offset, limit=PAGE_SIZE, kind=kind)
 
 
 def _locks(app: App, pattern: str) -> list[operations.LockInfo]:

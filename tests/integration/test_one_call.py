@@ -6,11 +6,14 @@ import time
 import pytest
 from celery import chord
 from celery.exceptions import ChordError, TaskRevokedError
-from celery_lockable.store.lanes import Lane
 
 from celery_lockable import ConfigurationError, operations, runtime
+from celery_lockable.model.routes import broker_of
 from celery_lockable.operations import calls
+from celery_lockable.store import scheduler_survey
 from celery_lockable.store.connections import Link
+from celery_lockable.store.scheduler import Report, Scheduler, Step
+from tests.integration.test_operations import stored_calls
 from tests.support.long_lanes import PADDING, in_the_middle_of_a_long_lane
 
 
@@ -27,12 +30,13 @@ def waiting_ids(app, lane="a", **options):
     return [call.task_id for call in operations.waiting(app, lane, **options)]
 
 
-def end_front_call(app, redis, lane="a"):
-    """As a worker would."""
-    store, front = runtime.store_for(app), operations.lane(app, lane).task_id
-    (ticket,) = redis.hkeys(store.keys.lane(lane).slots)
-    store.run(Lane(store, lane).end(ticket.decode(), front))
-    return front
+def end_front_call(app, lane="a"):
+    """Start it and end it, as a worker would."""
+    store, broker = runtime.store_for(app), broker_of(app).name
+    (front,) = store.run(scheduler_survey.read_lane(store, lane)).slots
+    (call,) = store.run(Scheduler(store).step(Step("worker", None, broker, messages=[{"id": front.id}]))).handed
+    store.run(Scheduler(store).end(Report(call.token, call.ticket, "done")))
+    return call.task_id
 
 
 def test_a_parked_call_knows_its_place_in_two_round_trips(app, round_trips):
@@ -42,15 +46,6 @@ def test_a_parked_call_knows_its_place_in_two_round_trips(app, round_trips):
     assert len(round_trips) == 2 and "3rd in line" in info.reason and 0 <= time.time() - info.since < 30
     assert (info.state, info.key, info.position, info.blocked_by, info.deliveries) == ("parked", "a", 3, ids[:1], 0)
     assert operations.explain(app, "unknown") is None and not operations.cancel(app, "unknown")
-
-
-def test_the_index_costs_no_round_trip_and_at_most_150_bytes_a_call(app, redis_server, round_trips):
-    lane = "a long name " * 40
-    fill(app, 1100, lane, ignore_result=True)  # just past a doubling of the hash's table, where it is at its worst
-    app.tasks["coalesced"].delay("loads the scripts"), round_trips.clear()
-    app.tasks["coalesced"].delay(lane)
-    assert round_trips.count(True) == 3  # the lock, the lane, and the lock's whole period
-    assert redis_server.redis.memory_usage(runtime.store_for(app).keys.lane(lane).ids, samples=0) <= 150 * 1100
 
 
 def test_waiting_pages_through_a_lane(app):
@@ -91,40 +86,38 @@ def test_a_cancelled_step_fails_its_workflow(app):
     assert app.AsyncResult(joined.id).ready()
 
 
-def test_a_call_deep_in_a_lane_is_found_and_cancelled_without_a_walk_through_it(app, redis_server):
+def test_a_call_deep_in_a_lane_knows_its_exact_place_and_is_cancelled(app, redis_server):
     ids = fill(app, 5)
     with in_the_middle_of_a_long_lane(app, redis_server.redis, "a"):
         assert operations.explain(app, ids[3]).position == PADDING + 3
-        assert operations.cancel(app, ids[2]) and "cmdstat_lrem" not in redis_server.redis.info("commandstats")
+        assert operations.cancel(app, ids[2])
     assert operations.explain(app, ids[3]).position == 2 and operations.lane(app, "a").waiting == 3
     assert operations.purge(app, "a") == 3
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_cancels_and_pauses_keeps_the_order_and_leaves_nothing(app, redis_server, seed):
-    chance, redis, model, is_paused, has_slot = random.Random(seed), redis_server.redis, [], False, False
-    for action in chance.choices(["call", "cancel", "deep cancel", "end", "pause"], [8, 2, 1, 3, 1], k=80):
+    chance, model, is_paused, has_slot = random.Random(seed), [], False, False
+    for action in chance.choices(["call", "cancel", "end", "pause"], [8, 3, 3, 1], k=80):
         if action == "call":
             model += fill(app, 1, ignore_result=True)
         elif action == "pause":
             assert (operations.resume if is_paused else operations.pause)(app, lane="a")
             is_paused = not is_paused
         elif action == "end" and has_slot:
-            assert end_front_call(app, redis) == model.pop(0)
+            assert end_front_call(app) == model.pop(0)
             has_slot = False
         elif action == "cancel" and model:
             index = chance.randrange(len(model))
             assert operations.cancel(app, model.pop(index))
             has_slot &= index > 0
-        elif action == "deep cancel" and has_slot and len(model) > 1:
-            with in_the_middle_of_a_long_lane(app, redis, "a"):
-                assert operations.cancel(app, model.pop(chance.randrange(1, len(model))))
         has_slot |= bool(model) and not is_paused
         parked = model[has_slot:]
         assert waiting_ids(app) == parked and operations.lane(app, "a").waiting == len(parked)
         assert not parked or operations.explain(app, parked[-1]).position == len(parked)
     operations.resume(app, lane="a")
-    assert [end_front_call(app, redis) for _ in model] == model and not redis_server.our_keys()
+    assert [end_front_call(app) for _ in model] == model
+    assert all(":ended:" in key for key in stored_calls(redis_server))  # those expire within a lease
 
 
 @pytest.mark.parametrize("task", ["laned", "finished", "period", None])
@@ -141,7 +134,7 @@ def test_a_cancel_that_cannot_record_is_finished_by_the_next(app, redis_server, 
         patch.setattr(type(app.backend), "mark_as_failure", lambda *args, **kwargs: 1 / 0)
         operations.cancel(app, chained.parent.id)
     assert operations.cancel(app, *fill(app, 1))  # the lane fills and empties meanwhile
-    assert operations.cancel(app, chained.parent.id) and chained.state == "REVOKED" and not redis_server.our_keys()
+    assert operations.cancel(app, chained.parent.id) and chained.state == "REVOKED" and not stored_calls(redis_server)
 
 
 def test_following_a_call_never_scans_the_keyspace(app, redis_server):

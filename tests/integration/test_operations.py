@@ -1,19 +1,16 @@
 """The operators' Python API, against a real Redis and no worker."""
 
 import contextlib
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import chain, chord
 from celery.exceptions import TaskRevokedError
-from celery_lockable.store.lanes import Lane
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from celery_lockable import ConfigurationError, Lock, LockableError, LockableTask, LockLost, Semaphore, runtime
 from celery_lockable import operations as ops
-from celery_lockable.model.header import HEADER
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Membership
 from tests.integration.test_locks_deployments import cluster
@@ -49,6 +46,11 @@ def hold(app, key):
 def fill(app, lane, count):
     """The first call takes the slot, and the rest wait."""
     return [app.tasks["laned"].delay(lane, number) for number in range(count)]
+
+
+def stored_calls(server):
+    """The scheduler's keys, but for the few that stay."""
+    return [key for key in server.our_keys() if "{scheduler}" in key and not key.endswith(":state")]
 
 
 def problems(app):
@@ -151,16 +153,13 @@ def test_the_longest_lanes_come_first_with_what_they_wait_for(app):
 
 def test_a_purge_revokes_the_waiting_calls_of_one_lane_and_leaves_nothing(app, redis_server):
     admitted, *waiting = fill(app, "a", 230)
-    ticket = json.loads(json.loads(redis_server.redis.lindex("celery", 0))["headers"][HEADER])["lane"]["ticket"]
     other = fill(app, "b", 2)
     assert (ops.purge(app, "a"), ops.purge(app, "a")) == (229, 0)
     assert {result.state for result in waiting} == {"REVOKED"}
     assert {result.state for result in (admitted, *other)} == {"PENDING"}
     with pytest.raises(TaskRevokedError, match="purged from the lane 'a'"):
         waiting[0].get(5)
-    store = runtime.store_for(app)
-    assert store.run(Lane(store, "a").end(ticket, admitted.id)) == []
-    assert not [key for key in redis_server.our_keys() if key.endswith((":a", "purged"))]
+    assert all(ops.cancel(app, result.id) for result in (admitted, *other)) and not stored_calls(redis_server)
 
 
 def test_a_purge_frees_the_locks_of_its_calls_and_no_others(app):
@@ -310,7 +309,7 @@ def test_every_operation_works(site, app, start_redis, deployment):
     assert [(ops.release(app, name), ops.purge(app, name)) for name in names] == [(True, 1)] * 6
     assert (keys(app), ops.lanes(app).waiting) == ([], 0)
     assert ops.pause(app, "ledger") and ops.serial_queues(app)[0].paused and ops.resume(app, "ledger")
-    assert set(problems(app)) == {("fault", "serial"), *(("warning", subject) for subject in {*warnings, "lanes"})}
+    assert set(problems(app)) == {("fault", "serial"), ("fault", "lanes"), *(("warning", it) for it in warnings)}
 
 
 @pytest.mark.parametrize("top", [0, "0"])

@@ -10,7 +10,8 @@ PADDING = 10_100
 @contextmanager
 def in_the_middle_of_a_long_lane(app, redis, lane):
     """For as long as this lasts, the lane's parked calls have PADDING entries before them and as many after."""
-    waiting = runtime.store_for(app).keys.lane(lane).waiting
-    redis.lpush(waiting, *["1:earlier"] * PADDING), redis.rpush(waiting, *[f"{10**14}:later"] * PADDING)
+    parked = f"{runtime.store_for(app).keys.scheduler}parked:{lane}"
+    padding = {f"{side} {n}": place for side, place in (("earlier", 1), ("later", 9e15)) for n in range(PADDING)}
+    redis.zadd(parked, padding)
     yield
-    redis.ltrim(waiting, PADDING, -PADDING - 1)
+    redis.zrem(parked, *padding)

@@ -1,0 +1,209 @@
+"""What operators read of the scheduler. Each command reads one page at most, however many calls wait."""
+
+from __future__ import annotations
+
+import heapq
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from redis import ResponseError
+from redis.cluster import RedisCluster
+
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Command, Reply, T
+from celery_lockable.store.failures import translating_errors
+from celery_lockable.store.scan import pages
+from celery_lockable.store.scheduler import Route, Scheduler
+
+
+@dataclass(frozen=True)
+class CallView:
+    """One call. ``lua/includes/scheduler_calls.lua`` has its states, but here "waiting" is "blocked" or "ready"."""
+
+    id: str
+    task: str
+    task_id: str
+    state: str
+    since: float  #: the Unix time of its arrival, or of its burst's first call
+    queue: str  #: with its broker's name in front
+    route: Route
+    has_workers: bool
+    needs: Sequence[Mapping[str, Any]]
+    why: str | None = None
+    lane: str | None = None  #: for a burst, its debounce key
+    due_in: float = 0  #: seconds until its delay or its lease ends
+    host: str = ""  #: of its latest start
+    is_paused: bool = False  #: whether its lane is
+    is_replaced: bool = False
+    has_message: bool = False  #: in the broker
+    waits_for: str | None = None  #: the limit in whose line its group stands
+    awaits: str | None = None
+    in_slot_for: float = 0  #: seconds
+    # Only from `find_call`
+    position: int | None = None
+    ahead: Sequence[CallView] = ()  #: for a parked call, up to five of those in its lane's slots
+    leader: str | None = None
+
+    @property
+    def queue_name(self) -> str | None:
+        """None if only the broker can tell, as for a topic exchange's wildcards."""
+        return None if self.route == "published" else self.queue.partition("/")[2]
+
+
+class Length(NamedTuple):
+    lane: str
+    waiting: int
+    oldest_wait: float
+    unrecorded: int  #: calls that a purge has removed, and not yet recorded
+
+
+class LaneView(NamedTuple):
+    length: Length
+    used: int
+    limit: int
+    paused: bool
+    slots: list[CallView]
+    bursts: list[CallView]
+    parked: list[CallView]
+
+
+class GroupView(NamedTuple):
+    name: str
+    queue: str
+    route: Route
+    has_workers: bool
+    limits: Sequence[str]
+    calls: int  #: in any state
+    waiting: int  #: those that are blocked or ready
+    #: Both are microseconds on Redis's clock: when its first waiting call got its turn, and when this was read.
+    first_rank: int
+    read_at: int
+
+
+class LimitView(NamedTuple):
+    threads: int
+    back_off_until: float | None
+
+
+def find_call(store: Store, task_id: str) -> Command[CallView | None]:
+    return _command(store, "call", lambda reply: _view(json.loads(reply)) if reply else None, task_id=task_id)
+
+
+def message_of(store: Store, call: CallView) -> bytes:
+    return store.server.execute(("HGET", f"{store.keys.scheduler}messages", call.id))[0] or b""
+
+
+def read_lane(store: Store, name: str, *, slots: int = 1, offset: int = 0, parked: int = 0) -> Command[LaneView]:
+    def decode(reply: Reply) -> LaneView:
+        lane = json.loads(reply)
+        calls = (list(map(_view, lane[part])) for part in ("slots", "bursts", "parked"))
+        return LaneView(Length(*lane["length"]), lane["used"], lane["limit"], lane["paused"], *calls)
+
+    return _command(store, "lane", decode, lane=name, slots=slots, offset=offset, parked=parked)
+
+
+def all_lengths(store: Store) -> Iterator[Length]:
+    return (Length(*row) for row in _scan(store, "lanes"))
+
+
+def all_groups(store: Store) -> Iterator[GroupView]:
+    return (GroupView._make([*row[:-2], *map(int, row[-2:])]) for row in _scan(store, "groups"))
+
+
+def first_waiting(store: Store, lines: Sequence[Iterable[GroupView]], start: int, stop: int) -> list[list[CallView]]:
+    """For each list of groups, a slice of all their waiting calls, in order of rank."""
+    chosen = [heapq.nsmallest(stop, line, key=lambda group: group.first_rank) for line in lines]
+    # Each group before it has at least one earlier call, so a later group can supply fewer.
+    commands = [
+        ("ZRANGEBYSCORE", _group_key(store, group), "-inf", "+inf", "WITHSCORES", "LIMIT", 0, stop - index)
+        for line in chosen
+        for index, group in enumerate(line)
+    ]
+    replies = (reply for page in pages(commands) for reply in store.server.execute(*page))
+    ids = [
+        [call for _, call in sorted(it for _ in line for it in _ranked(next(replies)))[start:stop]] for line in chosen
+    ]
+    views = _read_calls(store, {call for line in ids for call in line})
+    return [[views[call] for call in line if call in views] for line in ids]
+
+
+def each_waiting(store: Store, group: GroupView) -> Iterator[CallView]:
+    """The calls that waited in the group when it was read. They may be removed meanwhile."""
+    after = 0
+    while True:
+        command = ("ZRANGEBYSCORE", _group_key(store, group), f"({after}", group.read_at, "WITHSCORES", "LIMIT", 0, 100)
+        if not (page := _ranked(store.server.execute(command)[0])):
+            return
+        after = page[-1][0]
+        yield from _read_calls(store, [call for _, call in page]).values()
+
+
+def read_limit(store: Store, name: str) -> Command[LimitView]:
+    """``name`` has its kind in front, as in "rate:api"."""
+    return _command(store, "limit", lambda reply: LimitView(reply[0], reply[1] / 1e6 or None), name=name)
+
+
+def rates_that_backed_off(store: Store, most: int) -> list[str]:
+    """Some may have ended their back-off since."""
+    return [
+        name.decode() for name in store.server.execute(("ZRANGE", f"{store.keys.scheduler}back-offs", -most, -1))[0]
+    ]
+
+
+def live_workers(store: Store, broker: str) -> dict[str, float]:
+    """By name, the seconds since each last checked in. A worker's name starts with its process's."""
+    found: Reply = store.run(_command(store, "workers", list, broker=broker))
+    return {name.decode(): ms / 1000 for name, ms in zip(found[::2], found[1::2], strict=True)}
+
+
+def connected_workers(store: Store) -> set[str]:
+    """The workers that listen for news. Unlike a dead worker, one that is only too busy to check in still does."""
+    start, client, channels = Scheduler(store).wake_channel(""), store.server.client, []
+    nodes = {"target_nodes": RedisCluster.ALL_NODES} if isinstance(client, RedisCluster) else {}
+    with translating_errors(), suppress(ResponseError):  # a confined user may not ask
+        channels = client.pubsub_channels("*{scheduler}:wake:*", **nodes)
+    return {name.removeprefix(start) for channel in channels if (name := channel.decode()).startswith(start)}
+
+
+def set_aside(store: Store) -> tuple[str, int, list[str]]:
+    """The key of the hash of what the scheduler could not read, how many entries it has, and the names of a few."""
+    key = f"{store.keys.scheduler}set-aside"
+    count, names = store.server.execute(("HLEN", key), ("HRANDFIELD", key, 3))
+    return key, count, sorted(name.decode(errors="replace") for name in names)
+
+
+def _command(store: Store, script: str, decode: Callable[[Reply], T], /, **arguments: Any) -> Command[T]:
+    return replace(Scheduler(store).command(script, decode, **arguments), script=f"survey/{script}")
+
+
+def _view(fields: dict[str, Any]) -> CallView:
+    return CallView(**fields | {"ahead": [_view(each) for each in fields.get("ahead", ())]})
+
+
+def _read_calls(store: Store, ids: Iterable[str]) -> dict[str, CallView]:
+    found = (store.run(_command(store, "calls", json.loads, ids=page)) for page in pages(ids))
+    return {fields["id"]: _view(fields) for page in found for fields in page}
+
+
+def _scan(store: Store, script: str) -> Iterator[list[Any]]:
+    """Each row once. Redis repeats some if the hash shrinks meanwhile."""
+    cursor, seen = "0", set()
+    while True:
+        cursor, *rows = store.run(_command(store, script, json.loads, cursor=cursor))
+        yield from (row for row in rows if row[0] not in seen)
+        seen.update(row[0] for row in rows)
+        if cursor == "0":
+            return
+
+
+def _group_key(store: Store, group: GroupView) -> str:
+    return f"{store.keys.scheduler}group:{group.name}"
+
+
+def _ranked(reply: Reply) -> list[tuple[int, str]]:
+    """Each call's rank and id. Redis's third protocol sends them in pairs, and its second in one flat list."""
+    pairs = reply if reply and isinstance(reply[0], list) else zip(reply[::2], reply[1::2], strict=True)
+    return [(int(float(rank)), call.decode()) for call, rank in pairs]
