@@ -21,6 +21,7 @@ from celery_lockable.limits.protocol import Received
 from celery_lockable.model.header import CallPart, Header
 from celery_lockable.model.message import request_in
 from celery_lockable.model.parked import Parked
+from celery_lockable.model.routes import broker_of
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import Drop, Ending, Verdict, Wait, Why
 from celery_lockable.outcome import has_result
@@ -93,7 +94,9 @@ class Arriving(Passing):
     async def _wait(self, delay: float) -> Verdict:
         received, header = self._received, self._received.header
         key = header.lane.key if header.lane else header.limits[0].name if header.limits else header.task
-        call = Delayed(self._copy_key, header.task, key, time() + delay, time(), process_name())
+        call = Delayed(
+            self._copy_key, header.task, key, time() + delay, time(), process_name(), broker_of(received.app).name
+        )
         if self._note and await self._note.put(call, delay + received.store.settings.queued_period):
             return cancelled(received.app, received.message)
         if header.replaces and header.lane:

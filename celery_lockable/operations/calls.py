@@ -168,10 +168,8 @@ def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: 
     record = claim.record
     others = _other_runs(found, task_id) if record["state"] == "held" else []
     delay = record.get("eta", 0) - time()
-    if others and delay <= 0:
-        why = reasons.asleep(lock.key, others, 0)
-    else:
-        why = _by_claim(app, store, claim, delay, starts)
+    is_asleep = others and delay <= 0
+    why = reasons.asleep(lock.key, others, 0) if is_asleep else _by_claim(app, store, claim, delay, starts)
     starts = max(starts, why.state == "running")
     return CallInfo(task_id, record["task"], *why, lock.key, record["since"] / 1000, None, others, int(starts))
 

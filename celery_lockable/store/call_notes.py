@@ -61,6 +61,7 @@ class Delayed(NamedTuple):
     eta: float
     since: float
     host: str
+    broker: str = ""  # the name under which that worker checks in
 
 
 class DelayedNote:

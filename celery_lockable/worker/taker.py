@@ -21,7 +21,7 @@ from celery_lockable.model.header import CallPart
 from celery_lockable.model.routes import band_of
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
-from celery_lockable.store.lease import new_token
+from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.store.scheduler import Answer, Report, Scheduler, Step
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.job_runner import JobRunner
@@ -66,7 +66,7 @@ class Taker:
         self._loop, self._conversations, self._queues, self._starter = loop, conversations, queues, starter
         self._jobs, self._may_start, self._on_wait, self._stop_replaced = jobs, may_start, on_wait, stop_replaced
         self._expects_calls, self._lease = expects_calls, store.settings.lease
-        self._name, self._number = new_token(), 0
+        self._name, self._number = f"{process_name()}:{new_token()}", 0
         self._turns: Turns[TicketedMessage] = Turns(lambda: pool.size)
         #: The messages that wait out an outage, and those that the step on its way has named.
         self._held_up: list[TicketedMessage] = []
