@@ -99,8 +99,11 @@ def lanes(app: App, *, top: int = 10) -> Lanes:
     found = list(scheduler_survey.all_lengths(store))
     longest = heapq.nlargest(top, found, key=lambda length: (length.waiting, length.oldest_wait))
     oldest = heapq.nlargest(top, (it for it in found if it.waiting), key=lambda length: length.oldest_wait)
-    commands = (scheduler_survey.read_lane(store, length.lane) for length in {*longest, *oldest})
-    described = {view.length.lane: _info(store, view) for page in pages(commands) for view in store.run_all(page)}
+    described = {}
+    for page in pages({*longest, *oldest}):
+        views = store.run_all([scheduler_survey.read_lane(store, length.lane) for length in page])
+        # The lengths stay those that the totals were made from.
+        described |= {it.lane: _info(store, view._replace(length=it)) for it, view in zip(page, views, strict=True)}
     return Lanes(
         count=len(found),
         waiting=sum(length.waiting for length in found),
