@@ -3,14 +3,32 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 
-from benchmarks.figures import HEADING
+from benchmarks import figures
 
-PARTS = ("recovery", "scale", "calls", "calls.with_results", "calls.with_two_servers")
-PARTS += ("throughput", "distant", "plain_tasks", "long_lane", "dashboard", "locks", "locks.with_asyncio")
-PARTS += ("dashboard.refreshing", "dashboard.with_ten_pages")
-PARTS += ("second_calls", "second_calls.long_burst", "second_calls.joined")
-PARTS += tuple(f"run_limits.{part}" for part in ("rates", "rates_with_keys", "other_ways", "full_use", "stacked"))
-PARTS += ("run_limits.names", "run_limits.light")
+GROUPS = {
+    "scheduler": [
+        *(f"scheduler.{part}" for part in ("backlog", "no_ops", "distant", "rabbitmq", "semaphore", "debounce")),
+        "million",
+        "memory",
+    ],
+    "costs": [
+        "calls",
+        "calls.with_results",
+        "calls.with_two_servers",
+        "distant",
+        "throughput",
+        "plain_tasks",
+        "recovery",
+    ],
+    "run_limits": [
+        f"run_limits.{it}" for it in ("rates", "rates_with_keys", "other_ways", "full_use", "names", "light")
+    ],
+    "second_calls": ["second_calls.debounced", "second_calls.long_burst", "second_calls.joined"],
+    "locks": ["locks.rows", "locks.with_asyncio"],
+    "dashboard": ["dashboard.first_view", "dashboard.refreshing", "dashboard.with_ten_pages"],
+    "scale": ["scale.rows"],
+}
+PARTS = [part for parts in GROUPS.values() for part in parts]
 
 
 def measure(part, rounds):
@@ -19,14 +37,16 @@ def measure(part, rounds):
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the figures as a Markdown table.")
-parser.add_argument("--only", choices=PARTS, action="append", help="run this part alone; may be repeated")
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--only", choices=[*GROUPS, *PARTS], action="append", help="a group or a part; may be repeated")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--size", type=float, default=1, help="scale the large counts, as by 0.02 to see that a part works")
 parser.add_argument("--chart", metavar="FILE", help="also draw a chart, as .svg or .png")
 arguments = parser.parse_args()
+figures.size = arguments.size
 
-print(HEADING, flush=True)
+print(figures.HEADING, flush=True)
 rows = []
-for part in arguments.only or PARTS:
+for part in [part for name in arguments.only or GROUPS for part in GROUPS.get(name, [name])]:
     # A process for each part, as the peers keep their first Redis client for ever.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         measured = process.submit(measure, part, arguments.rounds).result()

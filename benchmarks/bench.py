@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.relay import Relay
 from benchmarks.tasks import make_app
+from celery_lockable import runtime
 from tests.support.processes import RedisServer
 from tests.support.rabbit import RabbitServer
 from tests.support.site import Site
@@ -36,8 +37,15 @@ class Bench(Site):
             wait_for(lambda: not queue.queue_declare().message_count, 300)
 
     def wait_until_done(self):
-        wait_for(lambda: not self.redis.keys("*:records") and not self.redis.keys("*:due"), 300)
+        """Until no lock is held, no call waits or runs, and no worker has a message from a Redis broker."""
+        calls = f"{runtime.store_for(self.app).keys.scheduler}calls"
+        wait_for(lambda: not self.redis.exists(calls, "unacked") and not self.redis.keys("*:records"), 300)
         self.forget_runs()
+
+    def scripts(self):
+        """How many scripts Redis has run since its statistics were reset, and their seconds in all."""
+        used = [it for name, it in self.redis.info("commandstats").items() if name.startswith("cmdstat_eval")]
+        return sum(it["calls"] - it["failed_calls"] for it in used), sum(it["usec"] for it in used) / 1e6
 
     def worker(self, *options, **keywords):
         worker = self.start_worker("-l", "WARNING", *options, app="benchmarks.worker_app", wait=False, **keywords)

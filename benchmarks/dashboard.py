@@ -1,6 +1,5 @@
 """The dashboard with 100 lanes, and with 100,000 lanes and a lane of a million; and what open pages cost Redis."""
 
-import json
 import re
 import statistics
 import time
@@ -11,9 +10,8 @@ from itertools import product
 from urllib.request import ProxyHandler, build_opener
 
 from benchmarks.bench import bench
-from benchmarks.figures import Row, interleave
-from celery_lockable import runtime
-from celery_lockable.store.scan import pages
+from benchmarks.figures import Row, interleave, sized
+from benchmarks.filling import add_copies, add_to_lanes, step
 from celery_lockable.web.readings import REFRESH
 
 SMALL, LARGE = (100, 100), (100_000, 1_000_000)
@@ -22,37 +20,15 @@ WATCH_SECONDS = 24
 
 _open = build_opener(ProxyHandler({})).open
 
-# Only the calls near either end of the lane get a whole message.
-_PARK = """
-for number = tonumber(ARGV[1]), tonumber(ARGV[2]) do
-  local call = string.format('%024x', number)
-  redis.call('RPUSH', KEYS[1], ARGV[4] .. ':' .. call)
-  redis.call('HSET', KEYS[2], call, (number < 1000 or number > ARGV[3] - 1000) and ARGV[5] or '[]')
-end
-"""
-
 
 def fill(site, lanes, calls):
-    """The lane "long" has ``calls`` waiting, and each other lane has one. All are copies of two real calls."""
-    for _ in range(2):
-        site.tasks["lockable"].apply_async((0,), concurrency_key="long")
-    keys, redis = runtime.store_for(site.app).keys, site.redis
-    long = keys.lane("long")
-    ((token, slot),), entry = redis.hgetall(long.slots).items(), redis.lindex(long.waiting, 0).decode()
-    stored, deadline = redis.hgetall(long.calls), redis.zscore(long.due, token + b":long")
-    # A queued call would make both sizes wait another second for workers to answer, and so flatter the ratios.
-    redis.hset(long.slots, token, slot := json.dumps(json.loads(slot) | {"state": "running", "host": "worker:1"}))
-    parked_ms, _, call = entry.partition(":")
-    for page in pages(map(str, range(lanes - 1))):
-        with redis.pipeline(transaction=False) as pipeline:
-            for name in page:
-                lane = keys.lane(name)
-                pipeline.zadd(lane.due, {f"{token.decode()}:{name}": deadline}).hset(lane.slots, token, slot)
-                pipeline.rpush(lane.waiting, entry).hset(lane.calls, mapping=stored)
-            pipeline.execute()
-    for first in range(1, calls, 100_000):
-        last = min(first + 100_000, calls) - 1
-        redis.eval(_PARK, 2, long.waiting, long.calls, first, last, calls, parked_ms, stored[call.encode()])
+    """Each lane has a running call. The lane "long" has ``calls`` waiting, and each other lane has one."""
+    *_, waiting = (site.tasks["lockable"].apply_async((0,), concurrency_key="long") for _ in range(2))
+    add_copies(site, waiting, sized(calls) - 1)
+    add_to_lanes(site, waiting, 2 * [str(number) for number in range(sized(lanes) - 1)])
+    # A ready call would make both sizes wait another second for workers to answer, and so flatter the ratios.
+    while step(site, 500):
+        pass
 
 
 @contextmanager
@@ -118,7 +94,7 @@ def compared(work, small, large):
     yield Row(f"{work}: ms", "", [seconds * 1000 for seconds in large])
 
 
-def rows(rounds):
+def first_view(rounds):
     """The first view of a dashboard that has just started."""
     with filled(*SMALL) as small, filled(*LARGE) as large:
         for page, path in PAGES.items():

@@ -3,6 +3,13 @@
 import statistics
 from dataclasses import dataclass
 
+#: What ``--size`` was.
+size = 1
+
+
+def sized(count):
+    return max(round(count * size), min(count, 20))
+
 
 def interleave(rounds, variants):
     """Run each variant once a round, in a rotating order, so that a change in load falls on all alike."""

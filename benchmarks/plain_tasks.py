@@ -4,7 +4,7 @@ import statistics
 import time
 
 from benchmarks.bench import bench
-from benchmarks.figures import Row
+from benchmarks.figures import Row, sized
 from benchmarks.relay import REFUSING, SILENT
 
 PLAIN_CALLS = 300
@@ -29,7 +29,7 @@ def slowest_percent(site):
 def beside_trouble(site, relay, delay):
     """A third of the guarded calls have a lock, a third a lane, and a third both."""
     relay.delay.value = delay
-    for number in range(1000):
+    for number in range(sized(1000)):
         options = {"concurrency_key": number} if number % 3 else {}
         site.tasks["lockable" if number % 3 == 1 else "finished"].apply_async((next(site.numbers),), **options)
     time.sleep(SECONDS_TO_READ)
@@ -42,7 +42,7 @@ def beside_trouble(site, relay, delay):
 def beside_a_crowd(site, name, **options):
     """10,000 accepted calls wait for one whose body is held. For a lock, they have outlasted their period."""
     task, hold = site.tasks[name], f"go-{next(site.numbers)}"
-    for _ in range(10_001):
+    for _ in range(sized(10_001)):
         task.apply_async((0, hold), retries=1, **options)  # a retry is never rejected
     site.wait_until_read()
     wait = slowest_percent(site)

@@ -11,10 +11,10 @@ from functools import partial
 import psutil
 
 from benchmarks.bench import bench
-from benchmarks.figures import Row, interleave
+from benchmarks.figures import Row, interleave, sized
+from benchmarks.filling import add_copies
 from benchmarks.limited_tasks import RATE
-from benchmarks.throughput import drain
-from celery_lockable import RateLimit, operations, runtime
+from celery_lockable import RateLimit, operations
 from tests.support.victim import excess, victim
 
 #: Seconds, for the way from Redis to the API.
@@ -110,26 +110,6 @@ def full_use(rounds):
                 yield Row(f"{work}: share used", "", used, at_least=0.9)
 
 
-def backlog_rate(site, name, keys, limit, count=400):
-    return drain(site, name, lambda n: {"concurrency_key": n % keys, "concurrency_limit": limit}, count)[0]
-
-
-def stacked(rounds):
-    """Two at once for each of many keys, and six in all. With eight processes, calls have to wait for those six."""
-    with site_with_workers(2) as four, site_with_workers(2, concurrency=4) as eight:
-        variants = {
-            "one lane": partial(backlog_rate, four, "lockable", 1, 1),
-            "keys": partial(backlog_rate, four, "lockable", KEYS, 2),
-            "stacked": partial(backlog_rate, four, "stacked", KEYS, 2),
-            "waiting": partial(backlog_rate, eight, "stacked", KEYS, 2),
-        }
-        rate = interleave(rounds * 4, variants)  # short rounds, as a machine's speed drifts
-    yield Row("One lane, tasks a second", "", rate["one lane"])
-    yield Row.ratio("Two stacked limits: rate", "one lane", rate["stacked"], rate["one lane"], at_least=0.7)
-    yield Row.ratio("Two stacked limits: rate", "their keys alone", rate["stacked"], rate["keys"], at_least=0.7)
-    yield Row.ratio("Two stacked limits that every call waits for: rate", "one lane", rate["waiting"], rate["one lane"])
-
-
 def processor_seconds(site):
     """Of Redis, and of the workers' main processes."""
     redis = site.redis.info("cpu")
@@ -149,7 +129,7 @@ def names(rounds, count=200):
         return processor_seconds(site) - before
 
     with site_with_workers(1) as few, site_with_workers(1) as many:
-        for site, in_use in ((few, 10), (many, 10_000)):
+        for site, in_use in ((few, 10), (many, sized(10_000))):
             site.app.set_current()
             for number in range(in_use):
                 RateLimit(f"account{number}", "1/h").acquire()
@@ -161,18 +141,6 @@ def names(rounds, count=200):
     )
 
 
-def add_copies(site, count):
-    """Lengthen the only lane with copies of its last call, which is quicker than making calls."""
-    [lane] = operations.lanes(site.app).longest
-    keys = runtime.store_for(site.app).keys.lane(lane.key)
-    parked_ms, _, last = site.redis.lindex(keys.waiting, -1).decode().partition(":")
-    for start in range(0, count, 100):
-        calls = [f"{number:024x}" for number in range(start, start + 100)]
-        site.redis.hset(keys.calls, mapping=dict.fromkeys(calls, site.redis.hget(keys.calls, last)))
-        site.redis.rpush(keys.waiting, *(f"{parked_ms}:{call}" for call in calls))
-    assert operations.lane(site.app, lane.key).waiting > count
-
-
 def light(rounds, seconds=3):
     """Two backlogs behind a rate of one a second, side by side."""
 
@@ -182,9 +150,8 @@ def light(rounds, seconds=3):
     with site_with_workers(1) as short, site_with_workers(1) as long:
         sites = {100: short, 100_000: long}
         for count, site in sites.items():
-            for number in range(100):
-                site.tasks["limited"].delay(number, ["rate api 1/s"])
-            add_copies(site, count - 100)
+            calls = [site.tasks["limited"].delay(number, ["rate api 1/s"]) for number in range(100)]
+            add_copies(site, calls[-1], sized(count - 100))
             site.runs(1)
         before = {count: commands(site) for count, site in sites.items()}
         messages = []

@@ -5,13 +5,13 @@ from functools import partial
 
 from benchmarks.bench import bench
 from benchmarks.calls import seconds_per_call
-from benchmarks.figures import Row, interleave
-from celery_lockable import operations
+from benchmarks.figures import Row, interleave, sized
+from celery_lockable import runtime
 
 BURST = {"debounce_period": 600, "debounce_key": "doc"}
 
 
-def rows(rounds):
+def debounced(rounds):
     with bench() as site:
         variants = {
             "plain": partial(seconds_per_call, site, "plain"),
@@ -37,22 +37,23 @@ def seconds_late(site, period=0.2):
     return site.runs(1)[0][1] - sent_at - period
 
 
-def long_burst(rounds, count=100_000):
+def long_burst(rounds):
+    count = sized(100_000)
     with bench() as site:
         site.worker()
         site.redis.config_resetstat()
         for number in range(count):
             site.tasks["lockable"].apply_async((number,), debounce_period=2, debounce_key="doc")
-        lanes = operations.lanes(site.app)
-        stored = lanes.waiting + sum(lane.admitted for lane in lanes.longest)
+        stored = site.redis.hlen(f"{runtime.store_for(site.app).keys.scheduler}messages")
         assert [number for number, _ in site.runs(1)] == [count - 1]
         yield Row(f"A burst of {count:,}: stored calls", "", [stored], at_most=1)
-        messages = site.redis.info("commandstats")["cmdstat_lpush"]["calls"]
+        messages = site.redis.info("commandstats").get("cmdstat_lpush", {"calls": 0})["calls"]
         yield Row(f"A burst of {count:,}: messages", "", [messages], at_most=9)
 
 
-def joined(rounds, count=1000):
+def joined(rounds):
     """Each clock runs from opening the gate until the last result is stored."""
+    count = sized(1000)
 
     def seconds_to_end(send):
         hold, name = f"go-{next(site.numbers)}", f"round {next(site.numbers)}:"

@@ -36,6 +36,10 @@ def make_app(config, directory):
     }.items():
         app.task(name=name, shared=False, lazy=False, **options)(noop)
 
+    @app.task(name="sleep", shared=False, lazy=False)
+    def sleep(seconds):
+        time.sleep(seconds)
+
     @app.task(name="blocking lock", shared=False, lazy=False)
     def blocking(number, hold=None):
         with client.lock("recipe", timeout=600, sleep=0.001):

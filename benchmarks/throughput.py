@@ -1,4 +1,4 @@
-"""No-op tasks a second, from a backlog that is complete before the first may end.
+"""A serial queue's no-op tasks a second, from a backlog that is complete before the first may end.
 
 Two workers of two processes serve everything but the dedicated queue, whose ``-c 1`` worker has the package off.
 """
@@ -9,15 +9,19 @@ import time
 from functools import partial
 
 from benchmarks.bench import bench
-from benchmarks.figures import Row, interleave
+from benchmarks.figures import Row, interleave, sized
 
 TASKS = 2000
 DEDICATED = "a dedicated `-c 1` worker"
 
 
+def lanes(count):
+    return lambda number: {"concurrency_key": number % count}
+
+
 def drain(site, name, options=lambda number: {}, count=TASKS):
     """The rate, and how many tasks ran before one that was sent earlier."""
-    hold = f"go-{next(site.numbers)}"
+    hold, count = f"go-{next(site.numbers)}", sized(count)
     site.forget_runs()
     for number in range(count):
         site.tasks[name].apply_async((number, hold if number < 16 else None), **options(number))
@@ -45,11 +49,8 @@ def rows(rounds):
             variants = {
                 "dedicated": partial(drain, site, "plain", lambda n: {"queue": "dedicated"}),
                 "serial": partial(drain, site, "plain", lambda n: {"queue": "serial"}),
-                "lane": partial(drain, site, "lockable", lambda n: {"concurrency_key": "one"}, TASKS // 2),
             }
             if broker == "redis":
-                variants["plain"] = partial(drain, site, "plain")
-                variants["lanes"] = partial(drain, site, "lockable", lambda n: {"concurrency_key": n % 1000}, 3000)
                 variants |= {
                     name: partial(drain, site, name, count=500) for name in ("blocking lock", "lock and retry")
                 }
@@ -61,15 +62,12 @@ def rows(rounds):
 
 def _rate_rows(broker, results):
     rate = {name: [rate for rate, _ in rounds] for name, rounds in results.items()}
-    lane_target = 0.8 if broker == "Redis" else 0.5
     yield Row(f"A dedicated worker on {broker}, tasks a second", "", rate["dedicated"])
     yield Row.ratio(f"Serial queue on {broker}: rate", DEDICATED, rate["serial"], rate["dedicated"], at_least=0.8)
-    yield Row.ratio(f"One lane on {broker}: rate", DEDICATED, rate["lane"], rate["dedicated"], at_least=lane_target)
-    if "lanes" in rate:
-        yield Row.ratio(f"1,000 lanes on {broker}: rate", "plain Celery", rate["lanes"], rate["plain"], at_least=0.6)
+    if broker == "Redis":
         for recipe in ("blocking lock", "lock and retry"):
             yield Row.ratio(f"Serial queue on {broker}: rate", f"the {recipe} recipe", rate["serial"], rate[recipe])
-        for name in ("serial", "lane", "blocking lock", "lock and retry"):
+        for name in ("serial", "blocking lock", "lock and retry"):
             yield Row(f"Tasks out of order: {name}", "", [disorder for _, disorder in results[name]])
 
 
