@@ -31,7 +31,8 @@ _PATIENCE, _FIRST_PATIENCE = 0.025, 0.25
 
 _BRIEF_SECONDS = 0.001
 #: A round trip costs this process more than a command does. So while the processor, not Redis, is what limits it, the
-#: thread waits this long for more commands.
+#: thread waits this long for more commands. It stops once a command has gone alone, as the scheduler's steps do:
+#: the next step is not made until this one is answered.
 _GATHER_SECONDS = 0.003
 _FAIR_BATCH = 6
 
@@ -99,6 +100,7 @@ class Pipeline:
         self._answer(conversation, RedisUnavailable("Redis is unavailable"))
 
     def _run(self) -> None:
+        was_shared = False
         while True:
             while self.is_down:
                 for conversation in self._refused + self._queue:
@@ -106,11 +108,12 @@ class Pipeline:
                         self.hurry(conversation)
                 native.sleep(_RETRY_SECONDS)
                 self._note(self._probe())
-            if 0 < len(self._queue) < _FAIR_BATCH and self._is_process_loaded():
+            if was_shared and 0 < len(self._queue) < _FAIR_BATCH and self._is_process_loaded():
                 native.sleep(_GATHER_SECONDS)
             if self._refused and monotonic() >= self._retry_at:
                 self._send(_take(self._refused, _LARGEST_RETRY))
             if batch := _take(self._queue, _LARGEST_BATCH):
+                was_shared = len(batch) > 1
                 self._send(batch)
             elif not self.is_down:
                 self._alarm.wait(self._retry_at - monotonic() if self._refused else 60)
