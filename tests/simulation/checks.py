@@ -18,6 +18,8 @@ AMONG_RIVALS = 2.5
 AFTER_A_FAULT = LEASE + AMONG_RIVALS
 #: after the broker has lost the message of a call that no worker takes from Redis
 AFTER_A_LOST_MESSAGE = QUEUED_PERIOD + AFTER_A_FAULT
+#: How many younger calls may take a limit that a call waits for.
+MOST_PASSES = 10
 
 
 class Broken(Exception):
@@ -52,6 +54,7 @@ class Checks:
         self._could_start_since, self._may_repeat = {}, set()
         #: By task id: the order in which calls came.
         self._arrivals = {}
+        self._passes = defaultdict(int)
         self.calm_since, self.has_lost_a_message = -inf, False
         #: The task ids whose writes Redis has lost, or is going to lose, and when it last lost any.
         self._forgotten, self._is_losing_writes, self._lost_writes_at = set(), False, -inf
@@ -136,6 +139,18 @@ class Checks:
                 raise Broken(f"{name} has started out of order, before {sorted(earlier)}")
         for limit in call.limits:
             self._count_start(limit)
+        self._count_passes(record, call)
+
+    def _count_passes(self, record, call):
+        """A call that is passed only because its own workers are busy or away does not starve for a limit."""
+        permits = {limit.id for limit in call.limits if not limit.rate}
+        for name, other in self.records.items() if permits and self.calm_since == -inf else ():
+            if other["state"] == "waiting" and int(other["rank"]) < int(record["rank"]):
+                its = self._call(other)
+                if {it.id for it in its.limits if it.kind != "read"} >= permits and self._has_a_free_worker(its):
+                    self._passes[name] += not any(limit.rate for limit in its.limits)
+                if self._passes[name] > MOST_PASSES:
+                    raise Broken(f"{name} starves: {self._passes[name]} younger calls have taken its limits")
 
     def _count_start(self, limit):
         now = self._clock.now
@@ -233,7 +248,7 @@ class Checks:
                 held += call.limits if record["task_id"] not in [it.name for it in self._holders] else []
             elif state == "parked" and call.lane not in self.paused:
                 parked[call.lane] = (name, call.lane_limit)
-            elif state == "ending" and has_a_worker:
+            elif state == "ending" and self._has_a_free_worker(call):
                 self._note_idle(name, since, (), until, AT_ONCE if now > 0.2 else AMONG_RIVALS, "an ending to record")
             elif state == "delayed" and has_a_worker and not (record.keys() & {"after", "awaits"} or self.paused):
                 self._note_idle(name, since, (), until, LONGEST_DELAY + AT_ONCE, "only a short delay to wait for")

@@ -63,6 +63,19 @@ class Plan:
         self.limits = self._limits()
         kinds = [self._kind() for _ in range(random.randint(1, 4))]
         self.calls = [self._call(f"c{n}", random.choice(kinds)) for n in range(random.randint(3, 12))]
+        if random.random() < 0.04:
+            self._make_a_crowd()
+
+    def _make_a_crowd(self):
+        """Two locks are never free together by chance, and one call needs both. Its fleet may be about to die."""
+        random, locks = self._random, (RunLimit("lock", "L0"), RunLimit("lock", "L1"))
+        self.features &= {"threads", "cancel", "two queues"}
+        self.seconds, self.limits = 1, [[lock] for lock in locks]
+        self.workers = [([queue], 3) for queue in self.queues]
+        self.calls = [Call("both", 0.25, self.queues[-1], limits=locks, seconds=0.1)]
+        for n in range(24):
+            at = 0.1 if n < 2 else 0.36
+            self.calls.append(Call(f"c{n}", at, "a", limits=(locks[n % 2],), seconds=random.uniform(0.2, 0.3)))
 
     def _sometimes(self, feature, chance=0.5):
         return feature in self.features and self._random.random() < chance

@@ -36,7 +36,7 @@ class World:
         self.workers, self._clients, self._numbers = [], [], count()
         #: The process whose code runs now, and by channel or wake list who listens there.
         self.running, self.listeners = None, {}
-        self.trace, self.scripts, self._planned = [], 0, 0
+        self.trace, self.scripts, self._planned, self._empty_since = [], 0, 0, None
         self._faults_end_at = self.plan.seconds + 1
 
     def store_for(self, renewer):
@@ -98,7 +98,7 @@ class World:
         if self.checks.paused or self.checks.records:
             return False
         # A limit's record may outlast its last call, until its timer is due.
-        self._empty_since = getattr(self, "_empty_since", self.clock.now)
+        self._empty_since = self._empty_since or self.clock.now
         return len(self.redis.lasting_keys()) <= 1 or self.clock.now > self._empty_since + 2 * LEASE
 
     def _at(self, moment, action, *arguments):
