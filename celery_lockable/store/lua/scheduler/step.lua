@@ -64,6 +64,17 @@ local function take_jobs(kind, names, most)
   end
 end
 
+-- A worker that is woken cannot tell a job from a ready call, so each step looks. Mostly there is none.
+local function take_any_jobs()
+  local names, keys = args.serves or {unpack(args.queues)}, {}
+  for _, broker in ipairs(args.serves and {} or args.brokers) do names[#names + 1] = broker end
+  for _, name in ipairs(names) do keys[#keys + 1] = key('to-record', name) end
+  for _, broker in ipairs(args.brokers) do keys[#keys + 1] = key('to-publish', broker) end
+  if not keys[1] or redis.call('EXISTS', unpack(keys)) == 0 then return end
+  take_jobs('to-record', names, args.may_record)
+  take_jobs('to-publish', args.brokers, args.may_publish)
+end
+
 -- Say that this worker serves its queues. Return those of them that have calls.
 local function check_in()
   local in_use = {}
@@ -117,15 +128,7 @@ if args.serves then
   reply.in_use, reply.brokers = check_in(), redis.call('SMEMBERS', key('workers:brokers', args.broker))
   reply.stopping = redis.call('SMEMBERS', base .. 'stopping')
 end
-if args.serves or next(queues_to_wake) then
-  local job_queues = args.serves or {}
-  if not args.serves then
-    for _, name in ipairs(args.queues) do job_queues[#job_queues + 1] = name end
-    for _, name in ipairs(args.brokers) do job_queues[#job_queues + 1] = name end
-  end
-  take_jobs('to-record', job_queues, args.may_record)
-  take_jobs('to-publish', args.brokers, args.may_publish)
-end
+take_any_jobs()
 finish_pending_work()
 note_idleness(free)
 reply.ready_band = select(2, first_ready())
