@@ -5,24 +5,25 @@ import json
 import pytest
 
 from celery_lockable import operations, runtime
-from celery_lockable.model.header import HEADER, MalformedHeader
+from celery_lockable.model.header import HEADER, VERSION, MalformedHeader
+from celery_lockable.model.parked import Parked
 from tests.support.matrix import each_broker
 from tests.support.waiting import wait_for
 
 LOCK = {"key": "k", "mode": "finished", "period": 60, "ticket": "abc"}
-LANE = {"key": "k", "limit": 1, "call": "abc"}
+LANE = {"key": "k", "limit": 1}
 
 FAULTS = {
     "lock.period": {"lock": LOCK | {"period": float("nan")}},
     "lock.key": {"lock": LOCK | {"key": None}},
     "lane.limit": {"lock": LOCK, "lane": LANE | {"limit": 0}},
-    "lane.call": {"lane": LANE | {"call": "limit"}},
-    "lane.ticket": {"lane": LANE | {"ticket": "a:b"}},
+    "call.id": {"lane": LANE, "call": {}},
+    "call.ticket": {"lane": LANE, "call": {"id": "abc", "ticket": "a:b"}},
 }
 
 
 def send(site, task_id, fields, **options):
-    header = json.dumps({"v": 1, "task": "job", "id": task_id, "retries": 0} | fields)
+    header = json.dumps({"v": VERSION, "task": "job", "id": task_id, "retries": 0} | fields)
     return site.app.send_task("job", ("k", task_id), task_id=task_id, headers={HEADER: header}, **options)
 
 
@@ -63,11 +64,13 @@ def test_operators_see_a_later_releases_call_for_as_long_as_a_worker_holds_it(ce
     assert not celery_setup.history.runs() and celery_setup.redis.redis.llen("celery") == 1
 
 
-def test_a_malformed_call_that_the_first_release_parked_fails_and_its_lane_moves_on(celery_setup):
+def test_a_stored_call_whose_header_is_malformed_fails_and_its_lane_moves_on(celery_setup):
     first, bad, last = (celery_setup.tasks["laned"].delay("k", number) for number in range(3))
-    redis, calls = celery_setup.redis.redis, runtime.store_for(celery_setup.app).keys.lane("k").calls
-    ((call, message),) = [pair for pair in redis.hgetall(calls).items() if bad.id.encode() in pair[1]]
-    redis.hset(calls, call, message.replace(rb"\"limit\":1", rb"\"limit\":0"))
+    redis, messages = celery_setup.redis.redis, f"{runtime.store_for(celery_setup.app).keys.scheduler}messages"
+    stored = {call: Parked.decode(data) for call, data in redis.hgetall(messages).items()}
+    ((call, message),) = [pair for pair in stored.items() if pair[1].headers["id"] == bad.id]
+    message.headers[HEADER] = message.headers[HEADER].replace('"limit":1', '"limit":0')
+    redis.hset(messages, call, message.encode())
     celery_setup.start_worker(pool="threads")
     assert (first.get(30), last.get(15)) == (0, 2)
     with pytest.raises(MalformedHeader, match=r"lane\.limit"):

@@ -15,6 +15,13 @@ from tests.support.site import LEASE
 from tests.support.waiting import wait_for
 
 
+def wait_for_its_retry(site, result):
+    def is_scheduled():
+        return result.state == "RETRY" and operations.explain(site.app, result.id).state == "scheduled"
+
+    wait_for(is_scheduled)
+
+
 @each_broker
 def test_a_revoke_outlasts_the_workers_and_frees_the_lock(celery_setup):
     app, tasks, history = celery_setup.app, celery_setup.tasks, celery_setup.history
@@ -44,8 +51,8 @@ def test_a_call_that_a_worker_keeps_is_cancelled_and_its_workflow_fails(celery_s
         (tasks[task].si(key).set(**when) | tasks["plain"].si("next"))()
         for key, when in (("a", {}), ("b", {"countdown": 3}))
     ]
+    worker.wait_for_log(f"[{chains[-1].parent.id}] received")
     for chain in chains:
-        worker.wait_for_log(f"[{chain.parent.id}] received")
         assert operations.cancel(app, chain.parent.id) and chain.parent.state == "REVOKED"
     assert task == "laned" or not (tasks[task].is_locked("a") or tasks[task].is_locked("b"))
     history.release("end")
@@ -74,9 +81,9 @@ def test_a_worker_finishes_a_cancel_whose_process_died(celery_setup):
 
 def test_a_retry_that_awaits_its_countdown_is_cancelled_and_its_lane_moves_on(celery_setup):
     task, history = celery_setup.tasks["laned"], celery_setup.history
-    worker = celery_setup.start_worker()
+    celery_setup.start_worker()
     retried, behind = task.delay("lane", "retried", then=["retry_tomorrow"]), task.delay("lane", "behind")
-    worker.wait_for_log(f"[{retried.id}] received", 2)
+    wait_for_its_retry(celery_setup, retried)
     assert operations.cancel(celery_setup.app, retried.id) and behind.get(30) == "behind"
     with pytest.raises(TaskRevokedError):
         retried.get(30)
@@ -162,7 +169,7 @@ def test_a_revoked_call_with_a_slot_is_recorded_once_by_all_the_workers(celery_s
     celery_setup.wait_until_listening(*workers)
     step = tasks["coalesced"].si("k", then=["retry_tomorrow"]).on_error(tasks["errback"].s())
     chain = (step | tasks["plain"].si())()
-    wait_for(lambda: sum(worker.logs().count(f"[{chain.parent.id}] received") for worker in workers) == 2)
+    wait_for_its_retry(celery_setup, chain.parent)
     chain.parent.revoke()
     wait_for(lambda: celery_setup.app.AsyncResult(chain.id).state == "REVOKED")
     celery_setup.no_keys_left()

@@ -86,10 +86,10 @@ def test_a_burst_outlives_its_caller_and_every_worker(second):
 
 
 @pytest.mark.parametrize("options", [{}, {"concurrency_key": "lane"}])
-def test_a_worker_that_dies_between_taking_a_burst_and_sending_it_loses_nothing(second, options):
+def test_a_worker_that_dies_between_taking_a_burst_and_running_it_loses_nothing(second, options):
     program = (
-        "import os, sys; from celery_lockable.worker import recovery; from tests.support.second_call_app import app\n"
-        "recovery.send_slots = lambda *args: os.kill(os.getpid(), 9)\n"
+        "import os, sys; from celery_lockable.worker import starter; from tests.support.second_call_app import app\n"
+        "starter.Started = lambda *args, **_: os.kill(os.getpid(), 9)\n"
         "app.worker_main(['worker', '-P', 'threads', '--without-mingle', '--without-gossip'])"
     )
     result = second.tasks["debounced"].apply_async(("doc", "taken"), **options)
@@ -139,14 +139,14 @@ def test_a_debounced_call_then_waits_for_its_run_limits(second):
     second.no_keys_left()
 
 
-def test_a_burst_waits_while_its_lane_is_paused(second):
+def test_a_burst_waits_while_its_key_is_paused(second):
     second.start_worker()
-    operations.pause(second.app, lane="(debounce) doc")
+    operations.pause(second.app, lane="doc")
     result = second.tasks["debounced"].apply_async(("doc", "first"), debounce_period=0.05)
     stays(lambda: not second.history.runs(), 1)
     assert operations.explain(second.app, result.id).state == "paused"
     second.tasks["debounced"].apply_async(("doc", "last"), debounce_period=0.05)
-    operations.resume(second.app, lane="(debounce) doc")
+    operations.resume(second.app, lane="doc")
     assert result.get(30) == "last"
 
 

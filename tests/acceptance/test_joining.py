@@ -124,20 +124,19 @@ def test_joined_calls_end_when_a_full_backend_has_room_again(second, tmp_path, r
     worker = second.start_worker(pool=pool)
     holder = second.tasks["joining"].delay("k", "the value", hold="end")
     second.history.started("the value")
-    alone = join(second, "joining", "alone")
-    in_a_chord = chord([second.tasks["joining"].si("k"), second.tasks["joining"].si("k")], second.tasks["echo"].s())()
-    all_sleep(second, [alone, *in_a_chord.parent.results])
-    (lane,) = operations.lanes(second.app).longest
-    operations.pause(second.app, lane=lane.key)
+    duplicate = second.tasks["joining"].si("k").set(queue="later")  # no worker serves it until the backend is full
+    alone = duplicate.apply_async(task_id="alone")
+    in_a_chord = chord([duplicate.clone(), duplicate.clone()], second.tasks["echo"].s())()
     second.history.release("end")
     holder.get(30)
     backend.config_set("maxmemory", 1)
-    operations.resume(second.app, lane=lane.key)
+    second.wait_until_listening(worker)
+    second.app.control.add_consumer("later")
     worker.wait_for_log("Celery could not record the failure", 3)
     time.sleep(2 * LEASE)
     if dies:
         worker.kill()
-        second.start_worker(pool=pool)
+        second.start_worker("-Q", "celery,later", pool=pool)
     backend.config_set("maxmemory", 0)
     assert alone.get(30) == "the value"
     if dies:  # they are not acks_late, and their chord must not hear of them twice

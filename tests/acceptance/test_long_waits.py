@@ -2,15 +2,13 @@
 
 import pytest
 
-from celery_lockable import operations
-from celery_lockable.model.header import WAITING_ROOM
+from celery_lockable import operations, runtime
+from celery_lockable.store.scheduler import Scheduler
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker
 from tests.support.rabbit import quorum_queue
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
-
-ROOM = f"{WAITING_ROOM}lock k"
 
 
 def accept(site, label, task="finished", *, options=None, **script):
@@ -20,8 +18,14 @@ def accept(site, label, task="finished", *, options=None, **script):
     )
 
 
-def room(site, name=ROOM):
-    return operations.lane(site.app, name)
+def in_redis(site, *results):
+    store = runtime.store_for(site.app)
+    return store.run(Scheduler(store).known_ids([result.id for result in results]))
+
+
+def wait_until_blocked_in_redis(site, *results):
+    wait_for(lambda: len(in_redis(site, *results)) == len(results))
+    wait_for(lambda: all(operations.explain(site.app, result.id).state == "blocked" for result in results))
 
 
 def scripts_run(site):
@@ -33,17 +37,17 @@ def test_a_crowd_that_waits_for_one_lock_costs_nothing_and_is_woken_one_by_one(c
     history, redis = celery_setup.history, celery_setup.redis.redis
     celery_setup.start_worker()
     accept(celery_setup, "first", hold="end"), history.started("first")
-    for number in range(200):
-        accept(celery_setup, number)
-    wait_for(lambda: room(celery_setup).waiting == 199 and not redis.hlen("unacked"))
-    assert celery_setup.tasks["plain"].delay("plain").get(30) == "plain" and room(celery_setup).state == "asleep"
+    crowd = [accept(celery_setup, number) for number in range(200)]
+    wait_until_blocked_in_redis(celery_setup, *crowd)
+    assert celery_setup.tasks["plain"].delay("plain").get(30) == "plain"
+    wait_for(lambda: not redis.hlen("unacked"))
     assert redis.zcard("lockable:v1:{task:k}:leases") < 20
     before = scripts_run(celery_setup)
     stays(lambda: scripts_run(celery_setup) < before + 5, 1.5)
     history.release("end")
     history.ended(count=202)
     assert sorted(history.labels(key="k")[1:]) == list(range(200)) and most_at_once(history.runs(key="k")) == 1
-    wait_for(lambda: not operations.lanes(celery_setup.app).count and not list(operations.list_locks(celery_setup.app)))
+    wait_for(lambda: not in_redis(celery_setup, *crowd) and not list(operations.list_locks(celery_setup.app)))
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
@@ -52,9 +56,9 @@ def test_a_call_sleeps_in_its_own_lane_and_keeps_its_place_and_its_lock(celery_s
     history = celery_setup.history
     celery_setup.start_worker(pool=pool)
     accept(celery_setup, "first", hold="end"), history.started("first")
-    accept(celery_setup, "sleeper", "laned")
+    sleeper = accept(celery_setup, "sleeper", "laned")
     behind = celery_setup.tasks["laned"].delay("k", "behind")
-    wait_for(lambda: room(celery_setup, "k").state == "asleep")
+    wait_until_blocked_in_redis(celery_setup, sleeper)
     wait_for(lambda: sorted(lock.state for lock in operations.list_locks(celery_setup.app)) == ["queued", "running"])
     history.release("end")
     assert behind.get(30) == "behind" and history.labels() == ["first", "sleeper", "behind"]
@@ -65,20 +69,18 @@ def test_waiters_outlive_the_holders_worker_and_their_own(celery_setup):
     history, worker = celery_setup.history, celery_setup.start_worker()
     accept(celery_setup, "first", hold="never"), history.started("first")
     results = [accept(celery_setup, number) for number in range(3)]
-    wait_for(lambda: room(celery_setup).waiting == 2 and room(celery_setup).state == "asleep")
+    wait_until_blocked_in_redis(celery_setup, *results)
     worker.kill()
     celery_setup.start_worker()
     assert [result.get(30) for result in results] == [0, 1, 2] and len(history.runs()) == 4
 
 
-def test_a_waiters_retry_does_not_keep_the_room_through_its_countdown(celery_setup):
+def test_a_waiters_retry_keeps_no_other_waiter_back_during_its_countdown(celery_setup):
     history = celery_setup.history
     celery_setup.start_worker()
     accept(celery_setup, "first", hold="end"), history.started("first")
-    accept(celery_setup, "retries", then=["retry"])
-    wait_for(lambda: room(celery_setup).state == "asleep")
-    accept(celery_setup, "next")
-    wait_for(lambda: room(celery_setup).waiting)
+    wait_until_blocked_in_redis(celery_setup, accept(celery_setup, "retries", then=["retry"]))
+    wait_until_blocked_in_redis(celery_setup, accept(celery_setup, "next"))
     history.release("end")
     history.ended("retries", count=2)
     assert history.labels() == ["first", "retries", "next", "retries"]
@@ -90,7 +92,7 @@ def test_a_parked_second_delivery_is_discarded_however_late_it_comes_back(celery
     result = task.delay(hold="end")
     redis.lpush("celery", redis.lindex("celery", 0).replace(b'"delivery_tag": "', b'"delivery_tag": "copy-'))
     worker = celery_setup.start_worker()
-    wait_for(lambda: room(celery_setup, f"{WAITING_ROOM}task {result.id}").state == "asleep")
+    wait_for(lambda: in_redis(celery_setup, result))
     celery_setup.app.control.cancel_consumer("celery", reply=True, limit=1, timeout=30)
     history.release("end")
     result.get(30)

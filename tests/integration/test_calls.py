@@ -285,14 +285,14 @@ def test_arguments_never_reach_keys_or_logs(define, redis_server, caplog):
     assert "secret" not in caplog.text + str(redis_server.our_keys())
 
 
-def test_the_limit_may_follow_the_arguments_and_the_newest_holds(define, published):
+def test_the_limit_may_follow_the_arguments_and_the_newest_holds(site, define):
     task = define(concurrency_key="builds", concurrency_limit=lambda task, a=0, b=0: a)
-    for limit, sent in [(2, 1), (2, 2), (2, 2), (4, 4), (1, 4)]:
+    for limit, admitted in [(2, 1), (2, 2), (2, 2), (4, 4), (1, 4)]:
         task.delay(limit)
-        assert published() == sent
+        assert operations.lane(site.app, "builds").admitted == admitted
 
 
-def test_a_full_lane_refuses_the_call_and_keeps_the_others(site, define, redis_server):
+def test_a_full_lane_refuses_the_call_and_keeps_the_others(site, define):
     site.configure(lockable_lane_max_length="3")
     task = define(concurrency_key="lane", lock_until="finished")
     for number in range(4):
@@ -300,7 +300,7 @@ def test_a_full_lane_refuses_the_call_and_keeps_the_others(site, define, redis_s
     with pytest.raises(LaneFull, match="lockable_lane_max_length"):
         task.delay(4)
     assert not task.is_locked(4)
-    assert redis_server.redis.llen(celery_lockable.runtime.store_for().keys.lane("lane").waiting) == 3
+    assert operations.lane(site.app, "lane").waiting == 3
 
 
 @pytest.mark.parametrize("options", [{}, {"countdown": 60}])
@@ -353,22 +353,25 @@ def test_it_works_as_task_cls_and_through_shared_task(redis_server):
     assert [by_default.apply_async(lock=10).duplicate for _ in range(2)] == [False, True]
 
 
-def test_the_released_header_never_changes(define, redis_server):
-    define().apply_async(task_id="id", lock=10, lock_key="key", concurrency_key="lane")
+def sent_header(redis_server):
     header = json.loads(json.loads(redis_server.redis.lindex("celery", 0))["headers"]["lockable"])
-    ticket, slot = header["lock"]["ticket"], header["lane"]["ticket"]
     assert 0 <= time.time() + 0.001 - header.pop("at") < 60  # the first release ignores a field that it does not know
-    assert header == {
-        "v": 1,
-        "task": "t",
-        "id": "id",
-        "retries": 0,
-        "lock": {"key": "key", "mode": "period", "period": 10, "ticket": ticket, "admitted": True},
-        "lane": {"key": "lane", "limit": 1, "call": ticket, "ticket": slot},
-    }
-    wait_for(lambda: len(redis_server.our_keys()) == 8)
-    assert redis_server.our_keys() == [
-        "lockable:v1:call:id",
-        *(f"lockable:v1:{{lane:14}}:{part}" for part in ("calls:lane", "due", "ids", "sent", "slots:lane")),
-        *(f"lockable:v1:{{task:key}}:{part}" for part in ("leases", "records")),
-    ]
+    return header
+
+
+def test_a_task_locks_header_and_keys_are_still_those_of_the_first_release(define, redis_server):
+    define().apply_async(task_id="id", lock=10, lock_key="key")
+    header = sent_header(redis_server)
+    lock = {"key": "key", "mode": "period", "period": 10, "ticket": header["lock"]["ticket"], "admitted": True}
+    assert header == {"v": 1, "task": "t", "id": "id", "retries": 0, "lock": lock}
+    keys = ["lockable:v1:call:id", "lockable:v1:{task:key}:leases", "lockable:v1:{task:key}:records"]
+    wait_for(lambda: redis_server.our_keys() == keys)
+
+
+def test_a_scheduled_calls_header_never_changes(define, redis_server):
+    define().apply_async(task_id="id", concurrency_key="lane")
+    header = sent_header(redis_server)
+    assert {name: type(value) for name, value in header.pop("call").items()} == dict.fromkeys(
+        ["id", "ticket", "broker"], str
+    )
+    assert header == {"v": 3, "task": "t", "id": "id", "retries": 0, "lane": {"key": "lane", "limit": 1}}

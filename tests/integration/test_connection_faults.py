@@ -121,7 +121,7 @@ def test_a_cluster_is_used_again_after_all_of_its_nodes_were_down(tmp_path):
         client = RedisCluster("127.0.0.1", port, decode_responses=True)
         assert all(works(source, name) for source in (cluster.url, client) for name in names)
         with pytest.raises(RedisUnavailable, match=r"redis\+cluster://"):
-            [Lock(name, redis=cluster.nodes[0].url).locked() for name in names]
+            [Lock("k", redis=node.url).locked() for node in cluster.nodes]
         for node in cluster.nodes:
             node.kill()
         for name in names:

@@ -1,36 +1,28 @@
-"""Redis requires a script to declare each key that it touches. Proxies and some hosted servers enforce that."""
+"""Redis requires a script to declare each key that it touches. Proxies and some hosted servers enforce that.
 
-import re
+The scheduler is the exception, as it learns its keys from its records: see ``test_cluster_slots``.
+"""
+
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
-import redis
 
 from celery_lockable import Lock, Semaphore
 from celery_lockable.objects import WorkQueue
 from celery_lockable.store.keys import Keys
+from tests.support.monitor import keys_of_scripts
 from tests.support.waiting import wait_for
 
 
 @pytest.fixture(autouse=True)
 def every_key_is_declared(server):
-    """MONITOR shows each script's call, and then each command that the script runs."""
-    monitor = redis.Connection(host="127.0.0.1", port=server.port, protocol=2, socket_timeout=30)
-    monitor.send_command("MONITOR")
-    monitor.read_response()
-    yield
-    server.redis.echo("the end")
-    declared, touched, undeclared = [], 0, set()
-    while "the end" not in (line := monitor.read_response().decode()):
-        command = re.findall(r'"((?:[^"\\]|\\.)*)"', line)
-        if command[0] in ("EVAL", "EVALSHA"):
-            declared = command[3 : 3 + int(command[2])]
-        elif " lua] " in line and any(word.startswith("lockable:") for word in command) and command[0] != "PUBLISH":
-            touched += 1
-            undeclared |= set(server.redis.command_getkeys(*command)) - set(declared)
-    monitor.disconnect()
-    assert touched and not undeclared
+    with keys_of_scripts(server) as scripts:
+        yield
+    scheduler = Keys("lockable").scheduler
+    assert any(touched for _, touched in scripts)
+    for declared, touched in scripts:
+        assert all(key in declared or (scheduler in declared and key.startswith(scheduler)) for key in touched)
 
 
 def keys_of(name, token="", kind="lock"):

@@ -74,17 +74,17 @@ async def test_tasks_are_woken_and_never_overlap(deployment):
     await asyncio.wait_for(asyncio.gather(*everyone), 8)  # unwoken, a waiter would look again after 10 s
 
 
-async def test_a_silent_node_of_a_cluster_holds_up_only_its_own_locks(tmp_path):
-    with topologies.cluster(tmp_path, "--cluster-node-timeout", 600_000) as nodes:
-        locks = [aio.Lock(name, redis=nodes.url + "?socket_timeout=60") for name in range(12)]
-        by_node = {nodes.owner(f"lockable:v1:{{lock:{lock.name}}}"): lock for lock in locks}
-        (silent, held_up), (_, other), _ = by_node.items()
-        assert not await other.locked()
-        silent.freeze()
-        waiting = asyncio.create_task(held_up.locked())
-        await asyncio.sleep(0)
-        assert await asyncio.wait_for(other.acquire(), 10) and not waiting.done()
-        await other.release()
+async def test_a_silent_node_of_a_cluster_holds_up_no_lock_that_is_on_another(tmp_path):
+    with topologies.cluster(tmp_path, "--cluster-node-timeout", 600_000) as cluster:
+        first, second = (aio.Lock("a", redis=cluster.url + "?socket_timeout=60") for _ in range(2))
+        assert await first.acquire()
+        for node in set(cluster.nodes) - {cluster.owner("{scheduler}")}:
+            node.freeze()
+        waiting = asyncio.create_task(second.acquire())
+        await asyncio.sleep(0.1)
+        await asyncio.wait_for(first.release(), 10)
+        assert await asyncio.wait_for(waiting, 10)
+        await second.release()
 
 
 def test_a_client_that_is_made_for_each_request_shares_one_store(redis_server):

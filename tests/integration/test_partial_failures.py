@@ -10,6 +10,7 @@ from celery_lockable import Lock, LockableError, LockLost, RedisUnavailable, run
 from celery_lockable.objects import Counter, List
 from celery_lockable.store.commands import Command
 from celery_lockable.store.keys import Keys
+from celery_lockable.store.lease import Lease, millis
 from tests.support import topologies
 from tests.support.site import LEASE
 from tests.support.waiting import stays
@@ -28,20 +29,21 @@ def cluster(shared_cluster, request):
     return shared_cluster
 
 
-def key_of(lock_name):
-    return Keys("lockable").semaphore("lock", lock_name, "").leases
+def key_of(lock_name, *, on_a_cluster=True):
+    return Keys("lockable", lambda: on_a_cluster).semaphore("lock", lock_name, "").leases
 
 
-def name_on(cluster, node, word):
-    names = (f"{word} {number}" for number in itertools.count())
-    return next(name for name in names if cluster.owner(key_of(name)) is node)
+def task_lock_on(cluster, node, word):
+    """Task locks are spread over the nodes. Every ``Lock`` is on the scheduler's."""
+    locks = (Keys("lockable").task_lock(f"{word} {number}") for number in itertools.count())
+    return next(keys for keys in locks if cluster.owner(keys.leases) is node)
 
 
 def test_a_lease_that_cannot_be_renewed_costs_no_other_lease(server):
     broken = [Lock(f"broken {number}", lease=LEASE) for number in range(10)]
     for number, lock in enumerate(broken):
         lock.acquire()
-        server.redis.set(key_of(f"broken {number}"), "the wrong type")
+        server.redis.set(key_of(f"broken {number}", on_a_cluster=False), "the wrong type")
     with Lock("healthy", lease=LEASE) as healthy:
         stays(healthy.owned, LEASE * 1.3)
     server.redis.flushall()
@@ -52,23 +54,27 @@ def test_a_lease_that_cannot_be_renewed_costs_no_other_lease(server):
 
 @pytest.mark.parametrize(("fault", "cure"), [("freeze", "thaw"), ("kill", "start")])
 def test_leases_on_healthy_nodes_are_renewed_while_another_node_is_down(cluster, fault, cure):
-    down, *others = cluster.nodes[:3]
-    doomed = Lock(name_on(cluster, down, fault), lease=LEASE)
-    names = [name_on(cluster, node, fault) for node in others]
-    doomed.acquire()
+    def keep_a_lease_on(node):
+        lease = Lease("task lock", fault, task_lock_on(cluster, node, fault), "token", LEASE)
+        store.server.run("lease/put", lease.keys, lease.token, "{}", millis(LEASE))
+        store.renewer.keep(lease)
+        return lease
+
+    store, (down, *others) = runtime.store_for(), cluster.nodes[:3]
+    doomed, *kept = map(keep_a_lease_on, (down, *others))
     try:
-        with Lock(names[0], lease=LEASE), Lock(names[1], lease=LEASE):
-            getattr(down, fault)()
-            stays(lambda: all(node.redis.exists(key_of(n)) for node, n in zip(others, names, strict=True)), LEASE * 1.5)
+        getattr(down, fault)()
+        stays(lambda: all(node.redis.exists(it.keys[0]) for node, it in zip(others, kept, strict=True)), LEASE * 1.5)
+        assert not doomed.valid
     finally:
+        for lease in (doomed, *kept):
+            store.renewer.drop(lease)
         getattr(down, cure)()
         topologies.wait_for_cluster(cluster.nodes)
-    with pytest.raises(LockLost):
-        doomed.release()
 
 
 def test_a_new_process_reaches_the_healthy_nodes_while_the_first_node_is_down(cluster):
-    keys = [key_of(name_on(cluster, node, "batch")) for node in cluster.nodes[:3]]
+    keys = [task_lock_on(cluster, node, "batch").leases for node in cluster.nodes[:3]]
     cluster.nodes[1].redis.set(keys[1], "the wrong type")
     cluster.nodes[0].kill()
     try:
@@ -94,7 +100,7 @@ def test_a_write_to_a_moving_slot_waits_and_is_not_left_half_done(cluster):
 
 
 def test_leases_and_reads_follow_their_keys_to_a_node_that_has_no_slots_yet(cluster):
-    counter, new = Counter("{lock:followed}"), cluster.add_node()
+    counter, new = Counter("{scheduler}"), cluster.add_node()
     counter.increment()
     with Lock("followed", lease=LEASE), cluster.moving(key_of("followed"), new) as move_one:
         while move_one():

@@ -6,15 +6,12 @@ import time
 import pytest
 from celery.bin.base import CLIContext
 from celery.exceptions import Retry
-from celery_lockable.store.call_lines import CallLine, PermitLine, Waiter, claim_due, make_all_due
 from click.testing import CliRunner
 from prometheus_client import CollectorRegistry
 
-from celery_lockable import Lock, LockableTask, RateLimit, Semaphore, operations, runtime
+from celery_lockable import Lock, LockableTask, RateLimit, Semaphore, operations
 from celery_lockable.cli import lockable
 from celery_lockable.prometheus import LockableCollector
-from celery_lockable.store.rates import RateLine
-from celery_lockable.store.semaphores import Kind, Wanted
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.waiting import wait_for
 
@@ -99,27 +96,3 @@ def test_operators_see_who_waits_and_can_end_a_back_off(site, task):
     assert "Ended the back-off" in run("resume", "--rate", name)
     assert "was not backing off" in run("resume", "--rate", name)
     assert gauge("celery_lockable_back_offs") == 0 and "backs off" not in run("explain", results[2].id)
-
-
-@pytest.mark.parametrize("step", ["take", "leave", "sleep"])
-@pytest.mark.parametrize("kind", ["lock", "rate"])
-def test_a_worker_that_acts_on_an_old_copy_of_a_sleeping_call_does_not_leave_it_asleep(site, kind, step):
-    """That worker was frozen, so the lane sent the call to another, where it went to sleep."""
-    store, waiter = runtime.store_for(site.app), Waiter("call", 1, "task", "id")
-    line = RateLine(store, "x", 0.01) if kind == "rate" else PermitLine(store, Wanted(Kind("lock"), "x", 1))
-
-    def take(who):
-        return line.take("call", who.name, 1, 1) if kind == "rate" else line.take(who, who.name, "host", 60)
-
-    store.run(take(waiter._replace(name="holder")))
-    assert store.run(line.sleep(waiter, "new slot")).to_wake == []
-    store.run({"take": take(waiter), "leave": line.leave("call"), "sleep": line.sleep(waiter, "old slot")}[step])
-    assert [json.loads(note)["slot"] for note in store.run(line.look()).to_wake] == ["new slot"]
-
-
-def test_making_all_limits_due_reaches_every_page_of_the_index(site):
-    store = runtime.store_for(site.app)
-    store.run_all([CallLine(store, "lock", str(n)).look_within(100) for n in range(1000)])
-    assert not store.run(claim_due(store, 2000, 1)).lines
-    store.run(make_all_due(store))
-    assert len(store.run(claim_due(store, 2000, 1)).lines) == 1000

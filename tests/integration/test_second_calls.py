@@ -1,24 +1,17 @@
 """Debounce, newest wins and joining, as far as a caller sees them without a worker."""
 
-import time
 from datetime import timedelta
-from itertools import count, islice
 from unittest.mock import Mock
 
 import pytest
 from celery import group
-from celery_lockable.limits.lane_sending import send_slots
-from celery_lockable.store.lanes import Lane, find_overdue
 from kombu.exceptions import OperationalError
 from prometheus_client import CollectorRegistry
 
 from celery_lockable import ConfigurationError, LockableTask, RedisUnavailable, operations, send_task, signals
 from celery_lockable.calls.options import check_task
 from celery_lockable.prometheus import count_events
-from celery_lockable.runtime import store_for
-from celery_lockable.store.commands import Conversation
 from tests.support import second_call_tasks
-from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -40,7 +33,6 @@ def tasks(site):
         ("job", {"concurrency_replace": "waiting"}, "concurrency_replace.*concurrency_key"),
         ("laned", {"concurrency_replace": "all"}, "concurrency_replace.*waiting.*running"),
         ("newest_running", {"concurrency_limit": 2}, "'running'.*concurrency_limit"),
-        ("job", {"concurrency_key": "(debounce) k"}, r"concurrency_key.*\(debounce\)"),
         ("job", {"on_locked": "join"}, "'join'.*lock_until"),
         ("period", {"on_locked": " JOIN "}, "'join'.*lock_until"),
         ("joining", {"ignore_result": True}, "'join'.*ignore_result"),
@@ -153,52 +145,6 @@ def test_a_nearly_full_redis_refuses_a_new_burst(site, tasks, redis_server):
     assert tasks["debounced"].delay("old").id == first.id
     with pytest.raises(RedisUnavailable, match="90%"):
         tasks["debounced"].delay("new")
-
-
-def test_many_replaced_bodies_that_still_run_hide_no_overdue_slot(site, tasks):
-    site.configure(lockable_lease=300)
-    store = store_for(site.app)
-    shard = store.keys.lane("(debounce) doc").due
-    for key in islice((key for key in map(str, count()) if store.keys.lane(key).due == shard), 101):
-        tasks["laned"].delay(key)
-        (ticket,) = store.server.client.hkeys(store.keys.lane(key).slots)
-        store.run(Lane(store, key).begin(ticket.decode(), "running", rerun=False))
-        tasks["newest_running"].delay(key)
-    tasks["debounced"].apply_async(("doc",), debounce_period=0.01)
-    wait_for(lambda: "(debounce) doc" in dict(find_overdue(store).slots))
-    assert len(find_overdue(store).replaced) == 101
-
-
-@pytest.mark.parametrize(
-    ("first_stalls_at", "second_stalls_at"),
-    [("lane/join", None), ("lane/end", "lane/join")],
-)
-def test_a_burst_joins_its_lane_once_however_late_its_workers_are(site, tasks, first_stalls_at, second_stalls_at):
-    """One worker stalls while it moves the burst on, so a second takes over. Then each wakes in turn."""
-    site.configure(lockable_lease=1)
-    store = store_for(site.app)
-    bursts, lane, ran = Lane(store, "(debounce) doc"), Lane(store, "lane"), []
-
-    def move_on_until(script):
-        token = wait_for(lambda: dict(find_overdue(store).slots).get(bursts.name))
-        slots = store.run(bursts.recover(token, seems_lost=False))
-        worker = Conversation(send_slots(site.app, bursts, slots, lambda: site.app.producer_pool.acquire()))
-        while worker.awaited and getattr(worker.awaited, "script", "") != script:
-            worker.answer(store.send(worker.awaited))
-        assert bool(worker.awaited) == bool(script)
-        return worker
-
-    def run_what_has_joined():
-        for ticket in store.server.client.hkeys(store.keys.lane(lane.name).slots):
-            ran.append(store.run(lane.end(ticket.decode(), result.id)))
-
-    result = tasks["debounced"].apply_async(("doc",), debounce_period=0.01, concurrency_key=lane.name)
-    for worker in (move_on_until(first_stalls_at), move_on_until(second_stalls_at)):
-        run_what_has_joined()
-        time.sleep(1.1)
-        worker.finish(store.send)
-    run_what_has_joined()
-    assert len(ran) == 1
 
 
 def test_each_answer_to_a_second_call_is_counted(tasks, monkeypatch):
