@@ -75,16 +75,17 @@ async def test_tasks_are_woken_and_never_overlap(deployment):
 
 
 async def test_a_silent_node_of_a_cluster_holds_up_no_lock_that_is_on_another(tmp_path):
+    async def hold_briefly():
+        async with aio.Lock("a", redis=source) as lock:
+            await asyncio.sleep(0.05)
+            return lock.fence
+
     with topologies.cluster(tmp_path, "--cluster-node-timeout", 600_000) as cluster:
-        first, second = (aio.Lock("a", redis=cluster.url + "?socket_timeout=60") for _ in range(2))
-        assert await first.acquire()
+        source = cluster.url + "?socket_timeout=60"
+        await hold_briefly()
         for node in set(cluster.nodes) - {cluster.owner("{scheduler}")}:
             node.freeze()
-        waiting = asyncio.create_task(second.acquire())
-        await asyncio.sleep(0.1)
-        await asyncio.wait_for(first.release(), 10)
-        assert await asyncio.wait_for(waiting, 10)
-        await second.release()
+        assert len(set(await asyncio.wait_for(asyncio.gather(*(hold_briefly() for _ in range(3))), 8))) == 3
 
 
 def test_a_client_that_is_made_for_each_request_shares_one_store(redis_server):

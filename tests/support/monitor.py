@@ -24,7 +24,7 @@ def keys_of_scripts(server):
             command = re.findall(r'"((?:[^"\\]|\\.)*)"', line)
             if command[0] in ("EVAL", "EVALSHA"):
                 scripts.append((set(command[3 : 3 + int(command[2])]), set()))
-            elif " lua] " in line and command[0] not in ("PUBLISH", "TIME", "INFO"):
+            elif " lua] " in line and command[0] not in ("PUBLISH", "PUBSUB", "TIME", "INFO"):
                 scripts[-1][1].update(keys_in(*command))
     finally:
         monitor.disconnect()
