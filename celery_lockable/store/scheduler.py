@@ -179,7 +179,9 @@ class Scheduler:
         self, script: str, decode: Callable[[Reply], T], message: bytes = b"", /, **arguments: object
     ) -> Command[T]:
         given = _given(arguments) | self._always | {"limits": self.store.keys.limits_root, "host": process_name()}
-        return Command(f"scheduler/{script}", (self._base,), (_encode(given), message), decode)
+        # A sharded Redis refuses this pair unless they share a hash tag, and so no limit is kept on the wrong shard.
+        keys = (self._base, self.store.keys.limits_root)
+        return Command(f"scheduler/{script}", keys, (_encode(given), message), decode)
 
     def add(self, new: Addition, message: bytes) -> Command[Answer]:
         fields = vars(new) | {"group": new.group._asdict(), "call": _given(new.call), "copy_ms": millis(DEDUP_SECONDS)}
