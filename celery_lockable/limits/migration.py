@@ -27,7 +27,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError, RedisUnavailable
@@ -41,7 +41,7 @@ from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import broker_of
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Verdict, Wait
-from celery_lockable.outcome import has_result
+from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Errand, Service, ignore
 from celery_lockable.store.failures import describe
@@ -55,8 +55,9 @@ logger = logging.getLogger(__name__)
 _SHARDS = 16
 _DEBOUNCE, _JOINED, _WAITING = "(debounce) ", "(joined to) ", "(waiting for) "
 _BRACKETED = (_DEBOUNCE, _JOINED, _WAITING, "(limits) ")
-#: What the look script says of a shard.
-_ONCE_USED, _IN_USE = 1, 2
+_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, NewerHeader)
+#: What the look script says of a shard that has calls or pauses.
+_IN_USE = 2
 #: In a translated header: the old lane, the call's name there, its ticket, and its id in the scheduler.
 _OLD = "format_1"
 #: The scheduler takes the first of these tickets for one that it remembers, and the second for one that it has lost.
@@ -98,7 +99,7 @@ def _has_joined(store: Store, lane: str, call: str) -> Command[bool]:
 def translate_header(text: object, *, is_stored: bool = False) -> object:
     """Turn the text of an old header that has a lane into today's. Return anything else as it is."""
     if isinstance(text, str) and '"lane"' in text and not text.startswith(f'{{"v":{VERSION},'):
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        with suppress(*_UNREADABLE):
             if (record := parse(text))["v"] in (1, 2):
                 return json.dumps(_translate(record, is_stored=is_stored))
     return text
@@ -163,11 +164,18 @@ class _Item:
             return str(state)
         if self.slot.get("replaced"):
             return "stopped"
-        return "died" if state in ("running", "finishing") and not self.slot.get("retry") else self.ending
+        is_unsettled = state == "finishing" or (state == "running" and not self.slot.get("rerun"))
+        return "died" if is_unsettled and not self.slot.get("retry") else self.ending
+
+    def count_redeliveries(self) -> int:
+        if self.slot.get("retry"):
+            return 0
+        has_lost_its_worker = self.slot.get("state") in ("held", "running") and not self.find_ending()
+        return int(self.slot.get("redeliveries", 0) + has_lost_its_worker)
 
 
 def _commands_for(app: App, store: Store, item: _Item) -> list[Command[object]]:
-    """What puts the item in the scheduler. Raise MalformedHeader or NewerHeader if its message cannot be read."""
+    """What puts the item in the scheduler. Raise one of ``_UNREADABLE`` if its message cannot be read."""
     scheduler, slot, ending = Scheduler(store), item.slot, item.find_ending()
     if item.pauses:
         return [scheduler.command("change_lane", ignore, lane=item.lane.removeprefix(_DEBOUNCE), paused=True)]
@@ -177,12 +185,11 @@ def _commands_for(app: App, store: Store, item: _Item) -> list[Command[object]]:
     header = message.header()
     if header.call is None:
         raise MalformedHeader(f"{header.task}[{header.id}] was stored without its lane")
-    if ending == "died" and item.lane.startswith(_DEBOUNCE) and (then := parse(old_header).get("then")):
-        # Its worker died while it moved the call on to its next lane, and not in its body.
-        next_lane = dict(then)["lane"]  # type: ignore[call-overload]
+    if slot.get("state") == "running" and item.lane.startswith(_DEBOUNCE) and (then := parse(old_header).get("then")):
+        # Its worker died while it moved the call on to its next lane, which may have it by now.
+        next_lane = cast(dict[str, Any], then)["lane"]
         if store.run(_has_joined(store, next_lane["key"], next_lane["call"])):
             return []
-        ending = None
     if ending == "died" and slot["state"] == "finishing" and _has_nothing_to_report(app, message):
         return []
     if header.joined and item.leader:
@@ -194,7 +201,7 @@ def _commands_for(app: App, store: Store, item: _Item) -> list[Command[object]]:
     new = describe_call(app, store.settings, header, message, None if ending else message.headers.get("expires"))
     new.accepted, new.is_new, new.copy_key = True, False, new.id
     new.call |= {"place": item.place, "sent": item.place, "returns": True, "rank": None if header.lane else item.place}
-    new.call["redeliveries"] = slot.get("redeliveries", 0) + (slot.get("state") == "held") or None
+    new.call["redeliveries"] = item.count_redeliveries() or None
     if header.lane and header.lane.key == item.lane and not item.lane.startswith(_BRACKETED):
         new.call["lane_limit"] = item.limit or header.lane.limit
     state: dict[str, object] = {}
@@ -233,10 +240,8 @@ def _add_batch(app: App, store: Store, parts: Sequence[bytes]) -> None:
         item = _Item(message, **json.loads(fields))
         try:
             its_own = _commands_for(app, store, item)
-        except (MalformedHeader, NewerHeader) as error:
-            key = f"{store.keys.scheduler}set-aside"
-            store.server.execute(("HSET", key, f"migration:{item.place}:{item.lane}", message))
-            logger.error("A call of the lane %r cannot be read, and is kept in the hash %s: %s", item.lane, key, error)
+        except _UNREADABLE as error:
+            _fail_unreadable(app, store, item, error)
             continue
         commands += its_own[:1]
         if item.pauses or its_own[1:]:
@@ -244,6 +249,16 @@ def _add_batch(app: App, store: Store, parts: Sequence[bytes]) -> None:
             store.run_all(its_own[1:])
             commands = []
     store.run_all(commands)
+
+
+def _fail_unreadable(app: App, store: Store, item: _Item, error: Exception) -> None:
+    """Its lane must go on. If its failure cannot be recorded, the message is kept for an operator."""
+    logger.error("Failed a call of the lane %r, as its stored message cannot be read: %s", item.lane, error)
+    try:
+        record_failure(app, Parked.decode(item.message).request(app), error)
+    except Exception:
+        name = f"migration:{item.place}:{item.lane}"
+        store.server.execute(("HSET", f"{store.keys.scheduler}set-aside", name, item.message))
 
 
 def _move_back_offs(store: Store) -> None:
@@ -267,7 +282,8 @@ def _move_rates(store: Store) -> None:
     for key in scan(store.server, start, end):
         if paid := store.server.execute(("HGET", key, "paid"))[0]:
             store.server.run("migration/rate", store.keys.rate(key[len(start) : -len(end)]), paid)
-    store.server.execute(("HSET", state, "has moved rates", 1))
+    with suppress(LockableError):  # a full Redis must not keep its calls from starting
+        store.server.execute(("HSET", state, "has moved rates", 1))
 
 
 # The worker
@@ -340,8 +356,9 @@ class Migration:
         is_listening, shards = _look(store)
         replies: list[_Taken] = []
         if not is_listening:
-            if any(shards) and (_IN_USE in shards or self._is_behind):
+            if _IN_USE in shards or self._is_behind:
                 _move_back_offs(store)
+            if any(shards) and self._is_behind:
                 _move_rates(store)
             for number, state in enumerate(shards):
                 replies += self._move_shard(number) if state == _IN_USE else []

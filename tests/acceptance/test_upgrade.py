@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 from celery.exceptions import WorkerLostError
 
-from celery_lockable import Lock, RateLimit, aio, runtime
+from celery_lockable import RateLimit, aio, runtime
 from celery_lockable.limits.migration import has_old_calls
 from celery_lockable.store.scheduler import Scheduler
 from tests.support import topologies, upgrade_steps
@@ -156,7 +156,7 @@ def test_a_dead_old_workers_calls_are_settled_first_and_its_retries_and_countdow
 ):
     history, result = celery_setup.history, celery_setup.app.AsyncResult
     worker = old.start_worker(pool="threads", concurrency=4)
-    lost, _, _, _, _, _, _ = old.run(
+    lost, *_ = old.run(
         send,
         [
             ["laned", ["early", "early 1"], {"hold": "end"}],
@@ -194,14 +194,28 @@ def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_throu
     second.app.set_default()
     worker = old.start_worker(pool="threads", concurrency=4)
     old.run(upgrade_steps.pause_lanes, "paused", "purged", "empty", "(debounce) paused burst")
-    with Lock("a") if not store.server.is_named_as_a_cluster() else contextlib.nullcontext():
-        old.run(send, [["limited_acks_late", [["lock a"], "limited", 0], {"hold": "end"}]])
-        old.run(send, [["limited_acks_late", [["lock a"], "limited", number]] for number in range(1, 5)])
-        wait_for(lambda: store.server.client.keys("*slots:(limits)*") or history.runs(0))
-        worker.kill()
+    held = {"hold": "end"}
+    _, stopped, delayed, *_ = old.run(
+        send,
+        [
+            ["finished", ["unlocked", "runs"], held],
+            ["newest_running", ["stops", "stopped"], held],
+            ["laned", ["delayed"], {}, {"countdown": 600}],
+            ["limited_acks_late", [["lock a"], "limited", 0], held],
+        ],
+    )
+    history.started("runs"), history.started("stopped"), history.started(0)
+    second.tasks["finished"].unlock("unlocked")
+    limited = [["limited_acks_late", [["lock a"], "limited", number]] for number in range(1, 5)]
+    old.run(send, [["finished", ["unlocked", "waits"]], ["limited_by_team", [["lock a"], "sleeps"]], *limited])
+    wait_for(lambda: any(store.server.client.scan_iter("*slots:(waiting for)*")))
+    wait_for(lambda: any(store.server.client.scan_iter("*{lock:a}:calls")))
+    assert old.run(upgrade_steps.operate, "cancel", delayed)
+    worker.kill()
     old.run(upgrade_steps.use_rates, "back-off", "spent")
     hour = {"debounce_period": 3600}
     calls = {
+        "stops": ["newest_running", ["stops", "stops"]],
         "holder": ["joining", ["joined", "holder"]],
         "joined 1": ["joining", ["joined", "joined 1"], {}, {"task_id": "joined 1"}],
         "joined 2": ["joining", ["joined", "joined 2"], {}, {"task_id": "joined 2"}],
@@ -217,12 +231,13 @@ def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_throu
     }
     ids = dict(zip(calls, old.run(send, list(calls.values())), strict=True))
     assert old.run(upgrade_steps.operate, "cancel", ids["lane 0"])  # its message is in the broker
+    old.run(upgrade_steps.cancel_deep_in_a_lane, "lane", ids["lane 2"])
     old.run(upgrade_steps.interrupt, "cancel", ids["lane 3"])
     old.run(upgrade_steps.interrupt, "purge", "purged")
     assert {result(ids[name]).state for name in ("lane 3", "purged 1", "purged 2")} == {"PENDING"}
     history.release("end")
 
-    new.start_worker(concurrency=4)
+    new.start_worker(concurrency=4, broker_transport_options={"visibility_timeout": 1})
     assert [result(ids[name]).get(30) for name in ("holder", "joined 1", "joined 2")] == ["holder"] * 3
     assert [result(ids[name]).get(30) for name in ("short 1", "lane 4", "newest 2")] == [
         "short 1",
@@ -231,9 +246,11 @@ def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_throu
     ]
     for name in ("lane 0", "lane 3", "purged 1", "purged 2", "newest 1"):
         wait_for(lambda name=name: result(ids[name]).state == "REVOKED", what=name)
-    history.ended(4)
+    history.ended(4), history.ended("sleeps"), history.ended("waits"), history.ended("stops")
+    wait_for(lambda: result(stopped).state == "REVOKED")
+    assert [len(history.runs(label)) for label in ("stopped", "waits", "sleeps")] == [1, 1, 1]
     assert [run.label for run in history.runs(key="limited") if run.end] == [0, 1, 2, 3, 4]
-    assert history.labels(key="lane") == ["lane 1", "lane 2", "lane 4"]
+    assert history.labels(key="lane") == ["lane 1", "lane 4"]
     assert history.labels(key="newest") == ["newest 0", "newest 2"] and history.labels(key="joined") == ["holder"]
     wait_for(lambda: not has_old_calls(store))
 
@@ -246,6 +263,8 @@ def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_throu
         resume(store, lane)
     assert store.run(Scheduler(store).end_back_off("back-off"))
     wait_until_drained(store)
+    wait_for(lambda: not second.redis.redis.hlen("unacked"), what="the cancelled call's message to be dropped")
+    assert not history.runs(key="delayed")
     assert history.labels(key="paused") == ["paused 1", "paused 2"] and not history.runs(key="purged")
     assert [len(history.runs(key=key)) for key in ("paused burst", "empty", "backs off")] == [1, 1, 1]
 
@@ -279,6 +298,17 @@ def test_an_old_message_runs_once_if_redis_has_lost_its_lane(celery_setup, old, 
     assert celery_setup.app.AsyncResult(task_id).get(30) == "lost"
     wait_until_drained(store)
     assert history.labels() == ["lost"]
+
+
+def test_a_stored_call_that_cannot_be_read_fails_and_its_lane_moves_on(celery_setup, old, new, store):
+    redis = celery_setup.redis.redis
+    _, broken, last = old.run(send, [["laned", ["lane", number]] for number in range(3)])
+    (calls,) = redis.keys("*:calls:lane")
+    ((name, message),) = [call for call in redis.hgetall(calls).items() if broken.encode() in call[1]]
+    redis.hset(calls, name, message.replace(rb"\"limit\":1", rb"\"limit\":0"))
+    new.start_worker()
+    assert celery_setup.app.AsyncResult(last).get(30) == 2 and celery_setup.history.labels() == [0, 2]
+    assert "lane.limit" in str(celery_setup.app.AsyncResult(broken).get(30, propagate=False))
 
 
 @second_release

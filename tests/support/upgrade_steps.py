@@ -58,6 +58,16 @@ def operate(app, history, name, *arguments):
     return getattr(import_module("celery_lockable.operations"), name)(app, *arguments)
 
 
+def cancel_deep_in_a_lane(app, history, lane, task_id):
+    """With over 10,000 calls on each side of it, a call is only marked as cancelled. These are just stand-ins."""
+    store, padding = celery_lockable.runtime.store_for(app), 10_100
+    redis, waiting = store.server.client, store.keys.lane(lane).waiting
+    redis.lpush(waiting, *["1:earlier"] * padding), redis.rpush(waiting, *[f"{10**14}:later"] * padding)
+    assert operate(app, history, "cancel", task_id)
+    redis.ltrim(waiting, padding, -padding - 1)
+    assert redis.hexists(store.keys.lane(lane).calls, "cancelled")
+
+
 def pause_lanes(app, history, *lanes):
     for lane in lanes:
         import_module("celery_lockable.operations.lanes").set_paused(app, lane, True)
