@@ -1,6 +1,7 @@
 """Redis loses what it knew of a lane. Each call that a broker or a worker still has must run."""
 
 import json
+from time import sleep
 
 import pytest
 
@@ -16,6 +17,11 @@ def lock_redis(celery_setup, tmp_path):
     celery_setup.configure(lockable_redis=server.url)
     yield server
     server.teardown()
+
+
+def wait_until_settled(broker):
+    """A worker takes a message from the list a moment before it notes it as unacknowledged."""
+    wait_for(lambda: not broker.exists("celery") and not sleep(0.5) and not broker.exists("celery", "unacked"))
 
 
 def lost_lanes(celery_setup):
@@ -45,17 +51,17 @@ def test_a_late_copy_of_a_finished_call_does_not_run_before_or_after_the_loss(ce
     task, redis = celery_setup.tasks["laned"], celery_setup.redis.redis
     with_result, without_result = task.delay("a"), task.apply_async(("b",), ignore_result=True)
     copies = {json.loads(copy)["headers"]["id"]: copy for copy in redis.lrange("celery", 0, -1)}
-    worker = celery_setup.start_worker()
+    celery_setup.start_worker()
     with_result.get(30)
     wait_for(lambda: not lock_redis.our_keys())
     lock_redis.redis.save()
     lock_redis.restart()
     redis.lpush("celery", copies[without_result.id])
-    worker.wait_for_log("Discarded a copy")
+    wait_until_settled(redis)
     assert not lost_lanes(celery_setup)
     lock_redis.redis.flushall()
     redis.lpush("celery", copies[with_result.id])
-    worker.wait_for_log("Discarded a copy", 2)
+    wait_until_settled(redis)
     assert sorted(celery_setup.history.labels()) == ["a", "b"]
 
 
@@ -73,11 +79,11 @@ def test_of_several_copies_of_a_forgotten_call_one_runs(celery_setup, lock_redis
 
 def test_a_call_that_waits_in_a_worker_runs_and_a_running_one_reports_the_loss(celery_setup, lock_redis):
     tasks, history = celery_setup.tasks, celery_setup.history
-    worker = celery_setup.start_worker(concurrency=1)
+    celery_setup.start_worker(concurrency=1)
     running = tasks["laned"].delay("running", hold="end")
     history.started("running")
     waiting = [tasks["laned"].delay("waiting"), tasks["coalesced"].delay("with a lock")]
-    worker.wait_for_log(f"[{waiting[-1].id}] received")
+    wait_for(lambda: not celery_setup.redis.redis.llen("celery"))
     lock_redis.restart()
     history.release("end")
     assert [result.get(30) for result in (running, *waiting)] == ["running", "waiting", "with a lock"]

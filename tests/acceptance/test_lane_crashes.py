@@ -6,7 +6,6 @@ import pytest
 from celery.exceptions import WorkerLostError
 
 from celery_lockable import operations
-from celery_lockable.store.scripts import script
 from tests.support.matrix import each_transport
 from tests.support.proxy import Proxy
 from tests.support.site import LEASE
@@ -35,11 +34,11 @@ def start_dying_worker(celery_setup, script, nth=1):
     celery_setup.start_worker(app="dying", wait=False).wait()
 
 
-@pytest.mark.parametrize("script", ["lane/receive", "lane/begin", "lane/end", "lane/sent"])
-def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, script):
-    count = 36  # a worker takes up to 33 calls in a row without publishing one
+@pytest.mark.parametrize("nth", [1, 2, 3, 9])
+def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, nth):
+    count = 12
     results = [celery_setup.tasks["laned_late"].delay("lane", number) for number in range(count)]
-    start_dying_worker(celery_setup, script)
+    start_dying_worker(celery_setup, "scheduler/step", nth)
     celery_setup.start_worker()
     assert [result.get(30) for result in results] == list(range(count))
     celery_setup.no_keys_left()
@@ -49,7 +48,7 @@ def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, scr
 def test_a_worker_killed_as_it_moves_a_plain_message_into_the_lane_does_not_double_it(celery_setup):
     celery_setup.configure(broker_transport_options={"visibility_timeout": 0.1})
     result = celery_setup.app.send_task("laned")
-    start_dying_worker(celery_setup, "lane/sent")
+    start_dying_worker(celery_setup, "call/expire")
     worker = celery_setup.start_worker()
     assert result.get(30) == "k"
     celery_setup.no_keys_left()
@@ -106,23 +105,23 @@ def test_an_interrupted_call_fails_unless_it_is_acks_late_and_its_old_copy_never
     assert [result.get(30) for result in (late, *behind)] == ["late", "behind a", "behind b"]
     celery_setup.no_keys_left()
 
-    restorer = celery_setup.start_worker(broker_transport_options={"visibility_timeout": 0.1})
+    celery_setup.start_worker(broker_transport_options={"visibility_timeout": 0.1})
     celery_setup.processes[1].kill()
+    wait_for(lambda: not celery_setup.redis.redis.exists("celery", "unacked"))
     stays(lambda: len(history.runs()) == 5, 1)
-    assert "Discarded a copy" in restorer.logs() + celery_setup.processes[1].logs()
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_an_early_ack_call_runs_once_if_its_worker_was_cut_off_before_it_could_start_it(celery_setup, pool, request):
     proxy = Proxy(celery_setup.redis)
     request.addfinalizer(proxy.teardown)
-    proxy.cut_after(celery_setup.redis.redis.script_load(script("lane/begin").text).encode())
+    proxy.cut_after(b'"messages":[{')  # the step that names the call's message
     celery_setup.start_worker(pool=pool, lockable_redis=proxy.url)
     result = celery_setup.tasks["laned"].delay("lane", "cut off")
     wait_for(proxy.is_cut)
     celery_setup.tasks["laned"].delay("lane", "passes", hold="end")
     last = celery_setup.tasks["laned"].delay("lane", "last")
-    celery_setup.start_worker().wait_for_log("died; the lane 'lane' moves on")
+    celery_setup.start_worker().wait_for_log("died; the calls behind it go on")
     celery_setup.history.started("passes")
     proxy.mend()
     wait_for(lambda: [call.task_id for call in operations.waiting(celery_setup.app, "lane")] == [result.id, last.id])
@@ -143,7 +142,7 @@ def test_a_purged_call_is_sent_again(celery_setup):
 def test_calls_behind_a_backlog_are_not_sent_again(celery_setup):
     celery_setup.configure(lockable_lease=0.5)
     tasks, history = celery_setup.tasks, celery_setup.history
-    worker = celery_setup.start_worker(concurrency=1, worker_prefetch_multiplier=1)
+    celery_setup.start_worker(concurrency=1, worker_prefetch_multiplier=1)
     for _ in range(3):
         tasks["plain"].delay("backlog", hold="end")
     history.started("backlog")
@@ -152,19 +151,16 @@ def test_calls_behind_a_backlog_are_not_sent_again(celery_setup):
         stays(lambda: broker.default_channel.queue_declare("celery", passive=True).message_count <= 105, 3)
     history.release("end")
     assert [result.get(30) for result in results] == list(range(100))
-    assert len(history.runs()) == 103 and worker.logs().count("Discarded a copy") <= 5
+    assert len(history.runs()) == 103
 
 
-def test_a_lost_message_is_sent_again_once_later_ones_have_passed_it_in_a_queue_that_never_empties(celery_setup):
-    task = celery_setup.tasks["laned"]
-    lost = task.delay("lost")
+def test_a_call_whose_message_is_lost_runs_though_its_queue_never_empties(celery_setup):
+    lost = celery_setup.tasks["laned"].delay("lost")
     assert celery_setup.app.control.purge() == 1
-    time.sleep(LEASE / 2)  # only a call that was sent this much later shows that the first is lost
     for number in range(400):
-        task.delay(number, seconds=0.05)
+        celery_setup.tasks["plain"].delay(number, seconds=0.05)
     celery_setup.start_worker(concurrency=1, worker_prefetch_multiplier=1)
-    wait_for(lambda: sum(lost.id.encode() in each for each in celery_setup.redis.redis.lrange("celery", 0, -1)))
-    assert len(celery_setup.history.runs()) < 350
+    assert lost.get(30) == "lost" and len(celery_setup.history.runs()) < 350
 
 
 def test_another_applications_worker_on_the_same_redis_leaves_the_lane_alone(celery_setup):

@@ -1,9 +1,9 @@
 """Only the lock's Redis is down, or has forgotten everything."""
 
 import pytest
-from celery_lockable.store.lanes import Lane
 
 from celery_lockable import RedisUnavailable, TaskLocked, runtime
+from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.scripts import script
 from tests.support.history import most_at_once
 from tests.support.matrix import each_transport
@@ -73,7 +73,7 @@ def test_a_retry_that_its_lane_kept_runs_once_though_the_reply_was_lost(celery_s
     celery_setup.start_worker(lockable_redis=f"{proxy.url}?socket_timeout=1")
     task.apply_async(("lane", "retries"), {"hold": "end", "then": ["retry"]}, **lock)
     history.started("retries")
-    proxy.cut_after(lock_redis.redis.script_load(script("lane/retry").text).encode())
+    proxy.cut_after(lock_redis.redis.script_load(script("scheduler/add").text).encode())
     history.release("end")
     history.ended("retries")
     proxy.mend()
@@ -85,7 +85,7 @@ def test_a_retry_that_its_lane_kept_runs_once_though_the_reply_was_lost(celery_s
 
 def test_in_publish_mode_a_call_that_joined_runs_once_though_the_reply_was_lost(celery_setup, monkeypatch):
     celery_setup.configure(lockable_on_redis_error="publish")
-    task, history, join = celery_setup.tasks["laned"], celery_setup.history, Lane.join
+    task, history, join = celery_setup.tasks["laned"], celery_setup.history, Scheduler.add
 
     def join_unanswered(*args, **kwargs):
         runtime.store_for(celery_setup.app).run(join(*args, **kwargs))
@@ -97,7 +97,7 @@ def test_in_publish_mode_a_call_that_joined_runs_once_though_the_reply_was_lost(
     celery_setup.start_worker()
     task.delay("lane", "first", hold="end")
     with monkeypatch.context() as patch:
-        patch.setattr(Lane, "join", join_unanswered)
+        patch.setattr(Scheduler, "add", join_unanswered)
         task.delay("lane", "second")
     task.apply_async(("lane", "last"), countdown=0.5).get(30)
     assert history.labels() == ["first", "second", "last"]

@@ -3,8 +3,11 @@
 Each fault here lasts until the test ends it, and no timeout is shorter than the test. So a loop that waited would fail.
 """
 
+import re
+
 import pytest
 
+from celery_lockable import operations
 from celery_lockable.store.scripts import script
 from celery_lockable.worker.prefetch import ALLOWANCE
 from tests.support.history import most_at_once
@@ -66,7 +69,7 @@ def send_guarded(site, count, names=("laned", "finished")):
 
 def is_idle(locks):
     """The keys that only remember a call stay for a lease, which is long here."""
-    return not [key for key in locks.our_keys() if not (key.endswith((":done", ":accepted")) or ":joined:" in key)]
+    return not [key for key in locks.our_keys() if not re.search(r":(done|accepted)$|}:(added|ended):", key)]
 
 
 def each_ran_once(site, locks, count):
@@ -148,12 +151,13 @@ def test_neither_the_result_backend_nor_a_lanes_publish_is_awaited_by_the_loop(c
     celery_setup.start_worker(app="blocking")
     tasks["period"].delay().get(30)
     duplicates = [celery_setup.app.send_task("period") for _ in range(20)]
-    laned = [tasks["laned_late"].delay("lane", number, hold="end") for number in range(2)]
-    history.release("end")
+    first, _ = (tasks["laned"].apply_async(queue="unserved") for _ in range(2))
+    assert operations.cancel(celery_setup.app, first.id)  # the next call is ready now, so this worker publishes it
     wait_for(lambda: len(history.events("blocked")) == 2)
     run_plain_tasks(celery_setup)
     history.release("mark_as_failure"), history.release("publish")
-    assert [result.get(30) for result in laned] == [0, 1]
+    with celery_setup.app.connection_for_read() as broker:
+        wait_for(lambda: broker.default_channel.queue_declare("unserved", passive=True).message_count == 2)
     wait_for(lambda: all(result.failed() for result in duplicates))
 
 

@@ -4,10 +4,8 @@ import contextlib
 import time
 
 import pytest
-from celery_lockable.store.call_lines import Waiter
 
-from celery_lockable import Lock, RateLimit, RedisUnavailable, operations, runtime
-from celery_lockable.store.rates import RateLine
+from celery_lockable import Lock, RateLimit, RedisUnavailable, operations
 from tests.support import topologies
 from tests.support.history import most_at_once
 from tests.support.processes import RedisServer
@@ -15,7 +13,7 @@ from tests.support.site import LEASE
 from tests.support.victim import excess
 from tests.support.waiting import stays, wait_for
 
-#: A worker that is killed just after Redis has run a script for it.
+#: A worker that is killed just after Redis has run a script for it, if the reply has these words.
 DYING_WORKER = """
 import os
 from celery_lockable.store.commands import Conversation
@@ -24,15 +22,14 @@ from tests.support.limited_app import app
 answer, worker = Conversation.answer, os.getpid()
 
 def or_die(self, reply):
-    if getattr(self.awaited, "script", None) == {script!r}:
+    if getattr(self.awaited, "script", None) == {script!r} and {words!r} in str(reply):
         os.killpg(worker, 9)
     answer(self, reply)
 
 Conversation.answer = or_die
 """
 #: After each of these, the worker owes a call its next step.
-SCRIPTS = ["permit/take", "lane/sleep", "permit/sleep", "permit/leave", "permit/look", "lane/wake"]
-SCRIPTS += ["rate/sleep", "rate/look", "rate/back_off"]
+STEPS = [("scheduler/step", '"start"'), ("scheduler/step", '["ok"'), ("scheduler/back_off", "")]
 
 
 @pytest.fixture
@@ -72,14 +69,14 @@ def exercise(site, name="a"):
     assert most_at_once(runs_under(site, f"lock {name}")) == 1
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_a_worker_killed_between_two_steps_loses_and_strands_nothing(limited, script):
-    (limited.directory / "dying.py").write_text(DYING_WORKER.format(script=script))
+@pytest.mark.parametrize(("script", "words"), STEPS)
+def test_a_worker_killed_between_two_steps_loses_and_strands_nothing(limited, script, words):
+    (limited.directory / "dying.py").write_text(DYING_WORKER.format(script=script, words=words))
     with Lock("a"):
         results = send(limited, "lock a", seconds=0.02) + send(limited, "rate a 1.5/s", 3)
         results.append(limited.tasks["limited_acks_late"].delay(["rate b 9/s"], "backs off", back_off=[[0.6]]))
         doomed = limited.start_worker(app="dying", wait=False)
-        wait_for(lambda: not doomed.ready() or sleepers(limited, "lock", "a") >= 3)
+        wait_for(lambda: not doomed.ready() or limited.history.runs())
     assert doomed.wait(20) == -9
     limited.start_worker()
     for result in results:
@@ -117,17 +114,7 @@ def test_calls_in_the_broker_stay_limited_when_redis_forgets_everything(limited,
     all_run_once(limited, results)
     assert most_at_once(runs_under(limited, "semaphore a")) <= 2
     assert excess([run.start for run in runs_under(limited, "rate a")], 5, allowance=0.3) <= 0
-    assert "lost its record of the lane" in worker.logs()
-
-
-def test_a_note_that_a_dead_worker_left_at_a_rate_goes_with_the_next_call(limited):
-    store = runtime.store_for(limited.app)
-    store.run(RateLine(store, "a", 10).sleep(Waiter("call", 1, "limited", "id"), "ticket:lane"))
-    wait_for(lambda: len(limited.redis.our_keys()) == 1)
-    assert limited.redis.our_keys()[0].endswith(":waking")
-    limited.start_worker()
-    all_run_once(limited, send(limited, "rate a 10/s", 1))
-    limited.no_keys_left()
+    assert "lost its record of" in worker.logs()
 
 
 def test_on_a_cluster(limited, enter):
@@ -184,37 +171,8 @@ def test_a_release_that_no_worker_heard_wakes_its_calls_when_one_is_back(limited
         wait_for(lambda: [sleepers(limited, "lock", name) for name in names] == [2] * 3)
         stays(lambda: not limited.history.runs(), 0.3)
         proxy.refuse() if absence == "cut off" else worker.teardown()
-        wait_for(lambda: not limited.redis.redis.pubsub_channels("*{limits}:changed"))
+        wait_for(lambda: not limited.redis.redis.pubsub_channels("*{scheduler}:wake:*"))
     proxy.mend() if absence == "cut off" else limited.start_worker()
-    all_run_once(limited, results)
-
-
-#: A worker that hears of a release, but whose first look at that lock meets an outage.
-FAILING_LOOK = """
-from celery_lockable import RedisUnavailable
-from celery_lockable.worker.limit_watcher import LimitWatcher
-from tests.support.limited_app import app
-
-look = LimitWatcher._look
-
-async def fail_once(self, line, claim=b""):
-    if claim:
-        return await look(self, line, claim)
-    LimitWatcher._look = look
-    raise RedisUnavailable("Redis is unavailable")
-
-LimitWatcher._look = fail_once
-"""
-
-
-def test_a_release_that_is_heard_in_an_outage_wakes_its_calls_after_it(limited):
-    (limited.directory / "failing.py").write_text(FAILING_LOOK)
-    limited.configure(lockable_lease=300)
-    limited.start_worker(app="failing")
-    with Lock("a"):
-        results = send(limited, "lock a", 2)
-        wait_for(lambda: sleepers(limited, "lock", "a") == 2)
-        stays(lambda: not limited.history.runs(), 0.3)
     all_run_once(limited, results)
 
 
