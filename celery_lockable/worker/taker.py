@@ -123,14 +123,14 @@ class Taker:
 
     def queue_request(self, request: object, message: Message) -> bool:
         """From any thread: give a request to the pool in its turn. Return False if the caller must do so now."""
-        if not self._is_counting:
-            return False
-        band = band_of(self._app, self._consumer.queue_of(message), message.properties.get("priority"))
         if "lockable_delivery" not in vars(message):  # a delivery says itself when it has ended
+            if not self._is_counting:
+                return False
             requests.on_finish(request, self.on_request_end)
         if not (self._queues.in_use or self._turns.queue or self._turns.calls):
             self._turns.requests[request] = monotonic()
             return False
+        band = band_of(self._app, self._consumer.queue_of(message), message.properties.get("priority"))
         self._turns.queue.append(
             Request(request, band, partial(self._pool.without_blocking, self._consumer.to_pool, request))
         )

@@ -141,7 +141,7 @@ def test_a_cold_shutdown_that_hangs_on_another_task_does_not_hold_up_a_queue_or_
     history.started("stubborn")
     fill("plain_late")
     waiting = tasks["laned"].delay("lane")
-    owner.wait_for_log(f"[{waiting.id}] received")
+    wait_for(lambda: not celery_setup.redis.redis.llen("celery"))
     heir = celery_setup.start_worker()
     owner.kill("SIGQUIT")
     assert history.started(3, 2).host == heir.name
