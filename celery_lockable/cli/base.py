@@ -18,7 +18,7 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError, RedisUnavailable
 
 if TYPE_CHECKING:
-    from celery_lockable.operations import LaneInfo, LockInfo
+    from celery_lockable.operations import LaneInfo, LimitInfo, LockInfo
 
 # -f and --force are how `celery purge` spells it.
 yes_option = click.option("-y", "--yes", "-f", "--force", "yes", is_flag=True, help="Do not ask first.")
@@ -77,6 +77,16 @@ def require_lane(app: App, key: str, also: str = "") -> LaneInfo:
         close = get_close_matches(key, [it.key for it in operations.lanes(app, top=100).longest], n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "`status` shows the lanes in use."
         raise LockableError(f"No call waits or runs in a lane named {key!r}. {hint} {also}".strip())
+    return info
+
+
+def require_limit(app: App, kind: str, name: str, also: str = "") -> LimitInfo:
+    """As for a lane, a misspelt run limit cannot be told from an idle one."""
+    from celery_lockable import operations
+
+    info = operations.limit(app, kind, name)
+    if not (info.waiting or info.paused):
+        raise LockableError(f"No call waits for the {info.title}. `status` shows the busy run limits. {also}".strip())
     return info
 
 

@@ -14,6 +14,7 @@ from celery_lockable.cli.base import (
     lock_table,
     progress,
     require_lane,
+    require_limit,
     yes_option,
 )
 from celery_lockable.errors import LockableError
@@ -79,10 +80,8 @@ def purge(cli: CLIContext, lane: str, kind: str, yes: bool, as_json: bool) -> No
         operations.lane(cli.app, name).purgeable if kind == "lane" else operations.limit(cli.app, kind, name).waiting
     )
     if not yes:
-        if not total and kind != "lane":
-            raise LockableError(f"No call waits for the {what}. `status` shows the run limits that calls wait for.")
         if not total:
-            require_lane(cli.app, name)
+            require_lane(cli.app, name) if kind == "lane" else require_limit(cli.app, kind, name)
             return answer(as_json, {kind: name, "purged": 0}, lambda: f"No call waits in the {what}.")
         confirm(f"Revoke {text.plural(total, 'waiting call')} of the {what}? There is no undo.")
     try:
@@ -98,54 +97,69 @@ def purge(cli: CLIContext, lane: str, kind: str, yes: bool, as_json: bool) -> No
 _lane_option = click.option("--lane", metavar="KEY", help="A concurrency or debounce key, in place of QUEUE.")
 
 
-def _target(queue: str | None, lane: str | None) -> tuple[str, str]:
-    """The kind of thing that was named, and its name."""
-    if lane is not None and queue is None:
-        return "lane", text.typed(lane)
-    if queue is not None and lane is None:
-        return "queue", text.typed(queue).strip()
-    raise click.UsageError("Give either QUEUE or --lane KEY.")
+_kind_option = click.option(
+    "--kind", metavar="KIND", help="QUEUE is a run limit of this kind: rate, lock, semaphore or read-write."
+)
+
+
+def _target(queue: str | None, lane: str | None, kind: str | None) -> tuple[str, dict[str, str]]:
+    """The name that was given, and the arguments that tell ``pause`` or ``resume`` what it names."""
+    if lane is not None and queue is None and kind is None:
+        return (name := text.typed(lane)), {"lane": name}
+    if queue is None or lane is not None:
+        raise click.UsageError("Give one of QUEUE, NAME --kind KIND and --lane KEY.")
+    if kind is not None:
+        return (name := text.typed(queue)), {"queue": name, "kind": kind}
+    return (name := text.typed(queue).strip()), {"queue": name}
 
 
 @click.command(cls=Command)
 @click.argument("queue", required=False)
 @_lane_option
-@click.option("--idle", is_flag=True, help="Pause the lane even if it has no call now.")
+@_kind_option
+@click.option("--idle", is_flag=True, help="Pause the lane or the run limit even if it has no call now.")
 @click.pass_obj
-def pause(cli: CLIContext, queue: str | None, lane: str | None, idle: bool, as_json: bool) -> None:
-    """Pause a serial queue or a lane, on all workers.
+def pause(cli: CLIContext, queue: str | None, lane: str | None, kind: str | None, idle: bool, as_json: bool) -> None:
+    """Pause a serial queue, a lane or a run limit, on all workers.
 
     A task that has started finishes, and new calls wait.
     """
     from celery_lockable import operations
 
-    kind, name = _target(queue, lane)
-    if kind == "lane" and not idle:
-        require_lane(cli.app, name, also="To pause it all the same, add --idle.")
-    changed = operations.pause(cli.app, **{kind: name})
-    rest = "Calls that have a slot still run." if kind == "lane" else "A task that has started will finish."
+    (name, target), also = _target(queue, lane, kind), "To pause it all the same, add --idle."
+    if lane is not None and not idle:
+        require_lane(cli.app, name, also)
+    if kind is not None and not idle:
+        require_limit(cli.app, kind, name, also)
+    changed = operations.pause(cli.app, **target)
+    rest = "A task that has started will finish." if lane is None else "Calls that have a slot still run."
     words = f"Paused {name!r}. {rest}" if changed else f"{name!r} is paused already."
-    answer(as_json, {kind: name, "paused": True, "changed": changed}, lambda: words)
+    answer(as_json, ({kind: name} if kind else target) | {"paused": True, "changed": changed}, lambda: words)
 
 
 @click.command(cls=Command)
 @click.argument("queue", required=False)
 @_lane_option
+@_kind_option
 @click.option("--rate", metavar="NAME", help="A rate limit that is backing off, in place of QUEUE.")
 @click.pass_obj
-def resume(cli: CLIContext, queue: str | None, lane: str | None, rate: str | None, as_json: bool) -> None:
-    """Resume a paused serial queue or lane, or end a rate limit's back-off."""
+def resume(
+    cli: CLIContext, queue: str | None, lane: str | None, kind: str | None, rate: str | None, as_json: bool
+) -> None:
+    """Resume a paused serial queue, lane or run limit, or end a rate limit's back-off."""
     from celery_lockable import operations
 
     if rate is not None:
-        if queue is not None or lane is not None:
+        if queue is not None or lane is not None or kind is not None:
             raise click.UsageError("Give only one of QUEUE, --lane KEY and --rate NAME.")
         changed = operations.end_back_off(cli.app, rate := text.typed(rate))
         words = f"Ended the back-off of {rate!r}." if changed else f"{rate!r} was not backing off."
         return answer(as_json, {"rate": rate, "changed": changed}, lambda: words)
-    kind, name = _target(queue, lane)
-    if kind == "lane":
+    name, target = _target(queue, lane, kind)
+    if lane is not None:
         require_lane(cli.app, name)
-    changed = operations.resume(cli.app, **{kind: name})
+    if kind is not None:
+        require_limit(cli.app, kind, name)
+    changed = operations.resume(cli.app, **target)
     words = f"Resumed {name!r}." if changed else f"{name!r} was not paused."
-    answer(as_json, {kind: name, "paused": False, "changed": changed}, lambda: words)
+    answer(as_json, ({kind: name} if kind else target) | {"paused": False, "changed": changed}, lambda: words)

@@ -115,7 +115,7 @@ def _limits(limits: list[LimitInfo]) -> Iterator[str]:
     rows = [
         (
             it.name,
-            it.kind,
+            f"{it.kind}, paused" if it.paused else it.kind,
             it.waiting,
             values.duration(it.oldest_wait) if it.waiting else None,
             "{}[{}]".format(*it.first_calls[0]) if it.first_calls else None,

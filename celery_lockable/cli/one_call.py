@@ -8,7 +8,7 @@ import click
 from celery.bin.base import CLIContext
 
 from celery_lockable import text, values
-from celery_lockable.cli.base import Command, answer, kind_option, require_lane
+from celery_lockable.cli.base import Command, answer, kind_option, require_lane, require_limit
 from celery_lockable.errors import LockableError
 
 
@@ -63,7 +63,7 @@ def waiting(cli: CLIContext, lane: str, offset: int, limit: int, kind: str, as_j
 
     name = text.typed(lane)
     calls = operations.waiting(cli.app, name, offset=offset, limit=limit, kind=kind)
-    info = require_lane(cli.app, name) if kind.strip().lower() == "lane" else operations.limit(cli.app, kind, name)
+    info = require_lane(cli.app, name) if kind.strip().lower() == "lane" else require_limit(cli.app, kind, name)
     rows = [
         (it.position, it.task_name, it.task_id, values.duration(max(time.time() - (it.since or 0), 0))) for it in calls
     ]

@@ -109,7 +109,7 @@ def _in_scheduler(store: Store, call: CallView, found: Whereabouts) -> tuple[rea
     else:
         others = _holding_tasks(store, call)
         why = reasons.in_group(call, call.position or 1, others)
-    return (state != "paused" and _backing_off(store, call, state)) or why, others
+    return (state != "paused" and _held_back(store, call, state)) or why, others
 
 
 def _delayed(store: Store, call: CallView, found: Whereabouts) -> tuple[reasons.Why, list[str]]:
@@ -140,10 +140,16 @@ def _holding_tasks(store: Store, call: CallView) -> list[str]:
     return [entry.record["id"] for entry in entries if "id" in entry.record][:5]
 
 
-def _backing_off(store: Store, call: CallView, state: str) -> reasons.Why | None:
-    rates = [limit for limit in reasons.limits_of(call).values() if limit.kind == RATE]
-    views = store.run_all([scheduler_survey.read_limit(store, rate.id) for rate in rates]) if rates else []
-    ends = [(view.back_off_until, str(rate)) for rate, view in zip(rates, views, strict=True) if view.back_off_until]
+def _held_back(store: Store, call: CallView, state: str) -> reasons.Why | None:
+    """A paused run limit, or one that backs off, matters more than the call's place in line."""
+    limits = reasons.limits_of(call)
+    views = store.run_all([scheduler_survey.read_limit(store, name) for name in limits]) if limits else []
+    ends = []
+    for limit, view in zip(limits.values(), views, strict=True):
+        if view.paused:
+            return reasons.at_paused_limit(limit)
+        if view.back_off_until:
+            ends.append((view.back_off_until, str(limit)))
     return reasons.backing_off(state, *max(ends)) if ends else None
 
 

@@ -14,6 +14,7 @@ from celery_lockable.calls.audit import task_faults, task_warnings
 from celery_lockable.calls.options import check_task
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.limits.migration import has_old_calls
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.operations import broker, lane_checks, quarantine, rabbit_checks
@@ -52,6 +53,10 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
         yield from _version(node)
         yield Finding(*_eviction(node))
         yield Finding(*_persistence(node))
+    if has_old_calls(store):
+        cure = "upgrade every worker and every caller, and a new worker then takes those calls over"
+        message = f"Redis has calls or pauses that an older celery_lockable stored, which no command shows; {cure}"
+        yield Finding("warning", "lanes", message)
     yield from quarantine.findings(app)
     queues = serial_queues(app)
     yield from _serial(app, store, queues, timeout)

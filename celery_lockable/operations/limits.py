@@ -36,7 +36,7 @@ class LimitInfo:
     first_calls: list[tuple[str, str]]  #: the task's name and id of the first 20 of those
     waiting_threads: int  #: ordinary code that waits for it
     back_off_until: float | None  #: a Unix time
-    paused: bool = False  #: whether calls are kept from taking it
+    paused: bool  #: whether calls are kept from taking it
 
     @property
     def title(self) -> str:
@@ -70,8 +70,19 @@ def end_back_off(app: App, name: str) -> bool:
     return ended
 
 
+def set_paused(app: App, kind: str, name: str, paused: bool) -> bool:
+    store, kind, name = runtime.store_for(app), values.choice(kind, "kind", KINDS), values.key(name, "the name")
+    changed = store.run(Scheduler(store).pause_limit(f"{kind}:{name}", paused=paused))
+    logger.info("%s the %s", "Paused" if paused else "Resumed", title_of(kind, name))
+    return changed
+
+
 def findings_in(found: list[LimitInfo]) -> Iterator[Finding]:
     for info in found:
+        if info.paused:
+            yield Finding(
+                "warning", "limits", f"The {info.title} is paused; `resume NAME --kind {info.kind}` ends that"
+            )
         if info.back_off_until:
             left = values.duration(max(info.back_off_until - time(), 0))
             yield Finding(

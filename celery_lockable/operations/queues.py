@@ -12,6 +12,7 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.operations import broker
 from celery_lockable.operations.lanes import set_paused as set_lane_paused
+from celery_lockable.operations.limits import set_paused as set_limit_paused
 from celery_lockable.store import survey
 from celery_lockable.store.owners import Member
 
@@ -50,21 +51,26 @@ def serial_queues(app: App) -> list[QueueInfo]:
     return [_info(name, workers, backlogs.get(name), name in paused) for name in sorted(names | backlogs.keys())]
 
 
-def pause(app: App, queue: str | None = None, *, lane: str | None = None) -> bool:
-    """Start no more tasks of a serial queue or a lane until it is resumed. Return False if it was already."""
-    return _set_paused(app, queue, lane, True)
+def pause(app: App, queue: str | None = None, *, lane: str | None = None, kind: str | None = None) -> bool:
+    """Start no more tasks of a serial queue or a lane until it is resumed. Return False if it was already.
+
+    With a ``kind``, ``queue`` is the name of a run limit, which no call may take. Threads still may.
+    """
+    return _set_paused(app, queue, lane, kind, True)
 
 
-def resume(app: App, queue: str | None = None, *, lane: str | None = None) -> bool:
+def resume(app: App, queue: str | None = None, *, lane: str | None = None, kind: str | None = None) -> bool:
     """Return False if it was not paused."""
-    return _set_paused(app, queue, lane, False)
+    return _set_paused(app, queue, lane, kind, False)
 
 
-def _set_paused(app: App, queue: str | None, lane: str | None, paused: bool) -> bool:
+def _set_paused(app: App, queue: str | None, lane: str | None, kind: str | None, paused: bool) -> bool:
     if lane is not None:
-        if queue is not None:
-            raise ConfigurationError("name a serial queue or a lane, not both")
+        if queue is not None or kind is not None:
+            raise ConfigurationError("name a serial queue, a run limit or a lane, but only one")
         return set_lane_paused(app, lane, paused)
+    if kind is not None:
+        return set_limit_paused(app, kind, values.key(queue, "the name"), paused)
     store, name = runtime.store_for(app), values.key(queue, "the queue").strip()
     known = _known(app, survey.read_workers(store)) | survey.read_paused(store)
     if name not in known and (glob.has_magic(name) or not store.settings.is_serial(name)):

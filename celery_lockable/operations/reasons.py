@@ -166,6 +166,10 @@ def ending(call: CallView, state: str) -> Why:
     return Why(state, f"{cause}, and it is being recorded as revoked; {_once_due(call)}.")
 
 
+def at_paused_limit(limit: RunLimit) -> Why:
+    return Why("paused", f"It needs the {limit}, which is paused; `resume NAME --kind {limit.namespace}` lets it run.")
+
+
 def backing_off(state: str, until: float, limit: str) -> Why:
     end = f"{strftime('%Y-%m-%d %H:%M:%S', gmtime(until))} UTC, in {duration(max(until - time(), 0))}"
     return Why(state, f"It waits for the {limit}, which backs off until {end}; `resume --rate` ends that sooner.")

@@ -14,6 +14,7 @@ The scheduler's scripts make their own keys, which all start with ``{scheduler}:
     timers                          sorted set: every timer, leases included, by when it is due
     state                           hash: the last number given out, the timekeeper, and each life of Redis
     parked:LANE, slots:LANE         sorted sets of calls: by their place, and by when they got their slot
+    purged:LANE                     sorted set: the calls that a purge has ended, until they are recorded
     group:GROUP, awaiting:NAME      sorted sets of calls: by rank, and by arrival
     ready:QUEUE, line:QUEUE:LIMIT   sorted sets of groups, by rank
     out:LIMIT                       sorted set: the calls that have a message in the broker

@@ -213,6 +213,10 @@ class Scheduler:
     def change_lane(self, lane: str, *, paused: bool | None = None) -> Command[Answer]:
         return self.command("change_lane", _answer, lane=lane, paused=paused, records_endings=True)
 
+    def pause_limit(self, name: str, *, paused: bool) -> Command[bool]:
+        """Return whether that changed anything. ``name`` has its kind in front."""
+        return self.command("pause_limit", lambda reply: _answer(reply).status == "changed", name=name, paused=paused)
+
     def wake(self, awaits: str, *, everyone: bool = False, leader: str | None = None) -> Command[None]:
         return self.command("wake", ignore, awaits=awaits, all=everyone, leader=leader)
 

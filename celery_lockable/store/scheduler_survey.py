@@ -86,6 +86,7 @@ class GroupView(NamedTuple):
 class LimitView(NamedTuple):
     threads: int
     back_off_until: float | None
+    paused: bool
 
 
 def find_call(store: Store, task_id: str) -> Command[CallView | None]:
@@ -143,7 +144,9 @@ def each_waiting(store: Store, group: GroupView) -> Iterator[CallView]:
 
 def read_limit(store: Store, name: str) -> Command[LimitView]:
     """``name`` has its kind in front, as in "rate:api"."""
-    return _command(store, "limit", lambda reply: LimitView(reply[0], reply[1] / 1e6 or None), name=name)
+    return _command(
+        store, "limit", lambda reply: LimitView(reply[0], reply[1] / 1e6 or None, bool(reply[2])), name=name
+    )
 
 
 def rates_that_backed_off(store: Store, most: int) -> list[str]:

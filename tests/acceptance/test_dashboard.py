@@ -10,7 +10,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from celery_lockable import Lock, RateLimit, operations
-from celery_lockable.operations.limit_calls import waiting_for
 from celery_lockable.web import create_app
 from tests.support import limited_tasks
 from tests.support.pages import words
@@ -100,7 +99,7 @@ def test_someone_on_call_ends_a_back_off_and_releases_the_lock_that_calls_wait_f
     for number in range(3):
         pushes.append(app.tasks["limited_in_order"].delay(["lock repo"], f"push {number}").id)
         wait_for(lambda: operations.explain(app, pushes[-1]).state == "blocked")
-    assert [it.task_id for it in waiting_for(app, "lock", "repo", [], 1, 1)] == [pushes[1]]
+    assert [it.task_id for it in operations.waiting(app, "repo", kind="lock", offset=1, limit=1)] == [pushes[1]]
 
     page.goto(url)
     page.locator("#trouble").get_by_role("link", name="api").click()

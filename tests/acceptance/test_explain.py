@@ -1,11 +1,13 @@
 """``explain`` names each reason why a call is not running."""
 
 import json
+import time
 
 import pytest
 
-from celery_lockable import operations
+from celery_lockable import Lock, operations
 from celery_lockable.model.header import HEADER
+from tests.support import limited_tasks
 from tests.support.matrix import each_broker
 from tests.support.waiting import stays, wait_for
 
@@ -42,8 +44,10 @@ def test_each_reason_to_wait(celery_setup, explained):
 
     running = tasks["laned"].delay("lane", hold="end")
     assert explained(running, "running").deliveries == 1 and not operations.cancel(app, running.id)
-    for task in ("laned", "finished"):
-        assert "room in its pool" in explained(tasks[task].delay("pool"), "held").reason
+    assert "room in its pool" in explained(tasks["finished"].delay("pool"), "held").reason
+    front = tasks["laned"].delay("pool")
+    assert explained(tasks["laned"].delay("pool"), "parked").blocked_by == [front.id]
+    assert "1st in line for room in a worker's pool" in explained(front, "ready").reason
 
     header = json.dumps({"v": 99, "task": "job", "id": "later", "retries": 0})
     later = app.send_task("job", task_id="later", headers={HEADER: header})
@@ -76,6 +80,34 @@ def test_a_paused_lane_starts_nothing_until_it_is_resumed(celery_setup, explaine
     assert operations.lanes(app).longest[0].paused and operations.resume(app, lane="lane")
     assert [result.get(30) for result in results] == [0, 1, 2] == history.labels(key="lane")
     celery_setup.no_keys_left()
+
+
+def test_a_paused_run_limit_starts_no_call_and_holds_up_nothing_else(celery_setup, explained):
+    app, history = celery_setup.app, celery_setup.history
+    limited_tasks.add_limited_tasks(app, celery_setup.directory)
+    celery_setup.start_worker(pool="threads", app=limited_tasks.APP)
+    assert [operations.pause(app, "repo", kind="lock") for _ in range(2)] == [True, False]
+    results = [app.tasks["limited"].delay(["lock repo", "lock shared"], number) for number in range(2)]
+    assert explained(results[1], "paused").position == 2
+    with Lock("repo", timeout=0):
+        pass
+    assert app.tasks["limited"].delay(["lock shared"], "other").get(30) == "other"
+    stays(lambda: history.labels() == ["other"], 1.2)  # over the limit's next look at its line
+    assert operations.resume(app, "repo", kind="lock") and [result.get(30) for result in results] == [0, 1]
+
+
+def test_after_a_worker_is_killed_nothing_says_that_all_is_well(celery_setup, explained):
+    app, task = celery_setup.app, celery_setup.tasks["laned"]
+    worker = celery_setup.start_worker(pool="threads")
+    running, _, later = task.delay("a", hold="end"), task.delay("a"), task.apply_async(("b",), countdown=1000)
+    explained(running, "running")
+    wait_for(lambda: time.time() > explained(later, "scheduled").since + 1.5)  # by when its worker is checked on
+    worker.kill()
+    assert f":{worker.pid} has it, but has not reached Redis" in explained(running, "stalled").reason
+    assert operations.lanes(app).longest[0].state == "stalled"
+    assert "if that worker is dead" in explained(later, "stalled").reason
+    faults = wait_for(lambda: [it.message for it in operations.check(app, timeout=0.1) if it.level == "fault"])
+    assert "No worker consumes the queue 'celery', so the lane 'a' waits" in faults[0]
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])

@@ -5,10 +5,11 @@ import signal
 
 import pytest
 from celery.exceptions import TaskRevokedError
+from kombu import Exchange, Queue, binding
 
 from celery_lockable import operations
 from tests.support.matrix import each_broker, each_transport
-from tests.support.site import APP
+from tests.support.site import APP, LEASE
 from tests.support.waiting import stays, wait_for
 
 KILLED_PURGE = """
@@ -30,6 +31,10 @@ def command(site, *arguments, status=0):
     process = site.spawn(f"command{len(site.processes)}", "-m", "celery", "-A", APP, "lockable", *arguments)
     assert process.wait() == status, process.logs()
     return process.logs()
+
+
+def lane_findings(app):
+    return [finding for finding in operations.check(app, timeout=0.2) if finding.subject == "lanes"]
 
 
 def faults(app):
@@ -95,7 +100,7 @@ def test_a_purge_that_is_killed_loses_no_call_and_the_lane_goes_on(celery_setup)
     assert operations.lane(app, "a").state == "running"
     purge = celery_setup.spawn("purge", "-c", KILLED_PURGE)
     assert purge.wait() == -signal.SIGKILL, purge.logs()
-    assert operations.lanes(app).unfinished_purges == {"a": 70}
+    assert operations.lanes(app).unfinished_purges == {"a": 10}
     assert operations.purge(app, "a") == 120
     assert {result.state for result in waiting} == {"REVOKED"}
     with pytest.raises(TaskRevokedError):
@@ -125,5 +130,31 @@ def test_a_worker_that_is_too_busy_to_answer_is_no_fault_of_a_lanes_queue(celery
     celery_setup.tasks["plain"].delay("busy", hold="end")
     celery_setup.history.started("busy")
     celery_setup.tasks["laned"].delay("a")
-    (finding,) = [found for found in operations.check(celery_setup.app, timeout=0.2) if found.subject == "lanes"]
+    (finding,) = wait_for(lambda: lane_findings(celery_setup.app))  # once it has not checked in for a lease
     assert finding.level == "warning" and "'celery'" in finding.message
+
+
+def test_calls_that_the_last_worker_leaves_behind_are_a_fault(celery_setup):
+    app, worker = celery_setup.app, celery_setup.start_worker(pool="threads")
+    operations.pause(app, lane="a")
+    celery_setup.tasks["laned"].delay("a")
+    assert faults(app) == []
+    worker.kill(signal.SIGTERM), worker.wait()
+    operations.resume(app, lane="a")
+    assert "No worker consumes the queue 'celery', so the lane 'a' waits for laned" in command(
+        celery_setup, "check", status=1
+    )
+
+
+def test_check_blames_no_worker_for_the_backlog_of_a_queue_with_bindings(celery_setup):
+    exchange = Exchange("events", "direct")
+    celery_setup.configure(task_queues=[Queue("celery"), Queue("bound", [binding(exchange, "paid")])])
+    app, history, route = celery_setup.app, celery_setup.history, {"exchange": "events", "routing_key": "paid"}
+    celery_setup.start_worker(pool="threads", concurrency=1)
+    app.tasks["plain"].apply_async(("busy",), {"hold": "end"}, queue="bound", **route)
+    history.started("busy")
+    results = [app.tasks["laned"].apply_async(("a", number), queue="bound", **route) for number in range(2)]
+    stays(lambda: not lane_findings(app), 1.5 * LEASE)
+    assert operations.lane(app, "a").queue == "bound"
+    history.release("end")
+    assert [result.get(30) for result in results] == [0, 1] == history.labels(key="a")

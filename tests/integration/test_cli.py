@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from celery_lockable import Lock, operations, runtime, text
 from celery_lockable.cli import base, changing, lockable, looking
 from celery_lockable.store.deliveries import count_of
+from tests.support.limited_tasks import add_limited_tasks
 from tests.support.processes import free_port
 
 COMMANDS = [["list"], ["status"], ["release", "k"], ["purge", "k"], ["pause", "q"], ["resume", "q"], ["check"]]
@@ -266,3 +267,25 @@ def test_status_and_check_show_a_repeating_call_and_a_paused_lane(site, run):
     assert run("status").output.split("REPEATING")[1].split()[:3] == ["DELIVERIES", "job[again]", "5"]
     warnings = {it.subject: it.message for it in operations.check(site.app, timeout=0.1) if it.level == "warning"}
     assert "job[again]" in warnings["deliveries"] and "'later' is paused" in warnings["lanes"]
+
+
+def test_a_burst_is_purged_by_its_key_and_not_by_its_former_lane(site, run):
+    burst = site.app.tasks["job"].apply_async(debounce_period=600, debounce_key="doc:7")
+    for command in (["purge", "--yes"], ["pause", "--idle", "--lane"], ["resume", "--lane"], ["waiting"]):
+        assert "plain debounce key, 'doc:7'" in run(*command, "(debounce) doc:7", status=1).output
+    assert "Revoked 1 waiting call" in run("purge", "doc:7", answer="y").output and burst.state == "REVOKED"
+
+
+def test_a_run_limit_is_listed_paused_and_purged_by_its_name_and_kind(site, run):
+    add_limited_tasks(site.app, site.directory)
+    calls = [site.app.tasks["limited"].delay(["semaphore db 1"]) for _ in range(2)]
+    for command in ("waiting", "purge", "pause", "resume"):
+        assert "No call waits for the lock 'db'" in run(command, "db", "--kind", "lock", status=1).output
+    limit = ("db", "--kind", "semaphore")
+    assert json.loads(run("pause", *limit, "--json").stdout) == {"semaphore": "db", "paused": True, "changed": True}
+    assert calls[1].id in (table := run("waiting", *limit).stdout) and "2 waiting calls and is paused" in table
+    assert (
+        "semaphore, paused" in run("status").stdout and "'db' is paused" in run("check", "-t", "0.01", status=1).stdout
+    )
+    assert "Revoke 2 waiting calls of the semaphore 'db'?" in run("purge", *limit, answer="y").output
+    assert [call.state for call in calls] == ["REVOKED"] * 2 and "Resumed" in run("resume", *limit).stdout

@@ -116,8 +116,7 @@ def test_any_mix_of_cancels_and_pauses_keeps_the_order_and_leaves_nothing(app, r
         assert waiting_ids(app) == parked and operations.lane(app, "a").waiting == len(parked)
         assert not parked or operations.explain(app, parked[-1]).position == len(parked)
     operations.resume(app, lane="a")
-    assert [end_front_call(app) for _ in model] == model
-    assert all(":ended:" in key for key in stored_calls(redis_server))  # those expire within a lease
+    assert [end_front_call(app) for _ in model] == model and not stored_calls(redis_server)
 
 
 @pytest.mark.parametrize("task", ["laned", "finished", "period", None])

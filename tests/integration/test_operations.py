@@ -1,6 +1,7 @@
 """The operators' Python API, against a real Redis and no worker."""
 
 import contextlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,7 @@ from celery_lockable import operations as ops
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.owners import Membership
 from tests.integration.test_locks_deployments import cluster
+from tests.support.limited_tasks import add_limited_tasks
 from tests.support.processes import RedisServer, free_port
 from tests.support.waiting import wait_for
 
@@ -49,8 +51,8 @@ def fill(app, lane, count):
 
 
 def stored_calls(server):
-    """The scheduler's keys, but for the few that stay."""
-    return [key for key in server.our_keys() if "{scheduler}" in key and not key.endswith(":state")]
+    """The scheduler's keys, but for the one that stays, and the notes that expire within a lease."""
+    return [key for key in server.our_keys() if "{scheduler}" in key and not re.search(":(state$|ended:|newest:)", key)]
 
 
 def problems(app):
@@ -317,3 +319,83 @@ def test_lanes_can_give_the_totals_alone(app, top):
     app.tasks["laned"].delay("a")
     lanes = ops.lanes(app, top=top)
     assert (lanes.count, lanes.longest) == (1, [])
+
+
+def test_resuming_a_lane_fills_all_of_its_300_slots(app):
+    ops.pause(app, lane="a")
+    calls = [app.tasks["laned"].apply_async(("a",), concurrency_limit=300, ignore_result=True) for _ in range(302)]
+    assert ops.resume(app, lane="a") and (ops.lane(app, "a").admitted, ops.lane(app, "a").waiting) == (300, 2)
+    assert [(info.state, info.position) for info in (ops.explain(app, call) for call in calls[299:301])] == [
+        ("ready", 300),
+        ("parked", 1),
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"concurrency_key": "other"}], ids=["alone", "with a concurrency key"])
+def test_a_burst_is_paused_and_purged_under_its_own_key(app, redis_server, options):
+    burst = app.tasks["job"].apply_async(debounce_period=600, debounce_key="doc:7", **options)
+    info = ops.lane(app, "doc:7")
+    assert (info.bursts, info.waiting, info.task_id, info.state) == (1, 0, burst.id, "debounced")
+    assert ops.pause(app, lane="doc:7") and ops.explain(app, burst).state == "paused" and ops.resume(app, lane="doc:7")
+    assert (ops.purge(app, "doc:7"), burst.state, stored_calls(redis_server)) == (1, "REVOKED", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("(debounce) doc:7", "plain debounce key, 'doc:7'"), ("(limits) lock 'a' for x/y", "--kind")]
+)
+def test_a_bracketed_lane_is_an_error_that_says_what_to_use_instead(app, name, advice):
+    for operation in (ops.lane, ops.waiting, ops.purge, lambda app, key: ops.pause(app, lane=key)):
+        with pytest.raises(ConfigurationError, match=advice):
+            operation(app, name)
+    fill(app, name, 2)  # a concurrency key may look like that
+    assert ops.purge(app, name) == 1
+
+
+def test_calls_with_different_limits_are_listed_and_purged_in_the_order_of_their_shared_limit(site, app):
+    add_limited_tasks(app, site.directory)
+    with Lock("repo"):
+        calls = [app.tasks["limited"].delay(["lock repo", f"semaphore s{number % 3} 1"]) for number in range(130)]
+        other, ids = app.tasks["limited"].delay(["lock other"]), [call.id for call in calls]
+        info = ops.limit(app, "lock", "repo")
+        assert (info.waiting, info.waiting_threads, info.first_calls) == (130, 0, [("limited", it) for it in ids[:20]])
+        assert [(it.state, it.position) for it in (ops.explain(app, ids[n]) for n in (0, 1, 128))] == [
+            ("blocked", 1),
+            ("blocked", 2),
+            ("blocked", 129),
+        ]
+        assert [call.task_id for call in ops.waiting(app, "repo", kind="lock", offset=100)] == ids[100:]
+        assert ops.purge(app, "repo", kind="lock") == 130
+    assert ({call.state for call in calls}, other.state, ops.limits(app)) == ({"REVOKED"}, "PENDING", [])
+
+
+def test_a_huge_backlog_is_read_in_as_few_commands_as_a_small_one(site, app, redis_server):
+    add_limited_tasks(app, site.directory)
+    redis, base = redis_server.redis, runtime.store_for(app).keys.scheduler
+    with Lock("repo"):
+        last = [app.tasks["limited"].delay(["lock repo"]) for _ in range(120)][-1]
+    fill(app, "a", 120)
+
+    def commands_for_a_look():
+        redis.config_resetstat()
+        assert ops.lanes(app).count and ops.limits(app) and ops.explain(app, last).position == 120
+        assert len(ops.waiting(app, "a")) == len(ops.waiting(app, "repo", kind="lock")) == 100
+        stats = redis.info("commandstats")
+        return {name: it["calls"] for name, it in stats.items() if name.startswith(("cmdstat_z", "cmdstat_h"))}
+
+    few = commands_for_a_look()
+    for key in (f"{base}parked:a", *redis.keys(f"{base}group:*")):
+        redis.eval("for i = 1, 50000 do redis.call('ZADD', KEYS[1], 9e15, i) end", 1, key)
+    assert commands_for_a_look() == few and ops.limit(app, "lock", "repo").waiting == 50_120
+
+
+def test_check_faults_a_burst_that_is_due_in_a_queue_without_a_worker(app):
+    burst = app.tasks["job"].apply_async(debounce_period=0.01, debounce_key="doc:7")
+    wait_for(lambda: "start a worker, which runs it" in ops.explain(app, burst).reason)
+    assert "No worker consumes the queue 'celery', so the lane 'doc:7' waits for job" in problems(app)["fault", "lanes"]
+    assert ops.cancel(app, burst) and ("fault", "lanes") not in problems(app)
+
+
+def test_check_faults_a_record_that_the_scheduler_has_set_aside(app, redis_server):
+    base = runtime.store_for(app).keys.scheduler
+    redis_server.redis.hset(f"{base}lanes", "damaged", "no JSON")
+    assert "set aside 1 record that it could not use, such as lanes:damaged" in problems(app)["fault", "lanes"]

@@ -6,37 +6,29 @@ import pytest
 
 from celery_lockable import operations as ops
 from celery_lockable import runtime
-from celery_lockable.model.header import HEADER, MalformedHeader
+from celery_lockable.model.header import HEADER, VERSION, MalformedHeader
 from celery_lockable.model.parked import Parked
 
 
 def message(call, **changes):
-    header = {"v": 1, "task": "laned", "id": call, "retries": 0, "lane": {"key": "a", "limit": 1, "call": call}}
+    header = {"v": VERSION, "task": "laned", "id": call, "retries": 0, "lane": {"key": "a", "limit": 1}}
     headers = {"task": "laned", "id": call, HEADER: json.dumps(header | changes)}
     return Parked("", "celery", "application/json", "utf-8", headers, {}, b'[["a"], {}, {}]').encode()
 
 
 @pytest.mark.parametrize(
-    ("stored", "readable"),
-    [
-        (lambda call: message(call, lock={"key": None}), True),
-        (lambda call: message(call, v=3), True),
-        (lambda call: b"1", False),  # what the first release stored for a header with `call: "limit"`
-    ],
+    "stored",
+    [lambda call: message(call, lock={"key": None}), lambda call: message(call, v=VERSION + 1), lambda call: b"1"],
     ids=["malformed", "newer", "overwritten"],
 )
-def test_an_unreadable_call_stops_neither_status_nor_a_purge(site, redis_server, stored, readable):
+def test_an_unreadable_call_stops_neither_status_nor_a_purge(site, redis_server, stored):
     first, second, sound = (site.app.tasks["laned"].delay("a") for _ in range(3))
-    calls = runtime.store_for(site.app).keys.lane("a").calls
-    for call, data in redis_server.redis.hgetall(calls).items():
-        for result in (first, second):
-            if result.id.encode() in data:
-                redis_server.redis.hset(calls, call, stored(result.id))
-    assert [(lane.task_id, lane.waiting) for lane in ops.lanes(site.app).longest] == [
-        (first.id if readable else None, 2)
-    ]
+    base, redis = runtime.store_for(site.app).keys.scheduler, redis_server.redis
+    for result in (first, second):
+        assert not redis.hset(f"{base}messages", redis.hget(f"{base}ids", result.id), stored(result.id))
+    assert [(lane.task_id, lane.waiting) for lane in ops.lanes(site.app).longest] == [(first.id, 2)]
     assert ops.purge(site.app, "a") == 2
-    assert (second.state, sound.state) == ("REVOKED" if readable else "PENDING", "REVOKED")
+    assert (second.state, sound.state) == ("REVOKED", "REVOKED")
     assert ops.lanes(site.app).unfinished_purges == {}
 
 

@@ -75,11 +75,11 @@ def test_the_first_response_has_the_trouble_first_and_then_the_longest_and_oldes
     response = client.get("/")
     shown = words(response)
     expected = ["No worker consumes the serial queue", "is paused", "24 in 13 lanes", "ledger 1 no worker", "long 5 3"]
-    places = [shown.index(each) for each in (*expected, "oldest 1 queued")]
+    places = [shown.index(each) for each in (*expected, "oldest 1 ready")]
     assert places == sorted(places)
     assert {"/queue?name=ledger", "/lane?key=short"} <= set(links(response))
     by_age = words(client.get("/?order=oldest"))
-    assert by_age.index("oldest 1 queued") < by_age.index("long 5 3")
+    assert by_age.index("oldest 1 ready") < by_age.index("long 5 3")
 
 
 def test_a_lane_is_paged_in_order_and_a_page_beyond_its_end_is_the_last(client, park):
@@ -105,33 +105,31 @@ def test_a_serial_queue_s_backlog_is_listed_in_the_order_of_its_priorities(site,
 
 def test_the_overview_lists_back_offs_and_then_the_busiest_limits(client, limited, monkeypatch):
     limited(["lock repo"], 3), limited(["semaphore queries 2", "write index"], 6)
-    assert "No faults found" in words(client.get("/"))
+    assert "backs off" not in words(client.get("/"))
     RateLimit("api", "1/s").back_off(600)
     monkeypatch.setattr(readings, "REFRESH", 0)
     monkeypatch.setattr("celery_lockable.web.pages.check_with", lambda *_: [])  # as if check had yet to see it
     response = wait_for(lambda: "backing off for" in words(page := client.get("/")) and page)
-    expected = ["backs off for another", "api rate limit 0 backing off", "queries semaphore 5", "repo lock 2"]
+    expected = ["backs off for another", "api rate limit 0 backing off", "queries semaphore 6", "repo lock 3"]
     places = [words(response).index(each) for each in expected]
     assert places == sorted(places) and links(response).count("/limit?kind=rate&name=api") == 2
-    lane = client.get(next(link for link in links(response) if link.startswith("/lane") and "queries" in link))
-    assert {"/limit?kind=semaphore&name=queries", "/limit?kind=read-write&name=index"} <= set(links(lane))
+    assert {"/limit?kind=semaphore&name=queries", "/limit?kind=read-write&name=index"} <= set(links(response))
 
 
-def test_a_limit_s_page_has_its_holders_and_pages_through_all_its_lanes(site, client, limited):
+def test_a_limit_s_page_has_its_holders_and_pages_through_its_calls(site, client, limited):
     longer, shorter = limited(["semaphore db 1"], 49), limited(["semaphore db 1", "lock other"], 6)
-    ids = [call.id for call in longer[1:] + shorter[1:]]
+    ids = [call.id for call in longer + shorter]
     with Semaphore("db", 1):
         first, second = (client.get(f"/limit?kind=semaphore&name=db&page={page}") for page in (1, 2))
-    assert "Waiting calls 53" in words(first) and "/release?kind=semaphore&key=db" in links(first)
+    assert "Waiting calls 55" in words(first) and "/release?kind=semaphore&key=db" in links(first)
     assert [word for word in (words(first) + words(second)).split() if word in ids] == ids
     assert ids[49] in first.text and ids[50] in second.text and "SECRET" not in first.text
 
 
-def test_a_limit_still_counts_the_calls_of_a_paused_lane_that_has_no_slot_in_use(site, client, limited):
-    calls = limited(["lock repo"], 3)
-    operations.pause(site.app, lane=operations.explain(site.app, calls[1].id).key)
-    operations.cancel(site.app, calls[0].id)
-    assert "Waiting calls 2" in (shown := words(client.get("/limit?kind=lock&name=repo"))) and "2 paused" in shown
+def test_a_paused_limit_says_so_and_still_counts_its_calls(site, client, limited):
+    operations.pause(site.app, "repo", kind="lock")
+    limited(["lock repo"], 2)
+    assert "Waiting calls 2" in (shown := words(client.get("/limit?kind=lock&name=repo"))) and "Someone paused" in shown
 
 
 def test_the_box_finds_a_call_a_lane_a_queue_a_lock_or_a_limit_despite_stray_spaces(site, client, park, limited):
@@ -151,7 +149,7 @@ def test_a_debounced_call_is_explained_and_its_key_leads_to_its_lane(site, clien
     call = site.app.tasks["job"].apply_async(("SECRET-ARGUMENT",), debounce_period=600, debounce_key="doc:7")
     page = client.get(url("/call", id=call.id))
     lane = client.get(next(link for link in links(page) if link.startswith("/find?")), follow_redirects=True)
-    assert "newest call of a burst" in words(page) and "Lane (debounce) doc:7" in words(lane) and call.id in lane.text
+    assert "newest call of a burst" in words(page) and "Lane doc:7" in words(lane) and call.id in lane.text
     assert "SECRET" not in page.text + lane.text
 
 
@@ -301,7 +299,7 @@ def test_without_the_broker_the_pages_say_so_and_still_show_what_redis_knows(sit
     park("a", 3)
     down = f"{scheme}://user:hunter2@127.0.0.1:{free_port()}/0"
     site.configure(lockable_redis=site.config["broker_url"], broker_url=down, lockable_serial_queues=["ledger"])
-    for address, known in {"/": "a 2 queued", "/lane?key=a": "Waiting 2", "/queue?name=ledger": "unknown"}.items():
+    for address, known in {"/": "a 2 ready", "/lane?key=a": "Waiting 2", "/queue?name=ledger": "unknown"}.items():
         response = client.get(address)
         assert "The broker is down" in words(response) and known in words(response)
         assert "hunter2" not in response.text + caplog.text

@@ -181,7 +181,8 @@ local function remove(call)
   local group = group_of(call)
   if call.state == 'ending' then
     withdraw_job(call)
-    if call.counted_in then open_lane(call.counted_in).endings = open_lane(call.counted_in).endings - 1 end
+    local lane = call.purged_from and open_lane(call.purged_from)
+    if lane then lane.endings = lane.endings - redis.call('ZREM', key('purged', lane.name), call.name) end
   end
   leave_slot(call)
   if call.expires_at then set_timer('E' .. call.name) end
@@ -211,11 +212,11 @@ local function end_unrun(call, why)
   stop_waiting(call)
   if why ~= 'died' then leave_slot(call) end
   if call.expires_at then set_timer('E' .. call.name) end
-  call.state, call.why = 'ending', why
   if why == 'purged' then
-    call.counted_in = call.lane or call.burst
-    open_lane(call.counted_in).endings = open_lane(call.counted_in).endings + 1
+    local lane = open_lane(call.why == 'burst' and call.burst or call.lane or call.burst)
+    call.purged_from, lane.endings = lane.name, lane.endings + redis.call('ZADD', key('purged', lane.name), call.order, call.name)
   end
+  call.state, call.why = 'ending', why
   if args.records_endings then hand_job(call) else post_job(call) end
 end
 

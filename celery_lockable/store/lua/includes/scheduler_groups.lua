@@ -46,14 +46,14 @@ local function look_again(need)
   limits_to_look_at[need.name] = need
 end
 
--- Return the limit's claim. It ends when its call has left, or when no worker comes for that call.
+-- Return the limit's claim. It ends when its call has left or waits out a pause, or when no worker comes for that call.
 local function claim_on(limit)
   local claim = limit.claim
   if not claim then return end
   local call = open('calls', claim.call)
   local group = call and call.state == 'waiting' and open('groups', call.group)
   local is_abandoned = not group or now >= (group.ready_at or now) + GRACE_MS or not has_workers(group.served_by)
-  if is_abandoned then limit.claim = nil end
+  if is_abandoned or (group.waits_for and open_limit(group.waits_for).paused) then limit.claim = nil end
   return limit.claim
 end
 
@@ -188,6 +188,7 @@ local function close_limits()
     local limit = open_limit(name)
     local calls_wait = limit.claim ~= nil
     for _, ready_at in pairs(limit.lines) do calls_wait = calls_wait or not has_had_its_second(ready_at) end
+    calls_wait = calls_wait and not limit.paused
     local look_at_ms = it.need.interval and close_rate(it, calls_wait, next_looks[name])
       or close_permits(limit, it, calls_wait, next_looks[name])
     limit.need = it.need

@@ -74,9 +74,10 @@ local function open_shared(need)
   return found
 end
 
--- Return the ms until the limit has room for a call: 0 if it has now, and infinity until someone releases a permit.
+-- Return the ms until the limit has room for a call: 0 if it has now, and infinity until a permit is released or a pause ends.
 local function wait_for_room(need)
   local it = open_shared(need)
+  if open_limit(need.name).paused then return math.huge end
   if not need.interval then return not it.thread_is_first and has_room(it, need.permits, it.taken) and 0 or math.huge end
   local threads_turn = it.has_threads and it.last == 'call' and it.interval or 0
   return math.max(next_start(it) + threads_turn - micros, 0) / 1000

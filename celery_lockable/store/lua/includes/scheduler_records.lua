@@ -4,7 +4,7 @@
 --   a call     `task`, `task_id`, `group`, `lane`, `state`, and `order`, which is its arrival in microseconds
 --   a group    the calls with one `queue` and the same run limits, its `needs`. It counts its `calls`.
 --   a lane     its `limit`, how many slots are `used`, how many calls are `parked`, `paused`, and its key's `bursts`
---   a limit    its `lines`, one for each queue, and any `claim`
+--   a limit    its `lines`, one for each queue, any `claim`, and `paused`
 --include clock
 --include even_if_full
 local base, args = KEYS[1], cjson.decode(ARGV[1])
@@ -86,7 +86,7 @@ end
 
 local function is_unused(kind, record)
   if kind == 'lanes' then return record.used + record.parked + record.endings == 0 and not (record.paused or next(record.bursts)) end
-  return kind == 'limits' and not (next(record.lines) or record.claim or record.entry)
+  return kind == 'limits' and not (next(record.lines) or record.claim or record.entry or record.paused)
 end
 
 local function save_records()

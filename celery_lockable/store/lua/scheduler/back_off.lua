@@ -18,6 +18,6 @@ local last = redis.call('ZRANGE', listed, -1, -1, 'WITHSCORES')[2]
 if last then redis.call('PEXPIREAT', listed, digits(tonumber(last))) end
 
 local limit = open('limits', 'rate:' .. name)
-if limit then look_again(limit.need) end
+if limit and limit.need then look_again(limit.need) end
 finish_pending_work()
 return close({status = (ms or was_backing_off) and 'changed' or 'same'})
