@@ -31,7 +31,7 @@ def test_every_key_that_a_script_touches_is_in_the_slot_of_those_that_it_declare
     with keys_of_scripts(node) as scripts:
         with Lock(odd), RateLimit(odd, 100):
             results = [tasks["limited_in_order"].delay(limits, odd, 0, back_off=[[0.01]])]
-            results += [tasks["limited_once"].delay(limits, "once", then=["requeue"], takes="lock inner")]
+            results += [tasks["limited_once"].delay(limits, "once", takes="lock inner")]
             results += [tasks["laned"].delay(odd, "retried", then=["retry"], hold="end")]
             results += [tasks["job"].apply_async(("burst",), debounce_period=0.01, debounce_key=odd)]
             newest = {"concurrency_key": "newest", "concurrency_replace": "running"}

@@ -1,6 +1,7 @@
 """Redis requires a script to declare each key that it touches. Proxies and some hosted servers enforce that.
 
-The scheduler is the exception, as it learns its keys from its records: see ``test_cluster_slots``.
+The scheduler learns its keys from its records, so it declares only their start, up to the end of its hash tag.
+``test_cluster_slots`` has the run limits' keys, which it also touches.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +20,10 @@ from tests.support.waiting import wait_for
 def every_key_is_declared(server):
     with keys_of_scripts(server) as scripts:
         yield
-    scheduler = Keys("lockable").scheduler
     assert any(touched for _, touched in scripts)
     for declared, touched in scripts:
-        assert all(key in declared or (scheduler in declared and key.startswith(scheduler)) for key in touched)
+        starts = tuple(key for key in declared if key.endswith("}:"))
+        assert not {key for key in touched - declared if not key.startswith(starts)}
 
 
 def keys_of(name, token="", kind="lock"):

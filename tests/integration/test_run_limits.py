@@ -82,14 +82,14 @@ def test_operators_see_who_waits_and_can_end_a_back_off(site, task):
     assert operations.cancel(site.app, results[3].id) and results[3].state == "REVOKED"
 
     rate, lock = json.loads(run("status", "--json"))["limits"]
-    assert [(it["kind"], it["name"], it["waiting"]) for it in (rate, lock)] == [("rate", name, 2), ("lock", "b", 2)]
+    assert [(it["kind"], it["name"], it["waiting"]) for it in (rate, lock)] == [("rate", name, 3), ("lock", "b", 3)]
     assert rate["back_off_until"] == pytest.approx(time.time() + 600, abs=30) and lock["back_off_until"] is None
     assert "BACKS OFF UNTIL" in (status := run("status")) and "[31m" in status  # click would strip a real escape
     assert "backs off for another" in run("check", "--timeout", "0.1")
 
     (registry := CollectorRegistry()).register(LockableCollector(site.app))
     gauge = registry.get_sample_value
-    assert [gauge("celery_lockable_limit_waiting_calls", {"kind": kind}) for kind in ("rate", "semaphore")] == [2, 0]
+    assert [gauge("celery_lockable_limit_waiting_calls", {"kind": kind}) for kind in ("rate", "semaphore")] == [3, 0]
     assert gauge("celery_lockable_back_offs") == 1 and 570 < gauge("celery_lockable_back_off_longest_seconds") <= 600
 
     assert "only one of" in run("resume", "queue", "--rate", name)

@@ -1,5 +1,6 @@
 """Debounce, newest wins and joining, as far as a caller sees them without a worker."""
 
+import json
 from datetime import timedelta
 from unittest.mock import Mock
 
@@ -68,7 +69,7 @@ def test_a_class_whose_options_contradict_each_other_is_refused_as_a_worker_star
         check_task(task)
 
 
-def test_a_long_burst_keeps_one_call_and_sends_no_message(site, tasks, redis_server):
+def test_a_long_burst_keeps_one_call_and_sends_only_the_message_that_asks_for_a_worker(site, tasks, redis_server):
     heard = []
     signals.call_debounced.connect(hear := lambda key, **_: heard.append(key))
     first = tasks["debounced"].apply_async(("doc", 0), debounce_period=60)
@@ -77,7 +78,9 @@ def test_a_long_burst_keeps_one_call_and_sends_no_message(site, tasks, redis_ser
         assert tasks["debounced"].apply_async(("doc", number), debounce_period=period).id == first.id
     assert send_task(site.app, "debounced", ("doc", "last"), debounce_period=60).id == first.id
     signals.call_debounced.disconnect(hear)
-    assert heard == ["doc"] * 301 and not redis_server.redis.llen("celery")
+    assert heard == ["doc"] * 301
+    (message,) = redis_server.redis.lrange("celery", 0, -1)
+    assert json.loads(message)["headers"]["task"] == "celery.accumulate"
     assert sum(map(redis_server.redis.memory_usage, redis_server.our_keys())) < 2 * size
     assert send_task(site.app, "elsewhere", debounce_period=60, debounce_key="doc").id != first.id
 
@@ -126,15 +129,14 @@ def test_a_call_that_has_replaced_another_is_kept_though_the_broker_fails(site, 
     assert operations.explain(site.app, new.id).state == "queued"
 
 
-def test_a_failing_backend_is_tried_once_and_only_after_the_new_call_is_sent(site, tasks, redis_server, monkeypatch):
+def test_a_failing_backend_is_tried_once_and_only_once_the_new_call_has_its_slot(site, tasks, monkeypatch):
     def fail(*args, **kwargs):
-        queued.append(redis_server.redis.llen("celery"))
+        in_the_slot.append(operations.lane(site.app, "app").task_id)
         raise TimeoutError
 
-    queued, old = [], [tasks["laned"].delay("app") for _ in range(3)]
+    in_the_slot, old = [], [tasks["laned"].delay("app") for _ in range(3)]
     monkeypatch.setattr(site.app.backend, "store_result", fail)
-    tasks["newest_running"].delay("app")
-    assert queued == [2]
+    assert [tasks["newest_running"].delay("app").id] == in_the_slot
     assert [operations.explain(site.app, result.id).state for result in old] == ["replaced"] * 3
 
 
