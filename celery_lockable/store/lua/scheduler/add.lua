@@ -10,7 +10,7 @@ local id, copy_key = args.id, args.copy_key and key('added', args.copy_key)
 
 local function reply(status, more)
   more = more or {}
-  more.status, more.unfinished = status, finish_pending_work()
+  more.status, more.unfinished = status, finish_pending_work() or more.unfinished
   return close(more)
 end
 
@@ -157,7 +157,8 @@ elseif args.publishes and (group.route == 'serial' or can_start_now(group)) then
 else
   wait_behind_published_calls(group)
 end
-fill_lanes()
+local is_unfinished = fill_lanes()
 local due_in = call.why == 'burst' and new_timers['C' .. id] - now or nil
 local state = call.state == 'waiting' and group.waits_for and 'blocked' or call.state
-return reply(status, {state = state, due_in = due_in, nudge = needs_nudge(group, call.state == 'published')})
+local nudge = needs_nudge(group, call.state == 'published')
+return reply(status, {state = state, due_in = due_in, nudge = nudge, unfinished = is_unfinished})
