@@ -28,6 +28,13 @@ def or_die(self, command, *args, **kwargs):
 AbstractConnection.send_packed_command = or_die
 """
 
+DIES_BEFORE_AN_ACK = """
+import os, kombu.message
+from tests.support.worker_app import app
+
+kombu.message.Message.ack = lambda *args, **kwargs: os.killpg(0, 9)
+"""
+
 
 def start_dying_worker(celery_setup, script, nth=1):
     (celery_setup.directory / "dying.py").write_text(DYING_WORKER.format(script=script, nth=nth))
@@ -48,7 +55,8 @@ def test_a_worker_killed_at_any_step_loses_and_repeats_nothing(celery_setup, nth
 def test_a_worker_killed_as_it_moves_a_plain_message_into_the_lane_does_not_double_it(celery_setup):
     celery_setup.configure(broker_transport_options={"visibility_timeout": 0.1})
     result = celery_setup.app.send_task("laned")
-    start_dying_worker(celery_setup, "call/expire")
+    (celery_setup.directory / "dying.py").write_text(DIES_BEFORE_AN_ACK)
+    celery_setup.start_worker(app="dying", wait=False).wait()
     worker = celery_setup.start_worker()
     assert result.get(30) == "k"
     celery_setup.no_keys_left()
