@@ -69,7 +69,7 @@ class Plan:
     def _make_a_crowd(self):
         """Two locks are never free together by chance, and one call needs both. Its fleet may be about to die."""
         random, locks = self._random, (RunLimit("lock", "L0"), RunLimit("lock", "L1"))
-        self.features &= {"threads", "cancel", "two queues"}
+        self.features = self.features & {"threads", "cancel", "two queues"} | {"crowd"}
         self.seconds, self.limits = 1, [[lock] for lock in locks]
         self.workers = [([queue], 3) for queue in self.queues]
         self.calls = [Call("both", 0.25, self.queues[-1], limits=locks, seconds=0.1)]

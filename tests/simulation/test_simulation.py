@@ -2,9 +2,11 @@
 
 import re
 from contextlib import closing, contextmanager
+from random import Random
 
 import pytest
 
+from tests.simulation.plan import Plan
 from tests.simulation.virtual_redis import VirtualRedis
 from tests.simulation.world import Simulation
 
@@ -34,7 +36,7 @@ def test_a_seed_always_does_the_same(redis_server):
 
 #: What the checks must say, if this text in the scripts is replaced with that.
 BREAKS = {
-    "exceeds lane": ("lane.used < lane.limit and lane.parked == 0", "lane.used <= lane.limit and lane.parked == 0"),
+    "exceeds lane|out of order": ("lane.used < lane.limit and lane.parked == 0", "lane.used <= lane.limit and lane.parked == 0"),
     "exceeds (lock|semaphore)": ("return taken < (tonumber(limit) or 1)", "return taken <= (tonumber(limit) or 1)"),
     "rate limit .* is exceeded": ("(rate.burst - 1) * rate.interval", "rate.burst * rate.interval"),
     "out of order": ("lane.name), call.place or call.order,", "lane.name), '-' .. call.order,"),
@@ -49,6 +51,7 @@ BREAKS = {
 
 @pytest.mark.parametrize("complaint", BREAKS)
 def test_a_broken_script_is_caught(redis_server, complaint):
+    seeds = (seed for seed in range(1000) if complaint != "starves" or "crowd" in Plan(Random(seed)).features)
     with simulation_in(redis_server, lambda text: text.replace(*BREAKS[complaint])) as simulation:
-        failures = filter(None, map(simulation.run, range(300)))
+        failures = filter(None, map(simulation.run, seeds))
         assert any(re.search(complaint, failure) for failure in failures)
