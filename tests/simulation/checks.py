@@ -75,6 +75,7 @@ class Checks:
                 changes.append((self.records.pop(name, {}), text and json.loads(text) | {"name": name}))
                 if text:
                     self.records[name] = changes[-1][1]
+        changes.sort(key=lambda change: int((change[1] or change[0]).get("place", 0)))  # for bursts that end together
         for _, new in changes:
             if new:
                 self._arrivals.setdefault(new["task_id"], next(self._numbers))
@@ -179,6 +180,7 @@ class Checks:
         def on_loss(*, is_total):
             self._forgotten |= {it["task_id"] for it in self.records.values() if is_total or it["state"] == "running"}
             self.records, self.paused = ({}, set()) if is_total else saved
+            self._places = {name: place for name, place in self._places.items() if name in self.records}
             self._is_losing_writes, self._lost_writes_at = False, self._clock.now
             if is_total:
                 self._forgotten |= {task_id for task_id, _ in self.outcomes}
@@ -262,6 +264,8 @@ class Checks:
             # A rival that waits for another limit may have claimed this one.
             if name in blocked or (call and (rivals & blocked or not self._has_a_free_worker(call))):
                 continue
+            if call and self._is_behind_other_messages(call, self.records[name]):
+                continue
             if not call and not limits[0].rate and any(waiters[it][0] is None for it in rivals & blocked):
                 continue  # a reader waits behind a writer
             is_alone = not (rivals or (limits and "threads" in self._world.plan.features))
@@ -290,8 +294,14 @@ class Checks:
             it.is_alive and it.is_open and call.queue in it.queues and it.busy < it.size
             for it in world.workers
             if not (it.is_serial and world.broker.held[it])
-            and (call.is_route_certain or it.takes_a_message_from(call.queue) or it.busy == 0)
         )
+
+    def _is_behind_other_messages(self, call, record):
+        """A call that is left to its message waits as any task does: in a busy worker's prefetch, say."""
+        world = self._world
+        is_prefetched = any(it.busy == it.size and world.broker.held[it] for it in world.workers if it.is_alive)
+        is_left = record["state"] == "published" or not call.is_route_certain
+        return is_left and (is_prefetched or world.broker.queues[call.queue])
 
     # At the end
 

@@ -13,7 +13,7 @@ FEATURES = [
     *("priorities", "bursts", "newest wins", "retries", "give-backs", "expiry", "cancel", "pause", "purge"),
     *("threads", "plain tasks", "send_task"),
 ]
-FAULTS = ["network", "wake-ups", "broker", "kill", "freeze", "restart", "dead fleet", "lost writes"]
+FAULTS = ["network", "wake-ups", "broker", "kill", "freeze", "restart", "reconnect", "dead fleet", "lost writes"]
 
 
 @dataclass
@@ -60,6 +60,8 @@ class Plan:
             self.workers.append((["serial"], 1))
         self.batch, self.fault_rate = random.choice([3, 40]), random.choice([0.5, 1, 3])
         self.lanes = {f"lane{n}": random.choice([1, 1, 2, 3]) for n in range(random.randint(1, 3))}
+        #: A lock may have a lease of its own, which outlasts its call's.
+        self.permit_lease = 4 * LEASE if random.random() < 0.3 else None
         self.limits = self._limits()
         kinds = [self._kind() for _ in range(random.randint(1, 4))]
         self.calls = [self._call(f"c{n}", random.choice(kinds)) for n in range(random.randint(3, 12))]
@@ -84,7 +86,7 @@ class Plan:
         """Each entry has the forms in which a call can ask for one limit."""
         random, count = self._random, self._random.randint(1, 2)
         choices = {
-            "lock": [[RunLimit("lock", f"L{n}")] for n in range(count)],
+            "lock": [[RunLimit("lock", f"L{n}", lease=self.permit_lease)] for n in range(count)],
             "semaphore": [[RunLimit("semaphore", "S", random.randint(1, 3))]],
             "read-write": [[RunLimit("read", "RW"), RunLimit("read", "RW"), RunLimit("write", "RW")]],
             "rate": [

@@ -69,7 +69,7 @@ class Process:
             action()
 
     def kill(self):
-        self.world.fault(f"{self.name} is killed")
+        self.world.fault(f"{self.name} is killed", self.world.plan.permit_lease or 0)
         self.is_alive = False
 
     def freeze(self, seconds):

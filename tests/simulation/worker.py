@@ -39,7 +39,7 @@ class Worker(Process):
         self._prefetch, self._outside_the_prefetch = 1 if self.is_serial else size * world.random.choice([1, 4]), set()
         #: The pool: how many slots are in use, what waits for one, and each plain request with who awaits its end.
         self.busy, self._backlog, self.requests = 0, deque(), {}
-        self._bodies, self._is_leaving = {}, False
+        self._bodies, self._is_leaving, self._has_shut_down = {}, False, False
         app, store = world.app, self.store
         self.taker = Taker(
             app,
@@ -78,9 +78,21 @@ class Worker(Process):
 
     def shut_down(self):
         self.world.fault(f"{self.name} shuts down")
-        self.is_open, self._is_leaving = False, True
+        self.is_open, self._is_leaving, self._has_shut_down = False, True, True
         self.taker.close()
         self.run(self.taker.leave(is_final=False))
+
+    def reconnect(self):
+        def reopen():
+            self.is_open = not self._has_shut_down
+            self.world.broker.deliver()
+
+        self.world.fault(f"{self.name} loses its connection to the broker", 0.5)
+        self.is_open = False
+        self.taker.close()
+        self.run(self.taker.leave(is_final=False))
+        self.world.broker.take_back_from(self)
+        self.later(0.5, reopen)
 
     # As the consumer and its prefetch
 
@@ -109,7 +121,7 @@ class Worker(Process):
         self._outside_the_prefetch.discard(message)
 
     def receive(self, message):
-        if not self.is_open:
+        if not self.is_open or message not in self.world.broker.held[self]:
             return
         if NUDGE in message.headers:
             message.ack()

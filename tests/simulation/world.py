@@ -150,7 +150,7 @@ class World:
 
     def _plan_faults(self):
         faults, random = self.plan.faults, self.random
-        for fault in sorted(faults & {"kill", "freeze", "restart"}):
+        for fault in sorted(faults & {"kill", "freeze", "restart", "reconnect"}):
             for _ in range(random.randint(1, 2)):
                 self._at(self._any_time(), self._strike_a_worker, fault)
         if "dead fleet" in faults:
@@ -164,6 +164,8 @@ class World:
         worker = self.random.choice(workers)
         if fault == "freeze":
             return worker.freeze(self.random.choice([0.3, 1.5, LEASE + 1]))
+        if fault == "reconnect" and not worker.is_serial:
+            return worker.post(worker.reconnect)
         if fault == "kill" or worker.is_serial:
             worker.kill()
         else:
@@ -181,7 +183,7 @@ class World:
         saved, on_loss = [] if is_total else self.redis.save(), self.checks.begin_losing_writes()
 
         def lose():
-            self.fault("Redis comes back empty" if is_total else "Redis loses its last writes")
+            self.fault(f"Redis loses {'all' if is_total else 'its last'} writes", self.plan.permit_lease or 0)
             self.redis.go_back_to(saved)
             on_loss(is_total=is_total)
             self.checks.has_lost_a_message = True  # a worker may have acknowledged it
