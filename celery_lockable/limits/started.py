@@ -97,10 +97,17 @@ def how_it_ended(ending: Ending, *, has_run: bool) -> Literal["done", "again", "
 async def after_report(
     app: App, store: Store, call: Handed, message: Message | None, header: Header | None, how: str, status: str
 ) -> None:
-    """If Redis no longer has a call that must still run, add it again, at its old place."""
+    """If Redis no longer has a call that must still run, add it again, at its old place.
+
+    A start that has lapsed keeps its permits, whose own leases may be much longer, so release those first.
+    """
+    for limit in header.limits if header and status != "ok" else ():
+        if not limit.rate:
+            wanted = Wanted(Kind(limit.kind), limit.name, limit.limit)
+            await PermitRequest(store, wanted, str(call.token), store.settings.lease).give_up()
     if status == "forgotten":
         report_forgotten(call.task, call.lane)
-    if status == "ok" or how not in ("back", "again") or header is None or message is None:
+    if status in ("ok", "late") or how not in ("back", "again") or header is None or message is None:
         return
     if status == "lapsed":
         logger.warning(

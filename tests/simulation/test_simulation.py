@@ -36,7 +36,10 @@ def test_a_seed_always_does_the_same(redis_server):
 
 #: What the checks must say, if this text in the scripts is replaced with that.
 BREAKS = {
-    "exceeds lane|out of order": ("lane.used < lane.limit and lane.parked == 0", "lane.used <= lane.limit and lane.parked == 0"),
+    "exceeds lane|out of order": (
+        "lane.used < lane.limit and lane.parked == 0",
+        "lane.used <= lane.limit and lane.parked == 0",
+    ),
     "exceeds (lock|semaphore)": ("return taken < (tonumber(limit) or 1)", "return taken <= (tonumber(limit) or 1)"),
     "rate limit .* is exceeded": ("(rate.burst - 1) * rate.interval", "rate.burst * rate.interval"),
     "out of order": ("lane.name), call.place or call.order,", "lane.name), '-' .. call.order,"),

@@ -124,6 +124,12 @@ local function give_turn(call)
   if call.has_no_message then set_timer('C' .. call.name, now + args.lease) else publish(call) end
 end
 
+local function delay(call, why, ms, awaits)
+  call.state, call.why, call.awaits = 'delayed', why, awaits
+  if awaits then redis.call('ZADD', key('awaiting', awaits), call.order, call.name) end
+  if not awaits or first_of(key('awaiting', awaits)) == call.name then set_timer('C' .. call.name, now + ms) end
+end
+
 local function take_slot(lane, call)
   lane.used, call.has_slot = lane.used + 1, true
   redis.call('ZADD', key('slots', lane.name), digits(micros), call.name)
@@ -234,7 +240,7 @@ local function fill(lane)
     elseif not lane.outdated then
       stop_waiting(call)
       take_slot(lane, call)
-      give_turn(call)
+      if (call.due_at or 0) > now then delay(call, 'retry', call.due_at - now) else give_turn(call) end
     elseif place < tonumber(lane.outdated) then
       end_unrun(call, 'replaced')
     else
@@ -260,12 +266,6 @@ local function resume(call)
   if not (lane and lane.paused) then return give_turn(call) end
   leave_slot(call)
   park(lane, call)
-end
-
-local function delay(call, why, ms, awaits)
-  call.state, call.why, call.awaits = 'delayed', why, awaits
-  if awaits then redis.call('ZADD', key('awaiting', awaits), call.order, call.name) end
-  if not awaits or first_of(key('awaiting', awaits)) == call.name then set_timer('C' .. call.name, now + ms) end
 end
 
 -- Wake the first call that awaits this, or with `all` every one.

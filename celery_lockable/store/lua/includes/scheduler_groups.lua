@@ -87,9 +87,10 @@ end
 local function make_ready(group, call)
   redis.call('ZADD', key('ready', group.queue), digits((call.band or 0) * 5e14 + call.rank / 10), group.name)
   queues_to_wake[group.queue] = true
-  if group.ready_at then return end
-  group.ready_at = now
-  if group.needs[1] then set_timer('G' .. group.name, now + (group.route == 'taken' and PUBLISH_AFTER_MS or 0)) end
+  if group.needs[1] and not (group.ready_at and group.route == 'taken') then
+    set_timer('G' .. group.name, now + (group.route == 'taken' and PUBLISH_AFTER_MS or 0))
+  end
+  group.ready_at = group.ready_at or now
 end
 
 local function make_unready(group)

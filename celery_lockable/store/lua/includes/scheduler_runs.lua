@@ -89,20 +89,21 @@ local function count_redelivery(call)
 end
 
 -- A worker reports how a start has ended: 'done', 'again' (requeued), 'died', or 'back' if the body never began.
--- Return 'ok', or else why it is too late: 'lapsed' if the call has been recorded as lost with its worker, or
--- 'forgotten' if Redis has lost the call.
+-- Return 'ok', or else 'late' if the start had ended already, 'lapsed' if the call has also been recorded as lost with
+-- its worker, or 'forgotten' if Redis has lost the call. After any of these, the worker releases the permits itself.
 local function end_start(report)
   local call, how = running_call(report.token), report.how
+  local status = call and call.state == 'running' and 'ok' or 'late'
   if call and call.state == 'ending' and call.why == 'died' and how ~= 'died' then  -- its worker was only slow
     withdraw_job(call)
     call.state = 'delayed'
   elseif call and call.state == 'running' then
     stop_running(call, how == 'back')
   else
-    if call then return 'ok' end
-    return is_forgotten(report.ticket) and 'forgotten' or redis.call('ZSCORE', base .. 'given-up', report.token) and 'lapsed' or 'ok'
+    if call then return status end
+    return is_forgotten(report.ticket) and 'forgotten' or redis.call('ZSCORE', base .. 'given-up', report.token) and 'lapsed' or status
   end
-  if pass_to_retry(call) then return 'ok' end
+  if pass_to_retry(call) then return status end
   if call.has_no_message or (how == 'done' and not call.gave_in) then
     remove(call)
   elseif how == 'died' then
@@ -111,5 +112,5 @@ local function end_start(report)
     if how == 'again' then count_redelivery(call) end
     run_again(call, report.ms, report.awaits, report.why)
   end
-  return 'ok'
+  return status
 end

@@ -58,11 +58,13 @@ function on_timer.G(name)
   for place, id in ipairs(redis.call('ZRANGE', key('group', name), 0, BATCH - 1)) do
     local call = open('calls', id)
     if call and not (call.out or (call.copies and group.route == 'taken')) then
-      if not (has_room_for_a_message(group) or (place == 1 and group.route == 'published')) then break end
+      local could_start = has_room_for_a_message(group) and not find_obstacle(group, tonumber(call.rank))
+      if not (could_start or (place == 1 and group.route == 'published')) then
+        return group.route == 'published' and set_timer('G' .. name, now + GRACE_MS)
+      end
       publish(call)
     end
   end
-  if group.route == 'published' then set_timer('G' .. name, now + GRACE_MS) end
 end
 
 function on_timer.L(name)

@@ -141,9 +141,10 @@ if must_wait and not (args.accepted or earlier or call.replaces) and is_nearly_f
 end
 
 local group, status = store(), 'added'
+call.due_at = (attempt or args.delay) and now + (args.delay or 0) or nil
 if attempt then
   attempt.retry, call.after, call.after_attempt, call.why = id, attempt.name, true, 'retry'
-  call.due_at, call.lane_limit = now + (args.delay or 0), nil
+  call.lane_limit = nil
 elseif burst then
   status = join_burst(earlier)
 elseif args.why then

@@ -80,7 +80,10 @@ local function check_in()
   local in_use = {}
   for _, name in ipairs(args.serves) do
     local workers = key('workers', name)
-    redis.call('ZREMRANGEBYSCORE', workers, '-inf', digits(now))
+    for _, dead in ipairs(redis.call('ZRANGEBYSCORE', workers, '-inf', digits(now), 'LIMIT', 0, BATCH)) do
+      redis.call('ZREM', workers, dead)
+      redis.call('ZREM', key('workers:idle', name), dead)
+    end
     redis.call('ZADD', workers, digits(now + args.lease), args.worker)
     redis.call('ZADD', key('workers:idle', name), 'NX', args.free > 0 and 0 or 1, args.worker)
     redis.call('PEXPIRE', workers, args.lease)
