@@ -22,7 +22,8 @@ _until: dict[tuple[Server, str], float] = {}
 def note(store: Store, duplicate: Duplicate) -> None:
     if len(_until) >= _MOST_KEYS:
         _until.clear()
-    _until[store.server, duplicate.key] = monotonic() + min(duplicate.holder.ttl, _SECONDS)
+    if duplicate.holder.stored_for < _SECONDS:  # only the full check notices a holder that the scheduler has lost
+        _until[store.server, duplicate.key] = monotonic() + min(duplicate.holder.ttl, _SECONDS)
 
 
 def check(store: Store, key: str) -> Duplicate | None:

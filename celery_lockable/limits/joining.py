@@ -96,6 +96,8 @@ class JoinedCall(Passing):
         if can_share and monotonic() < until:
             self._shared = stored.shared
             return GRANTED
+        if time() > accepted_at + self._part.period:
+            await self._lock.past_lost_holders(self._lock.reject(), self._part.period)
         if (followed := await self._lock.follow(self._leader.id)) is Followed.UNDER_WAY:
             self._leader.retrying_since = 0
             return GRANTED

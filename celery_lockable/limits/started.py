@@ -15,6 +15,7 @@ from celery_lockable.limits.additions import add, describe_call, in_schedulers_o
 from celery_lockable.limits.arriving import report_forgotten
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import Grant
+from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import HEADER, CallPart, Header
 from celery_lockable.model.message import fields_of
 from celery_lockable.model.parked import Parked
@@ -26,6 +27,7 @@ from celery_lockable.store.commands import Errand, Service
 from celery_lockable.store.lease import Lease, millis
 from celery_lockable.store.scheduler import Handed, Report, Scheduler
 from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted
+from celery_lockable.store.task_locks import TaskLock
 
 logger = logging.getLogger(__name__)
 
@@ -201,6 +203,10 @@ class Started:
         self._end()
         if isinstance(message, TakenMessage) and message.is_rejected and broker_of(self._app).kind == "amqp":
             await Errand(Service.BROKER, self._send_to_be_rejected, until_it_works=True)
+        header, is_refused = self.header, ending is Ending.DONE and not self._has_run
+        if is_refused and header and header.lock and header.lock.mode != "period":
+            # A call that is refused as it arrives has no limit to free the lock that it kept while it waited.
+            await TaskLock(self._store, header.lock.key).withdraw(claim_of(header, header.lock))
         how = how_it_ended(ending, has_run=self._has_run)
         then = partial(after_report, self._app, self._store, call, message, self.header, how)
         self._report(Report(str(call.token), call.ticket, how), then)

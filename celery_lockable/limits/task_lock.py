@@ -208,7 +208,8 @@ class MessageLock(RunLock):
         if part.mode != "period":
             state, seconds = ClaimState.SENDING, self._lease.seconds  # until `take_over`, a moment from now
         claim, delivery = self._held.claim, (received.delivery_id, received.redelivered)
-        return await self._lock.admit_message(claim, state, seconds, request_id, shares_with, *delivery)
+        command = self._lock.admit_message(claim, state, seconds, request_id, shares_with, *delivery)
+        return await self._lock.past_lost_holders(command, part.period)
 
     async def _join(self, holder: Holder) -> Drop | None:
         received, header = self._received, self._received.header

@@ -92,7 +92,7 @@ class OutgoingLock:
         else:
             command = self._lock.admit(self._claim, state, seconds, part.ticket, shares_with)
         try:
-            holder = await command
+            holder = await self._lock.past_lost_holders(command, part.period)
             if not holder and call.store.server.is_cluster:
                 await self._lock.index_of(self._claim).note(longest)
         except RedisUnavailable as error:
@@ -127,7 +127,8 @@ class OutgoingLock:
                 raise FoundDuplicate(answer)
             return False
         _last_was_accepted[task] = False
-        if holder := store.run(self._lock.admit_and_push(self._claim, *self._in_broker, *push)):
+        command = self._lock.admit_and_push(self._claim, *self._in_broker, *push)
+        if holder := store.run(self._lock.past_lost_holders(command, self._part.period)):
             raise FoundDuplicate(Duplicate(self._part.key, holder))
         _last_was_accepted[task] = True
         return True

@@ -12,9 +12,12 @@ from celery_lockable.store import Store
 from celery_lockable.store.call_notes import CANCELLED_SECONDS, LockEntry, LockIndex
 from celery_lockable.store.commands import Argument, Command, Reply, T, ignore, optional_text
 from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
+from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.values import MAX_SECONDS
 
-#: How long the lock of a call that the scheduler has lasts. Whatever ends the call frees it.
-WHILE_STORED = 365 * 86400
+#: How long the lock of a call that the scheduler has lasts. Whatever ends the call frees it. No period and countdown
+#: come near this, so the time that is left tells such a lock from others.
+WHILE_STORED = 4 * MAX_SECONDS
 
 #: As ``shares_with``: no holder keeps this call out.
 ANY_HOLDER = "*"
@@ -36,6 +39,7 @@ class Holder(NamedTuple):
     state: str = ""
     since: float = 0  # when it was accepted, in seconds on Redis's clock
     result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
+    stored_for: float = 0  # the seconds for which it has waited in the scheduler
 
 
 class Claim(NamedTuple):
@@ -72,12 +76,6 @@ class Begin(Enum):
     WAIT = b"wait"  # another delivery or attempt of this call must end first
 
 
-def _holder(reply: bytes | None) -> Holder | None:
-    """It comes as JSON, which is quicker to read than a list of Redis's own."""
-    parts: list[Reply] = [it if isinstance(it, str) else it / 1000 for it in json.loads(reply)] if reply else []
-    return Holder(*parts) if parts else None
-
-
 def _admission(claim: Claim, state: ClaimState, seconds: float, request_id: str, shares_with: str) -> list[Argument]:
     ticket, task_id, task_name, mode = claim
     record = (
@@ -92,6 +90,28 @@ class TaskLock:
 
     def __init__(self, store: Store, key: str) -> None:
         self._store, self._key, self._keys = store, key, store.keys.task_lock(key)
+
+    def _holder(self, reply: bytes | None) -> Holder | None:
+        """It comes as JSON, which is quicker to read than a list of Redis's own."""
+        if not reply:
+            return None
+        parts: list[Reply] = [it if isinstance(it, str) else it / 1000 for it in json.loads(reply)]
+        if (holder := Holder(*parts)).ttl < WHILE_STORED - MAX_SECONDS:
+            return holder
+        # Users may wait for as long as `ttl` says, so they get that of a call in the broker.
+        return holder._replace(ttl=self._store.settings.queued_period, stored_for=WHILE_STORED - holder.ttl)
+
+    async def past_lost_holders(self, command: Command[T], period: float) -> T:
+        """Send a command that may return the holder. If the scheduler has lost that call, free its lock and try again.
+
+        A failover of one node of a Cluster can do that. The call's message may still be in the broker, so its lock
+        first lasts for the ``period`` that it would have there.
+        """
+        while isinstance(holder := (answer := await command), Holder) and holder.stored_for > period:
+            if await Scheduler(self._store).known_ids([holder.task_id]):
+                break
+            await self.withdraw(Claim(holder.ticket, holder.task_id, holder.task_name, holder.mode))
+        return answer
 
     def index_of(self, claim: Claim) -> LockIndex:
         return LockIndex(self._store, claim.task_id, LockEntry(claim.ticket, claim.mode, self._key))
@@ -110,7 +130,7 @@ class TaskLock:
         A repeat with the same ``request_id`` is no conflict. Neither is a holder whose task id is ``shares_with``.
         """
         return self._indexed(
-            "task_lock/admit", claim, _admission(claim, state, seconds, request_id, shares_with), _holder
+            "task_lock/admit", claim, _admission(claim, state, seconds, request_id, shares_with), self._holder
         )
 
     def admit_period(self, claim: Claim, period: float, shares_with: str) -> Command[Holder | None]:
@@ -125,7 +145,7 @@ class TaskLock:
 
     def reject(self) -> Command[Holder | None]:
         """As :meth:`admit`, but it leaves a free lock free."""
-        return Command("task_lock/reject", self._keys, (), _holder)
+        return Command("task_lock/reject", self._keys, (), self._holder)
 
     def admit_and_push(
         self, claim: Claim, state: ClaimState, seconds: float, queue_key: str, entry: str
@@ -153,7 +173,7 @@ class TaskLock:
             "task_lock/admit_message",
             keys,
             arguments,
-            lambda reply: Earlier(reply) if reply in (b"accepted", b"completed") else _holder(reply),
+            lambda reply: Earlier(reply) if reply in (b"accepted", b"completed") else self._holder(reply),
         )
 
     def settle_message(self, ticket: str, delivery_id: str) -> Command[None]:
@@ -197,7 +217,7 @@ class TaskLock:
         return Command("task_lock/follow", keys, (task_id, sleeper, millis(self._store.settings.lease)), Followed)
 
     def holder(self) -> Command[Holder | None]:
-        return Command("task_lock/holder", self._keys, (), _holder)
+        return Command("task_lock/holder", self._keys, (), self._holder)
 
     def unlock(self) -> Command[bool]:
         return Command("task_lock/unlock", self._keys, (), bool)
