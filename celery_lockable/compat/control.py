@@ -16,10 +16,9 @@ NEEDS = [("celery.worker.control", "Panel.data"), ("celery.app.control", "Contro
 _CELERYS_OWN = {name: Panel.data[name] for name in ("revoke", "terminate")}
 
 
-def on_revoke(hear: Callable[[str], None]) -> None:
+def on_revoke(hear: Callable[[list[str]], None]) -> None:
     def handle(command: Callable[..., object], panel: object, **arguments: object) -> object:
-        for task_id in maybe_list(arguments.get("task_id")) or ():
-            hear(str(task_id))
+        hear([str(each) for each in maybe_list(arguments.get("task_id")) or ()])
         return command(panel, **arguments)
 
     Panel.data.update({name: partial(handle, command) for name, command in _CELERYS_OWN.items()})

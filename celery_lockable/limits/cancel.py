@@ -16,7 +16,7 @@ from celery.exceptions import TaskRevokedError
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits import jobs
-from celery_lockable.limits.whereabouts import look_up
+from celery_lockable.limits.whereabouts import known_ids, look_up
 from celery_lockable.outcome import record_failure, stored_state
 from celery_lockable.store import Store
 from celery_lockable.store.call_notes import DelayedNote, LockEntry, find_lock
@@ -28,6 +28,12 @@ from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
 def cancel(app: App, store: Store, task_id: str, request_id: str) -> bool:
     """If this raises, calling it again finishes the work. A repeat with the same ``request_id`` wins again."""
     return _cancel(app, store, task_id, request_id, lambda job: record_now(app, store, job))
+
+
+def cancel_known(app: App, store: Store, task_ids: list[str], request_id: str) -> None:
+    """For a worker that hears a revoke. Most revoked tasks are plain ones, or their revoker has cancelled them."""
+    for task_id in known_ids(store, task_ids):
+        cancel(app, store, task_id, request_id)
 
 
 def record_now(app: App, store: Store, job: Handed) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from celery_lockable.store import Store, survey
-from celery_lockable.store.call_notes import Delayed, LockEntry, find_delayed, find_lock
+from celery_lockable.store.call_notes import Delayed, LockEntry, find_delayed, find_lock, find_notes
 from celery_lockable.store.commands import Command
 from celery_lockable.store.deliveries import count_starts
 from celery_lockable.store.keys import LeaseSet
@@ -43,9 +44,9 @@ def claims_of(store: Store, lock: LockEntry) -> list[survey.Entry]:
 def known_ids(store: Store, task_ids: Iterable[str]) -> Iterator[str]:
     """Those that Redis may know. It takes one round trip for many ids, so revoking plain tasks stays quick."""
     for page in pages(task_ids):
-        notes: list[Command[Any]] = [find(store, each) for each in page for find in (find_lock, find_delayed)]
-        scheduled, *answers = store.run_all([Scheduler(store).known_ids(page), *notes])
-        known = {*scheduled, *(page[index // 2] for index, answer in enumerate(answers) if answer)}
+        commands: list[Command[Any]] = [Scheduler(store).known_ids(page), *find_notes(store, page)]
+        scheduled, *answers = store.run_all(commands)
+        known = {*scheduled, *(page[index // 2] for index, flag in enumerate(chain(*answers)) if flag)}
         yield from (task_id for task_id in page if task_id in known)
 
 

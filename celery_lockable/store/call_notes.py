@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from json.encoder import encode_basestring as _quote
 from typing import NamedTuple
 
@@ -86,3 +87,10 @@ class DelayedNote:
 def find_delayed(store: Store, task_id: str) -> Command[Delayed | None]:
     key = store.keys.call_delayed(task_id)
     return Command("call/read", [key], (), lambda text: Delayed(*json.loads(text)) if text else None)
+
+
+def find_notes(store: Store, task_ids: Sequence[str]) -> list[Command[list[int]]]:
+    """Their replies have two flags for each id: for a lock, and for a delayed call. On a Cluster each key is apart."""
+    keys = [key(each) for each in task_ids for key in (store.keys.call_lock, store.keys.call_delayed)]
+    is_apart = store.server.is_named_as_a_cluster()
+    return [Command("call/exist", part, (), list) for part in ([[it] for it in keys] if is_apart else [keys])]

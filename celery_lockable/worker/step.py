@@ -19,7 +19,7 @@ from celery_lockable.compat.probe import probe, probe_started
 from celery_lockable.compat.types import App, Message
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits import joining, task_lock
-from celery_lockable.limits.cancel import cancel
+from celery_lockable.limits.cancel import cancel_known
 from celery_lockable.limits.migration import Migration
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.routes import broker_of
@@ -119,7 +119,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._taker = self._make_taker(app, store(), publisher)
             self._starts += conversations.time_a_round_trip, self._taker.start, self._migration.start
             control.on_revoke(
-                lambda task_id: conversations.cancel_later(partial(cancel, app, store(), task_id, new_token()))
+                lambda ids: conversations.cancel_later(partial(cancel_known, app, store(), ids, new_token()))
             )
         self._serial: SerialQueues | None = None
         if settings.serial_queues:
