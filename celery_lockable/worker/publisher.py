@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from functools import cached_property
+from functools import cached_property, partial
 from time import time
 
 from celery_lockable.compat.types import App, Message, Producer
@@ -41,4 +41,9 @@ class Publisher:
     def _connect(self, **options: object) -> Producer:
         connection = self._app.connection_for_write(transport_options=options)
         producer: Producer = self._app.amqp.Producer(connection, auto_declare=False)
+        if connection.transport.driver_type == "redis":
+            # kombu takes an exchange that this connection has not declared for a direct one, and drops the message.
+            routes = [it for queue in self._app.amqp.queues.values() for it in queue.bindings or [queue]]
+            topics = {it.exchange for it in routes if it.exchange and it.exchange.type == "topic"}
+            producer.publish = partial(producer.publish, declare=list(topics))
         return producer
