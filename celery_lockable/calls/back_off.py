@@ -13,6 +13,7 @@ from celery_lockable import runtime, values
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError, RedisUnavailable, TooManyDeliveries
+from celery_lockable.limits.additions import FREE_BACK_OFFS
 from celery_lockable.limits.deliveries import max_deliveries_of
 from celery_lockable.limits.running import holds
 from celery_lockable.locks.retry_after import seconds_to_back_off
@@ -57,8 +58,9 @@ def back_off(task: Task, given: object, name: str | None) -> Exception:
 
 def _check_count(task: Task) -> None:
     header = Header.decode(task.request.get(HEADER), task.name, task.request.id)
-    if header and (most := max_deliveries_of(task)) and header.back_offs + 1 >= most:
-        raise TooManyDeliveries(f"{task.name}[{task.request.id}] has started {most} times, and each time backed off")
+    starts, most = header.back_offs + 1 if header else 1, max_deliveries_of(task)
+    if most and starts >= most and starts > FREE_BACK_OFFS:
+        raise TooManyDeliveries(f"{task.name}[{task.request.id}] has started {starts} times, and each time backed off")
 
 
 def requeue_after_back_off(step: Callable[[], T]) -> T:

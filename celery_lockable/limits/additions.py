@@ -22,7 +22,7 @@ from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.store.scheduler import Addition, Answer, Group, Route, Scheduler
 
 #: A call keeps its rank through so many back-offs in a row. After that, other calls go first.
-_BACK_OFFS_AT_THE_FRONT = 3
+FREE_BACK_OFFS = 3
 
 
 def in_schedulers_order(limits: Iterable[RunLimit]) -> list[RunLimit]:
@@ -51,7 +51,7 @@ def describe_call(
         "acks_late": (task and task.acks_late) or None,
         "replaces": rule and {"mode": rule.mode, "workflow": rule.group, "parent": rule.parent},
         "sent": header.order and str(header.order),
-        "keeps_rank": 0 < header.back_offs <= _BACK_OFFS_AT_THE_FRONT or None,
+        "keeps_rank": 0 < header.back_offs <= FREE_BACK_OFFS or None,
     }
     new = Addition(header.call.id, group, call, is_new=not (header.retries or header.back_offs))
     if (seconds := seconds_until(app, expires)) is not None:

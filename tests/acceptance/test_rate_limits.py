@@ -74,12 +74,13 @@ def test_a_burst_goes_at_once_and_two_rates_both_hold(limited):
 
 
 def test_a_call_that_needs_two_busy_rates_is_not_starved(limited):
-    limited.start_worker()
     for n in range(60):
         limited.tasks["limited"].delay(["rate a 1.3/s"], n, "a")
         limited.tasks["limited"].delay(["rate b 0.9/s"], n, "b")
-    limited.history.started("b")
-    limited.tasks["limited"].delay(["rate a 1.3/s", "rate b 0.9/s"], "both").get(60)
+        if n == 1:
+            both = limited.tasks["limited"].delay(["rate a 1.3/s", "rate b 0.9/s"], "both")
+    limited.start_worker()
+    both.get(60)
     assert limited.history.labels().count("b") < 15
 
 
@@ -150,11 +151,7 @@ def test_a_long_wait_outlasts_every_worker(limited):
     RateLimit("api", "9/s").back_off(3600)
     results = [limited.tasks["limited_in_order"].delay(["rate api 9/s"], n) for n in range(20)]
     wait_for(lambda: len(operations.limit(limited.app, "rate", "api").first_calls) == 20)
-    wait_for(lambda: not limited.redis.redis.hlen("unacked"))
-    time.sleep(LEASE)
-    calls_before = limited.redis.redis.info("commandstats")["cmdstat_lpush"]["calls"]
-    time.sleep(1.5 * LEASE)
-    assert limited.redis.redis.info("commandstats")["cmdstat_lpush"]["calls"] == calls_before  # nobody wakes to look
+    stays(lambda: "cmdstat_lpush" not in limited.redis.redis.info("commandstats"), 1.5 * LEASE)  # nothing is published
     worker.kill()
     operations.end_back_off(limited.app, "api")
     limited.start_worker()
@@ -191,9 +188,10 @@ def test_a_step_that_backs_off_keeps_its_workflow(limited):
 
 def test_a_slow_rate_costs_nothing_until_its_next_turn(limited):
     def looks():
-        return limited.redis.redis.zscore("lockable:v1:{limits}:due", "lockable:v1:{rate:api}") or 0
+        return limited.redis.redis.zscore("lockable:v1:{scheduler}:timers", "Lrate:api") or 0
 
+    limited.configure(**LONG)
     limited.start_worker()
     RateLimit("api", "1/m").acquire()
     limited.tasks["limited"].delay(["rate api 1/m"])
-    wait_for(lambda: looks() / 1e6 > time.time() + 20)
+    wait_for(lambda: looks() / 1e3 > time.time() + 20)

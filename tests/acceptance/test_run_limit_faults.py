@@ -108,8 +108,10 @@ def test_sleeping_calls_and_a_back_off_outlast_a_restart_of_redis(limited, enter
 def test_calls_in_the_broker_stay_limited_when_redis_forgets_everything(limited, enter):
     server = enter(topologies.running(RedisServer(limited.directory / "locks")))
     limited.configure(lockable_redis=server.url)
-    results = send(limited, "semaphore a 2", seconds=0.1) + send(limited, "rate a 5/s")
+    task, calls = limited.tasks["limited"], [("semaphore a 2", 0), ("semaphore a 2", 1), ("rate a 5/s", 0)]
+    results = [task.delay([limit], f"{limit} early {n}", seconds=0.1) for limit, n in calls]  # all are published
     server.restart()
+    results += send(limited, "semaphore a 2", seconds=0.1) + send(limited, "rate a 5/s")
     worker = limited.start_worker(concurrency=4)
     all_run_once(limited, results)
     assert most_at_once(runs_under(limited, "semaphore a")) <= 2

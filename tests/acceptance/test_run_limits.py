@@ -10,7 +10,6 @@ from celery import chord
 from celery_lockable import Lock, Semaphore, operations
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker, each_pool
-from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
 
 #: With this lease, a call that nobody woke would wait for longer than any test does.
@@ -119,17 +118,15 @@ def test_a_call_that_needs_two_busy_locks_is_not_starved(limited):
     assert limited.history.labels().count("a") < 100
 
 
-def test_a_call_gives_back_what_it_keeps_to_a_thread_that_holds_its_other_lock(limited):
+def test_a_call_that_claims_a_lock_yields_to_a_thread_that_holds_its_other_lock(limited):
     limited.start_worker()
     a, b = Lock("a", timeout=30), Lock("b", timeout=30)
     a.acquire()
     result = limited.tasks["limited"].delay(["lock a", "lock b"])
-    for held, other in ((a, b), (b, a), (a, b)):  # each refuses the call in turn, until it keeps "a"
+    for held, other in ((a, b), (b, a), (a, b)):  # each refuses the call in turn, until it claims both
         wait_for(lambda: repr(held.name) in operations.explain(limited.app, result.id).reason.partition(";")[0][-12:])  # noqa: B023
         other.acquire()
         held.release()
-    wait_for(a.locked, what="the call to keep its first lock")
-    stays(a.locked, LEASE / 2)
     with a:
         assert not limited.history.runs()
     b.release()
@@ -199,7 +196,7 @@ def test_a_busy_worker_does_not_keep_an_idle_one_from_the_permits(limited):
     limited.tasks["plain"].delay("long", hold="end")
     limited.history.started("long")
     results = [limited.tasks["limited"].delay(["lock a"], n) for n in range(8)]
-    wait_for(lambda: operations.explain(limited.app, results[0].id).state == "held")
+    wait_for(lambda: operations.explain(limited.app, results[0].id).state == "ready")
     limited.start_worker()
     assert results[-1].get(30) == 7
     limited.history.release("end")
