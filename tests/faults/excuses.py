@@ -22,7 +22,7 @@ CELERYS_OWN = {
     "killed before the ack",
     "the ack was lost with the broker's connection",
     "held past the visibility timeout",
-    "Celery left it unacknowledged as its result was refused",
+    "Celery ran it again as its result was refused",
     "each run of a repeated attempt sent a retry",
     "lost in kombu's fetch window",
     "Celery could not send a retry",
@@ -178,12 +178,13 @@ class Excuses(Timeline):
         return min([run.received, *(fault.at for fault in faults)]) - GRACE
 
     def _result_refused(self, first, again):
-        """The message then comes back at its visibility timeout, or when its worker's connection ends."""
+        """Solo requeues it. Other pools leave it until its visibility timeout, or until their connection ends."""
         refused = self.struck({"full backend"}, None, first.seen, first.seen + GRACE)
         is_overdue = self._on_redis and again.received >= self._fetched(first) + VISIBILITY
-        is_back = is_overdue or self.struck(self.losing | {"warm restart"}, first.process, first.seen, again.received)
+        is_dropped = self.struck(self.losing | {"warm restart"}, first.process, first.seen, again.received)
+        is_back = is_overdue or is_dropped or self._record.pools.get(first.process) == "solo"
         if refused and is_back and first.call.plan.late and not first.call.is_guarded:
-            return "Celery left it unacknowledged as its result was refused"
+            return "Celery ran it again as its result was refused"
         return None
 
     def _sent_twice(self, run):

@@ -145,3 +145,13 @@ def test_a_plain_task_whose_result_was_refused_may_come_back_after_the_visibilit
     story.run(call, 1, 1.1)
     story.run(call, again, again + 0.1, on="w2")
     assert story.violations() == ["repeat"] * violations
+
+
+@pytest.mark.parametrize(("pool", "violations"), [("solo", []), ("threads", ["repeat"])])
+def test_only_the_solo_pool_requeues_a_plain_task_whose_result_was_refused(story, pool, violations):
+    story.add("worker", 0, process="w1", pool=pool)
+    call = story.call("plain", 0, late=True, ending="raise")
+    story.fault("full backend", 0.5, LONG)
+    story.run(call, 1, 1.1)
+    story.run(call, 1.2, 1.3, on="w2")
+    assert story.violations() == violations
