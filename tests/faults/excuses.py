@@ -286,6 +286,9 @@ class Excuses(Timeline):
                 names = self.broker_breaks | (BACKEND_DOWN if is_chord else set())
                 if self.struck(names, run.process, run.seen, self.soon_after(run.process, run.seen)):
                     return "Celery could not send the next step"
+            # Celery lets only the member that completes a chord send its body, and not a second run of that member.
+            if is_chord and any(self.died(each) for each in step.returns[:-1] if each.seen >= call.began - GRACE / 2):
+                return "the step before it died as it ended"
             if not step.has_succeeded and (deaths := self.died(run)):  # noqa: SIM102
                 if not step.plan.late or self.acked_when_cut(run) or self.not_started(step, run.attempt, deaths[0].at):
                     return "the step before it died as it ended"

@@ -99,3 +99,12 @@ def test_the_last_step_keeps_its_place_in_a_lane_unless_redis_was_away_as_it_was
     story.run(story.call("lane", 2.5, key="lane-9"), 3, 3.1)
     story.run(last, 4, 4.1)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("name", "violations"), [("chord", []), ("chain", ["lost"])])
+def test_a_second_run_of_a_killed_step_must_send_the_next_unless_it_had_completed_a_chord(story, name, violations):
+    workflow(story, name, late=True, succeeds=False)
+    story.fault("kill worker", 2.01, on="w1")
+    story.run(0, 4, 4.1, on="w2")
+    story.add("succeeded", 4.11, call=0)
+    assert story.violations() == violations
