@@ -59,10 +59,12 @@ def critical_section(number, plan):
 
 
 def start_under_a_rate(number, plan):
-    rate = celery_lockable.RateLimit(plan.rate_name, plan.rate, burst=BURST, timeout=LOCK_WAIT / 2)
-    with _refusals_recorded(plan), rate if app.conf.lockable_enabled else contextlib.nullcontext():  # noqa: SIM117
-        with recorded(number, None, None, 0):
-            pass
+    """Wait for one turn, and then ask for more than a burst allows."""
+    for timeout in (LOCK_WAIT / 2, *[0] * (BURST + 1)):
+        rate = celery_lockable.RateLimit(plan.rate_name, plan.rate, burst=BURST, timeout=timeout)
+        with _refusals_recorded(plan), rate if app.conf.lockable_enabled else contextlib.nullcontext():  # noqa: SIM117
+            with recorded(number, None, None, 0):
+                pass
     if plan.ending == "back off":
         _back_off(number, rate)
 

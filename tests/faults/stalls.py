@@ -108,10 +108,12 @@ def fleets(record, excuses):
     """The first fleet goes on under a limit that it shares with the second, also while the second is down."""
     calls = (call for call in record.calls.values() if call.plan.kind.startswith("shared") and call.runs)
     for sharing in grouped(calls, lambda call: call.plan.rate is None).values():
+        first_fleet = [call for call in sharing if not (call.plan.second_fleet or call.plan.countdown)]
         busy_until = 0
         for run in sorted((run for call in sharing for run in call.runs), key=lambda run: run.start):
-            since, is_first = max(busy_until, run.call.answered), run is run.call.runs[0]
-            if is_first and run.keeps_its_place and not run.call.plan.second_fleet and since + LOCK_STALL < run.start:
+            if busy_until + LOCK_STALL < run.start:
+                waiting_since = (call.answered for call in first_fleet if call.runs[0].start >= run.start)
+                since = max(busy_until, min(waiting_since, default=run.start))
                 yield from _fleet_stood_still(run, since, sharing, record, excuses)
             busy_until = max(busy_until, run.seen)
 

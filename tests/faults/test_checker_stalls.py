@@ -94,3 +94,10 @@ def test_lanes_that_slow_down_beside_a_backlog_are_known(story, gap, known):
         for index in range(5):
             story.run(story.call("lane", index / 10, key=key), 1 + index * gap, 1 + index * gap)
     assert (story.violations(), story.known()) == ([], known)
+
+
+def test_the_first_fleets_wait_counts_though_another_call_ends_the_stall(story):
+    story.fault("fleet outage", 1, FLEET_OUTAGE, "w5")
+    story.run(story.call("shared in lane", 1, rate=100, second_fleet=True), 11, 11.1, on="w6")
+    story.run(story.call("shared", 1.1, rate=100), 11.2, 11.3)
+    assert story.violations() == ["stuck"]

@@ -30,6 +30,13 @@ def test_with_the_locks_off_the_checker_reports_violations(capsys):
     status = main("--seed 1 --calls 1000 --rate 250 --faults 0 --setup redis --locks-off".split())  # noqa: SIM905
     output = capsys.readouterr().out
     assert status == 1
-    # A busy machine stays under the rate by itself, so that check has only its history in test_checker_limits.py.
-    for kind in ("overlap", "out of order", "duplicate", "unwanted"):
+    for kind in ("overlap", "over the rate", "out of order", "duplicate", "unwanted"):
         assert re.search(rf"^{kind} +[1-9]", output, re.MULTILINE), output
+
+
+@pytest.mark.repeat
+def test_a_control_run_has_plain_tasks_and_workflows_in_processes_without_the_package(capsys):
+    status = main("--control --seed 1 --calls 150 --faults 0 --setup redis".split())  # noqa: SIM905
+    output = capsys.readouterr().out
+    assert status == 0, output
+    assert re.search(r"^[\d,]+ runs: [\d,]+ plain$", output, re.MULTILINE) and "chords completed" in output, output

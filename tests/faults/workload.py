@@ -49,7 +49,7 @@ KINDS = {
     "lock in producer": Kind(5, 2),
     "lock in asyncio": Kind(4, 2, is_new=True),
     "rate": Kind(4, 2, lane=True, may_be_cancelled=True, is_new=True),
-    "rate in producer": Kind(2, 2, is_new=True),  # under the rates of the kind above
+    "rate in producer": Kind(1, 2, is_new=True),  # under the rates of the kind above
     "shared": Kind(3, 1, lane=True, is_new=True),  # under a limit that both fleets use
     "shared in lane": Kind(1, 4, limit=1, lane=True, is_new=True),  # the same, and always for the second fleet
     "listed": Kind(3, 1, lane=True, may_be_cancelled=True, is_new=True),
