@@ -6,6 +6,9 @@ The first release runs them too, so newer names are looked up only when they are
 import asyncio
 import contextlib
 import time
+from functools import partial
+
+from celery.exceptions import Retry
 
 import celery_lockable
 from celery_lockable import LockableTask, LockLost, LockTimeout, RedisUnavailable, current_lease, signals
@@ -70,10 +73,14 @@ def start_under_a_rate(number, plan):
 
 
 def _back_off(number, task_or_rate):
-    since = time.time()
-    ending = task_or_rate.back_off(BACK_OFF)
-    history.write(event="backed_off", call=number, since=since, process=PROCESS)
-    return ending
+    """A task's ``back_off`` raises, as ``retry`` does. A rate's returns."""
+    note = partial(history.write, event="backed_off", call=number, since=time.time(), process=PROCESS)
+    try:
+        task_or_rate.back_off(BACK_OFF)
+    except Retry:
+        note()
+        raise
+    note()
 
 
 async def critical_section_in_asyncio(number, plan):
@@ -111,7 +118,7 @@ def work(self, number, fields):
                 critical_section(number, plan)
         if plan.ending == "back off" and not attempt:
             history.release(f"back-off-{number}")
-            raise _back_off(number, self)
+            _back_off(number, self)
         end_as_planned(self, number, plan)
     return number
 

@@ -35,7 +35,7 @@ def _column(finding):
 def _ending(call, record):
     if call.after and call.runs:
         return f"{call.plan.workflow}s completed"
-    if call.plan.ending == "back off" and call.runs:
+    if call.plan.ending == "back off" and any(each.call is call for each in record.back_offs):
         return "backed off"
     if call.cancels:
         return "cancelled" if call.was_cancelled else "too late to cancel"
