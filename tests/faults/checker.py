@@ -68,7 +68,9 @@ def _first_excused(runs, excuse_for):
 
 def order(record, excuses):
     """No call starts while ``limit`` calls that were accepted before it was made have yet to start a run."""
-    for runs in record.runs_by_key(lambda run: run.call.kind.limit).values():
+    keys = record.runs_by_key(lambda run: run.call.kind.limit).values()
+    # A burst joins its lane only when a worker moves it there, so the bursts of two tasks have no order.
+    for runs in (each for key in keys for each in grouped(key, _debounced_task).values()):
         limit, later = runs[0].call.kind.limit, []
         for run in reversed([run for run in runs if run.keeps_its_place]):
             while len(later) >= limit and later[limit - 1].call.answered < run.call.began:
@@ -79,6 +81,10 @@ def order(record, excuses):
             if run.call.answer == "accepted" and not any(other in later for other in run.call.runs if other is not run):
                 insort(later, run, key=lambda other: other.call.answered)
                 del later[1000:]
+
+
+def _debounced_task(run):
+    return run.call.kind.debounced and run.call.plan.task
 
 
 def _overtaken(late, by, excuses):

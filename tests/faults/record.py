@@ -114,6 +114,9 @@ class Run:
     def interrupted(self):
         return self.outcome in (None, "cut")
 
+    def meets(self, start, end):
+        return self.start <= end and start <= self.seen
+
     @property
     def keeps_its_place(self):
         """Whether it must start in its call's order."""

@@ -67,8 +67,9 @@ def plain_tasks(record, excuses):
             ahead = next((it for it in earlier if not it.call.is_guarded or it.call.began < call.began), None)
             if ahead and not _may_have_come_again(run, record, excuses):
                 since = max(call.answered, ahead.start)
-                reconnects = excuses.spans(excuses.broker_breaks, None, since, run.start, _RECONNECTING)
-                if excuses.idle(process, since, run.start, excuses.plain_delays | _ENDS, reconnects) > STANDSTILL:
+                waits = excuses.spans(excuses.broker_breaks, None, since, run.start, _RECONNECTING)
+                waits += excuses.pool_waits_for_redis(process, since, run.start)
+                if excuses.idle(process, since, run.start, excuses.plain_delays | _ENDS, waits) > STANDSTILL:
                     yield Finding("stuck", f"its worker had a free slot from {since:.3f} until {run}", plain=True)
 
 

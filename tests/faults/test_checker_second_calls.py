@@ -159,3 +159,10 @@ def test_a_call_may_only_be_replaced_by_one_that_had_been_made_by_then(story, re
     story.run(story.call("newest waiting", 5), 6, 7)
     story.add("aftermath", 9, revoked_ids=[0], revoked_at={0: revoked_at})
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("late", "violations"), [(True, []), (False, ["out of order"])])
+def test_only_the_bursts_of_one_task_have_an_order_in_their_lane(story, late, violations):
+    story.run(story.call("debounce in lane", 0, debounce=1), 5, 5.1)
+    story.run(story.call("debounce in lane", 2, debounce=1, late=late), 4, 4.1)
+    assert story.violations() == violations

@@ -101,3 +101,25 @@ def test_the_first_fleets_wait_counts_though_another_call_ends_the_stall(story):
     story.run(story.call("shared in lane", 1, rate=100, second_fleet=True), 11, 11.1, on="w6")
     story.run(story.call("shared", 1.1, rate=100), 11.2, 11.3)
     assert story.violations() == ["stuck"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "ended", "late", "violations"),
+    [
+        ("prefork", POOL_SIZE, True, []),
+        ("prefork", POOL_SIZE, False, ["stuck"]),
+        ("prefork", POOL_SIZE - 1, True, ["stuck"]),
+        ("threads", 1, True, []),
+        ("threads", 0, True, ["stuck"]),
+        ("solo", 0, True, []),
+    ],
+)
+def test_a_plain_task_may_only_wait_for_slots_that_are_documented_to_wait_for_redis(pool, ended, late, violations):
+    story = Story("rabbitmq")
+    story.add("worker", 0, process="w1", pool=pool)
+    story.run(story.call("plain", 0), 0.1, 0.2)
+    for index in range(ended):
+        story.run(story.call("lane", 0, key=f"k{index}", late=late), 0.5, 1.05)
+    story.fault("silent redis", 1, LONG)
+    story.run(story.call("plain", 1.1), 1 + LONG, 5)
+    assert story.violations() == violations

@@ -26,6 +26,19 @@ def outside(spans, start, end):
     return seconds + max(end - start, 0)
 
 
+def _at_least(count, spans):
+    """The times in which so many of the spans overlap."""
+    changes = sorted([*((start, 1) for start, _ in spans), *((end, -1) for _, end in spans)])
+    totals = accumulate(change for _, change in changes)
+    return [(changes[n][0], changes[n + 1][0]) for n, total in enumerate(totals) if total >= count]
+
+
+def _keeps_its_slot(call):
+    """Whether it has to tell Redis something from its pool slot, after its body."""
+    has_result = call.plan.kind == "join" or call.plan.ending == "raise"
+    return (call.plan.late and call.kind.lane) or (call.kind.until == "finished" and has_result) or call.next_step
+
+
 class Timeline:
     def __init__(self, record):
         self._record, is_shared = record, record.broker_holds_locks
@@ -73,10 +86,20 @@ class Timeline:
 
     def _full_pool(self, process, start, end):
         size = 1 if self._record.pools.get(process) == "solo" else POOL_SIZE
-        runs = [run for run in self._bodies[process] if run.start <= end and start <= run.seen]
-        changes = sorted([*((run.start, 1) for run in runs), *((run.seen, -1) for run in runs)])
-        running = accumulate(change for _, change in changes)
-        return [(changes[n][0], changes[n + 1][0]) for n, count in enumerate(running) if count >= size]
+        return _at_least(size, [(run.start, run.seen) for run in self._bodies[process] if run.meets(start, end)])
+
+    def pool_waits_for_redis(self, process, start, end):
+        """The times in which tasks that wait for Redis may fill the pool, as docs/performance.md allows.
+
+        Some tasks keep their slot after the body. Outside prefork, guarded tasks wait to start in all slots but one,
+        and under solo in that one too.
+        """
+        size, full = {"solo": 0, "threads": 1, "gevent": 1}.get(self._record.pools.get(process), POOL_SIZE), []
+        for at, until in self.spans(self.suspensions - FREEZES | {"slow redis"}, process, start, end, GRACE / 2):
+            runs = (run for run in self._bodies[process] if run.meets(at, until))
+            slots = [(max(run.start, at), until if _keeps_its_slot(run.call) else min(run.seen, until)) for run in runs]
+            full += _at_least(size, slots) if size else [(at, until)]
+        return full
 
     def died(self, run):
         """Its process was killed while it ran, or just as it ended."""
