@@ -10,6 +10,7 @@ On a Cluster a ``BLPOP`` cannot span hash slots, so there each slot that has wai
 from __future__ import annotations
 
 import asyncio
+import math
 from bisect import insort
 from time import monotonic
 
@@ -26,7 +27,7 @@ from celery_lockable.store.server import Server, unwrap
 
 #: How long a listener stays for the next waiter before its thread ends.
 _IDLE_SECONDS = 1.0
-#: How long it waits for a nudge that is on its way, and how long Redis keeps one that nobody took.
+#: How long it waits for a nudge that is on its way.
 _NUDGE_SECONDS = 1
 #: Added to each BLPOP's timeout, so that rounding cannot make it look like a broken connection.
 _MARGIN = 0.01
@@ -85,6 +86,7 @@ class _Listener:
         self._server, self._slot, self._nudge_key = server, slot, nudge_key
         self._lines: dict[str, list[Sleeper]] = {}  # for each lock, in order of turn
         self._watched: set[str] | None = None  # the lists of the BLPOP, or None if another is about to be sent
+        self._watched_until = 0.0  # when that BLPOP times out
         self._nudges = 0  # sent, and not yet popped
         self._alarm = native.Alarm()
 
@@ -112,7 +114,9 @@ class _Listener:
     def _watch(self, sleeper: Sleeper) -> None:
         if self._watched is not None and sleeper.keys.wake not in self._watched:
             self._watched, self._nudges = None, self._nudges + 1
-            nudge = Command("semaphore/nudge", (self._nudge_key,), (_NUDGE_SECONDS,), ignore)
+            # The nudge lasts as long as the BLPOP, as a starved thread may not even have sent that yet.
+            seconds = max(math.ceil(self._watched_until - monotonic()), _NUDGE_SECONDS)
+            nudge = Command("semaphore/nudge", (self._nudge_key,), (seconds,), ignore)
             sender_for(self._server, self._nudge_key).put(Job(nudge))
 
     def serve(self) -> None:
@@ -135,7 +139,7 @@ class _Listener:
             if not (firsts or self._nudges):
                 return
             until = min((sleeper.until for sleeper, _ in firsts.values()), default=now + _NUDGE_SECONDS)
-            self._watched = set(firsts)
+            self._watched, self._watched_until = set(firsts), until
         try:
             popped, error = block(self._server, until - now + _MARGIN, "BLPOP", self._nudge_key, *firsts), None
         except Exception as failure:

@@ -5,6 +5,7 @@ import gc
 import inspect
 import itertools
 import random
+import threading
 import time
 from contextlib import aclosing, suppress
 
@@ -355,6 +356,26 @@ def test_loops_in_threads_and_forks_share_one_object(server, threads, forks):
     list(threads.map(lambda _: asyncio.run(add_twenty()), range(3)))
     child.join(30)
     assert server.redis.get("total") == b"80"
+
+
+async def test_a_waiter_is_woken_though_the_listening_thread_was_starved_as_it_joined(server, monkeypatch):
+    is_starved, may_go_on, block = threading.Event(), threading.Event(), listener.block
+
+    def starve_and_block(*arguments):
+        is_starved.set(), may_go_on.wait(30)
+        return block(*arguments)
+
+    monkeypatch.setattr(listener, "block", starve_and_block)
+    first, second = aio.Lock("a"), aio.Lock("b")
+    async with first:
+        others = [await in_line(server, first, count) for count in (1, 2)]  # a lone waiter needs no thread
+        await asyncio.to_thread(is_starved.wait, 30)
+        async with second:
+            waiter = await in_line(server, second, tag="lock:b")
+            await asyncio.sleep(1.5)
+            may_go_on.set()
+        await soon(waiter)
+    await soon(asyncio.gather(*others))
 
 
 def test_a_seeded_history_of_readers_and_writers_has_no_overlap_and_starves_nobody(server, forks):
