@@ -3,6 +3,7 @@
 Each function returns the fault's name if it explains the finding, or None.
 """
 
+from tests.faults.timeline import GRACE
 from tests.faults.workload import LEASE
 
 LANE_BEHIND_PLAIN_TASKS = "each call of a lane or a limit queues behind the plain tasks"
@@ -10,9 +11,12 @@ LANE_BEHIND_PLAIN_TASKS = "each call of a lane or a limit queues behind the plai
 _TURN = 1
 
 
-def behind_backlog(timeline, start, end, allowed, also_without=()):
-    """The wait would have been short enough without the time in which plain tasks waited in the broker too."""
-    is_explained = timeline.calm(start, end, [*timeline.backlogs(start, end), *also_without]) <= allowed
+def behind_backlog(timeline, start, end, allowed, also_without=(), trips=2):
+    """The wait would have been short enough without so many trips through a queue in which plain tasks waited too."""
+    backlogs = timeline.backlogs(start, end)
+    longest_trip = max((timeline.calm(since - GRACE, until, also_without) for since, until in backlogs), default=0)
+    is_in_backlog = timeline.calm(start, end, [*backlogs, *also_without]) <= allowed
+    is_explained = is_in_backlog and timeline.calm(start, end, also_without) <= allowed + trips * longest_trip
     return LANE_BEHIND_PLAIN_TASKS if is_explained else None
 
 

@@ -75,10 +75,15 @@ class Leftovers:
     def _never_came(self, call):
         """It was lost on the way, which is a finding of its own, or a fault struck as a worker took it in."""
         due = call.began + (call.plan.countdown or 0)
-        ends = [*(max(each.at, due) for each in call.receipts[:1]), self._record.revoked_at.get(call.id)]
+        if call.receipts:
+            start = end = max(call.receipts[0].at, due)
+        elif call.id in self._record.revoked_at:  # a worker that drops a call reports no receipt
+            start, end = due, self._record.revoked_at[call.id]
+        else:
+            return True
         cuts = self._timeline.breaks | DEATHS - {"kill producer", "kill child"} | {"cut off"}
-        cut = (self._timeline.struck(cuts, None, at - GRACE / 2, at + GRACE / 2, anyone=True) for at in ends if at)
-        return not any(ends) or any(cut) or self._failovers.write_lost(call)
+        is_cut = self._timeline.struck(cuts, None, start - GRACE / 2, end + GRACE / 2, anyone=True)
+        return is_cut or self._failovers.write_lost(call)
 
 
 def _markings(call):

@@ -31,8 +31,10 @@ def lanes_and_queues(record, excuses):
                 if excuses.calm(idle, run.start, down) > STALL:
                     what = f"nothing of its key ran from {idle:.3f} until {run}"
                     excuse = excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
-                    fault = known.behind_backlog(excuses, idle, run.start, STALL, down) if run.call.kind.lane else None
-                    yield Finding("stuck", what, excuse, known=fault)
+                    # One trip for each time that a worker got it, and one for a message that was lost.
+                    trips = 1 + sum(idle < each.at <= run.start for each in run.call.receipts)
+                    fault = known.behind_backlog(excuses, idle, run.start, STALL, down, trips)
+                    yield Finding("stuck", what, excuse, known=fault if run.call.kind.lane else None)
             busy_until = max(busy_until, run.seen)
 
 

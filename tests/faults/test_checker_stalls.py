@@ -123,3 +123,11 @@ def test_a_plain_task_may_only_wait_for_slots_that_are_documented_to_wait_for_re
     story.fault("silent redis", 1, LONG)
     story.run(story.call("plain", 1.1), 1 + LONG, 5)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("start", "violations"), [(18, []), (35, ["stuck"])])
+def test_a_short_backlog_that_lasts_does_not_explain_a_long_stall_of_a_lane(story, start, violations):
+    story.run(story.call("lane", 0), start, start + 0.1)
+    for at in range(35):
+        story.run(story.call("plain", at), at + 4, at + 4.1, on="w2")
+    assert story.violations() == violations
