@@ -88,7 +88,7 @@ def test_a_discarded_batch_frees_its_locks_and_fails_their_duplicates(celery_set
         duplicate = task.apply_async(("discarded",), **options)
         raise ZeroDivisionError
     assert duplicate.duplicate and not task.is_locked("discarded") and task.lock_ttl("flushed") > DAY - 60
-    assert isinstance(duplicate.get(30, propagate=False), Exception)
+    assert "discarded" in str(duplicate.get(30, propagate=False))
 
 
 @needs_batches

@@ -24,8 +24,10 @@ end
 -- Return what task_lock/admit tells a rejected call.
 local function reject(lock, token)
   local claim = lock.claims[token]
-  if claim.state == 'sending' and not claim.seen then
-    -- If the holder's publish fails, it must store that failure for this caller, who now has its id.
+  if not claim.seen and not is_with_worker(claim) then
+    -- If the holder's publish fails, it must store that failure for this caller, who now has its id. A lock that is
+    -- no longer than a lease skips the state 'sending', so the state does not tell whether the publish is over.
+    even_if_full(lock.leases)
     claim.seen = true
     put_lease(lock, token, claim)
   end
