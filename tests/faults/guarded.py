@@ -6,6 +6,9 @@ The first release runs them too, so newer names are looked up only when they are
 import asyncio
 import contextlib
 import time
+from functools import partial
+
+from celery.exceptions import Retry
 
 import celery_lockable
 from celery_lockable import LockableTask, LockLost, LockTimeout, RedisUnavailable, current_lease, signals
@@ -59,19 +62,25 @@ def critical_section(number, plan):
 
 
 def start_under_a_rate(number, plan):
-    rate = celery_lockable.RateLimit(plan.rate_name, plan.rate, burst=BURST, timeout=LOCK_WAIT / 2)
-    with _refusals_recorded(plan), rate if app.conf.lockable_enabled else contextlib.nullcontext():  # noqa: SIM117
-        with recorded(number, None, None, 0):
-            pass
+    """Wait for one turn, and then ask for more than a burst allows."""
+    for timeout in (LOCK_WAIT / 2, *[0] * (BURST + 1)):
+        rate = celery_lockable.RateLimit(plan.rate_name, plan.rate, burst=BURST, timeout=timeout)
+        with _refusals_recorded(plan), rate if app.conf.lockable_enabled else contextlib.nullcontext():  # noqa: SIM117
+            with recorded(number, None, None, 0):
+                pass
     if plan.ending == "back off":
         _back_off(number, rate)
 
 
 def _back_off(number, task_or_rate):
-    since = time.time()
-    ending = task_or_rate.back_off(BACK_OFF)
-    history.write(event="backed_off", call=number, since=since, process=PROCESS)
-    return ending
+    """A task's ``back_off`` raises, as ``retry`` does. A rate's returns."""
+    note = partial(history.write, event="backed_off", call=number, since=time.time(), process=PROCESS)
+    try:
+        task_or_rate.back_off(BACK_OFF)
+    except Retry:
+        note()
+        raise
+    note()
 
 
 async def critical_section_in_asyncio(number, plan):
@@ -109,7 +118,7 @@ def work(self, number, fields):
                 critical_section(number, plan)
         if plan.ending == "back off" and not attempt:
             history.release(f"back-off-{number}")
-            raise _back_off(number, self)
+            _back_off(number, self)
         end_as_planned(self, number, plan)
     return number
 

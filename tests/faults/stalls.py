@@ -31,8 +31,10 @@ def lanes_and_queues(record, excuses):
                 if excuses.calm(idle, run.start, down) > STALL:
                     what = f"nothing of its key ran from {idle:.3f} until {run}"
                     excuse = excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
-                    fault = known.behind_backlog(excuses, idle, run.start, STALL, down) if run.call.kind.lane else None
-                    yield Finding("stuck", what, excuse, known=fault)
+                    # One trip for each time that a worker got it, and one for a message that was lost.
+                    trips = 1 + sum(idle < each.at <= run.start for each in run.call.receipts)
+                    fault = known.behind_backlog(excuses, idle, run.start, STALL, down, trips)
+                    yield Finding("stuck", what, excuse, known=fault if run.call.kind.lane else None)
             busy_until = max(busy_until, run.seen)
 
 
@@ -67,8 +69,9 @@ def plain_tasks(record, excuses):
             ahead = next((it for it in earlier if not it.call.is_guarded or it.call.began < call.began), None)
             if ahead and not _may_have_come_again(run, record, excuses):
                 since = max(call.answered, ahead.start)
-                reconnects = excuses.spans(excuses.broker_breaks, None, since, run.start, _RECONNECTING)
-                if excuses.idle(process, since, run.start, excuses.plain_delays | _ENDS, reconnects) > STANDSTILL:
+                waits = excuses.spans(excuses.broker_breaks, None, since, run.start, _RECONNECTING)
+                waits += excuses.pool_waits_for_redis(process, since, run.start)
+                if excuses.idle(process, since, run.start, excuses.plain_delays | _ENDS, waits) > STANDSTILL:
                     yield Finding("stuck", f"its worker had a free slot from {since:.3f} until {run}", plain=True)
 
 
@@ -108,10 +111,12 @@ def fleets(record, excuses):
     """The first fleet goes on under a limit that it shares with the second, also while the second is down."""
     calls = (call for call in record.calls.values() if call.plan.kind.startswith("shared") and call.runs)
     for sharing in grouped(calls, lambda call: call.plan.rate is None).values():
+        first_fleet = [call for call in sharing if not (call.plan.second_fleet or call.plan.countdown)]
         busy_until = 0
         for run in sorted((run for call in sharing for run in call.runs), key=lambda run: run.start):
-            since, is_first = max(busy_until, run.call.answered), run is run.call.runs[0]
-            if is_first and run.keeps_its_place and not run.call.plan.second_fleet and since + LOCK_STALL < run.start:
+            if busy_until + LOCK_STALL < run.start:
+                waiting_since = (call.answered for call in first_fleet if call.runs[0].start >= run.start)
+                since = max(busy_until, min(waiting_since, default=run.start))
                 yield from _fleet_stood_still(run, since, sharing, record, excuses)
             busy_until = max(busy_until, run.seen)
 

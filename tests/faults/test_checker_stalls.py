@@ -94,3 +94,40 @@ def test_lanes_that_slow_down_beside_a_backlog_are_known(story, gap, known):
         for index in range(5):
             story.run(story.call("lane", index / 10, key=key), 1 + index * gap, 1 + index * gap)
     assert (story.violations(), story.known()) == ([], known)
+
+
+def test_the_first_fleets_wait_counts_though_another_call_ends_the_stall(story):
+    story.fault("fleet outage", 1, FLEET_OUTAGE, "w5")
+    story.run(story.call("shared in lane", 1, rate=100, second_fleet=True), 11, 11.1, on="w6")
+    story.run(story.call("shared", 1.1, rate=100), 11.2, 11.3)
+    assert story.violations() == ["stuck"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "ended", "late", "violations"),
+    [
+        ("prefork", POOL_SIZE, True, []),
+        ("prefork", POOL_SIZE, False, ["stuck"]),
+        ("prefork", POOL_SIZE - 1, True, ["stuck"]),
+        ("threads", 1, True, []),
+        ("threads", 0, True, ["stuck"]),
+        ("solo", 0, True, []),
+    ],
+)
+def test_a_plain_task_may_only_wait_for_slots_that_are_documented_to_wait_for_redis(pool, ended, late, violations):
+    story = Story("rabbitmq")
+    story.add("worker", 0, process="w1", pool=pool)
+    story.run(story.call("plain", 0), 0.1, 0.2)
+    for index in range(ended):
+        story.run(story.call("lane", 0, key=f"k{index}", late=late), 0.5, 1.05)
+    story.fault("silent redis", 1, LONG)
+    story.run(story.call("plain", 1.1), 1 + LONG, 5)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("start", "violations"), [(18, []), (35, ["stuck"])])
+def test_a_short_backlog_that_lasts_does_not_explain_a_long_stall_of_a_lane(story, start, violations):
+    story.run(story.call("lane", 0), start, start + 0.1)
+    for at in range(35):
+        story.run(story.call("plain", at), at + 4, at + 4.1, on="w2")
+    assert story.violations() == violations
