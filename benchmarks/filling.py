@@ -59,7 +59,7 @@ def add_to_lanes(site, result, keys):
             message.headers |= {"id": name, HEADER: header.encode()}
             new = describe_call(site.app, store.settings, header, message, None)
             command = Scheduler(store).add(new, message.encode())
-            if len(pipeline.evalsha(sha, 1, *command.keys, *command.args)) == _AT_ONCE:
+            if len(pipeline.evalsha(sha, len(command.keys), *command.keys, *command.args)) == _AT_ONCE:
                 pipeline.execute()
         pipeline.execute()
 

@@ -1,6 +1,8 @@
 """The scheduler's pace, beside plain Celery, beside a dedicated worker, and behind a backlog of plain tasks."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.bench import bench
@@ -30,12 +32,16 @@ def pace(site, limits, options, count, backlog):
 
 
 def backlog(rounds):
-    with bench() as site:
+    """The tasks only sleep, so the three are measured at once, each with a worker and a Redis of its own."""
+
+    def compare(site, name):
         site.worker(concurrency=4)
-        for name, calls in PACED.items():
-            paces = interleave(rounds, {ahead: partial(pace, site, *calls, ahead) for ahead in (0, BACKLOG)})
-            work = f"{name} behind {BACKLOG * BODY_SECONDS / 4:g} s of plain tasks: pace"
-            yield Row.ratio(work, "on an idle worker", paces[BACKLOG], paces[0], at_least=0.75)
+        paces = interleave(rounds, {ahead: partial(pace, site, *PACED[name], ahead) for ahead in (0, BACKLOG)})
+        work = f"{name} behind {BACKLOG * BODY_SECONDS / 4:g} s of plain tasks: pace"
+        return Row.ratio(work, "on an idle worker", paces[BACKLOG], paces[0], at_least=0.75)
+
+    with ExitStack() as stack, ThreadPoolExecutor(len(PACED)) as threads:
+        return list(threads.map(compare, [stack.enter_context(bench()) for _ in PACED], PACED))
 
 
 def rates_beside_plain(site, rounds, works):
