@@ -11,7 +11,7 @@ from tests.support.matrix import each_transport
 from tests.support.rabbit import QUORUM
 from tests.support.site import LEASE
 from tests.support.sqs import SqsServer
-from tests.support.waiting import stays, wait_for
+from tests.support.waiting import stays
 from tests.support.watched_tasks import count_messages, watched
 
 
@@ -83,13 +83,19 @@ def test_a_call_that_rabbitmq_has_delayed_does_not_wait_again_when_it_is_requeue
     queue = Queue("later", Exchange("later", "topic"), "later", queue_arguments=QUORUM)
     site.configure(task_queues=[queue], task_default_queue="later", task_default_routing_key="later")
     site.configure(task_default_exchange="later", task_default_exchange_type="topic")
-    task, history, worker = site.tasks["laned_late"], site.history, site.start_worker()
-    delayed = task.apply_async(("delayed",), {"then": ["requeue"]}, countdown=6)
-    retried = [task.delay("lane", 0, then=["retry", "requeue"]), task.delay("lane", 1)]
-    assert [result.get(30) for result in retried] == [0, 1] and history.labels(key="lane") == [0, 0, 0, 1]
-    wait_for(lambda: history.runs("delayed"))
-    assert delayed.get(5) == "delayed"
-    assert "delayed delivery" in worker.logs().lower()
+    tasks, history, script = site.tasks, site.history, {"then": ["requeue"]}
+    site.start_worker()
+    results = [
+        tasks["laned_late"].apply_async(("delayed",), script, countdown=6),
+        tasks["retries_later"].delay("retried", 6, **script),
+        tasks["laned"].delay("retried", "behind"),
+    ]
+    assert [result.get(30) for result in results] == ["delayed", "retried", "behind"]
+    assert history.labels(key="retried") == ["retried", "retried", "behind"]
+    for first, second in map(history.runs, ("delayed", "retried")):
+        assert second.start - first.end < 5
+    with site.app.connection_for_read() as broker:  # it raises unless Celery has set up its delayed delivery
+        broker.default_channel.queue_declare("celery_delayed_2", passive=True)
 
 
 def test_sqs_dropping_messages_by_their_deduplication_id_stalls_no_lane(site, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import subprocess
+from datetime import timedelta
 
 import pytest
 from celery.exceptions import TaskRevokedError
@@ -67,7 +68,7 @@ def test_signals_events_inspect_and_revokes_see_no_difference(site):
     history.release("celery's signals")
     worker = site.start_worker("-E", pool="prefork")
     site.wait_until_listening(worker)
-    options = {"time_limit": 300, "headers": {"mine": 1}, "expires": "2099-01-01T00:00:00+00:00", "priority": 3}
+    options = {"time_limit": 300, "headers": {"mine": 1}, "expires": app.now() + timedelta(hours=1), "priority": 3}
     with task_events(app) as events_of:
         for ending in ("return", "raise", "terminate"):
             call = task.si(ending, hold=ending, then=[ending] * 2).set(**options)

@@ -15,6 +15,12 @@ def add_tasks(app):
     for name, options in TASKS.items():
         app.task(name=name, bind=True, shared=False, lazy=False, **options)(type(app.tasks["plain"]).run)
 
+    @app.task(name="retries_later", bind=True, shared=False, lazy=False, **LANED, **LATE)
+    def retries_later(self, key, countdown, **script):
+        if not self.request.retries:
+            raise self.retry(countdown=countdown)
+        return type(app.tasks["plain"]).run(self, key, **script)
+
 
 def watched(celery_setup):
     """Give the site every test task. Its workers use threads, which start quickly, unless the test says otherwise."""
