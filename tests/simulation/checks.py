@@ -42,7 +42,7 @@ def has_room(limit, others):
 class Checks:
     def __init__(self, world):
         self._world, self._clock = world, world.clock
-        #: As Redis has them: the calls by their ids, and the paused lanes.
+        #: As Redis has them: the calls by their ids, and the paused lanes and limits.
         self.records, self.paused = {}, set()
         self._places, self._numbers = {}, count()
         self._holders, self._waiting_threads = [], {}
@@ -54,6 +54,8 @@ class Checks:
         self._could_start_since, self._may_repeat = {}, set()
         #: By task id: the order in which calls came.
         self._arrivals = {}
+        #: By call: the end of a retry's countdown.
+        self.due_at = {}
         self._passes = defaultdict(int)
         self.calm_since, self.has_lost_a_message = -inf, False
         #: The task ids whose writes Redis has lost, or is going to lose, and when it last lost any.
@@ -69,7 +71,7 @@ class Checks:
         for kind, name, text in events:
             if kind == "set-aside":
                 raise Broken(f"{name} is set aside: {text}")
-            if kind == "lanes":
+            if kind in ("lanes", "limits"):
                 (self.paused.add if text and json.loads(text).get("paused") else self.paused.discard)(name)
             elif kind == "calls":
                 changes.append((self.records.pop(name, {}), text and json.loads(text) | {"name": name}))
@@ -127,6 +129,8 @@ class Checks:
         self._started_at[record["token"]] = self._clock.now
         if name in self._ended and record["task_id"] not in self._forgotten:
             raise Broken(f"{name} has started after its ending")
+        if self._clock.now < self.due_at.get(name, 0) - 0.002 and self._lost_writes_at < 0:
+            raise Broken(f"{name} has started before the end of its countdown")
         if call.lane and self._places.get(name) is not None:
             earlier = {
                 other["task_id"]
@@ -140,12 +144,14 @@ class Checks:
                 raise Broken(f"{name} has started out of order, before {sorted(earlier)}")
         for limit in call.limits:
             self._count_start(limit)
+            if limit.id in self.paused:
+                raise Broken(f"{name} has started while the {limit} is paused")
         self._count_passes(record, call)
 
     def _count_passes(self, record, call):
         """A call that is passed only because its own workers are busy or away does not starve for a limit."""
         permits = {limit.id for limit in call.limits if not limit.rate}
-        for name, other in self.records.items() if permits and self.calm_since == -inf else ():
+        for name, other in self.records.items() if permits and self.calm_since == -inf and not self.paused else ():
             if other["state"] == "waiting" and int(other["rank"]) < int(record["rank"]):
                 its = self._call(other)
                 if {it.id for it in its.limits if it.kind != "read"} >= permits and self._has_a_free_worker(its):
@@ -258,6 +264,7 @@ class Checks:
             if in_slots[lane] < limit:
                 self._note_idle(name, since, (), until, AT_ONCE, "a free slot of its lane")
         blocked = {name for name, (_, limits) in waiters.items() if not all(self._is_free(it, held) for it in limits)}
+        blocked |= {name for name, (call, its) in waiters.items() if call and {it.id for it in its} & self.paused}
         for name, (call, limits) in waiters.items():
             ids = {limit.id for limit in limits}
             rivals = {it for it, (_, its) in waiters.items() if it != name and any(each.id in ids for each in its)}

@@ -72,14 +72,21 @@ async def cancel(process, task_id):
     await record(process, answer)
 
 
-async def pause(process, lane, seconds):
-    await record(process, await Scheduler(process.store).change_lane(lane, paused=True))
+async def pause(process, name, seconds):
+    await _set_paused(process, name, paused=True)
     await Pause(seconds)
-    await resume(process, lane)
+    await resume(process, name)
 
 
-async def resume(process, lane):
-    await record(process, await Scheduler(process.store).change_lane(lane, paused=False))
+async def resume(process, name):
+    await _set_paused(process, name, paused=False)
+
+
+async def _set_paused(process, name, *, paused):
+    if name in process.world.plan.lanes:
+        await record(process, await Scheduler(process.store).change_lane(name, paused=paused))
+    else:
+        await Scheduler(process.store).pause_limit(name, paused=paused)
 
 
 async def purge(process, lane):

@@ -44,7 +44,7 @@ function special.RPUSH(key, ...)
   return real.call('RPUSH', key, ...)
 end
 
-local watched = {calls = true, lanes = true, ['set-aside'] = true}
+local watched = {calls = true, lanes = true, limits = true, ['set-aside'] = true}
 for _, name in ipairs({'HSET', 'HDEL'}) do
   special[name] = function(key, field, ...)
     local kind = string.match(key, '{scheduler}:([%a-]+)$')

@@ -41,7 +41,7 @@ class VirtualRedis:
         self._life, self._batch = 0, batch
 
     def run(self, command, micros):
-        """Return the reply, and the script's events: its wake-ups, and its writes to calls and lanes."""
+        """Return the reply, and the script's events: its wake-ups, and its writes to calls, lanes and limits."""
         if command.script not in self._shas:
             text = self._change(script(command.script).text.decode())
             text = re.sub(r"(?m)^local .*\bBATCH = .*", r"\g<0>\nBATCH = simulated_batch", text)

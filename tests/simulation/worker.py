@@ -242,6 +242,7 @@ class Worker(Process):
                 await Scheduler(self.store).back_off(limit.name, 0.4)
         retry = replace(header, retries=header.retries + 1, back_offs=int(backs_off), replaces=None, debounce=None)
         retry.call = CallPart(f"{header.id}-{world.new_token()}")
+        world.checks.due_at[retry.call.id] = world.clock.now + delay
         await clients.send(self, call, retry, after=token, delay=delay)
 
     def _stop_replaced(self, tokens):

@@ -93,8 +93,8 @@ class World:
         processes = [it for it in (*self.workers, *self._clients) if it.is_alive]
         if self._planned or not self.broker.is_empty or any(it.unfinished for it in processes):
             return False
-        for lane in sorted(self.checks.paused):  # its operator has died, or a copy of the pause came late
-            self._start_client("operator", clients.resume, lane)
+        for name in sorted(self.checks.paused):  # its operator has died, or a copy of the pause came late
+            self._start_client("operator", clients.resume, name)
         if self.checks.paused or self.checks.records:
             return False
         # A limit's record may outlast its last call, until its timer is due.
@@ -137,8 +137,8 @@ class World:
         for moment in a_few("cancel"):
             self._at(moment, self._start_client, "operator", clients.cancel, random.choice(plan.calls).id)
         for moment in a_few("pause", 2):
-            lane, seconds = random.choice(list(plan.lanes)), random.choice([0.05, 0.5, 1.5])
-            self._at(moment, self._start_client, "operator", clients.pause, lane, seconds)
+            name = random.choice([*plan.lanes, *(forms[0].id for forms in plan.limits)])
+            self._at(moment, self._start_client, "operator", clients.pause, name, random.choice([0.05, 0.5, 1.5]))
         for moment in a_few("purge", 2):
             self._at(moment, self._start_client, "operator", clients.purge, random.choice(list(plan.lanes)))
         for moment in a_few("threads", 4):
