@@ -64,7 +64,7 @@ class Broker:
                     delivery_info={"exchange": exchange, "routing_key": name, "redelivered": is_redelivered},
                 )
                 self.held[worker][message] = stored
-                worker.later(0.0005, partial(worker.receive, message))
+                worker.later(0.0005, partial(worker.on_the_loop, worker.receive, message))
 
     def _settle(self, worker, message, outcome):
         stored = self.held[worker].pop(message, None)

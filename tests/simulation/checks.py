@@ -246,7 +246,7 @@ class Checks:
         held = [limit for it in self._holders if it.process.is_alive for limit in it.limits]
         waiters = {it.name: (None, [limit]) for it, limit in self._waiting_threads.items() if limit and it.is_alive}
         in_slots, parked = defaultdict(int), {}
-        has_a_worker = any(it.is_alive and it.is_open for it in self._world.workers)
+        has_a_worker = any(it.is_alive and it.is_open and not it.is_blocked for it in self._world.workers)
         for name, record in self.records.items():
             call, state = self._call(record), record["state"]
             in_slots[call.lane] += record.get("has_slot", 0)

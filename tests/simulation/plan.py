@@ -11,7 +11,7 @@ LONGEST_DELAY = 0.5
 FEATURES = [
     *("lanes", "lock", "semaphore", "read-write", "rate", "two queues", "uncertain route", "serial queue"),
     *("priorities", "bursts", "newest wins", "retries", "give-backs", "expiry", "cancel", "pause", "purge"),
-    *("threads", "plain tasks", "send_task"),
+    *("threads", "plain tasks", "send_task", "solo pool"),
 ]
 FAULTS = ["network", "wake-ups", "broker", "kill", "freeze", "restart", "reconnect", "dead fleet", "lost writes"]
 
@@ -67,6 +67,10 @@ class Plan:
         self.calls = [self._call(f"c{n}", random.choice(kinds)) for n in range(random.randint(3, 12))]
         if random.random() < 0.04:
             self._make_a_crowd()
+        elif random.random() < 0.15:  # many groups, which stand in each other's way
+            self.features |= {"lock", "semaphore", "rate"}
+            self.limits = self._limits()
+            self.calls = [self._call(f"c{n}", self._kind()) for n in range(random.randint(6, 10))]
 
     def _make_a_crowd(self):
         """Two locks are never free together by chance, and one call needs both. Its fleet may be about to die."""

@@ -46,9 +46,7 @@ class Pause:
 
 
 class Process:
-    """It also stands in for a worker's ``Loop`` and ``Conversations``, and for the renewer of leases."""
-
-    round_trip, is_redis_silent = 0.001, False
+    """It also stands in for the renewer of its leases."""
 
     def __init__(self, world, name):
         self.world, self.name, self.is_alive, self.is_frozen = world, name, True, False
@@ -83,7 +81,7 @@ class Process:
         while self._held_up:
             self._do(self._held_up.popleft())
 
-    def run(self, work, then=None, *, patient=True):
+    def run(self, work, then=None):
         """Only the errors that the simulation makes itself are expected. Any other ends the run."""
         self.unfinished += 1
 

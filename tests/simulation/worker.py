@@ -26,31 +26,51 @@ class SortedQueues(ServedQueues):
         return sorted(super().to_take_from())
 
 
+class Loop:
+    """It stands in for the worker's ``Loop`` and its ``Conversations``."""
+
+    round_trip, is_redis_silent = 0.001, False
+
+    def __init__(self, worker):
+        self._worker, self.listen = worker, worker.listen
+
+    def later(self, seconds, action):
+        self._worker.later(seconds, partial(self._worker.on_the_loop, action))
+
+    def post(self, action):
+        self.later(0, action)
+
+    def run(self, work, then, *, patient):
+        return self._worker.run(work, partial(self._worker.on_the_loop, then))
+
+
 class Worker(Process):
     """It also stands in for the ``Consumer``, the ``Pool``, the ``Prefetch`` and the ``Publisher``."""
 
-    is_solo, broker_type = False, "redis"
+    broker_type = "redis"
 
     def __init__(self, world, name, queues, size):
         super().__init__(world, name)
         self.queues, self.size, self.is_open, self.producer = queues, size, True, world.broker
         self.is_serial = queues == ["serial"]
+        self.is_solo = size == 1 and not self.is_serial and "solo pool" in world.plan.features
+        self._for_the_loop = deque()
         self.queue_names = [] if self.is_serial else queues
         self._prefetch, self._outside_the_prefetch = 1 if self.is_serial else size * world.random.choice([1, 4]), set()
         #: The pool: how many slots are in use, what waits for one, and each plain request with who awaits its end.
         self.busy, self._backlog, self.requests = 0, deque(), {}
         self._bodies, self._is_leaving, self._has_shut_down = {}, False, False
-        app, store = world.app, self.store
+        app, store, loop = world.app, self.store, Loop(self)
         self.taker = Taker(
             app,
             store,
             self,
             self,
-            self,
-            self,
+            loop,
+            loop,
             queues=SortedQueues(self, "broker", lambda: queues if self.is_serial else ()),
-            starter=Starter(app, store, self, self, self, self, deliver=self._deliver, add_again=self._add),
-            jobs=JobRunner(app, store, self, lambda: world.broker, lambda: self.taker.check_in_soon()),
+            starter=Starter(app, store, self, loop, self, self, deliver=self._deliver, add_again=self._add),
+            jobs=JobRunner(app, store, loop, lambda: world.broker, lambda: self.taker.check_in_soon()),
             expects_calls=True,
             may_start=lambda: True,
             on_wait=lambda: None,
@@ -62,10 +82,20 @@ class Worker(Process):
 
     def _tick(self):
         self.later(0.5, self._tick)
-        self.taker.tick()
+        self.on_the_loop(self.taker.tick)
         if self._is_leaving and not (self.busy or self.unfinished or self.taker.has_reports):
             self._is_leaving = False
             self.run(self.taker.leave(is_final=True), lambda _: self.kill())
+
+    def on_the_loop(self, action, *arguments):
+        """A solo pool runs its task on the loop, which does nothing else meanwhile."""
+        self._for_the_loop.append(partial(action, *arguments))
+        while self._for_the_loop and not self.is_blocked:
+            self._for_the_loop.popleft()()
+
+    @property
+    def is_blocked(self):
+        return self.is_solo and self.busy > 0
 
     def listen(self, channel, hear):
         self.channel, self.world.listeners[channel] = channel, (self, hear)
@@ -169,7 +199,7 @@ class Worker(Process):
     def _in_a_slot(self, work=None):
         def on_end(_):
             self.busy -= 1
-            self._in_a_slot()
+            self.on_the_loop(self._in_a_slot)
 
         self._backlog.extend([work] if work else [])
         if self._backlog and self.busy < self.size:

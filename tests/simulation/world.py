@@ -90,12 +90,12 @@ class World:
             clock.step()
 
     def _is_over(self):
-        processes = [it for it in (*self.workers, *self._clients) if it.is_alive]
-        if self._planned or not self.broker.is_empty or any(it.unfinished for it in processes):
+        if self._planned or any(it.unfinished for it in self._clients if it.is_alive):
             return False
-        for name in sorted(self.checks.paused):  # its operator has died, or a copy of the pause came late
+        for name in sorted(self.checks.paused):  # its operator has died, or Redis has lost the resume
             self._start_client("operator", clients.resume, name)
-        if self.checks.paused or self.checks.records:
+        is_at_work = any(it.unfinished or it.taker.has_reports for it in self.workers if it.is_alive)
+        if is_at_work or self.checks.paused or self.checks.records or not self.broker.is_empty:
             return False
         # A limit's record may outlast its last call, until its timer is due.
         self._empty_since = self._empty_since or self.clock.now
@@ -165,11 +165,11 @@ class World:
         if fault == "freeze":
             return worker.freeze(self.random.choice([0.3, 1.5, LEASE + 1]))
         if fault == "reconnect" and not worker.is_serial:
-            return worker.post(worker.reconnect)
+            return worker.post(partial(worker.on_the_loop, worker.reconnect))
         if fault == "kill" or worker.is_serial:
             worker.kill()
         else:
-            worker.post(worker.shut_down)
+            worker.post(partial(worker.on_the_loop, worker.shut_down))
         self._at(self.clock.now + self.random.choice([0.05, 1]), self._start_worker, worker.queues, worker.size)
 
     def _kill_fleet(self):
