@@ -282,10 +282,8 @@ class Checks:
     def _note_idle(self, name, earlier, limits, until, bound, what):
         since = earlier.get(name, (self._clock.now,))[0]
         self._could_start_since[name] = (since, limits)
-        after_a_fault = AFTER_A_LOST_MESSAGE if self.has_lost_a_message else AFTER_A_FAULT
-        if until > max(since + bound, self.calm_since + after_a_fault) and (
-            self.calm_since == -inf or until > since + AMONG_RIVALS
-        ):
+        recovered_at = self.calm_since + (AFTER_A_LOST_MESSAGE if self.has_lost_a_message else AFTER_A_FAULT)
+        if until > (since + bound if since > recovered_at else max(since + AMONG_RIVALS, recovered_at)):
             raise Broken(f"{name} has stalled: it has had {what} from {since:.3f} to {until:.3f}")
 
     def _is_free(self, limit, held):

@@ -71,6 +71,9 @@ class Plan:
             self.features |= {"lock", "semaphore", "rate"}
             self.limits = self._limits()
             self.calls = [self._call(f"c{n}", self._kind()) for n in range(random.randint(6, 10))]
+        if self.faults and random.random() < 0.2:  # the faults must leave nothing behind that slows these down
+            for call in self.calls[-3:]:
+                call.at += 2.5 * LEASE
 
     def _make_a_crowd(self):
         """Two locks are never free together by chance, and one call needs both. Its fleet may be about to die."""
