@@ -165,6 +165,8 @@ class Step:
     #: How many jobs it takes of each kind.
     may_record: int = 0
     may_publish: int = 0
+    #: It takes no calls from these, but records their endings.
+    serial_queues: Sequence[str] = ()
     #: To check in: all of its queues and brokers, and the names of its broker that messages have taught it.
     serves: Sequence[str] | None = None
     adopts: Sequence[str] | None = None

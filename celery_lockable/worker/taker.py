@@ -259,6 +259,7 @@ class Taker:
             step.messages = [{"id": each.call.id, "ticket": each.call.ticket} for each in share.messages]
             step.queues, step.brokers = queues.to_take_from(), queues.brokers
             step.slots, step.least_urgent, step.free = share.calls, share.least_urgent, max(share.free, 0)
+            step.serial_queues = sorted(queues.in_use.difference(step.queues))
             step.may_record, step.may_publish = self._jobs.room
             step.blocks = self._pool.is_solo
             if now >= self._check_in_at:

@@ -66,8 +66,10 @@ end
 
 -- A worker that is woken cannot tell a job from a ready call, so each step looks. Mostly there is none.
 local function take_any_jobs()
-  local names, keys = args.serves or {unpack(args.queues)}, {}
-  for _, broker in ipairs(args.serves and {} or args.brokers) do names[#names + 1] = broker end
+  local names, keys = args.serves or {}, {}
+  for _, list in ipairs(args.serves and {} or {args.queues, args.serial_queues, args.brokers}) do
+    for _, name in ipairs(list) do names[#names + 1] = name end
+  end
   for _, name in ipairs(names) do keys[#keys + 1] = key('to-record', name) end
   for _, broker in ipairs(args.brokers) do keys[#keys + 1] = key('to-publish', broker) end
   if not keys[1] or redis.call('EXISTS', unpack(keys)) == 0 then return end
