@@ -155,13 +155,13 @@ class Started:
         self._holds = Holds(app, store, call, header, asked_at)
         self._report, self._producer, self._on_end = report, producer, on_end
         self._stale_at = asked_at + _RATE_SECONDS + 8 * round_trip
-        self._has_run = self._is_over = False
+        self._has_run = self._has_body = self._is_over = False
         self.is_taken = isinstance(message, TakenMessage)
 
     @property
     def needs_its_pool_slot(self) -> bool:
-        """A call that is held up before its body, as by a slow result backend, keeps no slot from other tasks."""
-        return self._has_run or monotonic() < self._stale_at
+        """A call that is held up outside a body, as by a slow result backend, keeps no slot from other tasks."""
+        return self._has_body or monotonic() < self._stale_at
 
     async def on_receive(self) -> Verdict:
         return GRANTED
@@ -173,7 +173,7 @@ class Started:
         return Wait(0, "a new start, as this one is too old")
 
     def commit(self, grant: Grant) -> None:
-        self._has_run = True
+        self._has_run, self._has_body = True, grant.shared is None  # a joined call only stores its holder's result
         self._holds.add_to(grant)
 
     async def undo(self) -> None:

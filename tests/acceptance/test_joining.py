@@ -133,6 +133,7 @@ def test_joined_calls_end_when_a_full_backend_has_room_again(second, tmp_path, r
     second.wait_until_listening(worker)
     second.app.control.add_consumer("later")
     worker.wait_for_log("Celery could not record the failure", 3)
+    second.tasks["plain"].apply_async(("plain",), ignore_result=True), second.history.ended("plain")
     time.sleep(2 * LEASE)
     if dies:
         worker.kill()
