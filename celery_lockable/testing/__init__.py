@@ -101,7 +101,7 @@ def isolated_locks(lockable_redis: runtime.RedisSource, pytestconfig: pytest.Con
         if workers:
             for queue in survey.read_paused(store):
                 survey.set_paused(store, queue, False)
-            workers.wait_until_idle()
+            workers.wait_until_idle(store)
         # A worker that lives on must keep its lease on the serial queues.
         _delete_keys(store, but=store.keys.serial if workers else ())
 

@@ -6,11 +6,13 @@ from time import monotonic, sleep
 from typing import Any
 
 from celery_lockable.compat.requests import count_reserved
+from celery_lockable.store import Store
+from celery_lockable.store.scheduler_survey import all_groups, first_waiting
 from celery_lockable.worker.lifecycle import State
 from celery_lockable.worker.step import LockableStep
 
 _LONGEST_WAIT = 10
-#: A call that is moving between the broker and the worker is in neither, so one look could miss it.
+#: A call that is moving to the worker from the broker or from Redis is in neither place, so one look could miss it.
 _IDLE_LOOKS, _PAUSE = 3, 0.01
 #: A delivery in one of these states may stay there for hours.
 _RESTING = (State.DEFERRED, State.WAITING, State.BLOCKED, State.QUARANTINED)
@@ -29,12 +31,19 @@ class SessionWorkers:
     def on_stopped(self, worker: object, **_: object) -> None:
         self._consumers.pop(worker, None)
 
-    def wait_until_idle(self) -> None:
+    def wait_until_idle(self, store: Store) -> None:
         """A call that one test leaves behind would otherwise take its lock during the next."""
         deadline, idle_looks = monotonic() + _LONGEST_WAIT, 0
         while self._consumers and idle_looks < _IDLE_LOOKS and monotonic() < deadline:
             sleep(_PAUSE)
-            idle_looks = 0 if any(map(_is_busy, list(self._consumers.values()))) else idle_looks + 1
+            is_busy = _has_ready_calls(store) or any(map(_is_busy, list(self._consumers.values())))
+            idle_looks = 0 if is_busy else idle_looks + 1
+
+
+def _has_ready_calls(store: Store) -> bool:
+    """Whether a call waits in Redis for nothing but a worker to take it."""
+    lines = [[group] for group in all_groups(store) if group.waiting and group.has_workers]
+    return any(call.state == "ready" for calls in first_waiting(store, lines, 0, 1) for call in calls)
 
 
 def _is_busy(consumer: Any) -> bool:
@@ -43,5 +52,7 @@ def _is_busy(consumer: Any) -> bool:
         if any(queue(broker.default_channel).queue_declare().message_count for queue in queues):
             return True
     steps = [step for step in consumer.steps if isinstance(step, LockableStep)]
+    if any(step._taker and step._taker.is_busy for step in steps):
+        return True
     states = [delivery.state for step in steps for delivery in list(step._dispatcher.deliveries)]
     return count_reserved() > 0 or any(state not in _RESTING for state in states)

@@ -100,6 +100,11 @@ class Taker:
         return bool(self._reports)
 
     @property
+    def is_busy(self) -> bool:
+        """From any thread: whether anything waits here for a pool slot or for Redis."""
+        return bool(self._turns.queue or self._reports) or self._sent_at is not None
+
+    @property
     def count_taken(self) -> int:
         return sum(call.is_taken for call in self._turns.calls)
 
