@@ -33,7 +33,7 @@ def send_endings(app: App, requests: Sequence[Context], error: BaseException, st
         return
     fields: dict[str, object]
     if revoked:
-        kind, fields = "task-revoked", {"terminated": False, "signum": None, "expired": False}
+        kind, fields = "task-revoked", {"terminated": False, "signum": None, "expired": str(error) == "expired"}
     else:
         kind, fields = "task-failed", {"exception": repr(error), "traceback": ""}
     try:

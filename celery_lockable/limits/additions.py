@@ -101,11 +101,9 @@ async def add(store: Store, header: Header, new: Addition, message: Parked) -> A
     """Add the call, and send the signal for what became of it. Raise LaneFull or MessageTooLarge."""
     check_size(store.settings, header, message)
     answer = await Scheduler(store).add(new, message.encode())
-    if answer.status == "full" and header.lane:
-        raise LaneFull(
-            f"the lane {header.lane.key!r} has {new.most_parked:,} waiting calls, "
-            "the most that lockable_lane_max_length allows"
-        )
+    if answer.status == "full":
+        where = f"the lane {header.lane.key!r}" if header.lane else f"the line for the run limits of {header.task}"
+        raise LaneFull(f"{where} has {new.most_parked:,} waiting calls, the most that lockable_lane_max_length allows")
     if answer.status == "later" and header.debounce:
         signals.call_debounced.send(sender=header.task, key=header.debounce.key, task_id=header.id)
     elif answer.state == "parked" and header.lane:

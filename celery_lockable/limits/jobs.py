@@ -14,6 +14,7 @@ from amqp import FrameSyntaxError
 from celery import states
 from celery.app.task import Context
 from celery.exceptions import NotRegistered, TaskRevokedError, WorkerLostError
+from celery.signals import task_revoked
 from kombu.utils.uuid import uuid
 
 from celery_lockable import signals
@@ -50,15 +51,16 @@ async def publish(app: App, store: Store, job: Handed, producer: Callable[[], Pr
         await Errand(Service.BROKER, lambda: message.publish(producer()))
     except (*UNSENDABLE, MalformedHeader, NewerHeader) as error:
         if job.confirm and not isinstance(error, NewerHeader):  # no worker would ever take it from Redis
-            return await _fail_unsendable(app, store, job, error)
+            await fail_unusable(app, store, job, error)
+            await Scheduler(store).withdraw(job.id)
+            return
     await Scheduler(store).job_done(job)
 
 
-async def _fail_unsendable(app: App, store: Store, job: Handed, error: Exception) -> None:
-    logger.error("Failed %s[%s], which cannot be sent: %r", job.task, job.task_id, error)
+async def fail_unusable(app: App, store: Store, job: Handed, error: Exception) -> None:
+    logger.error("Failed %s[%s], which cannot be sent or read: %r", job.task, job.task_id, error)
     await free_lock(store, job)
     await Errand(Service.BACKEND, partial(record_failure, app, _request_of(app, job), error))
-    await Scheduler(store).withdraw(job.id)
 
 
 def nudge(app: App, producer: Producer, broker: str, queue: str) -> None:
@@ -81,7 +83,9 @@ async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) ->
         return await _settle_death(app, store, job, request, job.started_at / 1000 + clock_ahead)
     await free_lock(store, job)  # first, so that whoever sees the result may call again
     await count_of(store, vars(request)).end()
-    if not (job.why == "stopped" and await Errand(Service.BACKEND, lambda: bool(has_result(app, request)))):
+    if job.why == "expired":
+        await Errand(Service.BACKEND, partial(_record_expiry, app, request))
+    elif not (job.why == "stopped" and await Errand(Service.BACKEND, lambda: bool(has_result(app, request)))):
         reason = f"purged from the lane {job.lane or job.burst!r}" if job.why == "purged" else str(job.why)
         error = TaskRevokedError(_REASONS.get(reason, reason))
         await Errand(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
@@ -89,6 +93,12 @@ async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) ->
             logger.info("Revoked %s[%s], as a newer call has replaced it", job.task, job.task_id)
             signals.call_replaced.send(sender=job.task, key=job.lane or job.burst, task_id=job.task_id)
     await Scheduler(store).job_done(job)
+
+
+def _record_expiry(app: App, request: Context) -> None:
+    """As Celery records it: with the signal ``task_revoked``, and without errbacks."""
+    record_failure(app, Context(vars(request), errbacks=None), TaskRevokedError("expired"), states.REVOKED)
+    task_revoked.send(app.tasks.get(request.task), request=request, terminated=False, signum=None, expired=True)
 
 
 async def record_all(app: App, store: Store, jobs: list[Handed]) -> None:

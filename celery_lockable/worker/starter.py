@@ -161,10 +161,11 @@ class Starter:
 
     def _drop(self, call: Handed, error: Exception, report: Reporter) -> None:
         """An empty message is that of a call which has gone elsewhere, in a reply that came too late."""
-        if call.message:
-            logger.error("Failed %s[%s], whose stored message cannot be read: %s", call.task, call.task_id, error)
         then = partial(after_report, self.app, self._store, call, None, None, "done")
-        report(Report(str(call.token), call.ticket, "done"), then)
+        end = partial(report, Report(str(call.token), call.ticket, "done"), then)
+        if not call.message:
+            return end()
+        self.conversations.run(jobs.fail_unusable(self.app, self._store, call, error), lambda _: end(), patient=True)
 
     def _message_of(self, call: Handed) -> TakenMessage:
         stored = Parked.decode(call.message)

@@ -151,7 +151,8 @@ def test_a_long_wait_outlasts_every_worker(limited):
     RateLimit("api", "9/s").back_off(3600)
     results = [limited.tasks["limited_in_order"].delay(["rate api 9/s"], n) for n in range(20)]
     wait_for(lambda: len(operations.limit(limited.app, "rate", "api").first_calls) == 20)
-    stays(lambda: "cmdstat_lpush" not in limited.redis.redis.info("commandstats"), 1.5 * LEASE)  # nothing is published
+    published = limited.redis.redis.info("commandstats").get("cmdstat_lpush")
+    stays(lambda: limited.redis.redis.info("commandstats").get("cmdstat_lpush") == published, 1.5 * LEASE)
     worker.kill()
     operations.end_back_off(limited.app, "api")
     limited.start_worker()

@@ -16,6 +16,7 @@ import celery_lockable
 from celery_lockable import (
     ConfigurationError,
     LaneFull,
+    Lock,
     LockableTask,
     RedisUnavailable,
     TaskLocked,
@@ -301,6 +302,15 @@ def test_a_full_lane_refuses_the_call_and_keeps_the_others(site, define):
         task.delay(4)
     assert not task.is_locked(4)
     assert operations.lane(site.app, "lane").waiting == 3
+
+
+def test_the_line_for_run_limits_has_the_same_bound_as_a_lane(site, define):
+    site.configure(lockable_lane_max_length=2)
+    task = define(run_limits=[Lock("a")])
+    with Lock("a"):
+        task.delay(), task.delay()
+        with pytest.raises(LaneFull, match=r"run limits of .* has 2 waiting calls"):
+            task.delay()
 
 
 @pytest.mark.parametrize("options", [{}, {"countdown": 60}])

@@ -81,14 +81,19 @@ function on_timer.W(awaits)
   wake_awaiting(awaits, true)
 end
 
--- A timer that fails is set aside, as Lua cannot undo its work, and it would fail every later step too.
+-- Return what `work` returns. If it fails it is set aside, as Lua cannot undo it, and it would fail every later step too.
+local function or_set_aside(name, work, ...)
+  local has_worked, result = pcall(work, ...)
+  if has_worked then return result end
+  redis.call('HSET', base .. 'set-aside', name, cjson.encode(result))
+end
+
 local function run_due_timers()
   save_timers()
   for _, timer in ipairs(redis.call('ZRANGEBYSCORE', base .. 'timers', '-inf', digits(now), 'LIMIT', 0, BATCH)) do
     if new_timers[timer] == nil then
       set_timer(timer)
-      local has_worked, failure = pcall(on_timer[string.sub(timer, 1, 1)], string.sub(timer, 2))
-      if not has_worked then redis.call('HSET', base .. 'set-aside', 'timers:' .. timer, cjson.encode(failure)) end
+      or_set_aside('timers:' .. timer, on_timer[string.sub(timer, 1, 1)], string.sub(timer, 2))
       if string.find('FW', string.sub(timer, 1, 1), 1, true) then return end  -- that was a whole batch
     end
   end

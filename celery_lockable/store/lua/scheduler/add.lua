@@ -130,7 +130,8 @@ if burst and burst.expects and burst.expects ~= (earlier and earlier.task_id or 
   return reply('wrong', {burst_id = earlier and earlier.task_id or nil})
 end
 if attempt and (attempt.state ~= 'running' or attempt.retry or attempt.lane ~= call.lane) then attempt = nil end
-if lane and not (attempt or burst or call.replaces) and lane.parked >= args.most_parked then return reply('full') end
+local waiting = lane and lane.parked or spec.needs[1] and redis.call('ZCARD', key('group', spec.name)) or 0
+if not (attempt or burst or call.replaces) and waiting >= args.most_parked then return reply('full') end
 
 -- This is the first write, so a full Redis refuses the call before anything has changed.
 if not call.has_no_message then redis.call('HSET', base .. 'messages', id, message) end

@@ -117,13 +117,15 @@ if args.number then
   if tonumber(last[1]) == args.number and last[2] then return repeat_reply(last[2]) end
   if (tonumber(last[1]) or 0) > args.number then return {cjson.encode({handed = {}, now = now})} end
 end
-for index, report in ipairs(args.reports) do reply.reports[index] = end_start(report) end
+for index, report in ipairs(args.reports) do
+  reply.reports[index] = or_set_aside('reports:' .. report.token, end_start, report) or 'ok'
+end
 run_due_timers()
 fill_lanes()
 look_at_changed_limits()
 local free = args.free
 for index, message in ipairs(args.messages) do
-  local answer = start_by_message(message.id, message.ticket)
+  local answer = or_set_aside('messages:' .. message.id, start_by_message, message.id, message.ticket) or 'later'
   if type(answer) == 'table' then answer, free = #handed, free - 1 end
   reply.messages[index] = answer
 end
