@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 #: How many of a lane's slots are listed.
 _MOST_SLOTS = 100
+_NO_CALL = (None, None, None, None, None)
 
 #: How the names of lanes once began, and what to use instead.
 _FORMER_LANES = {
@@ -99,7 +100,7 @@ def lanes(app: App, *, top: int = 10) -> Lanes:
     found = list(scheduler_survey.all_lengths(store))
     longest = heapq.nlargest(top, found, key=lambda length: (length.waiting, length.oldest_wait))
     oldest = heapq.nlargest(top, (it for it in found if it.waiting), key=lambda length: length.oldest_wait)
-    described = {}
+    described: dict[str, LaneInfo] = {}
     for page in pages({*longest, *oldest}):
         views = store.run_all([scheduler_survey.read_lane(store, length.lane) for length in page])
         # The lengths stay those that the totals were made from.
@@ -169,5 +170,5 @@ def _slots(store: Store, view: LaneView) -> list[SlotInfo]:
 
 def _info(store: Store, view: LaneView) -> LaneInfo:
     (name, waiting, oldest_wait, unrecorded), front = view.length, next(iter(_slots(store, view)), None)
-    call = (front.task_name, front.task_id, front.state, front.host, front.queue) if front else (None,) * 5
+    call = (front.task_name, front.task_id, front.state, front.host, front.queue) if front else _NO_CALL
     return LaneInfo(name, waiting, oldest_wait, view.used, view.limit, *call, view.paused, len(view.bursts), unrecorded)

@@ -183,7 +183,8 @@ def _command(store: Store, script: str, decode: Callable[[Reply], T], /, **argum
 
 
 def _view(fields: dict[str, Any]) -> CallView:
-    return CallView(**fields | {"ahead": [_view(each) for each in fields.get("ahead", ())]})
+    ahead = [_view(each) for each in fields.pop("ahead", ())]
+    return CallView(**fields, ahead=ahead)
 
 
 def _read_calls(store: Store, ids: Iterable[str]) -> dict[str, CallView]:
@@ -193,7 +194,7 @@ def _read_calls(store: Store, ids: Iterable[str]) -> dict[str, CallView]:
 
 def _scan(store: Store, script: str) -> Iterator[list[Any]]:
     """Each row once. Redis repeats some if the hash shrinks meanwhile."""
-    cursor, seen = "0", set()
+    cursor, seen = "0", set[str]()
     while True:
         cursor, *rows = store.run(_command(store, script, json.loads, cursor=cursor))
         yield from (row for row in rows if row[0] not in seen)

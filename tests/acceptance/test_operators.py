@@ -8,8 +8,11 @@ from celery.exceptions import TaskRevokedError
 from kombu import Exchange, Queue, binding
 
 from celery_lockable import operations
+from tests.acceptance.test_upgrade import Release
 from tests.support.matrix import each_broker, each_transport
+from tests.support.releases import FIRST_RELEASE, unpack
 from tests.support.site import APP, LEASE
+from tests.support.upgrade_steps import send
 from tests.support.waiting import stays, wait_for
 
 KILLED_PURGE = """
@@ -158,3 +161,11 @@ def test_check_blames_no_worker_for_the_backlog_of_a_queue_with_bindings(celery_
     assert operations.lane(app, "a").queue == "bound"
     history.release("end")
     assert [result.get(30) for result in results] == [0, 1] == history.labels(key="a")
+
+
+def test_check_reports_calls_in_the_old_format_until_a_worker_has_taken_them_over(celery_setup, tmp_path_factory):
+    old = Release(celery_setup, unpack(FIRST_RELEASE, tmp_path_factory.mktemp("old")))
+    old.run(send, [["laned", ["a", number]] for number in range(2)])
+    assert "that an older celery_lockable stored" in str(lane_findings(celery_setup.app))
+    celery_setup.start_worker(pool="threads")
+    wait_for(lambda: not lane_findings(celery_setup.app))

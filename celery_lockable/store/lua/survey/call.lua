@@ -15,18 +15,19 @@ end
 
 local function place_among_groups(call, group)
   local lines, score = lines_of(call, group)
-  local place, left = redis.call('ZCOUNT', key('group', group.name), '-inf', call.rank), MOST_GROUPS
+  -- Each group up to the call's own counts once, and then adds its further calls that go first.
+  local place, left = redis.call('ZCOUNT', key('group', group.name), '-inf', call.rank) - 1, MOST_GROUPS
   for _, line in ipairs(lines) do
     local found = redis.call('ZRANGEBYSCORE', line, '-inf', score, 'WITHSCORES', 'LIMIT', 0, left)
-    place, left = place + redis.call('ZCOUNT', line, '-inf', score) - #found / 2, left - math.floor(#found / 2)
+    place, left = place + redis.call('ZCOUNT', line, '-inf', score), left - math.floor(#found / 2)
     for i = 1, #found, 2 do
       local is_more_urgent = not group.waits_for and tonumber(found[i + 1]) < (call.band or 0) * 5e14
       if found[i] ~= group.name then
-        place = place + redis.call('ZCOUNT', key('group', found[i]), '-inf', is_more_urgent and '+inf' or call.rank)
+        place = place + redis.call('ZCOUNT', key('group', found[i]), '-inf', is_more_urgent and '+inf' or call.rank) - 1
       end
     end
   end
-  return math.floor(place)
+  return math.max(place, 1)
 end
 
 local call = open('calls', redis.call('HGET', base .. 'ids', task_id) or '')
