@@ -138,7 +138,8 @@ class _Taken:
     cursor: str | None = None  #: None once the search has been through the whole shard
     batch: list[str] | None = None  #: the name of the batch, if there is one
     has_more: bool = False  #: a lane is only half moved
-    must_wait: bool = False  #: a lease from before this worker's start has not lapsed
+    must_wait: bool = False  #: a new call could pass an old one that cannot be moved yet
+    is_busy: bool = False  #: another worker is moving a batch
     has_old_worker: bool = False
     due_in: float = inf  #: the ms until a slot that was left is due
 
@@ -327,6 +328,7 @@ class Migration:
         return [*first, *scheduled.for_message(received)]
 
     def look_soon(self) -> None:
+        """Call it from the loop or an errand. Under gevent, no other thread may set the alarm."""
         self._alarm.set()
 
     def _watch(self) -> None:
@@ -350,7 +352,7 @@ class Migration:
                     self._on_change()
             self._alarm.wait(pause)
 
-    def move_all(self) -> float:
+    def move_all(self, *, in_a_hurry: bool = False) -> float:
         """Move every call that no old process may still act on. Return the seconds until the next look."""
         store, longest = self._store(), self._store().settings.lease / 3
         is_listening, shards = _look(store)
@@ -361,16 +363,17 @@ class Migration:
             if any(shards) and self._is_behind:
                 _move_rates(store)
             for number, state in enumerate(shards):
-                replies += self._move_shard(number) if state == _IN_USE else []
+                replies += self._move_shard(number, in_a_hurry) if state == _IN_USE else []
         self._note_old_worker(is_listening or any(reply.has_old_worker for reply in replies))
-        self._is_behind = self._sees_old_worker or any(reply.must_wait for reply in replies)
+        must_wait = any(reply.must_wait or (reply.is_busy and self._is_behind) for reply in replies)
+        self._is_behind = self._sees_old_worker or must_wait
         if self._is_behind or monotonic() < self._met_old_call_at + _WATCHFUL_SECONDS:
             longest = min(longest, 1)
         return min([longest, *(reply.due_in / 1000 for reply in replies)])
 
-    def _move_shard(self, number: int) -> list[_Taken]:
+    def _move_shard(self, number: int, in_a_hurry: bool) -> list[_Taken]:
         app, store, replies = self._app, self._store(), [_Taken("0")]
-        always = {"broker": broker_of(app).name, "tasks": dict.fromkeys(app.tasks, True)}
+        always = {"broker": broker_of(app).name, "tasks": dict.fromkeys(app.tasks, True), "in_a_hurry": in_a_hurry}
         while (last := replies[-1]).cursor or last.batch or last.has_more:
             if not self._between_steps():
                 return [_Taken(must_wait=True)]
@@ -418,9 +421,9 @@ class _Ticketed(Passing):
             return GRANTED
         keeps_its_place = received.is_serial and received.header.lane
         if status == "stored" and keeps_its_place:
-            await Errand(Service.ALL, self._migration.move_all, until_it_works=True)
+            await Errand(Service.ALL, partial(self._migration.move_all, in_a_hurry=True), until_it_works=True)
         if status == "stored":
-            self._migration.look_soon()
+            await Errand(Service.ALL, self._migration.look_soon)
         return GRANTED if keeps_its_place else STALE
 
 

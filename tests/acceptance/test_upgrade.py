@@ -192,8 +192,9 @@ def test_a_dead_old_workers_calls_are_settled_first_and_its_retries_and_countdow
 def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_through(second, old, new, store):
     history, result = second.history, second.app.AsyncResult
     second.app.set_default()
+    paused_limit = "(limits) lock 'b' for tests/celery"
     worker = old.start_worker(pool="threads", concurrency=4)
-    old.run(upgrade_steps.pause_lanes, "paused", "purged", "empty", "(debounce) paused burst")
+    old.run(upgrade_steps.pause_lanes, "paused", "purged", "empty", "(debounce) paused burst", paused_limit)
     held = {"hold": "end"}
     _, stopped, delayed, *_ = old.run(
         send,
@@ -223,6 +224,7 @@ def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_throu
         "burst 2": ["debounced", ["burst", "burst 2"], {}, hour],
         "short 1": ["debounced", ["short", "short 1"], {}, {"concurrency_key": "after a burst"}],
         "paused burst": ["debounced", ["paused burst"]],
+        "paused limit": ["limited", [["lock b"], "paused limit"]],
         "backs off": ["limited", [["rate back-off 100/s"], "backs off"]],
         **{f"paused {number}": ["laned", ["paused", f"paused {number}"]] for number in (1, 2)},
         **{f"purged {number}": ["laned", ["purged", f"purged {number}"]] for number in (1, 2)},
@@ -258,24 +260,27 @@ def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_throu
     second.tasks["laned"].delay("empty")
     assert later.id == ids["burst 1"] and later.get(30) == "burst 3" and history.labels(key="burst") == ["burst 3"]
     assert not RateLimit("spent", "1/h").acquire(blocking=False)
-    assert not {"paused", "paused burst", "purged", "empty", "backs off"} & {run.key for run in history.runs()}
-    for lane in ("paused", "paused burst", "purged", "empty"):
+    held_back = ["paused burst", "paused limit", "empty", "backs off"]
+    assert not {"paused", *held_back} & {run.key for run in history.runs()}
+    for lane in ("paused", "paused burst", "purged", "empty", paused_limit):
         resume(store, lane)
     assert store.run(Scheduler(store).end_back_off("back-off"))
     wait_until_drained(store)
     wait_for(lambda: not second.redis.redis.hlen("unacked"), what="the cancelled call's message to be dropped")
     assert not history.runs(key="delayed")
     assert history.labels(key="paused") == ["paused 1", "paused 2"] and not history.runs(key="purged")
-    assert [len(history.runs(key=key)) for key in ("paused burst", "empty", "backs off")] == [1, 1, 1]
+    assert [len(history.runs(key=key)) for key in held_back] == [1, 1, 1, 1]
 
 
-@each_release
-def test_old_callers_go_on_and_no_copy_of_an_old_message_runs_its_call_again(celery_setup, old, new, store):
+@pytest.mark.parametrize(
+    ("commit", "pool"), [(FIRST_RELEASE, "prefork"), (SECOND_RELEASE, "threads"), repeat(SECOND_RELEASE, "gevent")]
+)
+def test_old_callers_go_on_and_no_copy_of_an_old_message_runs_its_call_again(celery_setup, old, new, store, pool):
     history, redis = celery_setup.history, celery_setup.redis.redis
     old.run(send, [["laned", ["lane", number]] for number in range(3)])
     (copy,) = redis.lrange("celery", 0, -1)
     redis.lpush("celery", copy)
-    new.start_worker(concurrency=4)
+    new.start_worker(pool=pool, concurrency=4)
     history.ended(2)
     redis.delete(*redis.keys("celery-task-meta-*"))  # so that only the lane's record can say that they have run
     redis.lpush("celery", copy)

@@ -1,5 +1,6 @@
 -- Take a batch of calls out of one shard's old lanes. It stays in the list `moving:BROKER`, where no old process can
--- change it, until a later run names it as `done`. A batch that another worker has left there is returned first.
+-- change it, until a later run names it as `done`. A batch that is there already is returned first,
+-- but its own worker has it to itself for a while, unless this one is `in_a_hurry`.
 -- `cursor` says where the search for lanes goes on. Without it, only lanes that are half moved are looked at.
 -- `tasks` are the names that the worker knows, and `age` is the ms since it started.
 -- Returns {the reply as JSON, then for each item of the batch its JSON and its message}. limits/migration.py has the fields.
@@ -7,7 +8,7 @@
 --include even_if_full
 local shard, args = KEYS[1], cjson.decode(ARGV[1])
 
-local MOST_ITEMS, MOST_BYTES = 200, 2000000
+local MOST_ITEMS, MOST_BYTES, MICROS_ALONE = 200, 2000000, 2000000
 local now, micros = read_clock()
 local due, tickets, purged = shard .. 'due', shard .. 'tickets', shard .. 'purged'
 local movers, half_moved = shard .. 'movers', shard .. 'half-moved'
@@ -212,7 +213,8 @@ for i = 1, #left, 2 do
   local earlier = decoded(left[i + 1])
   if left[i] == args.broker or args.tasks[earlier.task or ''] then
     reply.has_more = earlier.has_more
-    return batch_of(left[i], earlier.name)
+    if args.in_a_hurry or micros > tonumber(earlier.name) + MICROS_ALONE then return batch_of(left[i], earlier.name) end
+    return {cjson.encode({is_busy = true, must_wait = earlier.has_more, due_in = 250})}
   end
 end
 
