@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 #: How many of a lane's slots are listed.
 _MOST_SLOTS = 100
-_NO_CALL = (None, None, None, None, None)
 
 #: How the names of lanes once began, and what to use instead.
 _FORMER_LANES = {
@@ -170,5 +169,7 @@ def _slots(store: Store, view: LaneView) -> list[SlotInfo]:
 
 def _info(store: Store, view: LaneView) -> LaneInfo:
     (name, waiting, oldest_wait, unrecorded), front = view.length, next(iter(_slots(store, view)), None)
-    call = (front.task_name, front.task_id, front.state, front.host, front.queue) if front else _NO_CALL
-    return LaneInfo(name, waiting, oldest_wait, view.used, view.limit, *call, view.paused, len(view.bursts), unrecorded)
+    counts, rest = (waiting, oldest_wait, view.used, view.limit), (view.paused, len(view.bursts), unrecorded)
+    if front is None:
+        return LaneInfo(name, *counts, None, None, None, None, None, *rest)
+    return LaneInfo(name, *counts, front.task_name, front.task_id, front.state, front.host, front.queue, *rest)
