@@ -45,5 +45,5 @@ class Publisher:
             # kombu takes an exchange that this connection has not declared for a direct one, and drops the message.
             routes = [it for queue in self._app.amqp.queues.values() for it in queue.bindings or [queue]]
             topics = {it.exchange for it in routes if it.exchange and it.exchange.type == "topic"}
-            producer.publish = partial(producer.publish, declare=list(topics))
+            producer.publish = partial(producer.publish, declare=list(topics))  # type: ignore[method-assign]
         return producer
