@@ -102,7 +102,7 @@ def record_a_steps_success(sender, **_):
     """By now Celery has sent the next step of a chain, or told the chord."""
     number, fields = sender.request.args
     if fields["workflow"]:
-        history.write(event="succeeded", call=number)
+        history.write(event="succeeded", call=number, pid=os.getpid())
 
 
 @worker_process_init.connect

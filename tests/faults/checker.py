@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from itertools import accumulate, pairwise
 
-from tests.faults import known, rates, stalls
+from tests.faults import rates, stalls
 from tests.faults.excuses import CELERYS_OWN, Excuses
 from tests.faults.finding import Finding, grouped
 from tests.faults.leftovers import Leftovers
@@ -69,7 +69,7 @@ def _first_excused(runs, excuse_for):
 def order(record, excuses):
     """No call starts while ``limit`` calls that were accepted before it was made have yet to start a run."""
     keys = record.runs_by_key(lambda run: run.call.kind.limit).values()
-    # A burst joins its lane only when a worker moves it there, so the bursts of two tasks have no order.
+    # A burst joins its lane only when a worker sees that it is due, so the bursts of two tasks have no order.
     for runs in (each for key in keys for each in grouped(key, _debounced_task).values()):
         limit, later = runs[0].call.kind.limit, []
         for run in reversed([run for run in runs if run.keeps_its_place]):
@@ -93,6 +93,8 @@ def _overtaken(late, by, excuses):
         if run.granted < by.start and (lapse := excuses.lapsed(run, by.start)):
             return lapse
     if excuse := excuses.rejoined(late.call, by.start) or (earlier and excuses.step_repeated(late.call)):
+        return excuse
+    if excuse := excuses.passed_an_old_callers(late.call, by.call):
         return excuse
     if excuses.sent_unchecked(late.call):
         return "a step that was sent in an outage joined its lane later"
@@ -126,8 +128,7 @@ def _last_step_lost(call, record, excuses):
     excuse = excuses.step_unsent(call)
     if call.answer == "accepted":
         excuse = excuse or excuses.not_started(call, 0, call.began) or excuses.failovers.entry_lost(call)
-    finding = _about(call, "lost", f"{call}, due at {call.began:.3f} in a {call.plan.workflow}, never ran", excuse)
-    yield finding if finding.excuse else finding._replace(known=known.chord_not_told(call, record, excuses))
+    yield _about(call, "lost", f"{call}, due at {call.began:.3f} in a {call.plan.workflow}, never ran", excuse)
 
 
 def unwanted(record, excuses):
@@ -223,7 +224,7 @@ def aftermath(record, excuses):
     """Once the work is over and the workers have stopped, no key of ours is left."""
     leftovers = Leftovers(record, excuses, excuses.failovers)
     for key in record.keys_left:
-        holds = key.endswith((":leases", ":due")) or ":waiting:" in key
+        holds = key.endswith((":leases", "{scheduler}:calls")) or ":waiting:" in key
         yield Finding("stuck" if holds else "leftover", f"the key {key}", leftovers.excuse(key))
     for at, name in record.lost_lanes:
         if not excuses.failovers.lane_lost(name, at):

@@ -30,12 +30,18 @@ WORKERS = (*POOLS, SECOND_FLEET)
 _MOST_UNFETCHED = 30
 #: Asking the solo pool to kill a task raises, which in these versions ends the handler before it marks the shutdown.
 SOLO_SURVIVES_COLD_SHUTDOWN = celery.VERSION < (5, 7)
+_NOTE = re.compile(r"{scheduler}:(added:|ended:|newest:|expected:|back-offs$)")
+_KEPT_BY_AN_UPGRADE = re.compile(r"{lane:\d+}:(tickets$|joined:)")
 
 
 def log_entries(process, *phrases):
     """The entries of its log that have one of the phrases, each with its traceback."""
     entries = re.split(r"^(?=\[\d{4}-)", process.logs(), flags=re.MULTILINE)
     return [entry for entry in entries if any(phrase in entry for phrase in phrases)]
+
+
+def time_of(entry):
+    return datetime.strptime(entry[1:24], "%Y-%m-%d %H:%M:%S,%f").timestamp()
 
 
 def _without_the_package(folder):
@@ -129,11 +135,13 @@ class Cluster(Servers):
             arguments = (self.options.seed, self.options.rate, first, self.options.calls, PRODUCERS)
             if last and last.cancels and last.cancel_answered == math.inf:
                 arguments += (last.number, last.id)
-            self.producers[number] = self.site.spawn(
+            self.producers[number] = producer = self.site.spawn(
                 f"p{len(self.site.processes) + 1}",
                 *("-m", "tests.faults.producer", *arguments),
                 release=self.old_releases.get("producer"),
             )
+            if "producer" in self.old_releases and not self.options.control:
+                self.history.write(event="old", process=producer.name)
 
     def top_up_fillers(self, waiting, wanted):
         """Send plain tasks until ``wanted`` have yet to start. Return the numbers of those, for the next time."""
@@ -188,14 +196,10 @@ class Cluster(Servers):
                 connection.channel().qos.restore_visible(num=None, interval=1)
 
     def keys_in_use(self):
-        """A lane remembers for an hour that it took a delayed call, if the broker has delivered that call twice."""
+        """All but those that are meant to stay, and the notes that will expire by themselves."""
         keys, ttl = self.redis.our_keys(but_for_cancels=True), self.redis.redis.ttl
-        return [key for key in keys if not (":joined:" in key and 0 <= ttl(key) <= 3600)]
-
-    def awaited_ids(self):
-        """By the name of a lane, the ids of the delayed calls that it still awaits."""
-        keys = (key for key in self.keys_in_use() if ":expected:" in key)
-        return {key.partition(":expected:")[2]: [*map(bytes.decode, self.redis.redis.smembers(key))] for key in keys}
+        keys = [key for key in keys if not (_NOTE.search(key) and ttl(key) != -1)]
+        return [key for key in keys if not (self.options.setup == "upgrade" and _KEPT_BY_AN_UPGRADE.search(key))]
 
     def backlog(self):
         """How many messages the broker still has to deliver."""
@@ -207,14 +211,14 @@ class Cluster(Servers):
     def outcomes(self):
         """What the result backend has. A body returns or raises its call's number. Other errors count by name."""
         keys = list(self.backend.redis.scan_iter("celery-task-meta-*", count=1000))
-        found = {"failed_ids": [], "revoked_ids": [], "revoked_at": {}, "results": {}}
+        found = {"failed_at": {}, "revoked_ids": [], "revoked_at": {}, "results": {}}
         for meta in map(json.loads, self.backend.redis.mget(keys) if keys else []):
             task_id, result = meta["task_id"], meta["result"]
             if meta["status"] == "REVOKED":
                 found["revoked_ids"].append(task_id)
                 found["revoked_at"][task_id] = datetime.fromisoformat(meta["date_done"]).timestamp()
             elif meta["status"] == "FAILURE":
-                found["failed_ids"].append(task_id)
+                found["failed_at"][task_id] = datetime.fromisoformat(meta["date_done"]).timestamp()
                 found["results"][task_id] = (
                     result["exc_message"][0] if result["exc_type"] == "Planned" else result["exc_type"]
                 )

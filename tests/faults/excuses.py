@@ -35,7 +35,7 @@ CELERYS_OWN = {
     "its producer got an error in an outage",
 }
 
-_FIRST_RELEASE_HUNG = "a worker of the first release hung"
+_FIRST_RELEASE_HUNG = "a worker of version 0.1 hung"
 #: A line of ours in a stack. Our dispatcher is in that of every plain message too, which it only passes on.
 _OURS = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
 
@@ -56,6 +56,10 @@ class Excuses(Timeline):
             return "held up past its lease"
         return self.failovers.lost(since, at)
 
+    def held_up_anyone(self, moment):
+        """Whether some worker's leases may have run out just before ``moment``."""
+        return any(self.lease_lost(moment, worker) for worker in self._record.pools)
+
     def reported_losses(self, run):
         end = self.soon_after(run.process, run.seen) + LEASE
         return [
@@ -66,19 +70,24 @@ class Excuses(Timeline):
 
     def rejoined(self, call, moment):
         """Its lane had moved on by ``moment``, as the worker that was about to start it was held up for a lease."""
-        worker = self._record.rejoined.get(call.id)
-        for at in (each.at for each in call.receipts if each.process == worker):
-            long = self.long_suspensions(worker, at, self.soon_after(worker, at + VISIBILITY))
-            if any(moment >= fault.at + LEASE / 2 for fault in long):
+        at, worker = self._record.rejoined.get(call.id, (0, None))
+        for fault in self.long_suspensions(worker, call.began, at):
+            if moment >= fault.at + LEASE / 2 and at <= self.soon_after(worker, fault.until) + LEASE:
                 return "its worker lost its lease just before the start"
+        return None
+
+    def passed_an_old_callers(self, late, by):
+        """Workers look every second for the calls that a caller with version 0.1 has stored."""
+        old = self._record.old_processes
+        if late.process in old and by.process not in old and self.calm(late.answered, by.began) <= 1 + GRACE:
+            return "a new call passed one that version 0.1 had just stored"
         return None
 
     def counted_from(self, run):
         """The earliest that its rate can have counted it."""
         if run.attempt is None:
             return run.call.began
-        is_delayed = self.struck(self.delays, run.process, run.received, run.granted)
-        return min(run.received if is_delayed else max(run.received, run.granted - GRACE), run.granted)
+        return run.granted
 
     def forgot_its_start(self, run, moment):
         """Redis took the run for one that had yet to start."""
@@ -118,13 +127,13 @@ class Excuses(Timeline):
         return next(filter(None, (self.repeat(run, again) for run in backed_off)), None)
 
     def _forgotten_by_first_release(self, first, again):
-        """The first release forgets after a lease that a delayed call has joined its lane, so a later copy runs."""
+        """Version 0.1 forgets after a lease that a delayed call has joined its lane, so a later copy runs."""
         call, old = first.call, self._record.old_processes
         at, _, process = next(each for each in call.receipts if each.attempt == first.attempt)
         was_held_up = self.struck(self.delays, process, at, first.start) and at + VISIBILITY - GRACE <= first.start
         old_joined_it = any(each.process in old and each.at <= again.start for each in call.receipts)
         if self._on_redis and call.joins_at_a_worker(first.attempt) and was_held_up and old_joined_it:
-            return "the first release ran a late copy of a delayed call"
+            return "version 0.1 ran a late copy of a delayed call"
         return None
 
     def _forgotten(self, first, copy):
@@ -246,7 +255,7 @@ class Excuses(Timeline):
     def logged(self, process, entry):
         """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""
         if process in self._record.old_processes:
-            return "a process of the first release logged it"
+            return "a process of version 0.1 logged it"
         return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None
 
     def acked_when_cut(self, run):
@@ -302,18 +311,29 @@ class Excuses(Timeline):
     def not_started(self, call, attempt, since):
         """Why a message that the broker had at ``since`` never started. Each fault can only take so many."""
         receipts = [each for each in call.receipts if each.attempt == attempt and each.at >= since]
-        if receipts and not call.plan.late and (not call.is_in_lane(attempt) or call.id in self._record.failed_ids):
+        if call.id in self._record.failed_at and not call.plan.late and (excuse := self._died_with_it(call, since)):
+            return excuse
+        if receipts and not call.plan.late and not call.is_in_lane(attempt):
             at, _, process = receipts[-1]
             for fault in self.struck(DEATHS, process, at, self.soon_after(process, at + VISIBILITY)):
                 if self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
                     return "killed between the early ack and the body"
         has_run = any(run.attempt == attempt for run in call.runs)
         joins_later = call.joins_at_a_worker(attempt) or (not attempt and self.sent_unchecked(call))
-        in_lane = call.is_in_lane(attempt) and (has_run or len(receipts) > 1 or not joins_later)
+        in_lane = call.is_in_lane(attempt) and (has_run or receipts or not joins_later)
         if self._on_redis and call.plan.kind != "serial" and not in_lane:
             due = receipts[-1].at if receipts else since
             redelivery = VISIBILITY + GRACE if receipts or (call.runs and call.runs[-1].attempt == attempt) else 0
             return self._fetched_and_dropped(due, max(due, min(call.answered, due + LONG)) + redelivery)
+        return None
+
+    def _died_with_it(self, call, since):
+        """Redis had started the call for a worker that died. Its failure is recorded when its lease has run out."""
+        failed = self._record.failed_at[call.id]
+        for fault in reversed(self.struck(DEATHS - {"kill producer"}, None, since, failed, anyone=True)):
+            is_recent = self.calm(min(fault.until, failed), failed) <= 2 * LEASE
+            if is_recent and self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
+                return "killed between the early ack and the body"
         return None
 
     def _fetched_and_dropped(self, earliest, queued):

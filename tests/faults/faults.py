@@ -6,11 +6,12 @@ import random
 import threading
 import time
 from collections import defaultdict
-from datetime import datetime
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 
-from tests.faults.cluster import PRODUCERS, WORKERS, log_entries
+from tests.faults.cluster import PRODUCERS, WORKERS, log_entries, time_of
 from tests.faults.workload import CROWD_FLAG, HANG, LEASE, SECOND_FLEET
 from tests.support.site import POOLS
 
@@ -149,13 +150,22 @@ class Faults:
             case "full redis":
                 _limit_memory(redis, 1)
 
-    def finish_upgrade(self):
-        """Replace each process that still runs the first release, workers first. Then the new features may be used."""
+    def upgrade_workers(self):
+        """As the changelog says: every old worker stops before a new one starts. The old producers go on calling."""
         cluster = self._cluster
-        for pool in WORKERS:
-            if cluster.workers[pool].name in cluster.record().old_processes:
-                self._replace_worker("warm restart", pool)
-        cluster.old_releases.pop("producer")
+        with self._busy["upgrade"], contextlib.ExitStack() as held, ThreadPoolExecutor(len(WORKERS)) as threads:
+            workers = [held.enter_context(self._worker(place)) for place in WORKERS]
+            with self._recorded("upgrade"):
+                list(threads.map(partial(self._stop, "warm restart"), workers))
+                cluster.old_releases.pop("worker")
+                for worker in [cluster.start_worker(place) for place in WORKERS]:
+                    worker.wait_for_log(" ready.")
+
+    def upgrade_producers(self):
+        """After that, the new features may be used."""
+        cluster = self._cluster
+        with self._busy["upgrade"]:
+            cluster.old_releases.pop("producer")
         for number in range(PRODUCERS):
             self._strike_producer("kill producer", number)
         cluster.history.release("new features")
@@ -171,7 +181,7 @@ class Faults:
         if not (worker := self._cluster.workers[pool]).ready():
             cause = "".join(log_entries(worker, "Unrecoverable error"))
             # A worker can take half a minute to exit after it has logged its crash.
-            logged = {"at": datetime.strptime(cause[1:24], "%Y-%m-%d %H:%M:%S,%f").timestamp()} if cause else {}
+            logged = {"at": time_of(cause)} if cause else {}
             with self._recorded("crash", worker, cause=cause, **logged):
                 self._cluster.start_worker(pool)
 

@@ -14,11 +14,10 @@ class Finding(NamedTuple):
     what: str
     excuse: str | None = None
     plain: bool = False  # it befell a task that nothing of ours guards
-    known: str | None = None  # the known fault of ours that it shows: see known.py
 
     @property
     def is_violation(self):
-        return not (self.excuse or self.known)
+        return not self.excuse
 
 
 def grouped(items, key):

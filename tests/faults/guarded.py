@@ -1,6 +1,6 @@
 """The tasks and the ordinary code that use the package.
 
-The first release runs them too, so newer names are looked up only when they are used.
+Version 0.1 runs them too, so newer names are looked up only when they are used.
 """
 
 import asyncio

@@ -26,6 +26,14 @@ def rates(record, excuses):
                     break
 
 
+def late_starts(record, excuses):
+    """A call's body begins soon after its rate has counted it, or it would bunch with later ones."""
+    for runs in record.runs_by_rate().values():
+        for run in runs:
+            if run.attempt is not None and run.start > excuses.soon_after(run.process, run.granted):
+                yield Finding("over the rate", f"{run} was counted long before, at {run.granted:.3f}")
+
+
 def back_offs(record, excuses):
     """Nothing starts under a rate while it backs off."""
     by_rate = record.runs_by_rate()
@@ -42,4 +50,4 @@ def back_offs(record, excuses):
             yield Finding("over the rate", f"{early[0]}, though {call} had backed off at {answered:.3f}", excuse)
 
 
-CHECKS = (rates, back_offs)
+CHECKS = (rates, late_starts, back_offs)

@@ -14,7 +14,7 @@ _MANY = 1000
 
 
 class Receipt(NamedTuple):
-    """A worker took a message."""
+    """Celery heard of a message. For a call that the scheduler keeps, that is only as it starts."""
 
     at: float
     attempt: int
@@ -73,8 +73,8 @@ class Call:
         return bool(self.kind.until or self.kind.limit or self.kind.lane)
 
     def may_use_lane(self, name):
-        limits = self.plan.limit_names
-        return self.plan.key in name or bool(limits and all(each in name for each in limits))
+        """Without a concurrency key, ``lane_lost`` names the task."""
+        return name == (self.plan.key if self.kind.lane and self.kind.limit else self.plan.task)
 
     @property
     def probes_the_queue(self):
@@ -82,12 +82,12 @@ class Call:
         return self.plan.kind in ("plain", "filler") and not self.plan.workflow
 
     def is_in_lane(self, attempt):
-        """Whether a lane keeps that attempt. The retry of a call that is only debounced is a plain task."""
+        """Whether the scheduler keeps that attempt. The retry of a call that is only debounced is a plain task."""
         return self.kind.lane and not (attempt and self.kind.debounced and not self.kind.limit)
 
     def joins_at_a_worker(self, attempt):
-        """An attempt with a countdown goes through the broker first, unless it keeps a concurrency key's slot."""
-        return bool(self.plan.pause and not self.kind.limit if attempt else self.plan.countdown)
+        """A call with a countdown goes through the broker first. Its retry waits in Redis."""
+        return bool(self.plan.countdown and not attempt)
 
     @property
     def kind(self):
@@ -109,6 +109,11 @@ class Run:
     start: float
     seen: float  # when it was last known to be running
     outcome: str | None = None  # "done", "retry", "retry unsent", "gave in" or "cut"; None if it wrote no end
+    succeeded: float = 0  # for a step, when Celery had sent the next one or told the chord
+
+    @property
+    def busy_until(self):
+        return max(self.seen, self.succeeded)
 
     @property
     def interrupted(self):
@@ -135,7 +140,9 @@ class Run:
     @property
     def asked(self):
         """It cannot have been granted before this."""
-        return self.call.began if self.attempt is None else self.received
+        if self.attempt is None or not (self.call.is_in_lane(self.attempt) or self.call.answer == "joined"):
+            return self.call.began if self.attempt is None else self.received
+        return max([self.call.began, *(run.start for run in self.call.runs if run.attempt < self.attempt)])
 
     @property
     def granted(self):
@@ -170,18 +177,18 @@ class Record:
         self.calls, self.runs, self.faults = {}, {}, {}
         self.by_id, self.pools = {}, {}
         self.lost_leases, self.timeouts, self.hung, self.logged, self.keys_left = [], [], [], [], []
-        self.failed_ids, self.revoked_ids, self.results = set(), set(), {}
+        self.revoked_ids, self.results = set(), {}
         self.old_processes, self._holders, self.lost_lanes = set(), {}, []
         #: How many calls and workflows the producers have begun.
         self.made = 0
         self.back_offs, self.failed_reentries, self.second_fleet, self.revoked_at = [], [], set(), {}
-        #: By the name of a lane, the ids of the delayed calls that it still awaited at the end.
-        self.awaited = {}
+        #: By task id, when its failure was recorded.
+        self.failed_at = {}
         #: What heartbeats saw, as faults named "starved".
         self.stalls = []
         #: For each failover, from when until when the old primary took writes that the new one never got.
         self.lost_windows = []
-        #: By task id, the worker that put a call back in its lane.
+        #: By task id, when a call that had been recorded as failed was added again, and by which worker.
         self.rejoined = {}
         #: When each plain call began that was accepted after the newest that a worker has received.
         self.unfetched = []
@@ -244,7 +251,9 @@ class Record:
         for step in new.after:
             step.next_step, new.answer = new, "not due"
 
-    def _succeeded(self, at, call):
+    def _succeeded(self, at, call, pid=None):
+        for run in [run for run in self.calls[call].runs if run.pid == pid][-1:]:
+            run.succeeded = at
         self.calls[call].has_succeeded, step = True, self.calls[call].next_step
         if step and step.answer is None and all(each.has_succeeded for each in step.after):
             step.answer, step.answered, self.by_id[step.id] = "accepted", at, step
@@ -266,7 +275,7 @@ class Record:
             self.calls[call].holder_id = self._holders.pop(answer["id"], None)
 
     def _rejoined(self, at, id, process):
-        self.rejoined[id] = process
+        self.rejoined[id] = at, process
 
     def _lane_lost(self, at, key):
         self.lost_lanes.append((at, key))
@@ -324,7 +333,6 @@ class Record:
     def _logged(self, at, process, entry):
         self.logged.append((process, entry))
 
-    def _aftermath(self, at, keys=(), awaited=(), failed_ids=(), revoked_ids=(), revoked_at=(), results=()):
+    def _aftermath(self, at, keys=(), failed_at=(), revoked_ids=(), revoked_at=(), results=()):
         self.keys_left, self.results = keys, dict(results)
-        self.revoked_at, self.awaited = dict(revoked_at), dict(awaited)
-        self.failed_ids, self.revoked_ids = set(failed_ids), set(revoked_ids)
+        self.revoked_ids, self.revoked_at, self.failed_at = set(revoked_ids), dict(revoked_at), dict(failed_at)

@@ -6,7 +6,7 @@ from statistics import median
 from tests.faults.finding import FINDINGS, grouped
 
 _EXAMPLES = 5
-_COLUMNS = ("violations", "known", "excused", "plain")
+_COLUMNS = ("violations", "excused", "plain")
 _TALLIES = ("calls", "runs", "faults", "endings")
 
 
@@ -14,7 +14,7 @@ def summary(record, findings):
     """Plain data, for JSON."""
     calls = record.calls.values()
     violations = grouped((finding for finding in findings if finding.is_violation), lambda finding: finding.kind)
-    rows = Counter((each.kind, each.excuse or each.known or "", _column(each)) for each in findings)
+    rows = Counter((each.kind, each.excuse or "", _column(each)) for each in findings)
     return {
         "calls": Counter(call.answer or "unanswered" for call in calls if isinstance(call.number, int)),
         "runs": Counter(run.call.plan.kind for run in record.runs.values()),
@@ -29,7 +29,7 @@ def summary(record, findings):
 def _column(finding):
     if finding.excuse:
         return "plain" if finding.plain else "excused"
-    return "known" if finding.known else "violations"
+    return "violations"
 
 
 def _ending(call, record):
@@ -72,7 +72,7 @@ def count(summary, column, kind=None, excuse=None):
 def report(summary):
     lines = [f"{sum(summary[name].values()):,} {name}: {_tally(summary[name])}" for name in _TALLIES[:3]]
     lines += [f"Endings: {_tally(summary['endings'])}", ""]
-    lines.append(_row("", "violations", "known", "excused", "plain Celery"))
+    lines.append(_row("", "violations", "excused", "plain Celery"))
     for kind in FINDINGS:
         lines.append(_row(kind, *(count(summary, column, kind) for column in _COLUMNS)))
         for excuse in sorted({row[1] for row in summary["findings"] if row[0] == kind and row[2] != "violations"}):
@@ -81,13 +81,13 @@ def report(summary):
     lines += ["", "Memory in MB, in each quarter of the longest life:"]
     for name, (seconds, quarters) in sorted(summary["memory"].items()):
         lines.append(f"  {name:<8}{''.join(f'{used:8.1f}' for used in quarters)}  over {seconds:.0f} s")
-    lines += ["", f"{count(summary, 'violations'):,} violations, and {count(summary, 'known'):,} known findings"]
+    lines += ["", f"{count(summary, 'violations'):,} violations"]
     lines += [f"  {each}" for each in summary["examples"]]
     return "\n".join(lines)
 
 
-def _row(title, violations, known, excused, plain):
-    return f"{title:<68}{violations:>11}{known:>7}{excused:>9}{plain:>14}".rstrip()
+def _row(title, violations, excused, plain):
+    return f"{title:<68}{violations:>11}{excused:>9}{plain:>14}".rstrip()
 
 
 def _tally(counts):

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from tests.faults.cluster import Cluster, log_entries
+from tests.faults.cluster import Cluster, log_entries, time_of
 from tests.faults.faults import Faults, deck_for, schedule
 from tests.faults.workload import LEASE, QUEUED
 from tests.support.waiting import wait_for
@@ -14,7 +14,10 @@ from tests.support.waiting import wait_for
 #: With nothing happening for this long, whatever is left will stay.
 _PATIENCE = QUEUED + 6 * LEASE
 _LONGEST_SILENCE = 180
-_ALARMS = ("met an unexpected error", "Cannot guard", "Could not start", "Celery could not take", "Dropped an item")
+_ALARMS = (
+    *("met an unexpected error", "Cannot guard", "Could not start", "Celery could not take", "Dropped an item"),
+    *("this worker's step fails", "message cannot be read", "which cannot be sent", "Could not add a call again"),
+)
 
 
 def run(directory, options):
@@ -42,8 +45,8 @@ def _disturb(cluster, faults, options):
         deck = deck_for(options.setup, options.only)
         faults_in_order = enumerate(schedule(f"{options.setup}:{options.seed}", options.faults, deck), start=1)
         steps = [(n / (options.faults + 1), partial(faults.strike, *fault)) for n, fault in faults_in_order]
-        if options.setup == "upgrade":  # in between, a worker that a fault replaces comes back upgraded
-            steps += [(0.1, partial(cluster.old_releases.pop, "worker")), (0.4, faults.finish_upgrade)]
+        if options.setup == "upgrade":
+            steps += [(0.15, faults.upgrade_workers), (0.55, faults.upgrade_producers)]
         struck = []
         for share, step in sorted(steps, key=lambda step: step[0]):
             while cluster.record().made < int(options.calls * share):
@@ -84,8 +87,7 @@ def _close(cluster):
     for process in cluster.site.processes:
         for entry in log_entries(process, *_ALARMS):
             cluster.history.write(event="logged", process=process.name, entry=entry)
-        for task_id in re.findall(r"\[([\w-]+)\] was recorded as failed while", process.logs()):
-            cluster.history.write(event="rejoined", id=task_id, process=process.name)
-    cluster.history.write(
-        event="aftermath", keys=cluster.keys_in_use(), awaited=cluster.awaited_ids(), **cluster.outcomes()
-    )
+        for entry in log_entries(process, "was recorded as failed while"):
+            task_id = re.search(r"\[([\w-]+)\] was recorded", entry)[1]
+            cluster.history.write(event="rejoined", at=time_of(entry), id=task_id, process=process.name)
+    cluster.history.write(event="aftermath", keys=cluster.keys_in_use(), **cluster.outcomes())

@@ -27,8 +27,11 @@ class SecondCalls:
             return call.id in self._record.revoked_ids and (call.was_cancelled or len(call.cancels) > 1)
         if call.answer == "joined" and not call.runs:
             return self._shares_a_result(call)
-        if call.id in self._record.revoked_ids and _key_of(call) in self._by_key:
-            revoked = self._record.revoked_at.get(call.id, inf)
+        # A call whose lease ran out before its worker could give it back is recorded as failed, though it was replaced.
+        failed = self._record.failed_at.get(call.id)
+        has_lapsed = call.kind.replaces and failed and self._excuses.held_up_anyone(failed)
+        if has_lapsed or (call.id in self._record.revoked_ids and _key_of(call) in self._by_key):
+            revoked = failed or self._record.revoked_at.get(call.id, inf)
             newer = (other for other in self._calls_like(call) if other is not call and other.settled > call.began)
             return any(other.began < revoked for other in newer)
         # Of a burst that no worker ever received, only one call counts as lost.

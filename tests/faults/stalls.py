@@ -4,7 +4,6 @@ from bisect import bisect_left
 from itertools import accumulate, pairwise
 from statistics import median
 
-from tests.faults import known
 from tests.faults.finding import Finding, grouped
 from tests.faults.timeline import BACKEND_DOWN, DEATHS, GRACE
 from tests.faults.workload import BACK_OFF, LEASE, LONGEST_BODY, VISIBILITY
@@ -31,10 +30,7 @@ def lanes_and_queues(record, excuses):
                 if excuses.calm(idle, run.start, down) > STALL:
                     what = f"nothing of its key ran from {idle:.3f} until {run}"
                     excuse = excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
-                    # One trip for each time that a worker got it, and one for a message that was lost.
-                    trips = 1 + sum(idle < each.at <= run.start for each in run.call.receipts)
-                    fault = known.behind_backlog(excuses, idle, run.start, STALL, down, trips)
-                    yield Finding("stuck", what, excuse, known=fault if run.call.kind.lane else None)
+                    yield Finding("stuck", what, excuse)
             busy_until = max(busy_until, run.seen)
 
 
@@ -42,7 +38,6 @@ def idle_limits(record, excuses):
     """Ordinary code can get a Lock that nobody holds, and a turn at a rate under which nothing starts."""
     by_rate, first_timeouts, blamed = record.runs_by_rate(), {}, set()
     guarded = record.holders() | {name: sorted(runs, key=lambda run: run.start) for name, runs in by_rate.items()}
-    listed = {name for call in record.calls.values() for _, name in call.plan.listed} | by_rate.keys()
     starts = {key: [run.start for run in runs] for key, runs in guarded.items()}
     held_until = {key: [0, *accumulate((run.seen for run in runs), max)] for key, runs in guarded.items()}
     for at, key in record.timeouts:
@@ -52,9 +47,7 @@ def idle_limits(record, excuses):
             back_offs = [(it.since, it.answered + BACK_OFF) for it in record.back_offs if it.call.plan.key == key]
             if excuses.calm(since, at, back_offs) > LOCK_STALL:
                 blamed.add((key, holders))
-                what = f"nobody had {key} from {since:.3f} to {at:.3f}, and nobody could get it"
-                fault = known.behind_backlog(excuses, since, at, LOCK_STALL, back_offs) if key in listed else None
-                yield Finding("stuck", what, known=fault)
+                yield Finding("stuck", f"nobody had {key} from {since:.3f} to {at:.3f}, and nobody could get it")
 
 
 def plain_tasks(record, excuses):
@@ -99,7 +92,7 @@ def _bodies_by_worker(record):
 
 
 def _may_have_come_again(run, record, excuses):
-    """Its message may have spent the time with another worker, or in its lane, and not in this worker's reach."""
+    """Its message may have spent the time with another worker, or in Redis, and not in this worker's reach."""
     call = run.call
     is_free = not (call.kind.limit or call.kind.lane or call.plan.countdown)
     is_overdue = record.broker == "redis" and run.received >= call.began + VISIBILITY - GRACE
@@ -117,19 +110,15 @@ def fleets(record, excuses):
             if busy_until + LOCK_STALL < run.start:
                 waiting_since = (call.answered for call in first_fleet if call.runs[0].start >= run.start)
                 since = max(busy_until, min(waiting_since, default=run.start))
-                yield from _fleet_stood_still(run, since, sharing, record, excuses)
+                yield from _fleet_stood_still(run, since, record, excuses)
             busy_until = max(busy_until, run.seen)
 
 
-def _fleet_stood_still(run, since, sharing, record, excuses):
+def _fleet_stood_still(run, since, record, excuses):
     faults = excuses.struck(_ENDS | excuses.breaks | BACKEND_DOWN, None, since - 2 * LEASE, run.start, anyone=True)
     recoveries = [(it.at, it.until + 2 * LEASE) for it in faults if it.process not in record.second_fleet]
-    if (excess := excuses.calm(since, run.start, recoveries) - LOCK_STALL) > 0:
-        second = (call for call in sharing if call.plan.second_fleet)
-        waiting = [call for call in second if call.began < run.start and since < call.runs[-1].start]
-        fault = known.turns_of_a_stopped_fleet(excuses, waiting, since, run.start, excess)
-        fault = fault or known.behind_backlog(excuses, since, run.start, LOCK_STALL, recoveries)
-        yield Finding("stuck", f"nothing ran under a shared limit from {since:.3f} until {run}", known=fault)
+    if excuses.calm(since, run.start, recoveries) > LOCK_STALL:
+        yield Finding("stuck", f"nothing ran under a shared limit from {since:.3f} until {run}")
 
 
 def lanes_beside_a_backlog(record, excuses):
@@ -142,7 +131,7 @@ def lanes_beside_a_backlog(record, excuses):
         waits = [excuses.calm(start, end) for start, end in turns if backlog.at <= start <= backlog.until]
         if len(waits) >= 5 and median(waits) > GRACE:
             what = f"lanes took {median(waits):.1f} s for each call in the backlog that began at {backlog.at:.3f}"
-            yield Finding("stuck", what, known=known.LANE_BEHIND_PLAIN_TASKS)
+            yield Finding("stuck", what)
 
 
 CHECKS = (lanes_and_queues, idle_limits, plain_tasks, guarded_tasks, fleets, lanes_beside_a_backlog)

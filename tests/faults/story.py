@@ -52,8 +52,5 @@ class Story:
     def violations(self):
         return [finding.kind for finding in check(self.record) if finding.is_violation]
 
-    def known(self):
-        return [finding.kind for finding in check(self.record) if finding.known and not finding.excuse]
-
     def excuses(self):
         return [finding.excuse for finding in check(self.record) if finding.excuse]

@@ -8,7 +8,7 @@ from tests.faults.checker import check
 from tests.faults.faults import BRIEF, DECK, LONG, deck_for, schedule
 from tests.faults.report import added, report, summary
 from tests.faults.story import Story
-from tests.faults.workload import HANG, KINDS, plans
+from tests.faults.workload import HANG, KINDS, POOL_SIZE, plans
 
 
 def test_an_orderly_history_has_no_findings(story):
@@ -157,11 +157,30 @@ def test_the_fetch_window_stays_open_while_a_worker_is_frozen(frozen, violations
 )
 def test_a_lane_may_only_give_up_an_early_ack_call_and_must_record_its_failure(story, name, seconds, late, violations):
     call = story.call("lane", 0, late=late)
-    story.receive(call, 1)
     story.fault(name, 1.01, seconds, "w1")
     assert story.violations() == ["lost"]
-    story.add("aftermath", 9, failed_ids=[call])
+    story.add("aftermath", 9, failed_at={call: 4})
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("calls", "failed", "lost"), [(POOL_SIZE, 4, 0), (POOL_SIZE + 1, 4, 1), (1, 9, 1), (1, 0.5, 1)]
+)
+def test_a_dead_worker_takes_only_a_pool_of_unstarted_calls_with_it_and_only_at_once(story, calls, failed, lost):
+    ids = [story.call("lane", 0, key=f"k{index}") for index in range(calls)]
+    story.fault("kill worker", 1, on="w1")
+    story.add("aftermath", 20, failed_at=dict.fromkeys(ids, failed))
+    assert story.violations() == ["lost"] * lost
+
+
+@pytest.mark.parametrize(("old", "at", "violations"), [("p0", 1, 0), ("p0", 3, 1), ("p1", 1, 1)])
+def test_a_new_call_may_only_pass_one_that_version_0_1_has_just_stored(story, old, at, violations):
+    story.add("old", 0, process=old)
+    first = story.call("lane", 0)
+    story.record.calls[first].process = "p0"
+    story.run(story.call("lane", at), 4, 4.1)
+    story.run(first, 5, 5.1)
+    assert story.violations() == ["out of order"] * violations
 
 
 @pytest.mark.parametrize(
@@ -241,13 +260,11 @@ def test_a_lane_that_stands_still_is_stuck_unless_redis_was_down(story):
     assert story.violations() == []
 
 
-@pytest.mark.parametrize(
-    ("kind", "fetched", "violations"), [("lane", 25, []), ("lane", 5, ["stuck"]), ("serial", 25, ["stuck"])]
-)
-def test_a_lane_that_waits_as_long_as_plain_calls_do_is_known_and_a_queue_is_stuck(story, kind, fetched, violations):
+@pytest.mark.parametrize("kind", ["lane", "rate", "serial"])
+def test_a_backlog_of_plain_calls_excuses_no_stall(story, kind):
     story.run(story.call(kind, 0), 30, 31)
-    story.run(story.call("plain", 1), fetched, fetched + 1)
-    assert (story.violations(), story.known()) == (violations, [] if violations else ["stuck"])
+    story.run(story.call("plain", 1), 25, 26)
+    assert story.violations() == ["stuck"]
 
 
 @pytest.mark.parametrize(("at", "violations"), [(3.5, []), (6, ["stuck"])])
@@ -267,26 +284,8 @@ def test_a_lock_that_nobody_holds_and_nobody_gets_is_stuck(story):
 
 
 def test_keys_that_remain_are_stuck_or_left_over(story):
-    story.add("aftermath", 1, keys=["lockable:v1:{task:a}:leases", "lockable:v1:taken:a"], failed_ids=[])
+    story.add("aftermath", 1, keys=["lockable:v1:{task:a}:leases", "lockable:v1:taken:a"])
     assert story.violations() == ["stuck", "leftover"]
-
-
-@pytest.mark.parametrize(("on", "marks", "violations"), [("w1", "a", 0), ("w1", "ab", 1), ("w2", "a", 1)])
-def test_a_retry_that_is_cut_off_may_leave_one_mark(story, on, marks, violations):
-    call = story.call("lane", 0, ending="retry")
-    story.run(call, 1, 1.1, "retry")
-    story.run(call, 5, 5.1, attempt=1)
-    story.fault("kill worker", 1.1, on=on)
-    story.add("aftermath", 9, keys=[f"lockable:v1:{{lane:0}}:joined:{mark}:lane-0" for mark in marks], failed_ids=[])
-    assert story.violations() == ["leftover"] * violations
-
-
-@pytest.mark.parametrize(("at", "marks", "violations"), [(0.5, "a", 0), (0.5, "ab", 1), (6, "a", 1)])
-def test_a_burst_that_is_cut_off_on_the_way_to_its_lane_may_leave_one_mark(story, at, marks, violations):
-    story.run(story.call("debounce in lane", 0, key="lane-0", debounce=0.5), 3, 3.1)
-    story.fault("kill worker", at, on="w2")
-    story.add("aftermath", 9, keys=[f"lockable:v1:{{lane:0}}:joined:{mark}:lane-0" for mark in marks], failed_ids=[])
-    assert story.violations() == ["leftover"] * violations
 
 
 @pytest.mark.parametrize(("at", "violations"), [(1.1, []), (5, ["leftover"])])
@@ -295,7 +294,7 @@ def test_a_call_that_is_cut_off_may_leave_its_count_of_starts(story, at, violati
     story.record.by_id["id"] = story.record.calls[call]
     story.run(call, 1, 1.1)
     story.fault("kill worker", at, on="w1")
-    story.add("aftermath", 9, keys=["lockable:v1:{repeating}:starts:id"], failed_ids=[])
+    story.add("aftermath", 9, keys=["lockable:v1:{repeating}:starts:id"])
     assert story.violations() == violations
 
 
@@ -349,8 +348,8 @@ def test_the_report_counts_violations_excuses_and_plain_celery_apart(story):
     story.fault("kill worker", 1.15, on="w1")
     story.call("lane", 5)
     rows = [" ".join(line.split()) for line in report(summary(story.record, check(story.record))).splitlines()]
-    assert {"lost 1 0 1 1", "an interrupted early-ack task was not run again 1 1"} <= set(rows)
-    assert "1 violations, and 0 known findings" in rows
+    assert {"lost 1 1 1", "an interrupted early-ack task was not run again 1 1"} <= set(rows)
+    assert "1 violations" in rows
 
 
 def test_saved_parts_add_up(story):
@@ -363,29 +362,16 @@ def test_saved_parts_add_up(story):
     assert {
         "2 calls: 2 accepted",
         "2 faults: 2 drop redis",
-        "lost 2 0 0 0",
-        "2 violations, and 0 known findings",
+        "lost 2 0 0",
+        "2 violations",
     } <= rows
     assert "Redis 1.5 3.5 5.5 7.5 over 7 s" in rows
 
 
 @pytest.mark.parametrize(
-    ("old", "killed", "violations"), [("w2", "w1", []), ("w9", "w1", ["leftover"]), ("w2", "w3", ["leftover"])]
-)
-def test_the_first_release_may_leave_the_note_of_a_call_that_it_took_over(story, old, killed, violations):
-    story.add("old", 0, process=old)
-    story.receive(call := story.call("lane", 0, countdown=0.3), 0.1)
-    story.fault("kill worker", 0.2, on=killed)
-    story.run(call, 1, 1.1, on="w2")
-    story.record.by_id["id"] = story.record.calls[call]
-    story.add("aftermath", 9, keys=["lockable:v1:{delayed:id}"])
-    assert story.violations() == violations
-
-
-@pytest.mark.parametrize(
     ("old", "hung", "violations"), [("w2", "w1", []), ("w9", "w1", ["repeat"]), ("w2", "w3", ["repeat"])]
 )
-def test_only_the_first_release_may_run_a_late_copy_of_a_delayed_call(story, old, hung, violations):
+def test_only_version_0_1_may_run_a_late_copy_of_a_delayed_call(story, old, hung, violations):
     story.add("old", 0, process=old)
     story.receive(call := story.call("lane", 0, countdown=0.3), 0.1)
     story.fault("hung loop", 0.1, 10, on=hung)
@@ -415,7 +401,7 @@ def test_a_deadlocked_worker_may_keep_a_queue_until_it_is_killed(story, taker, s
 
 
 @pytest.mark.parametrize(("old", "owner", "violations"), [("w1", "w1", 0), ("w1", "w3", 1), ("w9", "w1", 2)])
-def test_only_the_first_release_may_hang_and_keep_its_queue(story, old, owner, violations):
+def test_only_version_0_1_may_hang_and_keep_its_queue(story, old, owner, violations):
     story.add("old", 0, process=old)
     story.run(story.call("serial", 0), 1, 1.1, on=owner)
     story.run(story.call("serial", 0.1), 50, 50.1, on="w2")
@@ -433,7 +419,7 @@ def test_a_worker_may_hang_with_a_message_that_it_has_yet_to_report(story, hung,
 
 
 @pytest.mark.parametrize(("old", "violations"), [("w1", []), ("w2", ["error"])])
-def test_only_the_first_release_may_log_an_unexpected_error(story, old, violations):
+def test_only_version_0_1_may_log_an_unexpected_error(story, old, violations):
     story.add("old", 0, process=old)
     story.add("logged", 1, process="w1", entry="Celery could not take a message")
     assert story.violations() == violations

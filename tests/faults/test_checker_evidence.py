@@ -77,12 +77,11 @@ def test_a_live_process_may_only_lose_a_lease_if_it_was_held_up(story, name, at,
 @pytest.mark.parametrize(("frozen", "violations"), [("w1", []), ("w2", ["out of order", "error"])])
 def test_a_call_that_rejoined_its_lane_may_only_be_passed_if_its_worker_was_held_up(story, frozen, violations):
     first, second = story.call("lane", 0), story.call("lane", 0.1)
-    story.receive(first, 0.2)
     story.fault("long freeze", 0.21, LONG, frozen)
     story.run(second, 3, 4, on="w3")
     story.run(first, 9, 10, on="w3")
     story.add("lease_lost", 3.8, key="lane-0", process="w1")
-    story.add("rejoined", 11, id=first, process="w1")
+    story.add("rejoined", 3.8, id=first, process="w1")
     assert story.violations() == violations
 
 

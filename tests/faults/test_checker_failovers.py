@@ -45,15 +45,11 @@ def test_a_lost_write_excuses_nothing_that_came_before_it(story):
     assert story.violations() == ["repeat"]
 
 
-@pytest.mark.parametrize(
-    ("key", "repeated", "violations"), [("lane-0", 0, []), ("lane-0", 1, ["repeat"]), ("lane-1", 0, ["repeat"])]
-)
-def test_a_forgotten_end_excuses_the_next_call_of_its_own_lane_and_no_later_one(story, key, repeated, violations):
-    story.run(story.call("lane", 7, key=key), 9, 10.1)
-    waiting, starts = [story.call("lane", 8), story.call("lane", 8.1)], iter(range(12, 20))
-    for call in sorted([*waiting, waiting[repeated]]):
-        story.run(call, start := next(starts), start + 0.1)
-    assert story.violations() == violations
+def test_a_forgotten_end_does_not_let_the_next_call_of_its_lane_run_twice(story):
+    story.run(story.call("lane", 7), 9, 10.1)
+    story.run(call := story.call("lane", 8), 12, 12.1)
+    story.run(call, 13, 13.1)
+    assert story.violations() == ["repeat"]
 
 
 @pytest.mark.parametrize(("at", "violations"), [(10.1, []), (9, ["duplicate"])])
@@ -72,12 +68,11 @@ def test_only_a_cancel_in_the_window_may_be_forgotten(story, at, violations):
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("first_at", "violations"), [(9.1, []), (8, ["lost"])])
-def test_a_call_may_only_be_lost_in_a_burst_whose_end_was_forgotten(story, first_at, violations):
-    first = story.call("debounce", first_at, debounce=1)
+def test_a_call_that_comes_into_a_burst_whose_end_was_forgotten_must_run(story):
+    first = story.call("debounce", 9.1, debounce=1)
     story.call("debounce", 11, holder=first, debounce=1)
     story.run(first, 11.1, 11.2)
-    assert story.violations() == violations
+    assert story.violations() == ["lost"]
 
 
 @pytest.mark.parametrize(("key", "at", "violations"), [("lane-0", 10.1, 0), ("lane-0", 9, 1), ("lane-1", 10.1, 1)])
@@ -93,20 +88,3 @@ def test_only_a_delayed_call_that_fell_due_in_the_window_may_leave_its_note(stor
     story.record.by_id["id"] = story.record.calls[call]
     story.add("aftermath", 19, keys=["lockable:v1:{delayed:id}"])
     assert story.violations() == violations
-
-
-@pytest.mark.parametrize(("name", "asked", "violations"), [("x", 9, []), ("y", 9, ["repeat"]), ("x", 11, ["repeat"])])
-def test_a_forgotten_release_excuses_a_call_that_was_waiting_for_that_lock(story, name, asked, violations):
-    story.run(story.call("lock in producer", 7, "local", key=name), 8, 10.1, attempt=None)
-    story.receive(call := story.call("listed", 8, listed=[("lock", "x")]), asked)
-    for start in (12, 13):
-        story.run(call, start, start + 0.1)
-    assert story.violations() == violations
-
-
-@pytest.mark.parametrize(("at", "leftovers"), [(9.8, 0), (5, 2)])
-def test_a_lane_may_only_go_on_awaiting_a_delayed_call_whose_coming_was_forgotten(story, at, leftovers):
-    story.run(call := story.call("newest waiting", at, key="k", countdown=0.3), 12, 12.1, received=at + 0.02)
-    keys = [f"lockable:v1:{{lane:0}}:{name}:k" for name in ("expected", "newest")]
-    story.add("aftermath", 19, keys=keys, awaited={"k": [call]})
-    assert story.violations() == ["leftover"] * leftovers

@@ -56,12 +56,12 @@ def test_starts_may_not_outrun_their_rate_and_burst(story, starts, violations):
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("on", "violations"), [("w1", []), ("w2", ["over the rate"])])
-def test_calls_that_waited_in_a_worker_may_only_start_together_if_it_was_held_up(story, on, violations):
-    for _ in range(6):
-        story.run(story.call("rate", 0, rate=2), 5, 5, received=1)
+@pytest.mark.parametrize(("on", "violations"), [("w1", set()), ("w2", {"over the rate"})])
+def test_calls_that_were_counted_apart_may_only_start_together_if_their_worker_was_held_up(story, on, violations):
+    for index in range(4):
+        story.run(story.call("rate", 0, rate=10), 5, 5, fence=1_000_000 + index * 100_000)
     story.fault("long freeze", 1.4, LONG, on)
-    assert story.violations() == violations
+    assert set(story.violations()) == violations
 
 
 @pytest.mark.parametrize("kind", ["lane", "wide", "serial", "finished"])
@@ -84,15 +84,12 @@ def test_an_older_fence_may_only_come_second_beside_other_readers_or_after_a_fre
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(
-    ("name", "fetched", "violations"), [("x", 15, []), ("y", 15, ["stuck"]), ("x", 8.5, ["stuck"])]
-)
-def test_an_idle_lock_is_only_known_if_a_call_that_lists_it_is_behind_a_backlog(story, name, fetched, violations):
-    story.run(story.call("listed", 8, listed=[("lock", name)]), 16, 17)
-    story.run(story.call("plain", 8), fetched, 15)
+def test_a_lock_may_not_stand_idle_for_a_call_that_is_behind_a_backlog(story):
+    story.run(story.call("listed", 8, listed=[("lock", "x")]), 16, 17)
+    story.run(story.call("plain", 8), 15, 15)
     story.add("timeout", 9, key="x")
     story.add("timeout", 15, key="x")
-    assert story.violations() == violations
+    assert story.violations() == ["stuck"]
 
 
 @pytest.mark.parametrize(("is_same_hold", "violations"), [(True, []), (False, ["error"])])

@@ -58,17 +58,16 @@ def test_guarded_tasks_go_on_beside_plain_ones_unless_their_worker_cannot_reach_
 
 
 @pytest.mark.parametrize(
-    ("start", "waiting", "fault", "violations", "known"),
+    ("start", "waiting", "fault", "violations"),
     [
-        (4, 0, None, [], []),
-        (11, 0, None, ["stuck"], []),
-        (11, 2, None, ["stuck"], []),  # two turns do not explain so long a wait
-        (11, 10, None, [], ["stuck"]),
-        (11, 0, ("redis outage", 2, LONG), [], []),
-        (11, 0, ("kill worker", 1, 0.01, "w5"), ["stuck"], []),  # that is how the second fleet went down
+        (4, 10, None, []),
+        (11, 0, None, ["stuck"]),
+        (11, 10, None, ["stuck"]),
+        (11, 0, ("redis outage", 2, LONG), []),
+        (11, 0, ("kill worker", 1, 0.01, "w5"), ["stuck"]),  # that is how the second fleet went down
     ],
 )
-def test_the_first_fleet_goes_on_while_the_second_is_down(story, start, waiting, fault, violations, known):
+def test_the_first_fleet_goes_on_while_the_second_is_down(story, start, waiting, fault, violations):
     story.add("worker", 0, process="w5", pool="threads", second_fleet=True)
     for index in range(waiting):
         call = story.call("shared in lane", 0.5, key=f"k{index}", rate=100, second_fleet=True)
@@ -77,7 +76,7 @@ def test_the_first_fleet_goes_on_while_the_second_is_down(story, start, waiting,
     if fault:
         story.fault(*fault)
     story.run(story.call("shared", 1.1, rate=100), start, start + 0.1)
-    assert (story.violations(), story.known()) == (violations, known)
+    assert story.violations() == violations
 
 
 @pytest.mark.parametrize(("second_fleet", "violations"), [(True, []), (False, ["stuck"])])
@@ -87,13 +86,13 @@ def test_only_the_second_fleets_lanes_may_wait_for_it(story, second_fleet, viola
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("gap", "known"), [(0.1, []), (1.5, ["stuck"])])
-def test_lanes_that_slow_down_beside_a_backlog_are_known(story, gap, known):
+@pytest.mark.parametrize(("gap", "violations"), [(0.1, []), (1.5, ["stuck"])])
+def test_lanes_keep_their_pace_beside_a_backlog(story, gap, violations):
     story.fault("plain backlog", 1, BACKLOG)
     for key in ("lane-0", "lane-1"):
         for index in range(5):
             story.run(story.call("lane", index / 10, key=key), 1 + index * gap, 1 + index * gap)
-    assert (story.violations(), story.known()) == ([], known)
+    assert story.violations() == violations
 
 
 def test_the_first_fleets_wait_counts_though_another_call_ends_the_stall(story):
@@ -104,7 +103,7 @@ def test_the_first_fleets_wait_counts_though_another_call_ends_the_stall(story):
 
 
 @pytest.mark.parametrize(
-    ("pool", "ended", "late", "violations"),
+    ("pool", "ended", "has_result", "violations"),
     [
         ("prefork", POOL_SIZE, True, []),
         ("prefork", POOL_SIZE, False, ["stuck"]),
@@ -114,20 +113,14 @@ def test_the_first_fleets_wait_counts_though_another_call_ends_the_stall(story):
         ("solo", 0, True, []),
     ],
 )
-def test_a_plain_task_may_only_wait_for_slots_that_are_documented_to_wait_for_redis(pool, ended, late, violations):
+def test_a_plain_task_may_only_wait_for_slots_that_are_documented_to_wait_for_redis(
+    pool, ended, has_result, violations
+):
     story = Story("rabbitmq")
     story.add("worker", 0, process="w1", pool=pool)
     story.run(story.call("plain", 0), 0.1, 0.2)
     for index in range(ended):
-        story.run(story.call("lane", 0, key=f"k{index}", late=late), 0.5, 1.05)
+        story.run(story.call("join" if has_result else "lane", 0, key=f"k{index}", late=True), 0.5, 1.05)
     story.fault("silent redis", 1, LONG)
     story.run(story.call("plain", 1.1), 1 + LONG, 5)
-    assert story.violations() == violations
-
-
-@pytest.mark.parametrize(("start", "violations"), [(18, []), (35, ["stuck"])])
-def test_a_short_backlog_that_lasts_does_not_explain_a_long_stall_of_a_lane(story, start, violations):
-    story.run(story.call("lane", 0), start, start + 0.1)
-    for at in range(35):
-        story.run(story.call("plain", at), at + 4, at + 4.1, on="w2")
     assert story.violations() == violations

@@ -64,22 +64,11 @@ def test_only_a_fault_at_the_end_of_a_step_may_keep_the_next_from_being_sent(sto
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "results", "is_known"),
-    [
-        ("chord", "lane", {0: 0}, True),
-        ("chord", "lane", {}, False),
-        ("chord", "plain", {0: 0}, False),
-        ("chain", "lane", {0: 0}, False),
-    ],
-)
-def test_a_stuck_chord_is_only_known_if_a_member_in_a_lane_died_with_its_result_stored(
-    story, name, kind, results, is_known
-):
-    workflow(story, name, kind, late=True, succeeds=False)
+def test_a_chord_must_end_though_a_member_in_a_lane_died_with_its_result_stored(story):
+    workflow(story, "chord", "lane", late=True, succeeds=False)
     story.fault("kill worker", 2.01, on="w1")
-    story.add("aftermath", 9, results=results)
-    assert (story.known(), story.violations()) == ((["lost"], []) if is_known else ([], ["lost"]))
+    story.add("aftermath", 9, results={0: 0})
+    assert story.violations() == ["lost"]
 
 
 @pytest.mark.parametrize(("runs", "violations"), [(2, []), (3, ["repeat", "repeat"])])

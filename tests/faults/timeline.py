@@ -1,6 +1,6 @@
 """Which faults struck which process, and when. It knows only what was injected, and what heartbeats saw."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from dataclasses import replace
 from itertools import accumulate
 from math import inf
@@ -36,7 +36,7 @@ def _at_least(count, spans):
 def _keeps_its_slot(call):
     """Whether it has to tell Redis something from its pool slot, after its body."""
     has_result = call.plan.kind == "join" or call.plan.ending == "raise"
-    return (call.plan.late and call.kind.lane) or (call.kind.until == "finished" and has_result) or call.next_step
+    return (call.kind.until == "finished" and has_result) or call.next_step
 
 
 class Timeline:
@@ -70,8 +70,8 @@ class Timeline:
         ]
 
     def calm(self, start, end, also_without=()):
-        """How much of that time the servers were well, and no process was frozen, hung or cut off."""
-        faults = self.spans(self.delays | {"restart broker"}, None, start, end, anyone=True)
+        """How much of that time the servers were well, and no process was frozen, hung, cut off or being upgraded."""
+        faults = self.spans(self.delays | {"restart broker", "upgrade"}, None, start, end, anyone=True)
         return outside([*faults, *also_without], start, end)
 
     def spans(self, names, process, start, end, recovery=0, *, anyone=False):
@@ -103,7 +103,7 @@ class Timeline:
 
     def died(self, run):
         """Its process was killed while it ran, or just as it ended."""
-        return self.struck(DEATHS, run.process, run.granted, self.soon_after(run.process, run.seen), run.pid)
+        return self.struck(DEATHS, run.process, run.granted, self.soon_after(run.process, run.busy_until), run.pid)
 
     def soon_after(self, process, moment):
         """The time that a process spends frozen, or waiting for Redis, does not count towards its grace."""
@@ -116,7 +116,8 @@ class Timeline:
     def lapsed(self, run, moment):
         """The run's lease may have run out by ``moment``. A run that began after that has no excuse."""
         holder = run.pid if run.attempt is None else None  # a worker's main process renews the leases of its tasks
-        for fault in self.long_suspensions(run.process, run.granted, self.soon_after(run.process, run.seen), holder):
+        end = self.soon_after(run.process, run.busy_until)
+        for fault in self.long_suspensions(run.process, run.granted, end, holder):
             if run.granted <= fault.at + LEASE and moment >= fault.at + LEASE / 2:
                 how = "starved" if fault.name == "starved" else "frozen" if fault.name in FREEZES else None
                 return f"{how or 'cut off from Redis'} past its lease"
@@ -141,9 +142,3 @@ class Timeline:
     def first_plain_fetch(self, since):
         """When a worker first took a plain call that was made after ``since``."""
         return self._plain_fetched[bisect_left(self._plain_sent, since)]
-
-    def backlogs(self, start, end):
-        """The times in which a plain call had waited in the broker for longer than a step takes."""
-        first, last = bisect_right(self._plain_fetched, start), bisect_left(self._plain_sent, end)
-        waits = zip(self._plain_sent[first:last], self._plain_fetched[first:last], strict=True)
-        return [(sent + GRACE, fetched) for sent, fetched in waits if sent + GRACE < fetched]

@@ -26,12 +26,12 @@ class Kind:
     until: str | None = None  # its task lock's mode
     period: float = QUEUED  # of its task lock
     limit: int | None = None  # how many bodies of one key may run at once
-    lane: bool = False  # Redis keeps its message. With a limit, that is under a concurrency key.
+    lane: bool = False  # the scheduler keeps it. With a limit, that is under a concurrency key.
     debounced: bool = False
     replaces: str | None = None
     may_be_cancelled: bool = False
     may_be_a_step: bool = False  # of a chain or a chord
-    is_new: bool = False  # the first release lacks it, or gets it wrong
+    is_new: bool = False  # version 0.1 lacks it, or gets it wrong
 
 
 KINDS = {
