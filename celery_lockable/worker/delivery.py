@@ -283,7 +283,7 @@ class Delivery:
             self._prefetch.lower_for(self)
 
     def _give_to_pool(self) -> None:
-        self._slots.ask(self, self._message.give_to_pool)
+        self._slots.ask(self, self._message.give_to_pool, is_started=self._message.is_started)
 
     def _raise_prefetch(self) -> None:
         """While this message waits, let the worker fetch another in its place."""

@@ -32,9 +32,10 @@ class PoolSlots:
     def __contains__(self, delivery: Hashable) -> bool:
         return delivery in self._inside or delivery in self._outside
 
-    def ask(self, delivery: Hashable, queue: Callable[[], None]) -> None:
+    def ask(self, delivery: Hashable, queue: Callable[[], None], *, is_started: bool) -> None:
+        """A call that the scheduler has started goes in at once, as those inside may be waiting for its pool slot."""
         self._outside[delivery] = queue
-        self._let_in()
+        self._admit(delivery) if is_started else self._let_in()
 
     def hold(self, delivery: Hashable, *, will_lend: bool) -> None:
         self._queuing.discard(delivery)
@@ -73,7 +74,9 @@ class PoolSlots:
         """In the other pools a thread waits for Redis and cannot be lent, so one thread is left for plain tasks."""
         room = self._pool.size if self._pool.has_slots else max(self._pool.size - 1, 1)
         while self._outside and len(self._inside) < room:
-            delivery = next(iter(self._outside))
-            self._inside.add(delivery)
-            self._queuing.add(delivery)
-            self._outside.pop(delivery)()
+            self._admit(next(iter(self._outside)))
+
+    def _admit(self, delivery: Hashable) -> None:
+        self._inside.add(delivery)
+        self._queuing.add(delivery)
+        self._outside.pop(delivery)()
