@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from inspect import GEN_SUSPENDED, getgeneratorstate
@@ -13,6 +14,8 @@ from billiard.pool import RUN
 from celery.concurrency.solo import TaskPool as SoloPool
 
 from celery_lockable.compat.requests import count_active, count_reserved
+
+logger = logging.getLogger(__name__)
 
 NEEDS = [("celery.concurrency.base", "BasePool.uses_semaphore"), ("celery.concurrency.base", "BasePool.is_green")]
 #: On the worker, on a started prefork pool, on its semaphore, on one of its children, and on one of its jobs.
@@ -43,7 +46,8 @@ class Pool:
 
     @property
     def size(self) -> int:
-        return int(self._worker.max_concurrency or (self._pool.num_processes if self.has_slots else self._pool.limit))
+        has_children = self.has_slots and self._pool._pool is not None  # a worker that crashes drops them first
+        return int(self._worker.max_concurrency or (self._pool.num_processes if has_children else self._pool.limit))
 
     @property
     def reports_on_the_loop(self) -> bool:
@@ -88,12 +92,13 @@ class Pool:
         else:
             self._pool.apply_async(target, **options)
 
-    def without_blocking(self, submit: Callable[[object], object], request: object) -> None:
-        """A full gevent pool blocks whoever submits to it."""
-        if self.is_green:
-            self._pool.spawn_n(submit, request)
-        else:
-            submit(request)
+    def without_blocking(self, submit: Callable[[object], object], request: Any) -> None:
+        """A full gevent pool blocks whoever submits to it. The solo pool runs the task here, and so may raise."""
+        try:
+            self._pool.spawn_n(submit, request) if self.is_green else submit(request)
+        except Exception:
+            logger.exception("Celery could not record the failure of task %r", request.id)
+            request.reject(requeue=True)  # unless it is acknowledged. The error would have made Celery reconnect.
 
     def terminate(self, pid: int) -> None:
         """Stop the task that a prefork child or a greenlet is running. The other pools cannot."""

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
+from celery import signals
 from celery.exceptions import Reject
 from celery.worker import state
 from celery.worker.request import Request
@@ -44,7 +45,7 @@ def was_handed_back(message: Message) -> bool:
     return bool(vars(message).get("lockable_handed_back"))
 
 
-def in_the_pool() -> list[object]:
+def in_the_pool() -> list[Any]:
     """The requests that wait for the pool or run in it, apart from guarded ones."""
     found = {*list(state.reserved_requests), *list(state.active_requests)}
     return [request for request in found if "lockable_delivery" not in vars(request.message)]
@@ -52,6 +53,19 @@ def in_the_pool() -> list[object]:
 
 def is_in_the_pool(request: object) -> bool:
     return request in state.reserved_requests or request in state.active_requests
+
+
+def forget_internal_errors() -> None:
+    """If Celery fails to record a task's failure, only prefork says that the task has ended. It would keep its slot."""
+    signals.task_internal_error.connect(_leave_the_pool)
+
+
+def _leave_the_pool(request: object, **_: object) -> None:
+    """``request`` is the dict that Celery's tracer was given."""
+    for each in in_the_pool():
+        if each.request_dict is request:
+            state.active_requests.discard(each)
+            state.reserved_requests.discard(each)
 
 
 def on_finish(request: Any, hear: Callable[[object], None]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from celery import bootsteps
 
 from celery_lockable import runtime
-from celery_lockable.compat import control, shutdown
+from celery_lockable.compat import control, requests, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.probe import probe, probe_started
@@ -141,6 +141,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._pool.read_before_resending()
             self._pool.resume_partial_reads()
             shutdown.note_interruptions()
+            requests.forget_internal_errors()
             if self._pool.is_prefork:
                 ForkGuard().start()
             for start in self._starts:
