@@ -72,5 +72,5 @@ class OutgoingBurst:
         if len(_bursts) >= _MOST_KEYS:
             _bursts.clear()
         _bursts[self._key] = _Seen(self._header.id, asked_at + answer.due_in / 1000, queues)
-        nudge_if_asked(self._call, producer, new, answer)
+        nudge_if_asked(self._call, producer, new, message, answer)
         return True

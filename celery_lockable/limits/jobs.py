@@ -63,14 +63,16 @@ async def fail_unusable(app: App, store: Store, job: Handed, error: Exception) -
     await Errand(Service.BACKEND, partial(record_failure, app, _request_of(app, job), error))
 
 
-def nudge(app: App, producer: Producer, broker: str, queue: str) -> None:
-    """Put one message in a queue that has calls and no worker. Its task does nothing, even without this package."""
+def nudge(app: App, producer: Producer, broker: str, routing_key: str, exchange: str = "") -> None:
+    """Put one message in a queue that has calls and no worker. Its task does nothing, even without this package.
+
+    Without an ``exchange``, the routing key is the queue's name.
+    """
     task_id = uuid()
     headers = {"lang": "py", "task": "celery.accumulate", "id": task_id, "ignore_result": True, NUDGE: broker}
-    declare = [app.amqp.queues[queue]] if queue in app.amqp.queues else []
-    producer.publish(
-        ((), {}, {}), routing_key=queue, headers=headers, declare=declare, serializer="json", delivery_mode=2
-    )
+    declare = [app.amqp.queues[routing_key]] if not exchange and routing_key in app.amqp.queues else []
+    route = {"exchange": exchange, "routing_key": routing_key}
+    producer.publish(((), {}, {}), **route, headers=headers, declare=declare, serializer="json", delivery_mode=2)
 
 
 async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) -> None:

@@ -14,7 +14,8 @@ def for_message(received: Received) -> list[Limit]:
         return [AddingLimits(received, stored)] if stored and has_more_limits else []
     if not header.is_scheduled:
         return []
-    if received.is_serial and (header.call.ticket if header.call and header.lane else not header.lane):
-        header.call = header.call if header.lane else None
+    is_stored = header.call is not None and header.call.ticket is not None
+    if received.is_serial and (is_stored or not header.lane):
+        header.call = header.call if is_stored else None
         return [InPlace(received)]
     return [Arriving(received)]

@@ -34,11 +34,13 @@ def declare_queue(producer: Producer, options: PublishOptions) -> None:
         producer.maybe_declare(entity, retry=options.get("retry", False), **options.get("retry_policy") or {})
 
 
-def nudge_if_asked(call: Sending, producer: Producer, new: Addition, answer: Answer) -> None:
+def nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: Parked, answer: Answer) -> None:
     """The call is stored, so its caller must not see this fail."""
     if answer.nudge:
+        is_certain, queue = new.group.route != "published", new.group.queue.partition("/")[2]
+        exchange, routing_key = ("", queue) if is_certain else (message.exchange, message.routing_key)
         try:
-            jobs.nudge(call.app, producer, new.group.broker, new.group.queue.partition("/")[2])
+            jobs.nudge(call.app, producer, new.group.broker, routing_key, exchange)
         except Exception as error:
             logger.warning("Could not show the broker that calls wait for a worker: %s", describe(error))
 
@@ -91,7 +93,7 @@ class OutgoingCall:
         if new.copy_key:
             self._store.run(self._scheduler.forget_copy(new.copy_key, after=0))
         self._follow_up(producer, message, options, answer)
-        nudge_if_asked(call, producer, new, answer)
+        nudge_if_asked(call, producer, new, message, answer)
         return True
 
     def _add(self, new: Addition, message: Parked) -> Answer:

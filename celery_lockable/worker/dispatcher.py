@@ -45,6 +45,8 @@ class SchedulerSide(Protocol):
 
     def receive(self, message: Message, call: CallPart) -> None: ...
 
+    def adopt(self, broker: str) -> None: ...
+
     def on_nudge(self, broker: str) -> None: ...
 
     def queue_request(self, request: object, message: Message) -> bool: ...
@@ -95,6 +97,9 @@ class Dispatcher:
         """Take a serial queue's message, with its turn there as one more limit. Return what hands it back."""
         with self._loop.mutex:
             plan = self._plan(message, is_serial=True) if self._is_guarded(message) else LeaveToCelery()
+            call = plan.header.call if isinstance(plan, Guard) else None
+            if scheduler := self._scheduler():
+                scheduler.adopt(call.broker if call else str(message.headers.get(NUDGE, "")))
             return partial(self._deliver(message, plan, [limit], is_serial=True).handle, Event.HAND_BACK)
 
     def receive_started(self, message: Message, started: Started, clock_ahead: float) -> None:

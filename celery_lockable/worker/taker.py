@@ -112,14 +112,18 @@ class Taker:
 
     def receive(self, received: Message, call: CallPart) -> None:
         message = TicketedMessage(self._starter, received, call)
-        if self._queues.adopt([message.call.broker]):
-            self._check_in_at = 0
+        self.adopt(call.broker)
         if message.queue:  # the calls behind it will be taken from Redis
             self._queues.in_use.add(f"{message.call.broker}/{message.queue}")
         self._expects_calls = True
         self._begin_counting()
         self._turns.queue.append(message)
         self.advance_soon()
+
+    def adopt(self, broker: str) -> None:
+        """A message has come from a sender that has this name for our broker."""
+        if self._queues.adopt([broker]):
+            self.check_in_soon()
 
     def on_nudge(self, broker: str) -> None:
         self._queues.adopt([broker])

@@ -52,12 +52,15 @@ end
 
 -- A group with run limits is ready, and no worker takes it. Publish as many of its calls as could start.
 -- If only a message can start its first call, that call always gets one, as the others may be in a queue with no worker.
+-- A serial queue's call lacks a message only if its caller did not know that the queue is serial.
 function on_timer.G(name)
   local group = open('groups', name)
-  if not (group and group.ready_at) or group.route == 'serial' then return end
+  if not (group and group.ready_at) then return end
   for place, id in ipairs(redis.call('ZRANGE', key('group', name), 0, BATCH - 1)) do
     local call = open('calls', id)
-    if call and not (call.out or (call.copies and group.route == 'taken')) then
+    if call and group.route == 'serial' then
+      if not (call.out or call.has_no_message) then publish(call) end
+    elseif call and not (call.out or (call.copies and group.route == 'taken')) then
       local could_start = has_room_for_a_message(group) and not find_obstacle(group, tonumber(call.rank))
       if not (could_start or (place == 1 and group.route == 'published')) then
         return group.route == 'published' and set_timer('G' .. name, now + GRACE_MS)

@@ -107,9 +107,10 @@ local function join_burst(earlier)
   return earlier and 'later' or 'added'
 end
 
--- An autoscaler starts a worker only for a queue that has a message.
+-- An autoscaler starts a worker only for a queue that has a message. And only a message tells the workers that
+-- this caller has another address for their broker.
 local function needs_nudge(group, is_published)
-  if group.route ~= 'taken' or not args.publishes or has_workers(group.queue) then return end
+  if not args.publishes or has_workers(group.served_by) then return end
   local nudged_at = tonumber(redis.call('HGET', base .. 'nudged', group.queue))
   if nudged_at and now < nudged_at + args.period then return end
   redis.call('HSET', base .. 'nudged', group.queue, digits(now))
