@@ -65,7 +65,7 @@ local function post_job(call)
   local is_ending = call.state == 'ending'
   local workers = is_ending and has_workers(group.queue) and group.queue or group.broker
   call.job = (is_ending and 'to-record:' or 'to-publish:') .. workers
-  redis.call('ZADD', base .. call.job, digits(now), call.name)
+  redis.call('ZADD', base .. call.job, next_number(), call.name)
   if workers ~= group.broker then set_timer('J' .. call.name, now + args.lease) end
   queues_to_wake[workers] = true
 end
