@@ -4,6 +4,7 @@ import pytest
 from kombu import Exchange, Queue
 
 from celery_lockable import Lock, operations
+from tests.support.waiting import wait_for
 
 
 def test_a_serial_queue_runs_the_limited_calls_of_a_caller_that_lacks_the_setting(limited):
@@ -14,7 +15,7 @@ def test_a_serial_queue_runs_the_limited_calls_of_a_caller_that_lacks_the_settin
     with Lock("a"):
         results += [tasks["limited"].apply_async((["lock a"], number), queue="ledger") for number in (1, 2, 3)]
     assert [result.get(20) for result in results] == limited.history.labels() == [0, 1, 2, 3]
-    limited.no_keys_left()
+    wait_for(lambda: not any(operations.explain(limited.app, result.id) for result in results))
 
 
 @pytest.fixture
