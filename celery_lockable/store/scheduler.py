@@ -181,8 +181,9 @@ class Scheduler:
         self, script: str, decode: Callable[[Reply], T], message: bytes = b"", /, **arguments: object
     ) -> Command[T]:
         given = _given(arguments) | self._always | {"limits": self.store.keys.limits_root, "host": process_name()}
-        # A sharded Redis refuses this pair unless they share a hash tag, and so no limit is kept on the wrong shard.
-        keys = (self._base, self.store.keys.limits_root)
+        # Neither key is ever written. A sharded Redis refuses the pair unless they share a hash tag. A Cluster refuses
+        # it for as long as their slot is moving, when a script would see only some of the keys that it makes.
+        keys = (self._base, f"{self.store.keys.limits_root}{{all limits}}")
         return Command(f"scheduler/{script}", keys, (_encode(given), message), decode)
 
     def add(self, new: Addition, message: bytes) -> Command[Answer]:

@@ -124,7 +124,8 @@ assert [result.get(60) for result in results] == [[[n]] for n in range(4)] * 4
     with closing(sqlite3.connect(project.path / "warehouse.sqlite3", isolation_level=None)) as db:
         db.executescript("CREATE TABLE t AS SELECT 1; BEGIN EXCLUSIVE")  # every query now waits
         user = project.start("-c", send)
-        wait_for(lambda: project.redis.zcard("lockable:v1:{semaphore:queries}:calls") == 2)
+        wait_for(lambda: project.redis.hlen("lockable:v1:{scheduler}:calls") == 16)
+        wait_for(lambda: project.redis.zcard("lockable:v1:{semaphore:queries}:leases") == 6)
         teams = re.findall(r"team:(\w)", project.python("-c", running))
         assert len(teams) == 6 and max(map(teams.count, teams)) == 2
     assert user.wait() == 0, user.logs()

@@ -33,7 +33,7 @@ def test_a_class_option_counts_killed_workers_but_not_hand_backs_or_retries(cele
     worker = celery_setup.start_worker(concurrency=1)
     celery_setup.tasks["plain"].delay("fills the pool", hold="end"), history.started("fills the pool")
     result = task.delay("lane", "doomed", hold="never")
-    worker.wait_for_log(f"[{result.id}] received")
+    wait_for(lambda: not celery_setup.redis.redis.llen("celery"))
     worker.kill()
     for count in (1, 2):
         worker = celery_setup.start_worker()
@@ -65,19 +65,16 @@ def test_without_a_limit_repeats_slow_down_and_operators_see_them(celery_setup):
     assert [call.task_id for call in operations.repeating(app)] == [results["serial"].id]
 
 
-def test_a_lane_stops_feeding_a_worker_that_lacks_the_package(celery_setup):
-    celery_setup.configure(lockable_lease=0.1)
+def test_a_lane_does_not_keep_feeding_a_worker_that_lacks_the_package(celery_setup):
+    celery_setup.configure(lockable_lease=0.5)
     app, task, history = celery_setup.app, celery_setup.tasks["laned"], celery_setup.history
     celery_setup.queues.add("elsewhere")
-    recoverer, careless = (
-        celery_setup.start_worker("-Q", "elsewhere"),
-        celery_setup.start_worker(lockable_enabled=False),
-    )
-    first, second = task.delay("lane", 0), task.delay("lane", 1)
-    recoverer.wait_for_log("The lane 'lane' stops sending its first call")
-    stays(lambda: len(history.runs()) <= 4, 1)
-    assert "without celery_lockable" in operations.explain(app, first.id).reason
+    celery_setup.start_worker("-Q", "elsewhere")
+    careless = celery_setup.start_worker(lockable_enabled=False)
+    _, second = task.delay("lane", 0), task.delay("lane", 1)
+    history.ended(0)
+    stays(lambda: history.labels() == [0], 3)
     findings = {(it.level, it.subject): it.message for it in operations.check(app)}
-    assert "without celery_lockable" in findings["fault", "lanes"] and careless.name in findings["warning", "workers"]
+    assert "'celery'" in findings["fault", "lanes"] and careless.name in findings["warning", "workers"]
     careless.kill(), celery_setup.start_worker(lockable_lease=5)
-    assert operations.resume(app, lane="lane") and second.get(30) == 1
+    assert second.get(30) == 1

@@ -49,6 +49,6 @@ def test_with_a_hash_tag_each_feature_works(second, sharded, broker_prefix):
 def test_check_names_a_feature_whose_script_redis_refuses_and_leaves_no_key(second):
     before = set(second.redis.redis.keys("lockable*"))
     assert not faults(second.app) and set(second.redis.redis.keys("lockable*")) == before
-    topologies.add_user(second.redis, "no-lists", "~* &* +@all -rpush")
-    second.configure(lockable_redis=second.redis.url.replace("//", f"//no-lists:{topologies.PASSWORD}@"))
+    topologies.add_user(second.redis, "no-counts", "~* &* +@all -hincrby")
+    second.configure(lockable_redis=second.redis.url.replace("//", f"//no-counts:{topologies.PASSWORD}@"))
     assert any("concurrency keys" in fault for fault in faults(second.app))

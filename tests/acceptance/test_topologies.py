@@ -223,20 +223,19 @@ def test_busy_lanes_go_on_in_order_while_their_slots_move_to_a_new_node(tmp_path
     lanes, new = ["a", "b"], cluster.add_node()
     fill_lanes(site, lanes, range(10), seconds=0.05)
     with ThreadPoolExecutor(1) as threads:
-        for index, lane in enumerate(lanes):
-            with cluster.moving(Keys("lockable").lane(lane).due, new) as move_one:
-                calls = threads.submit(fill_lanes, site, lanes, range(10 + 5 * index, 15 + 5 * index), seconds=0.05)
-                time.sleep(0.5)  # a slot with large keys takes this long
-                move_one()
-                time.sleep(0.5)
-            calls.result()
+        with cluster.moving(Keys("lockable").scheduler, new) as move_one:
+            calls = threads.submit(fill_lanes, site, lanes, range(10, 20), seconds=0.05)
+            time.sleep(0.5)  # a slot with large keys takes this long
+            move_one()
+            time.sleep(0.5)
+        calls.result()
     check_lanes(site, lanes, 20)
     assert "wait until Redis is back" not in site.worker.logs()
 
 
 def test_work_under_way_finishes_in_order_when_a_clusters_replica_takes_over(tmp_path, enter, start, redis_server):
     cluster = enter(topologies.cluster(tmp_path, "--cluster-node-timeout", 1500))
-    primary = cluster.owner(Keys("lockable").lane("a").due)
+    primary = cluster.owner(Keys("lockable").scheduler)
     replica = cluster.add_replica(primary)
     site = start(broker_url=redis_server.url, lockable_redis=cluster.url)
     lanes = ["a", "b"]
@@ -300,15 +299,15 @@ def test_a_silent_node_holds_up_only_the_calls_whose_keys_it_has(tmp_path, enter
     cluster = enter(topologies.cluster(tmp_path, "--cluster-node-timeout", 600_000))
     config = {"broker_url": redis_server.url, "result_backend": redis_server.url}
     site = start(lockable_redis={"url": cluster.url, "socket_timeout": 100}, **config)
-    task, node_of = site.app.tasks["laned"], lambda lane: cluster.owner(Keys("lockable").lane(lane).due)
-    stuck = "lane 0"
-    healthy = next(lane for lane in map("lane {}".format, range(100)) if node_of(lane) is not node_of(stuck))
-    waiting = [task.delay(stuck, f"stuck {number}", hold="end") for number in range(2)]
-    site.history.started("stuck 0")
-    silent = node_of(stuck)
-    silent.freeze()
+    task, keys = site.app.tasks["laned"], Keys("lockable")
+    scheduler = cluster.owner(keys.scheduler)
+    stuck = next(it for it in map(str, range(100)) if cluster.owner(keys.task_lock(it).leases) is not scheduler)
+    locked = {"lock_until": "finished", "lock_key": stuck}
+    site.app.tasks["finished"].apply_async(("stuck",), {"hold": "end"}, ignore_result=True, **locked)
+    site.history.started("stuck")
+    (silent := cluster.owner(keys.task_lock(stuck).leases)).freeze()
     site.history.release("end")
-    waiting[0].get(30)
-    assert [task.delay(healthy, number).get(30) for number in range(3)] == [0, 1, 2] and not waiting[1].ready()
+    site.history.ended("stuck")
+    assert [task.delay("lane", number).get(30) for number in range(3)] == [0, 1, 2]
     silent.thaw()
-    assert waiting[1].get(30) == "stuck 1"
+    wait_for(lambda: not silent.redis.exists(keys.task_lock(stuck).leases))
