@@ -18,8 +18,8 @@ else
   if call then group_of(call).route = 'serial' end  -- its sender may lack the setting
   local answer = start_by_message(id, ticket, token)
   if answer == 'later' then
-    local obstacle = find_obstacle(group_of(call), tonumber(call.rank))
-    reply.wait, reply.waits_for = math.min(wait_for_room(obstacle), args.lease), obstacle.name
+    local obstacle = find_obstacle(group_of(call), tonumber(call.rank))  -- none, if the refusal has won it a claim
+    if obstacle then reply.wait, reply.waits_for = math.min(wait_for_room(obstacle), args.lease), obstacle.name end
     if call.has_no_message then set_timer('C' .. id, now + args.lease) end
   end
   if type(answer) == 'string' then reply.status = answer end
