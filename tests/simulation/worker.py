@@ -3,11 +3,11 @@
 from collections import deque
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 from celery_lockable.limits.arriving import Arriving
 from celery_lockable.limits.in_place import InPlace
 from celery_lockable.limits.protocol import Received, Start
+from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.verdicts import Drop, Ending, Room, Wait
 from celery_lockable.store.scheduler import Scheduler
@@ -245,7 +245,8 @@ class Worker(Process):
 
     async def _run_body(self, limit, header, message):
         world, call, leases = self.world, self.world.calls[header.id], []
-        grant = SimpleNamespace(add=lambda lease, _: leases.append(lease), permits=[])
+        grant = Grant(header.id)
+        grant.add = lambda lease, _: leases.append(lease)  # a real grant keeps only copies, which are not renewed
         limit.commit(grant)
         if not (call.acks_late or self.is_serial):
             message.ack()
