@@ -54,11 +54,12 @@ class Checks:
         self._could_start_since, self._may_repeat = {}, set()
         #: By task id: the order in which calls came.
         self._arrivals = {}
+        self._added_at, self._absorbed = {}, set()
         #: By call: the end of a retry's countdown.
         self.due_at = {}
         self._passes = defaultdict(int)
         self.calm_since, self.has_lost_a_message = -inf, False
-        #: The task ids whose writes Redis has lost, or is going to lose, and when it last lost any.
+        #: The task ids that Redis has forgotten something about, or is going to, and when it last lost writes.
         self._forgotten, self._is_losing_writes, self._lost_writes_at = set(), False, -inf
 
     def _call(self, record):
@@ -78,9 +79,9 @@ class Checks:
                 if text:
                     self.records[name] = changes[-1][1]
         changes.sort(key=lambda change: int((change[1] or change[0]).get("place", 0)))  # for bursts that end together
-        for _, new in changes:
-            if new:
-                self._arrivals.setdefault(new["task_id"], next(self._numbers))
+        for old, new in changes:
+            if new and not old:
+                self._on_arrival(new)
         for old, new in changes:
             self._on_change(old, new)
         for old, new in changes:
@@ -94,6 +95,18 @@ class Checks:
             self._count_start(limit)
             self._use_start(limit, self._clock.now)
 
+    def _on_arrival(self, record):
+        """A sender that got no reply adds its call again. Redis knows a call that has come and gone for only a lease,
+        and not one that its burst has absorbed. Such a call then counts as a new one.
+        """
+        name, task_id, now = record["name"], record["task_id"], self._clock.now
+        is_repeat = name in self._added_at and "place" not in record
+        if is_repeat and (now > self._added_at[name] + LEASE or name in self._absorbed):
+            self._forgotten.add(task_id)
+            self._places.pop(name, None)
+        self._added_at[name] = now
+        self._arrivals.setdefault(task_id, next(self._numbers))
+
     def _on_change(self, old, new):
         record = new or old
         name, state = record["name"], new and new["state"]
@@ -103,7 +116,7 @@ class Checks:
             self._world.note(f"    {name}: {state or 'removed'} {(new and new.get('why')) or ''}")
             self._could_start_since.pop(name, None)
         if not new:
-            return
+            return self._absorbed.add(name) if old.get("why") == "burst" else None
         if name not in self._places and new.get("why") != "burst":
             self._places[name] = self._places[new["after"]] if "after" in new else next(self._numbers)
         if not old and "place" in new:  # it has come back to its place, and others may have passed it meanwhile
@@ -113,7 +126,8 @@ class Checks:
             self._may_repeat.add(new["task_id"])
         elif state == "ending":
             self._ended.add(name)
-            if new["why"] in ("replaced", "stopped") and self._lost_writes_at < 0 and self._is_newest(new):
+            is_remembered = self._lost_writes_at < 0 and not self._forgotten
+            if new["why"] in ("replaced", "stopped") and is_remembered and self._is_newest(new):
                 raise Broken(f"{name} is replaced, though no call is newer")
         if old.get("state") == "parked" and state not in ("parked", "ending") and new["lane"] in self.paused:
             raise Broken(f"{name} has got a slot in a paused lane")
