@@ -15,6 +15,10 @@ def add_tasks(app):
     for name, options in TASKS.items():
         app.task(name=name, bind=True, shared=False, lazy=False, **options)(type(app.tasks["plain"]).run)
 
+    @app.task(name="has_a_broken_hook", shared=False, lazy=False, on_failure=lambda *_: 1 / 0)
+    def has_a_broken_hook():
+        raise ValueError
+
     @app.task(name="retries_later", bind=True, shared=False, lazy=False, **LANED, **LATE)
     def retries_later(self, key, countdown, **script):
         if not self.request.retries:
