@@ -12,9 +12,10 @@ from typing import Any
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
-from celery_lockable.store import survey
+from celery_lockable.store import Store, survey
 from celery_lockable.store.call_notes import find_lock
 from celery_lockable.store.scan import pages
+from celery_lockable.store.task_locks import ttl_for_users
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def list_locks(app: App, pattern: str | None = None) -> Iterator[LockInfo]:
     lock = store.run(find_lock(store, str(pattern).strip())) if pattern else None
     names = [survey.Name("task", lock.key)] if lock else (it for it in survey.lock_names(store) if wanted(it.key))
     return (
-        _info(name, entry)
+        _info(store, name, entry)
         for page in pages(names)
         for name, entries in zip(page, survey.read_locks(store, page), strict=True)
         for entry in entries
@@ -54,8 +55,8 @@ def list_locks(app: App, pattern: str | None = None) -> Iterator[LockInfo]:
 
 def holders(app: App, key: str, *, kind: str = "task") -> list[LockInfo]:
     """All that :func:`release` would take the key from, which includes a "started" task that is still running."""
-    name = _name(kind, key)
-    return [_info(name, entry) for entry in survey.read_locks(runtime.store_for(app), [name])[0]]
+    store, name = runtime.store_for(app), _name(kind, key)
+    return [_info(store, name, entry) for entry in survey.read_locks(store, [name])[0]]
 
 
 def release(app: App, key: str, *, kind: str = "task", only: Iterable[LockInfo] | None = None) -> bool:
@@ -86,9 +87,9 @@ def _keeps_others_out(record: dict[str, Any]) -> bool:
     return bool(record.get("locks", True) or (record["mode"], record["state"]) == ("finished", "running"))
 
 
-def _info(name: survey.Name, entry: survey.Entry) -> LockInfo:
+def _info(store: Store, name: survey.Name, entry: survey.Entry) -> LockInfo:
     record = entry.record
     state, age = record.get("state", "held"), max(entry.read_at_ms - record["since"], 0) / 1000
     alive = state not in ("queued", "period")
-    task_name, task_id = record.get("task"), record.get("id")
-    return LockInfo(*name, task_name, task_id, state, record["host"], age, entry.ttl, alive, entry.hold)
+    task_name, task_id, ttl = record.get("task"), record.get("id"), ttl_for_users(store, entry.ttl)
+    return LockInfo(*name, task_name, task_id, state, record["host"], age, ttl, alive, entry.hold)

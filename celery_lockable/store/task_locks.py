@@ -85,6 +85,11 @@ def _admission(claim: Claim, state: ClaimState, seconds: float, request_id: str,
     return [ticket, request_id, shares_with, millis(seconds), record]
 
 
+def ttl_for_users(store: Store, ttl: float) -> float:
+    """Users may wait for as long as a ``ttl`` says, so a stored call's lock shows that of a call in the broker."""
+    return ttl if ttl < WHILE_STORED - MAX_SECONDS else store.settings.queued_period
+
+
 class TaskLock:
     """The lock as callers see it."""
 
@@ -96,10 +101,10 @@ class TaskLock:
         if not reply:
             return None
         parts: list[Reply] = [it if isinstance(it, str) else it / 1000 for it in json.loads(reply)]
-        if (holder := Holder(*parts)).ttl < WHILE_STORED - MAX_SECONDS:
+        holder = Holder(*parts)
+        if (ttl := ttl_for_users(self._store, holder.ttl)) == holder.ttl:
             return holder
-        # Users may wait for as long as `ttl` says, so they get that of a call in the broker.
-        return holder._replace(ttl=self._store.settings.queued_period, stored_for=WHILE_STORED - holder.ttl)
+        return holder._replace(ttl=ttl, stored_for=WHILE_STORED - holder.ttl)
 
     async def past_lost_holders(self, command: Command[T], period: float) -> T:
         """Send a command that may return the holder. If the scheduler has lost that call, free its lock and try again.

@@ -385,3 +385,10 @@ def test_a_scheduled_calls_header_never_changes(define, redis_server):
         ["id", "ticket", "broker"], str
     )
     assert header == {"v": 3, "task": "t", "id": "id", "retries": 0, "lane": {"key": "lane", "limit": 1}}
+
+
+def test_a_stored_calls_lock_shows_a_time_that_one_could_wait_for(site, define):
+    site.configure(lockable_queued_period=50)
+    task = define(concurrency_key="lane", lock_until="finished")
+    task.delay()
+    assert [task.lock_ttl(), *(lock.ttl for lock in operations.list_locks(site.app))] == [50, 50]
