@@ -100,6 +100,13 @@ def wait_until_drained(store, timeout=60):
     wait_for(lambda: not (has_old_calls(store) or count_scheduled(store)), timeout)
 
 
+def kill(worker, redis):
+    """On a Redis broker its messages also become overdue, so the next worker puts them back as it starts."""
+    worker.kill()
+    for tag in redis.zrange("unacked_index", 0, -1):
+        redis.zadd("unacked_index", {tag: 1})
+
+
 def resume(store, lane):
     assert store.run(Scheduler(store).change_lane(lane, paused=False)).status == "changed"
 
@@ -174,9 +181,9 @@ def test_a_dead_old_workers_calls_are_settled_first_and_its_retries_and_countdow
     new.run(send, [["laned", ["early", "early 3"]], ["laned_late", ["late", "late 3"]]])
     successor = new.start_worker("-Q", "other", concurrency=4)
     successor.wait_for_log("Stop the old workers")
-    worker.kill()
+    kill(worker, celery_setup.redis.redis)
     history.release("end")
-    new.start_worker(concurrency=4, broker_transport_options={"visibility_timeout": 1})
+    new.start_worker(concurrency=4)
 
     assert history.ended("delayed").start > sent_at + 5
     history.ended("early 3"), history.ended("late 3")
@@ -212,7 +219,7 @@ def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_throu
     wait_for(lambda: any(store.server.client.scan_iter("*slots:(waiting for)*")))
     wait_for(lambda: any(store.server.client.scan_iter("*{lock:a}:calls")))
     assert old.run(upgrade_steps.operate, "cancel", delayed)
-    worker.kill()
+    kill(worker, second.redis.redis)
     old.run(upgrade_steps.use_rates, "back-off", "spent")
     hour = {"debounce_period": 3600}
     calls = {
@@ -239,7 +246,7 @@ def test_bursts_joined_calls_run_limits_pauses_cancels_and_purges_all_come_throu
     assert {result(ids[name]).state for name in ("lane 3", "purged 1", "purged 2")} == {"PENDING"}
     history.release("end")
 
-    new.start_worker(concurrency=4, broker_transport_options={"visibility_timeout": 1})
+    new.start_worker(concurrency=4)
     assert [result(ids[name]).get(30) for name in ("holder", "joined 1", "joined 2")] == ["holder"] * 3
     assert [result(ids[name]).get(30) for name in ("short 1", "lane 4", "newest 2")] == [
         "short 1",
