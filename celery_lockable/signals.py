@@ -37,7 +37,7 @@ call_rejected = Signal(name="call_rejected", providing_args={"conflict"})
 #: A rejected call was also recorded as failed on its own id. The sender is the task's name.
 call_skipped = Signal(name="call_skipped", providing_args={"conflict", "task_id"})
 
-#: A call has to wait in the lane of its concurrency key. The sender is the task's name.
+#: A call has to wait in its lane, or for a run limit. The sender is the task's name.
 call_parked = Signal(name="call_parked", providing_args={"key", "task_id"})
 
 #: A call has taken the place of its burst's earlier call, and put off the run. The sender is the task's name.
@@ -49,7 +49,7 @@ call_replaced = Signal(name="call_replaced", providing_args={"key", "task_id"})
 #: A duplicate now waits for the result of ``holder_id``, which holds its lock. The sender is the task's name.
 call_joined = Signal(name="call_joined", providing_args={"key", "task_id", "holder_id"})
 
-#: A worker met a call whose lane Redis has forgotten, with any calls parked there. The sender is the task's name.
+#: A worker met a call that Redis has forgotten, so others may be lost. The sender is the task's name.
 lane_lost = Signal(name="lane_lost", providing_args={"key"})
 
 #: A lease ran out, or Redis forgot it. Sent from a background thread. The sender is the kind of lease.

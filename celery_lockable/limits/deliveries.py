@@ -44,7 +44,7 @@ def max_deliveries_of(task: Task) -> int | None:
 class DeliveryCount:
     """Without ``max_deliveries`` it counts only redeliveries, so an ordinary call costs nothing."""
 
-    # After the lock and the lane, which drop a copy of a call that is running.
+    # After the lock, which drops a copy of a call that is running.
     arrival_order = start_order = 30
     time_limit: float | None = None
     line: Hashable = None

@@ -1,1 +1,1 @@
-"""What travels with a call and what a lane stores. Nothing here does any I/O."""
+"""What travels with a call and what Redis stores of it. Nothing here does any I/O."""

@@ -111,7 +111,7 @@ class Parked:
 
     @classmethod
     def from_delivery(cls, message: Message, header: Header) -> Parked:
-        """A received message for a lane to keep. ``header`` takes the place of any call options in it."""
+        """A received message for Redis to keep. ``header`` takes the place of any call options in it."""
         copy = cls.copy_of(message)
         copy.headers, copy.properties = _headers(copy.headers) | {HEADER: header.encode()}, _properties(copy.properties)
         return copy

@@ -10,9 +10,9 @@ from time import monotonic
 
 from celery_lockable.store.per_process import PerProcess
 
-#: How long Redis remembers that a worker or a lane took a message, unless it is told that no copy can follow.
+#: How long Redis remembers that a worker or the scheduler took a message, unless it is told that no copy can follow.
 DEDUP_SECONDS = 7 * 86400
-#: The states of a lock's claim or a lane's slot once the body has begun, and while any worker has the call.
+#: The states of a lock's claim once the body has begun, and while any worker has the call.
 BEGUN = ("running", "finishing")
 WITH_A_WORKER = ("held", *BEGUN)
 
@@ -32,7 +32,7 @@ process_name = PerProcess(lambda: f"{socket.gethostname()}:{os.getpid()}").get
 class Lease:
     """Create it just before asking Redis for it, so that it never outlasts Redis's copy."""
 
-    kind: str  # "task lock", "lane", "serial queue", "lock", "semaphore", "read lock" or "write lock"
+    kind: str  # "task lock", "lane", "call", "serial queue", "lock", "semaphore", "read lock" or "write lock"
     key: str  # the name that the user knows it by
     keys: tuple[str, ...]  # the sorted set, then its records if the two expire together
     token: str

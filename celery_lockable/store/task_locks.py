@@ -264,7 +264,7 @@ class TaskLease:
         return Command("task_lock/finish", self._keys, (self.lease.token,), ignore)
 
     def end(self, ending: str, seconds: float, seconds_if_cancelled: float, sleeper: str) -> Command[str | None]:
-        """Return a sleeper to wake, if there is one. ``sleeper`` is this call's own slot if it sleeps, or else ""."""
+        """Return a sleeper to wake, if there is one. ``sleeper`` is what this call awaits in the scheduler, if any."""
         times = (millis(seconds), millis(seconds_if_cancelled))
         arguments = (self.claim.ticket, self.lease.token, ending, *times, sleeper, millis(self.lease.seconds))
         keys = (*self._with_done_key, self._sleepers, self.index.key)

@@ -223,7 +223,7 @@ _TABLE: dict[State, dict[Event, Step]] = {
     },
     State.PARKING: {
         **_in_a_step(State.PARKING),
-        # No renewal resumes, as a lane has stopped renewing the slot that it is putting to sleep.
+        # No renewal resumes, as the call is giving its start back to the scheduler.
         Event.TICK: _to(State.PARKING, Effect.CHECK_STEP),
         Event.PARKED: _dropped()[Event.PARKED],
         Event.STALE: _dropped()[Event.STALE],

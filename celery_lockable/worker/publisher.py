@@ -20,7 +20,7 @@ class Publisher:
 
     @property
     def producer(self) -> Producer:
-        """This thread's own. A pool's thread needs one only if Redis has forgotten its call's lane."""
+        """This thread's own."""
         if not hasattr(self._local, "producer"):
             self._local.producer = self._connect()
         producer: Producer = self._local.producer

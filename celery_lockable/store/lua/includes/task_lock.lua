@@ -20,7 +20,7 @@ local function has_begun(claim)
   return claim.state == 'running' or claim.state == 'finishing'
 end
 
--- Return the token for a second delivery of a message that waits in a lane for the first to end.
+-- Return the token for a second delivery of a message that waits in the scheduler for the first to end.
 local function parked_copy(ticket)
   return ticket .. ':copy'
 end

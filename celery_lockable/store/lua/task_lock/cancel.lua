@@ -1,5 +1,5 @@
 -- Free the lock of a call that has not begun. If `ms` is not 0, also keep the call from running for that long, through
--- the key `done`. Without that, its lane has done so. `must_be_here` is for a call whose claim shows that it waits.
+-- the key `done`. Without that, the scheduler has done so. `must_be_here` is for a call whose claim shows that it waits.
 -- Returns 1 if the call is cancelled, else 0.
 --include task_lock
 local leases, records, done = unpack(KEYS)

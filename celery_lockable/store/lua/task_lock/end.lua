@@ -2,7 +2,7 @@
 --   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`, or for `cancel_ms`
 --           if the call was cancelled.
 --   again   The message is back in the broker, and its lock may wait there for `ms`.
---   parked  As `again`, but the call waits in a lane. If it sleeps there until a run ends, `sleeper` names its slot.
+--   parked  As `again`, but the call waits in the scheduler. If it waits for a run to end, `sleeper` is what it awaits.
 --   copy    As `parked`, and what it waits for may be another delivery of the same message.
 --   died    The work is left to another delivery of the message.
 --include call_index

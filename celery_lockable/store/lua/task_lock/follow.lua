@@ -1,4 +1,4 @@
--- Ask whether the call `task_id` is still under way. If so, have its end wake the slot `sleeper`, unless that is ''.
+-- Ask whether the call `task_id` is still under way. If so, have its end wake the calls that await `sleeper`, unless that is ''.
 -- Returns 1 if it is, 0 if it has no claim, or 2 if its claim is a period's, which says nothing of its end.
 --include task_lock
 local leases, records, sleepers = unpack(KEYS)

@@ -1,4 +1,4 @@
--- The sleeper that task_lock/end named was awake already. Returns the next one, or nil.
+-- The worker has woken the sleeper that task_lock/end named. Returns the next one, or nil.
 local sleepers = KEYS[1]
 
 return redis.call('ZPOPMIN', sleepers)[1]
