@@ -198,8 +198,8 @@ class Started:
 
     async def release(self, ending: Ending) -> None:
         if self._is_over:
-            return
-        call, message = self.call, self._message
+            return self._on_end(self)
+        message = self._message
         self._end()
         if isinstance(message, TakenMessage) and message.is_rejected and broker_of(self._app).kind == "amqp":
             await Errand(Service.BROKER, self._send_to_be_rejected, until_it_works=True)
@@ -207,8 +207,18 @@ class Started:
         if is_refused and header and header.lock and header.lock.mode != "period":
             # A call that is refused as it arrives has no limit to free the lock that it kept while it waited.
             await TaskLock(self._store, header.lock.key).withdraw(claim_of(header, header.lock))
-        how = how_it_ended(ending, has_run=self._has_run)
-        then = partial(after_report, self._app, self._store, call, message, self.header, how)
+        self._report_as(ending)
+
+    def report_finished(self) -> None:
+        """For the watchdog, as a hung loop cannot release the call. If its lease lapsed, it could run again."""
+        if self._has_run and not (self._is_over or getattr(self._message, "is_rejected", False)):
+            self._is_over = True
+            self._holds.end(has_run=True)
+            self._report_as(Ending.DONE)
+
+    def _report_as(self, ending: Ending) -> None:
+        call, how = self.call, how_it_ended(ending, has_run=self._has_run)
+        then = partial(after_report, self._app, self._store, call, self._message, self.header, how)
         self._report(Report(str(call.token), call.ticket, how), then)
 
     def _end(self) -> None:

@@ -138,7 +138,10 @@ class Delivery:
         with self._mutex:  # so that no new try can start between `is_over` and the change of state
             if self.state is State.STARTING and shutdown.is_cold():  # the body will never start, so needs no leases
                 self._step(Event.HAND_BACK)
-            is_over = self._submission is not None and self._submission.is_over()
+            submission = self._submission
+            if submission and submission.has_finished():
+                self._limits.report_finished()
+            is_over = submission is not None and submission.is_over()
             self._step(Event.LOOP_HUNG_AFTER_BODY if is_over else Event.LOOP_HUNG)
 
     def notice_death(self, *, final: bool) -> None:

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from celery_lockable.limits.protocol import Limit, Start
 from celery_lockable.limits.running import Grant
+from celery_lockable.limits.started import Started
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room, Verdict, Wait
 
 
@@ -71,6 +72,11 @@ class LimitSet:
 
     def release(self, ending: Ending) -> list[Awaitable[None]]:
         return [limit.release(ending) for limit in self._limits]
+
+    def report_finished(self) -> None:
+        for limit in self._limits:
+            if isinstance(limit, Started):
+                limit.report_finished()
 
     def suspend_renewal(self) -> None:
         self._suspended = True

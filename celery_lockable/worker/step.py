@@ -107,7 +107,9 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             on_plain_request=slots.lend_if_needed,
             scheduler=lambda: self._taker,
         )
-        watchdog = Watchdog(dispatcher, pool, loop, settings.lease)
+        watchdog = Watchdog(
+            dispatcher, pool, loop, settings.lease, lambda: self._taker and self._taker.send_old_reports()
+        )
         self._starts: list[Callable[[], object]] = [
             loop.start,
             conversations.start,

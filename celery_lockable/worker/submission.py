@@ -95,6 +95,11 @@ class PoolSubmission:
         has_stopped = self._over or (job is not None and job.is_accepted and not job.is_in_a_live_child())
         return has_stopped and not (descendants and descendants.find())
 
+    def has_finished(self) -> bool:
+        """From any thread: whether the task is over for good, whatever the loop has heard of that."""
+        is_undone = self._request.will_be_redelivered or self._request.was_cancelled or self._is_terminating
+        return self._over and self.is_over() and not (is_undone or self.unstored_result)
+
     def survive_flush(self) -> None:
         if self._job and not self._job.survive_flush():
             self._stopped(cut_short=True)

@@ -10,6 +10,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 
@@ -72,6 +73,7 @@ class Taker:
         self._held_up: list[TicketedMessage] = []
         self._named: list[TicketedMessage] = []
         self._reports: deque[tuple[Report, Then]] = deque()
+        self._first_report: object = None
         self._sent_at: float | None = None
         self._ready_band: int | None = None
         # When to ask again: for news, for a rate, for the timers, and to check in.
@@ -258,7 +260,11 @@ class Taker:
             self._advance()
 
     def _take_reports(self) -> list[tuple[Report, Then]]:
-        return [self._reports.popleft() for _ in range(len(self._reports))]
+        taken = []
+        with suppress(IndexError):  # the watchdog may take some too
+            while True:
+                taken.append(self._reports.popleft())
+        return taken
 
     def _send(self, share: Share[TicketedMessage], now: float, *, is_open: bool) -> None:
         queues, reports, self._number = self._queues, self._take_reports(), self._number + 1
@@ -283,8 +289,25 @@ class Taker:
 
     def _report_apart(self) -> None:
         reports = self._take_reports()
+        self._conversations.run(self._step_with_only(reports), partial(self._follow_reports, reports), patient=True)
+
+    def _step_with_only(self, reports: list[tuple[Report, Then]]) -> Awaitable[Answer]:
         step = Step(self._name, None, self._queues.broker, reports=[report for report, _ in reports], blocks=True)
-        self._conversations.run(self._scheduler.step(step), partial(self._follow_reports, reports), patient=True)
+        return self._scheduler.step(step)
+
+    def send_old_reports(self) -> None:
+        """From the watchdog: send the reports that the loop has left lying since the last time.
+
+        Their calls' leases are no longer renewed, so Redis would soon take those calls for interrupted.
+        """
+        seen, self._first_report = self._first_report, next(iter(self._reports.copy()), None)
+        if seen and seen is self._first_report and not self._conversations.is_redis_silent:
+            reports = self._take_reports()
+            try:
+                answer = self._scheduler.store.run(self._step_with_only(reports))
+            except Exception:
+                return self._reports.extendleft(reversed(reports))
+            self._loop.post(partial(self._follow_reports, reports, answer))
 
     def _follow_reports(self, reports: list[tuple[Report, Then]], answer: Answer | Exception) -> None:
         if isinstance(answer, Exception):

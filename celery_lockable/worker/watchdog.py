@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import monotonic
 
 from celery_lockable.compat import shutdown
@@ -15,9 +16,11 @@ _ALLOWANCE = 5
 
 
 class Watchdog:
-    def __init__(self, dispatcher: Dispatcher, pool: Pool, loop: Loop, lease: float) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, pool: Pool, loop: Loop, lease: float, send_reports: Callable[[], object]
+    ) -> None:
         self._dispatcher, self._pool, self._loop, self._patience = dispatcher, pool, loop, lease + _ALLOWANCE
-        self.is_hung = False
+        self._send_reports, self.is_hung = send_reports, False
 
     def watch(self) -> None:
         """A cold shutdown counts at once: Celery joins the pool inside its signal handler, for up to half a minute."""
@@ -32,3 +35,4 @@ class Watchdog:
             if self.is_hung:
                 for delivery in list(self._dispatcher.deliveries):
                     delivery.loop_hung()
+            self._send_reports()
