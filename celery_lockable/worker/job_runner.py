@@ -21,6 +21,11 @@ logger = logging.getLogger(__name__)
 _MOST_AT_ONCE = 20
 
 
+def _name_of(job: Handed) -> tuple[str, str, str | None, int]:
+    """A call may need its next message, or end again, before the reply to its last job has come."""
+    return job.kind, job.id, job.token, job.copies
+
+
 class JobRunner:
     """Use it from the loop. ``ask_for_more`` is called when Redis has jobs left, and there is room for them."""
 
@@ -35,7 +40,7 @@ class JobRunner:
         self._app, self._store, self._conversations, self._producer = app, store, conversations, producer
         self._ask_for_more, self._has_more = ask_for_more, False
         self._counts: Counter[str] = Counter()
-        self._under_way: set[tuple[str, str]] = set()
+        self._under_way: set[tuple[str, str, str | None, int]] = set()
 
     @property
     def room(self) -> tuple[int, int]:
@@ -45,9 +50,9 @@ class JobRunner:
     def take(self, answer: Answer) -> None:
         self._has_more |= answer.has_jobs
         for job in answer.handed:
-            if job.kind == "start" or (job.kind, job.id) in self._under_way:  # a slow job's lease has lapsed
+            if job.kind == "start" or _name_of(job) in self._under_way:  # a slow job's lease has lapsed
                 continue
-            self._under_way.add((job.kind, job.id))
+            self._under_way.add(_name_of(job))
             self._counts[job.kind] += 1
             if job.kind == "record":
                 work = jobs.record(self._app, self._store, job, jobs.clock_ahead_of(answer.now))
@@ -63,7 +68,7 @@ class JobRunner:
         return Errand(Service.BROKER, lambda: jobs.nudge(self._app, self._producer(), broker, queue))
 
     def _on_done(self, job: Handed, error: Exception | None) -> None:
-        self._under_way.discard((job.kind, job.id))
+        self._under_way.discard(_name_of(job))
         self._counts[job.kind] -= 1
         self._log(f"{job.kind} {job.task}[{job.task_id}]; a worker will try again", error)
         if self._has_more and not error and self._counts[job.kind] <= _MOST_AT_ONCE // 2:

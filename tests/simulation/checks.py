@@ -200,7 +200,8 @@ class Checks:
         def on_loss(*, is_total):
             self._forgotten |= {it["task_id"] for it in self.records.values() if is_total or it["state"] == "running"}
             self.records, self.paused = ({}, set()) if is_total else saved
-            self._places = {name: place for name, place in self._places.items() if name in self.records}
+            in_lanes = {name for name, it in self.records.items() if it.get("why") != "burst"}
+            self._places = {name: place for name, place in self._places.items() if name in in_lanes}
             self._is_losing_writes, self._lost_writes_at = False, self._clock.now
             if is_total:
                 self._forgotten |= {task_id for task_id, _ in self.outcomes}
@@ -260,7 +261,9 @@ class Checks:
         held = [limit for it in self._holders if it.process.is_alive for limit in it.limits]
         waiters = {it.name: (None, [limit]) for it, limit in self._waiting_threads.items() if limit and it.is_alive}
         in_slots, parked = defaultdict(int), {}
-        has_a_worker = any(it.is_alive and it.is_open and not it.is_blocked for it in self._world.workers)
+        # If the worker that keeps time is blocked by a task, another takes over only when it checks in.
+        workers = [it for it in self._world.workers if it.is_alive and it.is_open]
+        has_a_worker = workers and not any(it.is_blocked for it in workers)
         for name, record in self.records.items():
             call, state = self._call(record), record["state"]
             in_slots[call.lane] += record.get("has_slot", 0)

@@ -100,6 +100,10 @@ end
 
 -- A worker that has nothing to do in a queue asks to be woken. One that leaves work behind wakes a free worker.
 local function note_idleness(free)
+  for _, queue in ipairs(args.serial_queues) do
+    local idle = key('workers:idle', queue)
+    if redis.call('ZADD', idle, 'NX', 1, args.worker) == 1 then redis.call('PEXPIRE', idle, args.lease) end
+  end
   for _, queue in ipairs(args.queues) do
     local idle = key('workers:idle', queue)
     if redis.call('EXISTS', key('ready', queue)) == 1 then
