@@ -59,7 +59,7 @@ _QUEUE_GAUGES: dict[str, Callable[[operations.QueueInfo], int | None]] = {
 _EVENTS = (
     (signals.call_rejected, "calls_rejected", "task", "Calls that met a held lock, skipped ones included."),
     (signals.call_skipped, "calls_skipped", "task", "Rejected calls that were also recorded as failed."),
-    (signals.call_parked, "calls_parked", "task", "Calls that had to wait in a lane."),
+    (signals.call_parked, "calls_parked", "task", "Calls that had to wait in a lane or for a run limit."),
     (signals.call_debounced, "calls_debounced", "task", "Calls that took the place of an earlier one in their burst."),
     (signals.call_replaced, "calls_replaced", "task", "Calls that were revoked, as a newer one took their place."),
     (signals.call_joined, "calls_joined", "task", "Duplicates that waited for their holder's result."),

@@ -107,9 +107,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             on_plain_request=slots.lend_if_needed,
             scheduler=lambda: self._taker,
         )
-        watchdog = Watchdog(
-            dispatcher, pool, loop, settings.lease, lambda: self._taker and self._taker.send_old_reports()
-        )
+        watchdog = Watchdog(dispatcher, pool, loop, settings.lease, self._send_old_reports)
         self._starts: list[Callable[[], object]] = [
             loop.start,
             conversations.start,
@@ -219,6 +217,10 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def on_request_end(self, request: object) -> None:
         if self._taker:
             self._taker.on_request_end(request)
+
+    def _send_old_reports(self) -> None:
+        if self._taker:
+            self._taker.send_old_reports()
 
     def _advance(self) -> None:
         if self._taker:
