@@ -80,6 +80,7 @@ def guarded_tasks(record, excuses):
             if len(passed) < 3 or (end := passed[-1]) - (start := passed[0]) <= STANDSTILL:
                 continue
             outages = excuses.spans(excuses.suspensions | {"slow redis"}, process, start, end, LEASE)
+            outages += excuses.spans({"restart broker"}, None, start, end)  # it starts nothing without its broker
             # A full Redis refuses new calls, so there may be no guarded work but a call that is on its way back.
             names = {"hung loop"} | ({"full redis"} if _may_have_come_again(run, record, excuses) else set())
             if excuses.idle(process, start, end, names, outages) > STANDSTILL:
@@ -128,10 +129,17 @@ def lanes_beside_a_backlog(record, excuses):
         (a.seen, b.start) for runs in lanes for a, b in pairwise(runs) if b.keeps_its_place and b.call.answered < a.seen
     ]
     for backlog in excuses.struck({"plain backlog"}, None, 0, record.last_event):
-        waits = [excuses.calm(start, end) for start, end in turns if backlog.at <= start <= backlog.until]
+        inside = (turn for turn in turns if backlog.at <= turn[0] <= backlog.until)
+        waits = [0 if _others_had_their_turn(record, *turn) else excuses.calm(*turn) for turn in inside]
         if len(waits) >= 5 and median(waits) > GRACE:
             what = f"lanes took {median(waits):.1f} s for each call in the backlog that began at {backlog.at:.3f}"
             yield Finding("stuck", what)
+
+
+def _others_had_their_turn(record, start, end):
+    """On a slow machine, a lane waits long for the other lanes. They then have over a third of all starts."""
+    runs = [run for run in record.runs.values() if run.attempt is not None and start < run.start < end]
+    return 3 * sum(run.call.kind.lane and not run.call.plan.second_fleet for run in runs) > len(runs)
 
 
 CHECKS = (lanes_and_queues, idle_limits, plain_tasks, guarded_tasks, fleets, lanes_beside_a_backlog)

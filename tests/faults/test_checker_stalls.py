@@ -45,6 +45,7 @@ def test_a_plain_task_may_wait_for_a_full_pool(story, busy, violations):
         ("full redis", None, ["stuck"]),
         ("cut off", "w1", []),
         ("redis outage", None, []),
+        ("restart broker", None, []),
     ],
 )
 def test_guarded_tasks_go_on_beside_plain_ones_unless_their_worker_cannot_reach_redis(name, on, violations):
@@ -86,12 +87,16 @@ def test_only_the_second_fleets_lanes_may_wait_for_it(story, second_fleet, viola
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("gap", "violations"), [(0.1, []), (1.5, ["stuck"])])
-def test_lanes_keep_their_pace_beside_a_backlog(story, gap, violations):
+@pytest.mark.parametrize(
+    ("gap", "between", "violations"), [(0.1, "filler", []), (1.5, "filler", ["stuck"]), (1.5, "lane", [])]
+)
+def test_beside_a_backlog_a_lane_may_only_wait_long_for_other_lanes(story, gap, between, violations):
     story.fault("plain backlog", 1, BACKLOG)
-    for key in ("lane-0", "lane-1"):
-        for index in range(5):
-            story.run(story.call("lane", index / 10, key=key), 1 + index * gap, 1 + index * gap)
+    for index in range(5):
+        at = 1 + index * gap
+        for key in ("lane-0", "lane-1"):
+            story.run(story.call("lane", index / 10, key=key), at, at)
+        story.run(story.call(between, at, key=f"k{index}"), at + 0.05, at + 0.05)
     assert story.violations() == violations
 
 
