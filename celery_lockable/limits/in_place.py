@@ -106,8 +106,8 @@ class InPlace(Passing):
             how = how_it_ended(ending, has_run=self._has_run)
             answer = await self._scheduler.end(Report(token, self._call.ticket or "", how))
             self._is_in_redis = self._has_message
-            if holds and self._has_message:
-                parts = (holds.call, received.message, received.header)
+            if holds:
+                parts = (holds.call, received.message if self._has_message else None, received.header)
                 await after_report(received.app, received.store, *parts, how, answer.status)
 
     def suspend_renewal(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -11,6 +12,7 @@ from typing import Literal
 
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import App, Message, Producer
+from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.additions import add, describe_call, in_schedulers_order
 from celery_lockable.limits.arriving import report_forgotten
 from celery_lockable.limits.protocol import Start
@@ -191,8 +193,11 @@ class Started:
             if header and has_changed
             else None
         )
-        answer = await Scheduler(self._store).end(report, stored.encode() if stored else b"")
-        await after_report(self._app, self._store, call, self._message, header, "back", answer.status)
+        # Only this script can change the stored message. But a closing worker does not wait out an outage for it, so
+        # the next step reports the same again. That step also finds another call for the pool slot.
+        with suppress(RedisUnavailable):
+            await Scheduler(self._store).end(report, stored.encode() if stored else b"")
+        self._send(report)
         room.on_parked()
         return Drop(Why.PARKED, f"it waits for {wait.reason}")
 
@@ -217,9 +222,11 @@ class Started:
             self._report_as(Ending.DONE)
 
     def _report_as(self, ending: Ending) -> None:
-        call, how = self.call, how_it_ended(ending, has_run=self._has_run)
-        then = partial(after_report, self._app, self._store, call, self._message, self.header, how)
-        self._report(Report(str(call.token), call.ticket, how), then)
+        self._send(Report(str(self.call.token), self.call.ticket, how_it_ended(ending, has_run=self._has_run)))
+
+    def _send(self, report: Report) -> None:
+        then = partial(after_report, self._app, self._store, self.call, self._message, self.header, report.how)
+        self._report(report, then)
 
     def _end(self) -> None:
         self._is_over = True

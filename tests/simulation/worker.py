@@ -1,15 +1,18 @@
 """A worker. Its Taker, Turns, Starter, JobRunner and limits are the real ones. Celery and the tasks are made up."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.arriving import Arriving
 from celery_lockable.limits.in_place import InPlace
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.verdicts import Drop, Ending, Room, Wait
+from celery_lockable.store.commands import Conversation
 from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.worker.job_runner import JobRunner
 from celery_lockable.worker.queues import ServedQueues
@@ -17,6 +20,12 @@ from celery_lockable.worker.starter import Starter
 from celery_lockable.worker.taker import Taker
 from tests.simulation import clients
 from tests.simulation.processes import Pause, Process
+
+
+def _without_redis(work):
+    """As when a worker that has lost its broker stops waiting for Redis too."""
+    with suppress(RedisUnavailable):
+        Conversation(work).finish(lambda _: RedisUnavailable("the worker no longer waits"))
 
 
 class SortedQueues(ServedQueues):
@@ -211,7 +220,9 @@ class Worker(Process):
             if isinstance(verdict := await started.reserve(Start("", False)), Wait) or not self.is_open:
                 await started.release(Ending.AGAIN)
             elif room := self._busy_lock(started.header):
-                await started.park(verdict if isinstance(verdict, Wait) else Wait(0, "a task lock"), room)
+                parking = started.park(verdict if isinstance(verdict, Wait) else Wait(0, "a task lock"), room)
+                await parking if self.world.random.random() < 0.8 else _without_redis(parking)
+                await started.release(Ending.AGAIN)
             else:
                 await started.release(await self._run_body(started, started.header, message))
             message.ack()
