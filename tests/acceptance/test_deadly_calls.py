@@ -62,7 +62,7 @@ def test_a_killed_worker_counts_and_a_shutdown_does_not(site):
     worker.kill()
     worker = site.start_worker(app=APP)
     history.started("doomed", 2)
-    worker.kill("SIGQUIT"), worker.wait()
+    worker.stop_coldly(), worker.wait()
     worker = site.start_worker(app=APP)
     history.started("doomed", 3)
     worker.kill()

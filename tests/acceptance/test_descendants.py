@@ -113,7 +113,7 @@ def test_a_cold_shutdown_stops_guarded_bodies_processes_before_another_worker_go
     shell.start("script_laned_late", "system", "system")
     shell.start("script_plain", "plain", "return")
     celery_setup.start_worker(app=APP)
-    worker.kill("SIGQUIT")
+    worker.stop_coldly()
     assert shell.found_by_next_run("run") == shell.found_by_next_run("system") == []
     worker.wait()
     assert shell.are_all_running("plain")

@@ -228,5 +228,5 @@ def test_a_cold_shutdown_under_gevent_does_not_wait_to_change_the_prefetch(celer
     (celery_setup.directory / "unanswered.py").write_text(UNANSWERED_PREFETCH)
     worker = celery_setup.start_worker(app="unanswered", pool="gevent")
     assert celery_setup.tasks["finished"].delay().get(30) == "k"
-    worker.kill("SIGQUIT")
+    worker.stop_coldly()
     wait_for(lambda: not worker.ready())

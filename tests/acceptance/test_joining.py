@@ -188,6 +188,7 @@ def test_a_joined_call_never_gets_the_result_of_another_run_under_its_holders_id
         joined = join(second, "joining", f"beside {label}")
         history.started(label), history.release(label)
         assert joined.get(30) == ("beside second" if then else label)
+        time.sleep(0.3)  # a result up to 0.1 s older than the holder counts as its own, as clocks differ
 
     for key in "ab":  # one id holds two locks, and leaves no result
         task.apply_async((key, "both"), {"hold": "both", "then": ["ignore"] * 2}, task_id="both")

@@ -123,8 +123,10 @@ def test_a_task_can_schedule_its_own_next_run(celery_setup):
 
 @pytest.mark.parametrize("broker", ["rabbitmq"])
 def test_a_parked_call_that_the_broker_cannot_carry_fails_and_the_lane_moves_on(celery_setup):
+    """A serial queue runs only what it reads from the broker, so no worker could take this call from Redis."""
     task = celery_setup.tasks["laned"]
     celery_setup.queues.add("other")
+    celery_setup.configure(lockable_serial_queues=["other"])
     task.delay("lane", "first")
     bad, last = (
         task.apply_async(("lane", "bad"), headers={"id too": uuid.uuid4()}, queue="other"),

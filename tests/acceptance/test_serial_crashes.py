@@ -72,7 +72,7 @@ def test_a_cold_or_soft_shutdown_passes_the_queue_on_without_an_overlap(celery_s
     # Celery cancels only the tasks that it knows to have started.
     inspect = celery_setup.app.control.inspect([owner.name], limit=1, timeout=30)
     wait_for(lambda: "end" in str([task["kwargs"] for task in inspect.active()[owner.name]]))
-    owner.kill("SIGQUIT")
+    owner.stop_coldly()
     owner.wait()
     history.started(3, 2)
     assert finish(history) == REPEATED
@@ -143,7 +143,7 @@ def test_a_cold_shutdown_that_hangs_on_another_task_does_not_hold_up_a_queue_or_
     waiting = tasks["laned"].delay("lane")
     wait_for(lambda: not celery_setup.redis.redis.llen("celery"))
     heir = celery_setup.start_worker()
-    owner.kill("SIGQUIT")
+    owner.stop_coldly()
     assert history.started(3, 2).host == heir.name
     assert waiting.get(30) == "lane"
 
@@ -152,7 +152,7 @@ def test_a_cold_shutdown_that_hangs_on_another_task_does_not_hold_up_a_queue_or_
 def test_a_cold_shutdown_of_an_in_process_pool_does_not_lose_the_running_task(celery_setup, fill, pool):
     owner = celery_setup.start_worker(pool=pool)
     fill("plain_late")
-    owner.kill("SIGQUIT")  # which the solo pool survives before Celery 5.7
+    owner.stop_coldly()  # which the solo pool survives before Celery 5.7
     celery_setup.start_worker()
     celery_setup.history.started(3, 2)
     assert finish(celery_setup.history) == REPEATED
@@ -175,7 +175,7 @@ def test_a_cold_shutdown_that_breaks_into_a_retry_does_not_lose_the_call(celery_
     worker = celery_setup.start_worker(app="slow_retry", pool="solo")
     result = celery_setup.tasks["laned_late"].delay(then=["retry"])
     worker.wait_for_log("sending the retry")
-    worker.kill("SIGQUIT")
+    worker.stop_coldly()
     celery_setup.start_worker()
     assert result.get(30) == "k"
 
@@ -201,7 +201,7 @@ def test_a_cold_shutdown_that_breaks_in_just_before_the_body_does_not_lose_the_c
     worker = celery_setup.start_worker(app="slow_start", pool="solo")
     celery_setup.tasks["plain_late"].apply_async(queue="ledger")
     worker.wait_for_log("about to run")
-    worker.kill("SIGQUIT")
+    worker.stop_coldly()
     celery_setup.start_worker()
     celery_setup.history.ended(count=1)
     assert celery_setup.history.labels() == ["k"]

@@ -1,5 +1,6 @@
 """Many serial queues, a busy owner and a long backlog."""
 
+import itertools
 import json
 from collections import Counter
 
@@ -21,17 +22,16 @@ def test_queues_spread_evenly_over_workers_that_start_one_by_one_and_cost_little
             lambda shares=shares: sorted(Counter(o.name for o in celery_setup.owners().values()).values()) == shares
         )
 
-    def commands():
-        stats = redis.info("commandstats")
-        return sum(
-            stats.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("evalsha", "eval", "exists", "rpop")
-        )
-
     owners = celery_setup.owners()
     stays(lambda: celery_setup.owners() == owners, 1)
-    before = commands()
-    stays(lambda: celery_setup.owners() == owners, 3)
-    assert commands() - before <= 4 * 10  # four workers, half a lease
+    with redis.monitor() as monitor:
+        stays(lambda: celery_setup.owners() == owners, 3)
+        redis.echo("enough")
+        sent = list(itertools.takewhile(lambda each: each["command"] != "ECHO enough", monitor.listen()))
+    names = Counter(each["command"].split()[0].upper() for each in sent if each["client_type"] != "lua")
+    assert (
+        0 < sum(names[name] for name in ("EVALSHA", "EVAL", "EXISTS", "RPOP")) <= 4 * 12
+    )  # four workers, half a lease
 
     for number in range(3):
         for queue in QUEUES:

@@ -145,7 +145,7 @@ class Excuses(Timeline):
     def _acked_by(self, run):
         """The solo pool sends no acknowledgement while it runs a body."""
         if self._record.pools.get(run.process) != "solo":
-            return self.soon_after(run.process, run.seen if run.call.plan.late else run.start)
+            return self.soon_after(run.process, run.busy_until if run.call.plan.late else run.start)
         end = self.soon_after(run.process, run.seen)
         bodies = (other for other in self._record.runs.values() if other.process == run.process)
         return end + sum(other.seen - other.start for other in bodies if run.seen <= other.start <= end)
@@ -191,6 +191,7 @@ class Excuses(Timeline):
         refused = self.struck({"full backend"}, None, first.seen, first.seen + GRACE)
         is_overdue = self._on_redis and again.received >= self._fetched(first) + VISIBILITY
         is_dropped = self.struck(self.losing | {"warm restart"}, first.process, first.seen, again.received)
+        is_dropped = is_dropped or again.received >= self._record.closed_at
         is_back = is_overdue or is_dropped or self._record.pools.get(first.process) == "solo"
         if refused and is_back and first.call.plan.late and not first.call.is_guarded:
             return "Celery ran it again as its result was refused"

@@ -175,6 +175,8 @@ class Record:
     def __init__(self):
         self.broker, self.broker_holds_locks = None, False
         self.calls, self.runs, self.faults = {}, {}, {}
+        #: When the run began to stop its workers for good.
+        self.closed_at = inf
         self.by_id, self.pools = {}, {}
         self.lost_leases, self.timeouts, self.hung, self.logged, self.keys_left = [], [], [], [], []
         self.revoked_ids, self.results = set(), {}
@@ -332,6 +334,9 @@ class Record:
 
     def _logged(self, at, process, entry):
         self.logged.append((process, entry))
+
+    def _closing(self, at):
+        self.closed_at = at
 
     def _aftermath(self, at, keys=(), failed_at=(), revoked_ids=(), revoked_at=(), results=()):
         self.keys_left, self.results = keys, dict(results)

@@ -77,6 +77,7 @@ def _settle(cluster, faults):
 
 
 def _close(cluster):
+    cluster.history.write(event="closing")
     for worker in cluster.workers.values():
         worker.wait_for_log(" ready.")
         worker.kill("SIGTERM")

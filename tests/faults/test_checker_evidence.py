@@ -154,3 +154,13 @@ def test_only_the_solo_pool_requeues_a_plain_task_whose_result_was_refused(story
     story.run(call, 1, 1.1)
     story.run(call, 1.2, 1.3, on="w2")
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("closed_at", "violations"), [(1.15, []), (5, ["repeat"])])
+def test_a_plain_task_whose_result_was_refused_comes_back_when_the_run_stops_its_worker(story, closed_at, violations):
+    call = story.call("plain", 0, late=True, ending="raise")
+    story.fault("full backend", 0.5, LONG)
+    story.run(call, 1, 1.1)
+    story.add("closing", closed_at)
+    story.run(call, 1.2, 1.3, on="w2")
+    assert story.violations() == violations

@@ -115,6 +115,12 @@ class Process(CeleryTestContainer):
         if _number(signal) == _number("SIGKILL"):
             self.wait()
 
+    def stop_coldly(self):
+        """Celery's handler deadlocks if it interrupts a write to RabbitMQ, so let the worker come to rest first."""
+        with contextlib.suppress(AssertionError):
+            wait_for(lambda: psutil.Process(self.pid).status() == psutil.STATUS_SLEEPING, 1)
+        self.kill("SIGQUIT")
+
     def signal_all(self, number):
         if self.status == "running":
             with contextlib.suppress(ProcessLookupError):
