@@ -340,6 +340,8 @@ class Taker:
         if set(answer.in_use) - self._queues.in_use:
             self._ask_at, self._expects_calls = 0, True
             self._begin_counting()
+        if self._ask_at == 0 and self._queues.in_use.difference(answer.in_use):  # news may have overtaken this answer
+            self._check_in_at = 0
         self._queues.in_use = set(answer.in_use)
         if self._queues.adopt(answer.brokers):
             self._check_in_at = 0

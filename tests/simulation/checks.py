@@ -346,5 +346,7 @@ class Checks:
         is_lost = len(endings) == len(self.outcomes[attempt]) and all("worker died" in it for it in endings)
         if is_lost and endings and all(it.is_alive for it in self._world.workers):
             raise Broken(f"{attempt[0]} has not run, though no worker has died. It has {endings}")
+        if not endings and self.outcomes.get((attempt[0], attempt[1] + 1)):  # it was killed just after it sent a retry
+            return
         if not endings or (not may_repeat and len(runs) + len(set(endings) - set(runs)) > 1):
             raise Broken(f"attempt {attempt[1]} of {attempt[0]} must have one ending, and has {endings}")

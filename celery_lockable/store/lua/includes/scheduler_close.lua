@@ -2,11 +2,21 @@
 -- Each event wakes one worker, so Redis's work does not grow with their number. A wake-up may be lost, as each worker
 -- also asks every second.
 --include scheduler_calls
+-- Return whether the script's caller hears of this queue, or broker, in the reply.
+local function is_in_the_reply(name)
+  for _, list in ipairs({args.serves or {}, args.queues or {}, args.serial_queues or {}, args.brokers or {}}) do
+    for _, each in ipairs(list) do
+      if each == name then return true end
+    end
+  end
+  return false
+end
+
 -- `idle` has the workers that found nothing to do in a queue. The score is 0 if the worker had a free pool slot, else 1.
 local function wake_a_worker(queue, must_be_free)
   local idle = key('workers:idle', queue)
   for _, worker in ipairs(redis.call('ZRANGEBYSCORE', idle, 0, must_be_free and 0 or 1, 'LIMIT', 0, BATCH)) do
-    if worker ~= args.worker then
+    if worker ~= args.worker or not is_in_the_reply(queue) then
       redis.call('ZREM', idle, worker)
       local listeners = redis.pcall('PUBLISH', key('wake', worker), queue)
       if type(listeners) == 'number' and listeners > 0 then return worker end
