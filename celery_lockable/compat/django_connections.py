@@ -30,15 +30,14 @@ def closing_connections() -> Iterator[None]:
                 _close(cache)
 
 
-def close_pools() -> bool:
-    """Close this process's open pools, whose sockets a forked child would share. Return whether there were any."""
+def close_pools() -> None:
+    """Close this process's open pools, whose sockets a forked child would share."""
     connections = _handler("django.db", "connections")
     aliases = [alias for alias in connections or () if connections.settings[alias]["OPTIONS"].get("pool")]
     pooled = [connections[alias] for alias in aliases if connections[alias].vendor == "postgresql"]
-    to_close = [connection for connection in pooled if not connection.pool.closed]
-    for connection in to_close:
-        connection.close_pool()
-    return bool(to_close)
+    for connection in pooled:
+        if not connection.pool.closed:
+            connection.close_pool()
 
 
 def _open_connections() -> list[Any]:

@@ -19,7 +19,6 @@ from __future__ import annotations
 
 import json
 import logging
-import threading
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -45,6 +44,7 @@ from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Errand, Service, ignore
 from celery_lockable.store.failures import describe
+from celery_lockable.store.fork_gate import FOREIGN_CODE
 from celery_lockable.store.lease import millis
 from celery_lockable.store.scan import scan
 from celery_lockable.store.scheduler import Scheduler
@@ -69,15 +69,15 @@ _SECONDS_BETWEEN_HOLDS = 0.25
 
 
 def has_old_calls(store: Store) -> bool:
-    """Whether format 1 still holds any call or pause. It takes one round trip to each node."""
-    return _IN_USE in _look(store)[1]
+    """Whether format 1 still holds any call or pause."""
+    return _IN_USE in store.run(_look(store))[1]
 
 
-def _look(store: Store) -> tuple[bool, list[int]]:
+async def _look(store: Store) -> tuple[bool, list[int]]:
     """Return whether an old worker listens, and the state of each shard. Version 0.1's workers do not listen."""
     shards, channel = [_shard(store, number) for number in range(_SHARDS)], f"{store.keys.root}{{lanes}}:changed"
     together = [[shard] for shard in shards] if store.server.is_named_as_a_cluster() else [shards]
-    replies: list[list[int]] = store.run_all([Command("migration/look", keys, [channel], list) for keys in together])
+    replies: list[list[int]] = [await Command("migration/look", keys, [channel], list) for keys in together]
     return any(reply[0] for reply in replies), [state for reply in replies for state in reply[1:]]
 
 
@@ -291,19 +291,22 @@ def _move_rates(store: Store) -> None:
 
 
 class Migration:
-    """One worker's part. ``between_steps`` returns False once the worker has stopped."""
+    """One worker's part. The worker calls :meth:`look` again and again, and sooner after ``look_soon``."""
 
     def __init__(
-        self, app: App, store: Callable[[], Store], *, between_steps: Callable[[], bool], on_change: Callable[[], None]
+        self,
+        app: App,
+        store: Callable[[], Store],
+        *,
+        is_stopping: Callable[[], bool],
+        look_soon: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
-        """``on_change`` is called, from any thread, when calls may start again or some have been moved."""
-        self._app, self._store, self._between_steps, self._on_change = app, store, between_steps, on_change
-        self._started_at, self._met_old_call_at, self._alarm = monotonic(), -inf, threading.Event()
-        self._is_behind, self._sees_old_worker = True, False
+        """``on_change`` is called when calls may start again, or some have been moved. Any thread may call these."""
+        self._app, self._store, self._is_stopping, self._on_change = app, store, is_stopping, on_change
+        self.look_soon, self._started_at, self._met_old_call_at = look_soon, monotonic(), -inf
+        self._is_behind, self._sees_old_worker, self._last_failure = True, False, ""
         self._is_held_for_message, self._next_hold_at = False, 0.0
-
-    def start(self) -> None:
-        threading.Thread(target=self._watch, name="celery_lockable migration", daemon=True).start()
 
     def may_start(self) -> bool:
         """A scheduled call waits while it could pass an old call of its lane, or run beside one."""
@@ -327,43 +330,32 @@ class Migration:
             first.append(_OnSerialQueue(self))
         return [*first, *scheduled.for_message(received)]
 
-    def look_soon(self) -> None:
-        """Call it from the loop or an errand. Under gevent, no other thread may set the alarm."""
-        self._alarm.set()
+    async def look(self) -> float:
+        """Look for old calls and old workers, and move what can be moved. Return the seconds until the next look."""
+        could_start, was_held, began_at = self.may_start(), self._is_held_for_message, monotonic()
+        try:
+            pause, self._last_failure = await self.move_all(), ""
+        except Exception as error:
+            cause = f"{type(error).__name__}: {describe(error)}"
+            if cause != self._last_failure and not isinstance(error, RedisUnavailable):
+                log = logger.warning if isinstance(error, LockableError) else logger.exception
+                log("Could not look for calls that an earlier version stored, or move them. %s", cause)
+            self._last_failure = cause
+            return 0.5
+        if was_held:
+            self._is_held_for_message, self._next_hold_at = False, monotonic() + _SECONDS_BETWEEN_HOLDS
+        if self.may_start() and (not could_start or self._met_old_call_at >= began_at):
+            self._on_change()
+        return pause
 
-    def _watch(self) -> None:
-        last_failure = ""
-        while self._between_steps():
-            self._alarm.clear()
-            could_start, was_held, pause = self.may_start(), self._is_held_for_message, 0.5
-            began_at = monotonic()
-            try:
-                pause, last_failure = self.move_all(), ""
-            except Exception as error:
-                cause = f"{type(error).__name__}: {describe(error)}"
-                if cause != last_failure and not isinstance(error, RedisUnavailable):
-                    log = logger.warning if isinstance(error, LockableError) else logger.exception
-                    log("Could not look for calls that an earlier version stored, or move them. %s", cause)
-                last_failure = cause
-            else:
-                if was_held:
-                    self._is_held_for_message, self._next_hold_at = False, monotonic() + _SECONDS_BETWEEN_HOLDS
-                if self.may_start() and (not could_start or self._met_old_call_at >= began_at):
-                    self._on_change()
-            self._alarm.wait(pause)
-
-    def move_all(self, *, in_a_hurry: bool = False) -> float:
+    async def move_all(self, *, in_a_hurry: bool = False) -> float:
         """Move every call that no old process may still act on. Return the seconds until the next look."""
         store, longest = self._store(), self._store().settings.lease / 3
-        is_listening, shards = _look(store)
+        is_listening, shards = await _look(store)
         replies: list[_Taken] = []
-        if not is_listening:
-            if _IN_USE in shards or self._is_behind:
-                _move_back_offs(store)
-            if any(shards) and self._is_behind:
-                _move_rates(store)
-            for number, state in enumerate(shards):
-                replies += self._move_shard(number, in_a_hurry) if state == _IN_USE else []
+        if not is_listening and (_IN_USE in shards or self._is_behind):
+            service = Service.ALL if in_a_hurry else Service.MIGRATION  # so that it need not wait for a long move
+            replies = await Errand(service, partial(self._move, shards, in_a_hurry), until_it_works=in_a_hurry)
         self._note_old_worker(is_listening or any(reply.has_old_worker for reply in replies))
         must_wait = any(reply.must_wait or (reply.is_busy and self._is_behind) for reply in replies)
         self._is_behind = self._sees_old_worker or must_wait
@@ -371,12 +363,20 @@ class Migration:
             longest = min(longest, 1)
         return min([longest, *(reply.due_in / 1000 for reply in replies)])
 
+    def _move(self, shards: list[int], in_a_hurry: bool) -> list[_Taken]:
+        _move_back_offs(self._store())
+        if any(shards) and self._is_behind:
+            _move_rates(self._store())
+        in_use = [number for number, state in enumerate(shards) if state == _IN_USE]
+        return [reply for number in in_use for reply in self._move_shard(number, in_a_hurry)]
+
     def _move_shard(self, number: int, in_a_hurry: bool) -> list[_Taken]:
         app, store, replies = self._app, self._store(), [_Taken("0")]
         always = {"broker": broker_of(app).name, "tasks": dict.fromkeys(app.tasks, True), "in_a_hurry": in_a_hurry}
         while (last := replies[-1]).cursor or last.batch or last.has_more:
-            if not self._between_steps():
-                return [_Taken(must_wait=True)]
+            with FOREIGN_CODE.outside():  # or a fork would wait for the whole move
+                if self._is_stopping():
+                    return [_Taken(must_wait=True)]
             step = {"cursor": last.cursor, "done": last.batch, "age": millis(monotonic() - self._started_at)}
             arguments = json.dumps(always | {name: value for name, value in step.items() if value is not None})
             fields, *parts = store.server.run("migration/take", [_shard(store, number)], arguments)
@@ -421,9 +421,9 @@ class _Ticketed(Passing):
             return GRANTED
         keeps_its_place = received.is_serial and received.header.lane
         if status == "stored" and keeps_its_place:
-            await Errand(Service.ALL, partial(self._migration.move_all, in_a_hurry=True), until_it_works=True)
+            await self._migration.move_all(in_a_hurry=True)
         if status == "stored":
-            await Errand(Service.ALL, self._migration.look_soon)
+            self._migration.look_soon()
         return GRANTED if keeps_its_place else STALE
 
 

@@ -61,6 +61,7 @@ def optional_text(reply: bytes | None) -> str | None:
 class Service(Enum):
     BROKER = "broker"
     BACKEND = "result backend"
+    MIGRATION = "migration"
     ALL = "cancelling of revoked calls"  # which may need Redis and both of the others
 
 

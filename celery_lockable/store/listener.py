@@ -16,7 +16,7 @@ from time import monotonic
 
 from redis.crc import key_slot
 
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.store.blocking import block
 from celery_lockable.store.commands import Command, ignore
 from celery_lockable.store.keys import SemaphoreKeys
@@ -88,7 +88,7 @@ class _Listener:
         self._watched: set[str] | None = None  # the lists of the BLPOP, or None if another is about to be sent
         self._watched_until = 0.0  # when that BLPOP times out
         self._nudges = 0  # sent, and not yet popped
-        self._alarm = native.Alarm()
+        self._alarm = threads.Alarm()
 
     def add(self, sleeper: Sleeper) -> None:
         """The caller holds ``_guard``."""
@@ -164,7 +164,7 @@ class _Listener:
 
 _listeners: PerProcess[dict[tuple[Server, int | None], _Listener]] = PerProcess(dict)
 #: Guards ``_listeners`` and the state of each.
-_guard = PerProcess(native.new_lock)
+_guard = PerProcess(threads.new_lock)
 
 
 def _listen(server: Server, sleeper: Sleeper) -> _Listener:
@@ -172,7 +172,7 @@ def _listen(server: Server, sleeper: Sleeper) -> _Listener:
     with _guard.get():
         if (listener := _listeners.get().get((server, slot))) is None:
             listener = _Listener(server, slot, f"{sleeper.keys.wake}:nudge")
-            native.start_thread(listener.serve)
+            threads.start(threads.Role.ASYNCIO_WAITERS, listener.serve)
             _listeners.get()[server, slot] = listener
         listener.add(sleeper)
     return listener

@@ -12,7 +12,7 @@ from time import monotonic
 
 from celery_lockable import signals
 from celery_lockable.errors import LockableError
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import Lease, millis
 from celery_lockable.store.per_process import PerProcess
@@ -30,7 +30,7 @@ _RETRY_SECONDS = 0.2
 
 class _Thread:
     def __init__(self) -> None:
-        self.alarm = native.Alarm()
+        self.alarm = threads.Alarm()
         self.wakes_at = float("inf")
 
 
@@ -81,9 +81,9 @@ class LeaseRenewer:
 
     def _start_thread(self, node: str | None) -> None:
         """Unless the node has one."""
-        threads = self._threads.get()
-        if node not in threads and threads.setdefault(node, new := _Thread()) is new:
-            native.start_thread(partial(self._run, node))
+        by_node = self._threads.get()
+        if node not in by_node and by_node.setdefault(node, new := _Thread()) is new:
+            threads.start(threads.Role.RENEWER, partial(self._run, node))
 
     def _wake_by(self, moment: float) -> None:
         for thread in list(self._threads.get().values()):

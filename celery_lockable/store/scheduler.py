@@ -193,6 +193,9 @@ class Scheduler:
     def step(self, step: Step) -> Command[Answer]:
         return self.command("step", _answer, **vars(step) | {"reports": [_given(vars(it)) for it in step.reports]})
 
+    def needs_a_worker(self, broker: str, queues: Sequence[str]) -> Command[bool]:
+        return self.command("needs_a_worker", bool, broker=broker, queues=queues)
+
     def start(self, call: str, ticket: str | None, token: str | None) -> Command[Answer]:
         """For a serial queue's owner. Without a ``token``, it only asks whether the call still waits."""
         return self.command("start", _answer, id=call, ticket=ticket, token=token, worker="")

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.store.commands import Command, with_more_keys
 from celery_lockable.store.connections import Unanswered
 from celery_lockable.store.per_process import PerProcess
@@ -53,7 +53,7 @@ class Sender:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._queue: deque[Job] = deque()
-        self._alarm = native.Alarm()
+        self._alarm = threads.Alarm()
         self._is_sending = False
         self._loop_watches_until = 0.0  # a time and not a flag, as the loop may be closed meanwhile
 
@@ -129,7 +129,7 @@ def sender_for(server: Server, key: str) -> Sender:
     """Each node of a Cluster has its own, so that a node that does not answer delays only its own keys."""
     senders, place = _senders.get(), (server, server.node_of(key))
     if place not in senders and senders.setdefault(place, new := Sender(server)) is new:
-        native.start_thread(new.serve)
+        threads.start(threads.Role.ASYNCIO_COMMANDS, new.serve)
     return senders[place]
 
 

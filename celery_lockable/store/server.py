@@ -16,9 +16,9 @@ from celery_lockable.store.cluster import RUN_WHILE_MOVING, Cluster, for_cluster
 from celery_lockable.store.commands import Argument, Command, Reply, ignore, with_more_keys
 from celery_lockable.store.connections import Connection, Link, Unanswered, Words, new_connection
 from celery_lockable.store.failures import REDIS_ERRORS, translated, translating_errors
-from celery_lockable.store.native import HubLocal
 from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.scripts import script
+from celery_lockable.store.threads import HubLocal
 
 
 class _Connected:

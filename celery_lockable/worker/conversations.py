@@ -17,7 +17,7 @@ from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Conversation, Errand, Service, T, ignore
 from celery_lockable.worker import callbacks
-from celery_lockable.worker.errands import ErrandRunner
+from celery_lockable.worker.errands import Errands
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.pipeline import LATER, Pipeline
 
@@ -31,18 +31,12 @@ class Conversations:
         self._loop, self._store, self._is_alone = loop, store, is_alone
         #: By Cluster node, so that a node that does not answer holds up only its own keys.
         self._pipelines: dict[str | None, Pipeline] = {}
-        self._runners: dict[Service, ErrandRunner] = {}
+        self._errands = {it: Errands(it, loop.clock, self._answer, self._note_under_way) for it in Service}
         self._lines: dict[Hashable, deque[Conversation[object]]] = {}
         #: Those that are not over, each with what to do when it is.
         self.unfinished: dict[Conversation[object], tuple[Callable[[object], object], Hashable]] = {}
         #: The commands that the pool's threads wait for themselves, by ``id``, and when each reply is overdue.
         self._asked_by_pool: dict[int, float] = {}
-
-    def start(self) -> None:
-        """Call it on the main thread, to which gevent would tie the runners."""
-        for service in Service:
-            self._runners[service] = ErrandRunner(service, self._answer, self._note_under_way)
-            self._runners[service].start()
 
     def run(
         self, work: Awaitable[T], then: Callable[[T | Exception], object], *, patient: bool, line: Hashable = None
@@ -92,7 +86,7 @@ class Conversations:
         for conversation in list(self.unfinished):
             if isinstance(awaited := conversation.awaited, Errand) and awaited.service is Service.ALL:
                 conversation.is_patient = False
-                self._runners[Service.ALL].hurry(conversation)
+                self._errands[Service.ALL].hurry(conversation)
 
     def time_a_round_trip(self) -> None:
         """Connect and time a reply before the first message, or a distant Redis would seem silent at first."""
@@ -108,7 +102,7 @@ class Conversations:
         conversation.is_patient = False
         for pipeline in list(self._pipelines.values()):
             pipeline.hurry(conversation)
-        self._runners[Service.BACKEND].hurry(conversation)
+        self._errands[Service.BACKEND].hurry(conversation)
 
     @property
     def is_redis_down(self) -> bool:
@@ -132,7 +126,7 @@ class Conversations:
     @property
     def is_backend_in_trouble(self) -> bool:
         """True if recording a call is likely to take long. That includes its callbacks."""
-        return self._runners[Service.BACKEND].is_in_trouble or callbacks.are_backed_up()
+        return self._errands[Service.BACKEND].is_in_trouble or callbacks.are_backed_up()
 
     def _note_under_way(self) -> Callable[[], None]:
         """From any thread: count other work as unfinished, so that a shutdown waits for it. Return what ends that."""
@@ -142,7 +136,7 @@ class Conversations:
 
     def _submit(self, conversation: Conversation[object]) -> None:
         if isinstance(awaited := conversation.awaited, Errand):
-            self._runners[awaited.service].submit(conversation)
+            self._errands[awaited.service].submit(conversation)
         elif awaited:
             self._pipeline_for(awaited).submit(conversation)
 

@@ -24,7 +24,7 @@ from time import monotonic
 
 import psutil
 
-from celery_lockable.store import native
+from celery_lockable.store import threads
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Descendants:
         while left := self.find() - out_of_reach:
             if monotonic() > self._kill_at:
                 out_of_reach |= _send(signal.SIGKILL, left)
-            native.sleep(0.05)
+            threads.sleep(0.05)
         for process in out_of_reach:
             logger.warning("A stopped task started process %s, which this worker is not allowed to kill", process.pid)
 

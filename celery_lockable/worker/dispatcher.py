@@ -63,12 +63,14 @@ class Dispatcher:
         hold: Hold,
         make_delivery: MakeDelivery,
         producer: Callable[[], Producer],
+        on_guarded_message: Callable[[], None],
         on_plain_request: Callable[[], None],
         scheduler: Callable[[], SchedulerSide | None],
     ) -> None:
         self._app, self._consumer, self._loop, self._kinds = app, consumer, loop, kinds
         self._hold, self._make, self._producer, self._on_plain_request = hold, make_delivery, producer, on_plain_request
         self._settings, self._scheduler = runtime.settings_for(app), scheduler
+        self._on_guarded_message = on_guarded_message
         #: In the order of their arrival.
         self.deliveries: dict[Delivery, None] = {}
         #: When the loop last showed that it is alive.
@@ -79,6 +81,7 @@ class Dispatcher:
     def receive(self, message: Message) -> None:
         if self._is_guarded(message):
             with self._loop.mutex:
+                self._on_guarded_message()
                 plan = self._plan(message)
                 call = plan.header.call if isinstance(plan, Guard) else None
                 if call and call.is_rejected:
@@ -89,6 +92,7 @@ class Dispatcher:
                     self._deliver(message, plan, [])
         elif NUDGE in message.headers and (scheduler := self._scheduler()):
             message.ack()
+            self._loop.run(self._on_guarded_message)
             self._loop.run(partial(scheduler.on_nudge, str(message.headers[NUDGE])))
         else:
             self._consumer.to_celery(message)

@@ -1,9 +1,9 @@
-"""A thread that does the worker's blocking calls to one service: the broker, or the result backend."""
+"""Does the worker's blocking calls to one service, such as the result backend, and repeats those that fail."""
 
 from __future__ import annotations
 
 import logging
-import threading
+import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,8 +15,9 @@ from celery_lockable.outcome import Callback
 from celery_lockable.store.commands import Conversation, Errand, Service
 from celery_lockable.store.failures import describe
 from celery_lockable.worker import callbacks
-from celery_lockable.worker.loop import Waker
+from celery_lockable.worker.clock import Clock
 from celery_lockable.worker.pipeline import Answer
+from celery_lockable.worker.runners import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -24,22 +25,18 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
 _SLOW_SECONDS = 0.1
 
 
-class ErrandRunner:
-    """Under gevent its thread is a greenlet, as Celery's connections then belong to the main thread.
+class Errands:
+    """``note_under_way`` is called for callbacks that no errand waits for. It returns what to call at their end."""
 
-    ``note_under_way`` is called as callbacks start that no errand waits for. It returns what to call at their end.
-    """
-
-    def __init__(self, service: Service, answer: Answer, note_under_way: Callable[[], Callable[[], None]]) -> None:
-        self._note_under_way = note_under_way
-        self._service, self._answer, self._waker = service, answer, Waker()
+    def __init__(
+        self, service: Service, clock: Clock, answer: Answer, note_under_way: Callable[[], Callable[[], None]]
+    ) -> None:
+        self._service, self._clock, self._answer, self._note_under_way = service, clock, answer, note_under_way
+        # A thread has its own connections to the broker and to the result backend, so those two threads stay.
+        self._runner = Runner(idle_seconds=math.inf if service in (Service.BROKER, Service.BACKEND) else 10)
         self._queue: deque[Conversation[object]] = deque()
         self._failed: deque[Conversation[object]] = deque()
-        self._pause, self._retry_at, self._late_at = _FIRST_PAUSE, 0.0, float("inf")
-        self._is_idle = False
-
-    def start(self) -> None:
-        threading.Thread(target=self._run, name=f"celery_lockable {self._service.value}", daemon=True).start()
+        self._pause, self._retry_at, self._late_at = _FIRST_PAUSE, 0.0, math.inf
 
     @property
     def is_in_trouble(self) -> bool:
@@ -47,9 +44,7 @@ class ErrandRunner:
 
     def submit(self, conversation: Conversation[object]) -> None:
         self._queue.append(conversation)
-        if self._is_idle:
-            self._is_idle = False
-            self._waker.wake()
+        self._runner.submit(self._do_next)
 
     def hurry(self, conversation: Conversation[object]) -> None:
         """It is no longer patient. If it waits here for a service that is in trouble, fail it now."""
@@ -59,22 +54,22 @@ class ErrandRunner:
                     waiting.remove(conversation)
                     self._answer(conversation, TimeoutError(f"the {self._service.value} is not answering"))
 
-    def _run(self) -> None:
-        while True:
-            self._is_idle = True  # before the look, so that no errand is missed
-            try:
-                is_retry_due = not self._queue and monotonic() >= self._retry_at
-                conversation = (self._failed if is_retry_due else self._queue).popleft()
-            except IndexError:
-                self._waker.wait(self._retry_at - monotonic() if self._failed else 60)
-            else:
-                with callbacks.background_job() as collected:
-                    self._do(conversation, collected)
+    def _do_next(self) -> None:
+        """Do a new errand, or if there is none, one that has failed and whose pause is over."""
+        is_retry_due = not self._queue and monotonic() >= self._retry_at
+        try:
+            conversation = (self._failed if is_retry_due else self._queue).popleft()
+        except IndexError:
+            return
+        with callbacks.background_job() as collected:
+            self._do(conversation, collected)
+        if self._failed and monotonic() >= self._retry_at:
+            self._runner.submit(self._do_next)
 
     def _do(self, conversation: Conversation[object], collected: list[Callback]) -> None:
         """One that fails goes to the back, in case the fault is its own."""
         errand = cast(Errand[object], conversation.awaited)
-        self._is_idle, self._late_at = False, monotonic() + _SLOW_SECONDS
+        self._late_at = monotonic() + _SLOW_SECONDS
         try:
             reply = errand.do()
         except Exception as error:
@@ -82,7 +77,7 @@ class ErrandRunner:
                 return self._try_later(conversation, error)
             reply = error
         finally:
-            self._late_at = float("inf")
+            self._late_at = math.inf
         if not self._failed:
             self._pause = _FIRST_PAUSE
         answer = partial(self._answer, conversation, reply)
@@ -101,4 +96,6 @@ class ErrandRunner:
             logger.error("The %s fails, so calls wait for their ending to be recorded. %s", self._service.value, cause)
         self._failed.append(conversation)
         if monotonic() >= self._retry_at:
-            self._retry_at, self._pause = monotonic() + self._pause, min(self._pause * 2, _LONGEST_PAUSE)
+            self._retry_at = monotonic() + self._pause
+            self._clock.call_later(self._pause, partial(self._runner.submit, self._do_next))
+            self._pause = min(self._pause * 2, _LONGEST_PAUSE)

@@ -2,82 +2,38 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import logging
-import os
-import select
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from socket import socket
-from time import monotonic, sleep
+from functools import partial
+from time import sleep
 
 from kombu.asynchronous import Hub
 
 from celery_lockable import signals
 from celery_lockable.compat.pool import Pool
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.store.failures import describe
+from celery_lockable.store.threads import UNEXPECTED, Role, Waker
+from celery_lockable.worker.clock import Clock
 
 logger = logging.getLogger(__name__)
-
-UNEXPECTED = "celery_lockable met an unexpected error and carries on"
 
 Step = Callable[[], object]
 
 
-class Waker:
-    """A pipe that any thread or signal handler may use to wake one that waits on sockets."""
-
-    def __init__(self) -> None:
-        read, write = os.pipe()
-        os.set_blocking(read, False)
-        os.set_blocking(write, False)
-        self._read, self._write = open(read, "rb", 0), open(write, "wb", 0)  # noqa: SIM115
-
-    def __del__(self) -> None:
-        self._read.close()
-        self._write.close()
-
-    def fileno(self) -> int:
-        return self._read.fileno()
-
-    def wake(self) -> None:
-        self._write.write(b"x")
-
-    def clear(self) -> None:
-        self._read.read(4096)
-
-    def wait(self, timeout: float, socket: socket | None = None) -> bool:
-        """Return whether ``socket`` is readable."""
-        poll = select.poll()
-        poll.register(self.fileno(), select.POLLIN)
-        if socket is not None:
-            poll.register(socket.fileno(), select.POLLIN)
-        ready = {fd for fd, _ in poll.poll(max(timeout, 0) * 1000)}
-        if self.fileno() in ready:
-            self.clear()
-        return bool(ready - {self.fileno()})
-
-
 class Loop:
-    """Celery's own timers and callbacks will not do: a reconnect clears them, and not all can be set from a thread."""
+    """Any thread can post a step. Without Celery's event loop, a thread of ours runs them."""
 
     def __init__(self, hub: Hub) -> None:
         #: Held by every step. Take it to act as one from a callback of Celery's.
         self.mutex = threading.RLock()
-        self.closed = self._is_woken = False
+        self.clock, self.closed, self._is_woken = Clock(), False, False
         self._hub, self._waker = hub, Waker()
         self._steps: deque[Step] = deque()
-        self._timed: deque[tuple[float, int, Step]] = deque()
-        self._order, self._alarm = itertools.count(), native.Alarm()
-
-    def start(self) -> None:
-        native.start_thread(self._keep_time)
-        if self._hub is None:  # under gevent this is a greenlet
-            threading.Thread(target=self._read, name="celery_lockable", daemon=True).start()
+        self._posts = itertools.count()
 
     def attach(self) -> None:
         self._hub.add_reader(self._waker.fileno(), self.drain)
@@ -90,14 +46,15 @@ class Loop:
             self.drain()
         elif not self._is_woken:
             self._is_woken = True
+            if self._hub is None and next(self._posts) == 0:
+                threads.start(Role.LOOP, self._read)
             self._waker.wake()
 
     def wake(self) -> None:
         self._waker.wake()
 
     def later(self, seconds: float, step: Step) -> None:
-        self._timed.append((monotonic() + seconds, next(self._order), step))
-        self._alarm.ring()
+        self.clock.call_later(seconds, partial(self.post, step))
 
     def run(self, step: Step) -> None:
         with self.mutex:
@@ -133,7 +90,7 @@ class Loop:
 
     def close(self) -> None:
         self.closed = True
-        self._alarm.ring()
+        self.clock.stop()
         self.drain()
         self._waker.wake()
 
@@ -149,17 +106,7 @@ class Loop:
                     self.run(self._steps.popleft())
 
     def _read(self) -> None:
-        signals.call_receivers.set(native.call_out)
+        signals.call_receivers.set(threads.call_out)
         while not self.closed:
             self._waker.wait(1)
             self.drain()
-
-    def _keep_time(self) -> None:
-        heap: list[tuple[float, int, Step]] = []
-        while not self.closed:
-            while self._timed:
-                heapq.heappush(heap, self._timed.popleft())
-            with suppress(IndexError):
-                while heap[0][0] <= monotonic():
-                    self.post(heapq.heappop(heap)[2])
-            self._alarm.wait(heap[0][0] - monotonic() if heap else 60)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from time import sleep
 
-from celery_lockable.store import Store
+from celery_lockable.store import Store, threads
 from celery_lockable.store.failures import REDIS_ERRORS
+from celery_lockable.store.fork_gate import OWN_CODE
 from celery_lockable.worker.loop import Loop
 
 #: The pause between tries to subscribe. As each may have missed something, it is also how often to look without news.
@@ -28,14 +28,15 @@ class News:
         self._store, self._loop, self._channel, self._hear = store, loop, channel, hear
 
     def start(self) -> None:
-        threading.Thread(target=self._listen, name="celery_lockable news", daemon=True).start()
+        threads.start(threads.Role.SUBSCRIBER, self._listen)
 
     def _listen(self) -> None:
         while not self._loop.closed:
             with suppress(Exception):  # an outage, or a user who may not subscribe
                 self._listen_until_it_fails()
             self._hear("")
-            sleep(DEAF_PAUSE)
+            with OWN_CODE.outside():
+                sleep(DEAF_PAUSE)
 
     def _listen_until_it_fails(self) -> None:
         connection = self._store.server.connect()
@@ -44,7 +45,9 @@ class News:
             reply = connection.read_response(push_request=True)
             while not self._loop.closed:
                 self._hear(reply[2].decode() if reply[0] == b"message" else "")
-                if not connection.can_read(self._store.settings.lease / 3):  # a dead connection is silent too
+                with OWN_CODE.outside():
+                    has_news = connection.can_read(self._store.settings.lease / 3)
+                if not has_news:  # a dead connection is silent too
                     connection.send_command("SUBSCRIBE", self._channel, check_health=False)
                 reply = connection.read_response(push_request=True)
         finally:

@@ -14,7 +14,7 @@ from time import monotonic, process_time
 from typing import cast
 
 from celery_lockable.errors import RedisUnavailable
-from celery_lockable.store import Store, native
+from celery_lockable.store import Store, threads
 from celery_lockable.store.commands import Command, Conversation, with_more_keys
 from celery_lockable.store.failures import describe, has_timed_out
 from celery_lockable.store.refusals import is_large, probe, send_alone
@@ -46,7 +46,7 @@ class Pipeline:
         self._queue: deque[Conversation[object]] = deque()
         self._refused: deque[Conversation[object]] = deque()
         self._retry_at, self._last_refusal = 0.0, ""
-        self._alarm = native.Alarm()
+        self._alarm = threads.Alarm()
         self._load_since, self._is_loaded = (monotonic(), process_time()), False
         self._times: deque[float] = deque(maxlen=3)
         self._due_at = float("inf")
@@ -57,7 +57,7 @@ class Pipeline:
         self.round_trip = 0.0
 
     def start(self) -> None:
-        native.start_thread(self._run)
+        threads.start(threads.Role.COMMANDS, self._run)
 
     @property
     def is_silent(self) -> bool:
@@ -106,10 +106,10 @@ class Pipeline:
                 for conversation in self._refused + self._queue:
                     if not conversation.is_patient:
                         self.hurry(conversation)
-                native.sleep(_RETRY_SECONDS)
+                threads.sleep(_RETRY_SECONDS)
                 self._note(self._probe())
             if was_shared and 0 < len(self._queue) < _FAIR_BATCH and self._is_process_loaded():
-                native.sleep(_GATHER_SECONDS)
+                threads.sleep(_GATHER_SECONDS)
             if self._refused and monotonic() >= self._retry_at:
                 self._send(_take(self._refused, _LARGEST_RETRY))
             if batch := _take(self._queue, _LARGEST_BATCH):

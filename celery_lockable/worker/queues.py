@@ -22,9 +22,13 @@ class ServedQueues:
         self.brokers += new
         return bool(new)
 
+    @property
+    def own_names(self) -> list[str]:
+        """The queues' names in the broker."""
+        return [*self._consumer.queue_names, *self._serial_queues()]
+
     def all_names(self) -> list[str]:
-        queues = [*self._consumer.queue_names, *self._serial_queues()]
-        return [*self.brokers, *(f"{broker}/{queue}" for broker in self.brokers for queue in queues)]
+        return [*self.brokers, *(f"{broker}/{queue}" for broker in self.brokers for queue in self.own_names)]
 
     def to_take_from(self) -> list[str]:
         """A serial queue runs only what it reads from the broker."""

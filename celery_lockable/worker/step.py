@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, partial
 from time import monotonic, sleep
@@ -23,23 +23,26 @@ from celery_lockable.limits.cancel import cancel_known
 from celery_lockable.limits.migration import Migration
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.routes import broker_of
-from celery_lockable.model.task_class import class_option
-from celery_lockable.store import Store, native
+from celery_lockable.model.task_class import class_option, is_lockable
+from celery_lockable.store import Store, threads
 from celery_lockable.store.commands import ignore
+from celery_lockable.store.fork_gate import guard_forks
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker.checks import check_worker
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.dispatcher import Dispatcher, Kind
-from celery_lockable.worker.forks import ForkGuard, make_way
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.job_runner import JobRunner
 from celery_lockable.worker.lifecycle import Event
+from celery_lockable.worker.lookout import look_out
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.prefetch import Prefetch
 from celery_lockable.worker.publisher import Publisher
 from celery_lockable.worker.queues import ServedQueues
 from celery_lockable.worker.relief import Relief
+from celery_lockable.worker.repeater import Repeater
+from celery_lockable.worker.runners import Runner
 from celery_lockable.worker.serial import SerialQueues
 from celery_lockable.worker.slots import PoolSlots
 from celery_lockable.worker.spawn import equip, prepare_for_spawning
@@ -62,7 +65,8 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, parent: Any, **kwargs: object) -> None:
         super().__init__(parent, **kwargs)
-        app, self._parent, self._started = parent.app, parent, False
+        app, self._parent = parent.app, parent
+        self._has_started = self._is_guarding = self._is_stopping = False
         runtime.forget(app)  # something may have read the settings before they were all set
         self._settings = settings = runtime.settings_for(app)
         self.enabled = settings.enabled
@@ -74,7 +78,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             prepare_for_spawning(app, parent.hostname, lambda: False)  # it must still leave a client out of the pickle
             return
 
-        store = cache(partial(runtime.store_for, app))  # a worker without guarded tasks may have no Redis at all
+        self._store = store = cache(partial(runtime.store_for, app))  # a worker without guarded tasks may have no Redis
         self._consumer, self._loop = consumer, loop = Consumer(parent), Loop(parent.hub)
         self._conversations = conversations = Conversations(loop, store, pool.has_one_request_at_most)
         self._prefetch = prefetch = Prefetch(consumer, pool, loop, settings.lease)
@@ -82,7 +86,14 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._relief = relief = Relief(
             pool, loop, conversations, slots, lambda: self._dispatcher.tell_all(Event.HELD_UP), self._advance
         )
-        self._migration = Migration(app, store, between_steps=self._may_go_on, on_change=self._check_in)
+        self._migration_looks = Repeater(lambda: self._migration.look(), loop, conversations)
+        self._migration = Migration(
+            app,
+            store,
+            is_stopping=lambda: self._is_stopping,
+            look_soon=self._migration_looks.run_soon,
+            on_change=self._check_in,
+        )
         kinds: list[Kind] = [
             joining.for_message,
             partial(task_lock.for_message, is_reconnecting=lambda: consumer.is_reconnecting),
@@ -104,20 +115,14 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             ),
             make_delivery=partial(parts, slots=slots, prefetch=prefetch, relief=relief),
             producer=lambda: publisher.producer,
+            on_guarded_message=self._begin_guarding,
             on_plain_request=slots.lend_if_needed,
             scheduler=lambda: self._taker,
         )
-        watchdog = Watchdog(dispatcher, pool, loop, settings.lease, self._send_old_reports)
-        self._starts: list[Callable[[], object]] = [
-            loop.start,
-            conversations.start,
-            partial(native.start_thread, watchdog.watch),
-            self._tick,
-        ]
+        self._watchdog = watchdog = Watchdog(dispatcher, pool, loop, settings.lease, self._send_old_reports)
         self._taker: Taker | None = None
         with suppress(ConfigurationError):  # no Redis, so no scheduler
             self._taker = self._make_taker(app, store(), publisher)
-            self._starts += conversations.time_a_round_trip, self._taker.start, self._migration.start
             control.on_revoke(
                 lambda ids: conversations.cancel_later(partial(cancel_known, app, store(), ids, new_token()))
             )
@@ -132,23 +137,43 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         consumer.around_connecting(self._connect)
 
     def start(self, parent: object) -> None:
-        if not self._started:
+        if not self._has_started:
             probe_started(parent)
-            self._started = True
-            self._pool.announce_signals()
-            self._pool.reap_in_turn()
-            self._pool.reap_before_flushing()
-            self._pool.read_before_resending()
-            self._pool.resume_partial_reads()
-            shutdown.note_interruptions()
-            requests.forget_internal_errors()
+            self._has_started = True
             if self._pool.is_prefork:
-                ForkGuard().start()
-            for start in self._starts:
-                start()
+                guard_forks()
+            if self._serial or any(map(is_lockable, self._parent.app.tasks.values())):
+                self._begin_guarding()
+            elif self._taker:
+                threads.start(threads.Role.LOOKOUT, self._look_out)
         self._consumer.on_connected(is_expecting=lambda: bool(self._conversations.unfinished))
         if self._serial:
             self._serial.start(self._parent.task_consumer)
+
+    def _look_out(self) -> None:
+        def is_over() -> bool:
+            return self._is_guarding or self._is_stopping
+
+        look_out(self._store(), self._queues, is_over, partial(self._loop.post, self._begin_guarding))
+
+    def _begin_guarding(self) -> None:
+        """Until this is called, the pool is as Celery made it, and the lookout is our only thread."""
+        if self._is_guarding:
+            return
+        self._is_guarding = True
+        self._pool.announce_signals()
+        self._pool.reap_in_turn()
+        self._pool.reap_before_flushing()
+        self._pool.read_before_resending()
+        self._pool.resume_partial_reads()
+        shutdown.note_interruptions()
+        requests.forget_internal_errors()
+        self._tick()
+        self._watchdog.watch()
+        if self._taker:
+            self._conversations.time_a_round_trip()
+            self._taker.start()
+            self._migration_looks.run_soon()
 
     def info(self, parent: object) -> dict[str, object]:
         """For ``inspect stats``, by which ``check`` tells this release's workers from older ones."""
@@ -170,6 +195,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._loop.run_until(lambda: shutdown.is_cold() or not self._dispatcher.has_running(), self._pool)
 
     def shutdown(self, parent: object) -> None:
+        self._is_stopping = True
         if self._serial:
             self._serial.stop()
         self._close(reconnecting=False)
@@ -183,6 +209,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _make_taker(self, app: App, store: Store, publisher: Publisher) -> Taker:
         consumer, conversations, dispatcher = self._consumer, self._conversations, self._dispatcher
+        self._queues = ServedQueues(consumer, broker_of(app).name, lambda: self._serial.names if self._serial else ())
         starter = Starter(
             app,
             store,
@@ -200,7 +227,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._pool,
             self._loop,
             conversations,
-            queues=ServedQueues(consumer, broker_of(app).name, lambda: self._serial.names if self._serial else ()),
+            queues=self._queues,
             starter=starter,
             jobs=JobRunner(app, store, conversations, lambda: publisher.producer, lambda: taker.check_in_soon()),
             expects_calls=any(class_option(task, it) is not None for task in app.tasks.values() for it in _SCHEDULED),
@@ -230,11 +257,6 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if self._taker:
             self._taker.check_in_soon()
 
-    def _may_go_on(self) -> bool:
-        """For a thread, between two steps of its work."""
-        make_way()
-        return not self._loop.closed
-
     def _close(self, *, reconnecting: bool) -> None:
         with self._loop.mutex:
             if self._taker:
@@ -243,7 +265,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _leave(self, *, is_final: bool) -> None:
         with self._loop.mutex:
-            if self._taker and not self._conversations.is_redis_down:
+            if self._taker and self._is_guarding and not self._conversations.is_redis_down:
                 self._conversations.run(self._taker.leave(is_final=is_final), ignore, patient=False)
 
     def _tick(self) -> None:
@@ -268,8 +290,15 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         busy = self._dispatcher.deliveries
         if not (self._parent.hub and self._consumer.is_reconnecting and busy):
             return connect()
-        with ThreadPoolExecutor(1, "celery_lockable connecting") as thread:
-            connected = thread.submit(connect)
-            connected.add_done_callback(lambda _: self._loop.wake())
-            self._loop.run_until(connected.done, self._pool)
-            return connected.result()
+        connected: Future[object] = Future()
+
+        def connect_and_wake() -> None:
+            try:
+                connected.set_result(connect())
+            except BaseException as error:  # Celery raises SystemExit here if the worker must stop
+                connected.set_exception(error)
+            self._loop.wake()
+
+        Runner(idle_seconds=0).submit(connect_and_wake)
+        self._loop.run_until(connected.done, self._pool)
+        return connected.result()

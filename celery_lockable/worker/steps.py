@@ -8,8 +8,9 @@ from time import monotonic
 
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store.commands import Conversation, T
+from celery_lockable.store.threads import UNEXPECTED
 from celery_lockable.worker.conversations import Conversations
-from celery_lockable.worker.loop import UNEXPECTED, Step
+from celery_lockable.worker.loop import Step
 
 logger = logging.getLogger(__name__)
 

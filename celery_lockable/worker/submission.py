@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -16,11 +17,12 @@ from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Job, Pool
 from celery_lockable.compat.requests import GuardedRequest
 from celery_lockable.limits.running import Grant, SharedResult, run_granted
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.worker.child import run_in_child
 from celery_lockable.worker.descendants import GRACE_SECONDS, Descendants, new_mark
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.loop import Loop
+from celery_lockable.worker.runners import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +34,9 @@ _ACCEPT_GRACE = 2
 _DEATHS = (Terminated, TimeLimitExceeded, WorkerLostError, SystemExit)
 
 Callback = Callable[..., object]
+
+#: Stops the processes that bodies have started. That can take a second for each body, and none may wait for another.
+_stoppers = Runner(most_threads=sys.maxsize, idle_seconds=0)
 
 
 class Owner(Protocol):
@@ -153,11 +158,11 @@ class PoolSubmission:
         if (job := self._job) and (descendants := self._descendants):
             descendants.note(job.pid, job.started_at)
             if asks_to_exit:
-                native.start_thread(self._unblock_child)  # a cold shutdown blocks the loop until the child exits
+                _stoppers.submit(self._unblock_child)  # a cold shutdown blocks the loop until the child exits
 
     def _unblock_child(self) -> None:
         """A body that waits for its processes, as ``os.system`` does, cannot stop until they have."""
-        native.sleep(GRACE_SECONDS)
+        threads.sleep(GRACE_SECONDS)
         if descendants := self._descendants:
             descendants.stop()
 
@@ -181,7 +186,7 @@ class PoolSubmission:
         if (descendants := self._descendants) and (self._is_stopping_descendants or descendants.find()):
             if not self._is_stopping_descendants:
                 self._is_stopping_descendants = True
-                native.start_thread(stop_and_report)
+                _stoppers.submit(stop_and_report)
             return
         self._descendants = None
         self._job = None  # its callbacks point back here, and a cycle would keep the message's body in memory

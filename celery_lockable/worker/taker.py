@@ -288,12 +288,10 @@ class Taker:
             self._on_wait()
 
     def _report_apart(self) -> None:
+        """From any thread: send a step that only reports."""
         reports = self._take_reports()
-        self._conversations.run(self._step_with_only(reports), partial(self._follow_reports, reports), patient=True)
-
-    def _step_with_only(self, reports: list[tuple[Report, Then]]) -> Awaitable[Answer]:
         step = Step(self._name, None, self._queues.broker, reports=[report for report, _ in reports], blocks=True)
-        return self._scheduler.step(step)
+        self._conversations.run(self._scheduler.step(step), partial(self._follow_reports, reports), patient=True)
 
     def send_old_reports(self) -> None:
         """From the watchdog: send the reports that the loop has left lying since the last time.
@@ -301,13 +299,8 @@ class Taker:
         Their calls' leases are no longer renewed, so Redis would soon take those calls for interrupted.
         """
         seen, self._first_report = self._first_report, next(iter(self._reports.copy()), None)
-        if seen and seen is self._first_report and not self._conversations.is_redis_silent:
-            reports = self._take_reports()
-            try:
-                answer = self._scheduler.store.run(self._step_with_only(reports))
-            except Exception:
-                return self._reports.extendleft(reversed(reports))
-            self._loop.post(partial(self._follow_reports, reports, answer))
+        if seen and seen is self._first_report:
+            self._report_apart()
 
     def _follow_reports(self, reports: list[tuple[Report, Then]], answer: Answer | Exception) -> None:
         if isinstance(answer, Exception):

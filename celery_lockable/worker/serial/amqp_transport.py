@@ -15,9 +15,9 @@ from kombu import Connection, Queue
 
 from celery_lockable.compat.amqp import has_unread_frames, read_frames, read_in_bulk
 from celery_lockable.compat.types import App
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.store.lease import Lease
-from celery_lockable.worker.loop import Waker
+from celery_lockable.store.threads import Waker
 from celery_lockable.worker.serial.amqp_reader import AmqpReader
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class AmqpTransport:
         self._waker.wake()
         if not self._started:
             self._started = True
-            native.start_thread(self._run)
+            threads.start(threads.Role.SERIAL_READER, self._run)
         return reader
 
     def stop(self) -> None:

@@ -17,7 +17,7 @@ from celery_lockable.compat.brokers import unacked_message
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import App
 from celery_lockable.model.message import due_at
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.store.lease import Lease
 from celery_lockable.worker.serial.transport import Fault
 
@@ -51,7 +51,7 @@ class MemoryReader:
         self._accept = prepare_accept_content(app.conf.accept_content)
         self._is_awaited = self._is_closed = False
         self.fault = Fault(queue.name)
-        native.start_thread(self._poll)
+        threads.start(threads.Role.SERIAL_READER, self._poll)
 
     def take(self) -> LocalMessage | None:
         while not self._has_due() and (fetched := self._queue.get(no_ack=True, accept=self._accept)):

@@ -10,9 +10,9 @@ from kombu import Queue
 
 from celery_lockable import signals
 from celery_lockable.errors import LockableError
-from celery_lockable.store import Store, native
+from celery_lockable.store import Store, threads
 from celery_lockable.store.owners import Membership
-from celery_lockable.worker.loop import Waker
+from celery_lockable.store.threads import Waker
 from celery_lockable.worker.serial.plan import assign
 from celery_lockable.worker.serial.roster_news import RosterNews
 from celery_lockable.worker.serial.runner import SerialQueueRunner
@@ -51,7 +51,7 @@ class Ownership:
     def start(self) -> None:
         if not self._started:
             self._started = True
-            native.start_thread(self._run)
+            threads.start(threads.Role.SERIAL_OWNER, self._run)
 
     def want(self, queues: dict[str, Queue]) -> None:
         self.wanted = queues

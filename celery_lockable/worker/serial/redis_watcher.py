@@ -16,11 +16,11 @@ import redis
 from redis.exceptions import NoPermissionError
 
 from celery_lockable.errors import LockableError
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.store.connections import Connection, socket_of
 from celery_lockable.store.failures import REDIS_ERRORS, describe
 from celery_lockable.store.server import Server
-from celery_lockable.worker.loop import Waker
+from celery_lockable.store.threads import Waker
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class QueueWatcher:
     def start(self) -> None:
         if not self._started:
             self._started = True
-            native.start_thread(self._run)
+            threads.start(threads.Role.SERIAL_READER, self._run)
 
     def stop(self) -> None:
         self._stopped = True
@@ -95,7 +95,7 @@ class QueueWatcher:
         if not self._refused:
             self._refused = True
             logger.warning("The broker refused EXISTS, so idle serial queues are polled: %s", describe(refusal))
-        native.sleep(_POLL_SECONDS)  # each queue's next watch would cut a wait short
+        threads.sleep(_POLL_SECONDS)  # each queue's next watch would cut a wait short
         for watch in list(self._watches):
             self.unwatch(watch)
             watch.notify()

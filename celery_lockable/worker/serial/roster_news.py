@@ -8,7 +8,7 @@ from time import monotonic
 from celery_lockable.store import Store
 from celery_lockable.store.connections import Connection, socket_of
 from celery_lockable.store.failures import REDIS_ERRORS
-from celery_lockable.worker.loop import Waker
+from celery_lockable.store.threads import Waker
 
 
 class RosterNews:

@@ -7,7 +7,7 @@ from time import monotonic
 
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.model.verdicts import Ending
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from celery_lockable.store.lease import Lease
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.serial.transport import QueueReader
@@ -34,7 +34,7 @@ class SerialQueueRunner:
         self.name, self.lease, self._loop = name, lease, loop
         self._can_deliver, self._deliver = can_deliver, deliver
         self._redis_clock, self._on_quiet = redis_clock, on_quiet
-        self._mutex = native.new_lock()
+        self._mutex = threads.new_lock()
         self._message: LocalMessage | None = None
         self._hand_back: Callable[[], None] = lambda: None
         self._fence, self._started_at = 0, 0

@@ -3,14 +3,14 @@
 import subprocess
 import sys
 
-from celery_lockable.store import native
+from celery_lockable.store import threads
 from tests.support.waiting import wait_for
 
 EXITING = """
 from gevent import monkey
 monkey.patch_all()
 import os, time
-from celery_lockable.store import native
+from celery_lockable.store import threads
 
 class SlowToExit:
     def __del__(self, sleep=monkey.get_original("time", "sleep")):
@@ -21,10 +21,10 @@ def work():
     for _ in range(30):
         time.sleep(0.01)
     os.write(1, b"at rest")
-    native.sleep(600)
+    threads.sleep(600)
 
-started, slow = native.Alarm(), SlowToExit()
-native.start_thread(work)
+started, slow = threads.Alarm(), SlowToExit()
+threads.start(threads.Role.CLOCK, work)
 started.wait(60)
 """
 
@@ -42,7 +42,7 @@ def test_a_thread_that_meets_an_error_logs_it_and_starts_over(caplog):
         if len(tries) < 3:
             raise KeyError("surprise")
 
-    native.start_thread(work)
+    threads.start(threads.Role.CLOCK, work)
     wait_for(lambda: len(tries) == 3)
     assert caplog.text.count("met an unexpected error") == 2
 
@@ -52,7 +52,7 @@ from gevent import monkey
 monkey.patch_all()
 import gevent, logging, os, sys, time
 from celery_lockable import signals
-from celery_lockable.store import native, renewer
+from celery_lockable.store import threads, renewer
 from celery_lockable.store.lease import Lease
 
 logging.basicConfig(stream=sys.stdout, format="%(message).4s")
@@ -68,7 +68,7 @@ def work(sleep):
     finished.append(1)
 
 for _ in range(2):
-    native.start_thread(lambda: work(native.sleep))
+    threads.start(threads.Role.CLOCK, lambda: work(threads.sleep))
     gevent.spawn(work, gevent.sleep)
 while len(finished) < 4:
     time.sleep(0.05)
@@ -87,19 +87,19 @@ MODULE_LOCK = """
 from gevent import monkey
 monkey.patch_all()
 import logging, sys, time
-from celery_lockable.store import native
+from celery_lockable.store import threads
 
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
-go, done = native.Alarm(), []
+go, done = threads.Alarm(), []
 
 def work():
     go.wait(60)
     for logger in loggers:
         logger.debug("hidden"), logger.info("shown")
-    native.start_thread(lambda: done.append(True))
+    threads.start(threads.Role.CLOCK, lambda: done.append(True))
 
-native.start_thread(work)
-loggers = [logging.getLogger(name) for name in ("celery_lockable.store.native", "celery_lockable.late", "redis")]
+threads.start(threads.Role.CLOCK, work)
+loggers = [logging.getLogger(name) for name in ("celery_lockable.store.threads", "celery_lockable.late", "redis")]
 logging.root.setLevel(logging.INFO)  # which makes every logger look its level up again
 with logging._lock:
     go.ring()

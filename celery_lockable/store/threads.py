@@ -1,0 +1,255 @@
+"""Lists every thread that this package runs in a worker or a caller, starts them, and lets them sleep and be woken.
+
+Each starts when it is first needed. Most are the operating system's own even where gevent has patched the standard
+ones, because whatever keeps a lease alive must keep running while a greenlet hogs the processor.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import logging
+import os
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from contextvars import Context
+from enum import Enum, auto
+from functools import cache, partial
+from socket import socket
+from typing import Any
+
+from celery_lockable import signals
+from celery_lockable.compat.django_connections import closing_connections
+from celery_lockable.store.fork_gate import FOREIGN_CODE, OWN_CODE
+from celery_lockable.store.per_process import PerProcess
+
+logger = logging.getLogger(__name__)
+
+
+class Role(Enum):
+    """What a thread is for. On a Cluster, those that talk to Redis have one thread for each node or slot."""
+
+    # In any process
+    RENEWER = auto()  #: renews every lease that the process holds: store/renewer.py
+    ASYNCIO_COMMANDS = auto()  #: sends the commands of asyncio code to Redis: store/sender.py
+    ASYNCIO_WAITERS = auto()  #: wakes the asyncio tasks that wait for a lock: store/listener.py
+    # In a worker that has no guarded task, until it meets one
+    LOOKOUT = auto()  #: asks Redis whether there is work after all: worker/lookout.py
+    # In any other worker
+    CLOCK = auto()  #: runs timers, and watches for a hung loop: worker/clock.py
+    COMMANDS = auto()  #: sends the worker's commands to Redis: worker/pipeline.py
+    SUBSCRIBER = auto()  #: hears from Redis that a call is ready: worker/news.py
+    RUNNER = auto()  #: does work that blocks, such as storing a result or calling an errback: worker/runners.py
+    LOOP = auto()  #: stands in for Celery's event loop, if the worker has none: worker/loop.py
+    # In a worker with serial queues
+    SERIAL_OWNER = auto()  #: wins those queues, and gives them up: worker/serial/ownership.py
+    SERIAL_READER = auto()  #: watches or reads them in the broker: the transports in worker/serial/
+
+
+#: Under gevent these are greenlets, as Celery's connections and the user's code then belong to the main thread.
+_GREENLETS = frozenset({Role.SUBSCRIBER, Role.RUNNER, Role.LOOP})
+
+UNEXPECTED = "celery_lockable met an unexpected error and carries on"
+
+_RESTART_SECONDS = 0.2
+#: The longest that exiting waits for a thread to come to rest.
+_EXIT_SECONDS = 2
+
+#: For each of our threads that is no greenlet, whether it rests in :meth:`Alarm.wait`.
+_resting: PerProcess[dict[int, bool]] = PerProcess(dict)
+#: gevent's main hub, once its thread has started one of ours.
+_main_hub: Any = None
+
+
+def _gevent_monkey() -> Any:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey if monkey and monkey.is_module_patched("threading") else None
+
+
+def _original(name: str) -> Any:
+    monkey = _gevent_monkey()
+    return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
+
+
+_get_ident: Callable[[], int] = _original("get_ident")
+
+
+def start(role: Role, target: Callable[[], object]) -> None:
+    """Start a thread that does not keep the process alive. Work waits on it, so it starts over if it fails."""
+    global _main_hub
+
+    def run() -> None:
+        with OWN_CODE.inside() if role is not Role.RUNNER else nullcontext():  # a runner has a gate of its own
+            while True:
+                try:
+                    target()
+                    return
+                except Exception:
+                    logger.exception(UNEXPECTED)
+                    sleep(_RESTART_SECONDS) if _is_our_thread() else time.sleep(_RESTART_SECONDS)
+
+    def run_natively() -> None:
+        thread, resting = _get_ident(), _resting.get()
+        resting[thread] = False
+        signals.call_receivers.set(call_out)
+        try:
+            run()
+        finally:
+            resting.pop(thread, None)
+
+    if _gevent_monkey() and not _is_our_thread():
+        _keep_our_threads_off_loggings_locks()
+        if (hub := sys.modules["gevent"].get_hub()).main_hub:
+            _main_hub = hub
+    if role in _GREENLETS:
+        # Free-threaded Python would give the thread our context, in which callbacks may be only collected.
+        serve, name = partial(Context().run, run), f"celery_lockable {role.name.lower()}"
+        _in_the_main_thread_under_gevent(lambda: threading.Thread(target=serve, name=name, daemon=True).start())
+    else:
+        _original("start_new_thread")(run_natively, ())
+
+
+def call_out(work: Callable[[], object]) -> None:
+    """Call code that is not ours, such as a signal's receivers. Under gevent, our threads leave that to a greenlet.
+
+    gevent's locks can lose a waiter for good when threads share them, and every log handler has one.
+    """
+
+    def call() -> None:
+        with OWN_CODE.outside(), FOREIGN_CODE.inside(), closing_connections():
+            work()
+
+    _in_the_main_thread_under_gevent(call)
+
+
+def _in_the_main_thread_under_gevent(work: Callable[[], object]) -> None:
+    if _must_not_call_out():
+        _main_hub.loop.run_callback_threadsafe(sys.modules["gevent"].spawn, work)
+    else:
+        work()
+
+
+def _must_not_call_out() -> bool:
+    return getattr(_main_hub, "loop", None) is not None and _is_our_thread()
+
+
+def _is_our_thread() -> bool:
+    return _get_ident() in _resting.get()
+
+
+@cache
+def _keep_our_threads_off_loggings_locks() -> None:
+    """Under gevent. It changes the class, as our threads also run libraries that log, and loggers can appear later."""
+    is_enabled_for, handle = logging.Logger.isEnabledFor, logging.Logger.handle
+
+    def is_enabled_without_cache(self: logging.Logger, level: int) -> bool:
+        if not _is_our_thread():
+            return is_enabled_for(self, level)  # it takes the module's lock to fill its cache
+        return not self.disabled and level > self.manager.disable and level >= self.getEffectiveLevel()
+
+    def handle_in_a_greenlet(self: logging.Logger, record: logging.LogRecord) -> None:
+        if _must_not_call_out():
+            return call_out(partial(handle, self, record))
+        handle(self, record)
+
+    logging.Logger.isEnabledFor = is_enabled_without_cache  # type: ignore[method-assign]
+    logging.Logger.handle = handle_in_a_greenlet  # type: ignore[method-assign]
+
+
+def sleep(seconds: float) -> None:
+    """For our own threads, which must not idle in gevent's ``time.sleep``: see :func:`_await_rest`."""
+    with FOREIGN_CODE.outside():
+        Alarm().wait(seconds)
+
+
+@atexit.register
+def _await_rest() -> None:
+    """A thread that wakes inside gevent's hub while the interpreter exits crashes the process."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while _gevent_monkey() and not all(_resting.get().values()) and time.monotonic() < deadline:
+        sleep(0.01)
+
+
+def new_lock() -> _thread.LockType:
+    """A lock that blocks the whole thread. Never hold it across I/O: another greenlet could deadlock on it."""
+    lock: _thread.LockType = _original("allocate_lock")()
+    return lock
+
+
+class HubLocal:
+    """A place for sockets. A gevent socket belongs to its thread's hub, so there each thread has its own place.
+
+    A thread's id will not do as the key: the next thread may get the same one.
+    """
+
+    def __init__(self) -> None:
+        self._shared: dict[Any, Any] = {}
+        self._local = _original("_local")()
+
+    def here(self) -> dict[Any, Any]:
+        return vars(self._local) if _gevent_monkey() else self._shared
+
+
+class Alarm:
+    """Lets one native thread sleep until anyone rings. A ring before the wait is not missed."""
+
+    def __init__(self) -> None:
+        self._quiet = new_lock()
+        self._quiet.acquire()
+
+    def ring(self) -> None:
+        if self._quiet.locked():
+            with suppress(RuntimeError):  # another thread has just rung
+                self._quiet.release()
+
+    def wait(self, timeout: float) -> bool:
+        thread, resting = _get_ident(), _resting.get()
+        if ours := thread in resting:
+            resting[thread] = True
+        was_inside = OWN_CODE.leave()
+        try:
+            return self._quiet.acquire(timeout=max(timeout, 0))
+        finally:
+            if was_inside:
+                OWN_CODE.enter()
+            if ours:
+                resting[thread] = False
+
+
+class Waker:
+    """A pipe that any thread or signal handler may use to wake one that waits on sockets."""
+
+    def __init__(self) -> None:
+        read, write = os.pipe()
+        os.set_blocking(read, False)
+        os.set_blocking(write, False)
+        self._read, self._write = open(read, "rb", 0), open(write, "wb", 0)  # noqa: SIM115
+
+    def __del__(self) -> None:
+        self._read.close()
+        self._write.close()
+
+    def fileno(self) -> int:
+        return self._read.fileno()
+
+    def wake(self) -> None:
+        self._write.write(b"x")
+
+    def clear(self) -> None:
+        self._read.read(4096)
+
+    def wait(self, timeout: float, socket: socket | None = None) -> bool:
+        """Return whether ``socket`` is readable."""
+        poll = select.poll()
+        poll.register(self.fileno(), select.POLLIN)
+        if socket is not None:
+            poll.register(socket.fileno(), select.POLLIN)
+        with OWN_CODE.outside():
+            ready = {fd for fd, _ in poll.poll(max(timeout, 0) * 1000)}
+        if self.fileno() in ready:
+            self.clear()
+        return bool(ready - {self.fileno()})

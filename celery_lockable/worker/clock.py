@@ -1,0 +1,44 @@
+"""Calls functions at set times, in one thread of its own. It goes on while the worker's loop hangs or is busy."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+
+from celery_lockable.store import threads
+from celery_lockable.store.threads import Role
+
+_Timer = tuple[float, int, Callable[[], object]]
+
+
+class Clock:
+    """Celery's own timers will not do: a reconnect clears them, and not all can be set from a thread."""
+
+    def __init__(self) -> None:
+        self._new: deque[_Timer] = deque()
+        self._timers: list[_Timer] = []
+        self._order, self._alarm = itertools.count(), threads.Alarm()
+        self._is_stopped = False
+
+    def call_later(self, seconds: float, function: Callable[[], object]) -> None:
+        """From any thread. The function must not block, or every other one would be late."""
+        self._new.append((monotonic() + seconds, number := next(self._order), function))
+        if number == 0:
+            threads.start(Role.CLOCK, self._run)
+        self._alarm.ring()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._alarm.ring()
+
+    def _run(self) -> None:
+        timers = self._timers
+        while not self._is_stopped:
+            while self._new:
+                heapq.heappush(timers, self._new.popleft())
+            while timers and timers[0][0] <= monotonic():
+                heapq.heappop(timers)[2]()
+            self._alarm.wait(timers[0][0] - monotonic() if timers else 60)

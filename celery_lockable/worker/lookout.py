@@ -1,0 +1,25 @@
+"""Tells a worker that has no guarded task when Redis has work for it all the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from celery_lockable.errors import LockableError
+from celery_lockable.limits.migration import has_old_calls
+from celery_lockable.store import Store, threads
+from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.worker.queues import ServedQueues
+
+
+def look_out(store: Store, queues: ServedQueues, is_over: Callable[[], bool], on_work: Callable[[], object]) -> None:
+    """Ask Redis three times a lease, until there is work.
+
+    Mostly a message brings the news first. But none comes if a queue's calls were left by a worker that has died.
+    """
+    while not is_over():
+        with suppress(LockableError):
+            if store.run(Scheduler(store).needs_a_worker(queues.broker, queues.own_names)) or has_old_calls(store):
+                on_work()
+                return
+        threads.sleep(store.settings.lease / 3)
