@@ -6,7 +6,7 @@ from dataclasses import replace
 from celery_lockable import runtime
 from celery_lockable.limits.additions import describe_call
 from celery_lockable.model.header import HEADER, CallPart, LanePart
-from celery_lockable.model.parked import Parked
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store.scheduler import Scheduler, Step
 from celery_lockable.store.scripts import script
 
@@ -50,7 +50,7 @@ def add_copies(site, result, count):
 def add_to_lanes(site, result, keys):
     """Add a call like this one to the lane of each key, through the real script."""
     store, base = runtime.store_for(site.app), runtime.store_for(site.app).keys.scheduler
-    message = Parked.decode(site.redis.hget(f"{base}messages", site.redis.hget(f"{base}ids", result.id)))
+    message = StoredMessage.decode(site.redis.hget(f"{base}messages", site.redis.hget(f"{base}ids", result.id)))
     original, sha = message.header(), site.redis.script_load(script("scheduler/add").text)
     with site.redis.pipeline(transaction=False) as pipeline:
         for key in keys:

@@ -6,8 +6,8 @@ from celery_lockable import aio, signals
 from celery_lockable.calls.revoke import cancel_first as _cancel_first
 from celery_lockable.calls.send_task import send_task
 from celery_lockable.calls.unread_options import carry_options as _carry_options
+from celery_lockable.compat.consumed_queues import note_options as _note_options
 from celery_lockable.compat.control import before_revoke as _before_revoke
-from celery_lockable.compat.queues import note_options as _note_options
 from celery_lockable.compat.reports import hide_in_reports as _hide_in_reports
 from celery_lockable.decorator import lockable_task
 from celery_lockable.errors import (

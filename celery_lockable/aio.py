@@ -19,10 +19,10 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.locks.base import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
+from celery_lockable.locks.asyncio_tasks import TaskWaiter, of_this_task
 from celery_lockable.locks.generators import generator_id, note_entry, who_entered
 from celery_lockable.locks.holdings import Holdings, of_this_thread
-from celery_lockable.locks.tasks import TaskWaiter, of_this_task
+from celery_lockable.locks.rules import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
 from celery_lockable.store.semaphores import Kind
 
 __all__ = ["Lock", "RLock", "ReadWriteLock", "Semaphore"]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.text import probably_meant
 
 if TYPE_CHECKING:
     from celery.app.utils import Settings as CeleryConf
@@ -69,8 +69,8 @@ def read_settings(conf: CeleryConf) -> Settings:
     found: dict[str, Any] = {}
     for written, name, value in _entries(conf):
         if name not in _READERS:
-            close = get_close_matches(name, _READERS, n=1)
-            hint = f"did you mean lockable_{close[0]}?" if close else "see the settings reference"
+            close = probably_meant(name, _READERS)
+            hint = f"did you mean lockable_{close}?" if close else "see the settings reference"
             raise ConfigurationError(f"{written} is not a setting of celery_lockable; {hint}")
         if name not in found:
             unset = value is None or (isinstance(value, str) and not value.strip())
@@ -87,5 +87,5 @@ def _entries(conf: CeleryConf) -> Iterator[tuple[str, str, object]]:
             name = namespace.sub("", str(written).strip()).lower()
             if name.startswith("lockable_"):
                 yield written, name.removeprefix("lockable_"), source[written]
-            elif name.startswith("lo") and (close := get_close_matches(name, _FULL_NAMES, n=1, cutoff=0.88)):
-                raise ConfigurationError(f"{written} is not a setting of celery_lockable; did you mean {close[0]}?")
+            elif name.startswith("lo") and (close := probably_meant(name, _FULL_NAMES, 0.88)):
+                raise ConfigurationError(f"{written} is not a setting of celery_lockable; did you mean {close}?")

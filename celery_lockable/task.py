@@ -22,9 +22,9 @@ from celery_lockable.calls.unread_options import ORDERED_BY_TIME
 from celery_lockable.compat.typed_task import P, R, Result, TypedTask
 from celery_lockable.errors import ConfigurationError, RedisUnavailable
 from celery_lockable.limits.running import holds, run_step
-from celery_lockable.locks.base import BaseLock
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.retry_after import RetryAfter
+from celery_lockable.locks.rules import BaseLock
 from celery_lockable.store.call_notes import note_replaced
 from celery_lockable.store.task_locks import Holder, TaskLock
 

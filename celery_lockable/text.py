@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 
 _WIDEST_COLUMN = 80
 
@@ -26,6 +27,11 @@ def typed(text: str) -> str:
 def line(text: str) -> str:
     """A message, with whatever is not printable escaped."""
     return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+
+
+def probably_meant(written: str, names: Iterable[str], likeness: float = 0.6) -> str | None:
+    """The name that is most like what someone has written, if any is at least so alike, from 0 to 1."""
+    return next(iter(get_close_matches(written, names, 1, likeness)), None)
 
 
 def plural(count: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import celery
 
-from celery_lockable.calls import run_limits
+from celery_lockable.calls import listed_limits
 from celery_lockable.calls.class_mistakes import has_debounce_for_a_period, mistakes_in
 from celery_lockable.calls.options import CLASS_OPTIONS
 from celery_lockable.calls.route import serial_queue_of
@@ -47,8 +47,8 @@ def _faults_in(task: Task) -> Iterator[str | None]:
         return
     if options := _set_among(task, _ONLY_OURS):
         yield f"The task {task.name} {_lacks_our_base(options)}"
-    if run_limits.is_in_rate_limit(task):  # for a LockableTask, check_task says this
-        yield f"The task {task.name} stops its workers from starting: {run_limits.NOT_IN_RATE_LIMIT}."
+    if listed_limits.is_in_rate_limit(task):  # for a LockableTask, check_task says this
+        yield f"The task {task.name} stops its workers from starting: {listed_limits.NOT_IN_RATE_LIMIT}."
 
 
 def _warnings_of(task: Task) -> list[str]:

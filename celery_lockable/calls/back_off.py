@@ -20,7 +20,7 @@ from celery_lockable.locks.retry_after import seconds_to_back_off
 from celery_lockable.model.header import HEADER, Header
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.store.commands import T
-from celery_lockable.store.deliveries import count_of
+from celery_lockable.store.delivery_counts import count_of
 from celery_lockable.store.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)

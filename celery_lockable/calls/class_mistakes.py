@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from celery_lockable import values
@@ -19,6 +18,7 @@ from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import HEADER, LATER_CALL_OPTIONS
 from celery_lockable.model.task_class import GUARDS, class_option
+from celery_lockable.text import probably_meant
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +68,8 @@ def _of_its_calls(task: Task) -> Iterator[Mistake]:
             cured_by=("concurrency_key",),
         )
     for name in sorted(set(dir(task)).difference(CLASS_OPTIONS, _LATER_OPTIONS)):
-        if close := get_close_matches(name, _LATER_OPTIONS, 1, 0.85):
-            yield Mistake(f"has the attribute {name!r}; did you mean {close[0]}?")
+        if close := probably_meant(name, _LATER_OPTIONS, 0.85):
+            yield Mistake(f"has the attribute {name!r}; did you mean {close}?")
 
 
 def _those_set(task: Task, *options: str) -> str:

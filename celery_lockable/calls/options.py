@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 from functools import cached_property, lru_cache, partial
 from typing import Literal, TypeVar, get_args
 
 from celery_lockable import values
-from celery_lockable.calls import run_limits
+from celery_lockable.calls import listed_limits
 from celery_lockable.calls.key import Parameters, placeholders
 from celery_lockable.calls.models import as_dict, convert_models, key_data
 from celery_lockable.compat.types import Task
@@ -26,6 +25,7 @@ from celery_lockable.model.second_calls import REPLACE_MODES
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.outcome import Conflict
 from celery_lockable.settings import Settings
+from celery_lockable.text import probably_meant
 
 CLASS_OPTIONS = FIRST_CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
 
@@ -68,8 +68,8 @@ def _looks_like_ours(name: str) -> bool:
 @lru_cache(maxsize=1024)
 def _meant(name: str) -> str | None:
     """The option of which ``name`` is likely a misspelling."""
-    close = get_close_matches(name, CLASS_OPTIONS | {"lock_bypass"}, 1, 0.85)
-    return close[0] if close and close[0][0] == name[0] else None
+    close = probably_meant(name, CLASS_OPTIONS | {"lock_bypass"}, 0.85)
+    return close if close and close[0] == name[0] else None
 
 
 def check_task(task: Task) -> None:
@@ -80,8 +80,8 @@ def check_task(task: Task) -> None:
         _check_names(task)
         _check_values(task)
         _check_combinations(task)
-        if run_limits.is_in_rate_limit(task):
-            raise ConfigurationError(run_limits.NOT_IN_RATE_LIMIT)
+        if listed_limits.is_in_rate_limit(task):
+            raise ConfigurationError(listed_limits.NOT_IN_RATE_LIMIT)
     except ConfigurationError as error:
         raise ConfigurationError(f"task {task.name}: {error}") from None
     vars(task)["_lockable_checked"] = True
@@ -147,7 +147,7 @@ def _listed_limits(task: Task) -> tuple[RunLimit, ...]:
     """Those of a list, with their names not yet filled in."""
     if "_lockable_limits" not in vars(task):
         listed = class_option(task, "run_limits")
-        vars(task)["_lockable_limits"] = () if run_limits.is_method(listed) else run_limits.read(listed)
+        vars(task)["_lockable_limits"] = () if listed_limits.is_method(listed) else listed_limits.read(listed)
     limits: tuple[RunLimit, ...] = vars(task)["_lockable_limits"]
     return limits
 
@@ -236,12 +236,12 @@ class CallOptions:
     def run_limits(self) -> tuple[RunLimit, ...]:
         if self._class is None or (listed := class_option(self._class, "run_limits")) is None:
             return ()
-        if run_limits.is_method(listed):
-            limits = run_limits.read(self._computed("run_limits"))
+        if listed_limits.is_method(listed):
+            limits = listed_limits.read(self._computed("run_limits"))
             for limit in limits:
                 self._refuse_if_unfilled(limit.name, "run_limits")
             return limits
-        return run_limits.filled_in(_listed_limits(self._class), self.filled_in)
+        return listed_limits.filled_in(_listed_limits(self._class), self.filled_in)
 
     def filled_in(self, name: str) -> str:
         return self._from_arguments(partial(self._parameters.format, name, "run_limits"))

@@ -25,7 +25,7 @@ from celery_lockable.calls.duplicate import holders_result, ticket_suffix
 from celery_lockable.calls.options import check_task, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.calls.route import queue_for, serial_queue_of
-from celery_lockable.calls.second_calls import AllOptions
+from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.compat.batches import when_published
 from celery_lockable.compat.types import App, Producer, Task
 from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable, TaskLocked
@@ -114,7 +114,7 @@ class Call:
             duplicate = self._store.run(_ask(limits, asked)) if limits else None
             if duplicate is None and is_eager:
                 return _marked(self._run_eagerly(header, asked), duplicate=False)
-            result = None if duplicate else self._publish_under(header, [it.stand_in for it in limits if it.stand_in])
+            result = None if duplicate else self._publish_under(header, [it.intercept for it in limits if it.intercept])
         except FoundDuplicate as found:
             duplicate = found.duplicate
         except BaseException as error:
@@ -167,7 +167,7 @@ class Call:
         try:
             for _ in range(_TRIES_AT_A_BURST):
                 with suppress(WrongBurst):
-                    result = self._publish_under(burst.next_try(), [burst.stand_in])
+                    result = self._publish_under(burst.next_try(), [burst.intercept])
                     return _marked(result, duplicate=burst.is_duplicate)
         except RedisUnavailable:
             if not sending.tolerates_outage():
@@ -304,8 +304,8 @@ class Call:
         if connection := options.pop("connection", None):
             given = self._app.amqp.Producer(connection, auto_declare=False)
         with self._app.producer_or_acquire(given) as producer:
-            for stand_in in stand_ins:
-                producer = stand_in(producer)
+            for intercept in stand_ins:
+                producer = intercept(producer)
             return self._publish(**options, producer=producer)
 
     def _undo(self, header: Header, asked: list[Outgoing], error: BaseException) -> None:

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from difflib import get_close_matches
 from functools import lru_cache
 
 from celery_lockable.model.header import CALL_OPTIONS
+from celery_lockable.text import probably_meant
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +25,7 @@ def warn_of_typos(sender: str, properties: Iterable[str]) -> None:
 @lru_cache(maxsize=1024)
 def _resembled_option(name: str) -> str | None:
     # 0.75 is how alike "lokc" and "lock" are.
-    close = [] if name in CALL_OPTIONS else get_close_matches(name.lower(), CALL_OPTIONS, n=1, cutoff=0.75)
-    return close[0] if close else None
+    return None if name in CALL_OPTIONS else probably_meant(name.lower(), CALL_OPTIONS, 0.75)
 
 
 @lru_cache(maxsize=4096)

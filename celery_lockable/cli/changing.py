@@ -6,8 +6,8 @@ import click
 from celery.bin.base import CLIContext
 
 from celery_lockable import text, values
-from celery_lockable.cli.base import (
-    Command,
+from celery_lockable.cli.common import (
+    LockableCommand,
     answer,
     confirm,
     kind_option,
@@ -24,7 +24,7 @@ def _noun(kind: str) -> str:
     return "task lock" if kind == "task" else kind
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.argument("key")
 @click.option("--kind", default="task", metavar="KIND", show_default=True, help="task, lock, semaphore or read-write.")
 @yes_option
@@ -58,7 +58,7 @@ def release(cli: CLIContext, key: str, kind: str, yes: bool, as_json: bool) -> N
     answer(as_json, data, lambda: f"Released the {what}." if released else f"The {what} is free already.")
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.argument("lane")
 @kind_option
 @yes_option
@@ -113,7 +113,7 @@ def _target(queue: str | None, lane: str | None, kind: str | None) -> tuple[str,
     return (name := text.typed(queue).strip()), {"queue": name}
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.argument("queue", required=False)
 @_lane_option
 @_kind_option
@@ -137,7 +137,7 @@ def pause(cli: CLIContext, queue: str | None, lane: str | None, kind: str | None
     answer(as_json, ({kind: name} if kind else target) | {"paused": True, "changed": changed}, lambda: words)
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.argument("queue", required=False)
 @_lane_option
 @_kind_option

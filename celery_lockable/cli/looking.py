@@ -11,7 +11,7 @@ import click
 from celery.bin.base import CLIContext
 
 from celery_lockable import text, values
-from celery_lockable.cli.base import Command, answer, lock_table, progress, report
+from celery_lockable.cli.common import LockableCommand, answer, lock_table, progress, report
 from celery_lockable.errors import RedisUnavailable
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
-@click.command("list", cls=Command)
+@click.command("list", cls=LockableCommand)
 @click.argument("pattern", default="")
 @click.pass_obj
 def list_locks(cli: CLIContext, pattern: str, as_json: bool) -> None:
@@ -43,7 +43,7 @@ def list_locks(cli: CLIContext, pattern: str, as_json: bool) -> None:
     answer(as_json, locks, lambda: lock_table(locks) if locks else nothing)
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.option("-w", "--watch", is_flag=True, help="Repeat until interrupted.")
 @click.option("--interval", default="2", metavar="SECONDS", show_default=True, help="The pause between repeats.")
 @click.option("--top", default=10, type=click.IntRange(0), show_default=True, help="How many lanes and limits to show.")
@@ -81,7 +81,7 @@ def status(cli: CLIContext, watch: bool, interval: str, top: int, as_json: bool)
             time.sleep(pause)
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.option("-t", "--timeout", default="1", metavar="SECONDS", show_default=True, help="The wait for workers.")
 @click.pass_obj
 def check(cli: CLIContext, timeout: str, as_json: bool) -> None:
@@ -128,7 +128,7 @@ def _limits(limits: list[LimitInfo]) -> Iterator[str]:
 
 
 def _quarantine(calls: list[QuarantinedCall]) -> Iterator[str]:
-    from celery_lockable.operations.quarantine import ADVICE
+    from celery_lockable.operations.troubled_calls import ADVICE
 
     if calls:
         rows = [(f"{call.task_name}[{call.task_id}]", call.host, call.reason) for call in calls[:10]]

@@ -8,7 +8,7 @@ import click
 from celery.bin.base import CLIContext
 
 from celery_lockable import text, values
-from celery_lockable.cli.base import Command, answer, kind_option, require_lane, require_limit
+from celery_lockable.cli.common import LockableCommand, answer, kind_option, require_lane, require_limit
 from celery_lockable.errors import LockableError
 
 
@@ -19,7 +19,7 @@ def _unknown(task_id: str) -> LockableError:
     )
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.argument("task_id", metavar="ID")
 @click.pass_obj
 def explain(cli: CLIContext, task_id: str, as_json: bool) -> None:
@@ -32,7 +32,7 @@ def explain(cli: CLIContext, task_id: str, as_json: bool) -> None:
     answer(as_json, info, lambda: text.line(f"{info.task_name}[{info.task_id}] is {info.state}. {info.reason}"))
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.argument("task_id", metavar="ID")
 @click.pass_obj
 def cancel(cli: CLIContext, task_id: str, as_json: bool) -> None:
@@ -48,7 +48,7 @@ def cancel(cli: CLIContext, task_id: str, as_json: bool) -> None:
     answer(as_json, {"task_id": task_id, "cancelled": True}, lambda: f"Cancelled task {task_id!r}. It will not run.")
 
 
-@click.command(cls=Command)
+@click.command(cls=LockableCommand)
 @click.argument("lane", metavar="KEY")
 @click.option("--offset", default=0, type=click.IntRange(0), show_default=True, help="How many calls to pass over.")
 @click.option("--limit", default=100, type=click.IntRange(1), show_default=True, help="How many calls to show.")

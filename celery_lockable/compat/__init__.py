@@ -1,4 +1,4 @@
 """The only package that uses private parts of Celery, kombu, py-amqp and billiard.
 
-``probe`` checks that those parts exist as a worker starts.
+``private_parts`` checks that those parts exist as a worker starts.
 """

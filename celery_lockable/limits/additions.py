@@ -11,8 +11,8 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import LaneFull
 from celery_lockable.model import routes
 from celery_lockable.model.header import Header
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.timing import seconds_until
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
@@ -31,7 +31,7 @@ def in_schedulers_order(limits: Iterable[RunLimit]) -> list[RunLimit]:
 
 
 def describe_call(
-    app: App, settings: Settings, header: Header, message: Parked, expires: object, queue: str | None = None
+    app: App, settings: Settings, header: Header, message: StoredMessage, expires: object, queue: str | None = None
 ) -> Addition:
     """``queue`` is where a worker received the message. The message's route loses any delay of the broker's."""
     assert header.call
@@ -84,7 +84,7 @@ def _need(limit: RunLimit) -> dict[str, object]:
     return need | {"lease": millis(limit.lease)} if limit.lease else need
 
 
-def check_size(settings: Settings, header: Header, message: Parked) -> None:
+def check_size(settings: Settings, header: Header, message: StoredMessage) -> None:
     """Refuse a very large message, as Redis serves nobody else while a script copies it.
 
     Only the body counts. Headers grow a little on the way, and a call that fitted must fit as a retry too.
@@ -97,7 +97,7 @@ def check_size(settings: Settings, header: Header, message: Parked) -> None:
         )
 
 
-async def add(store: Store, header: Header, new: Addition, message: Parked) -> Answer:
+async def add(store: Store, header: Header, new: Addition, message: StoredMessage) -> Answer:
     """Add the call, and send the signal for what became of it. Raise LaneFull or MessageTooLarge."""
     check_size(store.settings, header, message)
     answer = await Scheduler(store).add(new, message.encode())

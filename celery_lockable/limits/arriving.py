@@ -15,30 +15,30 @@ from time import monotonic, time
 from celery_lockable import signals
 from celery_lockable.errors import LaneFull
 from celery_lockable.limits.additions import add, describe_call
+from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
-from celery_lockable.limits.passing import Passing
 from celery_lockable.limits.protocol import Received
 from celery_lockable.model.header import CallPart, Header
 from celery_lockable.model.message import request_in
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import broker_of
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.timing import delay_of
-from celery_lockable.model.verdicts import Drop, Ending, Verdict, Wait, Why
+from celery_lockable.model.verdicts import Cause, Drop, Ending, Verdict, Wait
 from celery_lockable.outcome import has_result
 from celery_lockable.store.call_notes import Delayed, DelayedNote
-from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.store.scheduler import Addition, Scheduler
 
 logger = logging.getLogger(__name__)
 
-STALE = Drop(Why.STALE, "its call has started or ended")
+STALE = Drop(Cause.STALE, "its call has started or ended")
 
 
-def addition_for(received: Received, header: Header) -> tuple[Addition, Parked]:
+def addition_for(received: Received, header: Header) -> tuple[Addition, StoredMessage]:
     """For a message that a worker moves to Redis. The call is already accepted, and any worker may take it."""
-    message = Parked.from_delivery(received.message, header)
+    message = StoredMessage.from_delivery(received.message, header)
     expires = received.fields.get("expires")
     new = describe_call(received.app, received.store.settings, header, message, expires, received.queue)
     new.accepted = True
@@ -54,7 +54,7 @@ def report_forgotten(task: str, lane: str | None) -> None:
     signals.lane_lost.send(sender=task, key=lane or task)
 
 
-class Arriving(Passing):
+class Arriving(BaseLimit):
     # After the task lock, which drops a duplicate.
     arrival_order = 20
 
@@ -89,7 +89,7 @@ class Arriving(Passing):
             answer = await add(received.store, header, new, message)
         except (LaneFull, MessageTooLarge) as error:
             return failure(received.app, received.message, error)
-        return STALE if answer.status == "gone" else Drop(Why.PARKED, "it waits in Redis")
+        return STALE if answer.status == "gone" else Drop(Cause.PARKED, "it waits in Redis")
 
     async def _wait(self, delay: float) -> Verdict:
         received, header = self._received, self._received.header
@@ -110,7 +110,9 @@ class Arriving(Passing):
         report_forgotten(header.task, header.lane.key if header.lane else None)
         header.replaces = header.debounce = None
         with suppress(Exception):
-            return bool(await Errand(Service.BACKEND, partial(has_result, received.app, request_in(received.message))))
+            return bool(
+                await BlockingCall(Service.BACKEND, partial(has_result, received.app, request_in(received.message)))
+            )
         return False
 
     async def release(self, ending: Ending) -> None:
@@ -132,7 +134,7 @@ class Arriving(Passing):
         return self._is_forgotten or (bool(self._received.fields.get("eta")) and was_sent_again)
 
 
-class AddingLimits(Passing):
+class AddingLimits(BaseLimit):
     """A call that was started without its task's limits, as its sender lacked the task's code. It now waits."""
 
     arrival_order = 20
@@ -147,4 +149,4 @@ class AddingLimits(Passing):
         new, message = addition_for(received, header)
         new.after = call.token if header.lane == self._stored.lane else None
         await add(received.store, header, new, message)
-        return Drop(Why.PARKED, "it waits for its task's limits")
+        return Drop(Cause.PARKED, "it waits for its task's limits")

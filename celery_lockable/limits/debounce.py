@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from celery_lockable.compat.types import Producer
 from celery_lockable.limits.additions import add, describe_call
+from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
 from celery_lockable.limits.protocol import Sending
 from celery_lockable.limits.scheduled_sending import declare_queue, nudge_if_asked
-from celery_lockable.limits.stand_in import PublishOptions, StandIn
 from celery_lockable.model.header import Header
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.second_calls import Debounce
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store.scheduler import Scheduler
 
 _MOST_KEYS = 1000
@@ -31,7 +31,7 @@ _bursts: dict[tuple[object, str, str, str], _Seen] = {}
 
 
 class WrongBurst(Exception):
-    """A stand-in raises this through Celery if the message was made with the wrong task id."""
+    """An intercepting producer raises this through Celery if the message was made with the wrong task id."""
 
 
 class OutgoingBurst:
@@ -47,7 +47,7 @@ class OutgoingBurst:
         self.is_duplicate = False
 
     def next_try(self) -> Header:
-        """Return the header to publish the call with, through :meth:`stand_in`."""
+        """Return the header to publish the call with, through :meth:`intercept`."""
         known, until, self._declared = _bursts.pop(self._key, _Seen())
         if monotonic() >= until:
             self._declared = None
@@ -56,10 +56,10 @@ class OutgoingBurst:
         self._header = replace(self._call.header, id=known or self._call.header.id)
         return self._header
 
-    def stand_in(self, real: Producer) -> Producer:
-        return StandIn(real, self._take)
+    def intercept(self, real: Producer) -> Producer:
+        return InterceptingProducer(real, self._take)
 
-    def _take(self, producer: Producer, message: Parked, options: PublishOptions) -> bool:
+    def _take(self, producer: Producer, message: StoredMessage, options: PublishOptions) -> bool:
         app, store, asked_at = self._call.app, self._store, monotonic()
         if (queues := [entity.name for entity in options.get("declare") or ()]) != self._declared:
             declare_queue(producer, options)

@@ -18,7 +18,7 @@ from celery_lockable.limits.running import Grant
 from celery_lockable.model.message import fields_of, is_redelivered
 from celery_lockable.model.task_class import class_option
 from celery_lockable.model.verdicts import GRANTED, Ending, Room, Verdict, Wait
-from celery_lockable.store.deliveries import May, StartCount, count_of
+from celery_lockable.store.delivery_counts import May, StartCount, count_of
 
 logger = logging.getLogger(__name__)
 

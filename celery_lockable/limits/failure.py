@@ -11,7 +11,7 @@ from celery_lockable.compat.types import App, Message
 from celery_lockable.limits.protocol import Received
 from celery_lockable.model.message import fields_of, request_in
 from celery_lockable.model.timing import delay_of
-from celery_lockable.model.verdicts import Drop, Why
+from celery_lockable.model.verdicts import Cause, Drop
 from celery_lockable.outcome import record_failure
 from celery_lockable.store.lease import DEDUP_SECONDS
 
@@ -26,7 +26,7 @@ def failure(app: App, message: Message, error: Exception) -> Drop:
             record_failure(app, request, error)
         logger.error("Failed %s[%s] without running it: %s", fields["task"], fields["id"], reason)
 
-    return Drop(Why.REFUSED, reason, record)
+    return Drop(Cause.REFUSED, reason, record)
 
 
 def cancelled(app: App, message: Message) -> Drop:
@@ -36,7 +36,7 @@ def cancelled(app: App, message: Message) -> Drop:
         if request := request_in(message):
             record_failure(app, request, TaskRevokedError("cancelled"), states.REVOKED)
 
-    return Drop(Why.REFUSED, "it is cancelled", record)
+    return Drop(Cause.REFUSED, "it is cancelled", record)
 
 
 def seconds_to_remember_cancel(received: Received) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from time import monotonic
 
 from celery_lockable.limits.arriving import STALE, Arriving, addition_for
-from celery_lockable.limits.passing import Passing
+from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.limits.started import Holds, after_report, how_it_ended
@@ -20,7 +20,7 @@ from celery_lockable.store.scheduler import Report, Scheduler
 _PERMIT_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 
 
-class InPlace(Passing):
+class InPlace(BaseLimit):
     """A call with a concurrency key has its lane's slot. One without is known to Redis only while it waits here."""
 
     # An old copy must be dropped before it takes a lock.

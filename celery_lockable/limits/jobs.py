@@ -21,11 +21,11 @@ from celery_lockable import signals
 from celery_lockable.compat.types import App, Producer
 from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header, MalformedHeader, NewerHeader
-from celery_lockable.model.parked import Parked
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.outcome import has_result, record_failure, result_time
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Errand, Service
-from celery_lockable.store.deliveries import count_of
+from celery_lockable.store.commands import BlockingCall, Service
+from celery_lockable.store.delivery_counts import count_of
 from celery_lockable.store.failures import describe
 from celery_lockable.store.scheduler import Handed, Scheduler
 from celery_lockable.store.task_locks import TaskLock
@@ -38,7 +38,7 @@ UNSENDABLE = (FrameSyntaxError, struct.error)
 _REASONS = {"replaced": "replaced by a newer call", "stopped": "replaced by a newer call"}
 
 
-def with_ticket(message: Parked, header: Header, call: Handed) -> Parked:
+def with_ticket(message: StoredMessage, header: Header, call: Handed) -> StoredMessage:
     """The message as it is published. Only a call's first message may add it again if Redis loses it."""
     part = CallPart(call.id, call.ticket, call.broker, is_copy=bool(call.copies or call.redeliveries))
     return replace(message, headers=message.headers | {HEADER: replace(header, call=part).encode()})
@@ -46,9 +46,9 @@ def with_ticket(message: Parked, header: Header, call: Handed) -> Parked:
 
 async def publish(app: App, store: Store, job: Handed, producer: Callable[[], Producer]) -> None:
     try:
-        stored = Parked.decode(job.message)
+        stored = StoredMessage.decode(job.message)
         message = with_ticket(stored, stored.header(), job)
-        await Errand(Service.BROKER, lambda: message.publish(producer()))
+        await BlockingCall(Service.BROKER, lambda: message.publish(producer()))
     except (*UNSENDABLE, MalformedHeader, NewerHeader) as error:
         if job.confirm and not isinstance(error, NewerHeader):  # no worker would ever take it from Redis
             await fail_unusable(app, store, job, error)
@@ -60,7 +60,7 @@ async def publish(app: App, store: Store, job: Handed, producer: Callable[[], Pr
 async def fail_unusable(app: App, store: Store, job: Handed, error: Exception) -> None:
     logger.error("Failed %s[%s], which cannot be sent or read: %r", job.task, job.task_id, error)
     await free_lock(store, job)
-    await Errand(Service.BACKEND, partial(record_failure, app, _request_of(app, job), error))
+    await BlockingCall(Service.BACKEND, partial(record_failure, app, _request_of(app, job), error))
 
 
 def nudge(app: App, producer: Producer, broker: str, routing_key: str, exchange: str = "") -> None:
@@ -86,11 +86,11 @@ async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) ->
     await free_lock(store, job)  # first, so that whoever sees the result may call again
     await count_of(store, vars(request)).end()
     if job.why == "expired":
-        await Errand(Service.BACKEND, partial(_record_expiry, app, request))
-    elif not (job.why == "stopped" and await Errand(Service.BACKEND, lambda: bool(has_result(app, request)))):
+        await BlockingCall(Service.BACKEND, partial(_record_expiry, app, request))
+    elif not (job.why == "stopped" and await BlockingCall(Service.BACKEND, lambda: bool(has_result(app, request)))):
         reason = f"purged from the lane {job.lane or job.burst!r}" if job.why == "purged" else str(job.why)
         error = TaskRevokedError(_REASONS.get(reason, reason))
-        await Errand(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
+        await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
         if job.why in _REASONS:
             logger.info("Revoked %s[%s], as a newer call has replaced it", job.task, job.task_id)
             signals.call_replaced.send(sender=job.task, key=job.lane or job.burst, task_id=job.task_id)
@@ -122,7 +122,7 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
     has_later_steps = bool(request.chain or request.callbacks or request.errbacks or request.chord)
     may_repeat = (task.acks_late if task else job.acks_late) or (header and header.joined and not has_later_steps)
     try:
-        stored_at = await Errand(Service.BACKEND, partial(result_time, app, request))
+        stored_at = await BlockingCall(Service.BACKEND, partial(result_time, app, request))
     except Exception:
         if not may_repeat:
             raise
@@ -139,7 +139,7 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
             if task
             else NotRegistered(job.task)
         )
-        await Errand(Service.BACKEND, partial(record_failure, app, request, error))
+        await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error))
         logger.warning("The worker of %s[%s] died; the calls behind it go on", job.task, job.task_id)
     await count_of(store, vars(request)).end()
     await Scheduler(store).job_done(job)
@@ -152,14 +152,14 @@ async def free_lock(store: Store, job: Handed) -> None:
 
 def _header_of(job: Handed) -> Header | None:
     with suppress(MalformedHeader, NewerHeader):
-        return Parked.decode(job.message).header()
+        return StoredMessage.decode(job.message).header()
     return None
 
 
 def _request_of(app: App, job: Handed) -> Context:
     """A call whose message cannot be read counts as having no workflow."""
     with suppress(MalformedHeader):
-        return Parked.decode(job.message).request(app)
+        return StoredMessage.decode(job.message).request(app)
     return Context(id=job.task_id, task=job.task, delivery_info={})
 
 

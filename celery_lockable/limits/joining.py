@@ -18,18 +18,18 @@ from celery.exceptions import WorkerLostError
 
 from celery_lockable import signals
 from celery_lockable.compat.types import App
-from celery_lockable.limits.passing import Passing
+from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant, SharedResult
 from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import HEADER, CallPart, Header, LockPart
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.second_calls import Joined
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.timing import longest_wait
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
+from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.outcome import backend_for, unix_time
-from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.task_locks import ClaimState, Followed, Holder, TaskLock
@@ -77,7 +77,7 @@ def for_message(received: Received) -> list[JoinedCall]:
     return []
 
 
-class JoinedCall(Passing):
+class JoinedCall(BaseLimit):
     arrival_order = start_order = 5
 
     def __init__(self, received: Received, leader: Joined, own: Header, part: LockPart) -> None:
@@ -101,12 +101,12 @@ class JoinedCall(Passing):
         if (followed := await self._lock.follow(self._leader.id)) is Followed.UNDER_WAY:
             self._leader.retrying_since = 0
             return GRANTED
-        stored = await Errand(Service.BACKEND, partial(_read_result, app, self._leader), until_it_works=True)
+        stored = await BlockingCall(Service.BACKEND, partial(_read_result, app, self._leader), until_it_works=True)
         if stored.state in states.READY_STATES and stored.at < accepted_at and followed is Followed.GONE:
             stored = _Stored()
         if self._leader.id == self._own.id and stored.state in states.READY_STATES:  # a worker died as it sent this
             await self._scheduler.wake(self._leader.awaits)
-            return Drop(Why.COMPLETED, "it has run in its holder's place")
+            return Drop(Cause.COMPLETED, "it has run in its holder's place")
         if stored.shared and can_share:
             _last_read.clear()
             self._shared, _last_read[self._leader.awaits] = stored.shared, (stored, monotonic() + _MEMORY_SECONDS)
@@ -156,12 +156,12 @@ class JoinedCall(Passing):
             return GRANTED
         logger.info("Task %r left no result, so %s[%s] runs instead", self._leader.id, own.task, own.id)
         self._follow(own.id, own.task)
-        message = Parked.from_delivery(received.message, received.header)
+        message = StoredMessage.from_delivery(received.message, received.header)
         message.headers[HEADER] = replace(own, lock=replace(part, admitted=True)).encode()
         await self._scheduler.wake(self._leader.awaits, leader=self._leaders_name)
-        await Errand(Service.BROKER, lambda: message.publish(received.producer()), until_it_works=True)
+        await BlockingCall(Service.BROKER, lambda: message.publish(received.producer()), until_it_works=True)
         await self._lock.sent(claim, ClaimState.QUEUED, longest_wait(received.app, part.period, received.fields))
-        return Drop(Why.COMPLETED, "it has been sent again, to run")
+        return Drop(Cause.COMPLETED, "it has been sent again, to run")
 
 
 def _read_result(app: App, leader: Joined) -> _Stored:

@@ -33,16 +33,16 @@ from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.limits import scheduled
 from celery_lockable.limits.additions import describe_call
 from celery_lockable.limits.arriving import STALE
-from celery_lockable.limits.passing import Passing
+from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.protocol import Limit, Received, Start
 from celery_lockable.model.header import HEADER, VERSION, CallPart, LanePart, MalformedHeader, NewerHeader, parse
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import broker_of
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Verdict, Wait
 from celery_lockable.outcome import has_result, record_failure
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, Errand, Service, ignore
+from celery_lockable.store.commands import BlockingCall, Command, Service, ignore
 from celery_lockable.store.failures import describe
 from celery_lockable.store.fork_gate import FOREIGN_CODE
 from celery_lockable.store.lease import millis
@@ -180,7 +180,7 @@ def _commands_for(app: App, store: Store, item: _Item) -> list[Command[object]]:
     scheduler, slot, ending = Scheduler(store), item.slot, item.find_ending()
     if item.pauses:
         return [scheduler.command("change_lane", ignore, lane=item.lane.removeprefix(_DEBOUNCE), paused=True)]
-    message = Parked.decode(item.message)
+    message = StoredMessage.decode(item.message)
     old_header = message.headers.get(HEADER)
     message.headers[HEADER] = translate_header(old_header, is_stored=True)
     header = message.header()
@@ -226,7 +226,7 @@ def _commands_for(app: App, store: Store, item: _Item) -> list[Command[object]]:
     return [scheduler.add(new, message.encode()), *([restore] if state else [])]
 
 
-def _has_nothing_to_report(app: App, message: Parked) -> bool:
+def _has_nothing_to_report(app: App, message: StoredMessage) -> bool:
     """For a call whose body had ended: it keeps no result, and no later step waits for it."""
     request = message.request(app)
     with suppress(Exception):
@@ -256,7 +256,7 @@ def _fail_unreadable(app: App, store: Store, item: _Item, error: Exception) -> N
     """Its lane must go on. If its failure cannot be recorded, the message is kept for an operator."""
     logger.error("Failed a call of the lane %r, as its stored message cannot be read: %s", item.lane, error)
     try:
-        record_failure(app, Parked.decode(item.message).request(app), error)
+        record_failure(app, StoredMessage.decode(item.message).request(app), error)
     except Exception:
         name = f"migration:{item.place}:{item.lane}"
         store.server.execute(("HSET", f"{store.keys.scheduler}set-aside", name, item.message))
@@ -355,7 +355,7 @@ class Migration:
         replies: list[_Taken] = []
         if not is_listening and (_IN_USE in shards or self._is_behind):
             service = Service.ALL if in_a_hurry else Service.MIGRATION  # so that it need not wait for a long move
-            replies = await Errand(service, partial(self._move, shards, in_a_hurry), until_it_works=in_a_hurry)
+            replies = await BlockingCall(service, partial(self._move, shards, in_a_hurry), until_it_works=in_a_hurry)
         self._note_old_worker(is_listening or any(reply.has_old_worker for reply in replies))
         must_wait = any(reply.must_wait or (reply.is_busy and self._is_behind) for reply in replies)
         self._is_behind = self._sees_old_worker or must_wait
@@ -401,7 +401,7 @@ class Migration:
         self._sees_old_worker = sees_one
 
 
-class _Ticketed(Passing):
+class _Ticketed(BaseLimit):
     """A message that an old lane sent. That lane has the call too, so the message counts only if Redis has lost it.
 
     On a serial queue it also keeps the call's place among that queue's messages, by starting the moved call.
@@ -427,7 +427,7 @@ class _Ticketed(Passing):
         return GRANTED if keeps_its_place else STALE
 
 
-class _Unticketed(Passing):
+class _Unticketed(BaseLimit):
     """A message on its way to its lane. It is dropped if a copy of it has joined the old lane."""
 
     arrival_order = -10
@@ -439,7 +439,7 @@ class _Unticketed(Passing):
         return STALE if await self._has_joined() else GRANTED
 
 
-class _OnSerialQueue(Passing):
+class _OnSerialQueue(BaseLimit):
     """A serial queue starts its own calls, so it must ask for itself whether they may start."""
 
     def __init__(self, migration: Migration) -> None:

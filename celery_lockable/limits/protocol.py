@@ -51,7 +51,7 @@ class Duplicate(NamedTuple):
 
 
 class FoundDuplicate(Exception):
-    """A stand-in raises this through Celery, which then sends no signal or event for the call."""
+    """An intercepting producer raises this through Celery, which then sends no signal or event for the call."""
 
     def __init__(self, duplicate: Duplicate) -> None:
         self.duplicate = duplicate
@@ -61,8 +61,8 @@ class Outgoing(Protocol):
     """One limit of one call, in the process that sends it."""
 
     @property
-    def stand_in(self) -> Callable[[Producer], Producer] | None:
-        """If set, it makes a stand-in for kombu's producer, which may take the finished message from the broker."""
+    def intercept(self) -> Callable[[Producer], Producer] | None:
+        """If set, it wraps kombu's producer, which may take the finished message from the broker."""
 
     async def on_send(self) -> Granted | Duplicate:
         """Called before anything is published."""
@@ -91,7 +91,7 @@ class Received:
     redelivered: bool
     #: Whether to take it for a new call, even if Redis remembers an earlier one under the same name.
     first_delivery: bool
-    #: The producer for errands to the broker.
+    #: The producer for blocking calls to the broker.
     producer: Callable[[], Producer]
     #: The queue that it came from, if that is known, and whether that queue is serial.
     queue: str | None = None
@@ -113,8 +113,8 @@ class Start(NamedTuple):
 class Limit(Protocol):
     """One limit of one delivery, in a worker.
 
-    The coroutines await Redis commands and errands (see ``store.commands``), and need not handle an outage. They
-    must not block, except in an errand, and may go on in another thread after each ``await``.
+    The coroutines await Redis commands and blocking calls (see ``store.commands``), and need not handle an outage. They
+    must not block, except in a blocking call, and may go on in another thread after each ``await``.
     """
 
     #: A delivery's limits are asked in these orders, lowest first: as the message arrives, and as the body starts.

@@ -6,7 +6,7 @@ import json
 
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Start
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Verdict, Why
+from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Verdict
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, ignore
 from celery_lockable.store.lease import Lease, millis, new_token, process_name
@@ -27,7 +27,7 @@ class Quarantine(LeasedLimit):
         return GRANTED
 
     async def reserve(self, start: Start) -> Verdict:
-        return Drop(Why.NOT_OURS, "this worker cannot guard it")
+        return Drop(Cause.NOT_OURS, "this worker cannot guard it")
 
     async def undo(self) -> None:
         pass

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 from celery_lockable import runtime
 from celery_lockable.compat.brokers import RedisLayout, list_entry
 from celery_lockable.compat.types import App
-from celery_lockable.limits.stand_in import PublishOptions
-from celery_lockable.model.parked import Parked
+from celery_lockable.limits.intercepting_producer import PublishOptions
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store import Store
 from celery_lockable.store.server import Server
 
@@ -31,7 +31,7 @@ class RedisQueues:
         #: Whether it is the lock's Redis too: the same database of the same server, under the same login.
         self.holds_locks = holds_locks
 
-    def push_for(self, message: Parked, headers: Mapping[str, object]) -> Push | None:
+    def push_for(self, message: StoredMessage, headers: Mapping[str, object]) -> Push | None:
         """None if it goes through an exchange, whose bindings kombu must look up."""
         if message.exchange:
             return None
@@ -39,7 +39,7 @@ class RedisQueues:
         entry = list_entry(queue, message.body, (message.content_type, message.content_encoding), headers, properties)
         return Push(self._layout.list_for(queue, properties.get("priority")), entry)
 
-    def push_for_call(self, message: Parked, options: PublishOptions) -> Push | None:
+    def push_for_call(self, message: StoredMessage, options: PublishOptions) -> Push | None:
         """For a message straight from Celery. None also if its queue expires, which kombu must then put off."""
         if any(queue.expires or "x-expires" in (queue.queue_arguments or ()) for queue in options.get("declare") or ()):
             return None

@@ -11,10 +11,10 @@ from celery_lockable.compat.types import Producer
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.limits import jobs
 from celery_lockable.limits.additions import add, check_size, describe_call
+from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
 from celery_lockable.limits.protocol import Sending
-from celery_lockable.limits.stand_in import PublishOptions, StandIn
 from celery_lockable.model.header import HEADER
-from celery_lockable.model.parked import PUBLISH_OPTIONS, Parked
+from celery_lockable.model.stored_message import PUBLISH_OPTIONS, StoredMessage
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Granted
 from celery_lockable.store.failures import describe
@@ -34,7 +34,7 @@ def declare_queue(producer: Producer, options: PublishOptions) -> None:
         producer.maybe_declare(entity, retry=options.get("retry", False), **options.get("retry_policy") or {})
 
 
-def nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: Parked, answer: Answer) -> None:
+def nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: StoredMessage, answer: Answer) -> None:
     """The call is stored, so its caller must not see this fail."""
     if answer.nudge:
         is_certain, queue = new.group.route != "published", new.group.queue.partition("/")[2]
@@ -54,8 +54,8 @@ class OutgoingCall:
         earlier = call.earlier
         self._after = earlier.call.token if earlier and earlier.call and earlier.lane == call.header.lane else None
 
-    def stand_in(self, real: Producer) -> Producer:
-        return StandIn(real, self._take)
+    def intercept(self, real: Producer) -> Producer:
+        return InterceptingProducer(real, self._take)
 
     async def on_send(self) -> Granted:
         return GRANTED
@@ -66,7 +66,7 @@ class OutgoingCall:
     async def undo(self) -> bool:
         return False
 
-    def _take(self, producer: Producer, message: Parked, options: PublishOptions) -> bool:
+    def _take(self, producer: Producer, message: StoredMessage, options: PublishOptions) -> bool:
         """Return whether Redis has the call. If not, it is published without a ticket, and a worker adds it."""
         call, header = self._call, self._call.header
         check_size(self._store.settings, header, message)
@@ -96,7 +96,7 @@ class OutgoingCall:
         nudge_if_asked(call, producer, new, message, answer)
         return True
 
-    def _add(self, new: Addition, message: Parked) -> Answer:
+    def _add(self, new: Addition, message: StoredMessage) -> Answer:
         """A retry waits out an outage for as long as its slot could last, as it would otherwise lose its place."""
         deadline = monotonic() + (self._store.settings.lease if self._after and self._call.header.lane else 0)
         while True:
@@ -107,7 +107,7 @@ class OutgoingCall:
                     raise
                 sleep(0.1)
 
-    def _follow_up(self, producer: Producer, message: Parked, options: PublishOptions, answer: Answer) -> None:
+    def _follow_up(self, producer: Producer, message: StoredMessage, options: PublishOptions, answer: Answer) -> None:
         endings, lane = [job for job in answer.handed if job.kind == "record"], self._call.header.lane
         for job in answer.handed:
             if job.kind == "publish":
@@ -119,7 +119,13 @@ class OutgoingCall:
                 self._store.run(jobs.record_all(self._call.app, self._store, answer.handed))
 
     def _publish(
-        self, producer: Producer, message: Parked, options: PublishOptions, job: Handed, *, has_replaced_others: bool
+        self,
+        producer: Producer,
+        message: StoredMessage,
+        options: PublishOptions,
+        job: Handed,
+        *,
+        has_replaced_others: bool,
     ) -> None:
         """If the broker fails, take the call back and raise. A call that has had effects stays for the workers."""
         own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}

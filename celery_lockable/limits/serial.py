@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from celery_lockable.limits.passing import Passing
+from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
+from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.store.lease import Lease
 
 
@@ -25,7 +25,7 @@ class OwnedQueue(Protocol):
     def end_turn(self, ending: Ending) -> None: ...
 
 
-class SerialTurn(Passing):
+class SerialTurn(BaseLimit):
     """It needs no ``line``, as its queue delivers one message at a time."""
 
     # Last, so that the queue is never pinned to this worker by a call that then waits for another limit.
@@ -37,7 +37,7 @@ class SerialTurn(Passing):
     async def reserve(self, start: Start) -> Verdict:
         if self._queue.mark_running(start.task):
             return GRANTED
-        return Drop(Why.NOT_OURS, "this worker no longer owns its queue")
+        return Drop(Cause.NOT_OURS, "this worker no longer owns its queue")
 
     def commit(self, grant: Grant) -> None:
         # A lock or a lane reads Redis's clock itself, so its fence is ahead of this worker's estimate of that clock.

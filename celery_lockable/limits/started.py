@@ -20,12 +20,12 @@ from celery_lockable.limits.running import Grant
 from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import HEADER, CallPart, Header
 from celery_lockable.model.message import fields_of
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import broker_of
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import class_option
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
+from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import Lease, millis
 from celery_lockable.store.scheduler import Handed, Report, Scheduler
 from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted
@@ -121,7 +121,7 @@ async def after_report(
             call.task_id,
         )
     header = replace(header, call=CallPart(call.id), replaces=None, debounce=None)
-    stored, queue = Parked.from_delivery(message, header), call.queue.partition("/")[2]
+    stored, queue = StoredMessage.from_delivery(message, header), call.queue.partition("/")[2]
     new = describe_call(
         app, store.settings, header, stored, fields_of(message).get("expires"), None if call.confirm else queue
     )
@@ -189,7 +189,7 @@ class Started:
         report = Report(str(call.token), call.ticket, "back", ms, room.awaits, room.why, room.leader)
         has_changed = header and (header.lock or header.joined)  # it may now say that its lock is taken
         stored = (
-            Parked.from_delivery(self._message, replace(header, call=CallPart(call.id)))
+            StoredMessage.from_delivery(self._message, replace(header, call=CallPart(call.id)))
             if header and has_changed
             else None
         )
@@ -199,7 +199,7 @@ class Started:
             await Scheduler(self._store).end(report, stored.encode() if stored else b"")
         self._send(report)
         room.on_parked()
-        return Drop(Why.PARKED, f"it waits for {wait.reason}")
+        return Drop(Cause.PARKED, f"it waits for {wait.reason}")
 
     async def release(self, ending: Ending) -> None:
         if self._is_over:
@@ -207,7 +207,7 @@ class Started:
         message = self._message
         self._end()
         if isinstance(message, TakenMessage) and message.is_rejected and broker_of(self._app).kind == "amqp":
-            await Errand(Service.BROKER, self._send_to_be_rejected, until_it_works=True)
+            await BlockingCall(Service.BROKER, self._send_to_be_rejected, until_it_works=True)
         header, is_refused = self.header, ending is Ending.DONE and not self._has_run
         if is_refused and header and header.lock and header.lock.mode != "period":
             # A call that is refused as it arrives has no limit to free the lock that it kept while it waited.
@@ -236,7 +236,7 @@ class Started:
     def _send_to_be_rejected(self) -> None:
         """Only RabbitMQ can dead-letter a message, so publish a marked copy, which its receiver rejects."""
         if self.header:
-            copy = Parked.from_delivery(self._message, self.header)
+            copy = StoredMessage.from_delivery(self._message, self.header)
             copy.headers[HEADER] = replace(self.header, call=CallPart(self.call.id, is_rejected=True)).encode()
             copy.publish(self._producer())
 

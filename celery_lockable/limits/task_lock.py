@@ -20,7 +20,7 @@ from celery_lockable.model.header import CallPart, Header, LockPart
 from celery_lockable.model.message import request_in
 from celery_lockable.model.task_class import class_option
 from celery_lockable.model.timing import delay_of, longest_wait
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait, Why
+from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.lease import millis, new_token
@@ -38,7 +38,7 @@ from celery_lockable.store.task_locks import (
 )
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-_COMPLETED = Drop(Why.COMPLETED, "another delivery of it has run")
+_COMPLETED = Drop(Cause.COMPLETED, "another delivery of it has run")
 _REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.PARKED: "parked", Ending.DIED: "died"}
 
 
@@ -148,7 +148,7 @@ class MessageLock(RunLock):
             if isinstance(answer, Holder):
                 if joined := await self._join(answer):
                     return joined
-                return Drop(Why.REFUSED, f"the lock {self._part.key!r} is held", partial(self._skip, answer))
+                return Drop(Cause.REFUSED, f"the lock {self._part.key!r} is held", partial(self._skip, answer))
             if answer is Earlier.COMPLETED:
                 return _COMPLETED
             self._part.admitted = self._accepted_here = True
@@ -179,7 +179,7 @@ class MessageLock(RunLock):
         except MessageTooLarge:
             return None
         self._was_added = True
-        return STALE if answer.status == "gone" else Drop(Why.PARKED, "it waits in Redis")
+        return STALE if answer.status == "gone" else Drop(Cause.PARKED, "it waits in Redis")
 
     async def release(self, ending: Ending) -> None:
         await super().release(ending)

@@ -9,11 +9,11 @@ from functools import partial
 
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import RedisUnavailable
+from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Sending
 from celery_lockable.limits.redis_queues import RedisQueues, redis_queues
-from celery_lockable.limits.stand_in import PublishOptions, StandIn
 from celery_lockable.model.header import Header, LockPart
-from celery_lockable.model.parked import Parked
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.timing import longest_wait
 from celery_lockable.model.verdicts import GRANTED, Granted
 from celery_lockable.store.lease import Lease
@@ -47,7 +47,7 @@ class OutgoingLock:
         self._claim = claim_of(call.header, part)
         self.taken = False
         self._provisional: Lease | None = None
-        self.stand_in: Callable[[Producer], Producer] | None = None
+        self.intercept: Callable[[Producer], Producer] | None = None
 
     async def on_send(self) -> Granted | Duplicate:
         call, part = self._call, self._part
@@ -57,7 +57,10 @@ class OutgoingLock:
         if part.mode != "period":
             self._in_broker = (ClaimState.QUEUED, longest_wait(call.app, part.period, call.options))
         if queues := self._queues_for_one_step():
-            part.admitted, self.stand_in = True, partial(StandIn, take=partial(self._take_and_publish, queues))
+            part.admitted, self.intercept = (
+                True,
+                partial(InterceptingProducer, take=partial(self._take_and_publish, queues)),
+            )
             return GRANTED
         return await self._take()
 
@@ -118,7 +121,7 @@ class OutgoingLock:
         return queues if is_safe and not (call.tolerates_outage() or call.replaces()) else None
 
     def _take_and_publish(
-        self, queues: RedisQueues, producer: Producer, message: Parked, options: PublishOptions
+        self, queues: RedisQueues, producer: Producer, message: StoredMessage, options: PublishOptions
     ) -> bool:
         """Return whether the call is published. If only kombu can publish it, take the lock in a step of its own."""
         store, task = self._call.store, self._call.header.task

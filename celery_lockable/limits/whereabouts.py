@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from celery_lockable.store import Store, survey
 from celery_lockable.store.call_notes import Delayed, LockEntry, find_delayed, find_lock, find_notes
 from celery_lockable.store.commands import Command
-from celery_lockable.store.deliveries import count_starts
+from celery_lockable.store.delivery_counts import count_starts
 from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.scan import pages
 from celery_lockable.store.scheduler import Scheduler

@@ -15,9 +15,9 @@ from celery.local import Proxy
 
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockTimeout
-from celery_lockable.locks.base import Timeout, seconds_to_wait
 from celery_lockable.locks.retry_after import RetryAfter, seconds_to_back_off
-from celery_lockable.store import sender
+from celery_lockable.locks.rules import Timeout, seconds_to_wait
+from celery_lockable.store import asyncio_sender
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.rates import NotYet, RateLine
@@ -98,15 +98,15 @@ class RateLimit:
     async def __aenter__(self) -> RateLimit:
         waiter = _Wait(self._line(), self._timeout)
         leave, asked = waiter.leave(), None
-        commands = sender.sender_for(waiter.store.server, leave.keys[0])
+        commands = asyncio_sender.sender_for(waiter.store.server, leave.keys[0])
         try:
             while not waiter.is_over:
                 await asyncio.sleep(waiter.pause)
                 question, reply = waiter.question(), asyncio.get_running_loop().create_future()
-                commands.put(asked := sender.Job(question, reply))
+                commands.put(asked := asyncio_sender.QueuedCommand(question, reply))
                 waiter.note(question.decode(unwrap(await reply)))
         except asyncio.CancelledError:
-            commands.put(sender.Job(leave, after=asked))
+            commands.put(asyncio_sender.QueuedCommand(leave, after=asked))
             raise
         if not waiter.has_turn:
             raise self._timed_out()

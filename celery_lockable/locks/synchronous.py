@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
 
 from celery_lockable import values
 from celery_lockable.errors import LockableError
-from celery_lockable.locks.base import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
 from celery_lockable.locks.generators import generator_id, note_entry, who_entered
 from celery_lockable.locks.holdings import Holdings, of_this_thread
+from celery_lockable.locks.rules import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
 from celery_lockable.store import Store
 from celery_lockable.store.blocking import block
 from celery_lockable.store.commands import Command, T

@@ -10,7 +10,7 @@ from typing import Any
 from celery.app.task import Context
 
 from celery_lockable.compat.types import App, Message
-from celery_lockable.model.parked import request_of
+from celery_lockable.model.stored_message import request_of
 from celery_lockable.model.timing import delay_of
 
 #: A header with the Unix time at which a worker published this message again, in place of holding it.

@@ -16,7 +16,7 @@ class Ending(Enum):
     DIED = auto()  #: this message is gone, and another delivery or crash recovery must see to the call
 
 
-class Why(Enum):
+class Cause(Enum):
     """Why a delivery is dropped."""
 
     REFUSED = auto()  #: the call fails: it is a duplicate, say, or its lane is full
@@ -61,7 +61,7 @@ class Wait:
 class Drop:
     """This delivery will not run. For a refused call, ``record`` writes its failure to the result backend."""
 
-    why: Why
+    why: Cause
     reason: str
     record: Callable[[], None] = lambda: None
 

@@ -3,12 +3,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from celery_lockable.objects.base import Expiry, SharedObject
+from celery_lockable.objects.shared_object import Expiry, SharedObject
 from celery_lockable.runtime import RedisSource
 from celery_lockable.values import whole
 
 
-class Step(int):
+class Amount(int):
     """A counter's new value, which can take back the step that led to it."""
 
     _undo: Callable[[], object] | None = None
@@ -58,10 +58,10 @@ class Counter(SharedObject):
         self._write(("DEL",) if value is None else ("SET", whole(value, "value")))
 
     @contextmanager
-    def incrementing(self, by: int = 1) -> Iterator[Step]:
+    def incrementing(self, by: int = 1) -> Iterator[Amount]:
         """Increment and give the block the new value. An exception, or the value's ``undo()``, takes it back."""
         by = whole(by, "by")
-        step = Step(self.increment(by))
+        step = Amount(self.increment(by))
         # A counter that is gone stays gone. One that was begun again looks like the old one, and loses the step.
         step._undo = lambda: self._run("objects/counter_add", -by, "", "", keep_expiry=True)
         try:
@@ -70,5 +70,5 @@ class Counter(SharedObject):
             step.undo()
             raise
 
-    def decrementing(self, by: int = 1) -> AbstractContextManager[Step]:
+    def decrementing(self, by: int = 1) -> AbstractContextManager[Amount]:
         return self.incrementing(-whole(by, "by"))

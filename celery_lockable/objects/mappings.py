@@ -10,9 +10,9 @@ from typing import Any
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.objects.base import SerializedObject, in_batches, several
 from celery_lockable.objects.codec import JSON, Member
 from celery_lockable.objects.positions import inclusive
+from celery_lockable.objects.shared_object import SerializedObject, in_batches, several
 from celery_lockable.store.commands import Argument
 from celery_lockable.store.connections import Words
 

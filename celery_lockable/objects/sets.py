@@ -6,8 +6,8 @@ from typing import TypeGuard
 
 from redis.cluster import RedisCluster
 
-from celery_lockable.objects.base import SerializedObject, in_batches, several
 from celery_lockable.objects.codec import Member
+from celery_lockable.objects.shared_object import SerializedObject, in_batches, several
 from celery_lockable.store.commands import Argument, Reply
 from celery_lockable.store.failures import translating_errors
 

@@ -6,7 +6,7 @@ from typing import Any
 from kombu import compression as compressors
 
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.objects.base import Expiry, SerializedObject
+from celery_lockable.objects.shared_object import Expiry, SerializedObject
 from celery_lockable.runtime import RedisSource
 
 

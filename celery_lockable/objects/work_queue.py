@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.objects.base import SerializedObject, in_batches
+from celery_lockable.objects.shared_object import SerializedObject, in_batches
 from celery_lockable.store import Store
 from celery_lockable.store.blocking import block
 from celery_lockable.store.lease import Lease, millis, new_token, process_name

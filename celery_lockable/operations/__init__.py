@@ -7,8 +7,8 @@ from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import LaneInfo, Lanes, lane, lanes
 from celery_lockable.operations.limits import LimitInfo, end_back_off, limit, limits
 from celery_lockable.operations.locks import LockInfo, holders, list_locks, release
-from celery_lockable.operations.quarantine import QuarantinedCall, quarantined, repeating
 from celery_lockable.operations.queues import QueueInfo, pause, resume, serial_queues
+from celery_lockable.operations.troubled_calls import QuarantinedCall, quarantined, repeating
 from celery_lockable.store.survey import RepeatingCall
 
 __all__ = [

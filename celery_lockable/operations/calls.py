@@ -16,8 +16,8 @@ from celery_lockable.errors import LockableError
 from celery_lockable.limits import cancel as cancelling
 from celery_lockable.limits.whereabouts import Whereabouts, look_up
 from celery_lockable.model.header import MalformedHeader, NewerHeader
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.run_limits import RATE
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations import broker, reasons
 from celery_lockable.store import Store, scheduler_survey, survey
 from celery_lockable.store.call_notes import Delayed, LockEntry
@@ -128,7 +128,7 @@ def _leader_of(store: Store, call: CallView) -> str:
     if call.leader:
         return str(json.loads(call.leader)[0])
     with suppress(MalformedHeader, NewerHeader):
-        if joined := Parked.decode(scheduler_survey.message_of(store, call)).header().joined:
+        if joined := StoredMessage.decode(scheduler_survey.message_of(store, call)).header().joined:
             return joined.id
     return "?"
 

@@ -17,7 +17,7 @@ from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.limits.migration import has_old_calls
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.operations import broker, lane_checks, quarantine, rabbit_checks
+from celery_lockable.operations import broker, lane_checks, rabbit_checks, troubled_calls
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import Lanes
 from celery_lockable.operations.limits import findings_in, limits
@@ -57,7 +57,7 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
         cure = "upgrade every worker and every caller, and a new worker then takes those calls over"
         message = f"Redis has calls or pauses that an older celery_lockable stored, which no command shows; {cure}"
         yield Finding("warning", "lanes", message)
-    yield from quarantine.findings(app)
+    yield from troubled_calls.findings(app)
     queues = serial_queues(app)
     yield from _serial(app, store, queues, timeout)
     yield from _old_workers(app, timeout)

@@ -10,7 +10,7 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.model.routes import broker_of
 from celery_lockable.model.task_class import class_option
-from celery_lockable.operations import broker, routes
+from celery_lockable.operations import broker, guarded_queues
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import Lanes, lanes
 from celery_lockable.store import Store, scheduler_survey
@@ -52,7 +52,7 @@ def _unserved_queues(app: App, store: Store, in_use: Lanes, timeout: float) -> I
             stranded[queue] += group.calls
     routed = {
         queue: task.name
-        for queue, tasks in routes.guarded_tasks(app).items()
+        for queue, tasks in guarded_queues.guarded_tasks(app).items()
         for task in tasks
         if class_option(task, "concurrency_key") is not None or class_option(task, "run_limits") is not None
         if not (queue in has_workers or queue in stranded or store.settings.is_serial(queue))

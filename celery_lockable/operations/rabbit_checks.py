@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from celery_lockable import runtime
 from celery_lockable.compat.types import App, Task
-from celery_lockable.operations import broker, routes
+from celery_lockable.operations import broker, guarded_queues
 from celery_lockable.operations.finding import Finding
 
 #: RabbitMQ's default, in seconds.
@@ -28,7 +28,7 @@ _KEYWORDS = {
 def findings(app: App, serial: Iterable[str]) -> Iterator[Finding]:
     if not broker.is_rabbitmq(app):
         return
-    tasks, queues = routes.guarded_tasks(app), app.amqp.queues
+    tasks, queues = guarded_queues.guarded_tasks(app), app.amqp.queues
     for name in sorted({*serial, *tasks}):
         queue = queues[name] if name in queues else queues.new_missing(name)
         keywords = {key: value for key, word in _KEYWORDS.items() if (value := getattr(queue, word)) is not None}

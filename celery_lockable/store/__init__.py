@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.settings import Settings
-from celery_lockable.store.commands import Command, Conversation, Errand, T
+from celery_lockable.store.commands import BlockingCall, Command, Conversation, T
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.lease import Lease
 from celery_lockable.store.refusals import is_large, probe, send_alone
@@ -33,9 +33,9 @@ class Store:
         replies = self.server.send_all(commands)
         return [command.decode(unwrap(reply)) for command, reply in zip(commands, replies, strict=True)]
 
-    def send(self, command: Command[object] | Errand[object]) -> object:
-        """Return Redis's reply as it came, or what the errand returned."""
-        if isinstance(command, Errand):
+    def send(self, command: Command[object] | BlockingCall[object]) -> object:
+        """Return Redis's reply as it came, or what the blocking call returned."""
+        if isinstance(command, BlockingCall):
             return command.do()
         if not command.needs_reply:
             self.server.send_unawaited(command)

@@ -28,7 +28,7 @@ Reply: TypeAlias = Any
 
 @dataclass(slots=True)
 class Command(Generic[T_co]):
-    """One run of the script ``lua/<script>.lua``. It must be safe to run twice, as a lost reply makes us resend it."""
+    """One run of a script (see scripts.py). It must be safe to run twice, as a lost reply makes us resend it."""
 
     script: str
     keys: Sequence[str]
@@ -66,7 +66,7 @@ class Service(Enum):
 
 
 @dataclass(slots=True)
-class Errand(Generic[T_co]):
+class BlockingCall(Generic[T_co]):
     """A blocking call to another service, which a coroutine awaits as it does a command."""
 
     service: Service
@@ -74,7 +74,7 @@ class Errand(Generic[T_co]):
     #: Whether a worker should try it again after an error, for as long as that takes.
     until_it_works: bool = False
 
-    def __await__(self) -> Generator[Errand[T_co], object, T_co]:
+    def __await__(self) -> Generator[BlockingCall[T_co], object, T_co]:
         return cast(T_co, (yield self))
 
 
@@ -82,11 +82,11 @@ class Conversation(Generic[T_co]):
     """A command or a coroutine, part of the way through. ``awaited`` is what it waits for, or None once it is over."""
 
     #: For a worker: whether it waits out an outage, and whether any of its commands has been sent.
-    is_patient = has_reached_redis = False
+    retries_in_outage = has_reached_redis = False
 
     def __init__(self, work: Awaitable[T_co]) -> None:
         self._steps = work.__await__()
-        self.awaited: Command[object] | Errand[object] | None = None
+        self.awaited: Command[object] | BlockingCall[object] | None = None
         self.answer(None)
 
     def answer(self, reply: object) -> None:
@@ -97,7 +97,7 @@ class Conversation(Generic[T_co]):
         except StopIteration as end:
             self.result = cast(T_co, end.value)
 
-    def finish(self, send: Callable[[Command[object] | Errand[object]], object]) -> T_co:
+    def finish(self, send: Callable[[Command[object] | BlockingCall[object]], object]) -> T_co:
         """Answer each command with what ``send`` returns or raises."""
         while self.awaited is not None:
             try:

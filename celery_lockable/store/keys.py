@@ -7,7 +7,7 @@ deadline.
 
 The scheduler's scripts make their own keys, which all start with ``{scheduler}:``. That is stored format 2.
 
-    calls, groups, lanes, limits    hashes of JSON records: see lua/includes/scheduler_records.lua
+    calls, groups, lanes, limits    hashes of JSON records: see scheduler/records.lua
     messages                        hash: a call -> its message
     ids                             hash: a task id -> its newest call
     queues, nudged                  hashes: a queue -> how many calls it has, and when it was last given a nudge
@@ -51,7 +51,7 @@ class SemaphoreKeys(NamedTuple):
 
 
 class RateKeys(NamedTuple):
-    """See lua/includes/rate.lua."""
+    """See rates.lua."""
 
     state: str
     threads: str

@@ -1,6 +1,6 @@
 """Lets an event loop read one waiter's wake list itself, which is quicker than going through the listener's thread.
 
-That takes a connection, so only one waiter in a process does it at a time. The rest use listener.py.
+That takes a connection, so only one waiter in a process does it at a time. The rest use asyncio_waiters.py.
 """
 
 from __future__ import annotations
@@ -9,9 +9,9 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
+from celery_lockable.store.asyncio_sender import settle
 from celery_lockable.store.blocking import LATEST_REPLY, timeout_word
 from celery_lockable.store.per_process import PerProcess
-from celery_lockable.store.sender import settle
 from celery_lockable.store.server import Server
 
 #: When each server's lone waiter will be gone. It is a time and not a flag, as the waiter's loop may be closed.

@@ -1,4 +1,4 @@
-"""A thread's commands at a rate limit. See ``lua/includes/rate.lua``."""
+"""A thread's commands at a rate limit. See ``rates.lua``."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ from celery_lockable.store.scheduler import Route, Scheduler
 
 @dataclass(frozen=True)
 class CallView:
-    """One call. ``lua/includes/scheduler_calls.lua`` has its states, but here "waiting" is "blocked" or "ready"."""
+    """One call. ``calls.lua`` has its states, but here "waiting" is "blocked" or "ready"."""
 
     id: str
     task: str

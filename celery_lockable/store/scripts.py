@@ -1,7 +1,8 @@
-"""The Lua scripts in ``lua/``.
+"""Loads the Lua scripts. Each feature keeps its own in a ``.lua`` file beside the code that sends them.
 
-A script's first paragraph says what it does and returns, and gives names to its keys and arguments. A line
-``--include NAME`` stands for ``includes/NAME.lua``, which only defines functions.
+In such a file, the line ``--script NAME`` begins a script. Its first paragraph says what it does and returns, and
+gives names to its keys and arguments. The line ``--library NAME`` begins some functions, which any script or library
+can have by writing ``--include NAME``.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ from __future__ import annotations
 import hashlib
 import re
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
+_SECTION = re.compile(r"^--(script|library) (\S+)\n(.*?)(?=^--script |^--library |\Z)", re.MULTILINE | re.DOTALL)
 _FUNCTION = re.compile(r"^local function (\w+).*?^end$", re.MULTILINE | re.DOTALL)
 
 
@@ -23,7 +25,7 @@ class Script(NamedTuple):
 @cache
 def script(name: str, first_line: str = "") -> Script:
     """Leave out comments, indentation and unused functions: Redis defines every function anew on each run."""
-    source = f"{first_line}\n{_expand(name, included=set())}"
+    source = f"{first_line}\n{_expand('script', name, included=set())}"
     for function in reversed(list(_FUNCTION.finditer(source))):
         before, after = source[: function.start()], source[function.end() :]
         if not re.search(rf"\b{function[1]}\b", after):
@@ -32,11 +34,17 @@ def script(name: str, first_line: str = "") -> Script:
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 
 
-def _expand(name: str, included: set[str]) -> str:
-    """The file without its comments, and with each include at the place where it is first named."""
+@cache
+def sources() -> dict[tuple[str, str], str]:
+    """The text of each script and library, by its kind and its name."""
+    texts = (path.read_text(encoding="utf-8") for path in Path(__file__).parents[1].rglob("*.lua"))
+    return {(kind, name): source for text in texts for kind, name, source in _SECTION.findall(text)}
+
+
+def _expand(kind: str, name: str, included: set[str]) -> str:
+    """The source without its comments, and with each library at the place where it is first named."""
     if name in included:
         return ""
     included.add(name)
-    source = (files("celery_lockable.store") / "lua" / f"{name}.lua").read_text(encoding="utf-8")
-    source = re.sub(r"--include (\w+)", lambda line: _expand(f"includes/{line[1]}", included), source)
+    source = re.sub(r"--include (\w+)", lambda line: _expand("library", line[1], included), sources()[kind, name])
     return re.sub(r"(?m)^ *--.*", "", source)

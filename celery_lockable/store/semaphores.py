@@ -83,7 +83,7 @@ class PermitRequest:
         return Command("semaphore/acquire", self.keys, args if turn is None else (*args, turn), _fence_or_turn)
 
     def handed_over(self, message: bytes) -> int:
-        """Return the fence in a message from the wake list: see ``wake_message`` in lua/includes/semaphore.lua."""
+        """Return the fence in a message from the wake list: see ``wake_message`` in semaphores.lua."""
         fence, *behind = message.decode().split()
         wake_lists = self.keys.wake.removesuffix(self.lease.token)
         self._release_keys = (*self.keys, *(wake_lists + token for token in behind))

@@ -88,7 +88,7 @@ class Server:
         return [unwrap(reply) for reply in replies]
 
     def run(self, name: str, keys: Sequence[str], *args: Argument) -> Reply:
-        """Run the script ``lua/<name>.lua``."""
+        """Run the script that has this name."""
         return self.send(Command(name, keys, args, ignore))
 
     def send(self, command: Command[object]) -> Reply:

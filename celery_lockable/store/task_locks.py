@@ -1,4 +1,4 @@
-"""The commands of a task lock. ``lua/includes/task_lock.lua`` describes its claims and their states."""
+"""The commands of a task lock. ``task_locks.lua`` describes its claims and their states."""
 
 from __future__ import annotations
 

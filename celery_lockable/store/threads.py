@@ -35,14 +35,14 @@ class Role(Enum):
 
     # In any process
     RENEWER = auto()  #: renews every lease that the process holds: store/renewer.py
-    ASYNCIO_COMMANDS = auto()  #: sends the commands of asyncio code to Redis: store/sender.py
-    ASYNCIO_WAITERS = auto()  #: wakes the asyncio tasks that wait for a lock: store/listener.py
+    ASYNCIO_COMMANDS = auto()  #: sends the commands of asyncio code to Redis: store/asyncio_sender.py
+    ASYNCIO_WAITERS = auto()  #: wakes the asyncio tasks that wait for a lock: store/asyncio_waiters.py
     # In a worker that has no guarded task, until it meets one
     LOOKOUT = auto()  #: asks Redis whether there is work after all: worker/lookout.py
     # In any other worker
     CLOCK = auto()  #: runs timers, and watches for a hung loop: worker/clock.py
-    COMMANDS = auto()  #: sends the worker's commands to Redis: worker/pipeline.py
-    SUBSCRIBER = auto()  #: hears from Redis that a call is ready: worker/news.py
+    COMMANDS = auto()  #: sends the worker's commands to Redis: worker/command_sender.py
+    SUBSCRIBER = auto()  #: hears from Redis that a call is ready: worker/subscriber.py
     RUNNER = auto()  #: does work that blocks, such as storing a result or calling an errback: worker/runners.py
     LOOP = auto()  #: stands in for Celery's event loop, if the worker has none: worker/loop.py
     # In a worker with serial queues

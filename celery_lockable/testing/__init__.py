@@ -17,8 +17,8 @@ from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import override_lease
-from celery_lockable.locks.base import BaseLock
 from celery_lockable.locks.rate import RateLimit
+from celery_lockable.locks.rules import BaseLock
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.store import Store, survey
 from celery_lockable.store.failures import translating_errors

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from uuid import uuid4
 
 from celery_lockable.errors import TaskLocked
-from celery_lockable.locks.base import BaseLock
 from celery_lockable.locks.rate import RateLimit
+from celery_lockable.locks.rules import BaseLock
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.store.scheduler import Scheduler

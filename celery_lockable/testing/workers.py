@@ -8,8 +8,8 @@ from typing import Any
 from celery_lockable.compat.requests import count_reserved
 from celery_lockable.store import Store
 from celery_lockable.store.scheduler_survey import all_groups, first_waiting
+from celery_lockable.worker.bootstep import LockableStep
 from celery_lockable.worker.lifecycle import State
-from celery_lockable.worker.step import LockableStep
 
 _LONGEST_WAIT = 10
 #: A call that is moving to the worker from the broker or from Redis is in neither place, so one look could miss it.

@@ -10,7 +10,7 @@ from jinja2 import StrictUndefined
 from celery_lockable import values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.web import access, changes, dashboard, failures, filters, pages
+from celery_lockable.web import access, changes, dashboard, error_pages, filters, pages
 
 
 def create_app(
@@ -43,6 +43,6 @@ def create_app(
     web.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "undefined": StrictUndefined}
     access.protect(web, hosts, password, is_allowed, secret_key)
     dashboard.attach(web, app, allow_changes=allow_changes)
-    for blueprint in (pages.blueprint, changes.blueprint, failures.blueprint, filters.blueprint):
+    for blueprint in (pages.blueprint, changes.blueprint, error_pages.blueprint, filters.blueprint):
         web.register_blueprint(blueprint)
     return web

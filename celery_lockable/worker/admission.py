@@ -51,7 +51,7 @@ class Fail:
 
 
 @dataclass(frozen=True)
-class Quarantine:
+class CannotGuard:
     """Another worker may be able to run this call, so neither run it nor drop it."""
 
     reason: str
@@ -62,7 +62,7 @@ class LeaveToCelery:
     """No limit applies. Celery runs the call, or reports that its task is unknown or its body unreadable."""
 
 
-Plan = Guard | Fail | Quarantine | LeaveToCelery
+Plan = Guard | Fail | CannotGuard | LeaveToCelery
 
 
 class Options(Protocol):
@@ -89,7 +89,7 @@ def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Pla
         given = arrival.header
         header = given if isinstance(given, Header) else Header.decode(given, arrival.task, arrival.id)
     except NewerHeader as error:
-        return Quarantine(str(error))
+        return CannotGuard(str(error))
     except MalformedHeader as error:
         return Fail(error)
     header = header and header.for_attempt(arrival.retries, arrival.rejections)

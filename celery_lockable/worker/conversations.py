@@ -15,11 +15,11 @@ from typing import cast
 
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, Conversation, Errand, Service, T, ignore
+from celery_lockable.store.commands import BlockingCall, Command, Conversation, Service, T, ignore
 from celery_lockable.worker import callbacks
-from celery_lockable.worker.errands import Errands
+from celery_lockable.worker.blocking_calls import BlockingCalls
+from celery_lockable.worker.command_sender import LATER, CommandSender
 from celery_lockable.worker.loop import Loop
-from celery_lockable.worker.pipeline import LATER, Pipeline
 
 #: Redis counts as silent once a pool's thread has waited this many seconds for it.
 _POOL_PATIENCE = 0.25
@@ -30,8 +30,8 @@ class Conversations:
         """``is_alone`` says whether the loop has no other task to see to."""
         self._loop, self._store, self._is_alone = loop, store, is_alone
         #: By Cluster node, so that a node that does not answer holds up only its own keys.
-        self._pipelines: dict[str | None, Pipeline] = {}
-        self._errands = {it: Errands(it, loop.clock, self._answer, self._note_under_way) for it in Service}
+        self._senders: dict[str | None, CommandSender] = {}
+        self._blocking_calls = {it: BlockingCalls(it, loop.clock, self._answer, self._note_under_way) for it in Service}
         self._lines: dict[Hashable, deque[Conversation[object]]] = {}
         #: Those that are not over, each with what to do when it is.
         self.unfinished: dict[Conversation[object], tuple[Callable[[object], object], Hashable]] = {}
@@ -39,19 +39,24 @@ class Conversations:
         self._asked_by_pool: dict[int, float] = {}
 
     def run(
-        self, work: Awaitable[T], then: Callable[[T | Exception], object], *, patient: bool, line: Hashable = None
+        self,
+        work: Awaitable[T],
+        then: Callable[[T | Exception], object],
+        *,
+        retry_in_outage: bool,
+        line: Hashable = None,
     ) -> Conversation[T] | None:
         """Give ``then`` the result of ``work``, or its exception. Return None if that has happened already.
 
-        Patient work waits out an outage, and goes on from the command that failed. Other work gets RedisUnavailable.
-        Work with the same ``line`` is done one piece at a time, in order.
+        With ``retry_in_outage``, work waits out an outage, and goes on from the command that failed. Other work gets
+        RedisUnavailable. Work with the same ``line`` is done one piece at a time, in order.
         """
         is_submitted = False
         try:
             conversation = Conversation(work)
-            conversation.is_patient = patient
+            conversation.retries_in_outage = retry_in_outage
             while isinstance(conversation.awaited, Command) and not self.unfinished and self._is_alone():
-                reply = self._pipeline_for(conversation.awaited).ask_briefly(conversation)
+                reply = self._sender_for(conversation.awaited).ask_briefly(conversation)
                 if is_submitted := reply is LATER:
                     break
                 conversation.answer(reply)
@@ -74,19 +79,21 @@ class Conversations:
 
     def record_later(self, record: Callable[[], object]) -> None:
         """From any thread: write to the result backend, however many tries that takes."""
-        errand = Errand(Service.BACKEND, record, until_it_works=True)
-        self._loop.post(partial(self.run, errand, ignore, patient=True))
+        call = BlockingCall(Service.BACKEND, record, until_it_works=True)
+        self._loop.post(partial(self.run, call, ignore, retry_in_outage=True))
 
     def cancel_later(self, cancel: Callable[[], object]) -> None:
         """From any thread: cancel a call, however many tries that takes."""
-        self._loop.post(partial(self.run, Errand(Service.ALL, cancel, until_it_works=True), ignore, patient=True))
+        self._loop.post(
+            partial(self.run, BlockingCall(Service.ALL, cancel, until_it_works=True), ignore, retry_in_outage=True)
+        )
 
-    def hurry_cancels(self) -> None:
+    def stop_retrying_cancels(self) -> None:
         """A worker that is leaving does not wait out an outage for these. Every other worker has heard them too."""
         for conversation in list(self.unfinished):
-            if isinstance(awaited := conversation.awaited, Errand) and awaited.service is Service.ALL:
-                conversation.is_patient = False
-                self._errands[Service.ALL].hurry(conversation)
+            if isinstance(awaited := conversation.awaited, BlockingCall) and awaited.service is Service.ALL:
+                conversation.retries_in_outage = False
+                self._blocking_calls[Service.ALL].stop_retrying(conversation)
 
     def time_a_round_trip(self) -> None:
         """Connect and time a reply before the first message, or a distant Redis would seem silent at first."""
@@ -95,25 +102,25 @@ class Conversations:
             for _ in range(2):
                 await Command("lease/count", self._store().keys.quarantine[:1], (), ignore)
 
-        self._loop.post(partial(self.run, ask_twice(), ignore, patient=False))
+        self._loop.post(partial(self.run, ask_twice(), ignore, retry_in_outage=False))
 
-    def hurry(self, conversation: Conversation[object]) -> None:
+    def stop_retrying(self, conversation: Conversation[object]) -> None:
         """Let it finish if it can, but not wait for an outage to end."""
-        conversation.is_patient = False
-        for pipeline in list(self._pipelines.values()):
-            pipeline.hurry(conversation)
-        self._errands[Service.BACKEND].hurry(conversation)
+        conversation.retries_in_outage = False
+        for sender in list(self._senders.values()):
+            sender.stop_retrying(conversation)
+        self._blocking_calls[Service.BACKEND].stop_retrying(conversation)
 
     @property
     def is_redis_down(self) -> bool:
-        return True in [pipeline.is_down for pipeline in self._pipelines.copy().values()]
+        return True in [sender.is_down for sender in self._senders.copy().values()]
 
     @property
     def is_redis_silent(self) -> bool:
         """True if it is down, or a reply is overdue."""
         if self._asked_by_pool and monotonic() > min(self._asked_by_pool.copy().values(), default=math.inf):
             return True
-        return any(pipeline.is_silent for pipeline in list(self._pipelines.values()))
+        return any(sender.is_silent for sender in list(self._senders.values()))
 
     @property
     def is_waiting(self) -> bool:
@@ -121,33 +128,33 @@ class Conversations:
 
     @property
     def round_trip(self) -> float:
-        return max((pipeline.round_trip for pipeline in list(self._pipelines.values())), default=0)
+        return max((sender.round_trip for sender in list(self._senders.values())), default=0)
 
     @property
     def is_backend_in_trouble(self) -> bool:
         """True if recording a call is likely to take long. That includes its callbacks."""
-        return self._errands[Service.BACKEND].is_in_trouble or callbacks.are_backed_up()
+        return self._blocking_calls[Service.BACKEND].is_in_trouble or callbacks.are_backed_up()
 
     def _note_under_way(self) -> Callable[[], None]:
         """From any thread: count other work as unfinished, so that a shutdown waits for it. Return what ends that."""
-        marker = Conversation(Errand(Service.BACKEND, lambda: None))
+        marker = Conversation(BlockingCall(Service.BACKEND, lambda: None))
         self.unfinished[marker] = (ignore, None)
         return partial(self._answer, marker, None)
 
     def _submit(self, conversation: Conversation[object]) -> None:
-        if isinstance(awaited := conversation.awaited, Errand):
-            self._errands[awaited.service].submit(conversation)
+        if isinstance(awaited := conversation.awaited, BlockingCall):
+            self._blocking_calls[awaited.service].submit(conversation)
         elif awaited:
-            self._pipeline_for(awaited).submit(conversation)
+            self._sender_for(awaited).submit(conversation)
 
-    def _pipeline_for(self, command: Command[object]) -> Pipeline:
+    def _sender_for(self, command: Command[object]) -> CommandSender:
         server = self._store().server
         node = server.node_of(command.keys[0])
-        if node not in self._pipelines:
-            new = Pipeline(self._store(), node, self._answer)
-            if self._pipelines.setdefault(node, new) is new:
+        if node not in self._senders:
+            new = CommandSender(self._store(), node, self._answer)
+            if self._senders.setdefault(node, new) is new:
                 new.start()
-        return self._pipelines[node]
+        return self._senders[node]
 
     def _answer(self, conversation: Conversation[object], reply: object) -> None:
         """From any thread."""
@@ -166,16 +173,16 @@ class Conversations:
             self._lines[line].popleft()
             if not self._lines[line]:
                 del self._lines[line]
-            elif isinstance(outcome, RedisUnavailable) and not self._lines[line][0].is_patient:
+            elif isinstance(outcome, RedisUnavailable) and not self._lines[line][0].retries_in_outage:
                 self._answer(self._lines[line][0], outcome)  # or it would overtake this one
             else:
                 self._submit(self._lines[line][0])
         then(outcome)
 
-    def _send_now(self, awaited: Command[object] | Errand[object]) -> object:
+    def _send_now(self, awaited: Command[object] | BlockingCall[object]) -> object:
         if not isinstance(awaited, Command):
             return self._store().send(awaited)
-        if self._pipeline_for(awaited).is_down:
+        if self._sender_for(awaited).is_down:
             raise RedisUnavailable("Redis is unavailable")
         self._asked_by_pool[id(awaited)] = monotonic() + _POOL_PATIENCE
         try:

@@ -14,9 +14,9 @@ from celery_lockable.compat.pool import Pool
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.quarantine import Quarantine
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.verdicts import Drop, Ending, Granted, Room, Verdict, Wait, Why
+from celery_lockable.model.verdicts import Cause, Drop, Ending, Granted, Room, Verdict, Wait
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
 from celery_lockable.worker import lifecycle
 from celery_lockable.worker.conversations import Conversations
@@ -25,18 +25,18 @@ from celery_lockable.worker.lifecycle import Effect, Event, State
 from celery_lockable.worker.limit_set import LimitSet
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.prefetch import Prefetch
-from celery_lockable.worker.relief import Relief
 from celery_lockable.worker.slots import PoolSlots
-from celery_lockable.worker.steps import Steps
+from celery_lockable.worker.slow_redis import SlowRedisMonitor
 from celery_lockable.worker.submission import PoolSubmission
+from celery_lockable.worker.work_in_order import WorkInOrder
 
 logger = logging.getLogger(__name__)
 
-_DROPS = {why: Event[why.name] for why in Why}
+_DROPS = {why: Event[why.name] for why in Cause}
 _FOR_REDIS = Wait(0.01, "Redis to come back")
 _FOR_A_SLOT = Wait(0, "a pool slot")
 _AFTER_ERROR = Wait(0.5, "another try, after an error")
-_NOT_OURS = Drop(Why.NOT_OURS, "")
+_NOT_OURS = Drop(Cause.NOT_OURS, "")
 
 
 class Delivery:
@@ -57,13 +57,13 @@ class Delivery:
         conversations: Conversations,
         slots: PoolSlots,
         prefetch: Prefetch,
-        relief: Relief,
+        slow_redis: SlowRedisMonitor,
     ) -> None:
         self.state = State.ADMITTING
         self._message, self._limits, self._on_end = message, limits, on_end
         self._loop, self._pool, self._store, self._conversations = loop, pool, store, conversations
-        self._slots, self._prefetch, self._relief = slots, prefetch, relief
-        self._steps = Steps(conversations, relief.watch)
+        self._slots, self._prefetch, self._slow_redis = slots, prefetch, slow_redis
+        self._work = WorkInOrder(conversations, slow_redis.watch)
         # Held for one change of state, never across I/O. It is re-entrant, as a signal handler may report an event.
         self._mutex = RLock()
         self._submission: PoolSubmission | None = None
@@ -74,7 +74,7 @@ class Delivery:
         self._is_reserved = self._lost_a_start = self._has_warned = False
 
     def handle(self, event: Event) -> None:
-        for effect in self._step(event):
+        for effect in self._change_state(event):
             _EFFECTS[effect](self)
 
     def refuse(self, drop: Drop) -> None:
@@ -92,11 +92,11 @@ class Delivery:
     def keeps_order(self) -> bool:
         return self._limits.line is not None
 
-    def give_way(self, *, is_overdue: bool) -> None:
+    def put_back(self, *, is_overdue: bool) -> None:
         """A message that only waits its turn at a working Redis stays, as does one that has yet to join its lane."""
         is_stuck = self.state is not State.ADMITTING or self._conversations.is_redis_down
         if is_overdue or (is_stuck and not self.keeps_order):
-            self.handle(Event.MUST_GIVE_WAY)
+            self.handle(Event.MUST_BE_PUT_BACK)
 
     def start(self) -> Grant | Event:
         """With a pool slot in hand: return the right to run the body, or the event to report."""
@@ -114,7 +114,7 @@ class Delivery:
             if not self._is_fresh(asked_at):
                 return self._event_for(_FOR_A_SLOT)
         self._is_reserved = False
-        if Effect.RUN_BODY not in self._step(Event.GRANTED):
+        if Effect.RUN_BODY not in self._change_state(Event.GRANTED):
             return Event.MUST_WAIT  # it is LEAVING
         if self._pool.has_slots:
             self._slots.leave(self)
@@ -137,25 +137,25 @@ class Delivery:
     def loop_hung(self) -> None:
         with self._mutex:  # so that no new try can start between `is_over` and the change of state
             if self.state is State.STARTING and shutdown.is_cold():  # the body will never start, so needs no leases
-                self._step(Event.HAND_BACK)
+                self._change_state(Event.HAND_BACK)
             submission = self._submission
             if submission and submission.has_finished():
                 self._limits.report_finished()
             is_over = submission is not None and submission.is_over()
-            self._step(Event.LOOP_HUNG_AFTER_BODY if is_over else Event.LOOP_HUNG)
+            self._change_state(Event.LOOP_HUNG_AFTER_BODY if is_over else Event.LOOP_HUNG)
 
     def notice_death(self, *, final: bool) -> None:
         if self._submission:
             self._submission.notice_death(final=final)
 
-    def _step(self, event: Event) -> list[Effect]:
+    def _change_state(self, event: Event) -> list[Effect]:
         """Change state, and return the effects that are left to do.
 
         Renewal changes under the mutex. Otherwise the watchdog could suspend it just after another thread had started.
         """
         left: list[Effect] = []
         with self._mutex:
-            self.state, effects = lifecycle.step(self.state, event)
+            self.state, effects = lifecycle.transition(self.state, event)
             for effect in effects:
                 if effect is Effect.SUSPEND_RENEWAL:
                     self._limits.suspend_renewal()
@@ -174,7 +174,7 @@ class Delivery:
             return waiting
         self._drop = verdict
         # A cold shutdown's signal handler can raise into any line, so no error is then blamed on a call.
-        return Event.NOT_OURS if verdict.why is Why.REFUSED and shutdown.is_cold() else _DROPS[verdict.why]
+        return Event.NOT_OURS if verdict.why is Cause.REFUSED and shutdown.is_cold() else _DROPS[verdict.why]
 
     def _as_verdict(self, answer: Verdict | Exception) -> Verdict:
         if not isinstance(answer, Exception):
@@ -200,11 +200,11 @@ class Delivery:
         if event := self._begin_start():
             return self.handle(event)
         on_answer = partial(self._on_reserved, monotonic())
-        self._steps.take(self._limits.reserve(self._message.start), on_answer, patient=False)
+        self._work.take(self._limits.reserve(self._message.start), on_answer, retry_in_outage=False)
 
     def _begin_start(self) -> Event | None:
         """Return the event that ends this try before any limit is asked, if there is one."""
-        if Effect.RESERVE not in self._step(Event.SLOT_FREE):
+        if Effect.RESERVE not in self._change_state(Event.SLOT_FREE):
             return Event.MUST_WAIT  # it was released while the pool kept it in a queue
         if shutdown.is_cold():
             return Event.NOT_OURS
@@ -239,8 +239,8 @@ class Delivery:
     # The effects
 
     def _admit(self) -> None:
-        self._steps.take(self._limits.receive(), self._on_admitted, patient=True, line=self._limits.line)
-        if self._relief.is_needed or self._conversations.is_redis_down:
+        self._work.take(self._limits.receive(), self._on_admitted, retry_in_outage=True, line=self._limits.line)
+        if self._slow_redis.is_needed or self._conversations.is_redis_down:
             self.handle(Event.HELD_UP)
 
     def _on_admitted(self, answer: Verdict | Exception) -> None:
@@ -257,14 +257,16 @@ class Delivery:
             self._limits.add(listing := Quarantine(self._store(), task, task_id, reason))
             await listing.on_receive()
 
-        self._steps.take(show_to_operators(), lambda _: None, patient=True)  # there may be no usable Redis
+        self._work.take(show_to_operators(), lambda _: None, retry_in_outage=True)  # there may be no usable Redis
 
     def _record(self) -> None:
         def on_answer(error: Exception | None) -> None:
             self.handle(Event.MUST_WAIT if error else Event.RECORDED)
 
         self._slots.leave(self)
-        self._steps.take(Errand(Service.BACKEND, self._drop.record, until_it_works=True), on_answer, patient=True)
+        self._work.take(
+            BlockingCall(Service.BACKEND, self._drop.record, until_it_works=True), on_answer, retry_in_outage=True
+        )
         self._loop.later(0 if self._conversations.is_backend_in_trouble else 0.2, self._if_still_recording)
 
     def _if_still_recording(self) -> None:
@@ -273,7 +275,7 @@ class Delivery:
 
     def _check_step(self) -> None:
         """Redis may be refusing this call's command while it answers all others."""
-        if self._steps.is_slow:
+        if self._work.is_slow:
             self.handle(Event.HELD_UP)
 
     def _give_to_celery(self) -> None:
@@ -294,7 +296,7 @@ class Delivery:
             return
         self._message.stop_counting()
         if not self._prefetch.raise_for(self) and not self._message.was_just_returned:
-            self._loop.post(partial(self.give_way, is_overdue=False))
+            self._loop.post(partial(self.put_back, is_overdue=False))
 
     def _check_revoked(self) -> None:
         if self._message.is_bound and (self._message.request.is_settled or self._message.is_revoked()):
@@ -304,14 +306,14 @@ class Delivery:
         self._is_reserved = False
         self._slots.leave(self)
         self._message.leave_pool()
-        self._steps.clean_up(self._limits.undo())
+        self._work.clean_up(self._limits.undo())
 
     def _pause(self) -> None:
         """After an outage the undo has not ended, so the pause lasts until Redis is back."""
         self._submission = None
         logger.debug("%s waits for %s", self._message, self._wait.reason)
         end_pause = partial(self._loop.later, self._wait.seconds, partial(self.handle, Event.PAUSE_OVER))
-        self._steps.when_all_over(end_pause)
+        self._work.when_all_over(end_pause)
 
     def _park(self) -> None:
         def on_answer(answer: Verdict | Exception) -> None:
@@ -319,12 +321,12 @@ class Delivery:
 
         assert self._wait.room
         self._submission = None
-        self._steps.take(self._limits.park(self._wait, self._wait.room), on_answer, patient=True)
+        self._work.take(self._limits.park(self._wait, self._wait.room), on_answer, retry_in_outage=True)
 
     def _return(self) -> None:
         def publish() -> None:
             if self.state is State.RETURNING:
-                self._steps.take(self._message.publish_again(), on_answer, patient=False)
+                self._work.take(self._message.publish_again(), on_answer, retry_in_outage=False)
             else:
                 self.handle(Event.NOT_OURS)  # if it is LEAVING, the step may have ended with no event
 
@@ -335,7 +337,7 @@ class Delivery:
             if receive_again and stays:
                 receive_again()
 
-        self._steps.after_step(publish)
+        self._work.after_step(publish)
 
     def _keep_job(self) -> None:
         assert self._submission
@@ -350,7 +352,7 @@ class Delivery:
         self._submission.terminate()
 
     def _ack(self) -> None:
-        if self._drop.why in (Why.COMPLETED, Why.STALE):
+        if self._drop.why in (Cause.COMPLETED, Cause.STALE):
             logger.info("Discarded a copy of task %r: %s", self._message.task_id, self._drop.reason)
         self._message.ack()
 
@@ -358,22 +360,22 @@ class Delivery:
         limits, self._limits = self._limits, LimitSet()
         if ending is Ending.DONE and self._submission and (result := self._submission.unstored_result):
             # The call keeps its slot until the result is stored, so that its lane knows if this worker dies first.
-            self._steps.clean_up([self._message.store_if_missing(result)])
+            self._work.clean_up([self._message.store_if_missing(result)])
         else:
             limits.suspend_renewal()
         self._slots.leave(self)
         self._prefetch.lower_for(self)
         if self._started_at is not None:
-            self._relief.note_run(seconds := monotonic() - self._started_at)
+            self._slow_redis.note_run(seconds := monotonic() - self._started_at)
             self._message.announce_end(seconds)
             self._store().renewer.unwatch(self)
         # Each of these points back here, and would keep the message's body in memory.
         self._message.forget()
         self._submission, self._wait, self._drop = None, _AFTER_ERROR, _NOT_OURS
-        self._steps.finish(partial(limits.release, ending), partial(self.handle, Event.RELEASED))
+        self._work.finish(partial(limits.release, ending), partial(self.handle, Event.RELEASED))
 
 
-#: RESERVE and RUN_BODY are done in the methods for starting, and the two changes of renewal in :meth:`Delivery._step`.
+#: The methods for starting do RESERVE and RUN_BODY, and ``_change_state`` does the two changes of renewal.
 _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.ADMIT: Delivery._admit,
     Effect.QUARANTINE: Delivery._quarantine,
@@ -386,7 +388,7 @@ _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.UNDO: Delivery._undo,
     Effect.PAUSE: Delivery._pause,
     Effect.PARK: Delivery._park,
-    Effect.HURRY: lambda self: self._steps.hurry(),
+    Effect.STOP_RETRYING: lambda self: self._work.stop_retrying(),
     Effect.RETURN: Delivery._return,
     Effect.KEEP_JOB: Delivery._keep_job,
     Effect.AWAIT_DEATH: Delivery._await_death,

@@ -11,7 +11,7 @@ from celery import signals
 from celery.app.task import Context
 
 from celery_lockable import runtime
-from celery_lockable.calls.second_calls import AllOptions
+from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
@@ -27,7 +27,7 @@ from celery_lockable.model.second_calls import Circumstances, group_of
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import admission
-from celery_lockable.worker.admission import Arrival, Fail, Guard, LeaveToCelery, Plan, Quarantine
+from celery_lockable.worker.admission import Arrival, CannotGuard, Fail, Guard, LeaveToCelery, Plan
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.lifecycle import AT_WORK, Event, State
@@ -145,7 +145,7 @@ class Dispatcher:
             if limits and (count := deliveries.for_message(self._app, message)):
                 limits.append(count)
         except Exception as error:  # this worker has no Redis, say
-            plan = Quarantine(f"{type(error).__name__}: {error}")
+            plan = CannotGuard(f"{type(error).__name__}: {error}")
         header = plan.header if isinstance(plan, Guard) else None
         delivery = self._make(self._hold(message, header, self.receive), LimitSet(limits), self.deliveries.pop)
         self.deliveries[delivery] = None
@@ -154,7 +154,7 @@ class Dispatcher:
             delivery.handle(Event.NOT_OURS)
         elif isinstance(plan, Fail):
             delivery.refuse(failure(self._app, message, plan.error))
-        elif isinstance(plan, Quarantine):
+        elif isinstance(plan, CannotGuard):
             delivery.quarantine(plan.reason)
         else:
             delivery.handle(Event.ARRIVED)
@@ -165,7 +165,7 @@ class Dispatcher:
             arrival = self._arrival(message, fields_of(message), header, is_serial=is_serial)
             return admission.plan(arrival, self._settings, partial(self._read_options, message, arrival.task))
         except Exception as error:
-            return Quarantine(f"{type(error).__name__}: {error}")
+            return CannotGuard(f"{type(error).__name__}: {error}")
 
     def _limits_for(self, message: Message, plan: Plan, facts: dict[str, Any]) -> list[Limit]:
         if not (isinstance(plan, Guard) and plan.header.has_limits and self._consumer.is_open):

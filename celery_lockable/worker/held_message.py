@@ -23,7 +23,7 @@ from celery_lockable.model.header import HEADER, Header
 from celery_lockable.model.message import fields_of, request_in, was_just_returned
 from celery_lockable.model.timing import seconds_until
 from celery_lockable.outcome import backend_for, has_result, record_failure
-from celery_lockable.store.commands import Errand, Service
+from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import REDIS_ERRORS, describe
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.publisher import Publisher
@@ -135,7 +135,7 @@ class HeldMessage:
             request.chord = None
             self._record_later(partial(record_failure, self._app, request, TaskRevokedError("revoked"), states.REVOKED))
 
-    def store_if_missing(self, shared: SharedResult) -> Errand[None]:
+    def store_if_missing(self, shared: SharedResult) -> BlockingCall[None]:
         """Celery gives up when the backend refuses a result. We still have a joined call's, so we try again."""
         app, request = self._app, request_in(self._message)
 
@@ -148,7 +148,7 @@ class HeldMessage:
             else:
                 backend.mark_as_done(request.id, shared.value, request=request)
 
-        return Errand(Service.BACKEND, store, until_it_works=True)
+        return BlockingCall(Service.BACKEND, store, until_it_works=True)
 
     def announce_start(self) -> None:
         if signals.run_started.receivers or signals.run_ended.receivers:
@@ -165,7 +165,7 @@ class HeldMessage:
     def was_just_returned(self) -> bool:
         return was_just_returned(self._message)
 
-    def publish_again(self) -> Errand[None]:
+    def publish_again(self) -> BlockingCall[None]:
         return self._publisher.publish_again(self._message, self._consumer.queue_of(self._message))
 
     def after_failed_return(self, error: Exception) -> Callable[[], None]:

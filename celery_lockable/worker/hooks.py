@@ -10,5 +10,5 @@ if TYPE_CHECKING:
 
 def add_step(sender: WorkController, **_: object) -> None:
     """On ``worker_init``. Celery swallows an error here and would start unguarded, so the step does the checking."""
-    sender.app.steps["worker"].add("celery_lockable.worker.checks:RateLimitCheck")
-    sender.app.steps["consumer"].add("celery_lockable.worker.step:LockableStep")
+    sender.app.steps["worker"].add("celery_lockable.worker.startup_checks:RateLimitCheck")
+    sender.app.steps["consumer"].add("celery_lockable.worker.bootstep:LockableStep")

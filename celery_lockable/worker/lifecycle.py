@@ -38,7 +38,7 @@ class Event(_Name):
     ACCEPTED = auto()
     NOT_DUE = auto()
     UNREADABLE = auto()
-    # A limit has dropped it: see model.verdicts.Why
+    # A limit has dropped it: see model.verdicts.Cause
     REFUSED = auto()
     COMPLETED = auto()
     STALE = auto()
@@ -67,7 +67,7 @@ class Event(_Name):
     # From the rest of the worker
     HAND_BACK = auto()  #: the worker is leaving, reconnecting, or giving up the serial queue
     HELD_UP = auto()  #: Redis or the result backend is slow, silent or down
-    MUST_GIVE_WAY = auto()  #: too many messages wait in this worker, or this one has waited too long
+    MUST_BE_PUT_BACK = auto()  #: too many messages wait in this worker, or this one has waited too long
     REPLACED = auto()  #: a newer call waits for its body to stop. This is repeated until it has.
     TICK = auto()  #: twice a second
     LOOP_HUNG = auto()
@@ -88,7 +88,7 @@ class Effect(_Name):
     UNDO = auto()
     PAUSE = auto()
     PARK = auto()
-    HURRY = auto()  #: let the step that is under way fail, rather than wait out an outage
+    STOP_RETRYING = auto()  #: let the step that is under way fail, rather than wait out an outage
     RETURN = auto()
     RUN_BODY = auto()
     KEEP_JOB = auto()  #: Celery empties the pool's list of jobs as the consumer closes
@@ -108,7 +108,7 @@ class Effect(_Name):
     FORGET = auto()
 
 
-class Step(NamedTuple):
+class Transition(NamedTuple):
     state: State
     effects: tuple[Effect, ...] = ()
 
@@ -117,15 +117,15 @@ class Step(NamedTuple):
 AT_WORK = frozenset({State.STARTING, State.LEAVING, State.SUBMITTED, State.RUNNING, State.STOPPING})
 
 
-def _to(state: State, *effects: Effect) -> Step:
-    return Step(state, effects)
+def _to(state: State, *effects: Effect) -> Transition:
+    return Transition(state, effects)
 
 
-def _release(*effects: Effect) -> Step:
-    return Step(State.RELEASING, effects)
+def _release(*effects: Effect) -> Transition:
+    return Transition(State.RELEASING, effects)
 
 
-def _dropped(*first: Effect) -> dict[Event, Step]:
+def _dropped(*first: Effect) -> dict[Event, Transition]:
     return {
         Event.REFUSED: _to(State.RECORDING, *first, Effect.RECORD),
         Event.COMPLETED: _release(*first, Effect.ACK, Effect.RELEASE_DONE),
@@ -135,7 +135,7 @@ def _dropped(*first: Effect) -> dict[Event, Step]:
     }
 
 
-def _before_the_pool(state: State) -> dict[Event, Step]:
+def _before_the_pool(state: State) -> dict[Event, Transition]:
     """No body can be running, so the delivery can be let go at once, and a hung worker need not keep its leases."""
     return {
         Event.HAND_BACK: _release(Effect.RELEASE_AGAIN),
@@ -145,7 +145,7 @@ def _before_the_pool(state: State) -> dict[Event, Step]:
     }
 
 
-def _with_celery(state: State) -> dict[Event, Step]:
+def _with_celery(state: State) -> dict[Event, Transition]:
     """Celery would notice a revocation only when it came to run the request, perhaps hours later."""
     return _before_the_pool(state) | {
         Event.TICK: _to(state, Effect.RESUME_RENEWAL, Effect.CHECK_REVOKED),
@@ -155,17 +155,17 @@ def _with_celery(state: State) -> dict[Event, Step]:
     }
 
 
-def _in_a_step(state: State) -> dict[Event, Step]:
+def _in_a_step(state: State) -> dict[Event, Transition]:
     """Redis or the result backend is being asked. It may be taking the call over, so its answer must come first."""
     return _before_the_pool(state) | {
         Event.TICK: _to(state, Effect.RESUME_RENEWAL, Effect.CHECK_STEP),
-        Event.HAND_BACK: _to(State.LEAVING, Effect.HURRY),
+        Event.HAND_BACK: _to(State.LEAVING, Effect.STOP_RETRYING),
         Event.HELD_UP: _to(state, Effect.RAISE_PREFETCH),
-        Event.MUST_GIVE_WAY: _GIVE_WAY,
+        Event.MUST_BE_PUT_BACK: _PUT_BACK,
     }
 
 
-def _body_may_run(state: State) -> dict[Event, Step]:
+def _body_may_run(state: State) -> dict[Event, Transition]:
     """Only the certain end of the body lets its leases go."""
     return {
         Event.FINISHED: _release(Effect.RELEASE_DONE),
@@ -179,13 +179,13 @@ def _body_may_run(state: State) -> dict[Event, Step]:
 
 _RECORDED = _release(Effect.ACK, Effect.RELEASE_DONE)
 _RETURNED = _release(Effect.ACK, Effect.RELEASE_AGAIN)
-_GIVE_WAY = _to(State.RETURNING, Effect.HURRY, Effect.RETURN)
+_PUT_BACK = _to(State.RETURNING, Effect.STOP_RETRYING, Effect.RETURN)
 _BLOCK = _to(State.BLOCKED, Effect.UNDO, Effect.RAISE_PREFETCH, Effect.PAUSE)
 
 #: The answers after which a delivery would stay in the worker. One that is leaving is handed back instead.
 _WOULD_STAY = (Event.ACCEPTED, Event.NOT_DUE, Event.UNREADABLE, Event.REFUSED, Event.MUST_WAIT, Event.MUST_WAIT_LONG)
 
-_TABLE: dict[State, dict[Event, Step]] = {
+_TABLE: dict[State, dict[Event, Transition]] = {
     State.ADMITTING: {
         **_in_a_step(State.ADMITTING),
         **_dropped(),
@@ -219,7 +219,7 @@ _TABLE: dict[State, dict[Event, Step]] = {
     State.BLOCKED: {
         **_with_celery(State.BLOCKED),
         Event.PAUSE_OVER: _to(State.WAITING, Effect.GIVE_TO_POOL),
-        Event.MUST_GIVE_WAY: _GIVE_WAY,
+        Event.MUST_BE_PUT_BACK: _PUT_BACK,
     },
     State.PARKING: {
         **_in_a_step(State.PARKING),
@@ -247,11 +247,11 @@ _TABLE: dict[State, dict[Event, Step]] = {
     },
     State.QUARANTINED: {
         **_before_the_pool(State.QUARANTINED),
-        Event.MUST_GIVE_WAY: _GIVE_WAY,
+        Event.MUST_BE_PUT_BACK: _PUT_BACK,
     },
     State.RETURNING: {
         **_before_the_pool(State.RETURNING),
-        **_dropped(),  # the step that was hurried may have ended well after all
+        **_dropped(),  # the work that was told to stop retrying may have ended well after all
         Event.REFUSED: _to(State.RETURNING),
         Event.RECORDED: _RECORDED,
         Event.RETURNED: _RETURNED,
@@ -271,5 +271,5 @@ _TABLE: dict[State, dict[Event, Step]] = {
 }
 
 
-def step(state: State, event: Event) -> Step:
-    return _TABLE[state].get(event) or Step(state)
+def transition(state: State, event: Event) -> Transition:
+    return _TABLE[state].get(event) or Transition(state)

@@ -9,7 +9,7 @@ from celery_lockable.errors import LockableError
 from celery_lockable.limits.migration import has_old_calls
 from celery_lockable.store import Store, threads
 from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.worker.queues import ServedQueues
+from celery_lockable.worker.served_queues import ServedQueues
 
 
 def look_out(store: Store, queues: ServedQueues, is_over: Callable[[], bool], on_work: Callable[[], object]) -> None:

@@ -21,7 +21,7 @@ from celery_lockable.worker.clock import Clock
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[[], object]
+Action = Callable[[], object]
 
 
 class Loop:
@@ -32,14 +32,14 @@ class Loop:
         self.mutex = threading.RLock()
         self.clock, self.closed, self._is_woken = Clock(), False, False
         self._hub, self._waker = hub, Waker()
-        self._steps: deque[Step] = deque()
+        self._steps: deque[Action] = deque()
         self._posts = itertools.count()
 
     def attach(self) -> None:
         self._hub.add_reader(self._waker.fileno(), self.drain)
         self._waker.wake()  # in case a signal handler broke into an earlier `post` or `drain`
 
-    def post(self, step: Step) -> None:
+    def post(self, step: Action) -> None:
         """Safe from any thread."""
         self._steps.append(step)
         if self.closed:  # a pool's thread can outlive a cold shutdown
@@ -53,17 +53,17 @@ class Loop:
     def wake(self) -> None:
         self._waker.wake()
 
-    def later(self, seconds: float, step: Step) -> None:
+    def later(self, seconds: float, step: Action) -> None:
         self.clock.call_later(seconds, partial(self.post, step))
 
-    def run(self, step: Step) -> None:
+    def run(self, step: Action) -> None:
         with self.mutex:
             try:
                 step()
             except Exception:
                 logger.exception(UNEXPECTED)
 
-    def run_with_followers(self, step: Step) -> None:
+    def run_with_followers(self, step: Action) -> None:
         """Run ``step``, and then what it posts. Leaving those to Celery's next turn would cost more than they do."""
         was_woken, self._is_woken = self._is_woken, True
         try:

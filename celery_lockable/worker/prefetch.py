@@ -21,17 +21,17 @@ _LEASES_IF_ORDERED = 10
 _RENEWAL_PAUSE = 0.005
 
 
-class Waiter(Protocol):
+class WaitingMessage(Protocol):
     """A delivery."""
 
     @property
     def keeps_order(self) -> bool: ...
 
-    def give_way(self, *, is_overdue: bool) -> None: ...
+    def put_back(self, *, is_overdue: bool) -> None: ...
 
 
 @dataclass
-class _Wait:
+class _Raise:
     since: float
     lower: Callable[[], None] | None = None
 
@@ -41,18 +41,18 @@ class Prefetch:
 
     def __init__(self, consumer: Consumer, pool: Pool, loop: Loop, lease: float) -> None:
         self._consumer, self._pool, self._loop, self._lease = consumer, pool, loop, lease
-        self._waits: dict[Waiter, _Wait] = {}
+        self._waits: dict[WaitingMessage, _Raise] = {}
         self._raised = self._raised_in_window = 0
 
-    def raise_for(self, waiter: Waiter) -> bool:
+    def raise_for(self, waiter: WaitingMessage) -> bool:
         """Return False if the allowance is used up."""
-        wait = self._waits.setdefault(waiter, _Wait(monotonic()))
+        wait = self._waits.setdefault(waiter, _Raise(monotonic()))
         if wait.lower is None and self._raised < ALLOWANCE:
             self._raised += 1
             wait.lower = self._raise()
         return wait.lower is not None
 
-    def lower_for(self, waiter: Waiter) -> None:
+    def lower_for(self, waiter: WaitingMessage) -> None:
         if (wait := self._waits.pop(waiter, None)) and wait.lower:
             self._raised -= 1
             wait.lower()
@@ -67,7 +67,7 @@ class Prefetch:
         for waiter, wait in waits:
             is_overdue = ordered_are_overdue if waiter.keeps_order else now > wait.since + longest
             if waiter in self._waits and (is_overdue or not self.raise_for(waiter)):
-                waiter.give_way(is_overdue=is_overdue)
+                waiter.put_back(is_overdue=is_overdue)
 
     def _raise(self) -> Callable[[], None]:
         if not self._consumer.has_fixed_window:

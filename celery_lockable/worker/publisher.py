@@ -8,8 +8,8 @@ from time import time
 
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.model.message import RETURNED
-from celery_lockable.model.parked import Parked
-from celery_lockable.store.commands import Errand, Service
+from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.store.commands import BlockingCall, Service
 
 
 class Publisher:
@@ -30,13 +30,13 @@ class Publisher:
     def _confirming_producer(self) -> Producer:
         return self._connect(confirm_publish=True)
 
-    def publish_again(self, message: Message, queue: str | None) -> Errand[None]:
+    def publish_again(self, message: Message, queue: str | None) -> BlockingCall[None]:
         """Put a copy at the back of its queue. RabbitMQ confirms it, as the original is acknowledged next."""
         message.headers[RETURNED] = time()
-        copy = Parked.copy_of(message)
+        copy = StoredMessage.copy_of(message)
         if queue:  # its exchange might lead to other queues too
             copy.exchange, copy.routing_key = "", queue
-        return Errand(Service.BROKER, lambda: copy.publish(self._confirming_producer))
+        return BlockingCall(Service.BROKER, lambda: copy.publish(self._confirming_producer))
 
     def _connect(self, **options: object) -> Producer:
         connection = self._app.connection_for_write(transport_options=options)

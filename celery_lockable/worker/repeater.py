@@ -25,7 +25,7 @@ class Repeater:
     def _run_if_due(self) -> None:
         if not (self._is_running or self._loop.closed) and monotonic() >= self._due_at:
             self._due_at, self._is_running = math.inf, True
-            self._conversations.run(self._work(), self._on_end, patient=False)
+            self._conversations.run(self._work(), self._on_end, retry_in_outage=False)
 
     def _on_end(self, pause: float | Exception) -> None:
         self._is_running = False

@@ -19,8 +19,8 @@ from celery_lockable.limits import jobs
 from celery_lockable.limits.started import Reporter, Started, TakenMessage, after_report
 from celery_lockable.model.header import HEADER, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.message import fields_of
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.routes import band_of, show_as_redelivered
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import millis
@@ -50,13 +50,13 @@ class TicketedMessage:
     def wait_outside_the_prefetch(self) -> None:
         self._stop_counting()
         if self.is_held and not self._starter.prefetch.raise_for(self):
-            self.give_way(is_overdue=False)
+            self.put_back(is_overdue=False)
 
-    def give_way(self, *, is_overdue: bool) -> None:
+    def put_back(self, *, is_overdue: bool) -> None:
         """It goes to the back of its queue, as it is the call's backup in case Redis comes back empty."""
         self.forget()
         work = self._starter.publisher.publish_again(self.message, self.queue)
-        self._starter.conversations.run(work, lambda _: self.ack(), patient=False)
+        self._starter.conversations.run(work, lambda _: self.ack(), retry_in_outage=False)
 
     def forget(self) -> None:
         self.is_held = False
@@ -165,10 +165,12 @@ class Starter:
         end = partial(report, Report(str(call.token), call.ticket, "done"), then)
         if not call.message:
             return end()
-        self.conversations.run(jobs.fail_unusable(self.app, self._store, call, error), lambda _: end(), patient=True)
+        self.conversations.run(
+            jobs.fail_unusable(self.app, self._store, call, error), lambda _: end(), retry_in_outage=True
+        )
 
     def _message_of(self, call: Handed) -> TakenMessage:
-        stored = Parked.decode(call.message)
+        stored = StoredMessage.decode(call.message)
         delivery_info: dict[str, object] = {"exchange": stored.exchange, "routing_key": stored.routing_key}
         if self.consumer.broker_type == "amqp":
             delivery_info["redelivered"] = False

@@ -25,11 +25,11 @@ from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.store.scheduler import Answer, Report, Scheduler, Step
 from celery_lockable.worker.conversations import Conversations
-from celery_lockable.worker.job_runner import JobRunner
 from celery_lockable.worker.loop import Loop
-from celery_lockable.worker.news import News
-from celery_lockable.worker.queues import ServedQueues
+from celery_lockable.worker.scheduler_jobs import SchedulerJobs
+from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.starter import Starter, TicketedMessage
+from celery_lockable.worker.subscriber import Subscriber
 from celery_lockable.worker.turns import Request, Share, Turns
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Taker:
         *,
         queues: ServedQueues,
         starter: Starter,
-        jobs: JobRunner,
+        jobs: SchedulerJobs,
         expects_calls: bool,
         may_start: Callable[[], bool],
         on_wait: Callable[[], None],
@@ -86,7 +86,7 @@ class Taker:
         self._last_failure = ""
 
     def start(self) -> None:
-        News(self._scheduler.store, self._loop, self._scheduler.wake_channel(self._name), self._hear).start()
+        Subscriber(self._scheduler.store, self._loop, self._scheduler.wake_channel(self._name), self._hear).start()
         self._loop.later(0.05, self.tick)
 
     def tick(self) -> None:
@@ -284,14 +284,18 @@ class Taker:
         self._sent_at, self._named, self._turns.asked = now, share.messages, share.calls + len(share.messages)
         self._ask_at = self._timer_at = math.inf
         self._ready_at = self._ready_at if self._ready_at > now else math.inf
-        if self._conversations.run(self._scheduler.step(step), partial(self._on_answer, step, reports), patient=True):
+        if self._conversations.run(
+            self._scheduler.step(step), partial(self._on_answer, step, reports), retry_in_outage=True
+        ):
             self._on_wait()
 
     def _report_apart(self) -> None:
         """From any thread: send a step that only reports."""
         reports = self._take_reports()
         step = Step(self._name, None, self._queues.broker, reports=[report for report, _ in reports], blocks=True)
-        self._conversations.run(self._scheduler.step(step), partial(self._follow_reports, reports), patient=True)
+        self._conversations.run(
+            self._scheduler.step(step), partial(self._follow_reports, reports), retry_in_outage=True
+        )
 
     def send_old_reports(self) -> None:
         """From the watchdog: send the reports that the loop has left lying since the last time.

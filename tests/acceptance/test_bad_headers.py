@@ -6,7 +6,7 @@ import pytest
 
 from celery_lockable import operations, runtime
 from celery_lockable.model.header import HEADER, VERSION, MalformedHeader
-from celery_lockable.model.parked import Parked
+from celery_lockable.model.stored_message import StoredMessage
 from tests.support.matrix import each_broker
 from tests.support.waiting import wait_for
 
@@ -67,7 +67,7 @@ def test_operators_see_a_later_releases_call_for_as_long_as_a_worker_holds_it(ce
 def test_a_stored_call_whose_header_is_malformed_fails_and_its_lane_moves_on(celery_setup):
     first, bad, last = (celery_setup.tasks["laned"].delay("k", number) for number in range(3))
     redis, messages = celery_setup.redis.redis, f"{runtime.store_for(celery_setup.app).keys.scheduler}messages"
-    stored = {call: Parked.decode(data) for call, data in redis.hgetall(messages).items()}
+    stored = {call: StoredMessage.decode(data) for call, data in redis.hgetall(messages).items()}
     ((call, message),) = [pair for pair in stored.items() if pair[1].headers["id"] == bad.id]
     message.headers[HEADER] = message.headers[HEADER].replace('"limit":1', '"limit":0')
     redis.hset(messages, call, message.encode())

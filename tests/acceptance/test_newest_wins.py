@@ -203,7 +203,7 @@ def test_a_caller_that_dies_between_replacing_and_publishing_leaves_nothing_pend
     old = second.tasks["newest_running"].delay("app", "old")
     program = (
         "import os; from celery_lockable.model import parked; from tests.support.second_call_app import app\n"
-        "parked.Parked.publish = lambda *args, **_: os.kill(os.getpid(), 9)\n"
+        "parked.StoredMessage.publish = lambda *args, **_: os.kill(os.getpid(), 9)\n"
         "app.tasks['newest_running'].apply_async(('app', 'new'), task_id='new')"
     )
     second.spawn("caller", "-c", program).wait()

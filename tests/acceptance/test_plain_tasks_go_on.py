@@ -19,7 +19,7 @@ EVERY_BROKER = pytest.mark.parametrize("broker", ["redis", "rabbitmq4", "quorum"
 #: Its result backend, and its own way of publishing, each block until the test releases them.
 BLOCKING = """
 import os, time
-from celery_lockable.model.parked import Parked
+from celery_lockable.model.stored_message import StoredMessage
 from tests.support.history import History
 from tests.support.worker_app import app
 
@@ -37,7 +37,7 @@ def block(owner, name):
 
     setattr(owner, name, blocked)
 
-block(type(app.backend), "mark_as_failure"), block(Parked, "publish")
+block(type(app.backend), "mark_as_failure"), block(StoredMessage, "publish")
 """
 
 

@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_lockable import Lock, operations, runtime, text
-from celery_lockable.cli import base, changing, lockable, looking
-from celery_lockable.store.deliveries import count_of
+from celery_lockable.cli import changing, common, lockable, looking
+from celery_lockable.store.delivery_counts import count_of
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.processes import free_port
 
@@ -244,16 +244,16 @@ def test_an_idle_lane_can_be_paused_and_status_shows_it(run):
 
 def test_a_long_command_shows_progress_only_on_a_terminal(monkeypatch, capsys):
     for is_terminal in (False, True):
-        monkeypatch.setattr(base, "monotonic", itertools.count().__next__)
+        monkeypatch.setattr(common, "monotonic", itertools.count().__next__)
         monkeypatch.setattr(sys.stderr, "isatty", lambda answer=is_terminal: answer)
-        with base.progress("Revoked", 100_000) as show:
+        with common.progress("Revoked", 100_000) as show:
             show(1234)
         assert ("Revoked: 1,234 of 100,000" in capsys.readouterr().err) == is_terminal
 
 
 def test_purge_and_list_report_their_progress(site, run, hold, monkeypatch):
-    monkeypatch.setattr(base, "monotonic", itertools.count().__next__)
-    monkeypatch.setattr(base, "sys", SimpleNamespace(stderr=SimpleNamespace(isatty=lambda: True)))
+    monkeypatch.setattr(common, "monotonic", itertools.count().__next__)
+    monkeypatch.setattr(common, "sys", SimpleNamespace(stderr=SimpleNamespace(isatty=lambda: True)))
     for _ in range(3):
         site.app.tasks["laned"].delay("a")
     hold("k")

@@ -5,14 +5,14 @@ import json
 import pytest
 
 from celery_lockable import runtime
-from celery_lockable.store import deliveries
-from celery_lockable.store.deliveries import May, count_of
+from celery_lockable.store import delivery_counts
+from celery_lockable.store.delivery_counts import May, count_of
 from tests.support.waiting import wait_for
 
 
 @pytest.fixture
 def store(site, monkeypatch):
-    monkeypatch.setattr(deliveries, "LONGEST_PAUSE", 0)
+    monkeypatch.setattr(delivery_counts, "LONGEST_PAUSE", 0)
     return runtime.store_for(site.app)
 
 

@@ -27,7 +27,7 @@ from celery_lockable import (
 )
 from celery_lockable.locks import synchronous
 from celery_lockable.objects import Field
-from celery_lockable.store import listener
+from celery_lockable.store import asyncio_waiters
 from tests.support import topologies
 from tests.support.locks import as_in_a_task, hold_for_ever, pass_through, request, scripts_run, wait_for_waiters
 from tests.support.proxy import Proxy
@@ -226,7 +226,7 @@ async def test_a_lone_waiter_needs_no_thread_and_hangs_up_when_it_is_cancelled(s
     async with aio.Lock("a"):
         waiter = await in_line(server, aio.Lock("a"))
         await asyncio.to_thread(wait_for, lambda: server.redis.info()["blocked_clients"] == 1)
-        assert (runtime.store_for().server, None) not in listener._listeners.get()
+        assert (runtime.store_for().server, None) not in asyncio_waiters._listeners.get()
         waiter.cancel()
         await asyncio.wait([waiter])
         wait_for(lambda: server.redis.info()["blocked_clients"] == 0, 5)
@@ -359,13 +359,13 @@ def test_loops_in_threads_and_forks_share_one_object(server, threads, forks):
 
 
 async def test_a_waiter_is_woken_though_the_listening_thread_was_starved_as_it_joined(server, monkeypatch):
-    is_starved, may_go_on, block = threading.Event(), threading.Event(), listener.block
+    is_starved, may_go_on, block = threading.Event(), threading.Event(), asyncio_waiters.block
 
     def starve_and_block(*arguments):
         is_starved.set(), may_go_on.wait(30)
         return block(*arguments)
 
-    monkeypatch.setattr(listener, "block", starve_and_block)
+    monkeypatch.setattr(asyncio_waiters, "block", starve_and_block)
     first, second = aio.Lock("a"), aio.Lock("b")
     async with first:
         others = [await in_line(server, first, count) for count in (1, 2)]  # a lone waiter needs no thread

@@ -7,13 +7,13 @@ import pytest
 from celery_lockable import operations as ops
 from celery_lockable import runtime
 from celery_lockable.model.header import HEADER, VERSION, MalformedHeader
-from celery_lockable.model.parked import Parked
+from celery_lockable.model.stored_message import StoredMessage
 
 
 def message(call, **changes):
     header = {"v": VERSION, "task": "laned", "id": call, "retries": 0, "lane": {"key": "a", "limit": 1}}
     headers = {"task": "laned", "id": call, HEADER: json.dumps(header | changes)}
-    return Parked("", "celery", "application/json", "utf-8", headers, {}, b'[["a"], {}, {}]').encode()
+    return StoredMessage("", "celery", "application/json", "utf-8", headers, {}, b'[["a"], {}, {}]').encode()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,6 @@ checks.py           the promises
 processes.py        the clock, and processes that reach Redis over a bad network
 virtual_redis.py    the real scripts, with virtual_redis.lua in front of each
 broker.py           a broker that delays, repeats and drops messages
-worker.py           the real Taker, Starter, JobRunner and limits, in a make-believe Celery
+worker.py           the real Taker, Starter, SchedulerJobs and limits, in a make-believe Celery
 clients.py          callers, operators and threads
 """

@@ -5,8 +5,8 @@ from dataclasses import replace
 from celery_lockable.limits import jobs
 from celery_lockable.limits.additions import add, describe_call
 from celery_lockable.model.header import HEADER, CallPart, Header, LanePart
-from celery_lockable.model.parked import Parked
 from celery_lockable.model.second_calls import Debounce, Replace
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store.lease import millis
 from celery_lockable.store.rates import RateLine
 from celery_lockable.store.scheduler import Scheduler
@@ -40,7 +40,7 @@ async def send(process, call, header, *, after=None, delay=0, expects=None):
     world, store, broker = process.world, process.store, process.world.broker
     headers = {"task": header.task, "id": header.id, "retries": header.retries, HEADER: header.encode()}
     exchange, properties = "" if call.is_route_certain else "unknown", {"priority": call.priority}
-    message = Parked(exchange, call.queue, "application/json", "utf-8", headers, properties, b"[[], {}, {}]")
+    message = StoredMessage(exchange, call.queue, "application/json", "utf-8", headers, properties, b"[[], {}, {}]")
     if (call.is_added_by_a_worker and not after) or (call.queue == "serial" and not call.lane):
         world.checks.accept(header)
         return message.publish(broker)

@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 
 from celery_lockable.errors import LockableError
-from celery_lockable.store.commands import Command, Conversation, Errand
+from celery_lockable.store.commands import BlockingCall, Command, Conversation
 
 
 class Clock:
@@ -96,7 +96,7 @@ class Process:
             awaited = conversation.awaited
             if isinstance(awaited, Command):
                 self._send(awaited, go_on)
-            elif isinstance(awaited, Errand):
+            elif isinstance(awaited, BlockingCall):
                 self.later(self.world.latency(), lambda: go_on(awaited.do()))
             elif isinstance(awaited, Pause):
                 awaited.wake = go_on

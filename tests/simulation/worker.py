@@ -1,4 +1,4 @@
-"""A worker. Its Taker, Turns, Starter, JobRunner and limits are the real ones. Celery and the tasks are made up."""
+"""A worker. Its Taker, Turns, Starter, SchedulerJobs and limits are the real ones. Celery and the tasks are made up."""
 
 from collections import deque
 from contextlib import suppress
@@ -14,8 +14,8 @@ from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.verdicts import Drop, Ending, Room, Wait
 from celery_lockable.store.commands import Conversation
 from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.worker.job_runner import JobRunner
-from celery_lockable.worker.queues import ServedQueues
+from celery_lockable.worker.scheduler_jobs import SchedulerJobs
+from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.starter import Starter
 from celery_lockable.worker.taker import Taker
 from tests.simulation import clients
@@ -49,7 +49,7 @@ class Loop:
     def post(self, action):
         self.later(0, action)
 
-    def run(self, work, then, *, patient):
+    def run(self, work, then, *, retry_in_outage):
         return self._worker.run(work, partial(self._worker.on_the_loop, then))
 
 
@@ -79,7 +79,7 @@ class Worker(Process):
             loop,
             queues=SortedQueues(self, "broker", lambda: queues if self.is_serial else ()),
             starter=Starter(app, store, self, loop, self, self, deliver=self._deliver, add_again=self._add),
-            jobs=JobRunner(app, store, loop, lambda: world.broker, lambda: self.taker.check_in_soon()),
+            jobs=SchedulerJobs(app, store, loop, lambda: world.broker, lambda: self.taker.check_in_soon()),
             expects_calls=True,
             may_start=lambda: True,
             on_wait=lambda: None,

@@ -4,10 +4,10 @@ import pytest
 from celery import Celery
 
 from celery_lockable import ConfigurationError, LockableTask
-from celery_lockable.calls.second_calls import AllOptions
+from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.model.header import CallPart, Header, LanePart, LockPart
 from celery_lockable.settings import Settings
-from celery_lockable.worker.admission import Arrival, Fail, Guard, LeaveToCelery, Quarantine, plan
+from celery_lockable.worker.admission import Arrival, CannotGuard, Fail, Guard, LeaveToCelery, plan
 
 LOCK, LANE = LockPart("key", "finished", 60, "ticket", admitted=True), LanePart("lane", 1)
 SENT = Header("job", "id", 0, LOCK, LANE, call=CallPart("call", "123"))
@@ -60,4 +60,4 @@ def test_what_no_worker_could_guard_fails(message):
 
 def test_what_a_later_release_wrote_is_held():
     found = plan_for('{"v":99,"task":"job","id":"id"}')
-    assert isinstance(found, Quarantine) and "upgrade" in found.reason
+    assert isinstance(found, CannotGuard) and "upgrade" in found.reason

@@ -3,14 +3,12 @@
 import re
 from pathlib import Path
 
-from celery_lockable import store
+import celery_lockable
 from celery_lockable.store.cluster import RUN_WHILE_MOVING
-from celery_lockable.store.scripts import script
+from celery_lockable.store.scripts import script, sources
 
-LUA = Path(store.__file__).parent / "lua"
-SOURCES = {path.relative_to(LUA).with_suffix("").as_posix(): path.read_text() for path in LUA.rglob("*.lua")}
-INCLUDES = {name: source for name, source in SOURCES.items() if name.startswith("includes/")}
-SCRIPTS = {name: source for name, source in SOURCES.items() if name not in INCLUDES}
+INCLUDES = {name: source for (kind, name), source in sources().items() if kind == "library"}
+SCRIPTS = {name: source for (kind, name), source in sources().items() if kind == "script"}
 BUILT_IN = {"function", "ipairs", "next", "pairs", "pcall", "select", "tonumber", "tostring", "type", "unpack"}
 
 
@@ -20,6 +18,12 @@ def code_of(source):
 
 def without_strings(name):
     return re.sub(r"'.*?'|--.*", "''", script(name).text.decode())
+
+
+def test_each_name_has_one_text_and_each_text_a_name():
+    texts = [path.read_text() for path in Path(celery_lockable.__file__).parent.rglob("*.lua")]
+    assert all(text.startswith(("--script ", "--library ")) for text in texts)
+    assert sum(len(re.findall(r"(?m)^--(script|library) ", text)) for text in texts) == len(sources())
 
 
 def test_an_include_only_defines_functions_and_variables():
@@ -33,7 +37,7 @@ def test_an_include_only_defines_functions_and_variables():
 
 def test_only_the_include_that_all_the_schedulers_scripts_share_reads_keys_or_arguments():
     readers = [name for name, source in INCLUDES.items() if re.search(r"\b(KEYS|ARGV)\b", code_of(source))]
-    assert readers == ["includes/scheduler_records"]
+    assert readers == ["scheduler_records"]
 
 
 def test_a_script_says_what_it_returns_and_names_its_keys_and_arguments_in_its_first_paragraph():

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_lockable import ConfigurationError, Lock, LockableTask, RateLimit, ReadWriteLock, RLock, Semaphore, aio
-from celery_lockable.calls import run_limits
+from celery_lockable.calls import listed_limits
 from celery_lockable.calls.audit import task_warnings
 from celery_lockable.calls.options import check_task
-from celery_lockable.calls.second_calls import AllOptions
+from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.model.header import CallPart, Header, LanePart, MalformedHeader
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.settings import Settings
@@ -114,7 +114,7 @@ listable = st.one_of(
 
 @given(st.lists(listable, min_size=1, max_size=16, unique_by=lambda limit: limit.name))
 def test_a_header_with_limits_comes_back_as_it_was_and_is_closed_to_the_first_release(listed):
-    header = Header("job", "1", 0, limits=run_limits.read(listed))
+    header = Header("job", "1", 0, limits=listed_limits.read(listed))
     assert Header.decode(header.encode(), "job", "1") == header
     assert json.loads(header.encode())["v"] == 3
 

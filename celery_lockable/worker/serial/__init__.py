@@ -1,4 +1,4 @@
-"""Serial queues. ``ownership`` wins a queue, a reader fetches its messages, and its ``runner`` runs one at a time."""
+"""Serial queues. ``ownership`` wins a queue, a reader fetches its messages, and ``owned_queue`` runs one at a time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import partial
 from kombu import Queue
 
 from celery_lockable import runtime
-from celery_lockable.compat import queues, shutdown
+from celery_lockable.compat import consumed_queues, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.pool import Pool
@@ -23,9 +23,9 @@ from celery_lockable.store.owners import Membership
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.serial.amqp_transport import AmqpTransport
 from celery_lockable.worker.serial.memory_transport import MemoryTransport
+from celery_lockable.worker.serial.owned_queue import OwnedQueue
 from celery_lockable.worker.serial.ownership import Ownership
 from celery_lockable.worker.serial.redis_transport import RedisTransport
-from celery_lockable.worker.serial.runner import SerialQueueRunner
 from celery_lockable.worker.serial.transport import SerialTransport
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class SerialQueues:
         self._ownership = Ownership(
             store,
             consumer.hostname,
-            open_runner=self._open_runner,
+            open_queue=self._open_queue,
             # Under the solo pool, the loop hears of a shutdown only after its task.
             can_serve=lambda: not (shutdown.has_begun() or is_hung()),
             is_pool_full=pool.is_full,
@@ -60,7 +60,7 @@ class SerialQueues:
         """Without ``-Q``, naming a queue in the setting is enough for a worker to serve it."""
         known = self._app.amqp.queues
         named = [name for name in self._settings.serial_queues if not glob.has_magic(name)]
-        for name in [name for name in named if queues.may_add_queue(self._app, worker, name)]:
+        for name in [name for name in named if consumed_queues.may_add_queue(self._app, worker, name)]:
             if name not in known and not known.create_missing:
                 raise ConfigurationError(f"lockable_serial_queues names {name!r}, which is not in task_queues")
             known.select_add(known[name])
@@ -69,7 +69,7 @@ class SerialQueues:
                 self._transport.check(queue)
 
     def start(self, task_consumer: object) -> None:
-        queues.divert(task_consumer, self._on_consume, self._on_cancel)
+        consumed_queues.divert(task_consumer, self._on_consume, self._on_cancel)
         self._ownership.start()
 
     @property
@@ -95,8 +95,8 @@ class SerialQueues:
     def _on_cancel(self, gone: str) -> None:
         self._ownership.want({name: queue for name, queue in self._ownership.wanted.items() if name != gone})
 
-    def _open_runner(self, queue: Queue, membership: Membership, on_quiet: Callable[[], None]) -> SerialQueueRunner:
-        return SerialQueueRunner(
+    def _open_queue(self, queue: Queue, membership: Membership, on_quiet: Callable[[], None]) -> OwnedQueue:
+        return OwnedQueue(
             queue.name,
             membership.lease,
             self._loop,
@@ -107,7 +107,7 @@ class SerialQueues:
             on_quiet=on_quiet,
         )
 
-    def _deliver(self, message: LocalMessage, runner: SerialQueueRunner) -> Callable[[], None]:
+    def _deliver(self, message: LocalMessage, runner: OwnedQueue) -> Callable[[], None]:
         return self._receive_under(message, SerialTurn(runner, self._settings.serial_lock_timeout))
 
 

@@ -13,9 +13,9 @@ from celery_lockable.errors import LockableError
 from celery_lockable.store import Store, threads
 from celery_lockable.store.owners import Membership
 from celery_lockable.store.threads import Waker
+from celery_lockable.worker.serial.owned_queue import OwnedQueue
 from celery_lockable.worker.serial.plan import assign
 from celery_lockable.worker.serial.roster_news import RosterNews
-from celery_lockable.worker.serial.runner import SerialQueueRunner
 
 logger = logging.getLogger(__name__)
 
@@ -32,15 +32,15 @@ class Ownership:
         store: Store,
         hostname: str,
         *,
-        open_runner: Callable[[Queue, Membership, Callable[[], None]], SerialQueueRunner],
+        open_queue: Callable[[Queue, Membership, Callable[[], None]], OwnedQueue],
         can_serve: Callable[[], bool],
         is_pool_full: Callable[[], bool],
         on_finish: Callable[[], None],
     ) -> None:
         self._store, self._hostname, self._membership = store, hostname, Membership(store, hostname)
-        self._open_runner, self._can_serve, self._is_pool_full = open_runner, can_serve, is_pool_full
+        self._open_queue, self._can_serve, self._is_pool_full = open_queue, can_serve, is_pool_full
         self._waker, self._news, self._on_finish = Waker(), RosterNews(store), on_finish
-        self._runners: dict[str, SerialQueueRunner] = {}
+        self._owned: dict[str, OwnedQueue] = {}
         self._free_since: dict[str, float] = {}
         self._kept_until: dict[str, float] = {}
         self._full_at: float | None = None
@@ -66,7 +66,7 @@ class Ownership:
 
     def _run(self) -> None:
         failing = False
-        while not (self._finishing and not self._runners and (failing or not self._membership.listed)):
+        while not (self._finishing and not self._owned and (failing or not self._membership.listed)):
             try:
                 self._step(news=self._news.wait(self._waker, _TICK))
                 failing = False
@@ -84,27 +84,27 @@ class Ownership:
         wanted = self.wanted if self._can_serve() else {}
         stalled = self._stalled(now)
         if membership.replace_lease_if_lost():
-            self._give_up(set(self._runners))
-        self._give_up({name for name, runner in self._runners.items() if name not in wanted or not runner.is_open})
+            self._give_up(set(self._owned))
+        self._give_up({name for name, runner in self._owned.items() if name not in wanted or not runner.is_open})
         if not self._sync(wanted, set(), news) or (roster := membership.roster) is None:
             return
         plan = assign(roster.members, roster.paused, stalled)
-        moving = {name for name in self._runners if plan.get(name) != membership.token}
+        moving = {name for name in self._owned if plan.get(name) != membership.token}
         self._give_up({name for name in moving if name not in plan or now > self._kept_until.get(name, 0)})
         if not self._sync(wanted, claims := self._claims(plan, wanted, now), news=False):
             return
         for name in claims.intersection(membership.owns):
-            self._runners[name] = self._open_runner(wanted[name], membership, self._waker.wake)
+            self._owned[name] = self._open_queue(wanted[name], membership, self._waker.wake)
             self._announce(name, owned=True)
 
     def _sync(self, wanted: dict[str, Queue], claims: set[str], news: bool) -> bool:
-        running = {name: task for name, runner in self._runners.items() if (task := runner.running)}
-        faults = {name: reason for name, runner in self._runners.items() if (reason := runner.fault.reason)}
-        owns, full = claims | set(self._runners), self._full_at is not None
+        running = {name: task for name, runner in self._owned.items() if (task := runner.running)}
+        faults = {name: reason for name, runner in self._owned.items() if (reason := runner.fault.reason)}
+        owns, full = claims | set(self._owned), self._full_at is not None
         return self._membership.sync(wanted, owns, full, running, news, faults)
 
     def _claims(self, plan: dict[str, str], wanted: dict[str, Queue], now: float) -> set[str]:
-        free = self._membership.free(plan.keys() & wanted.keys() - self._runners.keys())
+        free = self._membership.free(plan.keys() & wanted.keys() - self._owned.keys())
         self._free_since = {name: self._free_since.get(name, now) for name in free}
         mine = {name for name in free if plan[name] == self._membership.token}
         overdue = {name for name in free - mine if now > self._free_since[name] + _PATIENCE}
@@ -117,15 +117,15 @@ class Ownership:
             if self._full_at and now > self._full_at + _STALL:
                 self._full_at = None
             return set()
-        stalled = {name for name, runner in self._runners.items() if now > (runner.waiting_since or now) + _STALL}
+        stalled = {name for name, runner in self._owned.items() if now > (runner.waiting_since or now) + _STALL}
         if stalled or self._full_at:
             self._full_at = now
         return stalled
 
     def _give_up(self, names: set[str]) -> None:
         for name in names:
-            if self._runners[name].close():
-                del self._runners[name]
+            if self._owned[name].close():
+                del self._owned[name]
                 self._kept_until.pop(name, None)
                 self._announce(name, owned=False)
 

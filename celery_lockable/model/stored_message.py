@@ -1,0 +1,171 @@
+"""A finished message, as the scheduler keeps it: one line with its route and headers, then the body's bytes.
+
+That line is JSON. It is compressed and written in base64, as it would otherwise be most of a waiting call's memory.
+"""
+
+from __future__ import annotations
+
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from json import JSONDecoder
+from typing import Any
+
+from celery.app.task import Context
+from kombu import compression, serialization
+from kombu.utils import json
+from kombu.utils.encoding import str_to_bytes
+
+from celery_lockable.compat.types import App, Message, Producer
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header, MalformedHeader, parse
+
+#: These belong to one publish, not to the message.
+PUBLISH_OPTIONS = ("retry", "retry_policy", "timeout", "confirm_timeout")
+
+# `expiration` is left out too. With it, a broker would drop the message in silence and leave its slot taken.
+# Without it, a worker reads the `expires` header, records the call as revoked and frees the slot.
+_NOT_PROPERTIES = frozenset(
+    {"exchange", "routing_key", "serializer", "compression", "declare", "headers", "expiration", "redelivered"}
+    | {"application_headers", "content_type", "content_encoding", "body_encoding", "delivery_info", "delivery_tag"}
+    | {*PUBLISH_OPTIONS, *CALL_OPTIONS}
+)
+_BROKER_HEADERS = ("x-death", "x-first-death", "x-last-death", "x-delivery-count", "compression", "redelivered")
+_encode: Callable[[object], str] = json.JSONEncoder(separators=(",", ":")).encode
+_decode = JSONDecoder(object_hook=json.object_hook).decode
+_ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
+#: The text that most first lines have, as zlib's dictionary. Never change it: stored calls cannot be read without it.
+_COMMON_TEXT = (
+    rb'["","celery","application/json","utf-8",{"lang":"py","task":"","id":"","shadow":null,"eta":null,"expires":null,'
+    rb'"group":null,"group_index":null,"retries":0,"timelimit":[null,null],"root_id":"","parent_id":null,'
+    rb'"argsrepr":"(,)","kwargsrepr":"{}","origin":"gen","ignore_result":false,"ignore_result":true,'
+    rb'"replaced_task_nesting":0,"stamped_headers":null,"stamps":{},"lockable":"{\"v\":3,\"task\":\"\",\"id\":\"\",'
+    rb"\"retries\":0,\"limits\":[{\"kind\":\"semaphore\",\"name\":\"\",\"limit\":}],\"call\":{\"id\":\"\"},\"at\":"
+    rb',\"lane\":{\"key\":\"\",\"limit\":1}}"},{"delivery_mode":2,"correlation_id":"","reply_to":""}]'
+)
+
+
+def _compress(line: bytes) -> bytes:
+    packer = zlib.compressobj(1, wbits=12, memLevel=4, zdict=_COMMON_TEXT)  # small tables are quicker to set up
+    return b64encode(packer.compress(line) + packer.flush())
+
+
+def _decompress(line: bytes) -> bytes:
+    """Earlier releases stored the JSON as it is."""
+    return line if line.startswith(b"[") else zlib.decompressobj(zdict=_COMMON_TEXT).decompress(b64decode(line))
+
+
+def _headers(given: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in given.items() if not name.startswith(_BROKER_HEADERS)}
+
+
+def _properties(given: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in given.items() if value is not None and name not in _NOT_PROPERTIES}
+
+
+def request_of(headers: Mapping[str, object], properties: Mapping[str, object], payload: Any) -> Context:
+    """A message as the result backend needs to see it."""
+    if isinstance(payload, Mapping):  # Celery's first protocol
+        fields = {"group": payload.get("taskset"), **payload}
+    else:
+        fields = {"args": payload[0], "kwargs": payload[1], **(payload[2] or {})}
+    routing = {name: properties.get(name) for name in ("reply_to", "correlation_id")}
+    return Context({**headers, **fields, **routing, "delivery_info": {}})
+
+
+@dataclass
+class StoredMessage:
+    exchange: str
+    routing_key: str
+    content_type: str
+    content_encoding: str
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    body: bytes
+
+    @classmethod
+    def from_publish(cls, body: object, options: Mapping[str, Any]) -> StoredMessage:
+        """From the arguments of ``Producer.publish``."""
+        content_type, encoding, data = serialization.dumps(body, serializer=options["serializer"])
+        headers = _headers(options["headers"])
+        if options.get("compression"):
+            data, headers["compression"] = compression.compress(data, options["compression"])
+        exchange = getattr(options["exchange"], "name", options["exchange"])
+        routing = (exchange, options["routing_key"])
+        return cls(*routing, content_type, encoding, headers, _properties(options), str_to_bytes(data))
+
+    @classmethod
+    def copy_of(cls, message: Message) -> StoredMessage:
+        """A received message, which kombu has already decompressed."""
+        return cls(
+            message.delivery_info.get("exchange") or "",
+            message.delivery_info["routing_key"],
+            message.content_type,
+            message.content_encoding,
+            {name: value for name, value in message.headers.items() if name not in ("compression", "x-delivery-count")},
+            {name: value for name, value in message.properties.items() if name in CALL_OPTIONS}
+            | _properties(message.properties),
+            str_to_bytes(message.body),
+        )
+
+    @classmethod
+    def from_delivery(cls, message: Message, header: Header) -> StoredMessage:
+        """A received message for Redis to keep. ``header`` takes the place of any call options in it."""
+        copy = cls.copy_of(message)
+        copy.headers, copy.properties = _headers(copy.headers) | {HEADER: header.encode()}, _properties(copy.properties)
+        return copy
+
+    def encode(self) -> bytes:
+        fields = [value for name, value in vars(self).items() if name != "body"]
+        return _compress(_encode(fields).encode()) + b"\n" + self.body
+
+    @classmethod
+    def decode(cls, data: bytes) -> StoredMessage:
+        """Raise MalformedHeader if it is no message. Version 0.1 could store a number in a message's place."""
+        fields, _, body = data.partition(b"\n")
+        try:
+            exchange, routing_key, content_type, encoding, headers, properties = _decode(_decompress(fields).decode())
+        except (ValueError, TypeError, zlib.error):
+            raise MalformedHeader("a lane holds something that is not a message") from None
+        return cls(exchange, routing_key, content_type, encoding, headers, properties, body)
+
+    def task_and_id(self) -> tuple[str, str]:
+        """The task's name and id, which can be read even if the rest of the header cannot."""
+        fields = self.headers
+        if "task" not in fields:  # Celery's first protocol has no names here
+            with suppress(ValueError):
+                fields = parse(fields.get(HEADER))
+        return str(fields.get("task", "")), str(fields.get("id", ""))
+
+    def header(self) -> Header:
+        """Raise MalformedHeader or NewerHeader if another release stored something that this one cannot read."""
+        task, task_id = self.task_and_id()
+        if header := Header.decode(self.headers.get(HEADER), task, task_id):
+            return header
+        raise MalformedHeader(f"{task}[{task_id}] was stored without its {HEADER!r} header")
+
+    def publish(self, producer: Producer, **options: object) -> None:
+        """Without ``options`` it is tried twice, in case the connection died while it was idle."""
+        producer.publish(
+            self.body,
+            exchange=self.exchange,
+            routing_key=self.routing_key,
+            content_type=self.content_type,
+            content_encoding=self.content_encoding,
+            headers=self.headers,
+            **self.properties,
+            **options or _ONE_RETRY,
+        )
+
+    def request(self, app: App) -> Context:
+        """The call, for recording its outcome. A body that this app may not read counts as having no workflow."""
+        body, accept = self.body, serialization.prepare_accept_content(app.conf.accept_content)
+        try:
+            if self.headers.get("compression"):
+                body = compression.decompress(body, self.headers["compression"])
+            payload = serialization.loads(body, self.content_type, self.content_encoding, accept=accept)
+        except Exception:
+            payload = ((), {}, None)
+        task, task_id = self.task_and_id()
+        return request_of({"task": task, "id": task_id} | self.headers, self.properties, payload)

@@ -1,0 +1,69 @@
+--library scheduler_close
+-- How every script of the scheduler ends: it finishes what is pending, wakes workers, and writes its records back.
+-- Each event wakes one worker, so Redis's work does not grow with their number. A wake-up may be lost, as each worker
+-- also asks every second.
+--include scheduler_calls
+-- Return whether the script's caller hears of this queue, or broker, in the reply.
+local function is_in_the_reply(name)
+  for _, list in ipairs({args.serves or {}, args.queues or {}, args.serial_queues or {}, args.brokers or {}}) do
+    for _, each in ipairs(list) do
+      if each == name then return true end
+    end
+  end
+  return false
+end
+
+-- `idle` has the workers that found nothing to do in a queue. The score is 0 if the worker had a free pool slot, else 1.
+local function wake_a_worker(queue, must_be_free)
+  local idle = key('workers:idle', queue)
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', idle, 0, must_be_free and 0 or 1, 'LIMIT', 0, BATCH)) do
+    if worker ~= args.worker or not is_in_the_reply(queue) then
+      redis.call('ZREM', idle, worker)
+      local listeners = redis.pcall('PUBLISH', key('wake', worker), queue)
+      if type(listeners) == 'number' and listeners > 0 then return worker end
+    end
+  end
+end
+
+local function has_work(queue)
+  return redis.call('EXISTS', key('ready', queue), key('to-record', queue), key('to-publish', queue)) > 0
+end
+
+-- One worker, the timekeeper, waits for the earliest timer. Return the ms until then, if it is the script's caller.
+local function choose_timekeeper(can_keep_time, queue)
+  local _, due = first_of(base .. 'timers')
+  if not due then return end
+  local saved = redis.call('HMGET', base .. 'state', 'timekeeper', 'timekeeper_at')
+  local keeper, wakes_at = saved[1], tonumber(saved[2]) or 0
+  if keeper == args.worker or now > wakes_at + 200 then keeper = nil end
+  if keeper and wakes_at <= math.max(due, now) then return end
+  if can_keep_time then
+    keeper = args.worker
+  elseif not keeper or redis.pcall('PUBLISH', key('wake', keeper), '') == 0 then
+    keeper = queue and wake_a_worker(queue)
+  end
+  -- A worker that is woken has yet to learn of the timer, so it counts as due now.
+  redis.call('HSET', base .. 'state', 'timekeeper', keeper or '', 'timekeeper_at', keeper and digits(can_keep_time and math.max(due, now) or now) or 0)
+  return can_keep_time and math.max(due - now, 0) or nil
+end
+
+local function finish_pending_work()
+  local is_unfinished = fill_lanes()
+  close_limits()
+  save_timers()
+  return is_unfinished
+end
+
+-- Return {the reply as JSON, then the message of each call in its `handed`}. Call `finish_pending_work` first.
+local function close(reply, can_keep_time)
+  local any_queue = args.queues and args.queues[1]
+  for queue in pairs(queues_to_wake) do
+    if has_work(queue) then wake_a_worker(queue) end
+  end
+  for _, group in pairs(opened.groups) do any_queue = any_queue or (group and group.served_by) end
+  reply.timer_in = choose_timekeeper(can_keep_time, any_queue or args.broker)
+  save_records()
+  reply.handed, reply.now = handed, now
+  table.insert(handed_messages, 1, cjson.encode(reply))
+  return handed_messages
+end

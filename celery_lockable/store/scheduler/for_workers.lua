@@ -1,0 +1,152 @@
+--script scheduler/end
+-- Report the end of one start, outside a worker's step: see `end_start`. `message`, if given, replaces the stored one.
+-- Returns as `close` does, with the `status` that `end_start` gives.
+--include scheduler_runs
+--include scheduler_close
+local report, message = args.report, ARGV[2]
+
+even_if_full(base .. 'timers')
+local call = running_call(report.token)
+if call and call.state == 'running' then
+  if message ~= '' then redis.call('HSET', base .. 'messages', call.name, message) end
+  if report.leader then redis.call('HSET', base .. 'leaders', report.awaits, report.leader) end
+end
+local status = end_start(report)
+if report.leader and redis.call('EXISTS', key('awaiting', report.awaits)) == 0 then
+  redis.call('HDEL', base .. 'leaders', report.awaits)
+end
+finish_pending_work()
+return close({status = status})
+
+
+--script scheduler/give_in
+-- Ask whether a newer call has replaced the one that runs under `token`. With `stops`, its body stops for that reason.
+-- Returns 1 if it has, else 0.
+--include scheduler_runs
+local token, stops = args.token, args.stops
+
+local call = running_call(token)
+if not (call and call.replaced) then return 0 end
+even_if_full(base .. 'timers')
+call.gave_in = stops or call.gave_in
+save_records()
+return 1
+
+
+--script scheduler/job_done
+-- A job for the call `id` is done: its message is published, or its ending is recorded. For a call whose worker died
+-- under `token`, `again` says that it must run again instead. `failed` leaves the job to a worker.
+-- Returns as `close` does.
+--include scheduler_runs
+--include scheduler_close
+local id, kind, token = args.id, args.kind, args.token
+
+even_if_full(base .. 'timers')
+local call = open('calls', id)
+-- A message may be used up before its publisher reports, and by then the call may have a job for the next one.
+local is_last_copy = call and call.out and not call.job and (call.copies or 0) <= args.copies + 1
+local is_current = call and call.token == token and (kind == 'record') == (call.state == 'ending') and (kind == 'record' or is_last_copy)
+if not is_current then
+  -- The call has moved on.
+elseif args.failed then
+  post_job(call)
+elseif kind == 'publish' then
+  withdraw_job(call)
+  -- No worker takes such a call from Redis, so only another message makes up for one that is purged or lost.
+  if group_of(call).route ~= 'taken' then set_timer('J' .. id, now + args.period + args.lease) end
+elseif args.again and call.why == 'died' then
+  withdraw_job(call)
+  call.state = 'delayed'
+  count_redelivery(call)
+  run_again(call)
+elseif not args.again then
+  if call.why == 'died' and not call.replaced then  -- its worker may yet report that the body never began
+    redis.call('ZADD', base .. 'given-up', digits(now), token)
+    redis.call('ZREMRANGEBYRANK', base .. 'given-up', 0, -1001)
+    redis.call('PEXPIRE', base .. 'given-up', digits(math.max(args.period, args.lease)))
+  end
+  remove(call)
+end
+finish_pending_work()
+return close({})
+
+
+--script scheduler/leave
+-- A worker stops serving these `queues`.
+-- Returns as `close` does. `nudges` lists the queues that have calls and now no worker, and so need a message.
+--include scheduler_close
+local queues = args.serves
+
+even_if_full(base .. 'timers')
+local nudges = {}
+for _, queue in ipairs(queues) do
+  redis.call('ZREM', key('workers', queue), args.worker)
+  redis.call('ZREM', key('workers:idle', queue), args.worker)
+  if args.is_final and redis.call('HEXISTS', base .. 'queues', queue) == 1 and not has_workers(queue) then
+    redis.call('HSET', base .. 'nudged', queue, digits(now))
+    nudges[#nudges + 1] = queue
+  end
+  queues_to_wake[queue] = true
+end
+if args.is_final then redis.call('PEXPIRE', key('workers:last-step', args.worker), args.lease) end
+return close({nudges = nudges})
+
+
+--script scheduler/needs_a_worker
+-- Returns 1 if a worker of this `broker`, which reads these `queues`, has anything to do. Otherwise it returns nil.
+-- That is so if one of its queues has calls, if its broker has jobs, or if a timer is so late that nobody keeps time.
+--include scheduler_records
+local _, due = first_of(base .. 'timers')
+if due and now > due + 2 * GRACE_MS then return 1 end
+local brokers = redis.call('SMEMBERS', key('workers:brokers', args.broker))
+table.insert(brokers, args.broker)
+for _, broker in ipairs(brokers) do
+  if redis.call('EXISTS', key('to-record', broker), key('to-publish', broker)) > 0 then return 1 end
+  for _, queue in ipairs(args.queues) do
+    if redis.call('HEXISTS', base .. 'queues', broker .. '/' .. queue) == 1 then return 1 end
+  end
+end
+
+
+--script scheduler/start
+-- The owner of a serial queue asks to start the call `id` under `token`, which makes asking twice safe. The call waits
+-- in that worker, so a refusal leaves it in line, and the owner asks again.
+-- Returns as `close` does. The `status` is 'started', 'later', 'ended' or 'forgotten', and 'later' comes with `wait`.
+--include scheduler_runs
+--include scheduler_close
+local id, ticket, token = args.id, args.ticket, args.token
+
+even_if_full(base .. 'timers')
+local call, reply = open('calls', id), {status = 'started'}
+if call and call.state == 'running' and call.token == token then
+  local entry = hand(call, 'start', '')
+  entry.fence, entry.taken = call.fence, call.taken
+elseif not token then  -- it only asks whether its message is still good
+  local is_waiting = call and (call.state == 'published' or call.state == 'waiting')
+  reply.status = is_waiting and 'later' or not call and is_forgotten(ticket) and 'forgotten' or 'ended'
+  reply.redeliveries = call and call.redeliveries or nil
+else
+  if call then group_of(call).route = 'serial' end  -- its sender may lack the setting
+  local answer = start_by_message(id, ticket, token)
+  if answer == 'later' then
+    local obstacle = find_obstacle(group_of(call), tonumber(call.rank))  -- none, if the refusal has won it a claim
+    if obstacle then reply.wait, reply.waits_for = math.min(wait_for_room(obstacle), args.lease), obstacle.name end
+    if call.has_no_message then set_timer('C' .. id, now + args.lease) end
+  end
+  if type(answer) == 'string' then reply.status = answer end
+end
+finish_pending_work()
+return close(reply)
+
+
+--script scheduler/wake
+-- What some calls await has ended. Wake the first of them, or `all`. `leader` says whom joined calls now follow.
+-- Returns as `close` does.
+--include scheduler_close
+local awaits, all, leader = args.awaits, args.all, args.leader
+
+even_if_full(base .. 'timers')
+if leader and redis.call('EXISTS', key('awaiting', awaits)) == 1 then redis.call('HSET', base .. 'leaders', awaits, leader) end
+wake_awaiting(awaits, all)
+finish_pending_work()
+return close({})

@@ -1,0 +1,199 @@
+--library scheduler_groups
+-- Who may start next. Calls with one queue and the same limits form a group, in order of rank. Only groups stand in
+-- a queue's ready set or a limit's line, each with the rank of its first call. So a start never moves a backlog.
+--
+-- A limit has a line for each queue. When it has room, a line's first group becomes ready, and stays in the line.
+-- `limit.lines[queue]` is when that happened, or 0. If no worker comes within a second, other queues may pass it.
+--include scheduler_limits
+-- A group that has changed lines this often claims its limits, and younger groups then wait for it.
+local MOVES_TO_CLAIM = 3
+-- A call that has been ready for this long is published too, so that its queue's length shows the work.
+local PUBLISH_AFTER_MS = 2000
+-- By name: the limits that have changed since they were looked at, and when each that was looked at is next due.
+local limits_to_look_at, next_looks = {}, {}
+-- By queue: the ms until a rate lets one of its calls start.
+local ready_in = {}
+
+local function line_of(limit, queue)
+  return key('line', queue .. ':' .. limit.name)
+end
+
+local function first_call(group)
+  while true do
+    local id = first_of(key('group', group.name))
+    if not id or open('calls', id) then return id and open('calls', id) end
+    redis.call('ZREM', key('group', group.name), id)
+  end
+end
+
+-- Return the first group in a line, its rank and its first call.
+local function first_in_line(limit, queue)
+  while true do
+    local name, rank = first_of(line_of(limit, queue))
+    local group = name and open('groups', name)
+    local call = group and first_call(group)
+    if call or not name then return group, rank, call end
+    redis.call('ZREM', line_of(limit, queue), name)
+  end
+end
+
+local function need_of(group, name)
+  for _, need in ipairs(group.needs) do
+    if need.name == name then return need end
+  end
+end
+
+local function look_again(need)
+  limits_to_look_at[need.name] = need
+end
+
+-- Return the limit's claim. It ends when its call has left or waits out a pause, or when no worker comes for that call.
+local function claim_on(limit)
+  local claim = limit.claim
+  if not claim then return end
+  local call = open('calls', claim.call)
+  local group = call and call.state == 'waiting' and open('groups', call.group)
+  local is_abandoned = not group or now >= (group.ready_at or now) + GRACE_MS or not has_workers(group.served_by)
+  if is_abandoned or (group.waits_for and open_limit(group.waits_for).paused) then limit.claim = nil end
+  return limit.claim
+end
+
+local function has_had_its_second(ready_at)
+  return ready_at ~= 0 and now >= ready_at + GRACE_MS
+end
+
+-- A serial queue's calls go in the order of its messages, so one of them never waits for another in a limit's line.
+local function must_let_another_go_first(limit, group, rank)
+  local claim = claim_on(limit)
+  if claim and claim.group == group.name then return false end
+  if claim and tonumber(claim.rank) < rank then return true end
+  for queue, ready_at in pairs(limit.lines) do
+    local is_own = queue == group.queue
+    if (is_own and group.route ~= 'serial') or not (is_own or has_had_its_second(ready_at)) then
+      local name, its_rank = first_of(line_of(limit, queue))
+      if name and name ~= group.name and its_rank < rank then return true end
+    end
+  end
+  return false
+end
+
+-- Return the first limit that keeps a call of this rank from starting. Rates come first, so no permit waits for one.
+local function find_obstacle(group, rank)
+  for _, need in ipairs(group.needs) do
+    if wait_for_room(need) > 0 or must_let_another_go_first(open_limit(need.name), group, rank) then return need end
+  end
+end
+
+-- In a ready set, a more urgent `band` of priority comes before an earlier rank. The score must stay below 2^53.
+local function make_ready(group, call)
+  redis.call('ZADD', key('ready', group.queue), digits((call.band or 0) * 5e14 + call.rank / 10), group.name)
+  queues_to_wake[group.queue] = true
+  if group.needs[1] and not (group.ready_at and group.route == 'taken') then
+    set_timer('G' .. group.name, now + (group.route == 'taken' and PUBLISH_AFTER_MS or 0))
+  end
+  group.ready_at = group.ready_at or now
+end
+
+local function make_unready(group)
+  if not group.ready_at then return end
+  group.ready_at = nil
+  redis.call('ZREM', key('ready', group.queue), group.name)
+  if group.needs[1] then set_timer('G' .. group.name) end
+end
+
+local function leave_limits_line(group)
+  if not group.waits_for then return end
+  local limit = open_limit(group.waits_for)
+  if first_of(line_of(limit, group.queue)) == group.name then limit.lines[group.queue] = 0 end
+  redis.call('ZREM', line_of(limit, group.queue), group.name)
+  look_again(need_of(group, group.waits_for))
+  group.waits_for = nil
+end
+
+-- During a long wait for a rate, a group claims only the rates that are as slow. Any other limit would stand idle.
+local function claim_limits(group, call, obstacle)
+  local is_long = obstacle.interval and wait_for_room(obstacle) > 250
+  for _, need in ipairs(group.needs) do
+    local limit = open_limit(need.name)
+    local claim = claim_on(limit)
+    if is_long and (need.interval or 0) < obstacle.interval or is_long and open_shared(obstacle).backs_off_until > micros then
+      if claim and claim.group == group.name then limit.claim = nil end
+    elseif not claim or tonumber(call.rank) < tonumber(claim.rank) then
+      limit.claim = {group = group.name, call = call.name, rank = call.rank}
+    end
+    look_again(need)
+  end
+end
+
+-- Put a group where its first call belongs: in the ready set, or in the line of the limit that refuses it.
+local function place_group(group)
+  local call = first_call(group)
+  local obstacle = call and find_obstacle(group, tonumber(call.rank))
+  if call and not obstacle then
+    if group.waits_for then redis.call('ZADD', line_of(open_limit(group.waits_for), group.queue), call.rank, group.name) end
+    return make_ready(group, call)
+  end
+  make_unready(group)
+  if group.waits_for and not (obstacle and obstacle.name == group.waits_for) then
+    leave_limits_line(group)
+    group.moves = call and (group.moves or 0) + 1 or nil
+  end
+  if not call then return end
+  local limit = open_limit(obstacle.name)
+  group.waits_for = obstacle.name
+  redis.call('ZADD', line_of(limit, group.queue), call.rank, group.name)
+  if not limit.lines[group.queue] or first_of(line_of(limit, group.queue)) == group.name then limit.lines[group.queue] = 0 end
+  look_again(obstacle)
+  if (group.moves or 0) >= MOVES_TO_CLAIM then claim_limits(group, call, obstacle) end
+end
+
+-- Make ready the first group of each line that the limit has room for, and note when to look again.
+local function look_at(limit)
+  local look_at_ms = claim_on(limit) and now + GRACE_MS / 2 or math.huge
+  for queue, ready_at in pairs(limit.lines) do
+    local group, rank, call = first_in_line(limit, queue)
+    local claim = limit.claim
+    if claim and open('groups', claim.group).queue == queue and open('groups', claim.group).waits_for == limit.name then
+      group, rank, call = open('groups', claim.group), tonumber(claim.rank), open('calls', claim.call)
+    end
+    local wait = group and wait_for_room(need_of(group, limit.name))
+    if not group then
+      limit.lines[queue] = nil
+    elseif wait == 0 and not must_let_another_go_first(limit, group, rank) then
+      if not group.ready_at then make_ready(group, call) end
+      if ready_at == 0 then limit.lines[queue] = now end
+      if not has_had_its_second(limit.lines[queue]) then look_at_ms = math.min(look_at_ms, limit.lines[queue] + GRACE_MS) end
+    elseif not group.ready_at then
+      if wait > 0 and wait < (ready_in[queue] or math.huge) then ready_in[queue] = wait end
+      -- A release by a thread may go unheard, and a rate's value may be changed by one.
+      look_at_ms = math.min(look_at_ms, now + (wait > 0 and wait < math.huge and math.min(wait, args.lease) or GRACE_MS))
+    end
+  end
+  next_looks[limit.name] = look_at_ms
+end
+
+local function look_at_changed_limits()
+  for name, need in pairs(limits_to_look_at) do
+    limits_to_look_at[name] = nil
+    open_shared(need)
+    look_at(open_limit(name))
+  end
+end
+
+-- Write back each limit that this script has read, and set its timer.
+local function close_limits()
+  for name, it in pairs(shared) do
+    if not next_looks[name] then look_again(it.need) end
+  end
+  look_at_changed_limits()
+  for name, it in pairs(shared) do
+    local limit = open_limit(name)
+    local calls_wait = limit.claim ~= nil
+    for _, ready_at in pairs(limit.lines) do calls_wait = calls_wait or not has_had_its_second(ready_at) end
+    calls_wait = calls_wait and not limit.paused
+    local look_at_ms = it.need.interval and close_rate(it, calls_wait, next_looks[name])
+      or close_permits(limit, it, calls_wait, next_looks[name])
+    limit.need = it.need
+    if look_at_ms < math.huge or stored.limits[name] then set_timer('L' .. name, look_at_ms < math.huge and look_at_ms) end
+  end
+end

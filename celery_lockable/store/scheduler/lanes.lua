@@ -1,0 +1,93 @@
+--library scheduler_lanes
+-- How a new call enters its lane, and how it replaces older calls there.
+--include scheduler_calls
+-- The newest call is known by "<when it was sent> <its workflow's group>". That outlasts the lane by a lease, or until
+-- the calls in `expected` have come, as one of those may be older. Return whether a newer call has come before this one.
+local function is_late(name, sent, workflow)
+  local newest = key('newest', name)
+  local newest_sent, newest_workflow = string.match(redis.call('GET', newest) or '', '^(%d+) (.*)')
+  local is_of_the_newest = workflow ~= '' and workflow == newest_workflow
+  if tonumber(sent) < (tonumber(newest_sent) or 0) then return not is_of_the_newest, is_of_the_newest end
+  redis.call('SET', newest, sent .. ' ' .. workflow, 'PX', digits(math.max(redis.call('PTTL', newest), args.lease)))
+  return false, is_of_the_newest
+end
+
+local function stop_body(call)
+  call.replaced = true
+  redis.call('SADD', base .. 'stopping', call.token)
+  redis.pcall('PUBLISH', key('wake', call.worker), '')
+end
+
+local function calls_in_slots(lane)
+  local found = {}
+  for _, id in ipairs(redis.call('ZREVRANGE', key('slots', lane.name), 0, BATCH - 1)) do
+    found[#found + 1] = open('calls', id)
+    if not open('calls', id) then lane.used = lane.used - redis.call('ZREM', key('slots', lane.name), id) end
+  end
+  return found
+end
+
+-- Return false if the call is itself outdated. It spares the calls of its own workflow's group, and the one that sent it.
+local function replace_older(lane, call)
+  local rule, sent = call.replaces, call.sent or call.order
+  local has_come_late, follows_its_group = is_late(lane.name, sent, rule.workflow)
+  if has_come_late or (tonumber(sent) < tonumber(lane.newest or 0) and not follows_its_group and rule.workflow ~= lane.workflow) then
+    return false
+  end
+  if not (follows_its_group or rule.workflow == lane.workflow) then lane.outdated = call.place or call.order end
+  lane.newest, lane.workflow = digits(math.max(tonumber(sent), tonumber(lane.newest or 0))), rule.workflow ~= '' and rule.workflow or nil
+  for _, other in ipairs(rule.mode == 'running' and calls_in_slots(lane) or {}) do
+    local is_spared = other.task_id == rule.parent or (rule.workflow ~= '' and rule.workflow == (other.replaces or {}).workflow)
+    if is_spared then
+      -- It keeps its slot.
+    elseif other.state == 'running' then
+      stop_body(other)
+    elseif other.state == 'ending' then
+      other.replaced = true
+    else
+      end_unrun(other, 'replaced')
+    end
+  end
+  return true
+end
+
+-- Another call now waits behind those that were left to their messages, so workers may take them from Redis.
+local function stop_waiting_for_messages(calls)
+  for _, call in ipairs(calls) do
+    if call.state == 'published' and group_of(call).route ~= 'serial' then join_group(call) end
+  end
+end
+
+-- A call that returns to an earlier `place` takes the slot of a younger call that has never started.
+local function take_slot_back(lane, call)
+  for _, other in ipairs(calls_in_slots(lane)) do
+    local is_unstarted = not (other.token or other.after_attempt) and (other.state == 'published' or other.state == 'waiting')
+    if is_unstarted and tonumber(other.place or other.order) > tonumber(call.place) then
+      stop_waiting(other)
+      leave_slot(other)
+      return park(lane, other)
+    end
+  end
+end
+
+-- Return whether the call now has a slot, or needs none. Otherwise it is parked or ending.
+local function enter_lane(call)
+  if not call.lane then return true end
+  local lane = open_lane(call.lane)
+  lane.limit, call.lane_limit = call.lane_limit or lane.limit, nil
+  if call.replaces and not replace_older(lane, call) then
+    end_unrun(call, 'replaced')
+    return false
+  end
+  if lane.used < lane.limit and lane.parked == 0 and not lane.paused then
+    lane.outdated = nil
+    take_slot(lane, call)
+    return true
+  end
+  if call.returns and lane.used >= lane.limit then take_slot_back(lane, call) end
+  if lane.parked == 0 then stop_waiting_for_messages(calls_in_slots(lane)) end
+  call.returns = nil
+  park(lane, call)
+  lanes_to_fill[lane.name] = true
+  return false
+end

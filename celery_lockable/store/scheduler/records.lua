@@ -1,0 +1,111 @@
+--library scheduler_records
+-- The scheduler's records. A script reads each at most once, changes it in memory, and writes it back as it closes.
+-- store/keys.py lists the keys. A script's one key, `base`, is the start of them all, and its first argument is JSON.
+--
+--   a call     `task`, `task_id`, `group`, `lane`, `state`, and `order`, which is its arrival in microseconds
+--   a group    the calls with one `queue` and the same run limits, its `needs`. It counts its `calls`.
+--   a lane     its `limit`, how many slots are `used`, how many calls are `parked`, `paused`, and its key's `bursts`
+--   a limit    its `lines`, one for each queue, any `claim`, and `paused`
+--include clock
+--include even_if_full
+local base, args = KEYS[1], cjson.decode(ARGV[1])
+local now, micros = read_clock()
+-- How long a turn is kept for a worker to come, and the most calls that one step of a script handles.
+local GRACE_MS, BATCH = 1000, 40
+local opened, stored = {calls = {}, groups = {}, lanes = {}, limits = {}}, {calls = {}, groups = {}, lanes = {}, limits = {}}
+local new_timers, last_number = {}, nil
+-- The queues, or brokers, whose workers have something new to do. The values are true.
+local queues_to_wake = {}
+
+local function key(kind, name)
+  return base .. kind .. ':' .. name
+end
+
+-- Return the first member of a sorted set, and its score.
+local function first_of(sorted_set)
+  local found = redis.call('ZRANGE', sorted_set, 0, 0, 'WITHSCORES')
+  return found[1], tonumber(found[2])
+end
+
+-- Return a number above all earlier ones, as text. Arrivals, ranks and fences are such numbers.
+local function next_number()
+  last_number = math.max((last_number or tonumber(redis.call('HGET', base .. 'state', 'number')) or 0) + 1, micros)
+  return digits(last_number)
+end
+
+-- Return a record, or nothing. One that cannot be read is set aside, so that it cannot fail every later script.
+local function open(kind, name)
+  if opened[kind][name] == nil then
+    local text, record = redis.call('HGET', base .. kind, name), false
+    if text then
+      local is_json, decoded = pcall(cjson.decode, text)
+      record = is_json and type(decoded) == 'table' and decoded
+      if record then record.name = name else redis.call('HSET', base .. 'set-aside', kind .. ':' .. name, text) end
+    end
+    opened[kind][name], stored[kind][name] = record, text
+  end
+  return opened[kind][name] or nil
+end
+
+local function create(kind, name, record)
+  record.name, opened[kind][name] = name, record
+  return record
+end
+
+local function delete(kind, name)
+  opened[kind][name] = false
+end
+
+local function open_lane(name)
+  return open('lanes', name) or create('lanes', name, {limit = 1, used = 0, parked = 0, endings = 0, bursts = {}})
+end
+
+local function open_limit(name)
+  return open('limits', name) or create('limits', name, {lines = {}})
+end
+
+-- A timer's name is a letter for its kind, and then the name of a record: see timers.lua.
+-- Without a time, the timer is removed.
+local function set_timer(name, at)
+  new_timers[name] = at or false
+end
+
+local function save_timers()
+  local added, removed = {}, {}
+  for name, at in pairs(new_timers) do
+    if at then
+      added[#added + 1] = digits(math.ceil(at))
+      added[#added + 1] = name
+    else
+      removed[#removed + 1] = name
+    end
+    new_timers[name] = nil
+  end
+  for i = 1, #added, 1000 do redis.call('ZADD', base .. 'timers', unpack(added, i, math.min(i + 999, #added))) end
+  for i = 1, #removed, 1000 do redis.call('ZREM', base .. 'timers', unpack(removed, i, math.min(i + 999, #removed))) end
+end
+
+local function is_unused(kind, record)
+  if kind == 'lanes' then return record.used + record.parked + record.endings == 0 and not (record.paused or next(record.bursts)) end
+  return kind == 'limits' and not (next(record.lines) or record.claim or record.entry or record.paused)
+end
+
+local function save_records()
+  for kind, records in pairs(opened) do
+    for name, record in pairs(records) do
+      if record and not is_unused(kind, record) then
+        record.name = nil
+        local text = cjson.encode(record)
+        if text ~= stored[kind][name] then redis.call('HSET', base .. kind, name, text) end
+      elseif stored[kind][name] then
+        redis.call('HDEL', base .. kind, name)
+      end
+    end
+  end
+  if last_number then redis.call('HSET', base .. 'state', 'number', digits(last_number)) end
+end
+
+-- Return whether a worker of this queue has been heard from within a lease.
+local function has_workers(queue)
+  return redis.call('ZCOUNT', key('workers', queue), digits(now), '+inf') > 0
+end

@@ -1,0 +1,157 @@
+--script scheduler/step
+-- One step of a worker. It reports the starts that have ended, runs the due timers, and starts the next calls: those
+-- that its messages name, and up to `slots` more from its `queues`. __init__.py describes the arguments.
+-- A step that is sent again gets its first reply, and one that has been overtaken does nothing.
+-- Returns as `close` does, with an answer for each of `reports` and of `messages`.
+--include scheduler_timers
+--include scheduler_close
+local last_step = key('workers:last-step', args.worker)
+
+local reply = {reports = {}, messages = {}}
+
+local function repeat_reply(text)
+  local parts = {text}
+  for index, entry in ipairs(cjson.decode(text).handed) do
+    parts[index + 1] = redis.call('HGET', base .. 'messages', entry.id) or redis.call('HGET', last_step, entry.id) or ''
+  end
+  return parts
+end
+
+-- Return the ready group that comes first in any of the worker's queues, and its band.
+local function first_ready()
+  local best, best_queue, best_score = nil, nil, math.huge
+  for _, queue in ipairs(args.queues) do
+    local name, score = first_of(key('ready', queue))
+    if name and score < best_score then best, best_queue, best_score = name, queue, score end
+  end
+  return best, best and math.floor(best_score / 5e14), best_queue
+end
+
+-- Return how many calls were started.
+local function start_ready_calls()
+  local started, slots = 0, math.min(args.slots, 5 * BATCH)  -- a pool of greenlets may have thousands
+  for _ = 1, slots > 0 and slots + BATCH or 0 do
+    fill_lanes()
+    look_at_changed_limits()
+    local name, band, queue = first_ready()
+    if not name or band > args.least_urgent then break end
+    local group = open('groups', name)
+    local call = group and first_call(group)
+    if not call then
+      redis.call('ZREM', key('ready', queue), name)
+      if group then place_group(group) end
+    elseif find_obstacle(group, tonumber(call.rank)) then
+      place_group(group)
+    else
+      start(call)
+      started = started + 1
+      if started == slots then break end
+    end
+  end
+  return started
+end
+
+local function take_jobs(kind, names, most)
+  for _, name in ipairs(names) do
+    local ids = most > 0 and redis.call('ZPOPMIN', key(kind, name), most) or {}
+    for i = 1, #ids, 2 do
+      local call = open('calls', ids[i])
+      if call then
+        call.job, most = nil, most - 1
+        hand_job(call)
+      end
+    end
+    reply.has_jobs = reply.has_jobs or (#ids > 0 and most == 0)
+  end
+end
+
+-- A worker that is woken cannot tell a job from a ready call, so each step looks. Mostly there is none.
+local function take_any_jobs()
+  local names, keys = args.serves or {}, {}
+  for _, list in ipairs(args.serves and {} or {args.queues, args.serial_queues, args.brokers}) do
+    for _, name in ipairs(list) do names[#names + 1] = name end
+  end
+  for _, name in ipairs(names) do keys[#keys + 1] = key('to-record', name) end
+  for _, broker in ipairs(args.brokers) do keys[#keys + 1] = key('to-publish', broker) end
+  if not keys[1] or redis.call('EXISTS', unpack(keys)) == 0 then return end
+  take_jobs('to-record', names, args.may_record)
+  take_jobs('to-publish', args.brokers, args.may_publish)
+end
+
+-- Say that this worker serves its queues. Return those of them that have calls.
+local function check_in()
+  local in_use = {}
+  for _, name in ipairs(args.serves) do
+    local workers = key('workers', name)
+    for _, dead in ipairs(redis.call('ZRANGEBYSCORE', workers, '-inf', digits(now), 'LIMIT', 0, BATCH)) do
+      redis.call('ZREM', workers, dead)
+      redis.call('ZREM', key('workers:idle', name), dead)
+    end
+    redis.call('ZADD', workers, digits(now + args.lease), args.worker)
+    redis.call('ZADD', key('workers:idle', name), 'NX', args.free > 0 and 0 or 1, args.worker)
+    redis.call('PEXPIRE', workers, args.lease)
+    redis.call('PEXPIRE', key('workers:idle', name), args.lease)
+    if redis.call('HEXISTS', base .. 'queues', name) == 1 then
+      in_use[#in_use + 1] = name
+      redis.call('HDEL', base .. 'nudged', name)
+    end
+  end
+  return in_use
+end
+
+-- A worker that has nothing to do in a queue asks to be woken. One that leaves work behind wakes a free worker.
+local function note_idleness(free)
+  for _, queue in ipairs(args.serial_queues) do
+    local idle = key('workers:idle', queue)
+    if redis.call('ZADD', idle, 'NX', 1, args.worker) == 1 then redis.call('PEXPIRE', idle, args.lease) end
+  end
+  for _, queue in ipairs(args.queues) do
+    local idle = key('workers:idle', queue)
+    if redis.call('EXISTS', key('ready', queue)) == 1 then
+      redis.call('ZREM', idle, args.worker)
+      if not queues_to_wake[queue] then wake_a_worker(queue, true) end
+    elseif redis.call('ZADD', idle, free > 0 and 0 or 1, args.worker) == 1 then
+      redis.call('PEXPIRE', idle, args.lease)
+    end
+  end
+end
+
+even_if_full(base .. 'timers')
+if args.number then
+  local last = redis.call('HMGET', last_step, 'number', 'reply')
+  if tonumber(last[1]) == args.number and last[2] then return repeat_reply(last[2]) end
+  if (tonumber(last[1]) or 0) > args.number then return {cjson.encode({handed = {}, now = now})} end
+end
+for index, report in ipairs(args.reports) do
+  reply.reports[index] = or_set_aside('reports:' .. report.token, end_start, report) or 'ok'
+end
+run_due_timers()
+fill_lanes()
+look_at_changed_limits()
+local free = args.free
+for index, message in ipairs(args.messages) do
+  local answer = or_set_aside('messages:' .. message.id, start_by_message, message.id, message.ticket) or 'later'
+  if type(answer) == 'table' then answer, free = #handed, free - 1 end
+  reply.messages[index] = answer
+end
+free = free - start_ready_calls()
+if args.serves then
+  if args.adopts then redis.call('SADD', key('workers:brokers', args.broker), unpack(args.adopts)) end
+  reply.in_use, reply.brokers = check_in(), redis.call('SMEMBERS', key('workers:brokers', args.broker))
+  reply.stopping = redis.call('SMEMBERS', base .. 'stopping')
+end
+take_any_jobs()
+finish_pending_work()
+note_idleness(free)
+reply.ready_band = select(2, first_ready())
+for _, queue in ipairs(handed[1] and args.queues or {}) do
+  if ready_in[queue] and ready_in[queue] < (reply.ready_in or GRACE_MS) then reply.ready_in = math.ceil(ready_in[queue]) end
+end
+
+local parts = close(reply, not (args.blocks and free < args.free))
+if args.number then
+  redis.call('DEL', last_step)
+  redis.call('HSET', last_step, 'number', args.number, 'reply', parts[1])
+  redis.call('PEXPIRE', last_step, (handed[1] or args.reports[1]) and math.max(args.period, args.lease) or args.lease)
+end
+return parts

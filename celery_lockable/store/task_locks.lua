@@ -1,0 +1,578 @@
+--library task_lock
+-- A task lock is a lease set of claims. It is held while any claim has `locks`.
+-- A claim has the call's `id`, `task`, `mode` and `ticket`, and `host`, `since` and `state`:
+--   sending, queued, period      under the call's ticket
+--   held, running, finishing     under the token of one delivery to a worker
+--   completed                    a delivery that must not run, as another with the same ticket has run
+-- A claim is `revived` if its message reached a worker after the call's `queued` claim had gone.
+--include lease_set
+
+local function open_task_lock(leases, records)
+  local lock = open_lease_set(leases, records)
+  lock.claims, lock.deadlines = live_leases(lock)
+  return lock
+end
+
+local function is_with_worker(claim)
+  return claim.state ~= 'sending' and claim.state ~= 'queued' and claim.state ~= 'period'
+end
+
+local function has_begun(claim)
+  return claim.state == 'running' or claim.state == 'finishing'
+end
+
+-- Return the token for a second delivery of a message that waits in the scheduler for the first to end.
+local function parked_copy(ticket)
+  return ticket .. ':copy'
+end
+
+-- Return the token of the locking claim that lasts longest, or nothing if the lock is free.
+-- `for_new_call` passes over a claim that is `revoked`: see task_lock/mark_revoked.
+local function find_holder(lock, for_new_call)
+  local best
+  for token, claim in pairs(lock.claims) do
+    local counts = claim.locks and not (for_new_call and claim.revoked)
+    if counts and (not best or lock.deadlines[token] > lock.deadlines[best]) then best = token end
+  end
+  return best
+end
+
+local function stop_locking(lock, ticket)
+  for token, claim in pairs(lock.claims) do
+    if claim.ticket == ticket and claim.locks then
+      claim.locks = false
+      put_lease(lock, token, claim)
+    end
+  end
+end
+
+
+--library task_admission
+--include task_lock
+
+-- `by` names this request, so that sending it twice is no conflict. `ms` is how long the claim lasts.
+-- `shares_with` is the id of a holder that does not keep this call out, or * for any holder.
+-- `record` is the claim as JSON, but for its `since`.
+local function read_call(arguments)
+  local ticket, by, shares_with, ms, record = unpack(arguments)
+  return {ticket = ticket, by = by, shares_with = shares_with, ms = ms, record = record}
+end
+
+-- Return the claim that this same request has already made, if any.
+local function own_claim(lock, call)
+  local claim = lock.claims[call.ticket]
+  return claim and claim.by == call.by and claim
+end
+
+-- Return the token of the claim that keeps this call out, if any.
+local function find_obstacle(lock, call)
+  local token = find_holder(lock, true)
+  if not token or own_claim(lock, call) or call.shares_with == '*' then return false end
+  return call.shares_with ~= lock.claims[token].id and token
+end
+
+-- Return what task_lock/admit tells a rejected call.
+local function reject(lock, token)
+  local claim = lock.claims[token]
+  if not claim.seen and not is_with_worker(claim) then
+    -- If the holder's publish fails, it must store that failure for this caller, who now has its id. A lock that is
+    -- no longer than a lease skips the state 'sending', so the state does not tell whether the publish is over.
+    even_if_full(lock.leases)
+    claim.seen = true
+    put_lease(lock, token, claim)
+  end
+  local result_left = claim.result_expires and claim.result_expires - lock.now
+  return cjson.encode({claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, claim.mode, claim.state,
+    claim.since, result_left})
+end
+
+-- Every accepted call comes here, so it spends no step on JSON, or on finding the last deadline if it has the only one.
+local function add_claim(lock, call)
+  local earlier, deadline = own_claim(lock, call), digits(lock.now + call.ms)
+  local start = '{"since":' .. digits(lock.now) .. (earlier and earlier.seen and ',"seen":true,' or ',')
+  redis.call('HSET', lock.records, call.ticket, start .. string.sub(call.record, 2))
+  redis.call('ZADD', lock.leases, deadline, call.ticket)
+  if next(lock.claims) then return set_expiry(lock) end
+  redis.call('PEXPIREAT', lock.leases, deadline)
+  redis.call('PEXPIREAT', lock.records, deadline)
+end
+
+
+--library call_index
+-- The key `index` leads from a task id to its lock, and lasts as long as the call's claim.
+-- On a Cluster it is in another hash slot. The script is then given `leases` in its place, and leaves it to the caller.
+local function index_call(lock, index, entry, ms)
+  if index ~= lock.leases then redis.call('SET', index, entry, 'PX', ms) end
+end
+
+-- A retry has the same id, and may have taken the key over.
+local function is_indexed(lock, index, entry)
+  return index ~= lock.leases and redis.call('GET', index) == entry
+end
+
+
+--script task_lock/admit
+-- A caller takes the lock, unless it is held. Given a broker's list and an entry, it also publishes the call.
+-- Returns nil if it is admitted, else as JSON [the holder's id, ms left, task, ticket, mode, state, since(, ms
+-- until its result expires)].
+--include call_index
+--include task_admission
+local leases, records, index, queue = unpack(KEYS)
+local call, index_entry, entry = read_call(ARGV), ARGV[6], ARGV[7]
+
+local lock = open_task_lock(leases, records)
+if queue then
+  for _, claim in pairs(lock.claims) do
+    if claim.ticket == call.ticket then return false end  -- the first reply was lost, and the call is on its way
+  end
+end
+local obstacle = find_obstacle(lock, call)
+if obstacle then return reject(lock, obstacle) end
+if queue then redis.call('LPUSH', queue, entry) end
+add_claim(lock, call)
+index_call(lock, index, index_entry, call.ms)
+return false
+
+
+--script task_lock/admit_period
+-- As task_lock/admit, for a period that is first taken for one lease. The key `unconfirmed` keeps a copy of the claim
+-- for the whole period. So task_lock/sent can tell a claim that has lapsed from one that someone has unlocked.
+-- Returns what task_lock/admit does.
+--include call_index
+--include task_admission
+local leases, records, index, unconfirmed = unpack(KEYS)
+local call, index_entry, period_ms = read_call(ARGV), ARGV[6], ARGV[7]
+
+local lock = open_task_lock(leases, records)
+local obstacle = find_obstacle(lock, call)
+if obstacle then return reject(lock, obstacle) end
+add_claim(lock, call)
+index_call(lock, index, index_entry, call.ms)
+redis.call('SET', unconfirmed, redis.call('HGET', records, call.ticket), 'PX', period_ms)
+return false
+
+
+--script task_lock/reject
+-- Reject a call if the lock is held, without taking it if it is not. Returns what task_lock/admit does.
+--include task_admission
+local leases, records = unpack(KEYS)
+
+local lock = open_task_lock(leases, records)
+local holder = find_holder(lock, true)
+return holder and reject(lock, holder) or false
+
+
+--script task_lock/sent
+-- The call is in the broker: make its claim last `ms` from when it was taken, unless that has been done already.
+-- A period's claim that has lapsed meanwhile is put back, if the lock is still free: see task_lock/admit_period.
+-- Returns nil.
+--include task_lock
+local leases, records, index, unconfirmed = unpack(KEYS)
+local ticket, state, ms, lease_ms = unpack(ARGV)
+
+even_if_full(leases)
+local lock, copy = open_task_lock(leases, records), redis.call('GET', unconfirmed)
+local claim = lock.claims[ticket]
+if copy then
+  redis.call('DEL', unconfirmed)
+  copy = cjson.decode(copy)
+  if not claim and lock.now >= copy.since + lease_ms and not find_holder(lock) then claim = copy end
+end
+if not claim or claim.state ~= 'sending' then return end
+claim.state = state
+put_lease(lock, ticket, claim, claim.since + ms)
+set_expiry(lock)
+if index ~= leases then redis.call('PEXPIREAT', index, digits(claim.since + ms)) end
+
+
+--script task_lock/withdraw
+-- The call will never reach a worker: remove its claim.
+-- Returns 1 if a duplicate was given its id while it was being sent, else 0.
+--include call_index
+--include task_lock
+local leases, records, index, unconfirmed = unpack(KEYS)
+local ticket, index_entry = unpack(ARGV)
+
+local lock = open_task_lock(leases, records)
+local claim = lock.claims[ticket]
+remove_lease(lock, ticket)
+redis.call('DEL', unconfirmed)
+close_lease_set(lock)
+if is_indexed(lock, index, index_entry) then redis.call('DEL', index) end
+return claim and claim.seen and 1 or 0
+
+
+--script task_lock/admit_message
+-- A worker takes the lock for a message whose sender did not. The key `accepted` remembers that, so that another
+-- delivery of the message is not taken for a duplicate call. It holds the latest delivery's name, or 'done'.
+-- Returns what task_lock/admit does, or 'accepted' if an earlier delivery was, or 'completed' if that has also ended.
+--include task_admission
+local leases, records, accepted = unpack(KEYS)
+local call = read_call(ARGV)
+local delivery, redelivered, remember_ms = ARGV[6], ARGV[7] == '1', ARGV[8]
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local earlier = redis.call('GET', accepted)
+if earlier == 'done' and redelivered then return 'completed' end
+
+local was_accepted
+if earlier then
+  was_accepted = earlier ~= 'done' and not own_claim(lock, call) and (redelivered or find_obstacle(lock, call))
+else
+  -- A worker of version 0.1 leaves only its claim.
+  for _, claim in pairs(lock.claims) do
+    was_accepted = was_accepted or (redelivered and claim.ticket == call.ticket)
+  end
+end
+
+local obstacle = not was_accepted and find_obstacle(lock, call)
+if obstacle then return reject(lock, obstacle) end
+if not was_accepted then add_claim(lock, call) end
+redis.call('SET', accepted, delivery, 'PX', remember_ms)
+return was_accepted and 'accepted'
+
+
+--script task_lock/receive
+-- A worker takes over an admitted call, whoever else holds the lock by now.
+-- `first_delivery` says that the message cannot be a copy, so all else under its ticket is an earlier call's.
+-- Returns 'completed' if another delivery has completed this attempt, or 'cancelled', or else nil.
+--include call_index
+--include task_lock
+local leases, records, done, index = unpack(KEYS)
+local ticket, token, id, task, mode, host, lease_ms = unpack(ARGV)
+local locks, first_delivery = ARGV[8] == '1', ARGV[9] == '1'
+local index_entry, eta = ARGV[10], tonumber(ARGV[11])
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local ended = redis.call('GET', done)
+local cancelled = ended and string.find(ended, '^cancelled')
+if first_delivery and not cancelled then
+  ended = false
+  redis.call('DEL', done)
+  for other_token, earlier in pairs(lock.claims) do
+    if earlier.ticket == ticket and other_token ~= token and is_with_worker(earlier) then
+      earlier.ticket = other_token
+      put_lease(lock, other_token, earlier)
+    end
+  end
+end
+local copy = lock.claims[parked_copy(ticket)]
+local completed = ended or (copy and copy.state == 'completed' and copy.ticket == ticket)
+
+if copy then
+  remove_lease(lock, parked_copy(ticket))
+  lock.claims[parked_copy(ticket)] = nil
+end
+if lock.claims[ticket] then remove_lease(lock, ticket) end
+if not completed then
+  for _, other in pairs(lock.claims) do
+    if other.ticket == ticket and not other.locks then locks = false end
+  end
+  local queued, mine = lock.claims[ticket], lock.claims[token]  -- it has `mine` if the reply was lost
+  local revived = not queued and (not mine or mine.revived) or nil
+  put_lease(lock, token, {ticket = ticket, id = id, task = task, mode = mode, state = 'held', host = host,
+    since = queued and queued.since or lock.now, locks = locks, eta = eta, revived = revived}, lock.now + lease_ms)
+  index_call(lock, index, index_entry, lease_ms)
+end
+close_lease_set(lock)
+return cancelled and 'cancelled' or completed and 'completed' or false
+
+
+--script task_lock/begin
+-- Ask to start the body now. Returns a fence, or why not: 'lost', 'completed', 'cancelled',
+-- 'busy' (another call runs) or 'wait' (another delivery or attempt of this call runs).
+--include task_lock
+local leases, records = unpack(KEYS)
+local token, lease_ms = unpack(ARGV)
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local mine = lock.claims[token]
+if not mine then return 'lost' end
+if mine.state == 'completed' then return mine.cancelled and 'cancelled' or 'completed' end
+
+for other_token, other in pairs(lock.claims) do
+  if other_token ~= token then
+    local duplicate_delivery = other.ticket == mine.ticket and has_begun(other)
+    local other_run = other.state == 'running' and other.mode == 'finished' and mine.mode == 'finished'
+    if duplicate_delivery or other_run then return other.id == mine.id and 'wait' or 'busy' end
+  end
+end
+
+mine.state = 'running'
+put_lease(lock, token, mine, lock.now + lease_ms)
+if mine.mode == 'started' then stop_locking(lock, mine.ticket) end
+local fence = next_fence(records, lock.micros)
+set_expiry(lock)
+return fence
+
+
+--script task_lock/undo
+-- Take back a `begin`, as another limit keeps the body from starting. `relock` is for a "started" lock. Returns nil.
+--include task_lock
+local leases, records = unpack(KEYS)
+local token, relock = ARGV[1], ARGV[2] == '1'
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local mine = lock.claims[token]
+if not mine or mine.state ~= 'running' then return end
+mine.state, mine.locks = 'held', mine.locks or relock
+put_lease(lock, token, mine)
+
+
+--script task_lock/finish
+-- The body has ended: free the lock. The claim stays until the result is stored, in case the worker dies first.
+-- Returns nil.
+--include task_lock
+local leases, records = unpack(KEYS)
+local token = ARGV[1]
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local mine = lock.claims[token]
+if not mine then return end
+mine.state = 'finishing'
+put_lease(lock, token, mine)
+stop_locking(lock, mine.ticket)
+
+
+--script task_lock/end
+-- A worker lets go of a delivery. Returns a sleeper for the worker to wake, or nil. The ending is one of these:
+--   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`, or for `cancel_ms`
+--           if the call was cancelled.
+--   again   The message is back in the broker, and its lock may wait there for `ms`.
+--   parked  As `again`, but the call waits in the scheduler. If it waits for a run to end, `sleeper` is what it awaits.
+--   copy    As `parked`, and what it waits for may be another delivery of the same message.
+--   died    The work is left to another delivery of the message.
+--include call_index
+--include task_lock
+local leases, records, done, sleepers, index = unpack(KEYS)
+local message_ticket, token, ending, ms, cancel_ms, sleeper, lease_ms, index_entry = unpack(ARGV)
+
+-- Every script reads every claim, so a crowd of parked calls keeps only so many. The lock is still held by those.
+local MOST_PARKED_CLAIMS = 8
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local mine, has_duplicates, holders, is_running = lock.claims[token], false, 0, false
+-- The two tickets differ once a later call has reused the task id: see task_lock/receive.
+local ticket = mine and mine.ticket or message_ticket
+remove_lease(lock, token)
+
+for other_token, other in pairs(lock.claims) do
+  if other_token ~= token then
+    holders, is_running = holders + (other.locks and 1 or 0), is_running or has_begun(other)
+  end
+  if other_token ~= token and other.ticket == ticket then
+    has_duplicates = true
+    if ending == 'done' and other.state == 'held' then
+      other.state, other.locks = 'completed', false
+      put_lease(lock, other_token, other)
+    elseif ending == 'done' and not is_with_worker(other) then
+      remove_lease(lock, other_token)
+    end
+  end
+end
+
+local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'parked' and holders < MOST_PARKED_CLAIMS))
+local is_cancelled = (mine and mine.cancelled) or string.find(redis.call('GET', done) or '', '^cancelled')
+-- A revived claim may be a late copy's, of a call that has run elsewhere. The broker will then deliver nothing.
+if ending == 'again' and mine and mine.revived and not is_cancelled then ms = digits(math.min(ms, lease_ms)) end
+if is_cancelled and ending == 'done' then
+  redis.call('SET', done, 'cancelled', 'NX')
+  redis.call('PEXPIRE', done, cancel_ms)
+elseif is_cancelled and mine and ending ~= 'died' then
+  -- The message is on its way somewhere, and `ms` is how long that may take.
+  redis.call('SET', done, 'cancelled', 'NX', 'PX', ms)
+  if redis.call('PTTL', done) < tonumber(ms) then redis.call('PEXPIRE', done, ms) end
+elseif ending == 'done' and ticket == message_ticket then
+  redis.call('SET', done, 1, 'PX', ms)
+elseif mine and ending == 'copy' and (has_duplicates or mine.state == 'completed') then
+  -- It stays, so that the other delivery can mark it as completed however long it is parked.
+  mine.locks = false
+  put_lease(lock, parked_copy(ticket), mine, lock.now + ms)
+elseif will_return and mine.locks and not has_duplicates and ticket == message_ticket then
+  mine.state = 'queued'
+  put_lease(lock, ticket, mine, lock.now + ms)
+end
+close_lease_set(lock)
+
+if is_indexed(lock, index, index_entry) and not (has_duplicates and ending ~= 'done') then
+  redis.call('PEXPIRE', index, (ending == 'done' or ending == 'died') and 0 or ms)
+end
+
+if sleeper ~= '' then
+  -- A sleeper also wakes by itself within a lease, and then leaves its entry behind.
+  redis.call('ZREMRANGEBYSCORE', sleepers, '-inf', digits(lock.now - lease_ms))
+  redis.call('ZADD', sleepers, digits(lock.now), sleeper)
+  redis.call('PEXPIRE', sleepers, lease_ms)
+end
+if not is_running or (mine and has_begun(mine)) then return redis.call('ZPOPMIN', sleepers)[1] end
+
+
+--script task_lock/settle_message
+-- The broker has let go of a message that a worker accepted, so one lease is long enough to remember it. Returns nil.
+local accepted = KEYS[1]
+local delivery, lease_ms = unpack(ARGV)
+
+if redis.call('GET', accepted) ~= delivery then return end
+-- Deleting first makes a full Redis let the script go on.
+redis.call('DEL', accepted)
+redis.call('SET', accepted, 'done', 'PX', lease_ms)
+
+
+--script task_lock/cancel
+-- Free the lock of a call that has not begun. If `ms` is not 0, also keep the call from running for that long, through
+-- the key `done`. Without that, the scheduler has done so. `must_be_here` is for a call whose claim shows that it waits.
+-- Returns 1 if the call is cancelled, else 0.
+--include task_lock
+local leases, records, done = unpack(KEYS)
+local ticket, task_id, request, ms, must_be_here = unpack(ARGV)
+
+local lock, receipt = open_task_lock(leases, records), 'cancelled ' .. request
+even_if_full(leases)
+if ms ~= '0' then
+  local earlier, is_here = redis.call('GET', done), false
+  if earlier then return earlier == receipt and 1 or 0 end
+  for _, claim in pairs(lock.claims) do
+    if claim.id == task_id and has_begun(claim) then return 0 end
+    is_here = is_here or (claim.ticket == ticket and claim.state ~= 'completed')
+  end
+  if must_be_here == '1' and not is_here then return 0 end
+  redis.call('SET', done, receipt, 'PX', ms)
+end
+
+for token, claim in pairs(lock.claims) do
+  if claim.ticket == ticket and (not is_with_worker(claim) or token == parked_copy(ticket)) then
+    remove_lease(lock, token)
+  elseif claim.ticket == ticket then
+    claim.locks = false
+    -- A worker of version 0.1 knows only the state, and discards the call.
+    if ms ~= '0' then claim.state, claim.cancelled = 'completed', true end
+    put_lease(lock, token, claim)
+  end
+end
+close_lease_set(lock)
+return 1
+
+
+--script task_lock/evict
+-- An operator frees the lock by force. `holds` names the claims to remove, each as "<since>:<token>".
+-- If the lock has any other claim, it has changed hands, and nothing is removed.
+-- Returns 1 if it removed a claim, else 0.
+--include task_lock
+local leases, records = unpack(KEYS)
+local holds = ARGV
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local is_named = {}
+for _, hold in ipairs(holds) do is_named[hold] = true end
+for token, claim in pairs(lock.claims) do
+  if not is_named[digits(claim.since) .. ':' .. token] then return 0 end
+end
+for token in pairs(lock.claims) do remove_lease(lock, token) end
+close_lease_set(lock)
+return next(lock.claims) and 1 or 0
+
+
+--script task_lock/follow
+-- Ask whether the call `task_id` is still under way. If so, have its end wake the calls that await `sleeper`, unless that is ''.
+-- Returns 1 if it is, 0 if it has no claim, or 2 if its claim is a period's, which says nothing of its end.
+--include task_lock
+local leases, records, sleepers = unpack(KEYS)
+local task_id, sleeper, lease_ms = unpack(ARGV)
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+for _, claim in pairs(lock.claims) do
+  if claim.id == task_id and claim.state ~= 'completed' then
+    if claim.state == 'period' then return 2 end
+    if sleeper ~= '' then
+      -- It goes before those that wait to run, of which an end wakes only one: see task_lock/end.
+      redis.call('ZREMRANGEBYSCORE', sleepers, '-inf', digits(lock.now - lease_ms))
+      redis.call('ZADD', sleepers, digits(lock.now - lease_ms / 2), sleeper)
+      redis.call('PEXPIRE', sleepers, lease_ms)
+    end
+    return 1
+  end
+end
+return 0
+
+
+--script task_lock/holder
+-- Look at the lock. Returns nil if it is free, else as JSON [the holder's id, ms left].
+--include task_lock
+local leases, records = unpack(KEYS)
+
+local lock = open_task_lock(leases, records)
+local token = find_holder(lock)
+return token and cjson.encode({lock.claims[token].id, lock.deadlines[token] - lock.now}) or false
+
+
+--script task_lock/mark_revoked
+-- A call was revoked too late to be cancelled. A new call must not be given its id, as it may never have a result.
+-- Its claim stays until its body has stopped, so the new call of a "finished" lock still waits for that. Returns nil.
+--include task_lock
+local leases, records = unpack(KEYS)
+local task_id = ARGV[1]
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+for token, claim in pairs(lock.claims) do
+  if claim.id == task_id and claim.state == 'period' then
+    remove_lease(lock, token)
+  elseif claim.id == task_id then
+    claim.revoked = true
+    put_lease(lock, token, claim)
+  end
+end
+close_lease_set(lock)
+
+
+--script task_lock/next_sleeper
+-- The worker has woken the sleeper that task_lock/end named. Returns the next one, or nil.
+local sleepers = KEYS[1]
+
+return redis.call('ZPOPMIN', sleepers)[1]
+
+
+--script task_lock/result_expiry
+-- Note that the result of a period's holder expires in `ms`, so that a later duplicate does not wait for it.
+-- Returns nil.
+--include task_lock
+local leases, records = unpack(KEYS)
+local holder_id, ms = unpack(ARGV)
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+for token, claim in pairs(lock.claims) do
+  if claim.id == holder_id and claim.mode == 'period' then
+    claim.result_expires = lock.now + ms
+    put_lease(lock, token, claim)
+  end
+end
+
+
+--script task_lock/unlock
+-- Let new calls in. A worker's claim stays, so that a "finished" run is not overlapped.
+-- Returns 1 if the lock was held, else 0.
+--include task_lock
+local leases, records = unpack(KEYS)
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local held = find_holder(lock)
+for token, claim in pairs(lock.claims) do
+  if not is_with_worker(claim) then
+    remove_lease(lock, token)
+  else
+    claim.locks = false
+    put_lease(lock, token, claim)
+  end
+end
+close_lease_set(lock)
+return held and 1 or 0

@@ -1,0 +1,80 @@
+"""Does the jobs that the scheduler hands to this worker. See ``limits/jobs.py``."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from celery_lockable.compat.types import App, Producer
+from celery_lockable.limits import jobs
+from celery_lockable.store import Store
+from celery_lockable.store.commands import BlockingCall, Service
+from celery_lockable.store.failures import describe
+from celery_lockable.store.scheduler import Answer, Handed
+from celery_lockable.worker.conversations import Conversations
+
+logger = logging.getLogger(__name__)
+
+#: Of each kind. A worker whose broker or result backend is silent so leaves the rest to other workers.
+_MOST_AT_ONCE = 20
+
+
+def _name_of(job: Handed) -> tuple[str, str, str | None, int]:
+    """A call may need its next message, or end again, before the reply to its last job has come."""
+    return job.kind, job.id, job.token, job.copies
+
+
+class SchedulerJobs:
+    """Use it from the loop. ``ask_for_more`` is called when Redis has jobs left, and there is room for them."""
+
+    def __init__(
+        self,
+        app: App,
+        store: Store,
+        conversations: Conversations,
+        producer: Callable[[], Producer],
+        ask_for_more: Callable[[], None],
+    ) -> None:
+        self._app, self._store, self._conversations, self._producer = app, store, conversations, producer
+        self._ask_for_more, self._has_more = ask_for_more, False
+        self._counts: Counter[str] = Counter()
+        self._under_way: set[tuple[str, str, str | None, int]] = set()
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """How many more endings it can record, and how many more messages it can publish."""
+        return _MOST_AT_ONCE - self._counts["record"], _MOST_AT_ONCE - self._counts["publish"]
+
+    def take(self, answer: Answer) -> None:
+        self._has_more |= answer.has_jobs
+        for job in answer.handed:
+            if job.kind == "start" or _name_of(job) in self._under_way:  # a slow job's lease has lapsed
+                continue
+            self._under_way.add(_name_of(job))
+            self._counts[job.kind] += 1
+            if job.kind == "record":
+                work = jobs.record(self._app, self._store, job, jobs.clock_ahead_of(answer.now))
+            else:
+                work = jobs.publish(self._app, self._store, job, self._producer)
+            self._conversations.run(work, partial(self._on_done, job), retry_in_outage=True)
+
+    def run(self, work: Awaitable[None]) -> None:
+        self._conversations.run(work, partial(self._log, "add a call again"), retry_in_outage=True)
+
+    def nudge(self, name: str) -> BlockingCall[None]:
+        broker, _, queue = name.partition("/")
+        return BlockingCall(Service.BROKER, lambda: jobs.nudge(self._app, self._producer(), broker, queue))
+
+    def _on_done(self, job: Handed, error: Exception | None) -> None:
+        self._under_way.discard(_name_of(job))
+        self._counts[job.kind] -= 1
+        self._log(f"{job.kind} {job.task}[{job.task_id}]; a worker will try again", error)
+        if self._has_more and not error and self._counts[job.kind] <= _MOST_AT_ONCE // 2:
+            self._has_more = False
+            self._ask_for_more()
+
+    def _log(self, what: str, error: Exception | None) -> None:
+        if error:
+            logger.warning("Could not %s. %s: %s", what, type(error).__name__, describe(error))

@@ -1,0 +1,97 @@
+"""Keeps one delivery's work in Redis in order: a step at a time, and each release after all that came before it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from time import monotonic
+
+from celery_lockable.errors import RedisUnavailable
+from celery_lockable.store.commands import Conversation, T
+from celery_lockable.store.threads import UNEXPECTED
+from celery_lockable.worker.conversations import Conversations
+from celery_lockable.worker.loop import Action
+
+logger = logging.getLogger(__name__)
+
+_SLOW_SECONDS = 0.5
+
+
+class WorkInOrder:
+    """Use it from the loop. ``on_wait`` is called whenever a step has to wait for an answer."""
+
+    def __init__(self, conversations: Conversations, on_wait: Action) -> None:
+        self._conversations, self._on_wait = conversations, on_wait
+        self._step: Conversation[object] | None = None
+        self._step_began, self._clean_ups = 0.0, 0
+        self._after_step: Action | None = None
+        self._after_all: Action | None = None
+        # A message that only sat out an outage has nothing in Redis, and its release must not pile up with others.
+        self._was_refused = self._has_reached_redis = False
+
+    def take(
+        self,
+        work: Awaitable[T],
+        then: Callable[[T | Exception], object],
+        *,
+        retry_in_outage: bool,
+        line: Hashable = None,
+    ) -> None:
+        def on_answer(answer: T | Exception) -> None:
+            step, self._step = self._step, None
+            if isinstance(answer, RedisUnavailable):
+                self._was_refused = True
+            self._has_reached_redis |= not self._was_refused or (step is not None and step.has_reached_redis)
+            then(answer)
+            if self._after_step or self._after_all:
+                self._go_on()
+
+        if step := self._conversations.run(work, on_answer, retry_in_outage=retry_in_outage, line=line):
+            self._step, self._step_began = step, monotonic()
+            self._on_wait()
+
+    @property
+    def is_slow(self) -> bool:
+        return self._step is not None and monotonic() > self._step_began + _SLOW_SECONDS
+
+    def stop_retrying(self) -> None:
+        if self._step:
+            self._conversations.stop_retrying(self._step)
+
+    def clean_up(self, works: Sequence[Awaitable[None]], *, retry_in_outage: bool = True) -> None:
+        """These run side by side, and nobody needs their answers."""
+        self._clean_ups += len(works)
+        for work in works:
+            self._conversations.run(work, self._on_cleaned, retry_in_outage=retry_in_outage)
+
+    def after_step(self, then: Action) -> None:
+        self._after_step = then
+        self._go_on()
+
+    def when_all_over(self, then: Action) -> None:
+        self._after_all = then
+        self._go_on()
+
+    def finish(self, releases: Callable[[], Sequence[Awaitable[None]]], then: Action) -> None:
+        def release() -> None:
+            self.clean_up(releases(), retry_in_outage=self._has_reached_redis or not self._was_refused)
+            self.when_all_over(then)
+
+        self._after_step = None
+        self.when_all_over(release)
+        self.stop_retrying()
+
+    def _on_cleaned(self, error: Exception | None) -> None:
+        if error and not isinstance(error, RedisUnavailable):
+            logger.error(UNEXPECTED, exc_info=error)
+        self._clean_ups -= 1
+        if self._after_all:
+            self._go_on()
+
+    def _go_on(self) -> None:
+        if not self._step and (then := self._after_step):
+            self._after_step = None
+            then()
+        if not (self._step or self._clean_ups) and (then := self._after_all):
+            self._after_all = None
+            then()
