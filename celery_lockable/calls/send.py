@@ -13,6 +13,7 @@ from typing import Any
 from celery import Celery
 from celery.app.task import Context
 from celery.backends.base import Backend
+from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
 from celery.result import AsyncResult
 from celery.signals import before_task_publish
@@ -117,6 +118,8 @@ class Call:
             result = None if duplicate else self._publish_under(header, [it.intercept for it in limits if it.intercept])
         except FoundDuplicate as found:
             duplicate = found.duplicate
+            if self._only_subscribes():
+                self._app.backend.result_consumer.cancel_for(header.id)
         except BaseException as error:
             self._undo(header, asked, error)
             if isinstance(error, MessageTooLarge):
@@ -266,16 +269,25 @@ class Call:
         )
 
     def _may_be_made_first(self) -> bool:
-        """No code of the user's may see a rejected call, and no result backend may be told to expect its result."""
+        """Whether Celery may make the message before the lock is taken. No user's code may see a rejected call."""
         app, options = self._app, self._options
         return (
             self._publishes_plainly
             and len(before_task_publish.receivers) == 1  # our own
             and type(app).send_task is Celery.send_task
             and _OWN_CONNECTION.isdisjoint(options)
-            and (self._ignores_result or type(app.backend).on_task_call is Backend.on_task_call)
+            and (
+                self._ignores_result
+                or type(app.backend).on_task_call is Backend.on_task_call
+                or self._only_subscribes()
+            )
             and not app.conf.task_always_eager
         )
+
+    def _only_subscribes(self) -> bool:
+        """Whether the result backend only subscribes to the call's result, in a way that a rejection can undo."""
+        is_own_id = "task_id" not in self._options  # any other may be the holder's, whose result someone awaits
+        return is_own_id and type(self._app.backend).on_task_call is RedisBackend.on_task_call
 
     def _replaced_id(self) -> str:
         """The id of the running task, if this call replaces it and so may share its lock."""
@@ -295,16 +307,16 @@ class Call:
             or (chord_body_id and chord_body_id == self._options.get("task_id"))
         )
 
-    def _publish_under(self, header: Header, stand_ins: list[Callable[[Producer], Producer]]) -> AsyncResult:
+    def _publish_under(self, header: Header, intercepts: list[Callable[[Producer], Producer]]) -> AsyncResult:
         headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
         options: dict[str, Any] = self._options | {"task_id": header.id, "headers": headers}
-        if not stand_ins:
+        if not intercepts:
             return self._publish(**options)
         given = options.pop("producer", None) or options.pop("publisher", None)
         if connection := options.pop("connection", None):
             given = self._app.amqp.Producer(connection, auto_declare=False)
         with self._app.producer_or_acquire(given) as producer:
-            for intercept in stand_ins:
+            for intercept in intercepts:
                 producer = intercept(producer)
             return self._publish(**options, producer=producer)
 

@@ -8,6 +8,7 @@ from kombu import Exchange, Queue
 
 from celery_lockable import LockableTask, RedisUnavailable, operations, runtime
 from celery_lockable.store.connections import Link
+from tests.support.waiting import wait_for
 
 
 def nothing(a=0): ...
@@ -83,6 +84,19 @@ def test_a_rejected_call_sends_no_signal_no_event_and_no_message(site, define, r
         assert second.duplicate and second.id == first.id and heard == [signal.name for signal in listened]
         assert not {"cmdstat_lpush", "cmdstat_publish"} & redis_server.redis.info("commandstats").keys()
         heard.clear()
+
+
+def test_a_call_with_a_stored_result_takes_the_one_step_and_a_rejected_one_leaves_no_subscription(
+    site, define, sent, redis_server
+):
+    task, results = define(ignore_result=False), []
+    assert sent(lambda: results.append(task.delay(1)))[-1] in ("EVAL", "EVALSHA")
+    assert "LPUSH" not in sent(lambda: results.append(task.delay(2)))
+    assert task.delay(2).duplicate
+    expected = sorted(f"celery-task-meta-{result.id}".encode() for result in results)
+    wait_for(lambda: sorted(redis_server.redis.pubsub_channels("celery-task-meta-*")) == expected)
+    site.app.backend.mark_as_done(results[1].id, "done")
+    assert results[1].get(30) == "done"
 
 
 def test_another_base_class_never_sees_a_rejected_call(define):
