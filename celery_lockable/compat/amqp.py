@@ -8,20 +8,12 @@ from contextlib import suppress
 from amqp import Channel, Connection, spec
 
 NEEDS = [("amqp", "Channel._callbacks")]
-CONNECTION_NEEDS = ("transport._quick_recv", "transport._read_buffer")
-
-#: The largest TLS record. Reading less would leave decrypted bytes behind, which do not make the socket readable.
-_READ_BYTES = 16384
-
-
-def read_in_bulk(connection: Connection) -> None:
-    """py-amqp reads each frame in three system calls, and each of those hands the GIL to the worker's loop."""
-    receive = connection.transport._quick_recv
-    connection.transport._quick_recv = lambda size: receive(max(size, _READ_BYTES))
+CONNECTION_NEEDS = ("transport._read_buffer",)
 
 
 def has_unread_frames(connection: Connection) -> bool:
-    return bool(connection.transport._read_buffer)
+    """Whether bytes have arrived that do not make the socket readable, as TLS or py-amqp has them already."""
+    return bool(connection.transport._read_buffer or (connection.ssl and connection.sock.pending()))
 
 
 def read_frames(connection: Connection) -> None:

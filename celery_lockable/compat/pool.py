@@ -13,7 +13,7 @@ from billiard.common import TERM_SIGNAL
 from billiard.pool import RUN
 from celery.concurrency.solo import TaskPool as SoloPool
 
-from celery_lockable.compat.requests import count_active, count_reserved
+from celery_lockable.compat.requests import count_active
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +58,6 @@ class Pool:
     def default_time_limits(self) -> tuple[float | None, float | None]:
         """Hard, then soft."""
         return self._worker.time_limit, self._worker.soft_time_limit
-
-    def has_one_request_at_most(self) -> bool:
-        return self.reports_on_the_loop and count_reserved() <= 1
 
     def is_full(self) -> bool:
         return count_active() >= self.size

@@ -21,7 +21,6 @@ from celery_lockable.store.asyncio_sender import QueuedCommand, call_in_loop, se
 from celery_lockable.store.blocking import block
 from celery_lockable.store.commands import Command, ignore
 from celery_lockable.store.keys import SemaphoreKeys
-from celery_lockable.store.lone_waiter import watch_in_loop
 from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.server import Server, unwrap
 
@@ -42,7 +41,6 @@ class Sleeper:
         self._server, self.keys = server, keys
         self.turn, self.until = 0, 0.0
         self._missed_a_wake = False
-        self._needs_listener = False
 
     async def sleep(self, turn: int, seconds: float) -> bytes | None:
         """Return the wake list's message as soon as a permit is handed over. None means "ask again"."""
@@ -51,17 +49,7 @@ class Sleeper:
             return None
         loop = asyncio.get_running_loop()
         self.turn, self.until, self.woken = turn, monotonic() + seconds, loop.create_future()
-        if self._needs_listener or not watch_in_loop(self._server, self.keys.wake, seconds, self.woken, self._failed):
-            self._join_listener(seconds)
-        message: bytes | None = unwrap(await self.woken)
-        return message
-
-    def _failed(self) -> None:
-        """Leave the next sleep to the listener, which can reconnect, and can tell an interruption from an error."""
-        self._needs_listener = True
-
-    def _join_listener(self, seconds: float) -> None:
-        timer = self.woken.get_loop().call_later(seconds, settle, self.woken, None)
+        timer = loop.call_later(seconds, settle, self.woken, None)
         listener = _listen(self._server, self)
 
         def stop(_: object) -> None:
@@ -70,6 +58,8 @@ class Sleeper:
 
         # Not in a `finally`: the garbage collector may run that in a thread that already holds `_guard`.
         self.woken.add_done_callback(stop)
+        message: bytes | None = unwrap(await self.woken)
+        return message
 
     def wake(self, sleep: asyncio.Future[object], news: object) -> None:
         """In the task's loop. A fence counts only for the sleep that it was popped for, as it may have lapsed since."""

@@ -10,7 +10,7 @@ from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.server import Server
 
 #: Redis looks at its blocked clients ten times a second, or at the very least once.
-LATEST_REPLY = 1.0
+_LATEST_REPLY = 1.0
 
 #: The connection or the key has gone elsewhere. The caller's next command finds it, or reports the outage.
 _INTERRUPTIONS = (redis.ConnectionError, redis.ReadOnlyError, AskError, ClusterDownError)
@@ -25,8 +25,8 @@ def block(server: Server, seconds: float, command: str, key: str, *args: str) ->
         except IndexError:
             connection = server.connect(key)
         try:
-            connection.send_command(command, key, *args, timeout_word(seconds))
-            connection.can_read(timeout=seconds + LATEST_REPLY)
+            connection.send_command(command, key, *args, f"{max(seconds, 0.002):.3f}")  # Redis takes 0 to mean for ever
+            connection.can_read(timeout=seconds + _LATEST_REPLY)
             reply = connection.read_response()
         except BaseException as error:
             connection.disconnect()
@@ -35,11 +35,6 @@ def block(server: Server, seconds: float, command: str, key: str, *args: str) ->
             raise
         idle.append(connection)
         return reply
-
-
-def timeout_word(seconds: float) -> str:
-    """Redis rounds down to milliseconds, and takes 0 to mean for ever."""
-    return f"{max(seconds, 0.002):.3f}"
 
 
 def _unblocked(error: BaseException) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import select
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -32,13 +31,8 @@ class Unanswered:
     """A command that has been sent. Any one thread may read its reply."""
 
     def __init__(self, connection: Connection, read: Callable[[bool], list[object]]) -> None:
-        self._connection, self._read = connection, read
+        self._read = read
         self.descriptor: int = connection._sock.fileno()
-
-    def is_answered_within(self, seconds: float) -> bool:
-        poll = select.poll()
-        poll.register(self.descriptor, select.POLLIN)
-        return bool(poll.poll(seconds * 1000))
 
     def reply(self, *, wait: bool = True) -> object:
         """A failure is returned, as redis-py's exception.
@@ -49,10 +43,6 @@ class Unanswered:
             return self._read(wait)[0]
         except REDIS_ERRORS as error:
             return error
-
-    def hang_up(self) -> None:
-        """Do without the reply. This ends a blocking command."""
-        self._connection.disconnect()
 
 
 class Link:

@@ -106,12 +106,8 @@ class Server:
 
     def send_ahead(self, command: Command[object]) -> Unanswered | None:
         """Send a command, and leave its reply for :meth:`finish`. Return None if sending it now could block."""
-        return self.send_words_ahead(self._words(b"EVALSHA", command))
-
-    def send_words_ahead(self, words: Words) -> Unanswered | None:
-        """As :meth:`send_ahead`, for one of Redis's own commands."""
         link = self._links().get(None)
-        return link.send_ahead(words) if link and not link.is_cluster else None
+        return link.send_ahead(self._words(b"EVALSHA", command)) if link and not link.is_cluster else None
 
     def finish(self, command: Command[object], reply: object) -> Reply:
         """Make of an ``Unanswered``'s reply what :meth:`send_all` would have, which may take another round trip."""

@@ -80,7 +80,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
         self._store = store = cache(partial(runtime.store_for, app))  # a worker without guarded tasks may have no Redis
         self._consumer, self._loop = consumer, loop = Consumer(parent), Loop(parent.hub)
-        self._conversations = conversations = Conversations(loop, store, pool.has_one_request_at_most)
+        self._conversations = conversations = Conversations(loop, store)
         self._prefetch = prefetch = Prefetch(consumer, pool, loop, settings.lease)
         slots, publisher = PoolSlots(pool, loop, conversations), Publisher(app)
         self._slow_redis = slow_redis = SlowRedisMonitor(

@@ -10,12 +10,12 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic, process_time
+from time import monotonic
 from typing import cast
 
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store import Store, threads
-from celery_lockable.store.commands import Command, Conversation, with_more_keys
+from celery_lockable.store.commands import Command, Conversation
 from celery_lockable.store.failures import describe, has_timed_out
 from celery_lockable.store.refusals import is_large, probe, send_alone
 
@@ -29,14 +29,6 @@ _SECONDS_PER_COMMAND = 0.0002
 #: Redis counts as silent once a reply is this much later than three round trips. The first needs time to connect.
 _PATIENCE, _FIRST_PATIENCE = 0.025, 0.25
 
-_BRIEF_SECONDS = 0.001
-#: A round trip costs this process more than a command does. So while the processor, not Redis, is what limits it, the
-#: thread waits this long for more commands. It stops once a command has gone alone, as the scheduler's steps do:
-#: the next step is not made until this one is answered.
-_GATHER_SECONDS = 0.003
-_FAIR_BATCH = 6
-
-LATER = object()
 Answer = Callable[[Conversation[object], object], None]
 
 
@@ -47,11 +39,8 @@ class CommandSender:
         self._refused: deque[Conversation[object]] = deque()
         self._retry_at, self._last_refusal = 0.0, ""
         self._alarm = threads.Alarm()
-        self._load_since, self._is_loaded = (monotonic(), process_time()), False
         self._times: deque[float] = deque(maxlen=3)
         self._due_at = float("inf")
-        #: A conversation in the queue whose command the loop has already sent, and what reads its reply.
-        self._sent_ahead: tuple[Conversation[object], Callable[[], object]] | None = None
         self.is_down = False
         #: Seconds for one round trip: the best of the last few, as a busy processor only ever adds to it.
         self.round_trip = 0.0
@@ -69,24 +58,6 @@ class CommandSender:
         self._queue.append(conversation)
         self._alarm.ring()
 
-    def ask_briefly(self, conversation: Conversation[object]) -> object:
-        """For a loop with nothing else to do. A reply from nearby comes sooner than this thread could be woken.
-
-        Return the reply. If there is none in a millisecond, return LATER: the thread then has the conversation.
-        """
-        is_near = self._times and self.round_trip < _BRIEF_SECONDS / 2 and not self.is_down
-        command = _command_of(conversation)
-        if sent := is_near and self._server.send_ahead(command):
-            conversation.has_reached_redis = True
-            read: Callable[[], object] = sent.reply
-            if sent.is_answered_within(_BRIEF_SECONDS):
-                if not (isinstance(reply := read(), Exception) or with_more_keys(command, reply)):
-                    return reply
-                read = lambda: reply  # noqa: E731
-            self._sent_ahead = (conversation, read)
-        self.submit(conversation)
-        return LATER
-
     def stop_retrying(self, conversation: Conversation[object]) -> None:
         """It must no longer wait out an outage. If it only waits here for Redis to come round, fail its command now."""
         for waiting in (self._refused, self._queue) if self.is_down else (self._refused,):
@@ -100,7 +71,6 @@ class CommandSender:
         self._answer(conversation, RedisUnavailable("Redis is unavailable"))
 
     def _run(self) -> None:
-        was_shared = False
         while True:
             while self.is_down:
                 for conversation in self._refused + self._queue:
@@ -108,33 +78,24 @@ class CommandSender:
                         self.stop_retrying(conversation)
                 threads.sleep(_RETRY_SECONDS)
                 self._note(self._probe())
-            if was_shared and 0 < len(self._queue) < _FAIR_BATCH and self._is_process_loaded():
-                threads.sleep(_GATHER_SECONDS)
             if self._refused and monotonic() >= self._retry_at:
                 self._send(_take(self._refused, _LARGEST_RETRY))
             if batch := _take(self._queue, _LARGEST_BATCH):
-                was_shared = len(batch) > 1
                 self._send(batch)
             elif not self.is_down:
                 self._alarm.wait(self._retry_at - monotonic() if self._refused else 60)
-
-    def _is_process_loaded(self) -> bool:
-        (then, used), now = self._load_since, monotonic()
-        if now > then + 0.05:
-            self._load_since = (now, process_time())
-            self._is_loaded = self._load_since[1] - used > 0.6 * (now - then)
-        return self._is_loaded
 
     def _send(self, batch: list[Conversation[object]]) -> None:
         began = monotonic() + len(batch) * _SECONDS_PER_COMMAND
         self._due_at = began + (_PATIENCE + 3 * self.round_trip if self._times else _FIRST_PATIENCE)
         replies: list[object]
+        commands = [_command_of(each) for each in batch]
         try:
-            replies = self._replies_to(batch)
+            replies = self._server.send_all(commands)
         except Exception as error:  # the user's function for making a client, say
             replies = [_as_outage(error)] * len(batch)
         if any(isinstance(reply, RedisUnavailable) for reply in replies):
-            self._look_into_failures([_command_of(each) for each in batch], replies)
+            self._look_into_failures(commands, replies)
         else:
             self._times.append(max(monotonic() - began, 0))
             self.round_trip = min(self._times)
@@ -174,13 +135,6 @@ class CommandSender:
             return probe(self._server, self._keys, self._node)
         except Exception as error:
             return _as_outage(error)
-
-    def _replies_to(self, batch: list[Conversation[object]]) -> list[object]:
-        commands = [_command_of(each) for each in batch]
-        ahead, self._sent_ahead = self._sent_ahead, None
-        if not (ahead and ahead[0] is batch[0]):
-            return self._server.send_all(commands)
-        return [self._server.finish(commands[0], ahead[1]()), *self._server.send_all(commands[1:])]
 
     def _note(self, outage: RedisUnavailable | None) -> None:
         if outage and not self.is_down:

@@ -18,7 +18,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Command, Conversation, Service, T, ignore
 from celery_lockable.worker import callbacks
 from celery_lockable.worker.blocking_calls import BlockingCalls
-from celery_lockable.worker.command_sender import LATER, CommandSender
+from celery_lockable.worker.command_sender import CommandSender
 from celery_lockable.worker.loop import Loop
 
 #: Redis counts as silent once a pool's thread has waited this many seconds for it.
@@ -26,9 +26,8 @@ _POOL_PATIENCE = 0.25
 
 
 class Conversations:
-    def __init__(self, loop: Loop, store: Callable[[], Store], is_alone: Callable[[], bool]) -> None:
-        """``is_alone`` says whether the loop has no other task to see to."""
-        self._loop, self._store, self._is_alone = loop, store, is_alone
+    def __init__(self, loop: Loop, store: Callable[[], Store]) -> None:
+        self._loop, self._store = loop, store
         #: By Cluster node, so that a node that does not answer holds up only its own keys.
         self._senders: dict[str | None, CommandSender] = {}
         self._blocking_calls = {it: BlockingCalls(it, loop.clock, self._answer, self._note_under_way) for it in Service}
@@ -51,25 +50,19 @@ class Conversations:
         With ``retry_in_outage``, work waits out an outage, and goes on from the command that failed. Other work gets
         RedisUnavailable. Work with the same ``line`` is done one piece at a time, in order.
         """
-        is_submitted = False
         try:
             conversation = Conversation(work)
-            conversation.retries_in_outage = retry_in_outage
-            while isinstance(conversation.awaited, Command) and not self.unfinished and self._is_alone():
-                reply = self._sender_for(conversation.awaited).ask_briefly(conversation)
-                if is_submitted := reply is LATER:
-                    break
-                conversation.answer(reply)
         except Exception as error:
             then(error)
             return None
-        if not is_submitted and conversation.awaited is None:
+        if conversation.awaited is None:
             then(conversation.result)
             return None
+        conversation.retries_in_outage = retry_in_outage
         self.unfinished[conversation] = (cast(Callable[[object], object], then), line)
         if line is not None:
             self._lines.setdefault(line, deque()).append(conversation)
-        if not is_submitted and (line is None or self._lines[line][0] is conversation):
+        if line is None or self._lines[line][0] is conversation:
             self._submit(conversation)
         return conversation
 

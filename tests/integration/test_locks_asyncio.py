@@ -368,7 +368,7 @@ async def test_a_waiter_is_woken_though_the_listening_thread_was_starved_as_it_j
     monkeypatch.setattr(asyncio_waiters, "block", starve_and_block)
     first, second = aio.Lock("a"), aio.Lock("b")
     async with first:
-        others = [await in_line(server, first, count) for count in (1, 2)]  # a lone waiter needs no thread
+        others = [await in_line(server, first, count) for count in (1, 2)]
         await asyncio.to_thread(is_starved.wait, 30)
         async with second:
             waiter = await in_line(server, second, tag="lock:b")

@@ -13,7 +13,7 @@ from time import monotonic
 
 from kombu import Connection, Queue
 
-from celery_lockable.compat.amqp import has_unread_frames, read_frames, read_in_bulk
+from celery_lockable.compat.amqp import has_unread_frames, read_frames
 from celery_lockable.compat.types import App
 from celery_lockable.store import threads
 from celery_lockable.store.lease import Lease
@@ -73,7 +73,6 @@ class AmqpTransport:
     def _serve(self, broker: Connection) -> None:
         connection, next_tick = broker.connection, 0.0
         connection.sock.settimeout(max(3 * self._heartbeat, 10))  # no heartbeat is checked while a reply is awaited
-        read_in_bulk(connection)
         while not self._stopped:
             if monotonic() >= next_tick:
                 next_tick = monotonic() + _TICK
