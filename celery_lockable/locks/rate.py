@@ -8,13 +8,14 @@ import inspect
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, cast
 
 from celery import Task
 from celery.local import Proxy
 
 from celery_lockable import runtime, values
-from celery_lockable.errors import ConfigurationError, LockTimeout
+from celery_lockable.errors import ConfigurationError, LockableError, LockTimeout
 from celery_lockable.locks.retry_after import RetryAfter, seconds_to_back_off
 from celery_lockable.locks.rules import Timeout, seconds_to_wait
 from celery_lockable.store import asyncio_sender
@@ -76,7 +77,8 @@ class RateLimit:
             try:
                 time.sleep(waiter.pause)
             except BaseException:  # a time limit, say
-                waiter.store.server.send_unawaited(waiter.leave())
+                with suppress(LockableError):  # its place in line would soon lapse anyway
+                    waiter.store.run(waiter.leave())
                 raise
 
     def back_off(self, seconds: RetryAfter) -> None:

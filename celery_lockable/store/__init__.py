@@ -37,9 +37,6 @@ class Store:
         """Return Redis's reply as it came, or what the blocking call returned."""
         if isinstance(command, BlockingCall):
             return command.do()
-        if not command.needs_reply:
-            self.server.send_unawaited(command)
-            return None
         try:
             return self.server.send(command)
         except RedisUnavailable:

@@ -37,7 +37,7 @@ class LockIndex:
         return Command("call/note", [self.key], (self.entry, millis(seconds)), ignore)
 
     def forget(self) -> Command[None]:
-        return Command("call/forget", [self.key], (self.entry,), ignore, needs_reply=False)
+        return Command("call/forget", [self.key], (self.entry,), ignore)
 
 
 def find_lock(store: Store, task_id: str) -> Command[LockEntry | None]:

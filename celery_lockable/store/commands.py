@@ -34,8 +34,6 @@ class Command(Generic[T_co]):
     keys: Sequence[str]
     args: Sequence[Argument]
     decode: Callable[[Reply], T_co]
-    #: False for a command whose failure is harmless. ``Store.run`` does not wait for its reply.
-    needs_reply: bool = True
     #: A key among them from another hash slot. On a Cluster, the script is given its first key in that one's place.
     outside_key: str = ""
 

@@ -9,7 +9,6 @@ from socket import SocketType, socket
 from typing import Any, TypeAlias
 
 import redis
-from redis.exceptions import NoScriptError
 
 from celery_lockable.store.clients import Client
 from celery_lockable.store.cluster import Cluster
@@ -51,67 +50,45 @@ class Link:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.is_cluster = isinstance(client, Cluster)  # asked once, as that class makes `isinstance` slow
-        self._idle: list[tuple[Connection, int]] = []  # each with its count of unread replies
-        self._loaded: set[str] = set()
+        self._idle: list[Connection] = []
         #: Idle connections for blocking commands.
         self.spare: list[Connection] = []
 
-    def ask(self, commands: Sequence[Words], awaited: bool = True) -> list[object]:
+    def ask(self, commands: Sequence[Words]) -> list[object]:
         """Make one round trip. Return the replies, with Redis's refusals among them as exceptions."""
         try:
-            return self._ask_on(*self._idle.pop(), commands, awaited)
+            return self._ask_on(self._idle.pop(), commands)
         except (IndexError, redis.ConnectionError):  # none was idle, or it died while it was
-            self._loaded.clear()
-            return self._ask_on(new_connection(self.client), 0, commands, awaited)
-
-    def tell(self, words: Callable[[bytes], Words], script: str) -> None:
-        """Run a script without waiting. Nobody would read a NOSCRIPT, so it goes whole until Redis surely has it.
-
-        Redis forgets every script at once. So any NOSCRIPT, or a new connection, means that this one may be gone.
-        """
-        verb = b"EVALSHA" if script in self._loaded and self._idle else b"EVAL"
-        self.ask([words(verb)], awaited=False)
-        self._loaded.add(script)
+            return self._ask_on(new_connection(self.client), commands)
 
     def send_ahead(self, command: Words) -> Unanswered | None:
         """Send a command without blocking, if a connection is ready for that."""
         try:
-            connection, unread = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
             return None
         packed = connection.pack_commands([command])
         is_shareable = isinstance(connection._sock, SocketType)  # unlike gevent's and fakeredis's
-        if unread or not is_shareable or connection.health_check_interval or sum(map(len, packed)) > _SOCKET_BUFFER:
-            self._idle.append((connection, unread))
+        if not is_shareable or connection.health_check_interval or sum(map(len, packed)) > _SOCKET_BUFFER:
+            self._idle.append(connection)
             return None
         try:
             connection.send_packed_command(packed)
         except REDIS_ERRORS:  # redis-py has closed the connection
             return None
-        return Unanswered(connection, partial(self._ask_on, connection, 0, [command], True, True))
+        return Unanswered(connection, partial(self._ask_on, connection, [command], True))
 
     def _ask_on(
-        self,
-        connection: Connection,
-        unread: int,
-        commands: Sequence[Words],
-        awaited: bool,
-        is_sent: bool = False,
-        wait: bool = True,
+        self, connection: Connection, commands: Sequence[Words], is_sent: bool = False, wait: bool = True
     ) -> list[object]:
-        awaited = awaited or bool(connection.health_check_interval)  # its PING must find no reply unread
         try:
-            # Closing a socket with a reply unread resets it, which could discard an unawaited command behind it.
-            while unread and not awaited:
-                self._read(connection)
-                unread -= 1
             if not is_sent:
                 is_one = len(commands) == 1  # that is quicker to pack
                 packed = connection.pack_command(*commands[0]) if is_one else connection.pack_commands(commands)
                 connection.send_packed_command(packed)
             if not wait:
                 connection._sock.settimeout(0)
-            replies = [self._read(connection) for _ in range(unread + len(commands))][unread:] if awaited else []
+            replies = [_read(connection) for _ in commands]
             if not wait and connection._sock:  # a Sentinel connection closes itself when its server is demoted
                 connection._sock.settimeout(connection.socket_timeout)
         except BaseException as error:
@@ -125,27 +102,26 @@ class Link:
             self._drop_idle()
             self.client.connection_pool.disconnect(inuse_connections=False)
         else:
-            self._idle.append((connection, 0 if awaited else len(commands)))
+            self._idle.append(connection)
         return replies
-
-    def _read(self, connection: Connection) -> object:
-        try:
-            return connection.read_response()
-        except redis.ReadOnlyError as error:
-            return redis.ResponseError(f"READONLY {error}")
-        except redis.ResponseError as error:
-            if isinstance(error, NoScriptError):
-                self._loaded.clear()
-            return error
 
     def _drop_idle(self) -> None:
         """What broke one connection has likely broken all, and each would cost a timeout to find out."""
         with suppress(IndexError):
             while True:
-                self._idle.pop()[0].disconnect()
+                self._idle.pop().disconnect()
         with suppress(IndexError):
             while True:
                 self.spare.pop().disconnect()
+
+
+def _read(connection: Connection) -> object:
+    try:
+        return connection.read_response()
+    except redis.ReadOnlyError as error:
+        return redis.ResponseError(f"READONLY {error}")
+    except redis.ResponseError as error:
+        return error
 
 
 def new_connection(client: Client) -> Connection:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import cast
 
 import redis
@@ -93,15 +93,6 @@ class Server:
 
     def send(self, command: Command[object]) -> Reply:
         """Return one command's reply, not yet decoded."""
-        try:
-            link = self._link()
-            if not link.is_cluster:  # the usual case, kept short
-                (reply,) = link.ask([self._words(b"EVALSHA", command)])
-                if isinstance(reply, NoScriptError):
-                    (reply,) = link.ask([self._words(b"EVAL", command)])
-                return self.send(again) if (again := with_more_keys(command, reply)) else unwrap(reply)
-        except REDIS_ERRORS as error:
-            return unwrap(error)
         return unwrap(self.send_all([command])[0])
 
     def send_ahead(self, command: Command[object]) -> Unanswered | None:
@@ -141,15 +132,6 @@ class Server:
             for index, reply in zip(again, self.send_all(list(again.values())), strict=True):
                 replies[index] = reply
         return [translated(reply) for reply in replies]
-
-    def send_unawaited(self, command: Command[object]) -> None:
-        """Send a script whose failure is harmless, and do not wait for its reply."""
-        with suppress(*REDIS_ERRORS):
-            link = self._link()
-            if link.is_cluster:
-                self._follow(self._words(b"EVAL", command), wait=False)
-            else:
-                link.tell(partial(self._words, command=command), command.script)
 
     def _links(self) -> dict[str | None, Link]:
         return self._connected.get().links.here()

@@ -199,7 +199,7 @@ class TaskLock:
         return Command("task_lock/mark_revoked", self._keys, (task_id,), ignore)
 
     def note_result_expiry(self, task_id: str, seconds: float) -> Command[None]:
-        return Command("task_lock/result_expiry", self._keys, (task_id, millis(seconds)), ignore, needs_reply=False)
+        return Command("task_lock/result_expiry", self._keys, (task_id, millis(seconds)), ignore)
 
     async def withdraw(self, claim: Claim) -> bool:
         """Free the lock of a call that will reach no worker. Return whether a duplicate was given its id meanwhile."""

@@ -5,7 +5,6 @@ import pytest
 import redis
 
 from celery_lockable import RedisUnavailable, runtime, signals
-from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import Lease
 from tests.support.waiting import stays, wait_for
 
@@ -37,13 +36,6 @@ def test_a_fakeredis_client_keeps_its_data():
     client = fakeredis.FakeRedis()
     client.set("a", "b")
     assert runtime.store_for(redis=client).server.execute(("GET", "a")) == [b"b"]
-
-
-def test_an_unawaited_reply_is_never_taken_for_the_next_one(redis_server):
-    server = runtime.store_for(redis=redis_server.url).server
-    for _ in range(3):
-        server.send_unawaited(Command("lease/holds", ["k"], ["token"], bool))
-    assert server.execute(("ECHO", "mine")) == [b"mine"]
 
 
 def test_a_stopped_redis_is_a_prompt_error_without_the_password(redis_server):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from celery_lockable.worker.lifecycle import AT_WORK, Effect, Event, State, step
+from celery_lockable.worker.lifecycle import AT_WORK, Effect, Event, State, transition
 
 #: The whole machine, written out: "states: events -> next state and effects". "same" stays put. Other pairs do nothing.
 EXPECTED = """
@@ -79,7 +79,7 @@ def expected_steps():
 @pytest.mark.parametrize("state", State)
 def test_each_event_does_what_is_written(state):
     expected = expected_steps()
-    assert {event: step(state, event) for event in Event} == {event: expected[state, event] for event in Event}
+    assert {event: transition(state, event) for event in Event} == {event: expected[state, event] for event in Event}
 
 
 def test_every_state_can_be_reached_and_can_reach_the_end():
@@ -87,7 +87,7 @@ def test_every_state_can_be_reached_and_can_reach_the_end():
         found, unseen = {start}, [start]
         while unseen:
             state = unseen.pop()
-            unseen += (new := {step(state, event).state for event in Event} - found)
+            unseen += (new := {transition(state, event).state for event in Event} - found)
             found |= new
         return found
 
@@ -106,7 +106,7 @@ class Story:
     def tell(self, event):
         if event is Event.GRANTED and self.pool_is_over:  # a try that is over reports nothing more but its refusal
             return
-        before, (self.state, effects) = self.state, step(self.state, event)
+        before, (self.state, effects) = self.state, transition(self.state, event)
         self.handed_back |= event is Event.HAND_BACK
         self.pool_is_over |= event is Event.LOOP_HUNG_AFTER_BODY and before in AT_WORK
         self.body_may_run &= event not in BODY_STOPPED | {Event.LOOP_HUNG_AFTER_BODY}

@@ -257,7 +257,7 @@ class Scheduler:
     def forget_copy(self, copy_key: str, *, after: float) -> Command[None]:
         """No copy of that message can come, or none after so many seconds."""
         key = f"{self._base}added:{copy_key}"
-        return Command("call/expire", [key], (after and millis(after),), ignore, needs_reply=bool(after))
+        return Command("call/expire", [key], (after and millis(after),), ignore)
 
     def lease(self, call: Handed) -> Lease:
         kind, name = ("lane", call.lane) if call.lane else ("call", call.task_id)
