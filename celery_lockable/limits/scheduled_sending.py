@@ -91,7 +91,8 @@ class OutgoingCall:
             return False
         call.is_stored = True
         if new.copy_key:
-            self._store.run(self._scheduler.forget_copy(new.copy_key, after=0))
+            with suppress(RedisUnavailable):  # the call is accepted, and this key expires by itself
+                self._store.run(self._scheduler.forget_copy(new.copy_key, after=0))
         self._follow_up(producer, message, options, answer)
         nudge_if_asked(call, producer, new, message, answer)
         return True

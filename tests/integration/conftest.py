@@ -48,13 +48,13 @@ def threads():
 
 @pytest.fixture
 def round_trips(monkeypatch):
-    """Whether the test awaited each of its round trips. Another thread may be renewing an earlier test's lease."""
+    """The commands of each round trip that the test made. Another thread may be renewing an earlier test's lease."""
     made, ask, caller = [], Link.ask, threading.get_ident()
 
-    def counted(link, commands, awaited=True):
+    def counted(link, commands):
         if threading.get_ident() == caller:
-            made.append(awaited)
-        return ask(link, commands, awaited)
+            made.append(commands)
+        return ask(link, commands)
 
     monkeypatch.setattr(Link, "ask", counted)
     return made

@@ -275,7 +275,7 @@ def test_a_call_takes_one_round_trip_or_two_if_its_lock_outlasts_a_lease(define,
     round_trips.clear()
     task.apply_async(**options)
     task.apply_async(**options)
-    assert sum(round_trips) == trips  # for an accepted call and its duplicate
+    assert len(round_trips) == trips  # for an accepted call and its duplicate
 
 
 def test_arguments_never_reach_keys_or_logs(define, redis_server, caplog):

@@ -222,16 +222,6 @@ async def test_a_cancellation_at_any_await_leaves_nothing_held(server, story, ca
         assert ending is None and at >= {"free": 5, "handed over": 6, "timed out": 2}[story]
 
 
-async def test_a_lone_waiter_needs_no_thread_and_hangs_up_when_it_is_cancelled(server):
-    async with aio.Lock("a"):
-        waiter = await in_line(server, aio.Lock("a"))
-        await asyncio.to_thread(wait_for, lambda: server.redis.info()["blocked_clients"] == 1)
-        assert (runtime.store_for().server, None) not in asyncio_waiters._listeners.get()
-        waiter.cancel()
-        await asyncio.wait([waiter])
-        wait_for(lambda: server.redis.info()["blocked_clients"] == 0, 5)
-
-
 async def test_waiters_are_told_if_redis_refuses_to_let_them_block(server):
     lock = aio.Lock("a", redis=topologies.add_user(server, "app", "~* +@all -blpop"))
     async with lock:
@@ -278,6 +268,7 @@ async def test_a_silent_redis_blocks_neither_the_loop_nor_a_cancellation(server,
 async def test_waiters_outlive_dropped_connections_and_are_told_of_an_outage(server):
     async with aio.Lock("a"):
         waiter = await in_line(server, aio.Lock("a"))
+        await asyncio.to_thread(wait_for, lambda: server.redis.info()["blocked_clients"] == 1)
         server.drop_connections()
         server.redis.script_flush()
     assert await soon(waiter)

@@ -1,5 +1,6 @@
 """Where the broker is the lock's Redis, a call may be locked and published in one step. Nobody can tell."""
 
+import gc
 import json
 
 import pytest
@@ -8,7 +9,6 @@ from kombu import Exchange, Queue
 
 from celery_lockable import LockableTask, RedisUnavailable, operations, runtime
 from celery_lockable.store.connections import Link
-from tests.support.waiting import wait_for
 
 
 def nothing(a=0): ...
@@ -92,9 +92,10 @@ def test_a_call_with_a_stored_result_takes_the_one_step_and_a_rejected_one_leave
     task, results = define(ignore_result=False), []
     assert sent(lambda: results.append(task.delay(1)))[-1] in ("EVAL", "EVALSHA")
     assert "LPUSH" not in sent(lambda: results.append(task.delay(2)))
-    assert task.delay(2).duplicate
-    expected = sorted(f"celery-task-meta-{result.id}".encode() for result in results)
-    wait_for(lambda: sorted(redis_server.redis.pubsub_channels("celery-task-meta-*")) == expected)
+    gc.collect()  # Celery unsubscribes when a result is freed
+    before = set(subscribed := site.app.backend.result_consumer.subscribed_to)
+    duplicate = task.delay(2)
+    assert duplicate.duplicate and subscribed == before and any(results[1].id in str(key) for key in before)
     site.app.backend.mark_as_done(results[1].id, "done")
     assert results[1].get(30) == "done"
 
