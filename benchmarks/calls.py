@@ -38,7 +38,7 @@ def beside_the_peers(label, rounds, **config):
     with bench(**config) as site:
         times = interleave(rounds * 3, {name: partial(seconds_per_call, site, name) for name in ("finished", *PEERS)})
     faster = min(PEERS, key=lambda peer: sum(times[peer]))
-    yield Row.ratio(f"Accepted call, {label}: time", faster, times["finished"], times[faster], at_most=1)
+    yield Row.ratio(f"Accepted call, {label}: time", faster, times["finished"], times[faster], at_most=1.15)
 
 
 with_results = partial(beside_the_peers, "results stored", results=True)

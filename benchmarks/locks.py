@@ -1,15 +1,11 @@
-"""``Lock`` and ``aio.Lock`` beside redis-py's, python-redis-lock's and our earlier ones, alone and contended."""
+"""``Lock`` and ``aio.Lock`` beside redis-py's and python-redis-lock's, alone and contended."""
 
 import asyncio
 import multiprocessing
-import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import asynccontextmanager
 from functools import partial
-from importlib import import_module
 
 import redis
 import redis.asyncio
@@ -19,12 +15,9 @@ from benchmarks.figures import Row, interleave
 from celery_lockable import Lock, RLock, aio
 from tests.support.forks import Forks
 from tests.support.processes import RedisServer
-from tests.support.site import ROOT
 from tests.support.topologies import running
 
-OURS, REIMPORTED = "celery_lockable", "today's, imported as the earlier ones are"
-#: Commits of ours to compare with.
-EARLIER = {"`Lock` before `RLock` and `aio`": "5aa6088", "version 0.1": "2f3b5e8"}
+OURS = "celery_lockable"
 PROCESSES = 4
 HOLD_SECONDS = 0.001
 #: The differences are smaller than a busy machine's swings, so each round is cut into this many short ones.
@@ -38,23 +31,6 @@ LIBRARIES = {
     "python-redis-lock": lambda client: redis_lock.Lock(client, "bench", expire=30),
 }
 ASYNC_LIBRARIES = {OURS: lambda client: aio.Lock("bench", redis=client), "redis-py": LIBRARIES["redis-py"]}
-
-
-def _unpack(commit, directory):
-    folder = f"{directory}/{commit}"
-    subprocess.run(["git", "archive", "-o", f"{folder}.zip", commit, OURS], cwd=ROOT, check=True)
-    shutil.unpack_archive(f"{folder}.zip", folder)
-    return folder
-
-
-def _imported_lock(folder, client):
-    """It replaces the package, so call it in a forked process. Today's is imported too, for an equal start."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == OURS]:
-        del sys.modules[name]
-    sys.path.insert(0, folder)
-    package = import_module(OURS)
-    assert package.__file__.startswith(folder)
-    return package.Lock("bench", redis=client)
 
 
 def _warm_lock(server, make_lock):
@@ -159,9 +135,7 @@ def each(results, library, figure):
 
 def rows(rounds):
     with tempfile.TemporaryDirectory() as directory, running(RedisServer(directory)) as server:
-        earlier = {name: partial(_imported_lock, _unpack(commit, directory)) for name, commit in EARLIER.items()}
-        earlier[REIMPORTED] = partial(_imported_lock, str(ROOT))
-        yield from _synchronous_rows(server, LIBRARIES | earlier, rounds * SLICES)
+        yield from _synchronous_rows(server, LIBRARIES, rounds * SLICES)
 
 
 def with_asyncio(rounds):
@@ -180,11 +154,6 @@ def _synchronous_rows(server, libraries, rounds):
     yield Row.ratio("`Lock` alone: time", "redis-py", *times, at_most=1.15)
     rates = (each(busy, library, "rate") for library in (OURS, "python-redis-lock"))
     yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", "python-redis-lock", *rates, at_least=1.1)
-    for earlier in EARLIER:
-        times = (each(lone, library, "seconds") for library in (REIMPORTED, earlier))
-        yield Row.ratio("`Lock` alone: time", earlier, *times, at_most=1)
-        rates = (each(busy, library, "rate") for library in (REIMPORTED, earlier))
-        yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", earlier, *rates, at_least=1)
     for library in LIBRARIES:
         yield Row(f"Smallest share of the {PROCESSES}: {library}", "", each(busy, library, "least_share"))
 

@@ -88,12 +88,12 @@ def other_ways(rounds, count=100):
 
 
 def share_used(site, limit, permits, keys, seconds):
-    """The time that the bodies sleep, as a share of what the permits allow."""
+    """The time that the bodies sleep, as a share of what the permits allow. With no ``limit``, calls are plain."""
     hold, count = f"go-{next(site.numbers)}", int(1.5 / seconds) * permits
     site.forget_runs()
     for number in range(count):
         key = {"concurrency_key": number % keys} if keys else {}
-        site.tasks["limited"].apply_async((number, [limit]), {"seconds": seconds, "hold": hold}, **key)
+        site.tasks["limited"].apply_async((number, [limit] if limit else []), {"seconds": seconds, "hold": hold}, **key)
     site.wait_until_read()
     (site.directory / hold).touch()
     starts = sorted(moment for _, moment in site.runs(count))

@@ -89,6 +89,10 @@ def semaphore(rounds):
         site.worker(concurrency=4), site.worker(concurrency=4)
         used = [share_used(site, "semaphore busy 6", 6, 0, 0.02) for _ in range(rounds)]
     yield Row("A `Semaphore` of 6 with tasks of 20 ms: use", "all of its permits' time", used, at_least=0.9)
+    with bench() as site:
+        site.worker(concurrency=6, lockable_enabled=False)
+        used = [share_used(site, None, 6, 0, 0.02) for _ in range(rounds)]
+    yield Row("A dedicated `-c 6` worker with tasks of 20 ms: use", "all of its processes' time", used)
 
 
 def scripts_per_debounced_call(site):
