@@ -1,4 +1,4 @@
-"""What to do with a guarded message that has just arrived. It does no I/O: facts go in, and a plan comes out."""
+"""Decides what to do with a guarded message that has just arrived. It does no I/O: facts go in, a plan comes out."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from celery_lockable.settings import Settings
 
 
 class Arrival(NamedTuple):
-    """What a message says of itself."""
+    """The facts about a received message that :func:`plan` needs."""
 
     task: str
     id: str
@@ -30,13 +30,13 @@ class Arrival(NamedTuple):
     has_eta: bool = False
     #: Whether its task's class lists run limits, which a sender without that code could not put in the header.
     has_run_limits: bool = False
-    #: It reads the message's body, so it is called only if the task's options need it.
+    #: Returns the call's circumstances. That reads the message's body, so it is called only if the options need it.
     circumstances: Callable[[], Circumstances] | None = None
 
 
 @dataclass(frozen=True)
 class Guard:
-    """Ask the limits that ``header`` names. The other fields are as in ``limits.protocol.Received``."""
+    """The plan to ask the limits that ``header`` names. The other fields are as in ``limits.protocol.Received``."""
 
     header: Header
     attempt: str | None
@@ -45,21 +45,21 @@ class Guard:
 
 @dataclass(frozen=True)
 class Fail:
-    """No worker could run this call, so record its failure."""
+    """The plan to record the call's failure, as no worker could run it."""
 
     error: Exception
 
 
 @dataclass(frozen=True)
 class CannotGuard:
-    """Another worker may be able to run this call, so neither run it nor drop it."""
+    """The plan to neither run nor drop the call, as another worker may be able to run it."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class LeaveToCelery:
-    """No limit applies. Celery runs the call, or reports that its task is unknown or its body unreadable."""
+    """The plan when no limit applies. Celery runs the call, or reports an unknown task or an unreadable body."""
 
 
 Plan = Guard | Fail | CannotGuard | LeaveToCelery
@@ -80,7 +80,7 @@ class Options(Protocol):
     def answer_second_calls(self, header: Header, call: Circumstances) -> None: ...
 
 
-#: It lays call options over the task's own, or returns None if the task is unknown or the body unreadable.
+#: Lays call options over the task's own, or returns None if the task is unknown or the body unreadable.
 ReadOptions = Callable[[Mapping[str, object]], Options | None]
 
 
@@ -102,7 +102,7 @@ def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Pla
 
 
 def _from_options(arrival: Arrival, header: Header | None, settings: Settings, read_options: ReadOptions) -> Plan:
-    """The sender has not worked out every limit, so do that as it would have."""
+    """Make the plan from the call's options, working out the limits that its sender did not."""
     given = header.options if header else {name: arrival.properties.get(name) for name in CALL_OPTIONS}
     options = read_options({name: value for name, value in (given or {}).items() if value is not None})
     if options is None:
@@ -130,10 +130,11 @@ def _from_options(arrival: Arrival, header: Header | None, settings: Settings, r
 
 
 def _guard(arrival: Arrival, header: Header, attempt: str | None) -> Guard:
-    """Two calls can get one ticket: plain ones that were given one id, or a dead letter that was sent back twice.
+    """Make the ``Guard`` plan, deciding whether this message is a new call or the broker's copy of an earlier one.
 
-    The second must run, so it counts as new unless it may be a copy. A Redis broker copies a message that waits for
-    its ETA past the visibility timeout, and the original then lacks the ``redelivered`` flag.
+    The ticket cannot tell: plain calls may share a task id, and a dead letter may be sent back twice. The second call
+    must run, so it counts as new unless it may be a copy. A Redis broker copies a message that waits for its ETA past
+    the visibility timeout, and the original then lacks the ``redelivered`` flag.
     """
     may_share_name = (attempt is not None and not arrival.has_eta) or arrival.rejections > 0
     return Guard(header, attempt, first_delivery=may_share_name and not arrival.redelivered)

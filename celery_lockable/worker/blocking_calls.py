@@ -26,7 +26,10 @@ _SLOW_SECONDS = 0.1
 
 
 class BlockingCalls:
-    """``note_under_way`` is called for callbacks that nothing waits for. It returns what to call at their end."""
+    """The queue of blocking calls to one service. One runner does them, one at a time.
+
+    ``note_under_way`` is called for callbacks that nothing waits for. It returns what to call at their end.
+    """
 
     def __init__(
         self, service: Service, clock: Clock, answer: Answer, note_under_way: Callable[[], Callable[[], None]]
@@ -47,7 +50,7 @@ class BlockingCalls:
         self._runner.submit(self._do_next)
 
     def stop_retrying(self, conversation: Conversation[object]) -> None:
-        """It must no longer wait out an outage. If it waits here for a service that is in trouble, fail it now."""
+        """Fail the conversation's blocking call at once, if it waits here and the service is in trouble."""
         if self.is_in_trouble:
             for waiting in (self._queue, self._failed):
                 with suppress(ValueError):
@@ -67,7 +70,7 @@ class BlockingCalls:
             self._runner.submit(self._do_next)
 
     def _do(self, conversation: Conversation[object], collected: list[Callback]) -> None:
-        """One that fails goes to the back, in case the fault is its own."""
+        """Do one blocking call and answer it. One that must be retried goes to the back, in case it is at fault."""
         call = cast(BlockingCall[object], conversation.awaited)
         self._late_at = monotonic() + _SLOW_SECONDS
         try:
@@ -83,7 +86,7 @@ class BlockingCalls:
         answer = partial(self._answer, conversation, reply)
         if not collected:
             answer()
-        elif call.until_it_works:  # its message stays unacknowledged, so the callbacks survive this worker's death
+        elif call.until_it_works:  # the message stays unacknowledged, so the callbacks survive this worker's death
             callbacks.start(collected, then=answer)
         else:  # a lane's other calls are waiting for this blocking call
             callbacks.start(collected, then=self._note_under_way())

@@ -1,4 +1,4 @@
-"""The bootstep. It builds the worker's parts, gives each its collaborators, and ties them to the consumer's life."""
+"""The bootstep. It builds the worker's parts, connects them, and starts and stops them with the consumer."""
 
 from __future__ import annotations
 
@@ -59,7 +59,10 @@ _COLD_SECONDS = 1
 
 
 class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Celery calls ``stop`` and ``start`` around each broker reconnect, and ``shutdown`` once the pool is gone."""
+    """The consumer bootstep that adds this package to a worker.
+
+    Celery calls ``stop`` and ``start`` around each broker reconnect, and ``shutdown`` once the pool is gone.
+    """
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
@@ -75,7 +78,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._pool = pool = Pool(parent)
             self.enabled = check_worker(app, pool, settings)
         if not self.enabled:
-            prepare_for_spawning(app, parent.hostname, lambda: False)  # it must still leave a client out of the pickle
+            prepare_for_spawning(app, parent.hostname, lambda: False)  # the app's pickle must still omit a client
             return
 
         self._store = store = cache(partial(runtime.store_for, app))  # a worker without guarded tasks may have no Redis
@@ -157,7 +160,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         look_out(self._store(), self._queues, is_over, partial(self._loop.post, self._begin_guarding))
 
     def _begin_guarding(self) -> None:
-        """Until this is called, the pool is as Celery made it, and the lookout is our only thread."""
+        """Patch the pool and start the timers and the taker, once. Until then, the lookout is our only thread."""
         if self._is_guarding:
             return
         self._is_guarding = True
@@ -176,7 +179,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._migration_looks.run_soon()
 
     def info(self, parent: object) -> dict[str, object]:
-        """For ``inspect stats``, by which ``check`` tells this release's workers from older ones."""
+        """Add our generation to ``inspect stats``, by which ``check`` tells this release's workers from older ones."""
         return {"lockable": {"generation": GENERATION}} if self.enabled else {}
 
     def register_with_event_loop(self, parent: object, hub: object) -> None:
@@ -277,7 +280,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._slow_redis.watch()  # a pool's thread does not say when it starts to wait for Redis
 
     def _finish_conversations(self) -> None:
-        """A call whose end Redis never hears of would be taken for interrupted."""
+        """Wait a limited time for unfinished work and reports. Redis would take an unreported call for interrupted."""
         deadline = monotonic() + (_COLD_SECONDS if shutdown.is_cold() else self._settings.lease)
         self._loop.drain()
         self._conversations.stop_retrying_cancels()
@@ -286,7 +289,10 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._loop.drain()
 
     def _connect(self, connect: Callable[[], object]) -> object:
-        """Celery stops its loop while it seeks the broker, so a task that ended meanwhile would keep its leases."""
+        """Connect to the broker. On a reconnect with deliveries in hand, do so in a runner and keep the loop going.
+
+        Celery stops its loop while it seeks the broker, so a task that ended meanwhile would keep its leases.
+        """
         busy = self._dispatcher.deliveries
         if not (self._parent.hub and self._consumer.is_reconnecting and busy):
             return connect()

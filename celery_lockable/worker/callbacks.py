@@ -1,4 +1,4 @@
-"""Runs ``on_locked`` and errbacks in the worker's main process, in such a way that no ending waits for them.
+"""Runs ``on_locked`` and errbacks in the worker's main process, in threads apart from those that record endings.
 
 Each callback has its own runner. So a slow one delays only its own later calls.
 """
@@ -16,7 +16,7 @@ from celery_lockable.worker.runners import Runner
 
 logger = logging.getLogger(__name__)
 
-#: For each callback. There are few, as each may hold a connection to the user's database.
+#: The most threads for one callback. There are few, as each thread may hold a connection to the user's database.
 _MOST_THREADS = 8
 
 _runners: dict[Hashable, Runner] = {}
@@ -24,9 +24,10 @@ _runners: dict[Hashable, Runner] = {}
 
 @contextmanager
 def background_job() -> Iterator[list[Callback]]:
-    """Surround each job of a worker's thread that may reach the result backend.
+    """Collect the callbacks that a block of work triggers, and start them when the block ends.
 
-    The job's callbacks are collected, and started at its end. A job may take them out, to :func:`start` them itself.
+    Use it around all work in a worker's thread that may reach the result backend. The work may take the callbacks out
+    of the list, to :func:`start` them itself.
     """
     with closing_connections(), collecting_callbacks() as callbacks:
         try:
@@ -37,7 +38,7 @@ def background_job() -> Iterator[list[Callback]]:
 
 
 def start(callbacks: Sequence[Callback], then: Callable[[], object]) -> None:
-    """In another thread, call these in order, and ``then`` after them."""
+    """Call the callbacks in order in another thread, and ``then`` after them."""
     names = tuple(callback.name for callback in callbacks)
     runner = _runners.get(names) or _runners.setdefault(names, Runner(_MOST_THREADS))
     runner.submit(partial(_call, tuple(callbacks), then))

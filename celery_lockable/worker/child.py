@@ -25,7 +25,10 @@ def run_in_child(grant: Grant, mark: int, target: Callable[..., T], *args: objec
 
 
 def _stop_if_interrupted(descendants: Descendants, error: BaseException) -> None:
-    """The child frees a ``"finished"`` lock itself, so it cannot leave these processes to the main process."""
+    """Stop the body's processes if ``error`` comes from a soft time limit or from termination.
+
+    The child frees a ``"finished"`` lock itself, so it cannot leave these processes to the main process.
+    """
     if isinstance(error, (SoftTimeLimitExceeded, SystemExit)):
         descendants.stop()
     elif error.__context__:  # the body may have answered the signal with a retry, or an error of its own
@@ -34,7 +37,7 @@ def _stop_if_interrupted(descendants: Descendants, error: BaseException) -> None
 
 @contextmanager
 def _finishing_first(grant: Grant, descendants: Descendants) -> Iterator[None]:
-    """Once the body has ended, termination waits, or a chord might never hear of the stored result."""
+    """Put off a termination signal that comes after the body's end, or a chord might never hear of the result."""
     usual, put_off = signal.getsignal(TERM_SIGNAL), []
     if not callable(usual):
         yield

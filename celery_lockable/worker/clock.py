@@ -15,7 +15,7 @@ _Timer = tuple[float, int, Callable[[], object]]
 
 
 class Clock:
-    """Celery's own timers will not do: a reconnect clears them, and not all can be set from a thread."""
+    """Our own timers. Celery's will not do: a reconnect clears them, and not all can be set from a thread."""
 
     def __init__(self) -> None:
         self._new: deque[_Timer] = deque()
@@ -24,7 +24,7 @@ class Clock:
         self._is_stopped = False
 
     def call_later(self, seconds: float, function: Callable[[], object]) -> None:
-        """From any thread. The function must not block, or every other one would be late."""
+        """Call ``function`` after ``seconds``. Any thread may ask. The function must not block, or others run late."""
         self._new.append((monotonic() + seconds, number := next(self._order), function))
         if number == 0:
             threads.start(Role.CLOCK, self._run)

@@ -33,6 +33,8 @@ Answer = Callable[[Conversation[object], object], None]
 
 
 class CommandSender:
+    """Sends conversations' commands to one Redis server in batches, and gives each reply to ``answer``."""
+
     def __init__(self, store: Store, node: str | None, answer: Answer) -> None:
         self._server, self._keys, self._node, self._answer = store.server, store.keys, node, answer
         self._queue: deque[Conversation[object]] = deque()
@@ -59,7 +61,7 @@ class CommandSender:
         self._alarm.ring()
 
     def stop_retrying(self, conversation: Conversation[object]) -> None:
-        """It must no longer wait out an outage. If it only waits here for Redis to come round, fail its command now."""
+        """Fail the conversation's command at once, if it waits here for an outage to end or after a refusal."""
         for waiting in (self._refused, self._queue) if self.is_down else (self._refused,):
             try:
                 waiting.remove(conversation)
@@ -115,9 +117,9 @@ class CommandSender:
                 self._retry_at = monotonic() + _REFUSED_SECONDS
 
     def _look_into_failures(self, commands: list[Command[object]], replies: list[object]) -> None:
-        """Note an outage, if there is one. If not, put the reply to a second try in the place of each failure.
+        """Check whether the failures mean an outage. If not, retry each failed command and update ``replies``.
 
-        When Redis hangs up on one command, all that share its round trip fail. So each is sent again alone.
+        When Redis hangs up on one command, all commands in that round trip fail. So each is sent again alone.
         """
         for index, (command, reply) in enumerate(zip(commands, replies, strict=True)):
             if not isinstance(reply, RedisUnavailable):

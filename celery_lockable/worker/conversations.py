@@ -26,13 +26,15 @@ _POOL_PATIENCE = 0.25
 
 
 class Conversations:
+    """Runs the worker's conversations: coroutines that await Redis commands or blocking calls."""
+
     def __init__(self, loop: Loop, store: Callable[[], Store]) -> None:
         self._loop, self._store = loop, store
         #: By Cluster node, so that a node that does not answer holds up only its own keys.
         self._senders: dict[str | None, CommandSender] = {}
         self._blocking_calls = {it: BlockingCalls(it, loop.clock, self._answer, self._note_under_way) for it in Service}
         self._lines: dict[Hashable, deque[Conversation[object]]] = {}
-        #: Those that are not over, each with what to do when it is.
+        #: The conversations that are not over, each with its ``then`` and its ``line`` (see :meth:`run`).
         self.unfinished: dict[Conversation[object], tuple[Callable[[object], object], Hashable]] = {}
         #: The commands that the pool's threads wait for themselves, by ``id``, and when each reply is overdue.
         self._asked_by_pool: dict[int, float] = {}
@@ -45,7 +47,7 @@ class Conversations:
         retry_in_outage: bool,
         line: Hashable = None,
     ) -> Conversation[T] | None:
-        """Give ``then`` the result of ``work``, or its exception. Return None if that has happened already.
+        """Start ``work``, and give ``then`` its result or exception. Return None if the work ended at once.
 
         With ``retry_in_outage``, work waits out an outage, and goes on from the command that failed. Other work gets
         RedisUnavailable. Work with the same ``line`` is done one piece at a time, in order.
@@ -67,7 +69,7 @@ class Conversations:
         return conversation
 
     def run_now(self, work: Awaitable[T]) -> T:
-        """For a pool's thread, which does wait. In a known outage it gets RedisUnavailable without a timeout."""
+        """Do ``work`` in the calling pool thread, and wait. In a known outage, raise RedisUnavailable at once."""
         return Conversation(work).finish(self._send_now)
 
     def record_later(self, record: Callable[[], object]) -> None:
@@ -82,7 +84,7 @@ class Conversations:
         )
 
     def stop_retrying_cancels(self) -> None:
-        """A worker that is leaving does not wait out an outage for these. Every other worker has heard them too."""
+        """Stop retrying cancels, as this worker is leaving. Every other worker has heard the same revokes."""
         for conversation in list(self.unfinished):
             if isinstance(awaited := conversation.awaited, BlockingCall) and awaited.service is Service.ALL:
                 conversation.retries_in_outage = False
@@ -98,7 +100,7 @@ class Conversations:
         self._loop.post(partial(self.run, ask_twice(), ignore, retry_in_outage=False))
 
     def stop_retrying(self, conversation: Conversation[object]) -> None:
-        """Let it finish if it can, but not wait for an outage to end."""
+        """Let the conversation finish if it can, but not wait for an outage to end."""
         conversation.retries_in_outage = False
         for sender in list(self._senders.values()):
             sender.stop_retrying(conversation)
@@ -110,7 +112,7 @@ class Conversations:
 
     @property
     def is_redis_silent(self) -> bool:
-        """True if it is down, or a reply is overdue."""
+        """True if Redis is down, or a reply is overdue."""
         if self._asked_by_pool and monotonic() > min(self._asked_by_pool.copy().values(), default=math.inf):
             return True
         return any(sender.is_silent for sender in list(self._senders.values()))
@@ -150,7 +152,7 @@ class Conversations:
         return self._senders[node]
 
     def _answer(self, conversation: Conversation[object], reply: object) -> None:
-        """From any thread."""
+        """From any thread: give the conversation its reply, then submit what it awaits next or post its outcome."""
         try:
             conversation.answer(reply)
             if conversation.awaited is not None:
@@ -167,7 +169,7 @@ class Conversations:
             if not self._lines[line]:
                 del self._lines[line]
             elif isinstance(outcome, RedisUnavailable) and not self._lines[line][0].retries_in_outage:
-                self._answer(self._lines[line][0], outcome)  # or it would overtake this one
+                self._answer(self._lines[line][0], outcome)  # fail the next too, or it would overtake the failed one
             else:
                 self._submit(self._lines[line][0])
         then(outcome)

@@ -40,9 +40,10 @@ _NOT_OURS = Drop(Cause.NOT_OURS, "")
 
 
 class Delivery:
-    """The loop handles every event, with three exceptions.
+    """One guarded call in one worker, from its arrival until its limits are released.
 
-    A pool's thread may call :meth:`start` and report POOL_ACCEPTED, and the watchdog calls :meth:`loop_hung`.
+    The loop handles every event, with three exceptions. A pool's thread may call :meth:`start` and report
+    POOL_ACCEPTED, and the watchdog calls :meth:`loop_hung`.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Delivery:
         self.handle(Event.NOT_OURS if shutdown.is_cold() else Event.UNREADABLE)
 
     def bind(self, request: object) -> None:
-        """Celery has made a request of the message."""
+        """Attach the request that Celery has made of the message."""
         self._message.bind(request, self._on_pool_slot)
 
     @property
@@ -93,13 +94,16 @@ class Delivery:
         return self._limits.line is not None
 
     def put_back(self, *, is_overdue: bool) -> None:
-        """A message that only waits its turn at a working Redis stays, as does one that has yet to join its lane."""
+        """Republish the message at the back of its queue, if it is overdue or stuck.
+
+        Until overdue, a message stays if it only waits its turn at a working Redis, or has yet to join its lane.
+        """
         is_stuck = self.state is not State.ADMITTING or self._conversations.is_redis_down
         if is_overdue or (is_stuck and not self.keeps_order):
             self.handle(Event.MUST_BE_PUT_BACK)
 
     def start(self) -> Grant | Event:
-        """With a pool slot in hand: return the right to run the body, or the event to report."""
+        """Start the call, which has a pool slot. Return the right to run the body, or else the event to report."""
         if not self._is_reserved:  # a pool's thread waits for the limits itself
             if event := self._begin_start():
                 return event
@@ -115,7 +119,7 @@ class Delivery:
                 return self._event_for(_FOR_A_SLOT)
         self._is_reserved = False
         if Effect.RUN_BODY not in self._change_state(Event.GRANTED):
-            return Event.MUST_WAIT  # it is LEAVING
+            return Event.MUST_WAIT  # the delivery is LEAVING
         if self._pool.has_slots:
             self._slots.leave(self)
         else:
@@ -135,6 +139,7 @@ class Delivery:
                 self._loop.later(0.02, partial(self.stop_if_among, replaced))
 
     def loop_hung(self) -> None:
+        """Stop renewing the leases that no body needs. The watchdog calls this while the loop hangs."""
         with self._mutex:  # so that no new try can start between `is_over` and the change of state
             if self.state is State.STARTING and shutdown.is_cold():  # the body will never start, so needs no leases
                 self._change_state(Event.HAND_BACK)
@@ -191,7 +196,7 @@ class Delivery:
     # Starting
 
     def _on_pool_slot(self) -> None:
-        """Celery would now give the request to the pool."""
+        """Begin a try to start the call, at the moment when Celery would give its request to the pool."""
         if self.state is not State.WAITING:  # it was released while it queued
             return self._loop.post(self._pool.give_slot_back)
         if not self._pool.has_slots:
@@ -215,7 +220,7 @@ class Delivery:
         if isinstance(verdict, Granted):
             return None
         if isinstance(verdict, Wait) and not verdict.room and self._message.is_started:
-            verdict = replace(verdict, room=Room(verdict.seconds))  # it must not keep its limits while it waits
+            verdict = replace(verdict, room=Room(verdict.seconds))  # a started call must not wait with its limits
         is_long = isinstance(verdict, Wait) and verdict.room is not None
         return self._event_for(verdict, Event.MUST_WAIT_LONG if is_long else Event.MUST_WAIT)
 
@@ -274,12 +279,12 @@ class Delivery:
             self.handle(Event.HELD_UP)
 
     def _check_step(self) -> None:
-        """Redis may be refusing this call's command while it answers all others."""
+        """Report HELD_UP if the work under way is slow. Redis may refuse this call's command and answer all others."""
         if self._work.is_slow:
             self.handle(Event.HELD_UP)
 
     def _give_to_celery(self) -> None:
-        """Celery keeps the request's ETA and rate limit, and the dispatcher then reports DUE."""
+        """Let Celery hold the request for its ETA and rate limit. The dispatcher then reports DUE."""
         if self._message.is_bound:  # Celery has had it before
             self._loop.later(self._wait.seconds, partial(self.handle, Event.DUE))
         elif event := self._message.give_to_celery():
@@ -309,7 +314,7 @@ class Delivery:
         self._work.clean_up(self._limits.undo())
 
     def _pause(self) -> None:
-        """After an outage the undo has not ended, so the pause lasts until Redis is back."""
+        """Report PAUSE_OVER after the undo and the limit's wait. In an outage, the undo lasts until Redis is back."""
         self._submission = None
         logger.debug("%s waits for %s", self._message, self._wait.reason)
         end_pause = partial(self._loop.later, self._wait.seconds, partial(self.handle, Event.PAUSE_OVER))
@@ -328,7 +333,7 @@ class Delivery:
             if self.state is State.RETURNING:
                 self._work.take(self._message.publish_again(), on_answer, retry_in_outage=False)
             else:
-                self.handle(Event.NOT_OURS)  # if it is LEAVING, the step may have ended with no event
+                self.handle(Event.NOT_OURS)  # if it is LEAVING, the work may have ended with no event
 
         def on_answer(error: Exception | None) -> None:
             receive_again = self._message.after_failed_return(error) if error else None
@@ -375,7 +380,7 @@ class Delivery:
         self._work.finish(partial(limits.release, ending), partial(self.handle, Event.RELEASED))
 
 
-#: The methods for starting do RESERVE and RUN_BODY, and ``_change_state`` does the two changes of renewal.
+#: What performs each effect. The methods for starting do RESERVE and RUN_BODY, and ``_change_state`` does renewal.
 _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.ADMIT: Delivery._admit,
     Effect.QUARANTINE: Delivery._quarantine,

@@ -35,14 +35,14 @@ _HAS_MARKS = sys.platform == "linux"
 
 
 def new_mark() -> int:
-    """It is odd, unlike any limit that a person sets, and it is within the hard limit."""
+    """Return a random mark. It is odd, unlike any limit that a person sets, and it is within the hard limit."""
     hard = resource.getrlimit(resource.RLIMIT_RSS)[1]
     highest = sys.maxsize if hard == resource.RLIM_INFINITY else hard
     return (highest - 1 - secrets.randbelow(highest // 2 + 1)) | 1
 
 
 class Descendants:
-    """The main process and the child each have one of these for a body, with the same mark."""
+    """The processes that one body has started. The main process and the child each make one, with the same mark."""
 
     def __init__(self, mark: int) -> None:
         self._mark, self._child = mark, os.getpid()
@@ -70,19 +70,22 @@ class Descendants:
                 process.rlimit(resource.RLIMIT_RSS, (hard, hard))
 
     def note(self, child: int, started_at: float) -> None:
-        """In the main process, just before it signals the child. The body began at the Unix time ``started_at``."""
+        """Note the child's pid and, without marks, the processes begun since the body's Unix time ``started_at``.
+
+        The main process calls this just before it signals the child.
+        """
         self._child = child
         if not _HAS_MARKS:
             own = [process for process in _children_by_parent()[child] if process.create_time() >= started_at]
             self._known = _with_descendants([*self._known, *own])
 
     def find(self) -> set[psutil.Process]:
-        """Those that are running now."""
+        """Return the body's processes that are still running."""
         self._known = found = _with_descendants([*self._known, *self._marked()])
         return found
 
     def stop(self) -> None:
-        """Send them SIGTERM, and after the grace SIGKILL. Return when they are gone. Threads may do this at once."""
+        """Send SIGTERM, and after the grace SIGKILL. Return when the processes are gone. Safe from many threads."""
         out_of_reach: set[psutil.Process] = set()
         if self._kill_at is None:
             self._kill_at = monotonic() + GRACE_SECONDS
@@ -104,7 +107,7 @@ class Descendants:
 
 
 def _with_descendants(processes: list[psutil.Process]) -> set[psutil.Process]:
-    """Those of these processes, and of their descendants, that are running."""
+    """Return these processes and their descendants, leaving out any that have ended."""
     found: set[psutil.Process] = set()
     children = _children_by_parent() if processes else {}
     while processes:
@@ -132,7 +135,7 @@ def _process(pid: int) -> psutil.Process:
 
 
 def _send(number: int, processes: Iterable[psutil.Process]) -> set[psutil.Process]:
-    """Signal the oldest first, or a script would go on to its next command. Return those that we may not signal."""
+    """Signal the processes, oldest first, or a script would run its next command. Return any that deny us access."""
     refused = set()
     for process in sorted(processes, key=lambda process: (process.create_time(), process.pid)):
         try:

@@ -34,7 +34,7 @@ from celery_lockable.worker.lifecycle import AT_WORK, Event, State
 from celery_lockable.worker.limit_set import LimitSet
 from celery_lockable.worker.loop import Loop
 
-#: A kind of limit. It returns the limits of that kind that the message's header names.
+#: A kind of limit: a function that returns the limits of that kind that the message's header names.
 Kind = Callable[[Received], Sequence[Limit]]
 MakeDelivery = Callable[[HeldMessage, LimitSet, Callable[[Delivery], object]], Delivery]
 Hold = Callable[[Message, Header | None, Callable[[Message], None]], HeldMessage]
@@ -53,6 +53,8 @@ class SchedulerSide(Protocol):
 
 
 class Dispatcher:
+    """Routes each received message, and keeps the worker's deliveries."""
+
     def __init__(
         self,
         app: App,
@@ -71,7 +73,7 @@ class Dispatcher:
         self._hold, self._make, self._producer, self._on_plain_request = hold, make_delivery, producer, on_plain_request
         self._settings, self._scheduler = runtime.settings_for(app), scheduler
         self._on_guarded_message = on_guarded_message
-        #: In the order of their arrival.
+        #: The deliveries that have not ended, in the order of their arrival.
         self.deliveries: dict[Delivery, None] = {}
         #: When the loop last showed that it is alive.
         self.ticked_at = monotonic()
@@ -116,7 +118,7 @@ class Dispatcher:
         self._deliver(message, self._plan(message), [])
 
     def close(self, *, reconnecting: bool = False) -> None:
-        """Celery has dropped the requests that it had not started, so hand them back."""
+        """Stop taking messages, and hand back the deliveries whose unstarted requests Celery has dropped."""
         with self._loop.mutex:
             self._consumer.close(reconnecting=reconnecting)
             self.tell_all(Event.HAND_BACK)
@@ -139,7 +141,7 @@ class Dispatcher:
         return is_lockable(task) and guards_itself(task)
 
     def _deliver(self, message: Message, plan: Plan, limits: list[Limit], **facts: Any) -> Delivery:
-        """``facts`` are fields of ``Received``."""
+        """Make a delivery of the message, and start it on its plan. ``facts`` are fields of ``Received``."""
         try:
             limits += self._limits_for(message, plan, facts)
             if limits and (count := deliveries.for_message(self._app, message)):
@@ -213,6 +215,7 @@ class Dispatcher:
         return AllOptions(name, task, request.args, request.kwargs, given) if task and request else None
 
     def _on_due(self, request: Any) -> None:
+        """Send a request towards the pool, once Celery has waited out its ETA and rate limit."""
         delivery = _delivery_of(request)
         if delivery is None:
             scheduler = self._scheduler()
@@ -243,6 +246,6 @@ def _delivery_of(request: object) -> Delivery | None:
 
 
 def _bind_request(request: object, **_: object) -> None:
-    """On ``task_received``."""
+    """Attach a new request to its delivery, on ``task_received``."""
     if delivery := _delivery_of(request):
         delivery.bind(request)

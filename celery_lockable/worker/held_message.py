@@ -40,7 +40,10 @@ class PoolTurns(Protocol):
 
 
 class HeldMessage:
-    """``record_later`` takes a write to the result backend that has failed, from any thread."""
+    """A delivery's message and its Celery request, with all that the delivery asks of Celery or the broker.
+
+    ``record_later`` retries a write to the result backend until it works. Any thread may call it.
+    """
 
     request: GuardedRequest
     start: Start
@@ -66,7 +69,7 @@ class HeldMessage:
         self.takes_prefetch = not isinstance(message, LocalMessage)
         self.is_bound = self._is_forgotten = False
         self._arrived_at, self._waited = time(), 0.0
-        #: Until Celery has a request for it, Celery does not know that it needs a pool slot.
+        #: Count the message as reserved: until Celery has a request, it does not know that a pool slot is needed.
         self._stop_counting = consumer.count_as_reserved()
 
     def __str__(self) -> str:
@@ -74,7 +77,7 @@ class HeldMessage:
 
     @property
     def start_token(self) -> str | None:
-        """The name of its start, if the scheduler has started it."""
+        """The token that names this start of the call, or None if the scheduler has not started it."""
         return self._header.call.token if self._header and self._header.call else None
 
     def bind(self, request: object, on_pool_slot: Callable[[], None]) -> None:
@@ -84,12 +87,12 @@ class HeldMessage:
             self._stop_counting()
 
     def show_header(self) -> None:
-        """The task gets the header as this worker has completed it, and its retry starts from that."""
+        """Give the task the header as this worker has completed it. A retry starts from that header."""
         if self._header:
             self.request.set_header(HEADER, self._header.for_task().encode())
 
     def give_to_celery(self) -> Event | None:
-        """Return the event to report if Celery did not take it."""
+        """Pass the message to Celery. Return the event to report if Celery did not take it."""
         try:
             self._consumer.to_celery(self._message)
         except Exception as error:
@@ -129,14 +132,14 @@ class HeldMessage:
             return True
 
     def _fail_later_steps(self) -> None:
-        """Celery fails only a revoked call's chord."""
+        """If the call is revoked, fail the later steps of its workflow. Celery itself fails only its chord."""
         header, request = self._header, request_in(self._message)
         if header and request and control.is_revoked(self.task_id):
             request.chord = None
             self._record_later(partial(record_failure, self._app, request, TaskRevokedError("revoked"), states.REVOKED))
 
     def store_if_missing(self, shared: SharedResult) -> BlockingCall[None]:
-        """Celery gives up when the backend refuses a result. We still have a joined call's, so we try again."""
+        """Return the work that stores a joined call's result if it is missing. Celery gives up after a refusal."""
         app, request = self._app, request_in(self._message)
 
         def store() -> None:

@@ -9,6 +9,6 @@ if TYPE_CHECKING:
 
 
 def add_step(sender: WorkController, **_: object) -> None:
-    """On ``worker_init``. Celery swallows an error here and would start unguarded, so the step does the checking."""
+    """Add our bootsteps, on ``worker_init``. They do all checks: Celery swallows an error here and runs unguarded."""
     sender.app.steps["worker"].add("celery_lockable.worker.startup_checks:RateLimitCheck")
     sender.app.steps["consumer"].add("celery_lockable.worker.bootstep:LockableStep")

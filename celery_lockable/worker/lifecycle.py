@@ -11,10 +11,14 @@ from typing import NamedTuple
 
 
 class _Name(Enum):
+    """An enum with a fast hash."""
+
     __hash__ = object.__hash__  # Enum's own is written in Python, and each message is looked up dozens of times
 
 
 class State(_Name):
+    """Where a delivery is in its life. In the comments below, "it" is the delivery."""
+
     ADMITTING = auto()  #: its limits are being asked whether it may stay
     DEFERRED = auto()  #: Celery keeps it until its ETA, and it is then admitted again
     WAITING = auto()  #: for its ETA, Celery's rate limit or a pool slot
@@ -27,12 +31,14 @@ class State(_Name):
     RECORDING = auto()  #: it is refused, and the result backend must hear of that before the broker does
     QUARANTINED = auto()  #: this worker cannot guard it, and holds it unacknowledged
     RETURNING = auto()  #: it cannot wait here any longer, so a copy is being published at the back of its queue
-    LEAVING = auto()  #: it will be handed back as soon as the step that is under way has ended
+    LEAVING = auto()  #: it will be handed back as soon as the work that is under way has ended
     RELEASING = auto()  #: its limits are being let go, and their leases are no longer renewed
     ENDED = auto()
 
 
 class Event(_Name):
+    """Something that has happened to a delivery."""
+
     # From admission
     ARRIVED = auto()
     ACCEPTED = auto()
@@ -56,7 +62,7 @@ class Event(_Name):
     GRANTED = auto()
     MUST_WAIT = auto()
     MUST_WAIT_LONG = auto()
-    REVOKED = auto()  #: found at the last moment
+    REVOKED = auto()  #: it was found to be revoked just before its start
     PAUSE_OVER = auto()
     # From the pool
     POOL_ACCEPTED = auto()
@@ -71,11 +77,13 @@ class Event(_Name):
     REPLACED = auto()  #: a newer call waits for its body to stop. This is repeated until it has.
     TICK = auto()  #: twice a second
     LOOP_HUNG = auto()
-    LOOP_HUNG_AFTER_BODY = auto()  #: and the pool is known to have finished with this delivery
+    LOOP_HUNG_AFTER_BODY = auto()  #: the loop hangs, and the pool is known to have finished with this delivery
     RELEASED = auto()
 
 
 class Effect(_Name):
+    """Something that a delivery must do as it handles an event."""
+
     ADMIT = auto()
     QUARANTINE = auto()
     RECORD = auto()
@@ -83,15 +91,15 @@ class Effect(_Name):
     GIVE_TO_POOL = auto()
     RAISE_PREFETCH = auto()
     CHECK_REVOKED = auto()
-    CHECK_STEP = auto()  #: report HELD_UP if the step that is under way is taking long
+    CHECK_STEP = auto()  #: report HELD_UP if the work that is under way is taking long
     RESERVE = auto()
     UNDO = auto()
     PAUSE = auto()
     PARK = auto()
-    STOP_RETRYING = auto()  #: let the step that is under way fail, rather than wait out an outage
+    STOP_RETRYING = auto()  #: let the work that is under way fail, rather than wait out an outage
     RETURN = auto()
     RUN_BODY = auto()
-    KEEP_JOB = auto()  #: Celery empties the pool's list of jobs as the consumer closes
+    KEEP_JOB = auto()  #: keep the job in the pool's list, which Celery empties as the consumer closes
     AWAIT_DEATH = auto()
     TERMINATE = auto()
     SUSPEND_RENEWAL = auto()
@@ -109,6 +117,8 @@ class Effect(_Name):
 
 
 class Transition(NamedTuple):
+    """A delivery's next state, and the effects to perform, in order."""
+
     state: State
     effects: tuple[Effect, ...] = ()
 
@@ -136,7 +146,7 @@ def _dropped(*first: Effect) -> dict[Event, Transition]:
 
 
 def _before_the_pool(state: State) -> dict[Event, Transition]:
-    """No body can be running, so the delivery can be let go at once, and a hung worker need not keep its leases."""
+    """The transitions while no body can run. A hand-back releases at once, and a hung worker stops renewing."""
     return {
         Event.HAND_BACK: _release(Effect.RELEASE_AGAIN),
         Event.LOOP_HUNG: _to(state, Effect.SUSPEND_RENEWAL),
@@ -146,7 +156,7 @@ def _before_the_pool(state: State) -> dict[Event, Transition]:
 
 
 def _with_celery(state: State) -> dict[Event, Transition]:
-    """Celery would notice a revocation only when it came to run the request, perhaps hours later."""
+    """The transitions while Celery has the request. Ticks look for a revoke, which Celery might notice hours later."""
     return _before_the_pool(state) | {
         Event.TICK: _to(state, Effect.RESUME_RENEWAL, Effect.CHECK_REVOKED),
         Event.DISCARDED: _release(Effect.RELEASE_DONE),
@@ -156,7 +166,7 @@ def _with_celery(state: State) -> dict[Event, Transition]:
 
 
 def _in_a_step(state: State) -> dict[Event, Transition]:
-    """Redis or the result backend is being asked. It may be taking the call over, so its answer must come first."""
+    """The transitions while Redis or the backend is asked. A hand-back waits, as they may take the call over."""
     return _before_the_pool(state) | {
         Event.TICK: _to(state, Effect.RESUME_RENEWAL, Effect.CHECK_STEP),
         Event.HAND_BACK: _to(State.LEAVING, Effect.STOP_RETRYING),
@@ -166,7 +176,7 @@ def _in_a_step(state: State) -> dict[Event, Transition]:
 
 
 def _body_may_run(state: State) -> dict[Event, Transition]:
-    """Only the certain end of the body lets its leases go."""
+    """The transitions while the body may be running. Only its certain end lets the leases go."""
     return {
         Event.FINISHED: _release(Effect.RELEASE_DONE),
         Event.REQUEUED: _release(Effect.RELEASE_AGAIN),

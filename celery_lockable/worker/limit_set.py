@@ -12,6 +12,8 @@ from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room,
 
 
 class LimitSet:
+    """One delivery's limits, used as one. See ``limits.protocol.Limit`` for what each method asks of them."""
+
     def __init__(self, limits: Iterable[Limit] = ()) -> None:
         self._limits = sorted(limits, key=attrgetter("start_order"))
         self._unanswered = sorted(self._limits, key=attrgetter("arrival_order"))
@@ -27,7 +29,7 @@ class LimitSet:
         return min((limit.time_limit for limit in self._limits if limit.time_limit), default=None)
 
     def add(self, limit: Limit) -> None:
-        """Add one that only needs renewing and releasing."""
+        """Add a limit that only needs renewing and releasing."""
         self._limits.append(limit)
 
     async def receive(self) -> Verdict:
@@ -44,7 +46,7 @@ class LimitSet:
         return answer
 
     async def reserve(self, start: Start) -> Verdict:
-        """A Redis Cluster cannot reserve them all in one script. So unless the body starts, :meth:`undo` follows."""
+        """Reserve each limit in turn, as a Cluster cannot in one script. Unless the body starts, call :meth:`undo`."""
         for limit in self._limits:
             self._reserved.append(limit)  # before it is asked, as its reply may be lost
             verdict = await limit.reserve(start)
@@ -66,7 +68,7 @@ class LimitSet:
         return wait
 
     def undo(self) -> list[Awaitable[None]]:
-        """One piece of work for each limit, so that they share a round trip."""
+        """Return the work that gives back what is reserved: a piece for each limit, so that they share a round trip."""
         reserved, self._reserved = self._reserved, []
         return [limit.undo() for limit in reversed(reserved)]
 

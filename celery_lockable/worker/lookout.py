@@ -15,7 +15,7 @@ from celery_lockable.worker.served_queues import ServedQueues
 def look_out(store: Store, queues: ServedQueues, is_over: Callable[[], bool], on_work: Callable[[], object]) -> None:
     """Ask Redis three times a lease, until there is work.
 
-    Mostly a message brings the news first. But none comes if a queue's calls were left by a worker that has died.
+    Usually a guarded message arrives first. But none comes if a queue's calls were left by a worker that has died.
     """
     while not is_over():
         with suppress(LockableError):

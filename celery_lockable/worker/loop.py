@@ -1,4 +1,4 @@
-"""Where the worker's own steps run: one at a time, on Celery's event loop if it has one."""
+"""Runs the worker's own actions one at a time, on Celery's event loop if it has one."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ Action = Callable[[], object]
 
 
 class Loop:
-    """Any thread can post a step. Without Celery's event loop, a thread of ours runs them."""
+    """A queue of actions, to which any thread can post. Without Celery's event loop, a thread of ours runs them."""
 
     def __init__(self, hub: Hub) -> None:
-        #: Held by every step. Take it to act as one from a callback of Celery's.
+        #: Held while any action runs. A callback from Celery takes it to run as an action would.
         self.mutex = threading.RLock()
         self.clock, self.closed, self._is_woken = Clock(), False, False
         self._hub, self._waker = hub, Waker()
@@ -40,7 +40,7 @@ class Loop:
         self._waker.wake()  # in case a signal handler broke into an earlier `post` or `drain`
 
     def post(self, step: Action) -> None:
-        """Safe from any thread."""
+        """Queue an action for the loop. Any thread may call this."""
         self._steps.append(step)
         if self.closed:  # a pool's thread can outlive a cold shutdown
             self.drain()
@@ -64,7 +64,7 @@ class Loop:
                 logger.exception(UNEXPECTED)
 
     def run_with_followers(self, step: Action) -> None:
-        """Run ``step``, and then what it posts. Leaving those to Celery's next turn would cost more than they do."""
+        """Run an action, then any that it posts. Leaving them to Celery's next turn costs more than running them."""
         was_woken, self._is_woken = self._is_woken, True
         try:
             self.run(step)
@@ -101,7 +101,7 @@ class Loop:
 
     def _run_posted(self) -> None:
         with self.mutex:
-            for _ in range(len(self._steps)):  # a step that posts another must not starve Celery
+            for _ in range(len(self._steps)):  # an action that posts another must not starve Celery
                 if self._steps:
                     self.run(self._steps.popleft())
 

@@ -1,7 +1,7 @@
-"""Guarded messages' share of the worker's prefetch. While they wait, plain messages must still be fetched.
+"""Raises the worker's prefetch while guarded messages wait, so that plain messages are still fetched.
 
 For each message that waits, the worker fetches one more, up to an allowance. A message beyond the allowance, or one
-that has waited too long for RabbitMQ's liking, is published again at the back of its queue.
+that has waited too long for RabbitMQ's ``consumer_timeout``, is published again at the back of its queue.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _RENEWAL_PAUSE = 0.005
 
 
 class WaitingMessage(Protocol):
-    """A delivery."""
+    """A message that waits in the worker: a ``Delivery`` or a ``TicketedMessage``."""
 
     @property
     def keeps_order(self) -> bool: ...
@@ -32,12 +32,14 @@ class WaitingMessage(Protocol):
 
 @dataclass
 class _Raise:
+    """When one message began to wait, and what lowers the prefetch again, if it was raised for that message."""
+
     since: float
     lower: Callable[[], None] | None = None
 
 
 class Prefetch:
-    """Use it from the loop."""
+    """Tracks the waiting messages, and raises the prefetch by one for each. Use it from the loop."""
 
     def __init__(self, consumer: Consumer, pool: Pool, loop: Loop, lease: float) -> None:
         self._consumer, self._pool, self._loop, self._lease = consumer, pool, loop, lease
@@ -45,7 +47,7 @@ class Prefetch:
         self._raised = self._raised_in_window = 0
 
     def raise_for(self, waiter: WaitingMessage) -> bool:
-        """Return False if the allowance is used up."""
+        """Fetch one more message while ``waiter`` waits. Return False if the allowance is used up."""
         wait = self._waits.setdefault(waiter, _Raise(monotonic()))
         if wait.lower is None and self._raised < ALLOWANCE:
             self._raised += 1
@@ -58,7 +60,10 @@ class Prefetch:
             wait.lower()
 
     def tick(self) -> None:
-        """Those that keep order go back together, so that they at least stay in order among themselves."""
+        """Republish messages that are overdue or beyond the allowance.
+
+        If one that is bound for a lane is overdue, republish all such messages, to keep their order.
+        """
         self._renew_window()
         now = monotonic()
         longest = self._lease if self._consumer.broker_type == "amqp" else float("inf")  # see consumer_timeout
@@ -80,7 +85,7 @@ class Prefetch:
         return lambda: None
 
     def _renew_window(self) -> None:
-        """A new window brings a whole prefetch of messages, so a worker that has work enough gets none."""
+        """Renew a fixed prefetch window, unless the worker has enough work: a new one brings a whole prefetch."""
         if not (self._raised_in_window and self._consumer.is_open):
             return
         if not self._pool.is_full() and self._consumer.count_rate_limited() < self._consumer.window:

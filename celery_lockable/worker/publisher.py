@@ -13,14 +13,14 @@ from celery_lockable.store.commands import BlockingCall, Service
 
 
 class Publisher:
-    """It keeps out of Celery's pool of connections, whose lock a forked child could inherit while it is held."""
+    """Gives each thread a producer. It avoids Celery's connection pool, whose lock a fork could copy while held."""
 
     def __init__(self, app: App) -> None:
         self._app, self._local = app, threading.local()
 
     @property
     def producer(self) -> Producer:
-        """This thread's own."""
+        """The calling thread's own producer."""
         if not hasattr(self._local, "producer"):
             self._local.producer = self._connect()
         producer: Producer = self._local.producer

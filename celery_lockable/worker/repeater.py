@@ -11,14 +11,14 @@ from celery_lockable.worker.loop import Loop
 
 
 class Repeater:
-    """``work`` returns the seconds until its next run. Two runs never overlap."""
+    """Runs ``work`` repeatedly, never twice at once. ``work`` returns the seconds until its next run."""
 
     def __init__(self, work: Callable[[], Awaitable[float]], loop: Loop, conversations: Conversations) -> None:
         self._work, self._loop, self._conversations = work, loop, conversations
         self._due_at, self._is_running = math.inf, False
 
     def run_soon(self) -> None:
-        """From any thread."""
+        """From any thread: run the work without waiting for its pause to end."""
         self._due_at = 0
         self._loop.post(self._run_if_due)
 

@@ -17,17 +17,20 @@ from celery_lockable.worker.conversations import Conversations
 
 logger = logging.getLogger(__name__)
 
-#: Of each kind. A worker whose broker or result backend is silent so leaves the rest to other workers.
+#: The most jobs of each kind under way. If this worker's broker or result backend is silent, others get the rest.
 _MOST_AT_ONCE = 20
 
 
 def _name_of(job: Handed) -> tuple[str, str, str | None, int]:
-    """A call may need its next message, or end again, before the reply to its last job has come."""
+    """Identify a job. The call's id is not enough, as a call may get a new job before its last one is answered."""
     return job.kind, job.id, job.token, job.copies
 
 
 class SchedulerJobs:
-    """Use it from the loop. ``ask_for_more`` is called when Redis has jobs left, and there is room for them."""
+    """Publishes calls and records their endings for the scheduler. Use it from the loop.
+
+    ``ask_for_more`` is called when Redis has jobs left, and there is room for them.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class SchedulerJobs:
 
     @property
     def room(self) -> tuple[int, int]:
-        """How many more endings it can record, and how many more messages it can publish."""
+        """How many more endings this worker can record, and how many more messages it can publish."""
         return _MOST_AT_ONCE - self._counts["record"], _MOST_AT_ONCE - self._counts["publish"]
 
     def take(self, answer: Answer) -> None:

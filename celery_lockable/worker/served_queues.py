@@ -8,16 +8,19 @@ from celery_lockable.compat.consumer import Consumer
 
 
 class ServedQueues:
-    """A name is "<broker>/<queue>". One broker can have several URLs, so a worker adopts each name that reaches it."""
+    """This worker's queues, each named "<broker>/<queue>".
+
+    One broker can have several URLs, so a worker adopts each broker name that reaches it.
+    """
 
     def __init__(self, consumer: Consumer, broker: str, serial_queues: Callable[[], Collection[str]]) -> None:
         self.broker, self._consumer, self._serial_queues = broker, consumer, serial_queues
         self.brokers = [broker]
-        #: Those that have calls in Redis, as far as this worker has heard.
+        #: The queues that have calls in Redis, as far as this worker has heard.
         self.in_use: set[str] = set()
 
     def adopt(self, brokers: Iterable[str]) -> bool:
-        """Return whether any name is new."""
+        """Accept these as names of this worker's broker. Return whether any is new."""
         new = [name for name in brokers if name and name not in self.brokers]
         self.brokers += new
         return bool(new)
@@ -31,5 +34,5 @@ class ServedQueues:
         return [*self.brokers, *(f"{broker}/{queue}" for broker in self.brokers for queue in self.own_names)]
 
     def to_take_from(self) -> list[str]:
-        """A serial queue runs only what it reads from the broker."""
+        """The queues whose calls may be taken from Redis. A serial queue runs only what it reads from the broker."""
         return [name for name in self.in_use if self._consumer.consumes(name.partition("/")[2])]

@@ -1,4 +1,4 @@
-"""Guarded deliveries' share of the pool. Waiting for Redis must not keep a plain task out of it.
+"""Limits guarded deliveries' share of the pool, so that waiting for Redis keeps no plain task out of it.
 
 A delivery reserves its limits with a pool slot in hand, as its body must start the moment that they are granted. So
 only a few deliveries at a time may queue for a slot, and under prefork they lend their slots out while Redis is slow.
@@ -17,23 +17,26 @@ _SHORT_ROUND_TRIP = 0.008
 
 
 class PoolSlots:
-    """Use it from the loop."""
+    """Tracks the deliveries that wait for a pool slot, or hold one while they reserve. Use it from the loop."""
 
     def __init__(self, pool: Pool, loop: Loop, conversations: Conversations) -> None:
         self._pool, self._loop, self._conversations = pool, loop, conversations
-        #: Those that may not queue for a slot yet, each with the step that makes it queue.
+        #: The deliveries that may not queue for a slot yet, each with the action that makes it queue.
         self._outside: dict[Hashable, Callable[[], None]] = {}
-        #: Those that queue for a slot or are reserving, and those of them that still queue.
+        #: The deliveries that queue for a slot or are reserving, and those of them that still queue.
         self._inside: set[Hashable] = set()
         self._queuing: set[Hashable] = set()
-        #: Those with a prefork slot in hand, and whether each is willing to lend it.
+        #: The deliveries with a prefork slot in hand, and whether each is willing to lend it.
         self._holding: dict[Hashable, bool] = {}
 
     def __contains__(self, delivery: Hashable) -> bool:
         return delivery in self._inside or delivery in self._outside
 
     def ask(self, delivery: Hashable, queue: Callable[[], None], *, is_started: bool) -> None:
-        """A call that the scheduler has started goes in at once, as those inside may be waiting for its pool slot."""
+        """Call ``queue`` when there is room for the delivery to queue for a slot.
+
+        A call that the scheduler has started queues at once, as the others may be waiting for its pool slot.
+        """
         self._outside[delivery] = queue
         self._admit(delivery) if is_started else self._let_in()
 
@@ -42,14 +45,14 @@ class PoolSlots:
         self._holding[delivery] = will_lend
 
     def use(self, delivery: Hashable) -> bool:
-        """Its limits are granted. Return whether it has a slot, or can have one at once if it lent its own."""
+        """Claim a slot for a delivery whose limits are granted: its own, a free one or a lender's. False if none."""
         if self._holding.pop(delivery, None) is not None or self._pool.take_free_slot():
             return True
         lender = next((other for other, will_lend in self._holding.items() if will_lend), None)
         return self._holding.pop(lender, None) is not None
 
     def leave(self, delivery: Hashable) -> None:
-        """It has started, or no longer wants to."""
+        """Forget a delivery that has started or no longer wants to, and give back any slot that it still holds."""
         self._outside.pop(delivery, None)
         self._inside.discard(delivery)
         self._queuing.discard(delivery)
@@ -60,7 +63,10 @@ class PoolSlots:
             self._loop.post(self._let_in)
 
     def lend_if_needed(self) -> None:
-        """A delivery that once lost its start by lending keeps its slot while Redis answers, so it cannot starve."""
+        """While Redis is slow, give the slots that deliveries hold to waiting plain tasks.
+
+        A delivery that has already missed a start this way keeps its slot unless Redis is silent, so it cannot starve.
+        """
         while self._holding and self._pool.count_queuing() > len(self._queuing):
             is_silent = self._conversations.is_redis_silent
             if not is_silent and self._conversations.round_trip < _SHORT_ROUND_TRIP:
@@ -71,7 +77,7 @@ class PoolSlots:
             self._pool.give_slot_back()
 
     def _let_in(self) -> None:
-        """In the other pools a thread waits for Redis and cannot be lent, so one thread is left for plain tasks."""
+        """Let more deliveries queue. Outside prefork no slot can be lent, so one thread is left for plain tasks."""
         room = self._pool.size if self._pool.has_slots else max(self._pool.size - 1, 1)
         while self._outside and len(self._inside) < room:
             self._admit(next(iter(self._outside)))

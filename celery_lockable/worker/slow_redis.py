@@ -15,7 +15,11 @@ _SLOW_ROUND_TRIP = 0.005
 
 
 class SlowRedisMonitor:
-    """It looks only while commands are on their way. ``on_need`` makes each waiting delivery raise the prefetch."""
+    """Checks Redis's speed while commands are on their way, and keeps plain tasks moving if it is slow.
+
+    ``on_need`` makes each waiting delivery raise the prefetch. ``on_trouble`` is called at each look that finds Redis
+    slow or silent.
+    """
 
     def __init__(
         self,
@@ -54,7 +58,10 @@ class SlowRedisMonitor:
             self._on_need()
 
     def _is_held_up(self) -> bool:
-        """With long tasks a distant Redis is no bottleneck, and fetching more would keep them from other workers."""
+        """Whether Redis is the bottleneck, so that the worker should fetch more messages.
+
+        With long tasks a distant Redis is no bottleneck, and fetching more would keep them from other workers.
+        """
         conversations, round_trip = self._conversations, self._conversations.round_trip
         runs_are_short = self._usual_run is not None and self._usual_run < 4 * round_trip
         is_slow = conversations.is_redis_silent or (round_trip > _SLOW_ROUND_TRIP and runs_are_short)

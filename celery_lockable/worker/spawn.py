@@ -97,7 +97,7 @@ class _Inheritance:
 
 
 def _refuse(name: str) -> NoReturn:
-    """Stands for a Redis that the child could not get. With none, it would take its locks in the broker's."""
+    """Raise, in place of a Redis that the child could not get. Otherwise it would take its locks in the broker's."""
     raise ConfigurationError(
         f"{name} cannot be pickled for this spawned pool process, and importing the Celery app did not set it. "
         "Set it in the module that makes the app, outside any signal handler, or give a URL or a dict."
@@ -122,7 +122,7 @@ def _pickle(value: object) -> bytes | None:
 
 
 def _pickle_without(left_out: list[object], value: object) -> bytes:
-    """Leave these objects out, wherever the app's configuration has them."""
+    """Pickle ``value`` without the objects in ``left_out``, wherever the app's configuration has them."""
 
     class Pickler(ForkingPickler):  # type: ignore[misc]
         def persistent_id(self, part: object) -> str | None:
@@ -133,7 +133,7 @@ def _pickle_without(left_out: list[object], value: object) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
-    """It puts ``intercept`` in the place of what was left out."""
+    """Loads a pickle from :func:`_pickle_without`, with ``intercept`` in the place of what was left out."""
 
     def __init__(self, pickled: bytes, intercept: object) -> None:
         super().__init__(io.BytesIO(pickled))

@@ -53,7 +53,7 @@ class TicketedMessage:
             self.put_back(is_overdue=False)
 
     def put_back(self, *, is_overdue: bool) -> None:
-        """It goes to the back of its queue, as it is the call's backup in case Redis comes back empty."""
+        """Republish the message at the back of its queue. It is the call's backup in case Redis comes back empty."""
         self.forget()
         work = self._starter.publisher.publish_again(self.message, self.queue)
         self._starter.conversations.run(work, lambda _: self.ack(), retry_in_outage=False)
@@ -73,7 +73,10 @@ class TicketedMessage:
 
 
 class Starter:
-    """Use it from the loop. ``deliver`` takes a started call, and ``add_again`` a message whose call Redis has lost."""
+    """Makes a delivery of each call that a step has started, or gives the call back. Use it from the loop.
+
+    ``deliver`` takes a started call, and ``add_again`` a message whose call Redis has lost.
+    """
 
     def __init__(
         self,
@@ -160,7 +163,10 @@ class Starter:
         self._deliver(message, started, clock_ahead)
 
     def _drop(self, call: Handed, error: Exception, report: Reporter) -> None:
-        """An empty message is that of a call which has gone elsewhere, in a reply that came too late."""
+        """Fail a call whose stored message is unusable, and report it as done.
+
+        An empty message records no failure: its call has gone elsewhere, and the reply came too late.
+        """
         then = partial(after_report, self.app, self._store, call, None, None, "done")
         end = partial(report, Report(str(call.token), call.ticket, "done"), then)
         if not call.message:
@@ -197,13 +203,13 @@ class Starter:
 
 
 def _note_outcome(message: LocalMessage, outcome: str) -> None:
-    """The scheduler hears how the call ended from its delivery. Only a rejection needs more."""
+    """Note whether Celery rejected a taken message. The scheduler hears of any other ending from the delivery."""
     assert isinstance(message, TakenMessage)
     message.is_rejected = outcome == "REJECTED"
 
 
 def _header_of(message: Message, call: Handed) -> Header | None:
-    """With its start's token, by which a retry finds the attempt that it follows."""
+    """Return the message's header with this start's token, by which a retry finds the attempt that it follows."""
     fields = fields_of(message)
     with suppress(MalformedHeader, NewerHeader):
         if header := Header.decode(message.headers.get(HEADER), str(fields.get("task")), fields.get("id")):

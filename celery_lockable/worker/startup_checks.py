@@ -22,7 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 class RateLimitCheck(bootsteps.Step):  # type: ignore[misc]
-    """Celery's consumer reads each ``rate_limit`` before it makes its steps, so this check is a step of the worker."""
+    """Refuses a task that has one of our limits in Celery's ``rate_limit`` option.
+
+    It is a bootstep of the worker, as the consumer reads each ``rate_limit`` before it makes its own bootsteps.
+    """
 
     def __init__(self, parent: Any, **kwargs: object) -> None:
         for task in filter(listed_limits.is_in_rate_limit, parent.app.tasks.values()):
@@ -47,7 +50,7 @@ def check_worker(app: App, pool: Pool, settings: Settings) -> bool:
 
 
 def _check_tasks(app: App) -> bool:
-    """Return whether any task's class asks for a lock or a lane."""
+    """Check each task's options, and log its faults. Return whether any task's class asks to be guarded."""
     for fault in task_faults(app):
         logger.error("%s", fault)
     for warning in task_warnings(app):

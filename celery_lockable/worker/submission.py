@@ -43,13 +43,13 @@ class Owner(Protocol):
     """The delivery that is being run."""
 
     def start(self) -> Grant | Event:
-        """Called with a pool slot in hand. It returns the right to run the body, or else the event to report."""
+        """Start the call, which has a pool slot. Return the right to run the body, or else the event to report."""
 
     def handle(self, event: Event) -> None: ...
 
 
 class PoolSubmission:
-    """It stands in for the pool while Celery submits one request, and reports events to its owner on the loop."""
+    """One try to run a request. Celery uses it as the pool, and it reports events to its owner on the loop."""
 
     def __init__(self, owner: Owner, request: GuardedRequest, pool: Pool, loop: Loop, time_limit: float | None) -> None:
         self._owner, self._request, self._pool, self._loop, self._time_limit = owner, request, pool, loop, time_limit
@@ -79,7 +79,7 @@ class PoolSubmission:
             self._decline(Event.MUST_WAIT)
 
     def apply_async(self, target: Callback, args: tuple[object, ...], **options: Any) -> object:
-        """Celery calls this as it would the pool's."""
+        """Give the task to the real pool, within any time limit of ours. Celery calls this as it would the pool's."""
         if limit := self._time_limit:
             default_hard, default_soft = self._pool.default_time_limits
             options["timeout"] = hard = min(options["timeout"] or default_hard or limit, limit)
@@ -112,7 +112,7 @@ class PoolSubmission:
             self._watch_orphan(monotonic())
 
     def _watch_orphan(self, unread_at: float) -> None:
-        """A job that has left a dead child's pipe was lost with that child, unless the next soon accepts it."""
+        """Give up a job that left a dead child's pipe, unless the next child soon accepts it. Such a job is lost."""
         if not (self._job and self._job.is_orphaned):
             return
         unread_at = monotonic() if self._job.is_still_in_the_pipe else unread_at
@@ -122,7 +122,7 @@ class PoolSubmission:
         self._stopped(cut_short=True)
 
     def terminate(self) -> None:
-        """Stop the body, if the pool can. A job records the call, so Celery must neither record nor requeue it."""
+        """Stop the body, if the pool can. A scheduler job records the call, so Celery must not record or requeue it."""
         has_ended = (self._job and self._job.has_outcome) or (self._grant and self._grant.body_has_ended)
         if not (self._is_terminating or self.is_over() or has_ended):
             self._is_terminating = True
@@ -136,14 +136,14 @@ class PoolSubmission:
             self._pool.reap()
 
     def await_death(self) -> None:
-        """Prefork reports a time limit before it kills the child."""
+        """Report the body's end once its child is dead. Prefork reports a time limit before it kills the child."""
         if self._job and self._job.is_in_a_live_child():
             self._loop.later(0.01, self.await_death)
         else:
             self._stopped()
 
     def notice_death(self, *, final: bool) -> None:
-        """For a closed pool, which no longer reports the death of a child."""
+        """Report the body's end if its child has died. A closed pool no longer reports that itself."""
         if self._job is None or self._job.is_in_a_live_child():
             self._seen_dead = None
             return
@@ -161,13 +161,13 @@ class PoolSubmission:
                 _stoppers.submit(self._unblock_child)  # a cold shutdown blocks the loop until the child exits
 
     def _unblock_child(self) -> None:
-        """A body that waits for its processes, as ``os.system`` does, cannot stop until they have."""
+        """Stop the body's processes after the grace. Until then, a body that waits in ``os.system`` cannot stop."""
         threads.sleep(GRACE_SECONDS)
         if descendants := self._descendants:
             descendants.stop()
 
     def _timed_out(self, callback: Callback, *args: object, **kwargs: object) -> None:
-        """Prefork calls this just before it signals the child. After a hard limit it also kills the child."""
+        """Handle a time limit, just before prefork signals the child. After a hard limit, prefork also kills it."""
         self._before_signal(asks_to_exit=False)
         callback(*args, **kwargs)
 
@@ -177,7 +177,7 @@ class PoolSubmission:
             self._descendants = None
 
     def _stopped(self, *, cut_short: bool = False) -> None:
-        """The body has stopped, and Celery has done what it will with the message. Now its processes must stop."""
+        """Stop the body's processes, then report its end. The body has stopped, and Celery is done with the message."""
 
         def stop_and_report() -> None:
             self._stop_descendants()
@@ -266,10 +266,11 @@ class PoolSubmission:
             self._loop.post(partial(self._owner.handle, Event.TIME_LIMIT))
 
     def _in_process(self, target: Callback, args: tuple[object, ...], options: dict[str, Any]) -> None:
-        """These pools queue what they are given, so the limits are reserved in the thread that runs the body.
+        """Run the request in a threads, gevent or solo pool.
 
+        These pools queue what they are given, so the limits are reserved in the thread that runs the body.
         They never call the error callback, and so leave a message unsettled if Celery's tracer fails, as when the
-        result cannot be stored. It would then run again and again, so this treats errors as prefork does.
+        result cannot be stored. The call would then run again and again, so this treats errors as prefork does.
         """
         accepted: list[tuple[object, ...]] = []
         grant: Grant | Event = Event.MUST_WAIT  # should gevent's time limit strike before the limits have answered
@@ -299,7 +300,7 @@ class PoolSubmission:
         )
 
     def _note_failure(self, callback: Callback, info: ExceptionInfo) -> None:
-        """The result backend may fail again here. Under solo, that error would reach the worker's loop."""
+        """Let Celery record the failure. Log any result backend error, which under solo would reach the loop."""
         self.unstored_result = self._grant.shared if self._grant else None
         try:
             callback(info)
@@ -330,6 +331,6 @@ class PoolSubmission:
         return outcome
 
     def _requeue_interrupted(self) -> None:
-        """Celery would acknowledge a greenlet that it has killed, or a solo task that it has interrupted."""
+        """Requeue an ``acks_late`` call. Celery would acknowledge a killed greenlet or an interrupted solo task."""
         if self._request.acks_late:
             self._request.requeue_unless_revoked()

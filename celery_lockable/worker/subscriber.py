@@ -11,12 +11,12 @@ from celery_lockable.store.failures import REDIS_ERRORS
 from celery_lockable.store.fork_gate import OWN_CODE
 from celery_lockable.worker.loop import Loop
 
-#: The pause between tries to subscribe. As each may have missed something, it is also how often to look without news.
+#: The pause between tries to subscribe. ``hear`` is called after each failed try, so this is also how often to poll.
 DEAF_PAUSE = 0.2
 
 
 class Subscriber:
-    """``hear`` is called in a thread of its own, with each message, and with "" whenever some may have been missed."""
+    """Calls ``hear`` in a thread of its own: with each message on a channel, and with "" if one may be lost."""
 
     def __init__(
         self,

@@ -43,7 +43,10 @@ Then = Callable[[str], Awaitable[None]]
 
 
 class Taker:
-    """Use it from the loop, unless a method says otherwise."""
+    """The worker's side of the scheduler: it sends steps, and shares out the pool's slots.
+
+    Use it from the loop, unless a method says otherwise.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class Taker:
         # When to ask again: for news, for a rate, for the timers, and to check in.
         self._ask_at = self._ready_at = self._timer_at = self._alarm_at = math.inf
         self._check_in_at = self._failed_until = 0.0
-        #: The names that it has checked in under: since the consumer was last opened, and ever.
+        #: The names that this worker has checked in under: since the consumer was last opened, and ever.
         self._served: list[str] = []
         self._last_served: list[str] = []
         self._is_posted = self._is_counting = False
@@ -123,7 +126,7 @@ class Taker:
         self.advance_soon()
 
     def adopt(self, broker: str) -> None:
-        """A message has come from a sender that has this name for our broker."""
+        """Accept a sender's name for our broker, and check in if the name is new."""
         if self._queues.adopt([broker]):
             self.check_in_soon()
 
@@ -134,7 +137,7 @@ class Taker:
 
     def queue_request(self, request: object, message: Message) -> bool:
         """From any thread: give a request to the pool in its turn. Return False if the caller must do so now."""
-        if "lockable_delivery" not in vars(message):  # a delivery says itself when it has ended
+        if "lockable_delivery" not in vars(message):  # a delivery reports its own end
             if not self._is_counting:
                 return False
             requests.on_finish(request, self.on_request_end)
@@ -149,13 +152,13 @@ class Taker:
         return True
 
     def on_request_end(self, request: object) -> None:
-        """From any thread: the request no longer needs a pool slot."""
+        """From any thread: note that the request no longer needs a pool slot."""
         self._turns.leave(request)
         if self._turns.queue or self._ready_band is not None:
             self.advance_soon()
 
     def _begin_counting(self) -> None:
-        """A worker that never meets a scheduled call does not follow its plain tasks."""
+        """Start counting the plain tasks in the pool. A worker that never meets a scheduled call does not need to."""
         if not self._is_counting:
             self._is_counting = True
             for request in requests.in_the_pool():
@@ -163,7 +166,7 @@ class Taker:
                 requests.on_finish(request, self.on_request_end)
 
     def close(self) -> None:
-        """Celery has dropped its unstarted requests, and the broker will deliver every unsettled message again."""
+        """Forget all that waits here. Celery has dropped its unstarted requests, and unsettled messages come again."""
         self._turns.queue += self._held_up + self._named
         for queued in self._turns.queue:
             if isinstance(queued, TicketedMessage):
@@ -182,7 +185,7 @@ class Taker:
     # What comes from Redis
 
     def _hear(self, queue: str) -> None:
-        """In the listener's thread. The news is a queue that has a ready call, or nothing for any other."""
+        """Post a wake-up from the subscriber to the loop. ``queue`` has a ready call, or is "" for other news."""
 
         def act() -> None:
             if "/" in queue and queue in self._queues.in_use:
@@ -194,7 +197,7 @@ class Taker:
         self._loop.post(act)
 
     def report(self, report: Report, then: Then) -> None:
-        """From any thread."""
+        """From any thread: queue a report for the next step. ``then`` gets Redis's status, unless that is "ok"."""
         self._reports.append((report, then))
         self.advance_soon()
 
@@ -237,7 +240,7 @@ class Taker:
         self._set_alarm()
 
     def _first_band(self) -> int:
-        """A call that may be ready counts as being as urgent as the first request."""
+        """The priority to assume for a call that may be ready: that of the first request in the queue."""
         return self._turns.queue[0].band if self._turns.queue else 0
 
     def _is_silent(self, now: float) -> bool:
@@ -346,7 +349,10 @@ class Taker:
             self._stop_replaced(frozenset(answer.stopping))
 
     def _on_failure(self, error: Exception, named: list[TicketedMessage]) -> None:
-        """Redis has answered, but with an error: it is sharded, say. An outage never comes here."""
+        """Hold a failed step's messages, and try again in a second.
+
+        Redis has answered, but with an error: it is sharded, say. An outage never comes here.
+        """
         self._held_up, self._failed_until, self._check_in_at = named + self._held_up, monotonic() + 1, 0
         if (cause := f"{type(error).__name__}: {describe(error)}") != self._last_failure and self._expects_calls:
             self._last_failure = cause

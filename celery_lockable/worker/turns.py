@@ -58,12 +58,12 @@ class Share(Generic[Q]):
 
 
 class Turns(Generic[Q]):
-    """It does no I/O. Use it from the loop, except for :meth:`leave`."""
+    """The queue for pool slots, and a count of who has them. No I/O. Use it from the loop, except :meth:`leave`."""
 
     def __init__(self, size: Callable[[], int]) -> None:
         self._size = size
         self.queue: deque[Request | Q] = deque()
-        #: The requests that the pool has, each with the time at which it got them.
+        #: The requests that the pool has, each with the time at which the pool got it.
         self.requests: dict[Hashable, float] = {}
         self.calls: set[Running] = set()
         #: The slots that are kept for a step that is on its way.
@@ -78,9 +78,10 @@ class Turns(Generic[Q]):
         return self._size() - len(self.requests) - self.asked - sum(call.needs_its_pool_slot for call in self.calls)
 
     def share_out(self, ready_band: int | None, ready_in: float | None, *, can_ask: bool) -> Share[Q]:
-        """``ready_band`` is None unless a call may be ready. ``ready_in`` is the seconds until a rate lets one start.
+        """Decide who gets each free slot.
 
-        Unless the worker ``can_ask`` Redis now, the slots for scheduled calls are only kept free.
+        ``ready_band`` is the priority of a call that may be ready, or None. ``ready_in`` is the seconds until a rate
+        lets one start. Unless the worker ``can_ask`` Redis now, the slots for scheduled calls are only kept free.
         """
         share: Share[Q] = Share(free=self.count_free())
         taken = sum(call.is_taken for call in self.calls)
@@ -114,7 +115,7 @@ class Turns(Generic[Q]):
             share.messages.append(queued)
 
     def let_requests_pass(self) -> Share[Q]:
-        """While Redis is silent, no slot is kept from a plain task. The pool's own queue takes what has no room."""
+        """Empty the queue, so that a silent Redis keeps no slot from a plain task. The pool queues what has no room."""
         share: Share[Q] = Share()
         while self.queue:
             self._give(self.queue.popleft(), share)

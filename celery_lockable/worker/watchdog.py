@@ -1,4 +1,4 @@
-"""Our threads renew leases even while the worker's loop hangs. That must not hold up other workers."""
+"""Notices when the worker's loop hangs, as our threads would go on renewing its leases and hold up other workers."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _ALLOWANCE = 5
 
 
 class Watchdog:
+    """Watches the loop from the clock's thread. While the loop hangs, it tells each delivery so."""
+
     def __init__(
         self, dispatcher: Dispatcher, pool: Pool, loop: Loop, lease: float, send_reports: Callable[[], object]
     ) -> None:

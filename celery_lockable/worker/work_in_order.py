@@ -1,4 +1,4 @@
-"""Keeps one delivery's work in Redis in order: a step at a time, and each release after all that came before it."""
+"""Keeps one delivery's work in Redis in order: a piece at a time, and each release after all that came before it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SLOW_SECONDS = 0.5
 
 
 class WorkInOrder:
-    """Use it from the loop. ``on_wait`` is called whenever a step has to wait for an answer."""
+    """One delivery's work under way. Use it from the loop. ``on_wait`` is called when work must await an answer."""
 
     def __init__(self, conversations: Conversations, on_wait: Action) -> None:
         self._conversations, self._on_wait = conversations, on_wait
@@ -26,7 +26,7 @@ class WorkInOrder:
         self._step_began, self._clean_ups = 0.0, 0
         self._after_step: Action | None = None
         self._after_all: Action | None = None
-        # A message that only sat out an outage has nothing in Redis, and its release must not pile up with others.
+        # If none of this delivery's commands reached Redis, there is nothing to release, so the release is not retried.
         self._was_refused = self._has_reached_redis = False
 
     def take(
@@ -37,6 +37,8 @@ class WorkInOrder:
         retry_in_outage: bool,
         line: Hashable = None,
     ) -> None:
+        """Start one piece of work, and give ``then`` its result or exception."""
+
         def on_answer(answer: T | Exception) -> None:
             step, self._step = self._step, None
             if isinstance(answer, RedisUnavailable):
@@ -59,12 +61,13 @@ class WorkInOrder:
             self._conversations.stop_retrying(self._step)
 
     def clean_up(self, works: Sequence[Awaitable[None]], *, retry_in_outage: bool = True) -> None:
-        """These run side by side, and nobody needs their answers."""
+        """Run these pieces of work side by side. Nobody needs their answers."""
         self._clean_ups += len(works)
         for work in works:
             self._conversations.run(work, self._on_cleaned, retry_in_outage=retry_in_outage)
 
     def after_step(self, then: Action) -> None:
+        """Call ``then`` once the work from :meth:`take` has ended, without waiting for clean-ups."""
         self._after_step = then
         self._go_on()
 
@@ -73,6 +76,8 @@ class WorkInOrder:
         self._go_on()
 
     def finish(self, releases: Callable[[], Sequence[Awaitable[None]]], then: Action) -> None:
+        """Stop retrying, run the releases once all earlier work has ended, and call ``then`` after them."""
+
         def release() -> None:
             self.clean_up(releases(), retry_in_outage=self._has_reached_redis or not self._was_refused)
             self.when_all_over(then)
