@@ -12,7 +12,7 @@ CONNECTION_NEEDS = ("transport._read_buffer",)
 
 
 def has_unread_frames(connection: Connection) -> bool:
-    """Whether bytes have arrived that do not make the socket readable, as TLS or py-amqp has them already."""
+    """Whether bytes have arrived that do not make the socket readable, because TLS or py-amqp buffers them."""
     return bool(connection.transport._read_buffer or (connection.ssl and connection.sock.pending()))
 
 
@@ -26,7 +26,7 @@ def read_frames(connection: Connection) -> None:
 
 
 def catch_channel_error(channel: Channel, on_error: Callable[[str], None]) -> None:
-    """py-amqp would raise this channel's error in whichever channel was waiting for a reply at the time."""
+    """Send this channel's errors to ``on_error``. py-amqp would raise them in whichever channel awaits a reply."""
 
     def on_close(code: int, text: str, *method: int) -> None:
         on_error(text)

@@ -1,11 +1,11 @@
-"""kombu's ``producer.batch()``, which keeps messages back until it is flushed, and may discard them instead."""
+"""Learning whether a message in kombu's ``producer.batch()`` was sent. A batch may flush its messages or drop them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-#: It is given None once the broker has the message, or else the reason why the message was not sent.
+#: A callback that is given None once the broker has the message, or else the reason why the message was not sent.
 OnOutcome = Callable[[BaseException | None], None]
 
 
@@ -30,6 +30,7 @@ def _awaiting(session: Any) -> list[OnOutcome]:
 
 
 def _hook(session: Any) -> list[OnOutcome]:
+    """Wrap the batch's ``flush`` and ``close``, and return the list of callbacks that they report to."""
     flush, close = session.flush, session.close
     awaiting: list[OnOutcome] = []
 

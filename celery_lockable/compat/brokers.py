@@ -21,7 +21,10 @@ _encode: Callable[[object], str] = json.JSONEncoder().encode
 
 
 class RedisLayout:
-    """A queue is a list for each priority. A fetched message waits in the hash ``unacked`` until it is settled."""
+    """The names of kombu's keys in a Redis broker.
+
+    A queue is a list for each priority. A fetched message waits in the hash ``unacked`` until it is settled.
+    """
 
     def __init__(self, app: App) -> None:
         given = app.connection_for_read().transport_options
@@ -32,7 +35,7 @@ class RedisLayout:
         self.unacked_index: str = self.prefix + index
 
     def lists(self, queue: str) -> list[str]:
-        """In the order in which kombu reads them."""
+        """The keys of the queue's lists, in the order in which kombu reads them."""
         return [self._list(queue, step) for step in self._steps]
 
     def list_for(self, queue: str, priority: object) -> str:

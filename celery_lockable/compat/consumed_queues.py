@@ -23,7 +23,7 @@ def note_options(instance: Any, options: dict[str, object], **_: object) -> None
 
 
 def may_add_queue(app: App, worker: object, name: str) -> bool:
-    """False if the worker was told exactly which queues to consume, or to leave this one out."""
+    """Whether the worker may also consume this queue: not if it was given an exact list, or told to leave it out."""
     included, excluded = getattr(worker, "_lockable_queue_options", (None, None))
     if included or (app.amqp.queues._consume_from is not None and not excluded):
         return False
@@ -31,7 +31,7 @@ def may_add_queue(app: App, worker: object, name: str) -> bool:
 
 
 def divert(consumer: Any, on_consume: Callable[[Queue], bool], on_cancel: Callable[[str], None]) -> None:
-    """kombu's ``consumer`` lists and declares each queue, but reads it only if ``on_consume`` returns False."""
+    """Make kombu's ``consumer`` read a queue only if ``on_consume`` returns False. It still lists and declares all."""
     consume, cancel = consumer._basic_consume, consumer.cancel_by_queue
 
     def basic_consume(queue: Queue, *args: object, **kwargs: object) -> object:

@@ -1,4 +1,4 @@
-"""Celery's consumer: standing between it and the broker, and between it and the pool."""
+"""Our hooks in Celery's consumer: where messages arrive from the broker, and where requests leave for the pool."""
 
 from __future__ import annotations
 
@@ -34,18 +34,18 @@ STARTED_CONSUMER_NEEDS = (
 
 #: How long a loop without a hub may block on the broker while one of our threads is about to wake it.
 _SHORT_WAIT = 0.01
-#: A message may still be on its way to a consumer that was cancelled, so this many are remembered.
+#: A message may still be on its way to a consumer that was cancelled, so this many old tags are remembered.
 _OLD_TAGS = 5000
 
 
 def _unless_terminating(set_prefetch: Callable[..., object], **options: object) -> None:
-    """A cold shutdown's signal handler can garble the connection. The broker's answer would then never come."""
+    """Set the prefetch, except in a cold shutdown, whose signal handler can garble the connection so no reply comes."""
     if not shutdown.is_cold():
         set_prefetch(**options)
 
 
 class Consumer:
-    """Celery closes its consumer and opens it again around each broker reconnect."""
+    """Wraps Celery's consumer, which Celery closes and opens again around each broker reconnect."""
 
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
@@ -55,7 +55,7 @@ class Consumer:
         self.hostname: str = consumer.hostname
         #: "amqp", "redis", "sqs" and so on.
         self.broker_type: str = consumer.conninfo.transport.driver_type
-        #: Celery then counts its reserved requests, and not its prefetch, to decide whether to fetch.
+        #: Whether Celery decides to fetch by counting its reserved requests, and not by its prefetch.
         self.fetches_only_when_idle = bool(consumer.app.conf.get("worker_disable_prefetch"))
         self.is_reconnecting = False
         #: Whether the broker fixes a consumer's prefetch as it subscribes, as RabbitMQ 4 and quorum queues do.
@@ -65,7 +65,10 @@ class Consumer:
         self._unknown_to_celery: set[object] = set()
 
     def on_connected(self, is_expecting: Callable[[], bool]) -> None:
-        """``is_expecting`` says whether an answer is on its way, after which more messages may be fetched."""
+        """Install the hooks that each new broker connection needs.
+
+        ``is_expecting`` says whether an answer is on its way, after which more messages may be fetched.
+        """
         consumer, connection = self._consumer, self._consumer.connection
         self._old_tags.clear()
         if self.broker_type == "amqp":
@@ -84,7 +87,7 @@ class Consumer:
         return count_reserved() + len(self._unknown_to_celery) < size + self.runs_taken_calls() and celery_agrees()
 
     def count_as_reserved(self) -> Callable[[], None]:
-        """Count a message of which Celery has no request yet. Return what ends that, and may be called twice."""
+        """Count a message that has no request yet as reserved. Return an undo function, which is safe to call twice."""
         self._unknown_to_celery.add(mark := object())
         return partial(self._unknown_to_celery.discard, mark)
 
@@ -99,7 +102,7 @@ class Consumer:
         self._consumer.create_task_handler, self._consumer.on_task_request = open_consumer, on_due
 
     def to_celery(self, message: Message) -> None:
-        """Celery makes a request of the message, and keeps it until it is due. A closed consumer ignores it."""
+        """Give Celery the message, to make a request and keep it until it is due. A closed consumer ignores it."""
         if self._handler:
             self._handler(message)
 
@@ -129,6 +132,7 @@ class Consumer:
 
     @property
     def window(self) -> int:
+        """The current prefetch count."""
         return int(self._consumer.qos.value)
 
     def count_rate_limited(self) -> int:
@@ -153,7 +157,7 @@ class Consumer:
             tasks.channel.callbacks.pop(oldest, None)
 
     def wait_for_rate_limit(self, task: str) -> tuple[float, float]:
-        """The seconds until the task's ``rate_limit`` lets another request through, and those between two."""
+        """The seconds until the task's ``rate_limit`` lets another request through, and the gap between two."""
         bucket = self._consumer.task_buckets.get(task)
         if not bucket or self._consumer.disable_rate_limits:
             return 0, 0
@@ -185,7 +189,7 @@ class Consumer:
         self._consumer.ensure_connected = lambda connection: wrapper(partial(connect, connection))
 
     def prevent_reconnect_hangs(self) -> None:
-        """Two things that Celery does around a reconnect would leave a guarded task holding its leases."""
+        """Fix two hangs around a broker reconnect, each of which would leave a guarded task holding its leases."""
         consumer = self._consumer
         if consumer.pool.is_green:
             # gevent's patching imports this module before it replaces sleep. Each pause between tries to reach the

@@ -17,6 +17,8 @@ _CELERYS_OWN = {name: Panel.data[name] for name in ("revoke", "terminate")}
 
 
 def on_revoke(hear: Callable[[list[str]], None]) -> None:
+    """Have the worker's ``revoke`` and ``terminate`` commands first call ``hear`` with the task ids."""
+
     def handle(command: Callable[..., object], panel: object, **arguments: object) -> object:
         hear([str(each) for each in maybe_list(arguments.get("task_id")) or ()])
         return command(panel, **arguments)

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def closing_connections() -> Iterator[None]:
-    """Close the connections that the block opens. Those that were open belong to the caller, and its transaction."""
+    """Close the connections that the block opens. Any already open belong to the caller and its transaction."""
     already_open = _open_connections()
     try:
         yield
@@ -46,7 +46,7 @@ def _open_connections() -> list[Any]:
 
 
 def _handler(module: str, name: str) -> Any:
-    """None unless the program has imported it, and has set up Django 4.1 or later."""
+    """Django's ``connections`` or ``caches``. None unless ``module`` is imported and Django 4.1 or later is set up."""
     handler = getattr(sys.modules.get(module), name, None)
     is_usable = handler and sys.modules["django"].VERSION >= (4, 1) and sys.modules["django.conf"].settings.configured
     return handler if is_usable else None

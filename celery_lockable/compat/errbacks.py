@@ -1,4 +1,4 @@
-"""A result backend calls errbacks in the middle of storing a failure, such as a chord's, with no hook around them."""
+"""A hook around errbacks. Celery has none, and a backend calls them while it stores a failure, such as a chord's."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from celery.utils.functional import maybe_list
 
 
 def call_errbacks_through(backend: Backend, call: Callable[[Hashable, Callable[[], object]], None]) -> None:
-    """From now on, the backend gives ``call`` the names of a failure's errbacks, and a function that calls them."""
+    """Make the backend hand a failure's errbacks to ``call``: their names, and a function that runs them."""
 
     def hand_over(request: Context, *args: object, **kwargs: object) -> None:
         if names := tuple(each.get("task") for each in maybe_list(request.errbacks) or ()):

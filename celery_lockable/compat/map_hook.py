@@ -10,7 +10,7 @@ from celery.canvas import Signature
 
 NEEDS: list[tuple[str, str]] = [("celery.app.builtins", "add_map_task"), ("celery.app.builtins", "add_starmap_task")]
 
-#: It takes the mapped task, the arguments of one item, and whether the map is a ``starmap``.
+#: A check that takes the mapped task, the arguments of one item, and whether the map is a ``starmap``.
 ItemCheck = Callable[[Signature, Sequence[object], bool], None]
 
 

@@ -18,7 +18,7 @@ from celery_lockable.compat.requests import count_active
 logger = logging.getLogger(__name__)
 
 NEEDS = [("celery.concurrency.base", "BasePool.uses_semaphore"), ("celery.concurrency.base", "BasePool.is_green")]
-#: On the worker, on a started prefork pool, on its semaphore, on one of its children, and on one of its jobs.
+#: The attributes needed on the worker, a started prefork pool, its semaphore, each child and each job.
 WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concurrency", "task_events")
 PREFORK_NEEDS = ("_pool._pool", "_pool._cache", "_pool._maintain_pool", "_pool._state", "flush", "maintain_pool")
 SEMAPHORE_NEEDS = ("_waiting", "value")
@@ -35,6 +35,8 @@ JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid", "_accepted", "_time_a
 
 
 class Pool:
+    """Wraps the worker's pool, of whichever kind: prefork, threads, gevent or solo."""
+
     def __init__(self, consumer: Any) -> None:
         self._pool, self._worker = consumer.pool, consumer.controller
         self.name: str = type(self._pool).__module__.rpartition(".")[2]
@@ -56,7 +58,7 @@ class Pool:
 
     @property
     def default_time_limits(self) -> tuple[float | None, float | None]:
-        """Hard, then soft."""
+        """The worker's hard and soft time limits, in that order."""
         return self._worker.time_limit, self._worker.soft_time_limit
 
     def is_full(self) -> bool:
@@ -67,7 +69,7 @@ class Pool:
         return (self.is_solo or self.is_green) and count_active() > 0
 
     def give_slot_back(self) -> None:
-        """Prefork takes a slot before it executes a request. Giving it back starts the next request at once."""
+        """Release the slot that prefork took for a request. That starts the next waiting request at once."""
         if self.has_slots:
             self._worker.semaphore.release()
 
@@ -79,7 +81,7 @@ class Pool:
         return len(self._worker.semaphore._waiting)
 
     def run_in_child(self, target: Callable[..., object], args: tuple[object, ...], **options: object) -> Job | None:
-        """Return None if the pool is closed."""
+        """Submit ``target`` to the prefork pool and return its job, or None if the pool is closed."""
         result = self._pool.apply_async(target, args=args, **options)
         return None if result is None else Job(result, self._pool)
 
@@ -90,7 +92,10 @@ class Pool:
             self._pool.apply_async(target, **options)
 
     def without_blocking(self, submit: Callable[[object], object], request: Any) -> None:
-        """A full gevent pool blocks whoever submits to it. The solo pool runs the task here, and so may raise."""
+        """Call ``submit(request)``, under gevent in a new greenlet, as a full gevent pool blocks whoever submits.
+
+        The solo pool runs the task right here, and so may raise.
+        """
         try:
             self._pool.spawn_n(submit, request) if self.is_green else submit(request)
         except Exception:
@@ -103,7 +108,7 @@ class Pool:
             self._pool.terminate_job(pid, TERM_SIGNAL)
 
     def announce_signals(self) -> None:
-        """Tell a job before its child is sent a signal, for a revocation, a newer call or a cold shutdown."""
+        """Call a job's listener before its child is signalled for a revocation, a newer call or a cold shutdown."""
         if self.is_prefork:
             jobs, send = self._pool._pool._cache, self._pool.terminate_job
 
@@ -116,7 +121,7 @@ class Pool:
             self._pool.terminate_job = announce_and_send
 
     def reap(self) -> None:
-        """Prefork can look for a dead child a moment too soon, and would then not look again for 5 s."""
+        """Look for dead children. Prefork's own search can come a moment too soon, and the next is 5 s later."""
         if self.has_slots:
             self._pool.maintain_pool()
 
@@ -149,9 +154,10 @@ class Pool:
         pool._maintain_pool = search_in_turn
 
     def reap_before_flushing(self) -> None:
-        """A flush forgets jobs before it looks for dead children, so it leaves such a child's job in its pipe.
+        """Make the pool look for dead children before each flush.
 
-        The next child would then run that job unknown to anyone, or crash on half of it.
+        A flush forgets jobs before it looks, and so leaves a dead child's job in its pipe. The next child would then
+        run that job unknown to anyone, or crash on half of it.
         """
         if self.has_slots and (flush := self._pool.flush):
 
@@ -165,9 +171,10 @@ class Pool:
             self._pool.flush = reap_and_flush
 
     def read_before_resending(self) -> None:
-        """A child can die while the pool is replacing another. Its report that it began a job is then still unread.
+        """Make the pool read a dead child's last reports before it sends that child's job to another.
 
-        Celery would give that job to a new child, and so run it twice as one delivery.
+        If a child dies while the pool is replacing another, its report that it began a job is still unread. Celery
+        would give that job to a new child, and so run it twice as one delivery.
         """
         if self.has_slots and self.reports_on_the_loop:
             pool, on_down = self._pool._pool, self._pool._pool.on_job_process_down
@@ -188,9 +195,10 @@ class Pool:
 
 
 def resume_partial_reads(handler: Any) -> None:
-    """If the broker's connection breaks while a child's result is half read, Celery starts reading afresh.
+    """Make prefork finish reading a child's result that was half read when the broker's connection broke.
 
-    It then takes the rest for a new message and waits for ever, so that child's task would never give up its leases.
+    Celery would start afresh, take the rest for a new message and wait for ever. That child's task would then never
+    give up its leases.
     """
     start_reading = handler._recv_message
     last_reads: dict[int, tuple[object, Generator[None, None, None]]] = {}
@@ -218,16 +226,16 @@ class Job:
 
     @property
     def pid(self) -> int:
-        """The child that has accepted it."""
+        """The process id of the child that accepted the job."""
         return int(self.result._worker_pid)
 
     @property
     def started_at(self) -> float:
-        """The Unix time at which the child accepted it."""
+        """The Unix time at which a child accepted the job."""
         return time() - monotonic() + float(self.result._time_accepted)
 
     def before_signal(self, listener: Callable[[bool], None]) -> None:
-        """See :meth:`Pool.announce_signals`. The listener is told whether the signal asks the child to exit."""
+        """Set the listener for :meth:`Pool.announce_signals`. It is told whether the signal asks the child to exit."""
         self.result.lockable_before_signal = listener
 
     @property
@@ -240,9 +248,10 @@ class Job:
         return any(child.pid == pid and child._is_alive() for child in list(children))
 
     def survive_flush(self) -> bool:
-        """When the consumer closes, prefork forgets jobs, even some that a child has. Those would never report.
+        """Put the job back in the pool's records if a flush removed it. Return False if it will never run.
 
-        Put such a job back. Return False if it is forgotten and was written to no child, so that it will never run.
+        When the consumer closes, prefork forgets jobs, even some that a child has, and those would never report. A
+        forgotten job that was written to no child will never run.
         """
         result = self.result
         if result.ready() or result._job in result._cache:
@@ -254,17 +263,17 @@ class Job:
 
     @property
     def is_orphaned(self) -> bool:
-        """Whether it was written to a child that died before it accepted the job."""
+        """Whether the job was written to a child that died before accepting it."""
         return not (self.is_accepted or self.has_outcome or self.result._write_to is None or self.is_in_a_live_child())
 
     @property
     def is_still_in_the_pipe(self) -> bool:
-        """If it is, the child that takes the dead one's place will run it."""
+        """Whether the job is unread in a dead child's pipe. If so, that child's replacement will run it."""
         with suppress(OSError):  # the pool has closed the pipe
             return bool(self.result._write_to.inq._reader.poll(0))
         return False
 
     def abandon(self) -> None:
-        """The pool writes no job that is accepted."""
+        """Make the pool forget the job. Marking it as accepted keeps the pool from writing it to a child."""
         self.result._accepted = True
         self.result._cache.pop(self.result._job, None)

@@ -32,6 +32,7 @@ from celery_lockable.errors import ConfigurationError
 
 
 def probe(consumer: Any) -> None:
+    """Raise ConfigurationError if a private part is missing. ``probe_started`` checks those that appear later."""
     for module in pkgutil.iter_modules(compat.__path__, f"{compat.__name__}."):
         for owner, attribute in getattr(import_module(module.name), "NEEDS", ()):
             _require(import_module(owner), owner, [attribute], owner.partition(".")[0])
@@ -45,7 +46,7 @@ def probe(consumer: Any) -> None:
 
 
 def probe_started(consumer: Any) -> None:
-    """These parts exist only once the pool has started, which is still before the first message."""
+    """Check the parts that exist only once the pool has started, which is still before the first message."""
     _require(consumer, "the worker's Consumer", STARTED_CONSUMER_NEEDS, "celery")
     if isinstance(connection := consumer.connection.connection, amqp.Connection):
         _require(connection, "the broker's connection", CONNECTION_NEEDS, "amqp")

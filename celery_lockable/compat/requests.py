@@ -41,7 +41,7 @@ def count_active() -> int:
 
 
 def was_handed_back(message: Message) -> bool:
-    """Once its request is forgotten: whether the task or the worker chose to give it up, as against dying of it."""
+    """Whether the task or the worker gave the message back on purpose. ``GuardedRequest.forget`` records this."""
     return bool(vars(message).get("lockable_handed_back"))
 
 
@@ -56,12 +56,12 @@ def is_in_the_pool(request: object) -> bool:
 
 
 def forget_internal_errors() -> None:
-    """If Celery fails to record a task's failure, only prefork says that the task has ended. It would keep its slot."""
+    """Free a task's slot if Celery fails to record its failure. Only prefork would report that such a task ended."""
     signals.task_internal_error.connect(_leave_the_pool)
 
 
 def _leave_the_pool(request: object, **_: object) -> None:
-    """``request`` is the dict that Celery's tracer was given."""
+    """Stop counting a request as reserved or active. ``request`` is the dict that Celery's tracer was given."""
     for each in in_the_pool():
         if each.request_dict is request:
             state.active_requests.discard(each)
@@ -69,7 +69,7 @@ def _leave_the_pool(request: object, **_: object) -> None:
 
 
 def on_finish(request: Any, hear: Callable[[object], None]) -> None:
-    """Have ``hear`` called once the pool has finished with a request that it has not been given yet."""
+    """Have ``hear`` called once the pool has finished with the request. Call this before the pool gets the request."""
 
     def finish(name: str, *args: object, **kwargs: object) -> object:
         for each in _ENDINGS:  # they point back at the request, which would keep its message in memory
@@ -99,7 +99,7 @@ class GuardedRequest:
         self._raised_reject = False
 
     def _note_failure(self, info: ExceptionInfo, *args: object, **kwargs: object) -> object:
-        """Celery requeues the message both for ``Reject`` and for a dead child. Only this method is told which."""
+        """Note whether the task raised ``Reject``. A dead child causes a requeue too, and only this hook sees which."""
         self._raised_reject = issubclass(info.type, Reject)
         return self._on_failure(info, *args, **kwargs)
 
@@ -119,7 +119,7 @@ class GuardedRequest:
         Request.execute_using_pool(self.raw, pool)
 
     def check_revoked(self) -> bool:
-        """If it is revoked or expired, Celery records that and acknowledges it. The result backend may raise."""
+        """Whether the request is revoked or expired. Celery then records and acknowledges it; the backend may raise."""
         return bool(self.raw.revoked())
 
     def acknowledge(self) -> None:
@@ -131,12 +131,12 @@ class GuardedRequest:
 
     @property
     def pool_pid(self) -> int:
-        """What the pool calls the process or greenlet that runs it."""
+        """What the pool calls the process or greenlet that runs the request."""
         return int(self.raw.worker_pid)
 
     @property
     def is_settled(self) -> bool:
-        """Whether Celery has acknowledged or rejected it."""
+        """Whether Celery has acknowledged or rejected the request."""
         return bool(self.raw.acknowledged)
 
     @property
@@ -149,7 +149,10 @@ class GuardedRequest:
         return bool(self.raw._already_cancelled)
 
     def forget(self) -> None:
-        """Celery may still hold the request, but it no longer points here, so its body can be freed at once."""
+        """Take the request off the worker's lists, and note for ``was_handed_back`` how it ended.
+
+        Celery may still hold the request, so unhook it from this object, and its body can be freed at once.
+        """
         forget(self.raw)
         self.raw.on_reject = self._on_reject
         del self.raw.on_failure

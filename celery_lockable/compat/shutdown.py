@@ -13,7 +13,7 @@ _interrupted: set[str] = set()
 
 
 def is_cold() -> bool:
-    """Its signal handler can raise into any line, so from then on no error may be blamed on a message."""
+    """Whether a cold shutdown has begun. Its signal handler can raise in any line, so blame no error on a message."""
     return _is_set(state.should_terminate)
 
 
@@ -29,9 +29,9 @@ def has_interrupted(task_id: str, result: object) -> bool:
 
 
 def note_interruptions() -> None:
-    """If a cold shutdown interrupts a solo task just before its body, Celery reports a success.
+    """Start recording the solo tasks that a cold shutdown interrupts just before their bodies.
 
-    It also sends ``task_internal_error``, so we listen for that.
+    Celery reports such a task as a success. It also sends ``task_internal_error``, so we listen for that.
     """
     signals.task_internal_error.connect(_note)
 
@@ -42,7 +42,10 @@ def _note(task_id: str, einfo: ExceptionInfo, **_: object) -> None:
 
 
 def _is_interruption(result: object) -> bool:
-    """That error ends the signal handler, and only Celery 5.7 and later mark the shutdown, so we match its text."""
+    """Whether ``result`` is the error that the solo pool raises when a cold shutdown asks it to kill a task.
+
+    That error ends the signal handler, and only Celery 5.7 and later mark the shutdown, so we match its text.
+    """
     return (
         isinstance(result, ExceptionInfo)
         and result.type in (NotImplementedError, Reject)  # `retry` turns any error of its own into a rejection

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
         def get(self, timeout: float | None = None, *args: object, **options: object) -> R: ...
 
     class TypedTask(Task[P, R], Generic[P, R]):  # type: ignore[misc]
+        """A ``Task`` whose calls are checked against its function's parameters."""
+
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
         # Not `Signature[R]`: with the stubs, mypy takes `a | b` for a dict if their results differ.
@@ -46,5 +48,7 @@ else:
     P, R, Result = ParamSpec("P"), TypeVar("R"), AsyncResult
 
     class TypedTask:
+        """Makes ``TypedTask[P, R]`` mean ``celery.Task`` at run time."""
+
         def __class_getitem__(cls, parameters):
             return GenericAlias(Task, parameters)

@@ -23,7 +23,7 @@ _holdings: PerProcess[weakref.WeakKeyDictionary[asyncio.Task[object], Holdings]]
 
 
 def of_this_task() -> Holdings | None:
-    """None outside any task."""
+    """The permits that the current asyncio task holds, or None outside any task."""
     try:
         task = asyncio.current_task()
     except RuntimeError:
@@ -42,7 +42,7 @@ def _can_go_on(reference: weakref.ref[asyncio.Task[object]]) -> bool:
 
 
 class TaskWaiter:
-    """Waits without blocking the loop. Its commands reach Redis in order, even if it is cancelled during one."""
+    """The ``Waiter`` for an asyncio task. Its commands reach Redis in order, even if the task is cancelled in one."""
 
     owner: ClassVar[str] = "asyncio task"
     advice_on_owners: ClassVar[str] = "Acquire and release it in one task, as `async with` does."

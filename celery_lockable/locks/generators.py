@@ -1,4 +1,4 @@
-"""Who entered a ``with`` block that is open in a generator.
+"""Remembers which thread or asyncio task entered a ``with`` block that is open in a generator.
 
 Another thread or task may resume or close the generator, as with a streamed response, and must find its permit.
 """
@@ -18,7 +18,7 @@ _in_generators: PerProcess[dict[int, list[Holdings]]] = PerProcess(dict)
 
 
 def generator_id(frame: FrameType) -> int | None:
-    """None unless the frame is a generator's."""
+    """An id for the generator that runs in this frame, or None if the frame is not a generator's."""
     return id(frame) if frame.f_code.co_flags & _GENERATOR else None
 
 
@@ -27,7 +27,7 @@ def note_entry(generator: int, holdings: Holdings) -> None:
 
 
 def who_entered(generator: int | None) -> Holdings | None:
-    """Undo the generator's last :func:`note_entry`, if it has one."""
+    """Remove and return the holdings of whoever entered the generator's innermost open block, if it has one."""
     if not (generator and (blocks := _in_generators.get().get(generator))):
         return None
     if len(blocks) == 1:

@@ -33,12 +33,15 @@ class Holdings(dict[Hashable, Permit]):
 
 
 def full_name(store: Store, wanted: Wanted) -> Hashable:
-    """Equal for all objects that stand for one lock in one Redis."""
+    """A key that is equal for all objects that stand for one lock in one Redis."""
     return store.server.identity, store.keys.root, wanted.kind.namespace, wanted.name
 
 
 class _ThreadEnd:
-    """Goes with its thread, whose permits nobody else can release. A traceback could keep the holdings themselves."""
+    """Stops renewing a thread's permits when that thread ends, as nobody else can release them.
+
+    ``Holdings`` cannot do this itself, because a traceback could keep it alive.
+    """
 
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
@@ -48,7 +51,7 @@ class _ThreadEnd:
             permit.abandon()
 
 
-#: By class, as gevent may replace ``threading.local`` after our import.
+#: The thread-local storage, one for each ``local`` class, as gevent may replace ``threading.local`` after our import.
 _locals: PerProcess[dict[type, threading.local]] = PerProcess(dict)
 
 
@@ -64,7 +67,7 @@ def of_this_thread() -> Holdings:
 
 @contextmanager
 def held_by_worker(store: Store, wanted: Wanted, lease: Lease, fence: int, reentrant: bool) -> Iterator[None]:
-    """In this block, the thread counts as the holder of a permit that the worker renews and releases.
+    """In this block, count the thread as the holder of a permit that the worker renews and releases.
 
     If ``reentrant``, an ``RLock`` of that name is entered with no round trip. Any other object of that name raises
     instead of waiting for its own task. All of them report the permit through ``fence`` and ``owned()``.

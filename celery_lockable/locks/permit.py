@@ -1,6 +1,6 @@
 """One permit, from joining the line to the release.
 
-The steps are coroutines, so that threads and asyncio share them. They reach Redis through a :class:`Waiter`. A
+Its methods are coroutines, so that threads and asyncio share them. They reach Redis through a :class:`Waiter`. A
 thread's waiter blocks and never suspends, so there a coroutine runs to its end in one go, with no event loop.
 """
 
@@ -24,25 +24,25 @@ class Waiter(Protocol):
 
     #: What errors call the owner of a permit.
     owner: ClassVar[str]
-    #: For one who releases what it does not own.
+    #: The advice in the error for releasing or extending a permit that the caller does not own.
     advice_on_owners: ClassVar[str]
 
     async def run(self, store: Store, command: Command[T]) -> T:
         """Send the command and return its result."""
 
     async def clean_up(self, store: Store, command: Command[object]) -> None:
-        """Send the command while another error is on its way, which matters more than this command's."""
+        """Send the command while another error is being raised. That error matters more, so ignore this one's."""
 
     async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> bytes | None:
         """Return the wake list's message as soon as a permit is handed over. None means "ask again"."""
 
 
 class Permit:
-    """Used by one owner, for one acquisition."""
+    """One owner's place in a lock or a semaphore, for one acquisition."""
 
     #: Whether a worker holds it for the running task. The worker then renews and releases it.
     is_the_workers = False
-    #: For an owner that can end without telling us. The renewer asks before each renewal.
+    #: The renewer asks this before each renewal, if the owner can end without telling us.
     owner_is_alive: Callable[[], bool] | None = None
 
     def __init__(self, store: Store, wanted: Wanted, token: str, seconds: float, renew: bool, reentrant: bool) -> None:
@@ -55,11 +55,14 @@ class Permit:
 
     @property
     def is_valid(self) -> bool:
-        """Without asking Redis. A pool process does not see the worker's renewals, so it assumes them."""
+        """Whether the permit still holds, without asking Redis. A pool process assumes its worker's renewals."""
         return not self.lease.lost if self.is_the_workers else self.lease.valid
 
     async def acquire(self, waiter: Waiter, timeout: float, beside: Iterable[Permit]) -> bool:
-        """``beside`` is what the owner holds already, and so cannot release while it waits."""
+        """Try for up to ``timeout`` seconds to get the permit, and return whether it came.
+
+        ``beside`` is what the owner holds already, and so cannot release while it waits.
+        """
         try:
             if timeout:
                 self.fence = await self._wait(waiter, timeout, beside)
@@ -78,6 +81,7 @@ class Permit:
         return self.fence is not None
 
     async def _wait(self, waiter: Waiter, timeout: float, beside: Iterable[Permit]) -> int | None:
+        """Wait in line for the permit. Return its fence, or None after ``timeout``."""
         store, lease = self.store, self.lease
         give_up = monotonic() + timeout
         # A long lease is for the work. A waiter that dies should not hold up the line for that long.
@@ -101,7 +105,7 @@ class Permit:
                 return self._request.handed_over(woken)
 
     def _refuse_to_wait_for_itself(self, waiter: Waiter, held: Iterable[Permit]) -> None:
-        """A permit that is not renewed does not count, as it can be waited out."""
+        """Raise if the owner's own permits would block it for ever. One that is not renewed can be waited out."""
         own = [other for other in held if other.lease.keys == self.lease.keys and other._renew and other.is_valid]
         own = [other for other in own if other.store.server.is_same_as(self.store.server)]
         # A reader waits only behind a writer, who in turn waits for the reader's first permit.
@@ -109,7 +113,7 @@ class Permit:
             raise own[0].already_held(waiter.owner, self.wanted)
 
     def already_held(self, owner: str, wanted: Wanted) -> LockableError:
-        """The error for an owner that asks for ``wanted`` while it holds this."""
+        """The error for an owner that asks for ``wanted`` while it holds this permit."""
         held = f"this {owner} already holds {title(self.lease)}"
         if self.is_the_workers:
             held += " through its task's run_limits"
@@ -124,13 +128,13 @@ class Permit:
             renewer.watch(lease, f"The {lease.kind} {lease.key!r}", self.store.settings.long_hold_warning)
 
     def abandon(self) -> None:
-        """Let the lease run out. It does no I/O."""
+        """Stop renewing the lease, so that it runs out. This does no I/O."""
         if not self.is_the_workers:
             self.store.renewer.drop(self.lease)
             self.store.renewer.unwatch(self.lease)
 
     async def release(self, waiter: Waiter) -> bool:
-        """Return whether the permit was held to the end."""
+        """Give the permit back, and return whether it was held to the end."""
         self.abandon()
         try:
             return await waiter.run(self.store, self._request.give_up()) and not self.lease.lost

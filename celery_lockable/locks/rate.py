@@ -56,7 +56,7 @@ class RateLimit:
 
     @property
     def rate(self) -> float:
-        """In starts a second."""
+        """The rate, in starts a second."""
         return self._rate
 
     @property
@@ -95,7 +95,7 @@ class RateLimit:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """A rate counts starts, so there is nothing to release."""
+        """Do nothing: a rate counts starts, so there is nothing to release."""
 
     async def __aenter__(self) -> RateLimit:
         waiter = _Wait(self._line(), self._timeout)

@@ -28,7 +28,7 @@ _WEEKDAY = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},", re.IGNORECA
 
 
 def seconds_to_back_off(given: object, who: str) -> float:
-    """``who`` names the task or the rate limit, for a warning.
+    """Turn a duration or a Retry-After header into seconds. ``who`` names the task or the rate limit, for a warning.
 
     A number or a timedelta may be the program's own choice, such as the rest of a monthly quota, so it can be up to a
     year. Anything else comes from a server, which can stop us for a day at most.
@@ -46,7 +46,7 @@ def seconds_to_back_off(given: object, who: str) -> float:
 
 
 def _parts_of(given: object) -> list[object]:
-    """A header that was sent twice arrives as a list, or joined by a comma. An HTTP date has a comma of its own."""
+    """Split a header into its values. One sent twice is a list, or joined by a comma; an HTTP date has a comma too."""
     parts: list[object] = []
     for item in given if isinstance(given, (list, tuple)) else [given]:
         value = item.decode("latin-1") if isinstance(item, (bytes, bytearray)) else item

@@ -21,7 +21,7 @@ Timeout = values.Duration | EllipsisType | None
 
 
 def seconds_to_wait(default: float, blocking: bool, timeout: Timeout) -> float:
-    """Read the arguments of an ``acquire``. ``default`` is the object's own timeout."""
+    """How long an ``acquire`` with these arguments may wait. ``default`` is the object's own timeout."""
     wait = default if timeout is ... else values.wait_limit(timeout, "timeout")
     if blocking is True or values.flag(blocking, "blocking"):
         return wait
@@ -31,7 +31,7 @@ def seconds_to_wait(default: float, blocking: bool, timeout: Timeout) -> float:
 
 
 class BaseLock:
-    """A subclass says how to wait, and calls these coroutines with the holdings of the caller."""
+    """The logic of every lock and semaphore. A subclass says how to wait, and passes in the caller's holdings."""
 
     _waiter: ClassVar[type[Waiter]]
     _kind = Kind.SEMAPHORE
@@ -74,7 +74,7 @@ class BaseLock:
 
     @property
     def _options_given(self) -> tuple[str, ...]:
-        """Those of ``timeout``, ``renew`` and ``redis`` that differ from their defaults."""
+        """Which of ``timeout``, ``renew`` and ``redis`` differ from their defaults."""
         given = {"timeout": self._timeout != math.inf, "renew": not self._renew, "redis": self._redis is not None}
         return tuple(option for option in given if given[option])
 
@@ -83,7 +83,7 @@ class BaseLock:
         return f"the {self._kind.noun} {self.name!r}"
 
     def _identify_as(self, identity: Hashable) -> None:
-        """Objects with one identity count as one object, so each can release what another acquired."""
+        """Set this object's identity. Objects with the same identity can each release what another acquired."""
         self._identity = identity
 
     def _holdings(self) -> Holdings:
@@ -94,7 +94,7 @@ class BaseLock:
         return runtime.store_for(runtime.current_task_app(), self._redis)
 
     def _key(self) -> Hashable:
-        """Where its owner's holdings keep this object's permit."""
+        """The key of this object's permit in its owner's holdings."""
         return full_name(self._store(), self._wanted) if self._reentrant else self._identity
 
     def _earlier(self, holdings: Holdings, key: Hashable) -> Permit | None:
@@ -109,6 +109,7 @@ class BaseLock:
         return permit if permit and permit.wanted.kind is self._kind else None
 
     def _own(self, holdings: Holdings, action: str) -> Permit:
+        """Return the caller's permit, or raise LockNotOwned."""
         if permit := self._find(holdings):
             return permit
         owner, advice = self._waiter.owner, self._waiter.advice_on_owners
@@ -182,7 +183,7 @@ class BaseLock:
 
 
 class FixedLimit(BaseLock):
-    """For the kinds whose user gives no limit."""
+    """The base of the locks that take no ``limit``: it is 1, or the largest possible for readers."""
 
     _kind = Kind.LOCK
 
@@ -203,6 +204,8 @@ _Side = TypeVar("_Side", bound=FixedLimit)
 
 
 class BaseReadWriteLock(Generic[_Side]):
+    """A read lock and a write lock with one name. A subclass gives their classes in ``_sides``."""
+
     _sides: tuple[type[_Side], type[_Side]]
 
     def __init__(
@@ -238,6 +241,6 @@ class BaseReadWriteLock(Generic[_Side]):
         return f"<{type(self).__name__} {self.name!r}>"
 
     def _identify_as(self, identity: Hashable) -> None:
-        """The sides share it, which is how each notices that its caller holds the other."""
+        """Give both sides one identity, which is how each notices that its caller holds the other."""
         self._read._identify_as(identity)
         self._write._identify_as(identity)

@@ -27,7 +27,7 @@ _S = TypeVar("_S", bound="Semaphore")
 
 
 class _ThreadWaiter:
-    """Waits by blocking the thread."""
+    """The ``Waiter`` for a thread or a greenlet. It waits by blocking."""
 
     owner: ClassVar[str] = "thread"
     advice_on_owners: ClassVar[str] = "If async code takes it through a thread pool, use celery_lockable.aio instead."
@@ -88,7 +88,7 @@ class Semaphore(BaseLock):
         return _finish(self._acquire(of_this_thread(), blocking, timeout))
 
     def release(self) -> None:
-        """Raise :class:`LockNotOwned` if this thread did not acquire it, and :class:`LockLost` if it overran."""
+        """Free the permit. Raise :class:`LockNotOwned` if this thread has none, or :class:`LockLost` if it overran."""
         _finish(self._release(of_this_thread()))
 
     def extend(self, seconds: values.Duration | None = None) -> None:
@@ -155,10 +155,14 @@ class RLock(Lock):
 
 
 class ReadLock(Lock):
+    """The readers' side of a :class:`ReadWriteLock`."""
+
     _kind = Kind.READ
 
 
 class WriteLock(Lock):
+    """The writer's side of a :class:`ReadWriteLock`."""
+
     _kind = Kind.WRITE
 
 

@@ -1,4 +1,7 @@
-"""Serial queues. ``ownership`` wins a queue, a reader fetches its messages, and ``owned_queue`` runs one at a time."""
+"""Serial queues: each is read by one worker, its owner, which runs one message at a time.
+
+``ownership`` wins a queue, a transport's reader fetches its messages, and ``owned_queue`` delivers them in turn.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 class SerialQueues:
-    """The ordinary consumer keeps serial queues on its list, so it declares and reports them, but never reads one."""
+    """One worker's serial queues. Celery's consumer still declares and reports them, but never reads one."""
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class SerialQueues:
         )
 
     def select(self, worker: object) -> None:
-        """Without ``-Q``, naming a queue in the setting is enough for a worker to serve it."""
+        """Add the queues that the setting names to those consumed, unless ``-Q`` or ``-X`` rules them out."""
         known = self._app.amqp.queues
         named = [name for name in self._settings.serial_queues if not glob.has_magic(name)]
         for name in [name for name in named if consumed_queues.may_add_queue(self._app, worker, name)]:
@@ -83,6 +86,7 @@ class SerialQueues:
         self._ownership.finish()
 
     def _on_consume(self, queue: Queue) -> bool:
+        """Return True for a serial queue, so that Celery's consumer skips it, and ask to own that queue."""
         if not self._settings.is_serial(queue.name):
             return False
         try:

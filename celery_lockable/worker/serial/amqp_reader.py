@@ -42,7 +42,10 @@ _DELIVERY_LIMIT = 20
 
 
 class AmqpReader:
-    """``unconfirmed`` names the messages settled here whose acknowledgements the broker may not have."""
+    """Reads one owned queue on RabbitMQ.
+
+    ``unconfirmed`` names the messages settled here whose acknowledgements the broker may not have.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,10 @@ class AmqpReader:
         self.fault = Fault(queue.name)
 
     def take(self) -> LocalMessage | None:
-        """Not until the broker has the last acknowledgement, or a crash could repeat that task after this one."""
+        """Return the next due message, but only once the broker has the last message's acknowledgement.
+
+        Otherwise a crash could repeat the earlier task after the later one.
+        """
         self._awaited = True
         while (session := self._session) and session.ready and not session.settling:
             message = session.ready.popleft()
@@ -86,11 +92,11 @@ class AmqpReader:
         return self.closed
 
     def reset(self) -> None:
-        """The channel is gone."""
+        """Forget the channel, which is gone, and the messages that came through it."""
         self._session, self.closed = None, self._closing
 
     def poll(self, connection: amqp.Connection) -> None:
-        """Raise only if the whole connection has failed."""
+        """Do this queue's pending work with the broker. Raise only if the whole connection has failed."""
         try:
             if self._closing:
                 self._close()
@@ -139,6 +145,7 @@ class AmqpReader:
             self._notify()
 
     def _confirm(self, session: Session) -> None:
+        """Pass each acknowledgement or rejection to the broker, or to Redis for a message that was saved there."""
         while session.settling:
             held, message, outcome = session.settling[0]
             if held.entry:
@@ -153,7 +160,7 @@ class AmqpReader:
                     session.channel.basic_ack(held.tag)
                 else:
                     session.channel.basic_reject(held.tag, requeue=False)
-                session.channel.basic_qos(0, self._prefetch, False)  # its reply shows that the broker has that
+                session.channel.basic_qos(0, self._prefetch, False)  # its reply confirms the ack or reject
             session.save_now.pop(held, None)
             session.save_on_close.pop(held, None)
             with suppress(ValueError):
@@ -161,7 +168,7 @@ class AmqpReader:
             session.settling.popleft()
 
     def _save(self, session: Session, messages: dict[Held, None]) -> None:
-        """Redis has each message before the broker lets go of it."""
+        """Move messages to Redis. Each is acknowledged to the broker only once Redis has it."""
         for held in list(messages):
             if not self._saved.add(entry := held.encode(), self._lease):
                 return
@@ -171,13 +178,14 @@ class AmqpReader:
             session.channel.basic_ack(held.tag)
 
     def _is_settled_copy(self, message: LocalMessage) -> bool:
+        """Whether the broker has redelivered a message that was already settled here."""
         if not self._unconfirmed or (identity := _identity(message)) not in self._unconfirmed:
             return False
         self._unconfirmed.remove(identity)
         return bool(message.delivery_info.get("redelivered"))
 
     def _consume_if_alone(self, session: Session) -> None:
-        """The last owner's channel may still hold the first messages."""
+        """Start consuming once no other consumer is left, as the last owner may still hold the first messages."""
         now = monotonic()
         if now < session.next_try:
             return
@@ -195,7 +203,10 @@ class AmqpReader:
             logger.warning("The serial queue %r waits for a consumer without the lock to leave", self._queue.name)
 
     def _is_alone(self, session: Session) -> bool:
-        """A worker whose lease has run out must not fetch, or it would keep the next messages from the new owner."""
+        """Whether the queue has no consumer, and this worker's lease is still valid.
+
+        A worker whose lease has run out must not fetch, or it would keep the next messages from the new owner.
+        """
         return not session.channel.queue_declare(self._queue.name, passive=True).consumer_count and self._lease.valid
 
     def _consume(self, session: Session) -> None:
@@ -237,7 +248,7 @@ class AmqpReader:
         self._notify_if_awaited(session)
 
     def _line_up(self, session: Session, message: LocalMessage) -> bool:
-        """Return whether it is due."""
+        """Add the message to ``ready``, or to ``deferred`` until it is due. Return whether it is ready."""
         if due := due_at(self._app, message):
             heapq.heappush(session.deferred, (due, next(self._arrivals), message))
         else:

@@ -39,13 +39,13 @@ class Held:
 
     @property
     def returns(self) -> int:
-        """How often a quorum queue has had it back. A classic queue does not count."""
+        """How often the message has gone back to a quorum queue. A classic queue does not count this."""
         count = (self.properties.get("application_headers") or {}).get("x-delivery-count")
         return count if isinstance(count, int) and self.delivery_info["redelivered"] else 0
 
 
 class Session:
-    """What belongs to one channel, and is void once that is gone."""
+    """One channel and its unacknowledged messages. All of this state is void once the channel is gone."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel

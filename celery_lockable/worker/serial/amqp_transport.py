@@ -26,9 +26,11 @@ _TICK = 0.1
 
 
 class AmqpTransport:
+    """The ``SerialTransport`` for RabbitMQ. Its one thread polls every reader, and reconnects after a failure."""
+
     def __init__(self, app: App, lease: float) -> None:
         self._app = app
-        # The broker drops a silent connection after two or three of these: about when its lease ends.
+        # The broker drops a silent connection after two or three heartbeats: about when the worker's lease ends.
         self._heartbeat = min(max(int(lease / 3), 1), 60)
         self._readers: dict[str, AmqpReader] = {}
         self._unconfirmed: dict[str, deque[object]] = {}

@@ -31,6 +31,8 @@ _arrivals = itertools.count()
 
 
 class MemoryTransport:
+    """The ``SerialTransport`` for the memory broker."""
+
     def __init__(self, app: App) -> None:
         self._app = app
 
@@ -45,6 +47,8 @@ class MemoryTransport:
 
 
 class MemoryReader:
+    """Reads one owned queue of the memory broker."""
+
     def __init__(self, app: App, queue: Queue, notify: Callable[[], None]) -> None:
         self._app, self._notify, self._taken = app, notify, _taken[queue.name]
         self._queue = queue(app.connection_for_read().channel())
@@ -75,7 +79,7 @@ class MemoryReader:
             self._taken.remove(taken)
 
     def _poll(self) -> None:
-        """This broker cannot announce a message."""
+        """Call ``notify`` when an awaited message may be ready. This broker cannot announce one."""
         while not self._is_closed:
             sleep(_POLL_SECONDS)
             if self._is_awaited and (self._has_due() or self._queue.queue_declare().message_count):

@@ -12,12 +12,15 @@ from celery_lockable.store.lease import Lease
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.serial.transport import QueueReader
 
-#: Before a requeued message is tried again, so that one that keeps coming back does not spin.
+#: The seconds before a requeued message is tried again, so that one that keeps coming back does not spin.
 _REQUEUE_PAUSE = 0.1
 
 
 class OwnedQueue:
-    """The loop takes messages, a pool's thread may start one, and the ownership thread closes the runner."""
+    """A serial queue that this worker owns.
+
+    Three threads use it: the loop takes messages, a pool's thread may start one, and the ownership thread closes it.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class OwnedQueue:
         self._message: LocalMessage | None = None
         self._hand_back: Callable[[], None] = lambda: None
         self._fence, self._started_at = 0, 0
-        #: A fetch keeps the queue from passing on, but only until this time, as the fetch may hang.
+        #: A fetch keeps the queue from changing owner, but only until this time, as the fetch may hang.
         self._taking_until = 0.0
         self.is_open = True
         #: The task whose body has begun.
@@ -50,7 +53,7 @@ class OwnedQueue:
         self._notify()
 
     def close(self) -> bool:
-        """Start nothing more. Return whether the queue may now pass on, which never waits for a busy loop."""
+        """Start nothing more, and return whether another worker may have the queue. Never wait for a busy loop."""
         with self._mutex:
             was_open, self.is_open = self.is_open, False
             busy = monotonic() < self._taking_until or self.running
@@ -60,7 +63,7 @@ class OwnedQueue:
 
     def mark_running(self, task: str) -> bool:
         with self._mutex:
-            # Read before the lease is checked. Read after a freeze, it would give a fence above the next owner's.
+            # Read the clock before the lease, or a freeze in between could give a fence above the next owner's.
             self._started_at = self._redis_clock()
             if may_start := self.is_open and self.lease.valid:
                 self.running, self.waiting_since = task, None
@@ -74,7 +77,10 @@ class OwnedQueue:
         return self._fence
 
     def end_turn(self, ending: Ending) -> None:
-        """Celery or the delivery has settled the message by now, unless it is handed back. Twice does no harm."""
+        """Acknowledge or requeue the current message, and go on to the next.
+
+        Celery or the delivery has already settled the message, unless it is handed back. Settling twice does no harm.
+        """
         assert self._message is not None
         if ending is Ending.DONE:
             self._message.ack()
@@ -89,7 +95,7 @@ class OwnedQueue:
             self._notify()
 
     def _notify(self) -> None:
-        """There may be a message to take."""
+        """Ask the loop to take a message, as there may be one."""
         if self._message is None:
             self.waiting_since = self.waiting_since or monotonic()
         self._loop.post(self._take)

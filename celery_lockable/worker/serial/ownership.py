@@ -27,6 +27,8 @@ _PATIENCE = 0.5
 
 
 class Ownership:
+    """Keeps this worker's entry in the roster up to date, and opens and closes queues to follow the plan."""
+
     def __init__(
         self,
         store: Store,
@@ -58,7 +60,7 @@ class Ownership:
         self._waker.wake()
 
     def finish(self) -> None:
-        """Wait a little for the queues to be given up; otherwise the lease runs out."""
+        """Give up every queue, waiting two seconds at most. A queue that is still owned is freed as the lease ends."""
         self._finishing, deadline = True, monotonic() + 2
         self.want({})
         while self._started and not self._finished and monotonic() < deadline:
@@ -80,6 +82,7 @@ class Ownership:
         self._finished = True
 
     def _step(self, news: bool) -> None:
+        """Read the roster, give up the queues that should move, and claim those that should come here."""
         membership, now = self._membership, monotonic()
         wanted = self.wanted if self._can_serve() else {}
         stalled = self._stalled(now)
@@ -104,6 +107,7 @@ class Ownership:
         return self._membership.sync(wanted, owns, full, running, news, faults)
 
     def _claims(self, plan: dict[str, str], wanted: dict[str, Queue], now: float) -> set[str]:
+        """The free queues to ask for: those planned for this worker, and those that another was slow to take."""
         free = self._membership.free(plan.keys() & wanted.keys() - self._owned.keys())
         self._free_since = {name: self._free_since.get(name, now) for name in free}
         mine = {name for name in free if plan[name] == self._membership.token}
@@ -112,7 +116,7 @@ class Ownership:
         return mine | overdue
 
     def _stalled(self, now: float) -> set[str]:
-        """The queues that wait for room in the pool. Also keeps track of whether to tell others that it is full."""
+        """Return the queues that wait for room in the pool. Also note whether to tell others that the pool is full."""
         if not self._is_pool_full():
             if self._full_at and now > self._full_at + _STALL:
                 self._full_at = None

@@ -9,7 +9,7 @@ from celery_lockable.store.owners import Member
 
 
 def assign(members: Mapping[str, Member], paused: Collection[str], stalled: Collection[str] = ()) -> dict[str, str]:
-    """Each wanted queue's worker, by token. A queue stays put unless it is ``stalled``, or moving evens the load."""
+    """Map each wanted queue to a worker's token. A queue stays put unless it is ``stalled``, or moving evens loads."""
     candidates: dict[str, list[str]] = {}
     for token, member in sorted(members.items()):
         for queue in member.wants:

@@ -28,12 +28,12 @@ from celery_lockable.worker.serial.transport import Fault
 
 logger = logging.getLogger(__name__)
 
-#: The most messages deferred or dropped in one step, before the loop gets to do other things.
+#: The most messages deferred or dropped in one ``take``, before the loop gets to do other things.
 _BATCH = 100
 
 
 class BrokerKeys(RedisLayout):
-    """kombu's keys on a Redis broker, and our one beside them."""
+    """kombu's keys on a Redis broker, and our ``taken`` key, which lists a queue's unacknowledged messages."""
 
     def __init__(self, app: App) -> None:
         super().__init__(app)
@@ -41,6 +41,8 @@ class BrokerKeys(RedisLayout):
 
 
 class RedisTransport:
+    """The ``SerialTransport`` for a Redis broker. Its readers share one watcher."""
+
     def __init__(self, app: App, store: Store) -> None:
         self.app, self.lease = app, store.settings.lease
         self.server, self.keys = runtime.broker_server(app), BrokerKeys(app)
@@ -64,12 +66,14 @@ class RedisTransport:
         self.watcher.stop()
 
     def _keep_invisible(self) -> None:
-        """Else kombu would take a long task's message for lost, after the visibility timeout."""
+        """Put off the visibility timeout of messages in progress, or kombu would take a long task's for lost."""
         if pairs := [part for tag in list(self.at_work) for part in (time() + self.lease, tag)]:
             self.server.execute(("ZADD", self.keys.unacked_index, "XX", *pairs))
 
 
 class RedisReader:
+    """Reads one owned queue of a Redis broker."""
+
     def __init__(self, transport: RedisTransport, name: str, notify: Callable[[], None]) -> None:
         self._transport, self._name, self._notify = transport, name, notify
         self._keys = (transport.keys.taken(name), transport.keys.unacked, transport.keys.unacked_index)
@@ -100,7 +104,10 @@ class RedisReader:
         return None
 
     def _take_next(self) -> Reply:
-        """The new tag is at work before the reply is read, as under gevent another greenlet may block until then."""
+        """Run the script that takes the next message.
+
+        The new tag is in ``at_work`` before the reply is read, as under gevent another greenlet may block until then.
+        """
         transport, tag, now = self._transport, new_token(), time()
         transport.at_work.add(tag)
         try:
@@ -109,7 +116,7 @@ class RedisReader:
             transport.at_work.discard(tag)
 
     def close(self) -> bool:
-        """A task whose acknowledgement cannot be sent within a lease is left to run again."""
+        """Stop reading. Return False while an acknowledgement is unsent, but after a lease let its task run again."""
         self._transport.watcher.unwatch(self._watch)
         self._closed_at = self._closed_at or monotonic()
         with suppress(LockableError):
@@ -120,6 +127,7 @@ class RedisReader:
         return True
 
     def _if_due(self, tag: str, entry: bytes, *, redelivered: bool) -> LocalMessage | None:
+        """Return the entry as a message if it is due. Otherwise defer it, or drop it if it cannot be read."""
         try:
             message = unacked_message(tag, entry, self._transport.accept, self._settle)
         except Exception as error:

@@ -29,6 +29,8 @@ _POLL_SECONDS = 0.1
 
 @dataclass(eq=False)
 class Watch:
+    """One idle queue: its Redis keys, whom to notify, and when to do so even if no message has come."""
+
     lists: list[str]
     taken: str
     notify: Callable[[], None]
@@ -37,14 +39,14 @@ class Watch:
 
 
 def _read_count(connection: Connection) -> int:
-    """With hiredis, redis-py 5 hands over a notice as if it were a reply."""
+    """Read the reply to an EXISTS, skipping tracking notices. With hiredis, redis-py 5 returns those as replies."""
     while not isinstance(reply := connection.read_response(), int):
         pass
     return reply
 
 
 class QueueWatcher:
-    """Its thread also calls ``periodic_callback`` every ``period`` seconds."""
+    """A thread that watches idle queues for messages. It also calls ``periodic_callback`` every ``period`` seconds."""
 
     def __init__(self, server: Server, period: float, periodic_callback: Callable[[], None]) -> None:
         self._server, self._period, self._periodic_callback = server, period, periodic_callback
@@ -64,7 +66,7 @@ class QueueWatcher:
         self._waker.wake()
 
     def watch(self, watch: Watch, due: float | None, *, only_then: bool = False) -> None:
-        """Notify once: when one of its lists has a message, or at the Unix time ``due``."""
+        """Notify once: at the Unix time ``due`` or, unless ``only_then``, as soon as a watched list has a message."""
         watch.due, watch.only_when_due = due, only_then
         self._watches.add(watch)
         self._waker.wake()
@@ -91,7 +93,7 @@ class QueueWatcher:
         self._disconnect()
 
     def _notify_blindly(self, refusal: Exception) -> None:
-        """Let each queue look for itself. One that the broker also refuses then reports it."""
+        """Notify every queue, as the broker refuses EXISTS. A reader that is refused too reports its own fault."""
         if not self._refused:
             self._refused = True
             logger.warning("The broker refused EXISTS, so idle serial queues are polled: %s", describe(refusal))
@@ -101,7 +103,10 @@ class QueueWatcher:
             watch.notify()
 
     def _look(self, *, thorough: bool) -> bool:
-        """Notify each queue that has work, and say if any had. An owner that froze can leave some in `taken`."""
+        """Notify each queue that has work, and return whether to look again at once.
+
+        With ``thorough``, also check each queue's ``taken`` set, where an owner that froze can leave a message.
+        """
         watches = list(self._watches)
         ready = [watch for watch in watches if watch.due is not None and watch.due <= time()]
         keys = {w: [*w.lists, w.taken] if thorough else w.lists for w in watches if not w.only_when_due}

@@ -1,4 +1,4 @@
-"""News that the roster of serial queue owners has changed. Without it, the roster is read twice a second."""
+"""Hearing that the roster of serial queue owners has changed. If that fails, the roster is read twice a second."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from celery_lockable.store.threads import Waker
 
 
 class RosterNews:
+    """A subscription to the Redis channel that announces changes to the roster."""
+
     def __init__(self, store: Store) -> None:
         self._server, self._channel = store.server, store.keys.serial_channel
         self._connection: Connection = None
         self._next_try = 0.0
 
     def wait(self, waker: Waker, seconds: float) -> bool:
+        """Wait up to ``seconds`` for an announcement, and return whether the roster may have changed."""
         try:
             if self._connection is None:
                 if monotonic() < self._next_try:

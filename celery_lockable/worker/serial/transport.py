@@ -1,4 +1,4 @@
-"""What the runner of a serial queue needs from a broker."""
+"""What an owned serial queue needs from a broker."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ class Fault:
 
 
 class QueueReader(Protocol):
-    """One queue, for as long as this worker owns it."""
+    """Fetches one queue's messages, for as long as this worker owns the queue."""
 
     fault: Fault
 
     def take(self) -> LocalMessage | None:
-        """The next message that is due, a requeued one first. After None, it notifies when there may be one.
+        """Return the next due message, a requeued one first. After None, call ``notify`` when there may be one.
 
         Give a message its ``accept`` as you make it. kombu keeps the first decoding, and never checks that again.
         """
@@ -48,6 +48,8 @@ class QueueReader(Protocol):
 
 
 class SerialTransport(Protocol):
+    """Opens readers of serial queues on one kind of broker."""
+
     def check(self, queue: Queue) -> None:
         """Raise ConfigurationError if this broker cannot serve the queue in order."""
 
