@@ -1,4 +1,4 @@
-"""Everything kept in Redis. Nothing here knows of Celery."""
+"""The store: everything that is kept in Redis, and the code that talks to it. Nothing here knows of Celery."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from celery_lockable.store.server import Server, unwrap
 
 @dataclass(frozen=True)
 class Store:
-    """One Redis, under one prefix."""
+    """One Redis under one key prefix: its connections, its lease renewer, its key names and the settings."""
 
     server: Server
     renewer: LeaseRenewer
@@ -34,7 +34,7 @@ class Store:
         return [command.decode(unwrap(reply)) for command, reply in zip(commands, replies, strict=True)]
 
     def send(self, command: Command[object] | BlockingCall[object]) -> object:
-        """Return Redis's reply as it came, or what the blocking call returned."""
+        """Send a command or make a blocking call. Return Redis's reply undecoded, or what the call returned."""
         if isinstance(command, BlockingCall):
             return command.do()
         try:

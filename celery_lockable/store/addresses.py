@@ -1,4 +1,4 @@
-"""From a URL or a dict, as users write them, to client options. No error repeats what may hold a password."""
+"""Turns the URL or dict that a user wrote into client options. No error repeats what may hold a password."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _ALIASES = {"path": "unix_socket_path", "virtual_host": "db"}
 
 
 def read_options(source: str | Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Options for ``redis.Redis``, with ``sentinels`` or ``startup_nodes`` as (host, port) pairs if there are any."""
+    """Return options for ``redis.Redis``. Any ``sentinels`` or ``startup_nodes`` become (host, port) pairs."""
     options = _tidy({"url": source} if isinstance(source, str) else source)
     if "url" in options:
         options = _tidy(_url_options(str(options.pop("url")), name)) | options
@@ -54,7 +54,7 @@ def read_options(source: str | Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def _tidy(written: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out what an unset variable gives; to redis-py, a host of ``None`` is this machine."""
+    """Normalise option names, and drop what an unset variable gives: to redis-py, a host of None is this machine."""
     options = {str(option).strip().lower(): value for option, value in written.items()}
     return {
         _ALIASES.get(option, option): value
@@ -89,7 +89,10 @@ def _url_options(urls: str, name: str) -> dict[str, Any]:
 
 
 def _one_url(text: str) -> dict[str, Any]:
-    """A bare ``/``, ``?`` or ``#`` in a password makes a host of its first part, which errors would then print."""
+    """Parse one URL strictly.
+
+    A bare ``/``, ``?`` or ``#`` in a password makes a host of its first part, which errors would then print.
+    """
     url = urlsplit(text)
     names = [name for name, _ in parse_qsl(url.query, keep_blank_values=True)]
     if url.fragment or any("@" in name for name in names):
@@ -123,14 +126,14 @@ def _nodes(nodes: Any, default_port: int) -> list[tuple[str, int]]:
 
 
 def _verification(value: object) -> object:
-    """Celery's documents spell it ``CERT_REQUIRED``, and redis-py's ``required``."""
+    """Read ``ssl_cert_reqs``. Celery's documents spell it ``CERT_REQUIRED``, and redis-py's ``required``."""
     if not isinstance(value, str):
         return value
     return values.choice(value.upper().strip().removeprefix("CERT_"), "", ("required", "optional", "none"))
 
 
 def _credential_provider(value: object) -> object:
-    """In a URL it is the dotted name of a class, as for Celery's broker."""
+    """Read ``credential_provider``. In a URL it is the dotted name of a class, as for Celery's broker."""
     return pkgutil.resolve_name(value.strip())() if isinstance(value, str) else value
 
 

@@ -1,4 +1,4 @@
-"""From a ``redis.asyncio`` client to the same settings for a synchronous one, which our threads can use."""
+"""Copies the settings of a ``redis.asyncio`` client for a synchronous client, which our threads can use."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ASYNC_OPTIONS = ("parser_class", "retry", "response_callbacks", "connection_cla
 
 
 def synchronous_client(client: Any, name: str) -> redis.Redis:
-    """It does not connect."""
+    """Make a synchronous client with the settings of an asyncio client, without connecting."""
     pool = client.connection_pool
     options = _options(pool.connection_kwargs, pool.connection_class, name)
     if not isinstance(pool, redis.asyncio.SentinelConnectionPool):

@@ -1,4 +1,4 @@
-"""Commands for asyncio code, which must never wait for Redis on its loop.
+"""Sends the Redis commands of asyncio code, which must never wait for Redis on its loop.
 
 A thread sends them, on the same connections as synchronous code. A command that has been queued is always sent, even
 if its task is cancelled or its loop is closed. Commands that are queued during one round trip share the next.
@@ -27,15 +27,15 @@ _PATIENCE = 0.05
 
 
 class QueuedCommand:
-    """``reply`` gets Redis's reply, or the error in its place, as its result.
+    """A command that waits to be sent. The future ``reply`` gets Redis's reply, or the error, as its result.
 
-    ``after`` is an earlier job of the same task and sender. It goes first, which one round trip would not ensure.
+    ``after`` is an earlier command of the same task and sender. It goes first, which one round trip would not ensure.
     """
 
     is_over = False
-    #: Set while the loop watches for the reply. It stops that, and gives the job to the thread.
+    #: Set while the loop watches for the reply. Calling it stops that, and gives the command to the thread.
     leave_to_thread: Callable[[], None] | None = None
-    #: Set if the loop has sent the command. It returns the reply to that.
+    #: Set if the loop has sent the command. Calling it returns Redis's reply.
     first_reply: Callable[[], object] | None = None
 
     def __init__(
@@ -50,6 +50,8 @@ class QueuedCommand:
 
 
 class AsyncioSender:
+    """The queue of asyncio commands for one server or Cluster node. Its thread runs :meth:`serve`."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
         self._queue: deque[QueuedCommand] = deque()
@@ -126,7 +128,7 @@ _senders: PerProcess[dict[tuple[Server, str | None], AsyncioSender]] = PerProces
 
 
 def sender_for(server: Server, key: str) -> AsyncioSender:
-    """Each node of a Cluster has its own, so that a node that does not answer delays only its own keys."""
+    """Return the sender for ``key``. Each Cluster node has its own, so a silent node delays only its own keys."""
     senders, place = _senders.get(), (server, server.node_of(key))
     if place not in senders and senders.setdefault(place, new := AsyncioSender(server)) is new:
         threads.start(threads.Role.ASYNCIO_COMMANDS, new.serve)

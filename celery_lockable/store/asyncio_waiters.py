@@ -26,7 +26,7 @@ from celery_lockable.store.server import Server, unwrap
 
 #: How long a listener stays for the next waiter before its thread ends.
 _IDLE_SECONDS = 1.0
-#: How long it waits for a nudge that is on its way.
+#: How long a listener waits for a nudge that is on its way.
 _NUDGE_SECONDS = 1
 #: Added to each BLPOP's timeout, so that rounding cannot make it look like a broken connection.
 _MARGIN = 0.01
@@ -62,7 +62,7 @@ class Sleeper:
         return message
 
     def wake(self, sleep: asyncio.Future[object], news: object) -> None:
-        """In the task's loop. A fence counts only for the sleep that it was popped for, as it may have lapsed since."""
+        """End a sleep, in the task's loop. A fence counts only for the sleep it was popped for, as it may lapse."""
         if not sleep.done():
             sleep.set_result(news)
         elif not self.woken.done():
@@ -72,6 +72,8 @@ class Sleeper:
 
 
 class _Listener:
+    """Blocks on the wake lists of this process's waiting tasks, for one server or one hash slot of a Cluster."""
+
     def __init__(self, server: Server, slot: int | None, nudge_key: str) -> None:
         self._server, self._slot, self._nudge_key = server, slot, nudge_key
         self._lines: dict[str, list[Sleeper]] = {}  # for each lock, in order of turn
@@ -81,7 +83,7 @@ class _Listener:
         self._alarm = threads.Alarm()
 
     def add(self, sleeper: Sleeper) -> None:
-        """The caller holds ``_guard``."""
+        """Put a sleeper in its lock's line. The caller must hold ``_guard``."""
         line = self._lines.setdefault(sleeper.keys.line, [])
         insort(line, sleeper, key=lambda each: each.turn)
         self._watch(line[0])
@@ -93,7 +95,7 @@ class _Listener:
                 self._watch(line[0])
 
     def _take_out(self, sleeper: Sleeper) -> list[Sleeper]:
-        """Return the rest of its line."""
+        """Remove a sleeper from its line, and return the rest of that line."""
         line = self._lines.get(sleeper.keys.line, [])
         if sleeper in line:
             line.remove(sleeper)

@@ -1,4 +1,4 @@
-"""Blocking commands, which may wait for longer than the client's socket timeout."""
+"""Sends Redis's blocking commands, such as BLPOP, which may wait for longer than the client's socket timeout."""
 
 from __future__ import annotations
 

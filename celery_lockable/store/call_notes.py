@@ -1,4 +1,4 @@
-"""Keys that are named by a task id, and say where that call is."""
+"""Commands for the notes that are kept under a task id, and say where that call is."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ CANCELLED_SECONDS = 365 * 86400
 
 
 class LockEntry(NamedTuple):
+    """What a :class:`LockIndex` holds: the call's ticket, and its task lock's mode and key."""
+
     ticket: str
     mode: str
     key: str
 
 
 class LockIndex:
-    """From a task id to its task lock. The lock's own scripts keep it, except on a Cluster, where it ``is_apart``."""
+    """The note that leads from a task id to its task lock. The lock's own scripts keep it, unless it ``is_apart``."""
 
     def __init__(self, store: Store, task_id: str, entry: LockEntry) -> None:
         self._store, self.key = store, store.keys.call_lock(task_id)
@@ -30,7 +32,7 @@ class LockIndex:
 
     @property
     def is_apart(self) -> bool:
-        """Ask it only after a command has been sent."""
+        """Whether the note needs its own commands, as on a Cluster. Known only after a command has been sent."""
         return self._store.server.is_cluster
 
     def note(self, seconds: float) -> Command[None]:
@@ -66,17 +68,17 @@ class Delayed(NamedTuple):
 
 
 class DelayedNote:
-    """A worker keeps such a call unacknowledged, so only this note lets anyone find it or cancel it."""
+    """The note of a call that a worker keeps unacknowledged until its ETA. Nothing else can find or cancel it."""
 
     def __init__(self, store: Store, task_id: str, call: str) -> None:
         self._call, self._keys = call, (key := store.keys.call_delayed(task_id), f"{key}:cancelled:{call}")
 
     def put(self, call: Delayed, seconds: float) -> Command[bool]:
-        """Return True, and note nothing, if the call has been cancelled."""
+        """Write the note. If the call has been cancelled, write nothing and return True."""
         return Command("delayed/note", self._keys, (json.dumps(call), millis(seconds)), bool)
 
     def take(self, remember_for: float = 0) -> Command[bool]:
-        """The call is due, or is over. Return True if it has been cancelled."""
+        """Remove the note, as the call is due or over. Return True if the call has been cancelled."""
         return Command("delayed/take", self._keys, (self._call, remember_for and millis(remember_for)), bool)
 
     def cancel(self, request_id: str, seconds_to_eta: float) -> Command[bool]:
@@ -90,7 +92,10 @@ def find_delayed(store: Store, task_id: str) -> Command[Delayed | None]:
 
 
 def find_notes(store: Store, task_ids: Sequence[str]) -> list[Command[list[int]]]:
-    """Their replies have two flags for each id: for a lock, and for a delayed call. On a Cluster each key is apart."""
+    """Ask which ids have notes. Each id gets two flags: for a lock, and for a delayed call.
+
+    On a Cluster each key needs a command of its own.
+    """
     keys = [key(each) for each in task_ids for key in (store.keys.call_lock, store.keys.call_delayed)]
     is_apart = store.server.is_named_as_a_cluster()
     return [Command("call/exist", part, (), list) for part in ([[it] for it in keys] if is_apart else [keys])]

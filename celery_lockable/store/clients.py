@@ -1,4 +1,4 @@
-"""From each way of naming a Redis to a factory for clients of our own.
+"""Turns each way of naming a Redis into a factory for clients of our own.
 
 A user's client is copied, not shared, so that ours always has timeouts, returns bytes, speaks RESP2 and never
 repeats a command unasked.
@@ -45,7 +45,7 @@ _pool_identities: WeakKeyDictionary[object, Hashable] = WeakKeyDictionary()
 
 
 def client_factory(source: object, name: str) -> ClientFactory:
-    """Check ``source`` without connecting. No error repeats it, as it may hold a password."""
+    """Check ``source`` and return its factory, without connecting. No error repeats it, as it may hold a password."""
     if isinstance(source, RedisCluster):
         return partial(_copy_cluster, source)
     if isinstance(source, redis.Redis):
@@ -69,7 +69,7 @@ def client_factory(source: object, name: str) -> ClientFactory:
 
 
 def identity_of(source: object) -> Hashable:
-    """Equal for sources that name the same Redis, so that a client made for each request costs no thread."""
+    """Return a key that sources of the same Redis share, so that a client made for each request costs no thread."""
     if isinstance(source, (str, int, float, type(None))):
         return source
     if isinstance(source, (redis.Redis, redis.asyncio.Redis)):
@@ -85,14 +85,14 @@ def identity_of(source: object) -> Hashable:
 
 
 def makes_clusters(factory: ClientFactory) -> bool:
-    """It does not connect, though it may call a function of the user's."""
+    """Whether the factory makes Cluster clients. This does not connect, but may call a function of the user's."""
     if isinstance(factory, _FromFunction):
         return makes_clusters(factory.resolve())
     return isinstance(factory, partial) and factory.func in (_cluster, _copy_cluster)
 
 
 class _FromFunction:
-    """A function of the user's, which is called once in each process."""
+    """A client factory made from a function of the user's. That function is called once in each process."""
 
     def __init__(self, function: Callable[[], object], name: str) -> None:
         self.resolve = PerProcess(lambda: client_factory(function(), f"the result of {name}")).get
@@ -167,7 +167,7 @@ class _Credentials(redis.CredentialProvider):
 
 
 class _RetryHealthChecks(Retry):
-    """redis-py has one policy for commands, which we must not repeat, and for the PING of ``health_check_interval``."""
+    """Retries the PING of ``health_check_interval``, but no command. redis-py has one policy for both."""
 
     def call_with_retry(self, do: Any, *args: Any, **options: Any) -> Any:
         if getattr(do, "__name__", "") == "_send_ping":
@@ -196,8 +196,10 @@ def _our_options(theirs: Options, overrides: Options) -> dict[str, Any]:
 
 
 class _Client(redis.Redis):
+    """A client whose ``repr`` shows only its address."""
+
     def __repr__(self) -> str:
-        """Some redis-py releases list the password here, and a failed Sentinel lookup repeats this in its error."""
+        """Leave out the password, which some redis-py releases list here and a failed Sentinel lookup repeats."""
         options = self.connection_pool.connection_kwargs
         return f"<Redis {' '.join(str(options[part]) for part in ('host', 'port', 'path') if part in options)}>"
 

@@ -22,14 +22,16 @@ RUN_WHILE_MOVING = ("lease/renew",)
 
 
 class Cluster(RedisCluster):
+    """redis-py's Cluster client, made to work while a node is down or a hash slot moves."""
+
     def get_node(self, host: Any = None, port: Any = None, node_name: str | None = None) -> ClusterNode:
-        """redis-py knows only the nodes that own slots, but ASK can name one that is receiving its first."""
+        """Return any node. redis-py knows only those that own slots, but ASK can name one that gets its first."""
         if node_name:
             host, _, port = node_name.rpartition(":")
         return RedisCluster.get_node(self, host, int(port)) or ClusterNode(host, int(port))
 
     def command(self, **options: object) -> Reply:
-        """redis-py calls this as it starts. It would ask only the first node, which may be down."""
+        """Ask each primary in turn for COMMAND. redis-py, as it starts, would ask only one, which may be down."""
         *others, last = self.get_primaries()
         for node in others:
             with suppress(redis.ConnectionError, redis.TimeoutError):
@@ -67,7 +69,7 @@ def for_cluster(name: str, keys: Sequence[str]) -> tuple[Script, Sequence[str]]:
 
 @lru_cache(1024)
 def _absent_key(key: str) -> str:
-    """It has the slot of ``key``, and starts with ``key`` so that an ACL allows it."""
+    """Name a key that never exists. It has the slot of ``key``, and starts with ``key`` so that an ACL allows it."""
     # The first ending suits a key with a hash tag, and the second a key without braces. Any other key needs a search.
     endings = chain([":~absent", f"{{{key}}}"], (f":~absent{number}" for number in count()))
     slot = key_slot(key.encode())

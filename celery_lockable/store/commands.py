@@ -34,7 +34,7 @@ class Command(Generic[T_co]):
     keys: Sequence[str]
     args: Sequence[Argument]
     decode: Callable[[Reply], T_co]
-    #: A key among them from another hash slot. On a Cluster, the script is given its first key in that one's place.
+    #: One of ``keys`` that is in another hash slot. On a Cluster, the script is given its first key instead.
     outside_key: str = ""
 
     def __await__(self) -> Generator[Command[T_co], object, T_co]:
@@ -42,7 +42,7 @@ class Command(Generic[T_co]):
 
 
 def with_more_keys(command: Command[T], reply: object) -> Command[T] | None:
-    """A script that needs keys which it was not given asks for them. Return the command to send then, if it did."""
+    """If the script's reply asks for keys that it was not given, return the command again with those keys added."""
     if isinstance(reply, list) and reply[:1] == [b"declare these keys"]:
         return replace(command, keys=(*command.keys, *(key.decode() for key in reply[1:])))
     return None
@@ -57,6 +57,8 @@ def optional_text(reply: bytes | None) -> str | None:
 
 
 class Service(Enum):
+    """What a :class:`BlockingCall` waits for."""
+
     BROKER = "broker"
     BACKEND = "result backend"
     MIGRATION = "migration"
@@ -79,7 +81,7 @@ class BlockingCall(Generic[T_co]):
 class Conversation(Generic[T_co]):
     """A command or a coroutine, part of the way through. ``awaited`` is what it waits for, or None once it is over."""
 
-    #: For a worker: whether it waits out an outage, and whether any of its commands has been sent.
+    #: For a worker: whether its commands are retried during an outage, and whether any of its commands has been sent.
     retries_in_outage = has_reached_redis = False
 
     def __init__(self, work: Awaitable[T_co]) -> None:
@@ -88,7 +90,7 @@ class Conversation(Generic[T_co]):
         self.answer(None)
 
     def answer(self, reply: object) -> None:
-        """Give it the reply to ``awaited``, or the exception that took the reply's place."""
+        """Resume the work with the reply to ``awaited``, or with the exception that took the reply's place."""
         self.awaited = None
         try:
             self.awaited = self._steps.throw(reply) if isinstance(reply, Exception) else self._steps.send(reply)
@@ -96,7 +98,7 @@ class Conversation(Generic[T_co]):
             self.result = cast(T_co, end.value)
 
     def finish(self, send: Callable[[Command[object] | BlockingCall[object]], object]) -> T_co:
-        """Answer each command with what ``send`` returns or raises."""
+        """Run the work to its end, answering each command with what ``send`` returns or raises."""
         while self.awaited is not None:
             try:
                 reply = send(self.awaited)

@@ -27,14 +27,14 @@ _SOCKET_BUFFER = 8192
 
 
 class Unanswered:
-    """A command that has been sent. Any one thread may read its reply."""
+    """A command that has been sent, and whose reply is still unread. Any one thread may read that reply."""
 
     def __init__(self, connection: Connection, read: Callable[[bool], list[object]]) -> None:
         self._read = read
         self.descriptor: int = connection._sock.fileno()
 
     def reply(self, *, wait: bool = True) -> object:
-        """A failure is returned, as redis-py's exception.
+        """Read the reply. A failure is not raised but returned, as redis-py's exception.
 
         An event loop that has seen the reply arrive does not ``wait``. Half a reply then counts as a broken connection.
         """
@@ -106,7 +106,7 @@ class Link:
         return replies
 
     def _drop_idle(self) -> None:
-        """What broke one connection has likely broken all, and each would cost a timeout to find out."""
+        """Close every idle connection. What broke one has likely broken all, and each would cost a timeout."""
         with suppress(IndexError):
             while True:
                 self._idle.pop().disconnect()
@@ -132,6 +132,6 @@ def new_connection(client: Client) -> Connection:
 
 
 def socket_of(connection: Connection) -> socket | None:
-    """For waiting on a connection and on something else at once, which redis-py does not offer."""
+    """Return a connection's socket, to wait on it and on something else at once, which redis-py does not offer."""
     found: socket | None = connection._sock
     return found

@@ -21,19 +21,25 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 20.0
 
 
 class May(Enum):
+    """What an attempt may do once its starts have been counted."""
+
     START = b"start"
     WAIT = b"wait"
     REFUSE = b"refuse"
 
 
 class Counted(NamedTuple):
+    """Redis's answer to :meth:`StartCount.begin`."""
+
     may: May
-    #: The earlier starts or, if the call is refused for its deaths, those.
+    #: The number of earlier starts or, if the call is refused for its deaths, the number of deaths.
     count_so_far: int
     seconds_to_wait: float
 
 
 class StartCount:
+    """One delivery's commands for the count of its attempt's starts. See ``delivery_counts.lua``."""
+
     def __init__(self, store: Store, task: str, task_id: str, attempt: str) -> None:
         self._keys = (store.keys.starts(task_id), *store.keys.repeating)
         self._lease = store.settings.lease
@@ -53,7 +59,7 @@ class StartCount:
         return Command("deliveries/undo", self._keys, (self._token,), ignore)
 
     def survived(self, *, was_counted: bool) -> Command[None]:
-        """This start was no death. ``was_counted`` says whether :meth:`begin` was sent for it."""
+        """Note that this start did not die. ``was_counted`` says whether :meth:`begin` was sent for it."""
         arguments = (self._token if was_counted else "uncounted", self._attempt, millis(self._lease))
         return Command("deliveries/survived", self._keys, arguments, ignore)
 
@@ -62,7 +68,7 @@ class StartCount:
 
 
 def count_of(store: Store, fields: Mapping[str, object]) -> StartCount:
-    """For the attempt that a message's headers describe."""
+    """Return the start count of the attempt that a message's headers describe."""
     attempt = f"{fields.get('retries') or 0}.{fields.get('replaced_task_nesting') or 0}"
     return StartCount(store, str(fields.get("task")), str(fields.get("id")), attempt)
 

@@ -66,7 +66,7 @@ def has_hung_up(reply: object) -> bool:
 
 @contextmanager
 def translating_errors() -> Iterator[None]:
-    """Wrap any direct use of ``Server.client`` or ``Server.connect`` in this."""
+    """Raise our errors in place of redis-py's. Wrap any direct use of ``Server.client`` or ``.connect`` in this."""
     try:
         yield
     except REDIS_ERRORS as error:
@@ -74,7 +74,7 @@ def translating_errors() -> Iterator[None]:
 
 
 def translated(reply: object) -> object:
-    """A reply as it is, or our error in place of redis-py's."""
+    """Return the reply unchanged or, if it is one of redis-py's errors, our error in its place."""
     if not isinstance(reply, REDIS_ERRORS):
         return reply
     error = _translate(reply)

@@ -4,8 +4,8 @@ A child inherits each lock as it was, but not the thread that would free it. Say
 result backend's client, which kombu does under a lock. A child that is forked then can never store a result.
 Imports, log streams, name lookups and the user's errbacks take locks too.
 
-So a thread is *inside* a gate while it works, and steps out while it waits for work. A fork closes the gate, and waits
-until it is empty. No thread can come in until the fork is over.
+So a thread is *inside* a gate while it works, and goes outside while it waits for work. A fork closes the gate, and
+waits until it is empty. No thread can come in until the fork is over.
 """
 
 from __future__ import annotations
@@ -27,7 +27,10 @@ _LONGEST_WAIT = 10
 
 
 class Gate:
-    """A fork stops waiting once no thread has left for ``patience`` seconds, as a server may never answer them."""
+    """Tracks which threads are at work, so that a fork can wait for them.
+
+    A fork stops waiting once no thread has left for ``patience`` seconds, as a server may never answer them.
+    """
 
     def __init__(self, patience: float) -> None:
         self._patience, self.is_closed = patience, False
@@ -43,7 +46,7 @@ class Gate:
             self._inside[thread] = True
 
     def leave(self) -> bool:
-        """Return whether this thread was inside."""
+        """Take this thread out of the gate. Return whether it was inside."""
         return self._inside.pop(get_ident(), None) is not None
 
     @contextmanager
@@ -85,9 +88,9 @@ class Gate:
         return [thread for thread, is_awaited in self._inside.copy().items() if is_awaited and thread != get_ident()]
 
 
-#: For the user's callbacks, the result backend and the broker.
+#: The gate for the user's callbacks, the result backend and the broker.
 FOREIGN_CODE = Gate(patience=2)
-#: For the threads that keep time and talk to Redis. They take a lock only for a moment, to log or to connect.
+#: The gate for the threads that keep time and talk to Redis. They take a lock only for a moment, to log or to connect.
 OWN_CODE = Gate(patience=0.1)
 
 

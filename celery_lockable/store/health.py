@@ -1,4 +1,4 @@
-"""What a Redis says of its own fitness to keep locks, and whether it runs each feature's scripts."""
+"""Checks whether a Redis is fit to keep locks, and whether it runs each feature's scripts."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 
 
 class Node(NamedTuple):
-    """None stands for what the server would not tell, as hosted ones and confined users often do."""
+    """One primary's settings. None means that the server would not tell, as is common if it is hosted or has ACLs."""
 
     name: str
     version: str | None

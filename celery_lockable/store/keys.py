@@ -32,17 +32,23 @@ from typing import NamedTuple
 
 
 class LeaseSet(NamedTuple):
+    """The two keys of a lease set, which the module's docstring describes."""
+
     leases: str
     records: str
 
 
 class SerialKeys(NamedTuple):
+    """The keys of the roster of workers that serve serial queues."""
+
     leases: str  # one lease for each worker; its record lists the queues that it wants and owns
     records: str
     paused: str  # set of queue names, kept until resumed
 
 
 class SemaphoreKeys(NamedTuple):
+    """The keys of one lock or semaphore, with one waiter's wake list."""
+
     leases: str  # the holders; each record has "host", "since" and "fence"
     records: str  # also the last "fence"
     waiters: str  # sorted set: "<token> <limit> <host>" of each waiter, by its deadline
@@ -51,7 +57,7 @@ class SemaphoreKeys(NamedTuple):
 
 
 class RateKeys(NamedTuple):
-    """See rates.lua."""
+    """The keys of one rate limit, which rates.lua describes."""
 
     state: str
     threads: str
@@ -59,6 +65,8 @@ class RateKeys(NamedTuple):
 
 
 class WorkQueueKeys(NamedTuple):
+    """The keys of one work queue, with one consumer's backup list."""
+
     items: str  # list: the waiting ids, oldest first
     leases: str  # sorted set: each consumer that is handling an id, by its deadline
     backups: str  # sorted set: each consumer that has a backup, in the order in which they took their ids
@@ -66,6 +74,8 @@ class WorkQueueKeys(NamedTuple):
 
 
 class Keys:
+    """Makes the name of each key under one prefix."""
+
     def __init__(self, prefix: str, is_cluster: Callable[[], bool] = lambda: False) -> None:
         self.root, self._is_cluster = f"{prefix}:v1:", is_cluster
         #: The start of all the scheduler's keys, which the module's docstring lists.
@@ -88,7 +98,7 @@ class Keys:
         return self._lease_set(f"task:{key}")
 
     def task_attempt(self, ticket: str) -> LeaseSet:
-        """The deliveries of one attempt in period mode, where the lock does not follow the task."""
+        """The lease set of one attempt's deliveries in period mode, where the lock does not follow the task."""
         return self._lease_set(f"attempt:{ticket}")
 
     def task_done(self, claims: LeaseSet, ticket: str) -> str:
@@ -132,7 +142,7 @@ class Keys:
         return f"{self.root}{{serial}}:saved:{queue}"
 
     def semaphore(self, kind: str, name: str, token: str) -> SemaphoreKeys:
-        """``kind`` is "lock", "semaphore" or "read-write"."""
+        """The keys of a "lock", "semaphore" or "read-write" lock, with the wake list of ``token``."""
         base = self.limit(kind, name)
         return SemaphoreKeys(
             f"{base}:leases", f"{base}:records", f"{base}:waiters", f"{base}:line", f"{base}:wake:{token}"
@@ -140,7 +150,7 @@ class Keys:
 
     @cached_property
     def limits_root(self) -> str:
-        """The scheduler's scripts touch the limits' keys too, so on a Cluster they all have its hash tag."""
+        """The start of the limits' keys. On a Cluster it has the scheduler's hash tag, as its scripts touch them."""
         return self.scheduler if self._is_cluster() else self.root
 
     def limit(self, namespace: str, name: str) -> str:

@@ -8,7 +8,7 @@ local function open_lease_set(leases, records)
   return {leases = leases, records = records, now = now, micros = micros}
 end
 
--- Without a deadline, the lease keeps the one that it has.
+-- Write a lease's record and deadline. Without a deadline, the lease keeps the one that it has.
 local function put_lease(set, token, record, deadline)
   redis.call('HSET', set.records, token, cjson.encode(record))
   if deadline then redis.call('ZADD', set.leases, digits(deadline), token) end
@@ -44,7 +44,7 @@ local function set_expiry(set)
   return redis.call('PEXPIREAT', set.records, last)
 end
 
--- Call this after changing the leases, so that no key outlasts them.
+-- Make the keys expire with the last lease, or go at once if there is none. Call this after changing the leases.
 local function close_lease_set(set)
   if not set_expiry(set) then redis.call('DEL', set.records) end
 end

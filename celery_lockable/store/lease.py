@@ -30,7 +30,7 @@ process_name = PerProcess(lambda: f"{socket.gethostname()}:{os.getpid()}").get
 
 @dataclass(eq=False)
 class Lease:
-    """Create it just before asking Redis for it, so that it never outlasts Redis's copy."""
+    """A hold that ends unless it is renewed. Create it just before asking Redis, so it never outlasts Redis's copy."""
 
     kind: str  # "task lock", "lane", "call", "serial queue", "lock", "semaphore", "read lock" or "write lock"
     key: str  # the name that the user knows it by

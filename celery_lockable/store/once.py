@@ -1,4 +1,4 @@
-"""Scripts that are not safe to run twice, such as one that adds to a counter."""
+"""Runs the scripts that are not safe to run twice, such as one that adds to a counter."""
 
 from __future__ import annotations
 

@@ -34,6 +34,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Roster:
+    """One reading of every worker that serves serial queues, and of which queues are paused."""
+
     members: dict[str, Member]  # by token
     deadlines: dict[str, float]  # by token, on the monotonic clock
     paused: frozenset[str]
@@ -53,7 +55,7 @@ class Roster:
 
 
 class Membership:
-    """One worker's entry in the roster, and the lease that keeps it there. For one thread."""
+    """One worker's entry in the roster, and the lease that keeps it there. Only one thread may use it."""
 
     def __init__(self, store: Store, host: str) -> None:
         self._store, self._host = store, host
@@ -75,13 +77,13 @@ class Membership:
         return self._written.owns
 
     def clock(self) -> int:
-        """Redis's clock in microseconds, rounded down for drift, so below the first fence of any later owner."""
+        """Estimate Redis's clock in microseconds. It errs low for drift, to stay below any later owner's fences."""
         roster = self.roster
         assert roster is not None
         return roster.redis_micros + int((monotonic() - roster.read_at) * 990_000)
 
     def free(self, queues: Iterable[str]) -> set[str]:
-        """Those that nobody owns, and whose last owner cannot still be at work."""
+        """Return the queues that nobody owns, and whose last owner cannot still be at work."""
         assert self.roster is not None
         owned = {queue for member in self.roster.members.values() for queue in member.owns}
         self._cooling_off = {
@@ -111,7 +113,7 @@ class Membership:
     ) -> bool:
         """Write this entry and read the roster, if either may have changed. Return False if the lease is gone.
 
-        The worker gets those of ``owns`` that nobody else has.
+        The worker gets each queue in ``owns`` that nobody else has. ``news`` says that the roster may have changed.
         """
         member = Member(self._host, tuple(sorted(wants)), tuple(sorted(owns)), full, running, dict(faults or {}))
         now = monotonic()

@@ -1,4 +1,4 @@
-"""State that a forked child must not share with its parent, such as threads, sockets and what the process holds."""
+"""Keeps the state that a forked child must not share, such as threads, sockets and what the process holds."""
 
 from __future__ import annotations
 

@@ -23,7 +23,8 @@ local function open_rate(state, threads, deadlines, time)
   return rate
 end
 
--- The debt keeps its units, so a new value applies at once. A debt in unknown units is at most one burst.
+-- Change the rate's value. The debt keeps its units, so the new value applies at once. A debt in unknown units is at
+-- most one burst.
 local function set_rate(rate, interval, burst)
   local owed = math.max(rate.paid - rate.now, 0)
   if interval ~= rate.interval and owed > 0 then
@@ -44,7 +45,8 @@ local function next_start(rate)
   return math.max(rate.paid - (rate.burst - 1) * rate.interval, rate.backs_off_until)
 end
 
--- A waiter always comes a moment after its time. If that is under 10 ms, the next one's time does not slip with it.
+-- Add one start to the debt. A waiter always comes a moment after its time. If that is under 10 ms, the next waiter's
+-- time does not slip with it.
 local function count_start(rate, who, has_waited)
   rate.paid, rate.last = math.max(rate.paid, rate.now - (has_waited and 10000 or 0)) + rate.interval, who
 end
@@ -88,7 +90,7 @@ return {math.ceil(math.min(wait, 2 ^ 53)), since}
 
 
 --script rate/leave
--- The thread `name` no longer waits. Returns nil.
+-- Take the thread `name` out of the line. Returns nil.
 --include rate
 local rate, name = {threads = KEYS[2], deadlines = KEYS[3]}, ARGV[1]
 

@@ -1,4 +1,4 @@
-"""A thread's commands at a rate limit. See ``rates.lua``."""
+"""The commands with which a thread waits for a rate limit. See ``rates.lua``."""
 
 from __future__ import annotations
 
@@ -16,11 +16,15 @@ def interval_of(per_second: float) -> int:
 
 
 class NotYet(NamedTuple):
+    """The answer to a thread that may not start yet: how long it must wait."""
+
     seconds: float
-    since: int  #: its arrival. Pass it when asking again, to keep the place in line.
+    since: int  #: the thread's arrival. Pass it when asking again, to keep the place in line.
 
 
 class RateLine:
+    """The commands for one rate limit's line of waiting threads."""
+
     def __init__(self, store: Store, name: str, per_second: float, burst: int) -> None:
         self.store, self._keys, self._interval, self._burst = (
             store,

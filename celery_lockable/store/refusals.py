@@ -1,7 +1,7 @@
 """Tells a Redis that is down from one that refuses a single command.
 
-The error alone cannot tell. Redis hangs up on a command that is too large, just as it does when it stops. So we ask it
-for something trivial. If it does that, the fault lies with the command.
+The error alone cannot tell. Redis hangs up on a command that is too large, just as it does when it stops. So we send
+a trivial write. If Redis accepts that, the fault lies with the command.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def probe(server: Server, keys: Keys, node: str | None) -> RedisUnavailable | No
 
 
 def send_alone(server: Server, keys: Keys, command: Command[object]) -> object:
-    """Send a command that has failed once more, to a Redis that has just passed a probe. Return the reply or error."""
+    """Resend a failed command by itself, to a Redis that has just passed a probe. Return the reply or error."""
     (reply,) = server.send_all([command])
     if is_large(command) and has_hung_up(reply) and not probe(server, keys, server.node_of(command.keys[0])):
         return MessageTooLarge(

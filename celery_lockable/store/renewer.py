@@ -1,4 +1,4 @@
-"""Renews this process's leases on one Redis, in batches, from a native thread.
+"""Renews this process's leases on one Redis, in batches, from an operating-system thread.
 
 On a Cluster it has a thread for each node, so that a node that does not answer delays only its own leases.
 """
@@ -29,13 +29,15 @@ _RETRY_SECONDS = 0.2
 
 
 class _Thread:
+    """One renewing thread's alarm, and the time at which that thread will next wake by itself."""
+
     def __init__(self) -> None:
         self.alarm = threads.Alarm()
         self.wakes_at = float("inf")
 
 
 class LeaseRenewer:
-    """A forked child starts with no leases and no threads."""
+    """Renews this process's leases, and reports any that is lost. A forked child starts with no leases or threads."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
@@ -80,7 +82,7 @@ class LeaseRenewer:
         return self._server.node_of(lease.keys[0])
 
     def _start_thread(self, node: str | None) -> None:
-        """Unless the node has one."""
+        """Start the node's renewing thread, unless it has one."""
         by_node = self._threads.get()
         if node not in by_node and by_node.setdefault(node, new := _Thread()) is new:
             threads.start(threads.Role.RENEWER, partial(self._run, node))
@@ -104,7 +106,7 @@ class LeaseRenewer:
     def _renew_due(self, node: str | None) -> float:
         """Renew the node's leases. Return the seconds until the next renewal."""
         now, kept = monotonic(), self._leases.get()
-        # Those that are nearly due go along, so that leases taken at different times come to share a batch.
+        # Nearly due leases are renewed too, so that leases taken at different times come to share a batch.
         nearly_due = [lease for lease in list(kept) if now >= lease.renewed + lease.seconds / 6]
         ours = []
         for lease in nearly_due:

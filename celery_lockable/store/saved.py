@@ -10,14 +10,14 @@ from celery_lockable.store.lease import Lease
 
 
 class SavedMessages:
-    """A sorted set, oldest first. The caller makes each entry unique."""
+    """One serial queue's saved messages: a sorted set, oldest first. The caller makes each entry unique."""
 
     def __init__(self, store: Store, queue: str) -> None:
         self._server, self._leases = store.server, store.keys.serial.leases
         self._key = store.keys.serial_saved(queue)
 
     def add(self, entry: bytes, lease: Lease) -> bool:
-        """Return False, and save nothing, if the owner's lease is gone."""
+        """Save a message after the others. If the owner's lease is gone, save nothing and return False."""
         return bool(self._server.run("serial/save", (self._leases, self._key), lease.token, entry))
 
     def remove(self, entry: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Walking Redis's keys in steps that are too short to hold up anyone else."""
+"""Walks Redis's keys in pages that are too small to hold up any other client."""
 
 from __future__ import annotations
 

@@ -1,5 +1,5 @@
 --library call_view
--- A call as operators see it: its record, with what its group and its timer say. See CallView in store/scheduler_survey.py.
+-- A call as operators see it: its record, with what its group and its timer say. See CallView in scheduler_survey.py.
 --include scheduler_records
 local function view_of(call)
   local group = call and open('groups', call.group)
@@ -141,7 +141,7 @@ return cjson.encode(found)
 
 
 --script survey/limit
--- Returns how many threads wait for the limit `name`, when its back-off ends in microseconds or 0, and 1 if it is paused.
+-- Returns {how many threads wait for the limit `name`, its back-off's end in microseconds or 0, 1 if it is paused}.
 --include scheduler_records
 local name = args.name
 

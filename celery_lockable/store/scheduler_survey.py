@@ -1,4 +1,4 @@
-"""What operators read of the scheduler. Each command reads one page at most, however many calls wait."""
+"""Reads the scheduler's state for operators. Each command reads one page at most, however many calls wait."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from celery_lockable.store.scheduler import Route, Scheduler
 
 @dataclass(frozen=True)
 class CallView:
-    """One call. ``calls.lua`` has its states, but here "waiting" is "blocked" or "ready"."""
+    """One call, as operators see it. ``calls.lua`` has its states, but here "waiting" is "blocked" or "ready"."""
 
     id: str
     task: str
@@ -35,25 +35,27 @@ class CallView:
     why: str | None = None
     lane: str | None = None  #: for a burst, its debounce key
     due_in: float = 0  #: seconds until its delay or its lease ends
-    host: str = ""  #: of its latest start
-    is_paused: bool = False  #: whether its lane is
+    host: str = ""  #: where it last started
+    is_paused: bool = False  #: whether its lane is paused
     is_replaced: bool = False
-    has_message: bool = False  #: in the broker
+    has_message: bool = False  #: whether it has a message in the broker
     waits_for: str | None = None  #: the limit in whose line its group stands
     awaits: str | None = None
     in_slot_for: float = 0  #: seconds
     # Only from `find_call`
     position: int | None = None
-    ahead: Sequence[CallView] = ()  #: for a parked call, up to five of those in its lane's slots
+    ahead: Sequence[CallView] = ()  #: for a parked call, up to five of the calls in its lane's slots
     leader: str | None = None
 
     @property
     def queue_name(self) -> str | None:
-        """None if only the broker can tell, as for a topic exchange's wildcards."""
+        """The queue without its broker's name. None if only the broker can tell, as for a topic's wildcards."""
         return None if self.route == "published" else self.queue.partition("/")[2]
 
 
 class Length(NamedTuple):
+    """How many calls are parked in one lane, and for how many seconds the first has waited."""
+
     lane: str
     waiting: int
     oldest_wait: float
@@ -61,6 +63,8 @@ class Length(NamedTuple):
 
 
 class LaneView(NamedTuple):
+    """One lane, as operators see it, with some of its calls."""
+
     length: Length
     used: int
     limit: int
@@ -71,19 +75,23 @@ class LaneView(NamedTuple):
 
 
 class GroupView(NamedTuple):
+    """One group (the calls with one queue and the same run limits), as operators see it."""
+
     name: str
     queue: str
     route: Route
     has_workers: bool
     limits: Sequence[str]
     calls: int  #: in any state
-    waiting: int  #: those that are blocked or ready
+    waiting: int  #: the calls that are blocked or ready
     #: Both are microseconds on Redis's clock: when its first waiting call got its turn, and when this was read.
     first_rank: int
     read_at: int
 
 
 class LimitView(NamedTuple):
+    """One run limit, as operators see it: how many threads wait for it, and any back-off or pause."""
+
     threads: int
     back_off_until: float | None
     paused: bool
@@ -117,7 +125,7 @@ def all_groups(store: Store) -> Iterator[GroupView]:
 def first_waiting(store: Store, lines: Sequence[Iterable[GroupView]], start: int, stop: int) -> list[list[CallView]]:
     """For each list of groups, a slice of all their waiting calls, in order of rank."""
     chosen = [heapq.nsmallest(stop, line, key=lambda group: group.first_rank) for line in lines]
-    # Each group before it has at least one earlier call, so a later group can supply fewer.
+    # Each earlier group has at least one earlier call, so a later group can supply fewer.
     commands = [
         ("ZRANGEBYSCORE", _group_key(store, group), "-inf", "+inf", "WITHSCORES", "LIMIT", 0, stop - index)
         for line in chosen
@@ -132,7 +140,7 @@ def first_waiting(store: Store, lines: Sequence[Iterable[GroupView]], start: int
 
 
 def each_waiting(store: Store, group: GroupView) -> Iterator[CallView]:
-    """The calls that waited in the group when it was read. They may be removed meanwhile."""
+    """Yield the calls that waited in the group when it was read. They may be removed meanwhile."""
     after = 0
     while True:
         command = ("ZRANGEBYSCORE", _group_key(store, group), f"({after}", group.read_at, "WITHSCORES", "LIMIT", 0, 100)
@@ -143,27 +151,27 @@ def each_waiting(store: Store, group: GroupView) -> Iterator[CallView]:
 
 
 def read_limit(store: Store, name: str) -> Command[LimitView]:
-    """``name`` has its kind in front, as in "rate:api"."""
+    """Read one run limit. ``name`` has its kind in front, as in "rate:api"."""
     return _command(
         store, "limit", lambda reply: LimitView(reply[0], reply[1] / 1e6 or None, bool(reply[2])), name=name
     )
 
 
 def rates_that_backed_off(store: Store, most: int) -> list[str]:
-    """Some may have ended their back-off since."""
+    """Return the names of up to ``most`` rates that have backed off. Some back-offs may have ended since."""
     return [
         name.decode() for name in store.server.execute(("ZRANGE", f"{store.keys.scheduler}back-offs", -most, -1))[0]
     ]
 
 
 def live_workers(store: Store, broker: str) -> dict[str, float]:
-    """By name, the seconds since each last checked in. A worker's name starts with its process's."""
+    """Return the seconds since each live worker checked in, by name. A worker's name starts with its process's."""
     found: Reply = store.run(_command(store, "workers", list, broker=broker))
     return {name.decode(): ms / 1000 for name, ms in zip(found[::2], found[1::2], strict=True)}
 
 
 def connected_workers(store: Store) -> set[str]:
-    """The workers that listen for news. Unlike a dead worker, one that is only too busy to check in still does."""
+    """Return the workers that subscribe to wake-ups. One that is too busy to check in does; a dead one does not."""
     start, client, channels = Scheduler(store).wake_channel(""), store.server.client, []
     nodes = {"target_nodes": RedisCluster.ALL_NODES} if isinstance(client, RedisCluster) else {}
     with translating_errors(), suppress(ResponseError):  # a confined user may not ask
@@ -193,7 +201,7 @@ def _read_calls(store: Store, ids: Iterable[str]) -> dict[str, CallView]:
 
 
 def _scan(store: Store, script: str) -> Iterator[list[Any]]:
-    """Each row once. Redis repeats some if the hash shrinks meanwhile."""
+    """Yield each row of a paged script once, though Redis repeats some if the hash shrinks meanwhile."""
     cursor, seen = "0", set[str]()
     while True:
         cursor, *rows = store.run(_command(store, script, json.loads, cursor=cursor))

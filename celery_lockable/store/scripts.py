@@ -18,13 +18,15 @@ _FUNCTION = re.compile(r"^local function (\w+).*?^end$", re.MULTILINE | re.DOTAL
 
 
 class Script(NamedTuple):
+    """A script's text as it is sent to Redis, and its SHA-1 for EVALSHA."""
+
     text: bytes
     sha: bytes
 
 
 @cache
 def script(name: str, first_line: str = "") -> Script:
-    """Leave out comments, indentation and unused functions: Redis defines every function anew on each run."""
+    """Build a script without comments, indentation or unused functions, which Redis would define anew on each run."""
     source = f"{first_line}\n{_expand('script', name, included=set())}"
     for function in reversed(list(_FUNCTION.finditer(source))):
         before, after = source[: function.start()], source[function.end() :]

@@ -5,7 +5,8 @@
 --include lease_set
 --include hand_over
 
--- `keys` are those of SemaphoreKeys in keys.py, and then the wake lists of any other waiters. `entry` is the caller's.
+-- Gather a semaphore's keys, the clock and the caller's `entry`. `keys` are those of SemaphoreKeys in keys.py, and then
+-- the wake lists of any other waiters.
 local function open_semaphore(keys, entry)
   local now, micros = read_clock()
   return {leases = keys[1], records = keys[2], waiters = keys[3], line = keys[4], wake = keys[5], declared = keys,
@@ -52,8 +53,9 @@ local function wake_list(semaphore, token)
   return string.sub(semaphore.wake, 1, -#semaphore.token - 1) .. token
 end
 
--- `serve_line` pushes to the wake lists of other waiters, which the caller cannot know in advance. If one of them was
--- not declared, return the reply that makes the executor repeat the script with them. Call it after `remove_lapsed`.
+-- Return a reply that asks for more keys, if `serve_line` would push to a wake list that was not declared. The caller
+-- cannot know other waiters' lists in advance, so Server.send_all repeats the script with them. Call this after
+-- `remove_lapsed`.
 local function ask_for_wake_lists(semaphore, caller_leaves)
   local taken = redis.call('ZCARD', semaphore.leases)
   if caller_leaves and redis.call('ZSCORE', semaphore.leases, semaphore.token) then taken = taken - 1 end
@@ -78,8 +80,9 @@ local function ask_for_wake_lists(semaphore, caller_leaves)
   return reply
 end
 
--- A waiter whose token ends in "+" is also told the token behind it. Its release can then declare that wake list at
--- once, which saves a round trip. Other waiters, such as version 0.1's, can read only a fence.
+-- Return what to push to a waiter's wake list: its fence. A waiter whose token ends in "+" is also told the token
+-- behind it. Its release can then declare that wake list at once, which saves a round trip. Other waiters, such as
+-- version 0.1's, can read only a fence.
 local function wake_message(token, fence, behind)
   return behind and string.sub(token, -1) == '+' and fence .. ' ' .. string.match(behind, '^%S+') or fence
 end

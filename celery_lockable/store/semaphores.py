@@ -19,6 +19,8 @@ READ_WRITE = "read-write"
 
 
 class Kind(str, Enum):
+    """What a permit is a place in: a lock, a semaphore, or one side of a read-write lock."""
+
     LOCK = "lock"
     SEMAPHORE = "semaphore"
     READ = "read"
@@ -51,7 +53,7 @@ class InLine(NamedTuple):
 
 
 def new_waiter_token() -> str:
-    """For a request whose wake list is read with :meth:`PermitRequest.handed_over`."""
+    """Make a token for a request whose wake list is read with :meth:`PermitRequest.handed_over`."""
     return new_token() + "+"
 
 
@@ -71,11 +73,11 @@ class PermitRequest:
         self._release_keys: tuple[str, ...] = self.keys
 
     def take_if_free(self) -> Command[int | None]:
-        """Return the fence, if a permit is free and nobody is ahead. It never joins the line."""
+        """Take a permit if one is free and nobody is ahead, and return its fence. This never joins the line."""
         return Command("semaphore/acquire", self.keys, (self._entry, millis(self.lease.seconds), 0), _fence)
 
     def take_or_wait(self, seconds: float, turn: int | None = None) -> Command[int | InLine]:
-        """Return the fence, also of a permit that was handed over meanwhile. Otherwise stand in line for ``seconds``.
+        """Take a permit, or one that was handed over, and return its fence. Or stand in line for ``seconds``.
 
         A waiter that asks again in time keeps its turn. With ``turn``, it also gets it back after it has lapsed.
         """

@@ -52,9 +52,9 @@ return changed
 
 
 --script serial/take
--- On a Redis broker: fetch a serial queue's next message, in one step, so that no crash can lose or reorder it.
--- As in kombu, the message waits in `unacked` until it is acknowledged. `taken` lists those of this queue: the one
--- in progress with score 0, and each deferred one with its due time. These go before the queue's lists.
+-- On a Redis broker: fetch a serial queue's next message, in one script, so that no crash can lose or reorder it.
+-- As in kombu, the message waits in `unacked` until it is acknowledged. `taken` lists this queue's messages there:
+-- the one in progress with score 0, and each deferred one with its due time. These go before the queue's lists.
 -- Returns {its tag, entry, 1 if it was in progress before}, or {the next due time}, or {}.
 --include even_if_full
 local taken, unacked, unacked_index = unpack(KEYS)

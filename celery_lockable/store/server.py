@@ -31,7 +31,7 @@ class _Connected:
 
 
 class Server:
-    """Safe across threads, greenlets and forks. It connects on first use.
+    """Sends commands to one Redis. It connects on first use, and is safe across threads, greenlets and forks.
 
     A command is sent again if its connection turns out to be dead, so everything given to :meth:`execute` or
     :meth:`run` must be safe to run twice. Other commands go through :attr:`client`.
@@ -40,7 +40,7 @@ class Server:
     def __init__(self, make_client: ClientFactory) -> None:
         self._make_client = make_client
         self._connected = PerProcess(_Connected)
-        #: It is known once this process, or its parent, has connected.
+        #: Whether this Redis is a Cluster. That is known only once this process, or its parent, has connected.
         self.is_cluster = False
 
     @property
@@ -50,11 +50,11 @@ class Server:
 
     @cached_property
     def identity(self) -> Hashable:
-        """Equal for servers that name one database under one login, however that was written. It does not connect."""
+        """A value shared by servers that name one database and login, however written. This does not connect."""
         return address_of(self._make_client) or self
 
     def is_named_as_a_cluster(self) -> bool:
-        """It does not connect."""
+        """Whether the user's address or client is for a Cluster. Unlike ``is_cluster``, this needs no connection."""
         return makes_clusters(self._make_client)
 
     def is_same_as(self, other: Server) -> bool:
@@ -68,7 +68,7 @@ class Server:
         return None
 
     def connect(self, key: str | None = None, **overrides: object) -> Connection:
-        """A new connection, for blocking or subscribing; the caller disconnects it. It reaches ``key``."""
+        """Open a connection for blocking or subscribing, to the node of any ``key``. The caller disconnects it."""
         client = self._make_client(**overrides) if overrides else self._link_to(key).client if key else self.client
         if isinstance(client, Cluster):
             client = client.get_redis_connection(client.get_node_from_key(key) if key else client.get_random_node())
@@ -77,7 +77,7 @@ class Server:
         return connection
 
     def spare(self, key: str) -> list[Connection]:
-        """Where to keep connections from :meth:`connect` between uses. It is emptied when the server fails."""
+        """The list that keeps connections from :meth:`connect` between uses. It is emptied when the server fails."""
         return self._link_to(key).spare
 
     def execute(self, *commands: Words) -> list[Reply]:
@@ -92,7 +92,7 @@ class Server:
         return self.send(Command(name, keys, args, ignore))
 
     def send(self, command: Command[object]) -> Reply:
-        """Return one command's reply, not yet decoded."""
+        """Send one command and return its reply, not yet decoded."""
         return unwrap(self.send_all([command])[0])
 
     def send_ahead(self, command: Command[object]) -> Unanswered | None:
@@ -101,7 +101,7 @@ class Server:
         return link.send_ahead(self._words(b"EVALSHA", command)) if link and not link.is_cluster else None
 
     def finish(self, command: Command[object], reply: object) -> Reply:
-        """Make of an ``Unanswered``'s reply what :meth:`send_all` would have, which may take another round trip."""
+        """Turn an ``Unanswered``'s reply into what :meth:`send_all` would return. This may take a round trip."""
         if isinstance(reply, (NoScriptError, redis.ConnectionError)) or with_more_keys(command, reply):
             return self.send_all([command])[0]
         return translated(reply)
@@ -146,7 +146,7 @@ class Server:
         return links.setdefault(None, Link(client))
 
     def _link_to(self, key: str) -> Link:
-        """To the server, or to the Cluster's node for ``key``. Trouble on another node cannot delay it."""
+        """The link to the server, or to the Cluster's node for ``key``. Trouble on another node cannot delay it."""
         if (cluster := self._connected.get().cluster) is None:
             link = self._link()
             return self._link_to(key) if link.is_cluster else link
@@ -162,7 +162,7 @@ class Server:
         return (verb, text if verb == b"EVAL" else sha, b"%d" % len(keys), *map(str.encode, keys), *command.args)
 
     def _run_on(self, link: Link, verb: bytes, commands: Sequence[Command[object]]) -> list[object]:
-        """The replies of one server or node, with every failure among them as an exception."""
+        """Send commands to one server or node. Return the replies, with every failure among them as an exception."""
         words, key = [self._words(verb, command) for command in commands], commands[0].keys[0]
         wait, node = any(command.script not in RUN_WHILE_MOVING for command in commands), self.node_of(key)
         try:
@@ -202,7 +202,7 @@ class Server:
 
 
 def unwrap(reply: object) -> Reply:
-    """Raise a reply that is an error."""
+    """Return the reply, or raise it if it is an error."""
     if isinstance(reply, Exception):
         raise cast(Exception, translated(reply))
     return reply

@@ -1,4 +1,4 @@
-"""What operators read of locks and serial queues, and the few changes that they make by hand."""
+"""Reads locks and serial queues for operators, and makes the few changes that operators ask for by hand."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ KINDS = ("task", "lock", "semaphore", READ_WRITE)
 
 
 class Name(NamedTuple):
+    """Identifies a lock: one of ``KINDS``, and the name that the user knows it by."""
+
     kind: str
     key: str
 
@@ -78,7 +80,7 @@ def evict(store: Store, name: Name, holds: Sequence[str]) -> bool:
 
 
 def read_workers(store: Store) -> list[Member]:
-    """Those that serve serial queues. Unlike a worker's own reading, this one does not join the roster."""
+    """Return the workers that serve serial queues. Unlike a worker's own reading, this does not join the roster."""
     return [Member.from_record(entry.record) for entry in read_lease_sets(store, [store.keys.serial])[0]]
 
 
@@ -98,7 +100,7 @@ def first_page(lease_set: tuple[str, ...]) -> Command[Reply]:
 def read_lease_sets(
     store: Store, lease_sets: Sequence[tuple[str, ...]], first_pages: Sequence[Reply] | None = None
 ) -> list[list[Entry]]:
-    """Give ``first_pages`` if they have been read already. They are usually all that there is."""
+    """Read each set's live leases. Pass ``first_pages`` if they are already read; most sets have only one."""
     found: list[dict[str, Entry]] = [{} for _ in lease_sets]
     if first_pages is None:
         first_pages = store.run_all([first_page(lease_set) for lease_set in lease_sets])

@@ -50,8 +50,8 @@ end
 --library task_admission
 --include task_lock
 
--- `by` names this request, so that sending it twice is no conflict. `ms` is how long the claim lasts.
--- `shares_with` is the id of a holder that does not keep this call out, or * for any holder.
+-- Read the arguments of an admission. `by` names this request, so that sending it twice is no conflict. `ms` is how
+-- long the claim lasts. `shares_with` is the id of a holder that does not keep this call out, or * for any holder.
 -- `record` is the claim as JSON, but for its `since`.
 local function read_call(arguments)
   local ticket, by, shares_with, ms, record = unpack(arguments)
@@ -86,7 +86,8 @@ local function reject(lock, token)
     claim.since, result_left})
 end
 
--- Every accepted call comes here, so it spends no step on JSON, or on finding the last deadline if it has the only one.
+-- Write the call's claim. Every accepted call comes here, so this encodes no JSON, and does not look for the last
+-- deadline if the claim is the only one.
 local function add_claim(lock, call)
   local earlier, deadline = own_claim(lock, call), digits(lock.now + call.ms)
   local start = '{"since":' .. digits(lock.now) .. (earlier and earlier.seen and ',"seen":true,' or ',')
@@ -105,7 +106,7 @@ local function index_call(lock, index, entry, ms)
   if index ~= lock.leases then redis.call('SET', index, entry, 'PX', ms) end
 end
 
--- A retry has the same id, and may have taken the key over.
+-- Return whether the index still names this call. A retry has the same id, and may have taken the key over.
 local function is_indexed(lock, index, entry)
   return index ~= lock.leases and redis.call('GET', index) == entry
 end
@@ -163,7 +164,7 @@ return holder and reject(lock, holder) or false
 
 
 --script task_lock/sent
--- The call is in the broker: make its claim last `ms` from when it was taken, unless that has been done already.
+-- Make the claim of a call that is now in the broker last `ms` from when it was taken, unless that is done already.
 -- A period's claim that has lapsed meanwhile is put back, if the lock is still free: see task_lock/admit_period.
 -- Returns nil.
 --include task_lock
@@ -352,7 +353,7 @@ stop_locking(lock, mine.ticket)
 local leases, records, done, sleepers, index = unpack(KEYS)
 local message_ticket, token, ending, ms, cancel_ms, sleeper, lease_ms, index_entry = unpack(ARGV)
 
--- Every script reads every claim, so a crowd of parked calls keeps only so many. The lock is still held by those.
+-- Every script reads every claim, so a crowd of parked calls keeps only so many. Those claims still hold the lock.
 local MOST_PARKED_CLAIMS = 8
 
 local lock = open_task_lock(leases, records)
@@ -391,7 +392,7 @@ elseif is_cancelled and mine and ending ~= 'died' then
 elseif ending == 'done' and ticket == message_ticket then
   redis.call('SET', done, 1, 'PX', ms)
 elseif mine and ending == 'copy' and (has_duplicates or mine.state == 'completed') then
-  -- It stays, so that the other delivery can mark it as completed however long it is parked.
+  -- The claim stays, so that the other delivery can mark it as completed however long it is parked.
   mine.locks = false
   put_lease(lock, parked_copy(ticket), mine, lock.now + ms)
 elseif will_return and mine.locks and not has_duplicates and ticket == message_ticket then
@@ -414,7 +415,7 @@ if not is_running or (mine and has_begun(mine)) then return redis.call('ZPOPMIN'
 
 
 --script task_lock/settle_message
--- The broker has let go of a message that a worker accepted, so one lease is long enough to remember it. Returns nil.
+-- Remember an accepted message for only one more lease, as the broker has let go of it. Returns nil.
 local accepted = KEYS[1]
 local delivery, lease_ms = unpack(ARGV)
 
@@ -426,8 +427,8 @@ redis.call('SET', accepted, 'done', 'PX', lease_ms)
 
 --script task_lock/cancel
 -- Free the lock of a call that has not begun. If `ms` is not 0, also keep the call from running for that long, through
--- the key `done`. Without that, the scheduler has done so. `must_be_here` is for a call whose claim shows that it waits.
--- Returns 1 if the call is cancelled, else 0.
+-- the key `done`. With 0, the scheduler has seen to that. `must_be_here` is for a call whose claim shows that it
+-- waits. Returns 1 if the call is cancelled, else 0.
 --include task_lock
 local leases, records, done = unpack(KEYS)
 local ticket, task_id, request, ms, must_be_here = unpack(ARGV)
@@ -480,7 +481,8 @@ return next(lock.claims) and 1 or 0
 
 
 --script task_lock/follow
--- Ask whether the call `task_id` is still under way. If so, have its end wake the calls that await `sleeper`, unless that is ''.
+-- Ask whether the call `task_id` is still under way. If so, have its end wake the calls that await `sleeper`,
+-- unless that is ''.
 -- Returns 1 if it is, 0 if it has no claim, or 2 if its claim is a period's, which says nothing of its end.
 --include task_lock
 local leases, records, sleepers = unpack(KEYS)
@@ -492,7 +494,7 @@ for _, claim in pairs(lock.claims) do
   if claim.id == task_id and claim.state ~= 'completed' then
     if claim.state == 'period' then return 2 end
     if sleeper ~= '' then
-      -- It goes before those that wait to run, of which an end wakes only one: see task_lock/end.
+      -- This sleeper goes before those that wait to run, of which an end wakes only one: see task_lock/end.
       redis.call('ZREMRANGEBYSCORE', sleepers, '-inf', digits(lock.now - lease_ms))
       redis.call('ZADD', sleepers, digits(lock.now - lease_ms / 2), sleeper)
       redis.call('PEXPIRE', sleepers, lease_ms)
@@ -514,7 +516,7 @@ return token and cjson.encode({lock.claims[token].id, lock.deadlines[token] - lo
 
 
 --script task_lock/mark_revoked
--- A call was revoked too late to be cancelled. A new call must not be given its id, as it may never have a result.
+-- Mark a call that was revoked too late to cancel. No new call may be given its id, as it may never have a result.
 -- Its claim stays until its body has stopped, so the new call of a "finished" lock still waits for that. Returns nil.
 --include task_lock
 local leases, records = unpack(KEYS)
@@ -534,7 +536,7 @@ close_lease_set(lock)
 
 
 --script task_lock/next_sleeper
--- The worker has woken the sleeper that task_lock/end named. Returns the next one, or nil.
+-- Take the next sleeper, once the worker has woken the one that task_lock/end named. Returns it, or nil.
 local sleepers = KEYS[1]
 
 return redis.call('ZPOPMIN', sleepers)[1]

@@ -15,21 +15,25 @@ from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token,
 from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.values import MAX_SECONDS
 
-#: How long the lock of a call that the scheduler has lasts. Whatever ends the call frees it. No period and countdown
-#: come near this, so the time that is left tells such a lock from others.
+#: How long a lock lasts while the scheduler has its call. Whatever ends the call frees it. No period and
+#: countdown come near this, so the time that is left tells such a lock from others.
 WHILE_STORED = 4 * MAX_SECONDS
 
-#: As ``shares_with``: no holder keeps this call out.
+#: Pass this as ``shares_with`` so that no holder keeps the call out.
 ANY_HOLDER = "*"
 
 
 class Followed(Enum):
+    """What :meth:`TaskLock.follow` found of the call that it asked about."""
+
     GONE = 0
     UNDER_WAY = 1
     IN_PERIOD = 2  # it holds the lock for a period, so it may have ended
 
 
 class Holder(NamedTuple):
+    """The call that holds a task lock, and the seconds that its hold has left."""
+
     task_id: str
     ttl: float
     # Only a rejected call is told the rest.
@@ -86,18 +90,18 @@ def _admission(claim: Claim, state: ClaimState, seconds: float, request_id: str,
 
 
 def ttl_for_users(store: Store, ttl: float) -> float:
-    """Users may wait for as long as a ``ttl`` says, so a stored call's lock shows that of a call in the broker."""
+    """Return the ``ttl`` to show. Users may wait that long, so a stored call shows that of a call in the broker."""
     return ttl if ttl < WHILE_STORED - MAX_SECONDS else store.settings.queued_period
 
 
 class TaskLock:
-    """The lock as callers see it."""
+    """The commands for one task lock, as callers see it."""
 
     def __init__(self, store: Store, key: str) -> None:
         self._store, self._key, self._keys = store, key, store.keys.task_lock(key)
 
     def _holder(self, reply: bytes | None) -> Holder | None:
-        """It comes as JSON, which is quicker to read than a list of Redis's own."""
+        """Decode a script's reply about the holder. It is JSON, which is quicker to read than a Redis list."""
         if not reply:
             return None
         parts: list[Reply] = [it if isinstance(it, str) else it / 1000 for it in json.loads(reply)]
@@ -109,7 +113,7 @@ class TaskLock:
     async def past_lost_holders(self, command: Command[T], period: float) -> T:
         """Send a command that may return the holder. If the scheduler has lost that call, free its lock and try again.
 
-        A failover of one node of a Cluster can do that. The call's message may still be in the broker, so its lock
+        A failover of one node of a Cluster can lose a call. Its message may still be in the broker, so its lock
         first lasts for the ``period`` that it would have there.
         """
         while isinstance(holder := (answer := await command), Holder) and holder.stored_for > period:
@@ -149,13 +153,13 @@ class TaskLock:
         return self._store.keys.task_unconfirmed(self._keys, claim.ticket)
 
     def reject(self) -> Command[Holder | None]:
-        """As :meth:`admit`, but it leaves a free lock free."""
+        """Return the holder as :meth:`admit` does, but do not take a lock that is free."""
         return Command("task_lock/reject", self._keys, (), self._holder)
 
     def admit_and_push(
         self, claim: Claim, state: ClaimState, seconds: float, queue_key: str, entry: str
     ) -> Command[Holder | None]:
-        """As :meth:`admit`. In the same step, publish the call to a broker in this same Redis."""
+        """As :meth:`admit`. In the same script, publish the call to a broker in this same Redis."""
         command = self.admit(claim, state, seconds, claim.ticket)
         command.keys, command.args = (*command.keys, queue_key), (*command.args, entry)
         return command
@@ -190,6 +194,7 @@ class TaskLock:
         return Lease("task lock", claim.task_id, self._keys, claim.ticket, seconds, index=index, is_sending=True)
 
     def sent(self, claim: Claim, state: ClaimState, seconds: float) -> Command[None]:
+        """Note that the call is in the broker, and make its claim last ``seconds`` from when it was taken."""
         index = self._store.keys.call_lock(claim.task_id)
         arguments = (claim.ticket, state.value, millis(seconds), millis(self._store.settings.lease))
         keys = (*self._keys, index, self._unconfirmed(claim))
@@ -211,7 +216,7 @@ class TaskLock:
         return was_seen
 
     async def free(self, claim: Claim) -> None:
-        """The call is cancelled. A worker may still hold it, but it keeps no other call out."""
+        """Free the lock of a cancelled call. A worker may still hold the call, but it keeps no other call out."""
         keys = (*self._keys, self._store.keys.task_done(self._keys, claim.ticket))
         await Command("task_lock/cancel", keys, (claim.ticket, claim.task_id, "", 0, 0), ignore)
         await self.withdraw(claim)
@@ -253,7 +258,7 @@ class TaskLease:
         return Command("task_lock/cancel", self._with_done_key, arguments, bool)
 
     def begin(self) -> Command[int | Begin]:
-        """Return the run's fence."""
+        """Ask to start the body. Return the run's fence, or why the body may not begin."""
         arguments = (self.lease.token, millis(self.lease.seconds))
         return Command("task_lock/begin", self._keys, arguments, lambda it: int(it) if it.isdigit() else Begin(it))
 
@@ -264,7 +269,7 @@ class TaskLease:
         return Command("task_lock/finish", self._keys, (self.lease.token,), ignore)
 
     def end(self, ending: str, seconds: float, seconds_if_cancelled: float, sleeper: str) -> Command[str | None]:
-        """Return a sleeper to wake, if there is one. ``sleeper`` is what this call awaits in the scheduler, if any."""
+        """Let go of the call, and return any sleeper to wake. ``sleeper`` is what it awaits in the scheduler."""
         times = (millis(seconds), millis(seconds_if_cancelled))
         arguments = (self.claim.ticket, self.lease.token, ending, *times, sleeper, millis(self.lease.seconds))
         keys = (*self._with_done_key, self._sleepers, self.index.key)

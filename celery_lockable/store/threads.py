@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 class Role(Enum):
-    """What a thread is for. On a Cluster, those that talk to Redis have one thread for each node or slot."""
+    """What a thread is for. On a Cluster, the roles that talk to Redis have one thread for each node or slot."""
 
     # In any process
     RENEWER = auto()  #: renews every lease that the process holds: store/renewer.py
@@ -44,7 +44,7 @@ class Role(Enum):
     COMMANDS = auto()  #: sends the worker's commands to Redis: worker/command_sender.py
     SUBSCRIBER = auto()  #: hears from Redis that a call is ready: worker/subscriber.py
     RUNNER = auto()  #: does work that blocks, such as storing a result or calling an errback: worker/runners.py
-    LOOP = auto()  #: stands in for Celery's event loop, if the worker has none: worker/loop.py
+    LOOP = auto()  #: takes the place of Celery's event loop, if the worker has none: worker/loop.py
     # In a worker with serial queues
     SERIAL_OWNER = auto()  #: wins those queues, and gives them up: worker/serial/ownership.py
     SERIAL_READER = auto()  #: watches or reads them in the broker: the transports in worker/serial/
@@ -143,7 +143,7 @@ def _is_our_thread() -> bool:
 
 @cache
 def _keep_our_threads_off_loggings_locks() -> None:
-    """Under gevent. It changes the class, as our threads also run libraries that log, and loggers can appear later."""
+    """Under gevent, patch ``logging.Logger`` itself, as our threads run libraries that log, and new loggers appear."""
     is_enabled_for, handle = logging.Logger.isEnabledFor, logging.Logger.handle
 
     def is_enabled_without_cache(self: logging.Logger, level: int) -> bool:
@@ -161,14 +161,14 @@ def _keep_our_threads_off_loggings_locks() -> None:
 
 
 def sleep(seconds: float) -> None:
-    """For our own threads, which must not idle in gevent's ``time.sleep``: see :func:`_await_rest`."""
+    """Sleep in one of our threads, which must not idle in gevent's ``time.sleep``: see :func:`_await_rest`."""
     with FOREIGN_CODE.outside():
         Alarm().wait(seconds)
 
 
 @atexit.register
 def _await_rest() -> None:
-    """A thread that wakes inside gevent's hub while the interpreter exits crashes the process."""
+    """At exit, wait for our threads to rest. One that wakes inside gevent's hub then would crash the process."""
     deadline = time.monotonic() + _EXIT_SECONDS
     while _gevent_monkey() and not all(_resting.get().values()) and time.monotonic() < deadline:
         sleep(0.01)
@@ -181,7 +181,7 @@ def new_lock() -> _thread.LockType:
 
 
 class HubLocal:
-    """A place for sockets. A gevent socket belongs to its thread's hub, so there each thread has its own place.
+    """Holds a dict for sockets. A gevent socket belongs to its thread's hub, so under gevent each thread has its own.
 
     A thread's id will not do as the key: the next thread may get the same one.
     """
@@ -195,7 +195,7 @@ class HubLocal:
 
 
 class Alarm:
-    """Lets one native thread sleep until anyone rings. A ring before the wait is not missed."""
+    """Lets one operating-system thread sleep until anyone rings. A ring before the wait is not missed."""
 
     def __init__(self) -> None:
         self._quiet = new_lock()
@@ -243,7 +243,7 @@ class Waker:
         self._read.read(4096)
 
     def wait(self, timeout: float, socket: socket | None = None) -> bool:
-        """Return whether ``socket`` is readable."""
+        """Wait for a wake-up, for ``socket`` or for the timeout. Return whether ``socket`` is readable."""
         poll = select.poll()
         poll.register(self.fileno(), select.POLLIN)
         if socket is not None:

@@ -1,4 +1,4 @@
-"""The scheduler's commands. ``calls.lua`` describes a call's states."""
+"""The commands of the scheduler: the scripts that decide when a call starts. ``calls.lua`` describes its states."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Handed:
     copies: int = 0  #: how often it has been published
     confirm: bool = False  #: whether Redis must be told once it is published
     acks_late: bool | None = None  #: as its sender saw it
-    why: str | None = None  #: an ending's: "cancelled", "purged", "expired", "replaced", "stopped" or "died"
+    why: str | None = None  #: why it ends: "cancelled", "purged", "expired", "replaced", "stopped" or "died"
     awaited: str | None = None  #: what it last waited for, together with other calls
     leader: str | None = None  #: for a joined call: whom it now follows
 
@@ -67,15 +67,15 @@ class Answer:
     due_in: int = 0
     # From `step`
     reports: Sequence[str] = ()
-    messages: Sequence[str | int] = ()  #: why each did not start, or else its place in ``handed``, from 1
-    ready_band: int | None = None  #: that of the next call which is ready in the worker's queues
+    messages: Sequence[str | int] = ()  #: why each call did not start, or else its place in ``handed``, from 1
+    ready_band: int | None = None  #: the band of the next call that is ready in the worker's queues
     ready_in: float | None = None  #: ms until a rate lets another call of those queues start
     timer_in: float | None = None  #: ms until the next timer, if this worker must wait for it
     has_jobs: bool = False
     in_use: Sequence[str] | None = None
     brokers: Sequence[str] = ()
     stopping: Sequence[str] = ()
-    # From the others
+    # From the other scripts
     wait: float = 0
     waits_for: str = ""
     redeliveries: int = 0
@@ -122,10 +122,10 @@ class Addition:
     #: The token of the running attempt that it follows, and how long after now it is due.
     after: str | None = None
     delay: int | None = None
-    #: It waits for ``delay``, or until what it ``awaits`` has ended. ``why`` is what operators are told.
+    #: The call waits for ``delay``, or until what it ``awaits`` has ended. ``why`` is what operators are told.
     why: str | None = None
     awaits: str | None = None
-    #: Its ``key``, ``period`` and ``max_wait``. ``expects`` is the task id of the open burst, or "" for none.
+    #: A debounce's ``key``, ``period`` and ``max_wait``. ``expects`` is the task id of the open burst, or "" for none.
     burst: dict[str, object] | None = None
 
 
@@ -144,10 +144,10 @@ class Report:
 
 @dataclass
 class Step:
-    """What a worker says and asks in one step."""
+    """What a worker says and asks in one step, which is one exchange with the scheduler."""
 
     worker: str
-    #: It grows with each step. A step without one may only report.
+    #: The step's number, which grows with each step. A step without one may only report.
     number: int | None
     #: The worker's own name for its broker, and all names that it knows.
     broker: str
@@ -162,10 +162,10 @@ class Step:
     #: All free pool slots, and whether a running task stops the worker's loop.
     free: int = 0
     blocks: bool = False
-    #: How many jobs it takes of each kind.
+    #: How many jobs the worker takes of each kind.
     may_record: int = 0
     may_publish: int = 0
-    #: It takes no calls from these, but records their endings.
+    #: The worker takes no calls from these queues, but records their calls' endings.
     serial_queues: Sequence[str] = ()
     #: To check in: all of its queues and brokers, and the names of its broker that messages have taught it.
     serves: Sequence[str] | None = None
@@ -173,6 +173,8 @@ class Step:
 
 
 class Scheduler:
+    """Makes the command for each of the scheduler's scripts. Nothing here sends one."""
+
     def __init__(self, store: Store) -> None:
         self.store, self._base, settings = store, store.keys.scheduler, store.settings
         self._always = {"lease": millis(settings.lease), "period": millis(settings.queued_period)}
@@ -197,7 +199,7 @@ class Scheduler:
         return self.command("needs_a_worker", bool, broker=broker, queues=queues)
 
     def start(self, call: str, ticket: str | None, token: str | None) -> Command[Answer]:
-        """For a serial queue's owner. Without a ``token``, it only asks whether the call still waits."""
+        """Start a call for a serial queue's owner. Without a ``token``, only ask whether the call still waits."""
         return self.command("start", _answer, id=call, ticket=ticket, token=token, worker="")
 
     def end(self, report: Report, message: bytes = b"") -> Command[Answer]:
@@ -211,6 +213,7 @@ class Scheduler:
         return self.command("cancel", _answer, task_id=task_id, request=request, records_endings=True)
 
     def withdraw(self, call: str) -> Command[Answer]:
+        """Remove a call that has not started, without recording an ending for it."""
         return self.command("cancel", _answer, id=call, withdraws=True)
 
     def purge(self, lane: str, before: str | None) -> Command[Answer]:
@@ -220,7 +223,7 @@ class Scheduler:
         return self.command("change_lane", _answer, lane=lane, paused=paused, records_endings=True)
 
     def pause_limit(self, name: str, *, paused: bool) -> Command[bool]:
-        """Return whether that changed anything. ``name`` has its kind in front."""
+        """Pause or resume a limit, and return whether that changed anything. ``name`` has its kind in front."""
         return self.command("pause_limit", lambda reply: _answer(reply).status == "changed", name=name, paused=paused)
 
     def wake(self, awaits: str, *, everyone: bool = False, leader: str | None = None) -> Command[None]:
@@ -230,14 +233,14 @@ class Scheduler:
         return self.command("back_off", ignore, name=rate, ms=millis(seconds))
 
     def end_back_off(self, rate: str) -> Command[bool]:
-        """Return whether there was one."""
+        """End a rate's back-off. Return whether there was one."""
         return self.command("back_off", lambda reply: _answer(reply).status == "changed", name=rate)
 
     def is_replaced(self, token: str, *, stops: bool = False) -> Command[bool]:
         return self.command("give_in", bool, token=token, stops=stops)
 
     def time_of_sending(self, lane: str | None = None, task_id: str = "", due_in: float = 0) -> Command[int]:
-        """In microseconds. With a ``lane``, that lane remembers its newest call until this one has come."""
+        """Return Redis's time in microseconds. A given ``lane`` remembers its newest call until this call comes."""
         ms = millis(due_in + self.store.settings.queued_period)
         return self.command("expect", int, lane=lane, task_id=task_id, ms=ms)
 
@@ -248,14 +251,14 @@ class Scheduler:
         return self.command("burst_id", optional_text, key=key, task=task)
 
     def known_ids(self, task_ids: Sequence[str]) -> Command[list[str]]:
-        """Those of the task ids that have a call here."""
+        """Return the task ids, among these, that have a call in the scheduler."""
         return self.command("known_ids", lambda reply: [each.decode() for each in reply], task_ids=task_ids)
 
     def leave(self, worker: str, serves: Sequence[str], *, is_final: bool) -> Command[Answer]:
         return self.command("leave", _answer, worker=worker, serves=serves, is_final=is_final)
 
     def forget_copy(self, copy_key: str, *, after: float) -> Command[None]:
-        """No copy of that message can come, or none after so many seconds."""
+        """Forget that a message was added, ``after`` so many seconds, when no copy of it can come any more."""
         key = f"{self._base}added:{copy_key}"
         return Command("call/expire", [key], (after and millis(after),), ignore)
 
@@ -268,5 +271,5 @@ class Scheduler:
 
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Lua reads JSON's null as a value, and not as nil."""
+    """Leave out the fields that are None, because Lua reads JSON's null as a value, and not as nil."""
     return {name: value for name, value in fields.items() if value is not None}

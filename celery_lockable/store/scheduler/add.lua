@@ -1,7 +1,8 @@
 --script scheduler/add
 -- Add a call. __init__.py describes the arguments, and `message` is the call's own.
--- Returns as `close` does. The `status` is 'added', 'known' (a copy is here), 'gone' (a copy has come and gone), 'full',
--- 'late' (a newer call has replaced it), or for a burst 'later' or 'wrong'. With `nudge`, the caller must put a message in the queue, which has no worker.
+-- Returns as `close` does. The `status` is 'added', 'known' (a copy is here), 'gone' (a copy has come and gone),
+-- 'full', 'late' (a newer call has replaced it), or for a burst 'later' or 'wrong'.
+-- With `nudge`, the caller must put a message in the queue, which has no worker.
 --include scheduler_runs
 --include scheduler_close
 local message = ARGV[2]
@@ -22,7 +23,8 @@ local function find_copy()
   return redis.call('EXISTS', key('ended', id)) == 1 and 'gone'
 end
 
--- A broker or a result backend in the same Redis needs the last tenth, or the waiting calls could never drain.
+-- Return whether a Redis that never evicts has used over 90% of its memory. A broker or a result backend in the same
+-- Redis needs the last tenth, or the waiting calls could never drain.
 local function is_nearly_full()
   local info = redis.pcall('INFO', 'memory')
   if type(info) ~= 'string' or not string.find(info, 'maxmemory_policy:noeviction', 1, true) then return false end
@@ -88,7 +90,8 @@ local function wait_behind_published_calls(group)
   give_turn(call)
 end
 
--- The burst keeps its first call's time. A call with an id of its own ends the one before it, or is itself too late.
+-- Make the call its debounce key's burst, in place of the `earlier` call. The burst keeps its first call's time. A call
+-- with an id of its own ends the one before it, or is itself too late.
 local function join_burst(earlier)
   call.why, call.burst, call.opened_at = nil, burst.key, earlier and earlier.opened_at or now
   local sent = call.sent or call.order
@@ -108,8 +111,8 @@ local function join_burst(earlier)
   return earlier and 'later' or 'added'
 end
 
--- An autoscaler starts a worker only for a queue that has a message. And only a message tells the workers that
--- this caller has another address for their broker.
+-- Return true if the caller must nudge a queue that has no worker. An autoscaler starts a worker only for a queue that
+-- has a message. And only a message tells the workers that this caller has another address for their broker.
 local function needs_nudge(group, is_published)
   if not args.publishes or has_workers(group.served_by) then return end
   local nudged_at = tonumber(redis.call('HGET', base .. 'nudged', group.queue))

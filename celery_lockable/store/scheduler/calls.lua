@@ -6,7 +6,7 @@
 --   waiting      it is in its group. Operators see it as blocked or ready, as that group is.
 --   running      it is leased to a worker under its `token`, and holds all of its limits
 --   ending       it will not run, and someone must record `why`
--- A group's `route` says how its calls reach a worker: 'taken' from Redis, 'published' when they are ready, or 'serial'.
+-- A group's `route` says how its calls reach a worker: 'taken' from Redis, 'published' once ready, or 'serial'.
 --
 -- A job is what Redis cannot do itself: publishing a call's message, or recording its ending. Whoever is handed one
 -- has a lease in which to report it done.
@@ -22,8 +22,9 @@ local function ticket_of(call)
   return call.order .. '-' .. call.life
 end
 
--- A ticket is "<arrival>-<life>". The life is Redis's replication id, which changes with each restart and failover.
--- For each life, `state` has the first and the last arrival. That is lost or rolled back together with the calls.
+-- Return the first and the last arrival in one life of Redis. A ticket is "<arrival>-<life>", and the life is Redis's
+-- replication id, which changes with each restart and failover. The hash `state` keeps these arrivals, so they are lost
+-- or rolled back together with the calls.
 local function arrivals_in(life)
   local first, last = string.match(redis.call('HGET', base .. 'state', 'life:' .. life) or '', '(%d+) (%d+)')
   return tonumber(first), tonumber(last)
@@ -36,6 +37,7 @@ local function is_forgotten(ticket)
   return not first or tonumber(order) < first or tonumber(order) > last
 end
 
+-- Add a call and its message to the script's reply, for the caller to 'start', 'publish' or 'record'.
 local function hand(call, kind, message)
   local group = group_of(call)
   handed[#handed + 1] = {kind = kind, id = call.name, ticket = ticket_of(call), token = call.token, task = call.task,
@@ -59,7 +61,8 @@ local function withdraw_job(call)
   set_timer('J' .. call.name)
 end
 
--- Any worker of its broker can do a job. An ending goes to its own queue's workers if it has any, as they know the task.
+-- Leave a call's job for any worker of its broker. An ending goes to its own queue's workers if it has any, as they
+-- know the task.
 local function post_job(call)
   local group = group_of(call)
   withdraw_job(call)
@@ -71,7 +74,7 @@ local function post_job(call)
   queues_to_wake[workers] = true
 end
 
--- Each limit keeps the calls that have a message `out`. The score is 1 for one that is left to its message.
+-- Note at each of the call's limits that it has a message `out`. The score is 1 if the call is left to its message.
 local function count_message(call)
   call.out = true
   for _, need in ipairs(group_of(call).needs) do
@@ -117,7 +120,7 @@ local function join_group(call)
   end
 end
 
--- The call has its lane's slot, or needs none. Its rank dates from now, so lanes take turns.
+-- Let a call that has its lane's slot, or needs none, wait to start. A new rank dates from now, so lanes take turns.
 local function give_turn(call)
   call.rank, call.why = call.rank or next_number(), nil
   if group_of(call).route ~= 'serial' then return join_group(call) end
@@ -141,7 +144,7 @@ local function park(lane, call)
   redis.call('ZADD', key('parked', lane.name), call.place or call.order, call.name)
 end
 
--- The lane is filled as the script closes, or before it picks a call.
+-- The lanes that may have a free slot. Each is filled as the script closes, or before the script picks a call.
 local lanes_to_fill = {}
 
 local function leave_slot(call)
@@ -151,7 +154,8 @@ local function leave_slot(call)
   lanes_to_fill[lane.name] = true
 end
 
--- Only the first of the calls that await one thing has a timer, in case nobody says when that thing has ended.
+-- Take a call out of the calls that await one thing. Only the first of them has a timer, in case nobody says when that
+-- thing has ended.
 local function stop_awaiting(call)
   local awaiting = key('awaiting', call.awaits)
   local was_first = first_of(awaiting) == call.name
@@ -214,7 +218,7 @@ local function remove(call)
   end
 end
 
--- The call will not run. It keeps its slot if its worker `died`, as it may have to run again before the others.
+-- End a call that will not run. It keeps its slot if its worker `died`, as it may have to run again before the others.
 local function end_unrun(call, why)
   stop_waiting(call)
   if why ~= 'died' then leave_slot(call) end
@@ -261,7 +265,7 @@ local function fill_lanes()
   return is_unfinished
 end
 
--- A call that has its slot is due again. A paused lane takes it back, at the front.
+-- Give its turn to a call that has its slot and is due again. A paused lane parks it instead, at the front.
 local function resume(call)
   local lane = call.has_slot and open_lane(call.lane)
   if not (lane and lane.paused) then return give_turn(call) end

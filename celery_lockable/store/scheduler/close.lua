@@ -13,7 +13,8 @@ local function is_in_the_reply(name)
   return false
 end
 
--- `idle` has the workers that found nothing to do in a queue. The score is 0 if the worker had a free pool slot, else 1.
+-- Wake one of a queue's `idle` workers, which found nothing to do there, and return its name. A worker's score is 0 if
+-- it had a free pool slot, else 1.
 local function wake_a_worker(queue, must_be_free)
   local idle = key('workers:idle', queue)
   for _, worker in ipairs(redis.call('ZRANGEBYSCORE', idle, 0, must_be_free and 0 or 1, 'LIMIT', 0, BATCH)) do
@@ -29,7 +30,8 @@ local function has_work(queue)
   return redis.call('EXISTS', key('ready', queue), key('to-record', queue), key('to-publish', queue)) > 0
 end
 
--- One worker, the timekeeper, waits for the earliest timer. Return the ms until then, if it is the script's caller.
+-- Choose the timekeeper, the one worker that waits for the earliest timer. Return the ms until that timer, if the
+-- script's caller is chosen.
 local function choose_timekeeper(can_keep_time, queue)
   local _, due = first_of(base .. 'timers')
   if not due then return end
@@ -54,7 +56,8 @@ local function finish_pending_work()
   return is_unfinished
 end
 
--- Return {the reply as JSON, then the message of each call in its `handed`}. Call `finish_pending_work` first.
+-- Wake workers and write the records back. Return {the reply as JSON, then the message of each call in its `handed`}.
+-- Call `finish_pending_work` first.
 local function close(reply, can_keep_time)
   local any_queue = args.queues and args.queues[1]
   for queue in pairs(queues_to_wake) do

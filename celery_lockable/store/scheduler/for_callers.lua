@@ -1,6 +1,6 @@
 --script scheduler/cancel
--- End the call with this `task_id`, unless it has started. `request` makes a repeat win again. With `withdraws`, the
--- call `id` is removed unrecorded, as its caller could not publish it.
+-- End the call with this `task_id`, unless it has started. A repeat with the same `request` succeeds again.
+-- With `withdraws`, the call `id` is removed unrecorded, as its caller could not publish it.
 -- Returns as `close` does. The `status` is 'cancelled', 'started' or 'unknown'.
 --include scheduler_runs
 --include scheduler_close
@@ -146,7 +146,7 @@ return call and call.task_id or false
 
 
 --script scheduler/expect
--- A call that replaces others may take `ms` to come, so remember until then which call of its lane is the newest.
+-- Remember which call of a lane is the newest for `ms`, as a call that replaces others may take that long to come.
 -- An `ms` of 0 says that it has come. Without a `lane`, nothing is noted. Returns a time of sending, on Redis's clock.
 --include scheduler_records
 local lane, task_id, ms = args.lane, args.task_id, args.ms

@@ -72,7 +72,7 @@ return close({})
 
 
 --script scheduler/leave
--- A worker stops serving these `queues`.
+-- Take a worker off the lists of the `queues` that it stops serving.
 -- Returns as `close` does. `nudges` lists the queues that have calls and now no worker, and so need a message.
 --include scheduler_close
 local queues = args.serves
@@ -142,7 +142,7 @@ return close(reply)
 
 
 --script scheduler/wake
--- What some calls await has ended. Wake the first of them, or `all`. `leader` says whom joined calls now follow.
+-- Wake the first of the calls that await what has ended, or `all`. `leader` says whom joined calls now follow.
 -- Returns as `close` does.
 --include scheduler_close
 local awaits, all, leader = args.awaits, args.all, args.leader

@@ -58,11 +58,13 @@ local function claim_on(limit)
   return limit.claim
 end
 
+-- Return whether a line's first group has been ready for a second, so that other queues may pass it.
 local function has_had_its_second(ready_at)
   return ready_at ~= 0 and now >= ready_at + GRACE_MS
 end
 
--- A serial queue's calls go in the order of its messages, so one of them never waits for another in a limit's line.
+-- Return whether an older group, or its claim, goes before this group at the limit. A serial queue's calls go in the
+-- order of its messages, so one of them never waits for another in a limit's line.
 local function must_let_another_go_first(limit, group, rank)
   local claim = claim_on(limit)
   if claim and claim.group == group.name then return false end
@@ -84,7 +86,8 @@ local function find_obstacle(group, rank)
   end
 end
 
--- In a ready set, a more urgent `band` of priority comes before an earlier rank. The score must stay below 2^53.
+-- Put a group in its queue's ready set. In a ready set, a more urgent `band` of priority comes before an earlier rank.
+-- The score must stay below 2^53.
 local function make_ready(group, call)
   redis.call('ZADD', key('ready', group.queue), digits((call.band or 0) * 5e14 + call.rank / 10), group.name)
   queues_to_wake[group.queue] = true
@@ -110,7 +113,8 @@ local function leave_limits_line(group)
   group.waits_for = nil
 end
 
--- During a long wait for a rate, a group claims only the rates that are as slow. Any other limit would stand idle.
+-- Claim the group's limits, so that younger groups wait for it. During a long wait for a rate, a group claims only the
+-- rates that are as slow. Any other limit would stand idle.
 local function claim_limits(group, call, obstacle)
   local is_long = obstacle.interval and wait_for_room(obstacle) > 250
   for _, need in ipairs(group.needs) do

@@ -1,8 +1,9 @@
 --library scheduler_lanes
 -- How a new call enters its lane, and how it replaces older calls there.
 --include scheduler_calls
--- The newest call is known by "<when it was sent> <its workflow's group>". That outlasts the lane by a lease, or until
--- the calls in `expected` have come, as one of those may be older. Return whether a newer call has come before this one.
+-- Return whether a newer call has come before this one, and whether this call is of the newest call's workflow group.
+-- The newest call is noted as "<when it was sent> <its workflow's group>". That note outlasts the lane by a lease, or
+-- until the calls in `expected` have come, as one of those may be older.
 local function is_late(name, sent, workflow)
   local newest = key('newest', name)
   local newest_sent, newest_workflow = string.match(redis.call('GET', newest) or '', '^(%d+) (.*)')
@@ -27,7 +28,8 @@ local function calls_in_slots(lane)
   return found
 end
 
--- Return false if the call is itself outdated. It spares the calls of its own workflow's group, and the one that sent it.
+-- Replace the lane's older calls, or return false if this call is itself outdated. The calls of its own workflow's
+-- group are spared, and so is the call that sent it.
 local function replace_older(lane, call)
   local rule, sent = call.replaces, call.sent or call.order
   local has_come_late, follows_its_group = is_late(lane.name, sent, rule.workflow)
@@ -51,7 +53,7 @@ local function replace_older(lane, call)
   return true
 end
 
--- Another call now waits behind those that were left to their messages, so workers may take them from Redis.
+-- Let workers take from Redis the calls that were left to their messages, as another call now waits behind them.
 local function stop_waiting_for_messages(calls)
   for _, call in ipairs(calls) do
     if call.state == 'published' and group_of(call).route ~= 'serial' then join_group(call) end
@@ -70,7 +72,7 @@ local function take_slot_back(lane, call)
   end
 end
 
--- Return whether the call now has a slot, or needs none. Otherwise it is parked or ending.
+-- Put a call in its lane. Return whether it now has a slot, or needs none. Otherwise it is parked or ending.
 local function enter_lane(call)
   if not call.lane then return true end
   local lane = open_lane(call.lane)

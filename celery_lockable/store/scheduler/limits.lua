@@ -75,7 +75,8 @@ local function open_shared(need)
   return found
 end
 
--- Return the ms until the limit has room for a call: 0 if it has now, and infinity until a permit is released or a pause ends.
+-- Return the ms until the limit has room for a call: 0 if it has now, and infinity if a permit must be released or a
+-- pause must end.
 local function wait_for_room(need)
   local it = open_shared(need)
   if open_limit(need.name).paused then return math.huge end
@@ -109,7 +110,8 @@ local function take_limit(need, call, has_waited)
   return fence
 end
 
--- `taken` is what `take_limit` returned, if the body never began. A start is refunded only if none has followed it.
+-- Free a call's permit, or refund its start at a rate. `taken` is what `take_limit` returned, if the body never began.
+-- A start is refunded only if none has followed it.
 local function free_limit(need, call, taken)
   if need.interval and not taken then return end
   local it = open_shared(need)

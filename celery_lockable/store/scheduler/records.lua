@@ -10,7 +10,7 @@
 --include even_if_full
 local base, args = KEYS[1], cjson.decode(ARGV[1])
 local now, micros = read_clock()
--- How long a turn is kept for a worker to come, and the most calls that one step of a script handles.
+-- How long a turn is kept for a worker to come, and the most calls that a script handles in one batch.
 local GRACE_MS, BATCH = 1000, 40
 local opened, stored = {calls = {}, groups = {}, lanes = {}, limits = {}}, {calls = {}, groups = {}, lanes = {}, limits = {}}
 local new_timers, last_number = {}, nil
@@ -64,8 +64,8 @@ local function open_limit(name)
   return open('limits', name) or create('limits', name, {lines = {}})
 end
 
--- A timer's name is a letter for its kind, and then the name of a record: see timers.lua.
--- Without a time, the timer is removed.
+-- Set a timer, or remove it if no time is given. A timer's name is a letter for its kind, and then the name of a
+-- record: see timers.lua.
 local function set_timer(name, at)
   new_timers[name] = at or false
 end

@@ -1,7 +1,7 @@
 --library scheduler_runs
 -- Starting a call under all of its limits, and each way in which that start can end.
 --include scheduler_lanes
--- Return the entry that hands the call to its worker. `message` is '' if that worker has the message already.
+-- Start a call, and return the entry that hands it to its worker. `message` is '' if that worker has the message.
 local function start(call, token, message)
   local group, fence = group_of(call), next_number()
   local has_waited = group.waits_for ~= nil
@@ -46,7 +46,8 @@ local function running_call(token)
   return call and call.token == token and call or nil
 end
 
--- `refund` says that the body never began. A dead worker's permits are left to lapse, as each has its own lease.
+-- End a running call's lease, and free its limits. `refund` says that the body never began. A dead worker's permits are
+-- left to lapse, as each has its own lease.
 local function stop_running(call, refund, keeps_permits)
   for index, need in ipairs(keeps_permits and {} or group_of(call).needs) do
     free_limit(need, call, refund and call.taken[index] or nil)
@@ -57,7 +58,7 @@ local function stop_running(call, refund, keeps_permits)
   call.state, call.taken, call.worker = 'delayed', nil, nil
 end
 
--- Return whether the attempt has sent a retry, which now takes its place and its slot.
+-- If the attempt has sent a retry, give that retry its place and its slot. Return whether it had sent one.
 local function pass_to_retry(call)
   local retry = call.retry and open('calls', call.retry)
   if not (retry and retry.state == 'delayed') then return false end
@@ -78,7 +79,7 @@ local function pass_to_retry(call)
   return true
 end
 
--- The call waits again, with its rank: at once, or for `ms`, or for what it `awaits`.
+-- Make the call wait again, with its rank: for its turn at once, or first for `ms`, or for what it `awaits`.
 local function run_again(call, ms, awaits, why)
   if call.replaced then return end_unrun(call, 'stopped') end
   if call.expires_at then set_timer('E' .. call.name, call.expires_at) end

@@ -27,7 +27,7 @@ local function first_ready()
   return best, best and math.floor(best_score / 5e14), best_queue
 end
 
--- Return how many calls were started.
+-- Start ready calls for the worker's free `slots`. Return how many were started.
 local function start_ready_calls()
   local started, slots = 0, math.min(args.slots, 5 * BATCH)  -- a pool of greenlets may have thousands
   for _ = 1, slots > 0 and slots + BATCH or 0 do
@@ -65,7 +65,8 @@ local function take_jobs(kind, names, most)
   end
 end
 
--- A worker that is woken cannot tell a job from a ready call, so each step looks. Mostly there is none.
+-- Hand the worker any jobs. A woken worker cannot tell a job from a ready call, so each step looks, though most find
+-- none.
 local function take_any_jobs()
   local names, keys = args.serves or {}, {}
   for _, list in ipairs(args.serves and {} or {args.queues, args.serial_queues, args.brokers}) do
@@ -99,7 +100,8 @@ local function check_in()
   return in_use
 end
 
--- A worker that has nothing to do in a queue asks to be woken. One that leaves work behind wakes a free worker.
+-- List the worker as idle in each queue with nothing ready, so that it is woken. If it leaves work behind, wake a free
+-- worker.
 local function note_idleness(free)
   for _, queue in ipairs(args.serial_queues) do
     local idle = key('workers:idle', queue)

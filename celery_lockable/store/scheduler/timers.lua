@@ -1,5 +1,5 @@
 --library scheduler_timers
--- One sorted set holds every timer, and any worker's step may run those that are due. The first letter is the kind.
+-- One sorted set holds every timer, and any worker's step may run the due ones. A name's first letter is its kind.
 --include scheduler_runs
 local on_timer = {}
 
@@ -52,8 +52,8 @@ function on_timer.J(id)
 end
 
 -- A group with run limits is ready, and no worker takes it. Publish as many of its calls as could start.
--- If only a message can start its first call, that call always gets one, as the others may be in a queue with no worker.
--- A serial queue's call lacks a message only if its caller did not know that the queue is serial.
+-- If only a message can start its first call, that call always gets one, as the others may be in a queue with no
+-- worker. A serial queue's call lacks a message only if its caller did not know that the queue is serial.
 function on_timer.G(name)
   local group = open('groups', name)
   if not (group and group.ready_at) then return end
@@ -71,12 +71,13 @@ function on_timer.G(name)
   end
 end
 
+-- A limit is due to be looked at again.
 function on_timer.L(name)
   local limit = open('limits', name)
   if limit then look_again(limit.need) end
 end
 
--- These two go on with work that was too much for one script.
+-- The timers F and W go on with work that was too much for one script.
 function on_timer.F(lane)
   lanes_to_fill[lane] = true
 end
@@ -85,7 +86,8 @@ function on_timer.W(awaits)
   wake_awaiting(awaits, true)
 end
 
--- Return what `work` returns. If it fails it is set aside, as Lua cannot undo it, and it would fail every later step too.
+-- Run `work`, and return its result. If it fails, set the error aside under `name`: Lua cannot undo the work, and it
+-- would fail every later step too.
 local function or_set_aside(name, work, ...)
   local has_worked, result = pcall(work, ...)
   if has_worked then return result end
