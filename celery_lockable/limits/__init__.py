@@ -1,1 +1,1 @@
-"""What can hold a call back: one file for each kind of limit. ``protocol`` says what they all offer."""
+"""The limits that can hold a call back, as callers and workers apply them. ``protocol`` says what they all offer."""

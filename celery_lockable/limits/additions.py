@@ -1,4 +1,4 @@
-"""From a call's header and message to what the scheduler must know of it."""
+"""Adds a call to the scheduler, after turning its header and message into the ``Addition`` that describes it."""
 
 from __future__ import annotations
 
@@ -26,14 +26,17 @@ FREE_BACK_OFFS = 3
 
 
 def in_schedulers_order(limits: Iterable[RunLimit]) -> list[RunLimit]:
-    """Rates come first, so that a call which waits for a rate is in no permit's line."""
+    """Sort the limits with rates first, so that a call which waits for a rate is in no permit's line."""
     return sorted(limits, key=lambda limit: (not limit.rate, limit.id))
 
 
 def describe_call(
     app: App, settings: Settings, header: Header, message: StoredMessage, expires: object, queue: str | None = None
 ) -> Addition:
-    """``queue`` is where a worker received the message. The message's route loses any delay of the broker's."""
+    """Build the scheduler's description of a call. This also removes any broker delay from ``message``'s route.
+
+    ``queue`` is the queue on which a worker received the message.
+    """
     assert header.call
     message.exchange, message.routing_key = routes.without_delay(app, message.exchange, message.routing_key)
     queue = queue or routes.certain_queue(app, message.exchange, message.routing_key)
@@ -65,9 +68,10 @@ def describe_call(
 
 @lru_cache(maxsize=1024)
 def _group(broker: str, queue: str, route: Route, limits: Sequence[RunLimit], band: int) -> Group:
-    """A rate's value is no part of a group's name, so that a new value applies to the backlog.
+    """Return the scheduler's group for the calls with this queue and these limits.
 
-    Priority must not reorder a limit's line, so only calls without limits are split by it.
+    A rate's value is no part of a group's name, so that a new value applies to the backlog. Priority must not reorder a
+    limit's line, so only calls without limits are split by priority.
     """
     needs = [_need(limit) for limit in in_schedulers_order(limits)]
     same_for_all = [(need["name"], need.get("permits"), need.get("lease")) for need in needs] or band
@@ -78,6 +82,7 @@ def _group(broker: str, queue: str, route: Route, limits: Sequence[RunLimit], ba
 
 
 def _need(limit: RunLimit) -> dict[str, object]:
+    """Describe one run limit as the scheduler's scripts read it."""
     if limit.rate:
         return {"name": limit.id, "interval": interval_of(limit.rate), "burst": limit.limit}
     need: dict[str, object] = {"name": limit.id, "permits": limit.kind if limit.is_side else str(limit.limit)}

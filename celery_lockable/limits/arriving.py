@@ -1,4 +1,4 @@
-"""A message whose call the scheduler does not have yet. The worker adds the call, and acknowledges the message.
+"""Handles a message whose call the scheduler does not have yet: the worker adds the call and acknowledges it.
 
 Such a message has a countdown, came by plain ``send_task``, or was sent while Redis was down.
 """
@@ -37,7 +37,7 @@ STALE = Drop(Cause.STALE, "its call has started or ended")
 
 
 def addition_for(received: Received, header: Header) -> tuple[Addition, StoredMessage]:
-    """For a message that a worker moves to Redis. The call is already accepted, and any worker may take it."""
+    """Describe a received message for the scheduler. The call is already accepted, and any worker may take it."""
     message = StoredMessage.from_delivery(received.message, header)
     expires = received.fields.get("expires")
     new = describe_call(received.app, received.store.settings, header, message, expires, received.queue)
@@ -55,6 +55,8 @@ def report_forgotten(task: str, lane: str | None) -> None:
 
 
 class Arriving(BaseLimit):
+    """The limit that moves a received call to the scheduler once its ETA has come. The delivery is then dropped."""
+
     # After the task lock, which drops a duplicate.
     arrival_order = 20
 
@@ -92,6 +94,7 @@ class Arriving(BaseLimit):
         return STALE if answer.status == "gone" else Drop(Cause.PARKED, "it waits in Redis")
 
     async def _wait(self, delay: float) -> Verdict:
+        """Wait for the ETA, after noting in Redis what a cancel or a replacing call must know of this call."""
         received, header = self._received, self._received.header
         key = header.lane.key if header.lane else header.limits[0].name if header.limits else header.task
         call = Delayed(
@@ -105,7 +108,10 @@ class Arriving(BaseLimit):
         return Wait(delay, "its ETA, and will then wait in Redis")
 
     async def _is_over(self) -> bool:
-        """Redis has forgotten the call. It is added afresh, unless the result backend says that it has run."""
+        """Report that Redis has lost the call, and return whether the result backend says that it has run.
+
+        If it has not run, it is added afresh, but without replacing or debouncing other calls.
+        """
         received, header = self._received, self._received.header
         report_forgotten(header.task, header.lane.key if header.lane else None)
         header.replaces = header.debounce = None
@@ -128,14 +134,20 @@ class Arriving(BaseLimit):
             await self._note.take(seconds_to_remember_cancel(received))
 
     def _may_have_copies(self) -> bool:
-        """Redis and SQS deliver a message again while it awaits its ETA. A busy worker may get to its copy late."""
+        """Whether another copy of this message may still reach a worker.
+
+        Redis and SQS deliver a message again while it awaits its ETA, and a busy worker may get to its copy late.
+        """
         timeout = getattr(self._received.message.channel, "visibility_timeout", inf)
         was_sent_again = self._received.redelivered or monotonic() > self._arrived_at + timeout
         return self._is_forgotten or (bool(self._received.fields.get("eta")) and was_sent_again)
 
 
 class AddingLimits(BaseLimit):
-    """A call that was started without its task's limits, as its sender lacked the task's code. It now waits."""
+    """Sends a started call back to the scheduler, to wait for the limits that its task declares.
+
+    The call was stored without those limits because its sender lacked the task's code.
+    """
 
     arrival_order = 20
 

@@ -1,4 +1,4 @@
-"""A limit that lets everything pass, for a kind that needs only part of the protocol."""
+"""The base class for a limit that needs only part of the ``Limit`` protocol."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict,
 
 
 class BaseLimit:
+    """A ``Limit`` that lets every call pass and holds nothing. A subclass overrides the methods that it needs."""
+
     arrival_order = start_order = 0
     time_limit: float | None = None
     line: Hashable = None

@@ -1,6 +1,6 @@
-"""Cancelling a call that has not started. One script decides, so either the cancel wins or the start does.
+"""Cancels a call that has not started. One script decides, so either the cancel wins or the start does.
 
-That script is the scheduler's if it has the call, and otherwise the lock's.
+That script is the scheduler's if the scheduler has the call, and otherwise the lock's or the delayed note's.
 """
 
 from __future__ import annotations
@@ -26,12 +26,15 @@ from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
 
 
 def cancel(app: App, store: Store, task_id: str, request_id: str) -> bool:
-    """If this raises, calling it again finishes the work. A repeat with the same ``request_id`` wins again."""
+    """Cancel the call and record it as revoked. Return whether the cancel won.
+
+    If this raises, calling it again finishes the work. A repeat with the same ``request_id`` wins again.
+    """
     return _cancel(app, store, task_id, request_id, lambda job: record_now(app, store, job))
 
 
 def cancel_known(app: App, store: Store, task_ids: list[str], request_id: str) -> None:
-    """For a worker that hears a revoke. Most revoked tasks are plain ones, or their revoker has cancelled them."""
+    """Cancel the ids that Redis may know, when a worker hears a revoke. Most are plain tasks, or already cancelled."""
     for task_id in known_ids(store, task_ids):
         cancel(app, store, task_id, request_id)
 
@@ -47,7 +50,10 @@ def record_now(app: App, store: Store, job: Handed) -> None:
 
 
 def cancel_for_revoke(app: App, store: Store, task_id: str, *, terminate: bool) -> None:
-    """Let a new call in at once. A worker records a stored call, as the revoking process may lack its errbacks."""
+    """Cancel the call or mark its lock as revoked, so that a new call gets in at once.
+
+    A worker is left to record a stored call's ending, as the revoking process may lack the call's errbacks.
+    """
 
     def leave_to_a_worker(job: Handed) -> None:
         store.run(jobs.free_lock(store, job))
@@ -82,7 +88,7 @@ def _cancel(app: App, store: Store, task_id: str, request_id: str, record: Calla
         won = False
     if not won:
         return False
-    # Only its message says which steps follow it, so the worker that has or gets that message fails those.
+    # Only the call's message names the workflow's later steps, so the worker that has or gets it fails them.
     ignored = getattr(app.tasks.get(task or ""), "ignore_result", False)
     request = Context(id=task_id, task=task, ignore_result=ignored, delivery_info={})
     record_failure(app, request, TaskRevokedError("cancelled"), states.REVOKED)
@@ -100,5 +106,5 @@ def _cancel_by_lock(store: Store, lock: LockEntry, task_id: str, request_id: str
 
 
 def _has_run(app: App, task: str | None, task_id: str) -> bool:
-    """A period's claim outlasts its call."""
+    """Whether the result backend says that the call has ended. A period's claim cannot tell: it outlasts its call."""
     return stored_state(app, Context(id=task_id, task=task)) in (states.SUCCESS, states.FAILURE)

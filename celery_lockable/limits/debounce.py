@@ -1,4 +1,4 @@
-"""Debounce, for the caller. A burst is one delayed call, which each later call replaces and puts off."""
+"""The caller's side of debounce. A burst is one delayed call, which each later call replaces and puts off."""
 
 from __future__ import annotations
 

@@ -22,13 +22,13 @@ from celery_lockable.store.delivery_counts import May, StartCount, count_of
 
 logger = logging.getLogger(__name__)
 
-#: A shorter pause than this is spent in the worker.
+#: A pause of up to this many seconds is spent in the worker. For a longer one, the call may wait in Redis.
 _LONG_PAUSE = 5
 _LOGGED_FROM = 3
 
 
 def for_message(app: App, message: Message) -> DeliveryCount | None:
-    """Only an ``acks_late`` call can come back once it has started."""
+    """Return the message's limit, or None unless its task is ``acks_late``: no other call returns after a start."""
     name = fields_of(message).get("task")
     task = app.tasks.get(name) if isinstance(name, str) else None
     if task is None or not task.acks_late:
@@ -42,7 +42,10 @@ def max_deliveries_of(task: Task) -> int | None:
 
 
 class DeliveryCount:
-    """Without ``max_deliveries`` it counts only redeliveries, so an ordinary call costs nothing."""
+    """The limit that counts a call's starts, pauses between its repeats, and fails it after too many.
+
+    Without ``max_deliveries`` it counts only redeliveries, so an ordinary call costs nothing.
+    """
 
     # After the lock, which drops a copy of a call that is running.
     arrival_order = start_order = 30

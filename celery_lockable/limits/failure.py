@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def failure(app: App, message: Message, error: Exception) -> Drop:
+    """Return the verdict that drops the message and records ``error`` as its call's result."""
     reason, fields = f"{type(error).__name__}: {error}", fields_of(message)
 
     def record() -> None:
@@ -30,7 +31,10 @@ def failure(app: App, message: Message, error: Exception) -> Drop:
 
 
 def cancelled(app: App, message: Message) -> Drop:
-    """Whoever cancelled it had no message, and so could not fail the steps that follow it."""
+    """Return the verdict that drops a cancelled call's message and records the call as revoked.
+
+    Whoever cancelled the call had no message, and so could not fail the later steps of its workflow.
+    """
 
     def record() -> None:
         if request := request_in(message):

@@ -1,4 +1,4 @@
-"""A scheduled call on a serial queue. It waits for its run limits in the worker, and its queue waits behind it."""
+"""Runs a scheduled call on a serial queue. It waits for run limits in the worker, and its queue waits behind it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from celery_lockable.model.verdicts import GRANTED, Ending, Verdict, Wait
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.scheduler import Report, Scheduler
 
-#: How often the call asks again for a permit, and at the least for a rate.
+#: The seconds before a call asks again for a permit, and the most seconds before it asks again for a rate.
 _PERMIT_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 
 
 class InPlace(BaseLimit):
-    """A call with a concurrency key has its lane's slot. One without is known to Redis only while it waits here."""
+    """The limit that asks the scheduler to start a serial queue's call, again and again until the call may start.
+
+    A call with a concurrency key already has its lane's slot. Redis knows any other call only while it is here.
+    """
 
     # An old copy must be dropped before it takes a lock.
     arrival_order, start_order = 0, 5
@@ -63,7 +66,7 @@ class InPlace(BaseLimit):
             return Wait(min(pause, _LONGEST_PAUSE), "its run limits")
         if self._has_message:
             return await self._without_call(answer.status)
-        self._is_in_redis = False  # it has lapsed, or Redis has forgotten it
+        self._is_in_redis = False  # the call has lapsed, or Redis has forgotten it
         return Wait(0, "its run limits")
 
     async def _add_without_message(self) -> None:
@@ -74,6 +77,7 @@ class InPlace(BaseLimit):
         await self._scheduler.add(new, b"")
 
     async def _without_call(self, status: str) -> Verdict:
+        """Handle a message whose call cannot start: drop it, or add the call again if Redis has lost it."""
         self._is_in_redis = False
         if status != "forgotten" or self._call.is_copy:
             return STALE

@@ -1,4 +1,4 @@
-"""Taking a call's finished message from Celery, just before kombu would publish it."""
+"""Takes a call's finished message from Celery, just before kombu would publish it."""
 
 from __future__ import annotations
 

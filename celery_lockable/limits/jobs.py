@@ -1,4 +1,4 @@
-"""What the scheduler cannot do in Redis: publishing a call's message, and recording the ending of a call."""
+"""Does the jobs that the scheduler cannot do in Redis: publishing a call's message, and recording its ending."""
 
 from __future__ import annotations
 
@@ -32,19 +32,23 @@ from celery_lockable.store.task_locks import TaskLock
 
 logger = logging.getLogger(__name__)
 
-#: How AMQP refuses a header or a property. No later try would change that.
+#: The errors with which AMQP refuses a header or a property. No later try would change that.
 UNSENDABLE = (FrameSyntaxError, struct.error)
 
 _REASONS = {"replaced": "replaced by a newer call", "stopped": "replaced by a newer call"}
 
 
 def with_ticket(message: StoredMessage, header: Header, call: Handed) -> StoredMessage:
-    """The message as it is published. Only a call's first message may add it again if Redis loses it."""
+    """Copy the message, with the call's ticket in its header, for publishing.
+
+    Any message but the call's first is marked as a copy, as only the first may add the call again if Redis loses it.
+    """
     part = CallPart(call.id, call.ticket, call.broker, is_copy=bool(call.copies or call.redeliveries))
     return replace(message, headers=message.headers | {HEADER: replace(header, call=part).encode()})
 
 
 async def publish(app: App, store: Store, job: Handed, producer: Callable[[], Producer]) -> None:
+    """Publish a stored call's message, and report the job done. Fail an unusable call that only a message can start."""
     try:
         stored = StoredMessage.decode(job.message)
         message = with_ticket(stored, stored.header(), job)
@@ -98,13 +102,13 @@ async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) ->
 
 
 def _record_expiry(app: App, request: Context) -> None:
-    """As Celery records it: with the signal ``task_revoked``, and without errbacks."""
+    """Record an expired call as Celery does: with the signal ``task_revoked``, and without errbacks."""
     record_failure(app, Context(vars(request), errbacks=None), TaskRevokedError("expired"), states.REVOKED)
     task_revoked.send(app.tasks.get(request.task), request=request, terminated=False, signum=None, expired=True)
 
 
 async def record_all(app: App, store: Store, jobs: list[Handed]) -> None:
-    """For a caller whose call has replaced others. It leaves to the workers what it cannot record."""
+    """Record the endings of the calls that a caller's call has replaced. After an error, leave the rest to workers."""
     for index, job in enumerate(jobs):
         try:
             await record(app, store, job)
@@ -117,7 +121,7 @@ async def record_all(app: App, store: Store, jobs: list[Handed]) -> None:
 
 
 async def _settle_death(app: App, store: Store, job: Handed, request: Context, started_at: float) -> None:
-    """The call's worker has died, or given it up. Run it again if it is safe to repeat, and else record the loss."""
+    """Settle a call whose worker died or gave it up: run it again if that is safe, or else record any loss."""
     task, header = app.tasks.get(job.task), _header_of(job)
     has_later_steps = bool(request.chain or request.callbacks or request.errbacks or request.chord)
     may_repeat = (task.acks_late if task else job.acks_late) or (header and header.joined and not has_later_steps)
@@ -157,7 +161,7 @@ def _header_of(job: Handed) -> Header | None:
 
 
 def _request_of(app: App, job: Handed) -> Context:
-    """A call whose message cannot be read counts as having no workflow."""
+    """Return the job's call as the result backend needs it. With an unreadable message, the call has no workflow."""
     with suppress(MalformedHeader):
         return StoredMessage.decode(job.message).request(app)
     return Context(id=job.task_id, task=job.task, delivery_info={})

@@ -1,6 +1,6 @@
-"""A duplicate that joins the holder of its lock. It waits in Redis for that holder, and then ends as the holder did.
+"""Handles a duplicate that joins its lock's holder: it waits in Redis, and then ends as the holder did.
 
-Only the first of a holder's joined calls looks at it. The rest are woken once there is a result to share.
+Only the first of a holder's joined calls checks on the holder. The rest are woken once there is a result to share.
 """
 
 from __future__ import annotations
@@ -47,12 +47,12 @@ class _Stored(NamedTuple):
     at: float = 0  # Unix time
 
 
-#: The result that this worker has last read for some joined calls, and until when it serves the others.
+#: The holder's result that this worker has last read, and until when that holder's other joined calls may reuse it.
 _last_read: dict[str, tuple[_Stored, float]] = {}
 
 
 def header_for(header: Header, holder: Holder, call: str) -> Header:
-    """The header of a call while it waits for ``holder``. It carries its own, in case it must run after all."""
+    """Return the header for a call that waits for ``holder``. It nests the call's own, in case the call must run."""
     assert header.lock
     own_call = CallPart(new_token()) if header.lane or header.limits else None
     then = replace(header, lock=replace(header.lock, admitted=False), call=own_call)
@@ -78,6 +78,11 @@ def for_message(received: Received) -> list[JoinedCall]:
 
 
 class JoinedCall(BaseLimit):
+    """The limit of a joined call. It shares the holder's result, waits for that, or sends the call to run instead.
+
+    The *leader* is the holder that the call follows. It changes if a holder leaves no result.
+    """
+
     arrival_order = start_order = 5
 
     def __init__(self, received: Received, leader: Joined, own: Header, part: LockPart) -> None:
@@ -104,7 +109,7 @@ class JoinedCall(BaseLimit):
         stored = await BlockingCall(Service.BACKEND, partial(_read_result, app, self._leader), until_it_works=True)
         if stored.state in states.READY_STATES and stored.at < accepted_at and followed is Followed.GONE:
             stored = _Stored()
-        if self._leader.id == self._own.id and stored.state in states.READY_STATES:  # a worker died as it sent this
+        if self._leader.id == self._own.id and stored.state in states.READY_STATES:  # a worker died sending the call
             await self._scheduler.wake(self._leader.awaits)
             return Drop(Cause.COMPLETED, "it has run in its holder's place")
         if stored.shared and can_share:
@@ -117,7 +122,10 @@ class JoinedCall(BaseLimit):
         return await self._run_instead()
 
     def _awaits_a_retry(self, stored: _Stored) -> bool:
-        """Under a "started" lock, Redis does not know of the holder's retry until a worker receives it."""
+        """Whether to wait, for one lease at most, because the holder seems to be between two attempts.
+
+        Under a "started" lock, Redis does not know of the holder's retry until a worker receives it.
+        """
         if stored.state == states.RETRY and self._part.mode == "started":
             self._leader.retrying_since = self._leader.retrying_since or time()
             self._must_look_again = time() < self._leader.retrying_since + self._received.store.settings.lease
@@ -148,7 +156,7 @@ class JoinedCall(BaseLimit):
         self._leader.id, self._leader.task, self._leader.retrying_since = task_id, task, 0
 
     async def _run_instead(self) -> Verdict:
-        """The holder has left no result. Take the lock, or else follow the call that has it now."""
+        """Take the lock and send the call to run, as the holder left no result. Or follow the lock's new holder."""
         received, own, part = self._received, self._own, self._part
         claim, lease = claim_of(own, part), received.store.settings.lease
         if holder := await self._lock.admit(claim, ClaimState.SENDING, lease, received.delivery_id):

@@ -1,4 +1,4 @@
-"""The part that every limit with a lease of its own shares."""
+"""The base class for a limit that holds a lease of its own."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from celery_lockable.store.lease import Lease
 
 
 class LeasedLimit:
+    """Starts and stops the renewal of a limit's lease, and gives that lease and its fence to the body's grant."""
+
     time_limit: float | None = None
     line: Hashable = None
 
@@ -36,11 +38,11 @@ class LeasedLimit:
             self._store.renewer.keep(self._lease)
 
     def _restart_lease(self) -> None:
-        """Call this just before asking Redis for the lease, so that our copy never outlasts Redis's."""
+        """Count the lease from now. Call this just before asking Redis, so that our copy never outlasts Redis's."""
         self._lease.renewed, self._lease.lost = monotonic(), False
 
     def _note_renewal(self, asked_at: float) -> None:
-        """A command that was made at ``asked_at`` has given the lease its full length again."""
+        """Note that a command made at ``asked_at`` has given the lease its full length again, and keep renewing it."""
         self._lease.renewed, self._lease.lost = max(self._lease.renewed, asked_at), False
         self._start_renewal()
 

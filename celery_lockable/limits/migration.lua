@@ -44,7 +44,7 @@ local function names_in(message)
   return headers.task, headers.id
 end
 
--- A task that this worker lacks may be another application's, which shares the Redis but not the broker.
+-- Return false for a task that this worker lacks. It may be another app's, which shares the Redis but not the broker.
 local function is_ours(message)
   local task = names_in(message)
   if task and not args.tasks[task] then return false end
@@ -109,7 +109,7 @@ local function open_slots(lane)
   return found
 end
 
--- A call's place is its arrival in microseconds. Places rise along the lane, even within one ms.
+-- Move a call to the batch. Its place is its arrival in microseconds. Places rise along the lane, even within one ms.
 local function take_call(lane, call, arrival, slot)
   local message = redis.call('HGET', lane.calls, call)
   local is_cancelled = redis.call('HDEL', lane.calls, 'cancelled:' .. call) == 1  -- `purged` has its real message
@@ -179,7 +179,7 @@ local function take_lane(name)
   end
 end
 
--- These calls were purged or cancelled, and nobody has recorded that. A canceller has a lease in which to do so.
+-- Take the purged or cancelled calls whose ending nobody has recorded. A canceller first has a lease in which to do so.
 local function take_purged()
   local fields = some_of(purged, MOST_ITEMS)
   for i = 1, #fields, 2 do
@@ -192,7 +192,8 @@ local function take_purged()
   end
 end
 
--- `due` has "<token>:<lane>" for each slot. A lane without a slot has calls only if it is paused.
+-- Find lanes to take in `due`, which has "<token>:<lane>" for each slot, and then among the pauses.
+-- A lane without a slot has calls only if it is paused.
 local function search_for_lanes()
   local page = redis.call('ZSCAN', due, args.cursor, 'COUNT', 50)
   for i = 1, #page[2], 2 do
@@ -249,7 +250,7 @@ return batch_of(args.broker, name)
 
 
 --script migration/receive
--- An old message has reached a worker of this `broker`, with the `ticket` that its lane gave it.
+-- Check the `ticket` that an old `lane` gave a message, and mark that lane as moving to this worker's `broker`.
 -- Returns 'stored' if the old lane still has calls, 'forgotten' if Redis has lost the ticket, or else 'moved'.
 --include even_if_full
 local shard = KEYS[1]
@@ -312,7 +313,7 @@ local call = open('calls', id)
 if call and call.why == 'burst' then
   call.opened_at = math.min(call.opened_at, opened_at or now)
 elseif not (call and call.why == 'migration') then
-  -- An earlier run has done it.
+  -- An earlier run of this script has restored the call.
 elseif ending then
   if ending == 'died' then take_its_slot(call) end
   end_unrun(call, ending)

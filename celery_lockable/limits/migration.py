@@ -11,7 +11,7 @@ If it had no concurrency key, the name of that lane started with a word in brack
     tickets         hash: the pauses, and which tickets Redis has given out. It stays, as an old message may yet come.
     joined:CALL:LANE    a string that keeps a copy of a message from joining its lane too
 
-A call moves in three steps, as on a Cluster its old and new keys are in different hash slots. It is taken into a batch
+A call moves in three stages, as on a Cluster its old and new keys are in different hash slots. It is taken into a batch
 beside its lane, it is added to the scheduler, and the batch is deleted. Any worker may repeat a batch that it finds.
 """
 
@@ -56,7 +56,7 @@ _SHARDS = 16
 _DEBOUNCE, _JOINED, _WAITING = "(debounce) ", "(joined to) ", "(waiting for) "
 _BRACKETED = (_DEBOUNCE, _JOINED, _WAITING, "(limits) ")
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, NewerHeader)
-#: What the look script says of a shard that has calls or pauses.
+#: What the script ``migration/look`` says of a shard that has calls or pauses.
 _IN_USE = 2
 #: In a translated header: the old lane, the call's name there, its ticket, and its id in the scheduler.
 _OLD = "format_1"
@@ -133,7 +133,7 @@ def _translate(old: dict[str, Any], *, is_stored: bool = False) -> dict[str, Any
 
 @dataclass
 class _Taken:
-    """The take script's reply."""
+    """The reply of the script ``migration/take``."""
 
     cursor: str | None = None  #: None once the search has been through the whole shard
     batch: list[str] | None = None  #: the name of the batch, if there is one
@@ -159,7 +159,7 @@ class _Item:
     slot: dict[str, Any] = field(default_factory=dict)
 
     def find_ending(self) -> str | None:
-        """Why the call will not simply run. With ``retry``, the slot's attempt has left its retry's message there."""
+        """Return why the call will not simply run, or None. A slot with ``retry`` holds a retry, so it has not died."""
         state = self.slot.get("state")
         if state in ("replaced", "stopped"):
             return str(state)
@@ -176,7 +176,7 @@ class _Item:
 
 
 def _commands_for(app: App, store: Store, item: _Item) -> list[Command[object]]:
-    """What puts the item in the scheduler. Raise one of ``_UNREADABLE`` if its message cannot be read."""
+    """Return the commands that add the item to the scheduler. Raise one of ``_UNREADABLE`` for a bad message."""
     scheduler, slot, ending = Scheduler(store), item.slot, item.find_ending()
     if item.pauses:
         return [scheduler.command("change_lane", ignore, lane=item.lane.removeprefix(_DEBOUNCE), paused=True)]
@@ -220,14 +220,14 @@ def _commands_for(app: App, store: Store, item: _Item) -> list[Command[object]]:
         new.why, new.awaits = "lock", item.lane.removeprefix(_WAITING)
     elif slot and not header.joined and (seconds := delay_of(app, message.headers)):
         state = {"ms": millis(seconds)}
-    if state and not new.burst:  # it stands aside until the second script gives it its state
+    if state and not new.burst:  # the call is delayed until the second script gives it its state
         new.why, new.awaits, new.delay = "migration", None, millis(MAX_SECONDS)
     restore = scheduler.command("restore_migrated", ignore, id=new.id, **state)
     return [scheduler.add(new, message.encode()), *([restore] if state else [])]
 
 
 def _has_nothing_to_report(app: App, message: StoredMessage) -> bool:
-    """For a call whose body had ended: it keeps no result, and no later step waits for it."""
+    """Whether a call whose body had ended keeps no result, and has no later workflow step that waits for it."""
     request = message.request(app)
     with suppress(Exception):
         return not (request.chain or request.callbacks or request.chord) and has_result(app, request) is None
@@ -235,7 +235,7 @@ def _has_nothing_to_report(app: App, message: StoredMessage) -> bool:
 
 
 def _add_batch(app: App, store: Store, parts: Sequence[bytes]) -> None:
-    """Calls go in their order, so a call that takes two scripts ends a round trip."""
+    """Add a batch's calls to the scheduler. To keep their order, a call that takes two scripts ends a round trip."""
     commands: list[Command[object]] = []
     for fields, message in zip(parts[::2], parts[1::2], strict=True):
         item = _Item(message, **json.loads(fields))
@@ -253,7 +253,7 @@ def _add_batch(app: App, store: Store, parts: Sequence[bytes]) -> None:
 
 
 def _fail_unreadable(app: App, store: Store, item: _Item, error: Exception) -> None:
-    """Its lane must go on. If its failure cannot be recorded, the message is kept for an operator."""
+    """Fail a call whose message cannot be read, so that its lane goes on. Failing that, set the message aside."""
     logger.error("Failed a call of the lane %r, as its stored message cannot be read: %s", item.lane, error)
     try:
         record_failure(app, StoredMessage.decode(item.message).request(app), error)
@@ -263,7 +263,7 @@ def _fail_unreadable(app: App, store: Store, item: _Item, error: Exception) -> N
 
 
 def _move_back_offs(store: Store) -> None:
-    """On one server a rate keeps its key, and this only lists the back-off for operators again."""
+    """Move back-offs to the scheduler. On one server a rate keeps its key, so this only relists them for operators."""
     listed, scheduler = f"{store.keys.root}{{limits}}:back-offs", Scheduler(store)
     while names := store.server.execute(("ZRANGE", listed, 0, 99))[0]:
         for name in names:
@@ -276,7 +276,7 @@ def _move_back_offs(store: Store) -> None:
 
 
 def _move_rates(store: Store) -> None:
-    """On a Cluster, a rate's debt moves to the scheduler's hash slot. That takes one search of all keys, once."""
+    """On a Cluster, move each rate's debt to the scheduler's hash slot. That takes one search of all keys, once."""
     state, start, end = f"{store.keys.scheduler}state", f"{store.keys.root}{{rate:", "}:state"
     if store.keys.limits_root == store.keys.root or store.server.execute(("HGET", state, "has moved rates"))[0]:
         return
@@ -291,7 +291,10 @@ def _move_rates(store: Store) -> None:
 
 
 class Migration:
-    """One worker's part. The worker calls :meth:`look` again and again, and sooner after ``look_soon``."""
+    """Moves old calls for one worker, and says whether that worker may start scheduled calls.
+
+    The worker calls :meth:`look` again and again, and sooner after ``look_soon``.
+    """
 
     def __init__(
         self,
@@ -309,11 +312,11 @@ class Migration:
         self._is_held_for_message, self._next_hold_at = False, 0.0
 
     def may_start(self) -> bool:
-        """A scheduled call waits while it could pass an old call of its lane, or run beside one."""
+        """Whether scheduled calls may start: not while one could pass an old call of its lane, or run beside it."""
         return not (self._is_behind or self._is_held_for_message)
 
     def for_message(self, received: Received) -> list[Limit]:
-        """As ``scheduled.for_message``, with what an old message needs in front."""
+        """Return the limits of ``scheduled.for_message``, after any that the migration needs for this message."""
         header, first = received.header, list[Limit]()
         match header.unknown.pop(_OLD, None):
             case [str(lane), str(call), ticket, call_id] if header.call and header.call.id == call_id:
@@ -402,9 +405,10 @@ class Migration:
 
 
 class _Ticketed(BaseLimit):
-    """A message that an old lane sent. That lane has the call too, so the message counts only if Redis has lost it.
+    """The limit for a message that an old lane sent. The lane has the call too, so the message is normally dropped.
 
-    On a serial queue it also keeps the call's place among that queue's messages, by starting the moved call.
+    The message counts if Redis has lost the call. On a serial queue it also starts the moved call, so that the call
+    keeps its place among that queue's messages.
     """
 
     arrival_order = -10
@@ -428,7 +432,7 @@ class _Ticketed(BaseLimit):
 
 
 class _Unticketed(BaseLimit):
-    """A message on its way to its lane. It is dropped if a copy of it has joined the old lane."""
+    """The limit for a message on its way to its lane. It drops the message if a copy has joined the old lane."""
 
     arrival_order = -10
 
@@ -440,7 +444,7 @@ class _Unticketed(BaseLimit):
 
 
 class _OnSerialQueue(BaseLimit):
-    """A serial queue starts its own calls, so it must ask for itself whether they may start."""
+    """The limit that holds a serial queue's call until ``may_start``, as such a queue starts its own calls."""
 
     def __init__(self, migration: Migration) -> None:
         self._migration = migration

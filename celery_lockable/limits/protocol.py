@@ -33,7 +33,7 @@ class Sending:
     replaces: Callable[[], str]
     #: Retries and later steps of a workflow are already accepted, so no limit may refuse them for lack of room.
     is_already_accepted: Callable[[], bool]
-    #: Whether Celery may make its message before the lock is taken, as nobody could tell if it is then dropped.
+    #: Whether Celery may make the message before the lock is taken, as no user's code could notice if it is dropped.
     may_be_made_first: Callable[[], bool]
     #: Whether the scheduler has stored the call, which then runs whatever becomes of any message.
     is_stored: bool = False
@@ -44,14 +44,14 @@ class Sending:
 
 
 class Duplicate(NamedTuple):
-    """The call is not sent, and its caller gets the result of ``holder``."""
+    """The answer for a call that met a held lock. The call is not sent, and its caller gets ``holder``'s result."""
 
     key: str
     holder: Holder
 
 
 class FoundDuplicate(Exception):
-    """An intercepting producer raises this through Celery, which then sends no signal or event for the call."""
+    """Stops a duplicate. An intercepting producer raises it through Celery, which then sends no signal or event."""
 
     def __init__(self, duplicate: Duplicate) -> None:
         self.duplicate = duplicate
@@ -62,15 +62,15 @@ class Outgoing(Protocol):
 
     @property
     def intercept(self) -> Callable[[Producer], Producer] | None:
-        """If set, it wraps kombu's producer, which may take the finished message from the broker."""
+        """None, or a function that wraps kombu's producer to take the finished message before the broker gets it."""
 
     async def on_send(self) -> Granted | Duplicate:
-        """Called before anything is published."""
+        """Accept the call, or find it a duplicate. This is called before anything is published."""
 
     async def on_sent(self) -> None: ...
 
     async def undo(self) -> bool:
-        """The call was not sent after all. Return True if a duplicate's caller has been given its id meanwhile."""
+        """Undo ``on_send`` for an unsent call. Return True if a duplicate's caller has been given its id meanwhile."""
 
 
 @dataclass
@@ -89,14 +89,14 @@ class Received:
     attempt: str | None
     #: Whether the broker says that it has delivered the message before. Not every broker says so.
     redelivered: bool
-    #: Whether to take it for a new call, even if Redis remembers an earlier one under the same name.
+    #: Whether to treat the message as a new call, even if Redis remembers an earlier one under the same name.
     first_delivery: bool
     #: The producer for blocking calls to the broker.
     producer: Callable[[], Producer]
-    #: The queue that it came from, if that is known, and whether that queue is serial.
+    #: The queue that the message came from, if that is known, and whether that queue is serial.
     queue: str | None = None
     is_serial: bool = False
-    #: If the scheduler has started the call: what it said of it, and the header that it had stored.
+    #: If the scheduler has started the call: the scheduler's reply, and the header that was stored with the call.
     start: Handed | None = None
     stored_header: Header | None = None
     #: How many seconds this worker's clock is ahead of Redis's. It is known only with ``start``.
@@ -126,25 +126,25 @@ class Limit(Protocol):
     line: Hashable
 
     async def on_receive(self) -> Verdict:
-        """The message has arrived. After ``Wait`` this is called again, though not before the message's ETA."""
+        """Decide whether an arrived message may stay. After ``Wait`` this is called again, but not before any ETA."""
 
     async def reserve(self, start: Start) -> Verdict:
-        """A pool slot is free. Take what the body needs, so that nobody else can. It must be safe to repeat."""
+        """Take what the body needs, so that nobody else can. A pool slot is free. Repeating this must be safe."""
 
     def commit(self, grant: Grant) -> None:
-        """Every limit is reserved, and the body starts. Add this one's lease and fence to ``grant``."""
+        """Add this limit's lease and fence to ``grant``. Every limit is reserved by now, and the body starts."""
 
     async def undo(self) -> None:
         """Give back what ``reserve`` took, or may have taken, as the body does not start now."""
 
     async def park(self, wait: Wait, room: Room) -> Drop | Wait | None:
-        """Some limit has a long wait for the call. The limits are asked, last first, to move it to Redis.
+        """Move the call to Redis, as some limit has a long wait for it. The limits are asked last first.
 
-        Return ``Drop`` if this one has, ``wait`` if the call must stay in the worker, or None to leave it to others.
+        Return ``Drop`` if this limit moved it, ``wait`` if it must stay in the worker, or None to leave it to others.
         """
 
     async def release(self, ending: Ending) -> None:
-        """The body has stopped, or will not start. This is called once, even if ``on_receive`` never was."""
+        """Let go, as the body has stopped or will not start. This is called once, even if ``on_receive`` never was."""
 
     def suspend_renewal(self) -> None:
         """Stop renewing, so that other workers can take over. Any thread may call this, and it must not block."""

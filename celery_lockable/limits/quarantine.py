@@ -1,4 +1,4 @@
-"""A message that this worker cannot guard. It never starts here, and operators can see it for as long as it is held."""
+"""Quarantine, for a message that this worker cannot guard."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from celery_lockable.store.lease import Lease, millis, new_token, process_name
 
 
 class Quarantine(LeasedLimit):
+    """The limit that never lets a message start here, and lists it for operators for as long as it is held."""
+
     arrival_order = start_order = 0
 
     def __init__(self, store: Store, task: str, task_id: str, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Publishing to a Redis broker without kombu, so that a script can publish in the same step as its own work."""
+"""Prepares messages for a Redis broker without kombu, so that one script can both take a lock and publish."""
 
 from __future__ import annotations
 
@@ -19,20 +19,22 @@ _known: WeakKeyDictionary[App, tuple[Store, RedisQueues | None]] = WeakKeyDictio
 
 
 class Push(NamedTuple):
-    """What to add to which list."""
+    """One publish to a Redis broker: the key of the queue's list, and the entry to add to it."""
 
     key: str
     entry: str
 
 
 class RedisQueues:
+    """The queues of a Redis broker. It turns a message into the list entry that kombu would write."""
+
     def __init__(self, app: App, server: Server, *, holds_locks: bool) -> None:
         self.server, self._layout = server, RedisLayout(app)
-        #: Whether it is the lock's Redis too: the same database of the same server, under the same login.
+        #: Whether the broker is the lock's Redis too: the same database of the same server, under the same login.
         self.holds_locks = holds_locks
 
     def push_for(self, message: StoredMessage, headers: Mapping[str, object]) -> Push | None:
-        """None if it goes through an exchange, whose bindings kombu must look up."""
+        """Return the push for a message, or None if it goes through an exchange, whose bindings kombu must look up."""
         if message.exchange:
             return None
         queue, properties = message.routing_key, message.properties
@@ -40,7 +42,7 @@ class RedisQueues:
         return Push(self._layout.list_for(queue, properties.get("priority")), entry)
 
     def push_for_call(self, message: StoredMessage, options: PublishOptions) -> Push | None:
-        """For a message straight from Celery. None also if its queue expires, which kombu must then put off."""
+        """As ``push_for``, for a message straight from Celery. None also if kombu must put off its queue's expiry."""
         if any(queue.expires or "x-expires" in (queue.queue_arguments or ()) for queue in options.get("declare") or ()):
             return None
         if (seconds := options.get("expiration")) is not None:
@@ -49,7 +51,7 @@ class RedisQueues:
 
 
 def redis_queues(app: App, store: Store) -> RedisQueues | None:
-    """None unless the broker is one Redis, or Sentinel, behind kombu's own transport."""
+    """Return the broker's queues, or None unless the broker is one Redis, or Sentinel, behind kombu's transport."""
     if (known := _known.get(app)) is None or known[0] is not store:
         known = _known[app] = (store, _find(app, store))
     return known[1]

@@ -45,13 +45,13 @@ class Grant:
         self.leases: list[tuple[str, str, tuple[str, ...], str]] = []
         #: Each listed lock or semaphore, with its lease, its fence and whether it is an RLock.
         self.permits: list[tuple[Wanted, Lease, int, bool]] = []
-        #: The name of its start, if it is in a lane, where a newer call may replace it.
+        #: The scheduler's token for this start, if the call is in a lane, where a newer call may replace it.
         self.start: str | None = None
         #: A newer call may have the body terminated, but not what Celery does after the body.
         self.is_replaceable = self.body_has_ended = False
         #: A prefork child sets this. It is called with the body's error, before anything is freed.
         self.on_error: Callable[[Exception], None] | None = None
-        #: If set, it takes the place of the body.
+        #: For a joined call: the holder's result, which is returned or raised in place of running the body.
         self.shared: SharedResult | None = None
         #: Each command's script, keys and arguments, and whether it is only for a watched body.
         self.after_body: list[tuple[str, Sequence[str], Sequence[Argument], bool]] = []
@@ -61,7 +61,10 @@ class Grant:
         self.fence = max(self.fence, fence)
 
     def send_after_body(self, command: Command[None], *, if_watched: bool = False) -> None:
-        """Send it before Celery stores the result. ``if_watched`` skips it unless someone learns of the end at once."""
+        """Have ``command`` sent after the body, before Celery stores the result.
+
+        With ``if_watched``, send it only if a stored result, a next step or a hook could call the task again at once.
+        """
         self.after_body.append((command.script, command.keys, command.args, if_watched))
 
 
@@ -112,6 +115,7 @@ def holds(kind: str, key: str | None = None) -> bool:
 
 
 def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs: object) -> T:
+    """Call ``target`` with ``grant`` as the current grant, which ``run_step`` and ``current_lease`` read."""
     token = _grant.set(grant)
     try:
         return target(*args, **kwargs)
@@ -153,7 +157,7 @@ def _end_as_holder(task: Task, shared: SharedResult) -> Any:
 
 
 def _gives_in(task: Task, grant: Grant) -> bool:
-    """Whether a newer call has replaced this one. If so, it will be recorded as revoked, and not as failed."""
+    """Whether a newer call has replaced the running call, which is then recorded as revoked and not as failed."""
     with suppress(LockableError):
         if grant.start:
             store = runtime.store_for(task.app)
@@ -169,6 +173,7 @@ def _with_permits(task: Task, grant: Grant, step: Callable[[], T]) -> T:
 
 
 def _finish(task: Task, grant: Grant) -> None:
+    """Send the grant's ``after_body`` commands. If that fails, the worker frees the lock later."""
     try:
         for script, keys, args, if_watched in grant.after_body:
             if not if_watched or _is_watched(task):
@@ -178,7 +183,7 @@ def _finish(task: Task, grant: Grant) -> None:
 
 
 def _is_watched(task: Task) -> bool:
-    """Whether a result, a later step or a hook follows the body. Each may call the task again at once."""
+    """Whether a result, a later workflow step or a hook follows the body. Each may call the task again at once."""
     request = task.request
     stores = not request.ignore_result or getattr(task, "store_errors_even_if_ignored", False)
     return bool(

@@ -1,4 +1,4 @@
-"""Chooses the part that the scheduler plays for a received message."""
+"""Chooses the limit that connects a received message with the scheduler, if the message needs one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A scheduled call, for its caller: adding it to the scheduler, and publishing it if it can start at once."""
+"""The caller's side of a scheduled call: adding it to the scheduler, and publishing it if it can start at once."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def for_call(call: Sending) -> OutgoingCall | None:
 
 
 def declare_queue(producer: Producer, options: PublishOptions) -> None:
-    """Whoever publishes a stored call later may not know its queue."""
+    """Declare the call's queue now, as whoever publishes a stored call later may not know that queue."""
     for entity in options.get("declare") or ():
         producer.maybe_declare(entity, retry=options.get("retry", False), **options.get("retry_policy") or {})
 
 
 def nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: StoredMessage, answer: Answer) -> None:
-    """The call is stored, so its caller must not see this fail."""
+    """Publish a nudge if the scheduler asks for one. A failure is only logged, as the call is already stored."""
     if answer.nudge:
         is_certain, queue = new.group.route != "published", new.group.queue.partition("/")[2]
         exchange, routing_key = ("", queue) if is_certain else (message.exchange, message.routing_key)
@@ -46,7 +46,7 @@ def nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: St
 
 
 class OutgoingCall:
-    """It stands in for kombu's producer while Celery sends one call, and takes the finished message to Redis."""
+    """The ``Outgoing`` of a scheduled call. It intercepts the message that Celery makes, and stores it in Redis."""
 
     def __init__(self, call: Sending) -> None:
         self._call, self._store, self._scheduler = call, call.store, Scheduler(call.store)
@@ -67,7 +67,7 @@ class OutgoingCall:
         return False
 
     def _take(self, producer: Producer, message: StoredMessage, options: PublishOptions) -> bool:
-        """Return whether Redis has the call. If not, it is published without a ticket, and a worker adds it."""
+        """Try to store the call in Redis. If this returns False, it is published with no ticket for a worker to add."""
         call, header = self._call, self._call.header
         check_size(self._store.settings, header, message)
         delay = delay_of(call.app, call.options)
@@ -98,7 +98,7 @@ class OutgoingCall:
         return True
 
     def _add(self, new: Addition, message: StoredMessage) -> Answer:
-        """A retry waits out an outage for as long as its slot could last, as it would otherwise lose its place."""
+        """Add the call. A retry in a lane waits out an outage for one lease, as it would otherwise lose its slot."""
         deadline = monotonic() + (self._store.settings.lease if self._after and self._call.header.lane else 0)
         while True:
             try:
@@ -109,6 +109,7 @@ class OutgoingCall:
                 sleep(0.1)
 
     def _follow_up(self, producer: Producer, message: StoredMessage, options: PublishOptions, answer: Answer) -> None:
+        """Do the jobs that adding the call has caused: publish it, and record the calls that it has replaced."""
         endings, lane = [job for job in answer.handed if job.kind == "record"], self._call.header.lane
         for job in answer.handed:
             if job.kind == "publish":
@@ -128,7 +129,10 @@ class OutgoingCall:
         *,
         has_replaced_others: bool,
     ) -> None:
-        """If the broker fails, take the call back and raise. A call that has had effects stays for the workers."""
+        """Publish the stored call's message. If the broker fails, take the call back and raise.
+
+        A call that has replaced others, or that cannot be taken back, stays for the workers, and nothing is raised.
+        """
         own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
         try:
             jobs.with_ticket(message, self._call.header, replace(job, copies=0)).publish(producer, **own)

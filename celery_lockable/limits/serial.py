@@ -12,6 +12,8 @@ from celery_lockable.store.lease import Lease
 
 
 class OwnedQueue(Protocol):
+    """What ``SerialTurn`` needs of a serial queue that this worker owns. See ``worker.serial.owned_queue``."""
+
     name: str
     lease: Lease
 
@@ -26,7 +28,10 @@ class OwnedQueue(Protocol):
 
 
 class SerialTurn(BaseLimit):
-    """It needs no ``line``, as its queue delivers one message at a time."""
+    """The limit that lets a message run only while this worker owns its serial queue.
+
+    It needs no ``line``, as the queue delivers one message at a time.
+    """
 
     # Last, so that the queue is never pinned to this worker by a call that then waits for another limit.
     arrival_order = start_order = 100
@@ -53,5 +58,5 @@ class SerialTurn(BaseLimit):
         self._queue.end_turn(ending)
 
     def suspend_renewal(self) -> None:
-        """A hung worker gives up each queue in which nothing is running."""
+        """Mark the queue as idle, as a hung worker gives up each queue in which nothing is running."""
         self._queue.mark_stopped()

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 #: A start under a rate is given back if its body has not begun after this long, or it might bunch with later ones.
 _RATE_SECONDS = 0.5
 
-#: From any thread, it puts a report in the worker's next step. The second argument makes the work that follows.
+#: Puts a report in the worker's next step, from any thread. The second argument gets the scheduler's status for it.
 Reporter = Callable[[Report, Callable[[str], Awaitable[None]]], None]
 
 
@@ -93,6 +93,7 @@ class Holds:
 
 
 def how_it_ended(ending: Ending, *, has_run: bool) -> Literal["done", "again", "back", "died"]:
+    """Translate a delivery's ending into the word that the scheduler's report uses."""
     if ending is Ending.AGAIN:
         return "again" if has_run else "back"
     return "died" if ending is Ending.DIED and has_run else "done"
@@ -101,9 +102,9 @@ def how_it_ended(ending: Ending, *, has_run: bool) -> Literal["done", "again", "
 async def after_report(
     app: App, store: Store, call: Handed, message: Message | None, header: Header | None, how: str, status: str
 ) -> None:
-    """If Redis no longer has a call that must still run, add it again, at its old place.
+    """Act on the scheduler's answer to a report: if Redis no longer has a call that must still run, add it again.
 
-    A start that has lapsed keeps its permits, whose own leases may be much longer, so release those first.
+    It gets its old place. A lapsed start keeps its permits, whose leases may be much longer, so release those first.
     """
     for limit in header.limits if header and status != "ok" else ():
         if not limit.rate:
@@ -162,7 +163,10 @@ class Started:
 
     @property
     def needs_its_pool_slot(self) -> bool:
-        """A call that is held up outside a body, as by a slow result backend, keeps no slot from other tasks."""
+        """Whether the call counts as using a pool slot.
+
+        A call that is held up outside a body, as by a slow result backend, keeps no slot from other tasks.
+        """
         return self._has_body or monotonic() < self._stale_at
 
     async def on_receive(self) -> Verdict:
@@ -182,12 +186,12 @@ class Started:
         pass
 
     async def park(self, wait: Wait, room: Room) -> Drop:
-        """Another limit makes the call wait, so it gives its own back. It keeps its rank and its lane's slot."""
+        """Give the call back to the scheduler, as another limit makes it wait. It keeps its rank and lane slot."""
         call, header = self.call, self.header
         self._end()
         ms = millis(room.seconds) if room.seconds else None
         report = Report(str(call.token), call.ticket, "back", ms, room.awaits, room.why, room.leader)
-        has_changed = header and (header.lock or header.joined)  # it may now say that its lock is taken
+        has_changed = header and (header.lock or header.joined)  # the header may now say that its lock is taken
         stored = (
             StoredMessage.from_delivery(self._message, replace(header, call=CallPart(call.id)))
             if header and has_changed
@@ -215,7 +219,10 @@ class Started:
         self._report_as(ending)
 
     def report_finished(self) -> None:
-        """For the watchdog, as a hung loop cannot release the call. If its lease lapsed, it could run again."""
+        """Report a call that has run as done, without waiting for ``release``.
+
+        The watchdog needs this, as a hung loop cannot release the call. If its lease lapsed, the call could run again.
+        """
         if self._has_run and not (self._is_over or getattr(self._message, "is_rejected", False)):
             self._is_over = True
             self._holds.end(has_run=True)
@@ -234,7 +241,7 @@ class Started:
         self._on_end(self)
 
     def _send_to_be_rejected(self) -> None:
-        """Only RabbitMQ can dead-letter a message, so publish a marked copy, which its receiver rejects."""
+        """Publish a marked copy of the message for its receiver to reject, as only RabbitMQ can dead-letter one."""
         if self.header:
             copy = StoredMessage.from_delivery(self._message, self.header)
             copy.headers[HEADER] = replace(self.header, call=CallPart(self.call.id, is_rejected=True)).encode()

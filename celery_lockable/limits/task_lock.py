@@ -1,4 +1,4 @@
-"""A task lock, in a worker. It comes with the message, and is freed as its mode says."""
+"""The worker's side of a task lock. The lock comes with the message, and is freed as its mode says."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class RunLock(LeasedLimit):
     def __init__(self, store: Store, header: Header, part: LockPart) -> None:
         self._part, self._held = part, TaskLease(store, part.key, claim_of(header, part))
         super().__init__(store, self._held.lease)
-        #: Whether it keeps other calls out until the body starts.
+        #: Whether the lock keeps other calls out until the body starts.
         self._excludes = part.mode == "finished" or (part.mode == "started" and not header.retries)
         self._asked = self._waits_for_itself = False
         self._pause = _FIRST_PAUSE
@@ -63,6 +63,7 @@ class RunLock(LeasedLimit):
         self._to_wake: str | None = None
 
     async def take_over(self, *, first_delivery: bool = False, delay: float = 0) -> Verdict:
+        """Take over the call's claim on the lock, and start renewing it. Drop a call that has run or is cancelled."""
         self._asked = True
         self._restart_lease()
         eta = time() + delay if delay else None
@@ -94,7 +95,10 @@ class RunLock(LeasedLimit):
         return Wait(pause, f"another run under the lock {self._part.key!r} to end", self._room_for(answer, pause))
 
     def _room_for(self, answer: Begin, pause: float) -> Room | None:
-        """A retry often arrives just before the attempt that sent it ends, so that wait begins in the worker."""
+        """Return how the call can wait in Redis, or None if it should wait in the worker.
+
+        A retry often arrives just before the attempt that sent it ends, so that wait begins in the worker.
+        """
         if answer is Begin.LOST or (answer is Begin.WAIT and pause < _LONGEST_PAUSE):
             return None
         self._waits_for_itself = answer is Begin.WAIT
@@ -160,14 +164,14 @@ class MessageLock(RunLock):
         return cancelled(self._received.app, self._received.message) if answer is Begin.CANCELLED else _COMPLETED
 
     async def park(self, wait: Wait, room: Room) -> Drop | None:
-        """The call has only this lock, so the scheduler has not had it so far."""
+        """Add the call to the scheduler to wait. The call has only this lock, so the scheduler does not have it yet."""
         header = replace(self._received.header, call=CallPart(self._received.delivery_id))
         if drop := await self._wait_in_redis(header, room):
             room.on_parked()
         return drop
 
     async def _wait_in_redis(self, header: Header, room: Room | None = None) -> Drop | None:
-        """Return None if the call is too large for that."""
+        """Add the call to the scheduler and drop this delivery. Return None if the call is too large for Redis."""
         received = self._received
         new, message = addition_for(received, header)
         new.copy_key, new.first_delivery = self._part.ticket, received.first_delivery
@@ -198,7 +202,10 @@ class MessageLock(RunLock):
             await self._note_result_expiry()
 
     async def _admit(self) -> Holder | Earlier | None:
-        """A retry is never skipped. A call from the scheduler, or a replacement, is not kept out by its own id."""
+        """Take the lock for a call whose sender did not. Return the holder if the call is a duplicate.
+
+        A retry is never skipped. A call from the scheduler, or a replacement, is not kept out by its own id.
+        """
         received, header, part = self._received, self._received.header, self._part
         follows_itself = (header.call and header.call.ticket) or received.fields.get("replaced_task_nesting")
         shares_with = ANY_HOLDER if header.retries else header.id if follows_itself else ""
@@ -212,6 +219,7 @@ class MessageLock(RunLock):
         return await self._lock.past_lost_holders(command, part.period)
 
     async def _join(self, holder: Holder) -> Drop | None:
+        """Make a duplicate wait in Redis for the holder's result. Return None if it does not, or cannot, join."""
         received, header = self._received, self._received.header
         senders = (header.id, received.fields.get("parent_id"), received.fields.get("root_id"))
         if not header.joins or holder.task_id in senders:
@@ -221,6 +229,7 @@ class MessageLock(RunLock):
         return drop
 
     def _skip(self, holder: Holder) -> None:
+        """Report a duplicate as rejected, and call its task's ``on_locked`` if that is a function."""
         app, header, request = self._received.app, self._received.header, request_in(self._received.message)
         args, kwargs = (request.args, request.kwargs) if request else ((), {})
         conflict = Conflict(self._part.key, holder.task_id, holder.ttl, tuple(args), dict(kwargs))

@@ -1,4 +1,4 @@
-"""A task lock, for the caller: taking it, and where that is safe, publishing the call in the same step."""
+"""The caller's side of a task lock: taking it, and where that is safe, publishing the call in the same script."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from celery_lockable.store.task_locks import ANY_HOLDER, WHILE_STORED, Claim, Cl
 logger = logging.getLogger(__name__)
 
 #: By task name, whether this process's last call was accepted. Making a message for a duplicate is wasted work, so a
-#: task's calls take the one step only while they are being accepted.
+#: task's calls are locked and published in one script only while they are being accepted.
 _last_was_accepted: dict[str, bool] = {}
 
 
@@ -35,9 +35,10 @@ def claim_of(header: Header, part: LockPart) -> Claim:
 
 
 class OutgoingLock:
-    """In two steps, a lock that is to outlast a lease is first taken for one lease, in case the caller dies.
+    """The ``Outgoing`` that takes a call's task lock, or finds that the call is a duplicate.
 
-    That lease is renewed for as long as the broker takes to accept the call.
+    Unless one script both locks and publishes, a lock that is to outlast a lease is first taken for one lease, in case
+    the caller dies. That lease is renewed for as long as the broker takes to accept the call.
     """
 
     def __init__(self, call: Sending, part: LockPart) -> None:
@@ -113,6 +114,7 @@ class OutgoingLock:
         return GRANTED
 
     def _queues_for_one_step(self) -> RedisQueues | None:
+        """Return the broker's queues if one script may both lock and publish this call, and otherwise None."""
         call = self._call
         if not _last_was_accepted.get(call.header.task) or call.header.is_scheduled or call.is_retry:
             return None
@@ -123,7 +125,7 @@ class OutgoingLock:
     def _take_and_publish(
         self, queues: RedisQueues, producer: Producer, message: StoredMessage, options: PublishOptions
     ) -> bool:
-        """Return whether the call is published. If only kombu can publish it, take the lock in a step of its own."""
+        """Lock and publish in one script, and return True. If only kombu can publish, just lock and return False."""
         store, task = self._call.store, self._call.header.task
         if not (push := queues.push_for_call(message, options)):
             if isinstance(answer := store.run(self._take()), Duplicate):

@@ -1,4 +1,4 @@
-"""What Redis knows of one task id, in two round trips: its indexes, and what they lead to."""
+"""Looks up what Redis knows of one task id, in two round trips: the id's indexes, and what they lead to."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from celery_lockable.store.scheduler_survey import CallView, find_call
 
 
 class Whereabouts(NamedTuple):
+    """What Redis knows of one task id: its scheduled call, its lock, its delayed note and its count of starts."""
+
     #: The scheduler's call, if that was asked for.
     call: CallView | None
     lock: LockEntry | None
@@ -42,7 +44,7 @@ def claims_of(store: Store, lock: LockEntry) -> list[survey.Entry]:
 
 
 def known_ids(store: Store, task_ids: Iterable[str]) -> Iterator[str]:
-    """Those that Redis may know. It takes one round trip for many ids, so revoking plain tasks stays quick."""
+    """Yield the ids that Redis may know. One round trip checks many ids, so revoking plain tasks stays quick."""
     for page in pages(task_ids):
         commands: list[Command[Any]] = [Scheduler(store).known_ids(page), *find_notes(store, page)]
         scheduled, *answers = store.run_all(commands)
@@ -51,6 +53,6 @@ def known_ids(store: Store, task_ids: Iterable[str]) -> Iterator[str]:
 
 
 def _sets_of(store: Store, lock: LockEntry) -> list[LeaseSet]:
-    """A period's lock does not follow its call, so a worker's claim is in a set of its own."""
+    """Return the lease sets with the lock's claims. A period does not follow its call, so a worker's claim is apart."""
     own = [store.keys.task_attempt(lock.ticket)] if lock.mode == "period" else []
     return [*own, store.keys.task_lock(lock.key)]

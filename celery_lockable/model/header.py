@@ -25,7 +25,8 @@ NUDGE = "lockable_nudge"
 WORKFLOW_ORDER = "lockable_order"
 #: The latest version. A header says 1 unless it has something that a worker of version 1 would be wrong to ignore.
 VERSION = 3
-#: It grows whenever workers learn something that all of them must know before anyone uses it. In version 0.1 it is 1.
+#: The number by which ``check`` finds outdated workers. It grows whenever workers learn something that all of them
+#: must know before anyone uses it. In version 0.1 it is 1.
 GENERATION = 4
 
 #: The options that a call can have. A producer without this package leaves them in the message's properties.
@@ -45,7 +46,7 @@ _TOKEN = re.compile("[^:\ud800-\udfff]+")
 
 
 class MalformedHeader(ConfigurationError):
-    """No release could guard the call with this header, so the call fails."""
+    """The header is invalid. No release could guard the call with it, so the call fails."""
 
 
 class NewerHeader(LockableError):
@@ -57,6 +58,8 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 @dataclass
 class LockPart:
+    """A call's task lock, as its header carries it."""
+
     key: str
     mode: str  # "period", "started" or "finished"
     period: float  # in the last two modes, the longest wait in the broker
@@ -66,6 +69,8 @@ class LockPart:
 
 @dataclass
 class LanePart:
+    """A call's lane: its concurrency key, and how many calls with that key may run at once."""
+
     key: str
     limit: int
 
@@ -77,11 +82,11 @@ class CallPart:
     id: str
     #: None until the scheduler has the call. It tells a call that has ended from one that Redis has lost.
     ticket: str | None = None
-    #: Its sender's name for the broker.
+    #: The sender's name for the broker.
     broker: str = ""
-    #: True for any message but its first.
+    #: True for any message but the call's first.
     is_copy: bool = False
-    #: Its task has rejected it, and this message is only on its way to a dead-letter exchange.
+    #: The task has rejected the call, and this message is only on its way to a dead-letter exchange.
     is_rejected: bool = False
     #: In a running task: the name of this start.
     token: str | None = None
@@ -89,7 +94,10 @@ class CallPart:
 
 @dataclass
 class Header:
-    """Celery copies headers to retries and to a chord's body, so the header names the call that it belongs to."""
+    """The content of the ``lockable`` header: what guards one call.
+
+    It names its call by task and id, because Celery copies headers to retries and to a chord's body.
+    """
 
     task: str
     id: str
@@ -150,7 +158,7 @@ class Header:
 
     @classmethod
     def decode(cls, text: object, task: str, task_id: str | None) -> Header | None:
-        """Return None if there is no header, or if it is another call's. Raise MalformedHeader or NewerHeader."""
+        """Read the header, or return None if it is missing or another call's. Raise MalformedHeader or NewerHeader."""
         if text is None:
             return None
         try:
@@ -225,6 +233,7 @@ def _read(record: dict[str, object], task: str, task_id: str | None) -> Header:
 
 
 def _read_second_call(record: dict[str, object], header: Header) -> None:
+    """Fill in the parts of ``header`` that say whether the call is debounced, replaces others or has joined one."""
     if "debounce" in record:
         header.debounce = Debounce.decode(_object(record["debounce"], "debounce"))
     if "replaces" in record:
@@ -287,7 +296,7 @@ def _read_lane(value: object) -> LanePart:
 
 
 def _key(value: object, name: str, task: str = "") -> str:
-    """A default lock key starts with its task's name, which does not count towards the longest key."""
+    """Check a key. A default lock key starts with its task's name, which does not count towards the longest key."""
     if not isinstance(value, str):
         raise values.wrong(name, "a non-empty string", value)
     values.key(value.removeprefix(task) or value[:1], name)
@@ -295,7 +304,7 @@ def _key(value: object, name: str, task: str = "") -> str:
 
 
 def _token(value: object, name: str, task_id: str = "") -> str:
-    """The token that a worker makes for a plain ``send_task`` starts with the task's id, which may have a colon."""
+    """Check a token. One made for a plain ``send_task`` starts with the task's id, which may have a colon."""
     if not isinstance(value, str) or not _TOKEN.fullmatch(value.removeprefix(f"{task_id}.")):
         raise values.wrong(name, "a non-empty string without a colon", value)
     return value

@@ -18,6 +18,8 @@ _DELAY_EXCHANGE, _DELAY = "celery_delayed_27", re.compile(r"^(?:[01]\.){28}")
 
 
 class Broker(NamedTuple):
+    """What this package needs to know of an app's broker."""
+
     #: The same in every process that reaches the broker by the same address. It holds no password.
     name: str
     #: "amqp", "redis", "sqs" and so on.
@@ -42,12 +44,12 @@ def broker_of(app: App) -> Broker:
 
 
 def route_of(message: Message) -> tuple[str, str]:
-    """The exchange and the routing key that it was sent with."""
+    """The exchange and the routing key that the message was sent with."""
     return message.delivery_info.get("exchange") or "", message.delivery_info.get("routing_key") or ""
 
 
 def without_delay(app: App, exchange: str, routing_key: str) -> tuple[str, str]:
-    """The route that reaches the same queue at once. A stored call must not wait out its countdown a second time."""
+    """Return the route that reaches the same queue at once, so that a stored call does not wait its countdown twice."""
     if exchange != _DELAY_EXCHANGE:
         return exchange, routing_key
     routing_key = _DELAY.sub("", routing_key)
@@ -70,7 +72,7 @@ def certain_queue(app: App, exchange: str, routing_key: str) -> str | None:
 
 
 def _bindings(queue: Queue) -> list[tuple[str, str, str]]:
-    """Each one's exchange, routing key and type of exchange."""
+    """Return the exchange, the routing key and the type of exchange for each of the queue's bindings."""
     return [
         (it.exchange.name, it.routing_key or "", it.exchange.type) for it in queue.bindings or [queue] if it.exchange
     ]
@@ -94,7 +96,7 @@ def band_of(app: App, queue: str | None, priority: object) -> int:
 
 
 def show_as_redelivered(app: App, message: Message, queue: str, count: int) -> None:
-    """A call runs again from its stored message. Its task should see what the broker's redelivery would show."""
+    """Mark a message as the broker would mark a redelivery, for a call that runs again from its stored message."""
     message.delivery_info["redelivered"] = True
     if queue in app.amqp.queues and (app.amqp.queues[queue].queue_arguments or {}).get("x-queue-type") == "quorum":
         message.headers["x-delivery-count"] = count

@@ -16,6 +16,8 @@ KINDS = {"lock": "lock", "semaphore": "semaphore", "read": "read lock", "write":
 
 @dataclass(frozen=True)
 class RunLimit:
+    """One lock, semaphore, side of a read-write lock, or rate that a call needs before it starts."""
+
     kind: str  # one of KINDS
     name: str
     limit: int = 1  # a semaphore's permits, or a rate's burst
@@ -25,11 +27,12 @@ class RunLimit:
 
     @property
     def namespace(self) -> str:
-        """Limits with one namespace and one name are the same limit."""
+        """The kind, with both sides of a read-write lock as one. Limits with one namespace and name are the same."""
         return "read-write" if self.is_side else self.kind
 
     @property
     def is_side(self) -> bool:
+        """Whether this is the read side or the write side of a read-write lock."""
         return self.kind in ("read", "write")
 
     @property

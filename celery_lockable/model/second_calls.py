@@ -1,4 +1,4 @@
-"""What a header says of a call that may meet an earlier one: it is debounced, it replaces that one, or it joins it."""
+"""The header's parts for a call that may meet an earlier call: it is debounced, replaces that call, or joins it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ REPLACE_MODES = ("waiting", "running")
 
 
 class Circumstances(NamedTuple):
-    """What decides whether a call can use these options, as its sender or its worker sees it."""
+    """The facts that decide whether a call can debounce, replace or join, as its sender or its worker sees them."""
 
-    is_in_a_workflow: bool  # it has links or later steps, or its caller chose its id
+    is_in_a_workflow: bool  # the call has links or later steps, or its caller chose its id
     is_delayed: bool
     is_eager: bool
     ignores_result: bool
@@ -26,6 +26,8 @@ class Circumstances(NamedTuple):
 
 @dataclass(frozen=True)
 class Debounce:
+    """A call's debounce: its burst's key, the quiet seconds that end the burst, and the longest that it may last."""
+
     key: str
     period: float
     max_wait: float = values.MAX_SECONDS
@@ -39,8 +41,10 @@ class Debounce:
 
 @dataclass(frozen=True)
 class Replace:
+    """Which earlier calls a call replaces: only those that wait, or those that run too."""
+
     mode: str  # one of REPLACE_MODES
-    # It spares the other calls of its group, and the call that sent it.
+    # The new call spares the other calls of its Celery group, and the call that sent it.
     group: str = ""
     parent: str = ""
 
@@ -53,15 +57,15 @@ class Replace:
 
 @dataclass
 class Joined:
-    """The call whose result this one waits for."""
+    """The lock's holder whose result a joined call waits for."""
 
     id: str
     task: str
-    #: The name under which all of its joined calls wait in the scheduler.
+    #: The name under which all of the holder's joined calls wait in the scheduler.
     awaits: str
-    #: When it was accepted, in seconds on Redis's clock.
+    #: When the holder was accepted, in seconds on Redis's clock.
     since: float = 0
-    #: The Unix time since which that call has seemed to be between two attempts.
+    #: The Unix time since which the holder has seemed to be between two attempts.
     retrying_since: float = 0
 
     @classmethod
@@ -74,5 +78,5 @@ class Joined:
 
 
 def group_of(group_id: object, later_steps: Sequence[Mapping[str, Any]] | None) -> str:
-    """Celery gives a chain's group only to its last step, which comes first in the list."""
+    """Return the call's Celery group id. A chain's is only on its last step, which comes first in ``later_steps``."""
     return str(group_id or (later_steps and (later_steps[0].get("options") or {}).get("group_id")) or "")

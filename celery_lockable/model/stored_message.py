@@ -21,7 +21,7 @@ from kombu.utils.encoding import str_to_bytes
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header, MalformedHeader, parse
 
-#: These belong to one publish, not to the message.
+#: The options of ``Producer.publish`` that belong to one publish, and not to the message.
 PUBLISH_OPTIONS = ("retry", "retry_policy", "timeout", "confirm_timeout")
 
 # `expiration` is left out too. With it, a broker would drop the message in silence and leave its slot taken.
@@ -52,7 +52,7 @@ def _compress(line: bytes) -> bytes:
 
 
 def _decompress(line: bytes) -> bytes:
-    """Earlier releases stored the JSON as it is."""
+    """Return the first line's JSON. A line that an earlier release stored is not compressed."""
     return line if line.startswith(b"[") else zlib.decompressobj(zdict=_COMMON_TEXT).decompress(b64decode(line))
 
 
@@ -76,6 +76,8 @@ def request_of(headers: Mapping[str, object], properties: Mapping[str, object], 
 
 @dataclass
 class StoredMessage:
+    """A call's serialized message with its route, which can be kept in Redis and published later."""
+
     exchange: str
     routing_key: str
     content_type: str
@@ -86,7 +88,7 @@ class StoredMessage:
 
     @classmethod
     def from_publish(cls, body: object, options: Mapping[str, Any]) -> StoredMessage:
-        """From the arguments of ``Producer.publish``."""
+        """Build the message from the arguments of ``Producer.publish``."""
         content_type, encoding, data = serialization.dumps(body, serializer=options["serializer"])
         headers = _headers(options["headers"])
         if options.get("compression"):
@@ -97,7 +99,7 @@ class StoredMessage:
 
     @classmethod
     def copy_of(cls, message: Message) -> StoredMessage:
-        """A received message, which kombu has already decompressed."""
+        """Copy a received message, which kombu has already decompressed."""
         return cls(
             message.delivery_info.get("exchange") or "",
             message.delivery_info["routing_key"],
@@ -111,7 +113,7 @@ class StoredMessage:
 
     @classmethod
     def from_delivery(cls, message: Message, header: Header) -> StoredMessage:
-        """A received message for Redis to keep. ``header`` takes the place of any call options in it."""
+        """Copy a received message for Redis to keep. ``header`` takes the place of any call options in it."""
         copy = cls.copy_of(message)
         copy.headers, copy.properties = _headers(copy.headers) | {HEADER: header.encode()}, _properties(copy.properties)
         return copy
@@ -122,7 +124,7 @@ class StoredMessage:
 
     @classmethod
     def decode(cls, data: bytes) -> StoredMessage:
-        """Raise MalformedHeader if it is no message. Version 0.1 could store a number in a message's place."""
+        """Read a stored message, or raise MalformedHeader. Version 0.1 could store a number in a message's place."""
         fields, _, body = data.partition(b"\n")
         try:
             exchange, routing_key, content_type, encoding, headers, properties = _decode(_decompress(fields).decode())
@@ -139,14 +141,14 @@ class StoredMessage:
         return str(fields.get("task", "")), str(fields.get("id", ""))
 
     def header(self) -> Header:
-        """Raise MalformedHeader or NewerHeader if another release stored something that this one cannot read."""
+        """Read the ``lockable`` header. Raise MalformedHeader or NewerHeader if this release cannot read it."""
         task, task_id = self.task_and_id()
         if header := Header.decode(self.headers.get(HEADER), task, task_id):
             return header
         raise MalformedHeader(f"{task}[{task_id}] was stored without its {HEADER!r} header")
 
     def publish(self, producer: Producer, **options: object) -> None:
-        """Without ``options`` it is tried twice, in case the connection died while it was idle."""
+        """Publish the message. Without ``options``, try twice, in case the connection died while it was idle."""
         producer.publish(
             self.body,
             exchange=self.exchange,

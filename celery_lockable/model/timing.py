@@ -13,7 +13,10 @@ from celery_lockable.compat.types import App
 
 
 def seconds_until(app: App, moment: object) -> float | None:
-    """``moment`` is as Celery takes it: seconds from now, a datetime or ISO text. Celery reports a bad one."""
+    """Return the seconds until ``moment``, or None if it is missing or invalid. Celery reports an invalid one.
+
+    ``moment`` is as Celery takes it: seconds from now, a datetime or ISO text.
+    """
     if moment is None:
         return None
     try:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 
 class Ending(Enum):
-    """What a limit is told when it is released."""
+    """How a delivery has ended. Each limit is told this when it is released."""
 
     DONE = auto()  #: the call has run, or never will
     AGAIN = auto()  #: the message goes back to the broker, which will deliver it again
@@ -39,15 +39,15 @@ class Room:
     #: What operators are told: "lock", "join" or "repeat".
     why: str | None = None
     awaits: str | None = None
-    #: It is called once the call waits in Redis, so that the limit can have it woken.
+    #: Called once the call waits in Redis, so that the limit can have the call woken.
     on_parked: Callable[[], None] = lambda: None
-    #: For a joined call: whom it and the others now follow.
+    #: For a joined call: the holder that it and the other joined calls now follow.
     leader: str | None = None
 
 
 @dataclass(frozen=True)
 class Wait:
-    """Ask again in ``seconds``. ``reason`` completes the sentence "The call waits for ...".
+    """The call must wait: ask again in ``seconds``. ``reason`` completes the sentence "The call waits for ...".
 
     A wait that may be long has a ``room``. The call then leaves the worker, if it can.
     """
