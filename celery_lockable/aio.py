@@ -42,7 +42,7 @@ class Semaphore(BaseLock):
         return self._acquire_for(of_this_task(), blocking, timeout)
 
     def release(self) -> Coroutine[Any, Any, None]:
-        """Raise :class:`LockNotOwned` if this task did not acquire it, and :class:`LockLost` if it overran."""
+        """Free the permit. Raise :class:`LockNotOwned` if this task has none, or :class:`LockLost` if it overran."""
         return self._release(self._holdings())
 
     def extend(self, seconds: values.Duration | None = None) -> Coroutine[Any, Any, None]:
@@ -115,7 +115,10 @@ class Semaphore(BaseLock):
 
 
 def _is_being_destroyed(error_type: type[BaseException], trace: TracebackType | None) -> bool:
-    """The garbage collector closes an abandoned coroutine in whatever task is running, whose permit must stay."""
+    """Whether the garbage collector is closing an abandoned coroutine.
+
+    That happens in whatever task is running, and that task's permit must not be released.
+    """
     return error_type is GeneratorExit and bool(trace and trace.tb_frame.f_code.co_flags & inspect.CO_COROUTINE)
 
 
@@ -130,10 +133,14 @@ class RLock(Lock):
 
 
 class ReadLock(Lock):
+    """The ``read`` side of a :class:`ReadWriteLock`."""
+
     _kind = Kind.READ
 
 
 class WriteLock(Lock):
+    """The ``write`` side of a :class:`ReadWriteLock`."""
+
     _kind = Kind.WRITE
 
 

@@ -21,6 +21,8 @@ _TCP_OPTIONS = ("socket_keepalive", "socket_keepalive_options")
 
 
 class Found(NamedTuple):
+    """A Redis that Celery uses: a client or its options, the setting that names it, and Celery's key prefix there."""
+
     source: redis.Redis | dict[str, object]
     setting: str
     global_keyprefix: str = ""

@@ -19,6 +19,7 @@ _workers: WeakKeyDictionary[App, tuple[str, Callable[[], bool]]] = WeakKeyDictio
 
 
 def follow_worker(app: App, hostname: str, sends_events: Callable[[], bool]) -> None:
+    """Note that this app runs a worker, so that our events carry its name and follow its setting for task events."""
     _workers[app] = (hostname, sends_events)
 
 

@@ -1,4 +1,4 @@
-"""What becomes of a call that will not run: it is reported, and nothing is left waiting for it."""
+"""Report and record a call that will not run, so that nothing is left waiting for it."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _collected: ContextVar[list[Callback] | None] = ContextVar("celery_lockable_call
 
 @contextmanager
 def collecting_callbacks() -> Iterator[list[Callback]]:
-    """In this block, this thread lists callbacks instead of calling them. It is for threads that record many calls."""
+    """Collect this thread's callbacks in a list, instead of calling them. It is for threads that record many calls."""
     callbacks: list[Callback] = []
     token = _collected.set(callbacks)
     try:
@@ -101,6 +101,7 @@ def _call_and_log(on_locked: Callable[[Conflict], object], conflict: Conflict) -
 
 
 def backend_for(app: App, request: Context) -> Backend:
+    """The task's result backend. Inside :func:`collecting_callbacks`, its errbacks are collected too."""
     backend = getattr(app.tasks.get(request.task), "backend", app.backend)
     if _collected.get() is not None:
         call_errbacks_through(backend, _call_or_collect)

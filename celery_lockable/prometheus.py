@@ -70,7 +70,7 @@ _EVENTS = (
 
 
 class _Labels:
-    """The first names keep their own label for the life of the process, and all later ones share one."""
+    """Limits the values of a label. The first names keep their own for the process's life, and later ones share one."""
 
     def __init__(self) -> None:
         self._known: set[str] = set()
@@ -82,7 +82,7 @@ class _Labels:
 
 
 class LockableCollector(Collector):
-    """Reads the state that all processes share, at each scrape, so register it in one process.
+    """Gauges of the state that all processes share. Each scrape reads all of it, so register this in one process.
 
     ``scan_locks`` adds the gauges of held locks, which walk every key of Redis.
     """
@@ -137,7 +137,7 @@ class LockableCollector(Collector):
         counts, ages = dict.fromkeys(KINDS, 0.0), dict.fromkeys(KINDS, 0.0)
         for lock in operations.list_locks(self._app):
             counts[lock.kind] += 1
-            if lock.state != "period":  # which is as long as the user asked for
+            if lock.state != "period":  # a period is as long as the user asked for, so its age is no sign of trouble
                 ages[lock.kind] = max(ages[lock.kind], lock.age)
         yield _labelled("lock_holders", counts)
         yield _labelled("lock_oldest_hold_seconds", ages)

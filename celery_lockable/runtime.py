@@ -29,6 +29,8 @@ current_task_app = apps.current_task_app
 
 @dataclass
 class _AppState:
+    """One app's settings, and its store for each Redis. The key None stands for the app's default Redis."""
+
     settings: Settings
     stores: dict[Hashable, Store] = field(default_factory=dict)
 
@@ -111,6 +113,7 @@ def _state(app: App) -> _AppState:
 
 
 def _connect(source: object, name: str) -> tuple[Server, LeaseRenewer]:
+    """The process's one server and lease renewer for this Redis, made on first use."""
     identity = identity_of(source)
     if identity not in _servers:
         server = Server(client_factory(source, name))

@@ -25,6 +25,8 @@ call_receivers: ContextVar[Callable[[Callable[[], object]], None]] = ContextVar(
 
 
 class Signal(dispatch.Signal):  # type: ignore[misc]
+    """A Celery signal that, in our own threads, calls its receivers through ``call_receivers``."""
+
     def send(self, sender: object, **named: object) -> object:
         if self.receivers and (call := call_receivers.get(None)):
             return call(partial(super().send, sender, **named))
@@ -61,5 +63,5 @@ owner_changed = Signal(name="owner_changed", providing_args={"hostname", "owned"
 #: A guarded body is about to start. ``waited`` is the seconds since its call or ETA. The sender is the task's name.
 run_started = Signal(name="run_started", providing_args={"task_id", "waited"})
 
-#: That body has stopped, however it ended, after ``seconds``. The sender is the task's name.
+#: A guarded body has stopped, however it ended, after ``seconds``. The sender is the task's name.
 run_ended = Signal(name="run_ended", providing_args={"task_id", "waited", "seconds"})

@@ -160,7 +160,7 @@ class LockableTask(TypedTask[P, R]):
             raise
 
     def on_replace(self, sig: Any) -> Any:
-        """Celery's hook. It also tells this call's duplicates that its result is still to come."""
+        """Celery's hook for ``self.replace``. It also tells this call's duplicates that its result is still to come."""
         if holds("task lock") and not self.request.ignore_result:
             store = runtime.store_for(self.app)
             with suppress(RedisUnavailable):
@@ -188,12 +188,12 @@ class LockableTask(TypedTask[P, R]):
         return self._holder(args, kwargs) is not None
 
     def lock_ttl(self, /, *args: P.args, **kwargs: P.kwargs) -> float | None:
-        """Seconds until that lock lapses unless it is renewed, or None if it is free."""
+        """Seconds until the lock for these arguments lapses unless it is renewed, or None if it is free."""
         holder = self._holder(args, kwargs)
         return holder.ttl if holder else None
 
     def unlock(self, /, *args: P.args, **kwargs: P.kwargs) -> bool:
-        """Let the next such call in, and return whether the lock was held. A running task is not overlapped."""
+        """Free the lock for these arguments, and return whether it was held. A running task is not overlapped."""
         lock = self._task_lock(args, kwargs)
         return runtime.store_for(self.app).run(lock.unlock()) if lock else False
 
@@ -208,7 +208,7 @@ class LockableTask(TypedTask[P, R]):
         return TaskLock(runtime.store_for(self.app), CallOptions(self.name, self, args, kwargs, {}).lock_key())
 
     def _from_django(self, name: str) -> Callable[..., object]:
-        """Celery gives these methods to the app's own base class, which ``base=LockableTask`` replaces."""
+        """Find a method of Celery's DjangoTask. That is the app's base class, which ``base=LockableTask`` replaces."""
         from celery.contrib.django.task import DjangoTask
 
         return getattr(super(), name, None) or partial(getattr(DjangoTask, name), self)

@@ -39,7 +39,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A cell is never cut short, as a key must be copied whole."""
+    """Lay out the rows in columns. A cell is never cut short, as a key must be copied whole."""
     cells = [list(headings), *(["-" if cell is None else shown(str(cell)) for cell in row] for row in rows)]
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -75,7 +75,7 @@ def seconds(value: object, name: str, *, least: float = 0) -> float:
 
 
 def wait_limit(value: object, name: str) -> float:
-    """Seconds, where None and -1 mean no limit, as in ``threading``."""
+    """Read a timeout in seconds. None and -1 mean no limit, as in ``threading``."""
     return math.inf if value is None or _number(value) in (-1, math.inf) else seconds(value, name)
 
 
@@ -87,7 +87,7 @@ def count(value: object, name: str, *, least: int = 1) -> int:
 
 
 def rate(value: object, name: str, *, burst: int = 1) -> float:
-    """In starts a second, from "10/s", "600 / min", "5 per 10s" or a number."""
+    """Read a rate as starts a second, from "10/s", "600 / min", "5 per 10s" or a number."""
     number = _number(value)
     if isinstance(value, str) and len(value) < 100 and (parts := _RATE.fullmatch(value.strip().lower())):
         span = _number(parts[2] or 1) * _RATE_UNITS.get(parts[3], 0)
@@ -114,7 +114,7 @@ def whole(value: object, name: str) -> int:
 
 
 def step(value: object, name: str) -> int | float | Decimal:
-    """A number that keeps its type."""
+    """Read an amount to add. An int or a Decimal keeps its type."""
     number = real(value, name)
     if isinstance(value, str):
         with suppress(ValueError):
@@ -123,6 +123,7 @@ def step(value: object, name: str) -> int | float | Decimal:
 
 
 def check_runs_when_called(function: object, name: str, advice: str) -> None:
+    """Refuse anything but a function whose body runs when it is called: no generator, and no async function."""
     if not callable(function):
         raise wrong(name, "a function", function)
     deferred = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
@@ -155,7 +156,7 @@ def names(value: object, name: str) -> tuple[str, ...]:
 
 
 def _split(text: str) -> list[str] | None:
-    """A quote or a list's bracket that stayed in a name would silently match nothing."""
+    """Split text into names. Quotes and a list's brackets are parsed, as in a name they would match nothing."""
     text = text.strip()
     if "'" not in text and '"' not in text and not (text.startswith("[") and text.endswith("]")):
         return text.split(",")
@@ -180,7 +181,7 @@ def key(value: object, name: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """For people, as in "4.2s" or "14m05s"."""
+    """Format seconds for people, as in "4.2s" or "14m05s"."""
     if seconds < 60:
         return f"{seconds:.1f}s"
     (unit, size), (small_unit, small) = [pair for pair in _UNITS if pair[1] <= seconds][:2]

@@ -1,1 +1,1 @@
-"""One call: its options, key and header, its lock and lane, and what is recorded of it."""
+"""The caller's side of a call: check its options, work out its keys and header, and send it."""

@@ -25,7 +25,7 @@ def task_faults(app: App) -> list[str]:
 
 
 def task_warnings(app: App) -> list[str]:
-    """The same for what may be meant. Tasks that share a warning, as through a base class, share one sentence."""
+    """One sentence for each doubtful option. Tasks that share a warning, as through a base class, share a sentence."""
     tasks_by_words: dict[str, list[str]] = {}
     for task in _tasks_of(app):
         for words in _warnings_of(task):
@@ -70,7 +70,10 @@ def _lacks_our_base(options: list[str]) -> str:
 
 
 def _own_strategy(task: Task) -> str | None:
-    """A strategy hands a task's messages to the pool. Only Celery's own passes them through our guards."""
+    """Describe the fault if a guarded task replaces Celery's Strategy, which hands its messages to the pool.
+
+    Only Celery's own strategy passes the messages through our guards.
+    """
     if task.Strategy == celery.Task.Strategy:
         return None
     cause = f"The task {task.name} replaces Celery's Strategy, as celery-batches does, so"

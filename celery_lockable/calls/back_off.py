@@ -27,15 +27,15 @@ logger = logging.getLogger(__name__)
 
 
 class BackOff(Retry):  # type: ignore[misc]
-    """To Celery it is a retry that has been sent, so ``autoretry_for`` lets it through."""
+    """Ends a body that backs off. Celery takes it for a retry already sent, so ``autoretry_for`` lets it through."""
 
 
 class _BackOffInPlace(BackOff):
-    """Nothing has been sent. Its message must be requeued: see :func:`requeue_after_back_off`."""
+    """A back-off that sent no new message, so :func:`requeue_after_back_off` must requeue the current one."""
 
 
 def back_off(task: Task, given: object, name: str | None) -> Exception:
-    """Return the exception that ends the body."""
+    """Stop the task's rates, arrange for this attempt to run again, and return the exception that ends the body."""
     check_task(task)
     rates, request = _rates_of(task, name), task.request
     seconds = seconds_to_back_off(given, f"the task {task.name}")
@@ -57,6 +57,7 @@ def back_off(task: Task, given: object, name: str | None) -> Exception:
 
 
 def _check_count(task: Task) -> None:
+    """Raise TooManyDeliveries if this attempt has backed off too often for its ``max_deliveries``."""
     header = Header.decode(task.request.get(HEADER), task.name, task.request.id)
     starts, most = header.back_offs + 1 if header else 1, max_deliveries_of(task)
     if most and starts >= most and starts > FREE_BACK_OFFS:
@@ -64,7 +65,7 @@ def _check_count(task: Task) -> None:
 
 
 def requeue_after_back_off(step: Callable[[], T]) -> T:
-    """The body cannot raise Reject itself, as ``autoretry_for`` would catch that."""
+    """Run ``step``, and turn a back-off in place into Reject. Raised in the body, ``autoretry_for`` would catch it."""
     try:
         return step()
     except _BackOffInPlace as error:
@@ -72,7 +73,7 @@ def requeue_after_back_off(step: Callable[[], T]) -> T:
 
 
 def _stop_starts(task: Task, rates: list[RunLimit], seconds: float) -> bool:
-    """Return whether Redis knows of the back-off."""
+    """Stop all starts under these rates for ``seconds``. Return whether Redis knows of the back-off."""
     if not runtime.settings_for(task.app).enabled:
         return False
     store = runtime.store_for(task.app)
@@ -86,7 +87,7 @@ def _stop_starts(task: Task, rates: list[RunLimit], seconds: float) -> bool:
 
 
 def _rates_of(task: Task, name: str | None) -> list[RunLimit]:
-    """``name`` may be written as it is in the list, or filled in."""
+    """The call's rate limits, or only the one called ``name``, which may be as written in the list or filled in."""
     options = CallOptions(task.name, task, task.request.args or (), task.request.kwargs or {}, {})
     rates = [limit for limit in options.run_limits() if limit.rate]
     chosen = [rate for rate in rates if name is None or rate.name == name]

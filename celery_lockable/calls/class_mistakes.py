@@ -27,9 +27,11 @@ _LATER_OPTIONS = ("max_deliveries", "run_limits", *sorted(LATER_CALL_OPTIONS))
 
 
 class Mistake(NamedTuple):
-    #: It completes the sentence "The task NAME ...".
+    """One doubtful use of options on a task's class."""
+
+    #: The end of the sentence "The task NAME ...".
     words: str
-    #: A call that passes any of these options has what it asked for.
+    #: The mistake does not affect a call that passes any of these options.
     cured_by: tuple[str, ...] = ()
     #: Whether it is wrong however the task is called.
     is_certain: bool = False
@@ -51,7 +53,7 @@ def warn_if_unguarded(task: Task, call_options: Mapping[str, object]) -> None:
 
 
 def _is_sent_again(call_options: Mapping[str, Any]) -> bool:
-    """A retry or a back-off keeps the guards of the first call, without naming them."""
+    """Whether the call is a retry or a back-off, which keeps the first call's guards without naming them."""
     return bool(call_options.get("retries")) or HEADER in (call_options.get("headers") or ())
 
 
@@ -112,7 +114,10 @@ def has_debounce_for_a_period(task: Task) -> bool:
 
 
 def _idle_max_deliveries(task: Task) -> Iterator[Mistake]:
-    """A caller cannot judge this, as it may lack the worker's ``task_acks_late`` and serial queues."""
+    """Find a ``max_deliveries`` that has no effect.
+
+    A caller cannot judge this, as it may lack the worker's ``task_acks_late`` and serial queues.
+    """
     if class_option(task, "max_deliveries") is None:
         return
     if not task.acks_late:

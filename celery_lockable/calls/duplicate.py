@@ -27,7 +27,7 @@ _NEARLY_GONE = 5
 
 
 def ticket_suffix(task: Task | None, options: Mapping[str, object]) -> str:
-    """A call that overrides its task's ``ignore_result`` says so in its lock's ticket, which duplicates can read."""
+    """The suffix for a lock's ticket that tells duplicates that the call overrides its task's ``ignore_result``."""
     ignored = options.get("ignore_result")
     if ignored is None or bool(ignored) == bool(getattr(task, "ignore_result", False)):
         return ""
@@ -35,7 +35,7 @@ def ticket_suffix(task: Task | None, options: Mapping[str, object]) -> str:
 
 
 def holders_result(app: App, store: Store, result: AsyncResult, key: str, holder: Holder) -> AsyncResult:
-    """``result`` is a new AsyncResult with the holder's id."""
+    """Make the result that a duplicate's caller gets, from ``result``, a new AsyncResult with the holder's id."""
     task = app.tasks.get(holder.task_name)
     by_default = getattr(task, "ignore_result", False)
     result.ignored = holder.ticket.endswith(_IGNORED) or (bool(by_default) and not holder.ticket.endswith(_STORED))
@@ -68,6 +68,7 @@ class HolderWatch:
             self._may_lapse_at = monotonic() + holder.ttl - store.settings.lease
 
     def is_gone(self, result_state: str) -> bool:
+        """Whether the holder has left Redis, and the broker will not deliver it again."""
         if result_state == states.RETRY and self._mode != "finished":  # no claim follows such a retry in the broker
             return False
         with suppress(LockableError):
@@ -75,13 +76,15 @@ class HolderWatch:
         return False
 
     def _is_in_redis(self) -> bool:
+        """Whether Redis still knows the holder. Also note whether the broker would deliver the holder again."""
         store = self._store
         if lock := store.run(find_lock(store, self._id)):
             found = {claim.record["state"] for claim in claims_of(store, lock) if claim.record["id"] == self._id}
-            # A period's claim stays whatever becomes of its call. It tells only that the caller has published that.
+            # A period's claim stays whatever becomes of its call. It shows only that the call was published.
             if found - {"period"} or (found and self._is_being_sent):
                 self._note(found)
-            # Without a claim, it is in the broker, unlocked or in its period. On a Cluster the index outlasts a death.
+            # A holder with no claim is in the broker, unlocked or in its period. But on a Cluster it may be dead, as
+            # the index outlasts a death there.
             if found or lock.mode == "period" or not store.server.is_cluster:
                 return True
         if store.run(is_replaced(store, self._id)):
@@ -99,6 +102,8 @@ def _watching(base: Any) -> type:
     """The task's own class of result, with a ``get`` that does not wait for a holder that is gone."""
 
     class DuplicateResult(base):  # type: ignore[misc]
+        """A holder's result, whose ``get`` fails with TaskLocked once the holder is gone."""
+
         holder_watch: HolderWatch | None = None  # a copy has none
 
         def get(self, timeout: float | None = None, propagate: bool = True, *args: object, **options: object) -> object:

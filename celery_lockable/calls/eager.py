@@ -1,4 +1,4 @@
-"""An eager call runs where it is made, so it waits for its run limits there, as ordinary code does."""
+"""Run an eager call under its run limits. It waits for them where it is made, as ordinary code does."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from celery_lockable.store.commands import T
 
 
 def run_under_limits(task: Task, body: Callable[[], T]) -> T:
+    """Take the task's run limits and run ``body``. After a back-off, do both again."""
     request = task.request
     if request.get("lockable_has_limits"):  # a subclass's `__call__` has called its base's
         return body()

@@ -1,4 +1,4 @@
-"""From a call's arguments to a key that is the same in every process and Python version."""
+"""Turn a call's arguments into a key that is the same in every process and Python version."""
 
 from __future__ import annotations
 
@@ -71,6 +71,7 @@ class Parameters:
                     raise self._lacks(name, option)
 
     def is_template(self, text: str) -> bool:
+        """Whether ``text`` has ``{name}`` for one of the task's parameters."""
         return any(f"{{{name}}}" in text for name in self._signature.parameters)
 
     def unfilled_in(self, text: str, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
@@ -114,6 +115,7 @@ class Parameters:
         return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
     def format(self, template: str, option: str, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+        """Fill in the placeholders of ``template`` from the call's arguments."""
         names = placeholders(template, option)
         if not names:
             return template.format()

@@ -1,4 +1,4 @@
-"""A call whose key has just been rejected here is likely to be rejected again. Asking only that takes half the time.
+"""A short cut for a call whose key this process has just seen rejected. It rejects the call in half the time.
 
 Redis still decides. If the lock has come free, the call goes on as any other, and has spent one more round trip.
 """
@@ -20,6 +20,7 @@ _until: dict[tuple[Server, str], float] = {}
 
 
 def note(store: Store, duplicate: Duplicate) -> None:
+    """Remember, for up to a second, that this key was rejected."""
     if len(_until) >= _MOST_KEYS:
         _until.clear()
     if duplicate.holder.stored_for < _SECONDS:  # only the full check notices a holder that the scheduler has lost
@@ -27,6 +28,7 @@ def note(store: Store, duplicate: Duplicate) -> None:
 
 
 def check(store: Store, key: str) -> Duplicate | None:
+    """If the key was just rejected, ask Redis again. None means that the call must be sent in the usual way."""
     if _until.pop((store.server, key), 0) < monotonic():
         return None
     command = TaskLock(store, key).reject()

@@ -1,4 +1,4 @@
-"""From the objects that a task lists in ``run_limits`` to the limits of one call."""
+"""Turn the objects that a task lists in ``run_limits`` into the limits of one call."""
 
 from __future__ import annotations
 
@@ -24,18 +24,18 @@ NOT_IN_RATE_LIMIT = (
 
 
 def is_in_rate_limit(task: Task) -> bool:
-    """Whether any task has one of our limits, or a list, as Celery's ``rate_limit``. No worker can start with that."""
+    """Whether the task has one of our limits, or a list, as Celery's ``rate_limit``. No worker can start with that."""
     given = getattr(task, "rate_limit", None)
     return bool(given) and isinstance(given, (*_LISTABLE, list, tuple))
 
 
 def is_method(option: object) -> bool:
-    """A lock is callable too, as a decorator."""
+    """Whether ``run_limits`` is a method. ``callable`` cannot tell, as a lock is callable too, as a decorator."""
     return callable(option) and not isinstance(option, _LISTABLE)
 
 
 def read(listed: object) -> tuple[RunLimit, ...]:
-    """The limits, with their names as they are written."""
+    """Check a value of ``run_limits``, and return its limits, with their names not yet filled in."""
     if listed is None:
         return ()
     items = [listed] if isinstance(listed, (str, *_LISTABLE)) or not isinstance(listed, Iterable) else listed

@@ -1,4 +1,4 @@
-"""Celery's ``map``, ``starmap`` and ``chunks`` call a task's body directly, where no guard could hold it back."""
+"""Refuse ``map``, ``starmap`` and ``chunks`` of a guarded task. They call its body directly, past every guard."""
 
 from __future__ import annotations
 

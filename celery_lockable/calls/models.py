@@ -1,4 +1,4 @@
-"""The arguments of a ``pydantic=True`` task, as its body will see them. Only such a task makes this import pydantic."""
+"""Convert the models among a ``pydantic=True`` task's arguments. pydantic is imported only for such a task."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _field_data(model: BaseModel, name: str, item: object) -> object:
 
 
 def _is_in_key(model: BaseModel, name: str) -> bool:
-    """Leave out what a ``default_factory`` makes. If that is a UUID or the time, no two calls would agree."""
+    """Whether a field counts in the key. A ``default_factory``'s value does not, as a UUID or a time never repeats."""
     field = type(model).model_fields.get(name)
     if field is None or field.default_factory is None or getattr(field, "default_factory_takes_validated_data", False):
         return True

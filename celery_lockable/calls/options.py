@@ -110,6 +110,7 @@ def _check_combinations(task: Task) -> None:
 
 
 def replace_mode(given: object, limit: int) -> str:
+    """Check a value of ``concurrency_replace``, also against the lane's limit, and return it."""
     mode = values.choice(given, "concurrency_replace", REPLACE_MODES)
     if mode == "running" and limit != 1:
         raise ConfigurationError(f"concurrency_replace='running' needs a concurrency_limit of 1, not {limit}")
@@ -144,7 +145,7 @@ def _check_values(task: Task) -> None:
 
 
 def _listed_limits(task: Task) -> tuple[RunLimit, ...]:
-    """Those of a list, with their names not yet filled in."""
+    """The task's ``run_limits``, with their names not yet filled in. Empty if ``run_limits`` is a method."""
     if "_lockable_limits" not in vars(task):
         listed = class_option(task, "run_limits")
         vars(task)["_lockable_limits"] = () if listed_limits.is_method(listed) else listed_limits.read(listed)
@@ -164,6 +165,7 @@ def _mode(value: object) -> str:
 
 
 def _callback(value: object) -> Callable[..., object] | str | None:
+    """Check a value of ``on_locked``, and return it."""
     if value is None or callable(value):
         return value
     if isinstance(value, str) and (word := value.strip().lower()) in ("raise", "join"):
@@ -244,6 +246,7 @@ class CallOptions:
         return listed_limits.filled_in(_listed_limits(self._class), self.filled_in)
 
     def filled_in(self, name: str) -> str:
+        """A run limit's name, with its placeholders filled in from this call's arguments."""
         return self._from_arguments(partial(self._parameters.format, name, "run_limits"))
 
     def key(self, option: str) -> str | None:
@@ -265,7 +268,7 @@ class CallOptions:
         return (tuple(self._args), self._kwargs) == (tuple(other._args), other._kwargs)
 
     def _refuse_if_unfilled(self, name: object, option: str) -> None:
-        """A method's result is used as it is. With a placeholder left in it, every call would get the same name."""
+        """Refuse a method's result that still has a placeholder, as every call would then get the same name."""
         if isinstance(name, str) and "{" in name and self._parameters.unfilled_in(name, self._args, self._kwargs):
             raise ConfigurationError(
                 f"the {option} method of {self._name} returned {values.shown(name)}, which is not filled in; "
@@ -299,7 +302,7 @@ class CallOptions:
     def _from_arguments(self, read: Callable[[Sequence[object], Mapping[str, object]], T]) -> T:
         """Call ``read``, which is a format string or a method, with the call's arguments.
 
-        For a pydantic task it gets the models. If that fails, it may have been written for dicts, so it gets those.
+        For a pydantic task, ``read`` gets the models. If it fails on those, it is tried again with dicts.
         """
         if not self._parameters.validate:
             return read(self._args, self._kwargs)

@@ -1,4 +1,4 @@
-"""A retry keeps the lock and the lane of the attempt before it, unless its options or its arguments ask for others."""
+"""Work out a retry's lock and lane. It keeps the earlier attempt's, unless its options or arguments ask for others."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""``result.revoke()`` frees the call's lock or burst before it returns.
+"""Make ``result.revoke()`` free the call's lock or burst before it returns.
 
 Celery only broadcasts a revoke. Until a worker had heard it, a new call would be given the revoked call's id.
 """
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def cancel_first(app: App, task_ids: list[str], *, terminate: bool) -> None:
-    """It never raises, as the revoke must still reach the workers, which then cancel the calls."""
+    """Cancel the calls in Redis. Never raise: the revoke must still reach the workers, which then cancel them."""
     try:
         with suppress(ConfigurationError):  # the app has no Redis, and so no guarded calls
             if runtime.settings_for(app).enabled:

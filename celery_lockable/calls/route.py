@@ -9,7 +9,10 @@ from celery_lockable.compat.types import Task
 
 
 def queue_for(task: Task, args: Sequence[object], options: Mapping[str, object]) -> str:
-    """Celery's own ``Router.route`` would add a missing queue to the app, and a worker would then consume from it."""
+    """The name of the queue that a call would be sent to.
+
+    Celery's own ``Router.route`` would add a missing queue to the app, and a worker would then consume from it.
+    """
     queue = options.get("queue") or getattr(task, "queue", None)
     if not queue:
         route = task.app.amqp.router.lookup_route(task.name, args, {}, dict(options), task)

@@ -13,16 +13,18 @@ from celery_lockable.model.second_calls import Circumstances, Debounce, Replace
 
 
 class AllOptions(CallOptions):
+    """A call's options, including ``debounce_period``, ``concurrency_replace`` and ``on_locked="join"``."""
+
     @property
     def answers_second_calls(self) -> bool:
-        """A quick test, so that other calls pay nothing for these options."""
+        """Whether the call may debounce, replace or join. This quick test spares other calls the full checks."""
         own = self._class and (self._call_or_class("debounce_period"), self._call_or_class("concurrency_replace"))
         return (
             self.on_locked == "join" or own not in (None, (None, None)) or not LATER_CALL_OPTIONS.isdisjoint(self.given)
         )
 
     def answer_second_calls(self, header: Header, call: Circumstances) -> None:
-        """Add these three to the header of a call's first attempt. Its lock and lane must be in it already."""
+        """Add debounce, replace and join to a first attempt's header, which must have its lock and lane already."""
         header.debounce, header.replaces = self._debounce(header, call), self._replace(header, call)
         header.joins = self.on_locked == "join" and self._may_join(header, call)
 

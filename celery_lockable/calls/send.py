@@ -50,7 +50,8 @@ logger = logging.getLogger(__name__)
 
 #: With any of these, someone may wait on the call's own id or on what follows it.
 _WORKFLOW_OPTIONS = ("task_id", "link", "link_error", "chain", "chord", "group_id")
-#: With any of these a call may be a retry, a replacement or a later step, and so share a lock or outlast an outage.
+#: With any of these a call may be a retry, a replacement or a workflow's later step. It may then share a lock or
+#: outlast an outage.
 _FOLLOW_UP_OPTIONS = frozenset({"task_id", "retries", "parent_id", "replaced_task_nesting"})
 #: If a burst changes this often while a call is being added to it, a worker adds the call instead.
 _TRIES_AT_A_BURST = 5
@@ -61,7 +62,7 @@ _KINDS: Sequence[Callable[[Sending], Outgoing | None]] = (task_lock_sending.for_
 
 
 class Call:
-    """``publish`` is Celery's own way of sending it, and takes Celery's options."""
+    """One call that is being sent. ``publish`` is Celery's own way of sending it, and takes Celery's options."""
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class Call:
         self._retries: int = options.get("retries") or 0
 
     def send(self, *, may_be_eager: bool = False, publishes_plainly: bool = False) -> AsyncResult:
-        """Return an AsyncResult: the holder's if the call is a duplicate.
+        """Send the call, and return its AsyncResult, or the holder's if the call is a duplicate.
 
         ``publishes_plainly`` says that ``publish`` is Celery's own ``apply_async``, and no other base class's.
         """
@@ -105,6 +106,7 @@ class Call:
     def _send_under_limits(
         self, header: Header, earlier: Header | None, options: AllOptions, *, is_eager: bool
     ) -> AsyncResult:
+        """Ask each of the call's limits, and then publish, run eagerly or reject the call. Undo a failed send."""
         is_ordinary = self._settings.on_redis_error == "raise" and _FOLLOW_UP_OPTIONS.isdisjoint(self._options)
         if header.lock and is_ordinary and (duplicate := likely_duplicates.check(self._store, header.lock.key)):
             return self._reject(header, duplicate, options)
@@ -136,15 +138,17 @@ class Call:
         return _marked(result, duplicate=False)
 
     def _on_published(self, header: Header, limits: list[Outgoing], error: BaseException | None) -> None:
+        """Tell each limit that the call was sent, or undo them all if the publish failed."""
         if error:
             return self._undo(header, limits, error)
         for limit in limits:
             self._store.run(limit.on_sent())
 
     def _note_order(self, header: Header) -> None:
-        """A call that replaces others may reach Redis late: after a countdown, or as a later step of a workflow.
+        """Write the time of sending, on Redis's clock, into the header of a call that replaces others.
 
-        It then needs the time of its sending, on Redis's clock. A workflow is as old as its first step.
+        Such a call may reach Redis late: after a countdown, or as a later step of a workflow. Every step of a workflow
+        gets the time of the first.
         """
         options, store = self._options, self._store
         header.order = (options.get("headers") or {}).get(WORKFLOW_ORDER)
@@ -166,6 +170,7 @@ class Call:
             step_options["headers"] = {**(step_options.get("headers") or {}), WORKFLOW_ORDER: header.order}
 
     def _debounce(self, sending: Sending, part: Debounce) -> AsyncResult:
+        """Add the call to its burst. Failing that, as in a tolerated outage, publish it for a worker to add."""
         burst = OutgoingBurst(sending, part)
         try:
             for _ in range(_TRIES_AT_A_BURST):
@@ -296,7 +301,7 @@ class Call:
         return running.request.id if running and nesting > running.request.replaced_task_nesting else ""
 
     def _continues_workflow(self) -> bool:
-        """Whether Celery is sending the step after a task that has ended. An error here would fail that task."""
+        """Whether Celery is sending a workflow's next step. An error here would fail the task that has just ended."""
         running = self._app.current_worker_task
         if not running:
             return False
@@ -308,6 +313,7 @@ class Call:
         )
 
     def _publish_under(self, header: Header, intercepts: list[Callable[[Producer], Producer]]) -> AsyncResult:
+        """Publish the call with this header, through a producer that each of ``intercepts`` has wrapped."""
         headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
         options: dict[str, Any] = self._options | {"task_id": header.id, "headers": headers}
         if not intercepts:
@@ -321,7 +327,7 @@ class Call:
             return self._publish(**options, producer=producer)
 
     def _undo(self, header: Header, asked: list[Outgoing], error: BaseException) -> None:
-        """The call was not sent. A duplicate's caller who was given its id meanwhile must see it fail."""
+        """Give back what an unsent call took. Fail its id if a duplicate's caller was given that id meanwhile."""
         while asked:
             try:
                 if self._store.run(asked.pop().undo()):
@@ -333,6 +339,7 @@ class Call:
                 )
 
     def _reject(self, header: Header, duplicate: Duplicate, options: AllOptions) -> AsyncResult:
+        """Report a duplicate and return its holder's result. A joining call whose own id is awaited is sent instead."""
         key, holder = duplicate
         likely_duplicates.note(self._store, duplicate)
         conflict = Conflict(key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
@@ -351,7 +358,7 @@ class Call:
         )
 
     def _is_sent_by(self, task_id: str) -> bool:
-        """That task may be waiting for this call, which must then not wait for it."""
+        """Whether that task is this call's sender or root. If so it may be waiting, and this call must not join it."""
         running = self._app.current_worker_task
         senders = (running.request.id, running.request.root_id) if running else ()
         return task_id in (*senders, self._options.get("parent_id"), self._options.get("root_id"))
@@ -384,7 +391,7 @@ class Call:
         )
 
     def _run_eagerly(self, header: Header, asked: list[Outgoing]) -> AsyncResult:
-        """Act as the worker too. Eager calls run where they are made, so no lane holds them back."""
+        """Run the call here, and hold its lock as a worker would. No lane holds back an eager call."""
         run = partial(self._publish, **self._options | {"task_id": header.id})
         if not (
             header.lock and any(isinstance(limit, task_lock_sending.OutgoingLock) and limit.taken for limit in asked)
@@ -416,6 +423,7 @@ async def _ask(limits: list[Outgoing], asked: list[Outgoing]) -> Duplicate | Non
 
 
 def _marked(result: AsyncResult, *, duplicate: bool) -> AsyncResult:
+    """Set the result's ``duplicate`` attribute, and return the result."""
     if result is not None:  # another base class may return nothing
         result.duplicate = duplicate
     return result

@@ -1,6 +1,7 @@
 """Warn of a call's option that looks like a misspelling of ours, such as ``lokc=10``.
 
-Celery sends any option that it does not know as a property of the message. So this one may be meant, and only warns.
+Celery sends any option that it does not know as a property of the message. Such an option may be meant, so it is
+not refused.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def warn_of_typos(sender: str, properties: Iterable[str]) -> None:
-    """``sender`` is the task's name, and ``properties`` the names of the options."""
+    """Log each likely misspelling once. ``sender`` is the task's name, and ``properties`` the names of the options."""
     for name in properties:
         if meant := _resembled_option(name):
             _warn_once(sender, name, meant)

@@ -1,4 +1,4 @@
-"""Call options that reach Celery without passing through a LockableTask, as from plain ``send_task``."""
+"""Pass on the call options that reach Celery without going through a LockableTask, as from plain ``send_task``."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def carry_options(sender: str, body: Any, headers: dict[str, Any], properties: d
 
 
 def _time_of_sending(task: str) -> int | None:
-    """On Redis's clock, as callers' clocks may differ. Without it, the call counts from its arrival."""
+    """The time on Redis's clock, as callers' clocks may differ. With None, the call counts from its arrival."""
     with suppress(LockableError):
         store = runtime.store_for(ORDERED_BY_TIME.get(task))
         return store.run(Scheduler(store).time_of_sending()) if store.settings.enabled else None

@@ -55,6 +55,7 @@ def report(error: LockableError, as_json: bool) -> None:
 
 
 def answer(as_json: bool, data: object, words: Callable[[], str]) -> None:
+    """Print a command's result: ``data`` as JSON, or else ``words()``."""
     click.echo(json.dumps(data, default=vars) if as_json else words())
 
 
@@ -69,7 +70,7 @@ def confirm(question: str) -> None:
 
 
 def require_lane(app: App, key: str, also: str = "") -> LaneInfo:
-    """A lane exists only while it has a call or is paused, so a misspelt one cannot be told from an idle one."""
+    """Return the lane, or raise if it has no call and is not paused. A misspelt lane looks just like an idle one."""
     from celery_lockable import operations
 
     info = operations.lane(app, key)
@@ -81,7 +82,7 @@ def require_lane(app: App, key: str, also: str = "") -> LaneInfo:
 
 
 def require_limit(app: App, kind: str, name: str, also: str = "") -> LimitInfo:
-    """As for a lane, a misspelt run limit cannot be told from an idle one."""
+    """Return the run limit, or raise if no call waits and it is not paused. A misspelt one looks like an idle one."""
     from celery_lockable import operations
 
     info = operations.limit(app, kind, name)
@@ -92,7 +93,7 @@ def require_limit(app: App, kind: str, name: str, also: str = "") -> LimitInfo:
 
 @contextmanager
 def progress(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yield what takes the count so far. On a terminal, the count is shown once the work has taken a moment."""
+    """Yield a function that takes the count so far. A terminal shows the count once the work has taken a moment."""
     next_at, shown = monotonic() + 0.5, ""
 
     def show(count: int) -> None:

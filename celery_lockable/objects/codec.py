@@ -20,6 +20,8 @@ Member: TypeAlias = Any
 
 @dataclass(frozen=True)
 class Codec:
+    """Encodes and decodes values with one of kombu's serializers."""
+
     serializer: str
 
     @classmethod
@@ -43,7 +45,7 @@ class Codec:
         return data
 
     def load(self, data: bytes) -> Any:
-        """The stored bytes never choose their decoder, so nothing is unpickled unless the reader asks for it."""
+        """Decode a value. The bytes never choose their decoder, so nothing is unpickled unless the reader asks."""
         content_type = serialization.registry.name_to_type[self.serializer]
         try:
             return serialization.loads(data, content_type, "binary", accept=[content_type])
@@ -53,7 +55,7 @@ class Codec:
             ) from error
 
     def dump_member(self, member: object) -> bytes:
-        """For a set's member or a mapping's key, which Redis compares by its bytes."""
+        """Encode a set's member or a mapping's key, which Redis compares by its bytes."""
         hash(member)
         data = self.dump(member)
         if self.serializer != "pickle":
@@ -68,7 +70,7 @@ class Codec:
 
 
 def _hashable(member: object) -> object:
-    """A member was hashable, so what comes back as a list went in as a tuple."""
+    """Turn decoded lists back into tuples. A member was hashable, so a list must have gone in as a tuple."""
     return tuple(map(_hashable, member)) if type(member) is list else member
 
 

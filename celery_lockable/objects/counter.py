@@ -1,3 +1,5 @@
+"""``Counter``: a whole number in Redis."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
@@ -9,12 +11,12 @@ from celery_lockable.values import whole
 
 
 class Amount(int):
-    """A counter's new value, which can take back the step that led to it."""
+    """A counter's new value, which can take back the change that led to it."""
 
     _undo: Callable[[], object] | None = None
 
     def undo(self) -> None:
-        """Only the first call counts."""
+        """Take the change back. Only the first call counts."""
         undo, self._undo = self._undo, None
         if undo:
             undo()
@@ -40,15 +42,15 @@ class Counter(SharedObject):
         return self.value
 
     def increment(self, by: int = 1) -> int:
-        """Return the new value."""
+        """Add ``by``, and return the new value."""
         return int(self._run("objects/counter_add", whole(by, "by"), self._start, ""))
 
     def decrement(self, by: int = 1) -> int:
-        """Return the new value."""
+        """Subtract ``by``, and return the new value."""
         return self.increment(-whole(by, "by"))
 
     def increment_unless_over(self, limit: int, by: int = 1) -> int | None:
-        """Return the new value; or, if that would be over ``limit``, change nothing and return None."""
+        """Add ``by`` and return the new value. If that would be over ``limit``, change nothing and return None."""
         by = whole(by, "by")
         value = self._run("objects/counter_add", by, self._start, whole(limit, "limit") - by)
         return None if value is None else int(value)
@@ -62,7 +64,7 @@ class Counter(SharedObject):
         """Increment and give the block the new value. An exception, or the value's ``undo()``, takes it back."""
         by = whole(by, "by")
         step = Amount(self.increment(by))
-        # A counter that is gone stays gone. One that was begun again looks like the old one, and loses the step.
+        # A counter that is gone stays gone. One that was begun again looks like the old one, so the undo changes it.
         step._undo = lambda: self._run("objects/counter_add", -by, "", "", keep_expiry=True)
         try:
             yield step

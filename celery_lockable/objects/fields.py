@@ -25,6 +25,8 @@ def _class_name(owner: type) -> str:
 
 
 class _Declaration(Generic[_T]):
+    """The base of both kinds of field: a descriptor that makes its shared object or lock at each access."""
+
     _attribute: str | None = None
 
     def __init__(self, kind: Callable[..., _T], /, **options: object) -> None:
@@ -67,7 +69,7 @@ class _Declaration(Generic[_T]):
 
 
 class Field(_Declaration[_T]):
-    """``visits = Field(Counter, start=1)`` gives each instance its own, by its id."""
+    """A shared object or lock for each instance, found by the instance's id: ``visits = Field(Counter, start=1)``."""
 
     _class: type
 
@@ -97,7 +99,7 @@ class Field(_Declaration[_T]):
 
 
 class ClassField(_Declaration[_T]):
-    """``signups = ClassField(Counter)`` gives the class one, which its instances share."""
+    """One shared object or lock for the class and all its instances: ``signups = ClassField(Counter)``."""
 
     def __get__(self, instance: object, owner: type) -> _T:
         return self._make(owner)

@@ -1,3 +1,5 @@
+"""``List``: a list in Redis."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, MutableSequence
@@ -110,7 +112,7 @@ class List(SerializedObject, MutableSequence[Any]):
         self._run("objects/list_reverse")
 
     def replace(self, values: Iterable[object]) -> None:
-        """Hold ``values`` and nothing else."""
+        """Replace all the items with ``values``."""
         self._write(("DEL",), *in_batches("RPUSH", self._dump_all(values)))
 
     def _dump_all(self, values: Iterable[object]) -> list[bytes]:

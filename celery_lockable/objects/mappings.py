@@ -20,6 +20,8 @@ _MISSING = object()
 
 
 class _Items(ItemsView[object, object]):
+    """A mapping's ``items()``, read in pages and not key by key."""
+
     _mapping: _SharedMapping
 
     def __iter__(self) -> Iterator[tuple[object, object]]:
@@ -27,6 +29,8 @@ class _Items(ItemsView[object, object]):
 
 
 class _Values(ValuesView[object]):
+    """A mapping's ``values()``, read in pages and not key by key."""
+
     _mapping: _SharedMapping
 
     def __iter__(self) -> Iterator[object]:
@@ -37,6 +41,8 @@ class _Values(ValuesView[object]):
 
 
 class _SharedMapping(SerializedObject, MutableMapping[Member, Any]):
+    """The base of ``Hash`` and ``SortedSet``. Each names its Redis commands, and encodes its keys and values."""
+
     _GET: str
     _SET: str
     _SET_IF_NEW: tuple[str, ...]
@@ -91,7 +97,7 @@ class _SharedMapping(SerializedObject, MutableMapping[Member, Any]):
         self._write(*self._setting(other), *self._setting(more))
 
     def replace(self, other: Mapping[Member, object] | Iterable[tuple[object, object]]) -> None:
-        """Hold ``other`` and nothing else."""
+        """Replace all the items with those of ``other``."""
         self._write(("DEL",), *self._setting(other))
 
     def _setting(self, other: Any) -> list[Words]:
@@ -112,7 +118,7 @@ class Hash(_SharedMapping):
         return bool(self._read("hexists", self._dump_key(key)))
 
     def get_many(self, keys: Iterable[object]) -> dict[Member, Any]:
-        """Those of ``keys`` that are present, with their values, read in one step."""
+        """Read several keys in one command, and return those that are present, with their values."""
         keys = list(several(keys))
         found = self._read("hmget", [self._dump_key(key) for key in keys]) if keys else []
         return {key: self._load_value(data) for key, data in zip(keys, found, strict=True) if data is not None}

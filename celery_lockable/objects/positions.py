@@ -9,6 +9,7 @@ from celery_lockable.values import MAX_WHOLE
 
 
 def position(index: SupportsIndex) -> int:
+    """An index, clamped to the range in which Lua's numbers are exact."""
     return max(-MAX_WHOLE, min(operator.index(index), MAX_WHOLE))
 
 

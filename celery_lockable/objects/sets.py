@@ -1,3 +1,5 @@
+"""``Set``: a set in Redis."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, MutableSet, Sequence
@@ -46,7 +48,7 @@ class Set(SerializedObject, MutableSet[Member]):
         return self._codec.load_member(member)
 
     def replace(self, values: Iterable[object]) -> None:
-        """Hold ``values`` and nothing else."""
+        """Replace all the members with ``values``."""
         self._write(("DEL",), *in_batches("SADD", self._dump_all(values)))
 
     def union(self, *others: Iterable[object]) -> set[Member]:
@@ -62,7 +64,7 @@ class Set(SerializedObject, MutableSet[Member]):
         return self._combined("SXOR", self, other)
 
     def store_union(self, first: Iterable[object], *others: Iterable[object]) -> int:
-        """Become the union of the operands, and return its size. So do the other ``store_`` methods."""
+        """Replace this set with the operands' union, and return its size. The other ``store_`` methods work alike."""
         return int(self._combine("SUNION", "store", (first, *others)))
 
     def store_intersection(self, first: Iterable[object], *others: Iterable[object]) -> int:

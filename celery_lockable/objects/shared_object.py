@@ -47,7 +47,7 @@ def several(items: Iterable[_T]) -> Iterable[_T]:
 
 
 class SharedObject:
-    """A handle that holds no data. It is cheap to make, and safe across threads and forks."""
+    """A handle to an object in Redis. It holds no data, is cheap to make, and is safe across threads and forks."""
 
     _kind: str
     _maxlength: int | None = None
@@ -95,12 +95,15 @@ class SharedObject:
         return replies
 
     def _run(self, script: str, *args: Argument, other_keys: Sequence[str] = (), keep_expiry: bool = False) -> Reply:
+        """Run a script that changes the object, with its expiry and maximum length. The script is sent only once."""
         expire = None if keep_expiry else self._expire() if callable(self._expire) else self._expire
         shared = (*_expiry_command(expire), self._maxlength or "")
         return run_once(self._store.server, script, (self.key, *other_keys), *shared, *args)
 
 
 class SerializedObject(SharedObject):
+    """A shared object whose values go through a serializer."""
+
     def __init__(
         self, name: str, *, serializer: str = "json", expire: Expiry = None, redis: runtime.RedisSource | None = None
     ) -> None:

@@ -1,3 +1,5 @@
+"""``Value``: one serialized value in Redis."""
+
 from __future__ import annotations
 
 import copy

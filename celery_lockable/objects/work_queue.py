@@ -23,6 +23,8 @@ _FINISH_FIRST = "finish the work before returning, for example with asyncio.run"
 
 
 class Backup(NamedTuple):
+    """The ids that one consumer has taken and not finished."""
+
     consumer: str  # "<host>:<pid>:<token>"
     alive: bool  # whether its handler is still at work
     items: list[Any]
@@ -38,6 +40,7 @@ class _Consumer:
         self.stopping = False
 
     def handle_next(self, handler: Callable[[bytes], object]) -> bool:
+        """Take the next id under a lease, and pass it to ``handler``. Return False if the queue is empty."""
         server, renewer = self.store.server, self.store.renewer
         lease = Lease("work queue", self.queue, (self.keys.leases,), self.name, self.store.settings.lease)
         item = server.run("work_queue/take", self.keys, self.name, millis(lease.seconds))
@@ -63,7 +66,7 @@ class _Consumer:
             self.store.renewer.report_lost(lease)
 
     def wait(self, seconds: float) -> None:
-        """Until the queue has an id. Moving it to where it is changes nothing, so a lost reply loses nothing."""
+        """Wait until the queue has an id. BLMOVE puts the id back where it was, so a lost reply loses nothing."""
         block(self.store.server, seconds, "BLMOVE", self.keys.items, self.keys.items, "LEFT", "LEFT")
 
 
@@ -71,7 +74,7 @@ _consumers: set[_Consumer] = set()
 
 
 class WorkQueue(SerializedObject):
-    """Each id is handled at least once. ``expire`` and ``clear`` concern the waiting ids, not the backups."""
+    """A queue of ids, each handled at least once. ``expire`` and ``clear`` concern the waiting ids, not the backups."""
 
     @property
     def key(self) -> str:

@@ -28,7 +28,7 @@ _PAGE = 200
 
 
 def waiting(app: App, key: str, *, offset: int = 0, limit: int = 100, kind: str = "lane") -> list[CallInfo]:
-    """A lane's parked calls, in order. With another ``kind``, some of the first 1,000 that wait for that run limit."""
+    """List a lane's parked calls, in order. With another ``kind``, list among the first 1,000 at that run limit."""
     offset, limit = values.count(offset, "offset", least=0), values.count(limit, "limit")
     store, kind = runtime.store_for(app), values.choice(kind, "kind", KINDS)
     if kind == "lane":

@@ -22,11 +22,15 @@ from celery_lockable.worker.serial.redis_transport import BrokerKeys
 
 
 class Served(NamedTuple):
+    """The queues that have consumers, as far as the broker and the workers tell."""
+
     queues: set[str]  #: those known to have a consumer
     complete: bool  #: False if some worker did not answer
 
 
 class QueuedCall(NamedTuple):
+    """One message in a queue of the broker."""
+
     position: int  #: 1 is next
     task_name: str
     task_id: str
@@ -91,7 +95,7 @@ def queued_calls(app: App, queue: str, offset: int, limit: int) -> list[QueuedCa
 
 
 def _task_and_id(message: bytes) -> tuple[str, str]:
-    """Both are empty for Celery's first protocol, and for an item that is no message."""
+    """A message's task name and id. Both are empty for Celery's first protocol, and for an item that is no message."""
     with suppress(ValueError, LookupError, TypeError):
         headers = json.loads(message)["headers"]
         return str(headers["task"]), str(headers["id"])
@@ -166,7 +170,7 @@ def _redis_backlogs(app: App, known: Collection[str]) -> dict[str, int]:
 
 
 def _redis_queues(app: App, keys: BrokerKeys) -> Iterator[str]:
-    """A queue that only a glob names, and that no worker consumes, is known to nobody but the broker."""
+    """Search a Redis broker for queues that match a serial glob. Only the broker knows one that has no worker."""
     server, settings = runtime.broker_server(app), runtime.settings_for(app)
     prefix = app.conf.broker_transport_options.get("global_keyprefix") or ""
     priorities = [key.removeprefix(prefix) for key in keys.lists("") if key != prefix]

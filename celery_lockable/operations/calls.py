@@ -34,6 +34,8 @@ _USUAL_WAIT, _WORKERS_TIMEOUT = 1.0, 1.0
 
 @dataclass(frozen=True)
 class CallInfo:
+    """Where one call is, and why, as ``explain`` and ``waiting`` report it."""
+
     task_id: str
     task_name: str | None
     state: str  #: one of the words in ``docs/commands.md``
@@ -79,7 +81,7 @@ def explain(app: App, task_id: str) -> CallInfo | None:
 
 @closing_connections()
 def cancel(app: App, task_id: str) -> bool:
-    """Return True if the call will now never run. False, with nothing changed, if it has started or is unknown."""
+    """Cancel a call, and return True if it will never run. If it has started or is unknown, change nothing."""
     task_id = _task_id(task_id)
     if cancelled := cancelling.cancel(app, runtime.store_for(app), task_id, new_token()):
         logger.info("Cancelled task %r", task_id)
@@ -87,7 +89,7 @@ def cancel(app: App, task_id: str) -> bool:
 
 
 def _task_id(given: object) -> str:
-    """It also takes an AsyncResult."""
+    """Read a task id, which may be given as an AsyncResult."""
     return values.key(getattr(given, "id", given), "the task id").strip()
 
 
@@ -141,7 +143,7 @@ def _holding_tasks(store: Store, call: CallView) -> list[str]:
 
 
 def _held_back(store: Store, call: CallView, state: str) -> reasons.Why | None:
-    """A paused run limit, or one that backs off, matters more than the call's place in line."""
+    """Explain a call whose run limit is paused or backs off. That matters more than the call's place in line."""
     limits = reasons.limits_of(call)
     views = store.run_all([scheduler_survey.read_limit(store, name) for name in limits]) if limits else []
     ends = []
@@ -154,7 +156,7 @@ def _held_back(store: Store, call: CallView, state: str) -> reasons.Why | None:
 
 
 def _before_its_eta(store: Store, call: Delayed) -> reasons.Why:
-    """Only the worker has such a call, so it matters whether that worker still checks in."""
+    """Explain a call that a worker keeps until its ETA. Only that worker has it, so see if it still checks in."""
     lease = store.settings.lease
     workers = scheduler_survey.live_workers(store, call.broker) if call.broker else {}
     is_heard = any(
@@ -166,6 +168,7 @@ def _before_its_eta(store: Store, call: Delayed) -> reasons.Why:
 
 
 def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: LockEntry) -> CallInfo | None:
+    """Describe a call from its claim on a task lock. None if it has no unfinished claim."""
     claims = [it for it in found.claims if it.record["id"] == task_id and it.record["state"] != "completed"]
     starts = found.starts
     if not claims:
@@ -207,5 +210,6 @@ def _is_unserved(app: App, queue: str) -> bool:
 
 
 def _other_runs(found: Whereabouts, task_id: str) -> list[str]:
+    """The ids of the other calls that are running under this call's "finished" lock."""
     claims = [claim.record for claim in found.claims] if found.lock and found.lock.mode == "finished" else []
     return [claim["id"] for claim in claims if claim["state"] == "running" and claim["id"] != task_id]

@@ -26,13 +26,16 @@ from celery_lockable.store import Store, health, survey
 
 
 def check(app: App, *, timeout: values.Duration = 1.0) -> list[Finding]:
-    """Bad settings and servers that are down are findings, not errors. Workers have ``timeout`` to answer."""
+    """Check the settings, the tasks, Redis, the broker and the workers, which have ``timeout`` to answer.
+
+    Bad settings and servers that are down are findings, not errors.
+    """
     seconds = values.seconds(timeout, "timeout", least=0.001)
     return check_with(app, seconds, lambda: lane_checks.read_lanes(app))
 
 
 def check_with(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> list[Finding]:
-    """For a caller that counts the lanes anyway. They are asked for last, so they can be counted meanwhile."""
+    """Do :func:`check` for a caller that counts the lanes anyway. ``read_lanes`` is called late, to give it time."""
     findings: list[Finding] = []
     try:
         for finding in _findings(app, timeout, read_lanes):
@@ -67,7 +70,7 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
 
 
 def _old_workers(app: App, timeout: float) -> Iterator[Finding]:
-    """Other checks report a broker that is down, where that matters."""
+    """Warn of workers with an older celery_lockable, or none. Other checks report a broker that is down."""
     with suppress(LockableError):
         if old := sorted(host for host, generation in broker.generations(app, timeout) if generation < GENERATION):
             cure = "upgrade those that get guarded calls before you use a task option or a command that they lack"
@@ -141,7 +144,10 @@ def _serial(app: App, store: Store, queues: list[QueueInfo], timeout: float) -> 
 
 
 def _unguarded(app: App, store: Store, served: set[str], timeout: float) -> Iterator[Finding]:
-    """The roster is read before and after, so that a worker that starts or stops meanwhile is not blamed."""
+    """Find workers that consume a serial queue without its lock.
+
+    The roster is read before and after, so that a worker that starts or stops meanwhile is not blamed.
+    """
     before = _guarded(store)
     try:
         consuming = broker.consumers(app, timeout)
@@ -159,4 +165,5 @@ def _unguarded(app: App, store: Store, served: set[str], timeout: float) -> Iter
 
 
 def _guarded(store: Store) -> Counter[tuple[str, str]]:
+    """How many workers of each name want each serial queue, by the roster."""
     return Counter((worker.host, queue) for worker in survey.read_workers(store) for queue in worker.wants)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that ``check`` found, good or bad."""
+
     level: str  #: "ok", "warning" or "fault"
-    subject: str  #: "settings", "redis", "eviction", "persistence", "quarantine", "lanes", "broker" or "serial"
+    subject: str  #: what was checked, such as "settings", "redis", "lanes", "limits", "broker" or "serial"
     message: str

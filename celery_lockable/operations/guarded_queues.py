@@ -10,7 +10,7 @@ from celery_lockable.model.task_class import guards_itself, is_lockable
 
 
 def guarded_tasks(app: App) -> dict[str, list[Task]]:
-    """By the name of their usual queue, the tasks whose class asks for a lock or a lane."""
+    """The tasks whose class asks for a guard, by the name of their usual queue."""
     tasks: dict[str, list[Task]] = {}
     for _, task in sorted(app.tasks.items()):
         if is_lockable(task) and guards_itself(task):

@@ -41,7 +41,7 @@ def findings(app: App, in_use: Lanes, timeout: float) -> Iterator[Finding]:
 
 
 def _unserved_queues(app: App, store: Store, in_use: Lanes, timeout: float) -> Iterator[Finding]:
-    """Workers check in with Redis, so Redis knows which calls have none. Serial queues have findings of their own."""
+    """Find queues whose scheduled calls have no worker, going by the workers' check-ins. Serial queues are left out."""
     stranded: Counter[str] = Counter()
     has_workers = set()
     for group in scheduler_survey.all_groups(store):

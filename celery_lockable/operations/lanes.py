@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 #: How many of a lane's slots are listed.
 _MOST_SLOTS = 100
 
-#: How the names of lanes once began, and what to use instead.
+#: Prefixes of the lane names that older versions made, each with what to use instead.
 _FORMER_LANES = {
     "(debounce) ": "A burst is under its plain debounce key, {!r}",
     "(limits) ": "Give the run limit's name and its kind, as in `purge NAME --kind rate` or `pause NAME --kind lock`",
@@ -77,7 +77,7 @@ class Lanes:
     oldest_wait: float  #: seconds
     longest: list[LaneInfo]
     unfinished_purges: dict[str, int]  #: by lane, the purged calls that are not yet recorded as revoked
-    oldest: list[LaneInfo] = field(default_factory=list)  #: those whose first waiting call has waited longest
+    oldest: list[LaneInfo] = field(default_factory=list)  #: the lanes whose first waiting call has waited longest
 
 
 @dataclass(frozen=True)
@@ -124,13 +124,13 @@ def lane(app: App, key: str) -> LaneInfo:
 
 
 def slots(app: App, key: str) -> list[SlotInfo]:
-    """The calls that have a slot, oldest first, and then the bursts. Of hundreds of slots, it is only some."""
+    """The calls that have a slot, oldest first, and then the bursts. Of hundreds of slots, only some are listed."""
     store = runtime.store_for(app)
     return _slots(store, store.run(scheduler_survey.read_lane(store, values.key(key, "the lane"), slots=_MOST_SLOTS)))
 
 
 def purge_lane(app: App, name: str) -> Iterator[None]:
-    """Yield once for each call that is recorded as revoked. Redis keeps a purged call until then."""
+    """Purge a lane, and yield as each call is recorded as revoked. Redis keeps a purged call until then."""
     store, before, is_unfinished = runtime.store_for(app), None, True
     while is_unfinished:
         answer = store.run(Scheduler(store).purge(name, before))

@@ -48,7 +48,7 @@ def title_of(kind: str, name: str) -> str:
 
 
 def limits(app: App) -> list[LimitInfo]:
-    """Up to about a thousand: back-offs first, then by waiting calls."""
+    """List up to about a thousand run limits that have waiting calls or back off: back-offs first, then the busiest."""
     store = runtime.store_for(app)
     groups = _groups_by_limit(store)
     names = heapq.nlargest(_MOST_LIMITS, groups, key=lambda name: sum(group.waiting for group in groups[name]))

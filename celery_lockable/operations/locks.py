@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LockInfo:
-    """One holder. Times are in seconds."""
+    """One holder of a task lock, a lock or a semaphore. Times are in seconds."""
 
     kind: str  #: "task", "lock", "semaphore" or "read-write"
     key: str
@@ -54,7 +54,7 @@ def list_locks(app: App, pattern: str | None = None) -> Iterator[LockInfo]:
 
 
 def holders(app: App, key: str, *, kind: str = "task") -> list[LockInfo]:
-    """All that :func:`release` would take the key from, which includes a "started" task that is still running."""
+    """The holders that :func:`release` would take the key from, including a "started" task that is still running."""
     store, name = runtime.store_for(app), _name(kind, key)
     return [_info(store, name, entry) for entry in survey.read_locks(store, [name])[0]]
 
@@ -83,7 +83,7 @@ def _matcher(pattern: str | None) -> Callable[[str], object]:
 
 
 def _keeps_others_out(record: dict[str, Any]) -> bool:
-    """After ``task.unlock()`` a "finished" run lets new calls in, yet they wait for it."""
+    """Whether a record counts as a holder. After ``task.unlock()``, new calls still wait for a "finished" run."""
     return bool(record.get("locks", True) or (record["mode"], record["state"]) == ("finished", "running"))
 
 

@@ -21,12 +21,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class QueueInfo:
+    """One serial queue: its owner, its backlog and its workers."""
+
     name: str
     owner: str | None
     running: str | None  #: "name[id]", as of up to half a second ago
     backlog: int | None  #: None if the broker did not answer
     paused: bool
-    workers: list[str]  #: all that could own it
+    workers: list[str]  #: all the workers that could own the queue
 
     @property
     def state(self) -> str:
@@ -39,7 +41,7 @@ class QueueInfo:
 
 
 def serial_queues(app: App) -> list[QueueInfo]:
-    """Those that the app names, that any worker serves, or that are paused."""
+    """List the serial queues that the app names, that any worker serves, or that are paused."""
     store = runtime.store_for(app)
     workers, paused = survey.read_workers(store), survey.read_paused(store)
     names = _known(app, workers) | paused
@@ -52,7 +54,7 @@ def serial_queues(app: App) -> list[QueueInfo]:
 
 
 def pause(app: App, queue: str | None = None, *, lane: str | None = None, kind: str | None = None) -> bool:
-    """Start no more tasks of a serial queue or a lane until it is resumed. Return False if it was already.
+    """Start no more tasks of a serial queue or a lane until it is resumed. Return False if it was paused already.
 
     With a ``kind``, ``queue`` is the name of a run limit, which no call may take. Threads still may.
     """
@@ -60,7 +62,7 @@ def pause(app: App, queue: str | None = None, *, lane: str | None = None, kind: 
 
 
 def resume(app: App, queue: str | None = None, *, lane: str | None = None, kind: str | None = None) -> bool:
-    """Return False if it was not paused."""
+    """Undo :func:`pause`. Return False if the queue, lane or run limit was not paused."""
     return _set_paused(app, queue, lane, kind, False)
 
 

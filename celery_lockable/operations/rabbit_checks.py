@@ -46,6 +46,7 @@ def findings(app: App, serial: Iterable[str]) -> Iterator[Finding]:
 
 
 def _drops(arguments: Mapping[str, object], confirmed: bool) -> Iterator[str]:
+    """Describe each way in which these queue arguments let RabbitMQ drop a call."""
     if "x-expires" in arguments:
         yield "has x-expires, so RabbitMQ deletes it, with its calls, if it goes that long without a worker"
     bound = next((name for name in ("x-max-length", "x-max-length-bytes") if name in arguments), None)
@@ -66,7 +67,10 @@ def _drops(arguments: Mapping[str, object], confirmed: bool) -> Iterator[str]:
 
 
 def _timeouts(arguments: Mapping[str, object], tasks: Iterable[Task]) -> Iterator[str]:
-    """A serial queue's owner only loses its channel to the timeout, and opens another."""
+    """Describe each ``acks_late`` task that may outlast the queue's consumer timeout.
+
+    Serial queues need no such check: their owner only loses its channel to the timeout, and opens another.
+    """
     declared = arguments.get("x-consumer-timeout")
     seconds = declared / 1000 if isinstance(declared, int) else _CONSUMER_TIMEOUT
     for task in tasks:

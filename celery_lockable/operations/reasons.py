@@ -1,4 +1,4 @@
-"""What ``explain`` says. Each is one sentence: why the call is where it is, and then what to do."""
+"""The sentences of ``explain``. Each says why the call is where it is, and then what to do."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _LET_OTHERS_GO_ON = "cancel it, or set max_deliveries, to let others go on"
 
 
 class Why(NamedTuple):
+    """A call's state as operators see it, and the sentence that explains it."""
+
     state: str
     reason: str
 
@@ -42,7 +44,7 @@ def is_silent(seconds_left: float, lease: float) -> bool:
 
 
 def limits_of(call: CallView) -> dict[str, RunLimit]:
-    """By the scheduler's name for it, the kind and the name of each of the call's run limits."""
+    """The kind and the name of each of the call's run limits, keyed by the scheduler's name for that limit."""
     found = {}
     for need in call.needs:
         kind, _, name = need["name"].partition(":")
@@ -59,7 +61,7 @@ def parked(call: CallView, position: int, in_slots: Sequence[CallView]) -> Why:
 
 
 def in_group(call: CallView, position: int, holders: Sequence[str]) -> Why:
-    """For a call that waits for a run limit or for a worker."""
+    """Explain a call that waits for a run limit or for a worker."""
     place = f"It is {_ordinal(position)} in line"
     if call.state == "blocked" and (limit := limits_of(call).get(call.waits_for or "")):
         behind = f", which task {', '.join(holders)} holds" if holders else ""
@@ -85,7 +87,7 @@ def published(call: CallView) -> Why:
 
 
 def queued(unserved: str | None) -> Why:
-    """For a call that has only a task lock. ``unserved`` is its task's usual queue, if no worker consumes that."""
+    """Explain a queued call with only a task lock. ``unserved`` is its usual queue, if no worker consumes that."""
     if unserved:
         where = f"its task's usual queue, {unserved!r}"
         return Why("queued", f"It is in the broker, and no worker consumes {where}; start one with that in its -Q.")
@@ -111,6 +113,7 @@ def rate_limited(call: CallView) -> Why:
 
 
 def keeper_is_silent(host: str, seconds: float) -> Why:
+    """Explain a call whose worker was keeping it until its ETA, and has stopped checking in."""
     return Why(
         "stalled",
         f"The worker {host} was keeping it until its ETA, in {duration(max(seconds, 0))}, but has not reached Redis "
@@ -127,6 +130,7 @@ def held(host: str, starts: int) -> Why:
 
 
 def asleep(lock: str | None, other_runs: Sequence[str], starts: int) -> Why:
+    """Explain a call that waits for another run under its lock, or pauses as it has started many times."""
     if other_runs:
         runs = ", ".join(other_runs)
         return Why("blocked", f"It waits for task {runs} to end, which runs under its lock {lock!r}; explain that one.")

@@ -17,6 +17,8 @@ ADVICE = "Upgrade or restart the worker. Its calls go back to the broker when it
 
 @dataclass(frozen=True)
 class QuarantinedCall:
+    """A call that a worker holds unacknowledged, because it cannot guard it."""
+
     task_name: str
     task_id: str
     host: str  #: the worker's machine and process id
@@ -37,7 +39,7 @@ def repeating(app: App) -> list[RepeatingCall]:
 
 
 def findings(app: App) -> Iterator[Finding]:
-    """One fault for each worker, as a worker may hold many calls for one reason."""
+    """Report quarantined and repeating calls. Each worker gets one fault, as it may hold many calls for one reason."""
     by_host = defaultdict(list)
     for call in quarantined(app):
         by_host[call.host].append(call)

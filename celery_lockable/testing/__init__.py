@@ -132,7 +132,7 @@ def hold_lock(isolated_locks: str) -> Callable[..., HeldLock]:
 
 @pytest.fixture
 def hold_limit(isolated_locks: str) -> Callable[[BaseLock | RateLimit], HeldLimit]:
-    """``hold_limit(Semaphore("queries", 6))`` takes all its permits, and ``hold_limit(a RateLimit)`` stops that."""
+    """Hold a run limit: ``hold_limit(Semaphore("queries", 6))`` takes all its permits, and a RateLimit is stopped."""
 
     def hold(limit: BaseLock | RateLimit, /) -> HeldLimit:
         if not isinstance(limit, (BaseLock, RateLimit)):

@@ -19,7 +19,7 @@ _RESTING = (State.DEFERRED, State.WAITING, State.BLOCKED, State.QUARANTINED)
 
 
 class SessionWorkers:
-    """A worker reads its settings once, so all the tests that it serves must use one key prefix."""
+    """The running test workers, and the key prefix that all their tests use, as a worker reads its settings once."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
@@ -32,7 +32,7 @@ class SessionWorkers:
         self._consumers.pop(worker, None)
 
     def wait_until_idle(self, store: Store) -> None:
-        """A call that one test leaves behind would otherwise take its lock during the next."""
+        """Wait for the workers to run out of work, or a test's leftover call could take its lock in the next test."""
         deadline, idle_looks = monotonic() + _LONGEST_WAIT, 0
         while self._consumers and idle_looks < _IDLE_LOOKS and monotonic() < deadline:
             sleep(_PAUSE)

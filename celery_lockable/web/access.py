@@ -29,7 +29,7 @@ _HEADERS = {
 
 
 class _CookieUnderPrefix(SecureCookieSessionInterface):
-    """Two dashboards that are mounted in one site must not share a cookie."""
+    """Limits the session cookie to the dashboard's path, as two dashboards in one site must not share a cookie."""
 
     def get_cookie_path(self, app: Flask) -> str:
         return quote(request.script_root) or "/"
@@ -55,6 +55,7 @@ def protect(
     is_allowed: Callable[[Request], object] | None,
     secret_key: str | bytes | None,
 ) -> None:
+    """Add the checks of host, password, ``is_allowed`` and CSRF token, and the security headers."""
     web.config.update(
         TRUSTED_HOSTS=None if "*" in hosts else [*_LOOPBACK, *map(_host_name, hosts)],
         SECRET_KEY=secret_key or secrets.token_bytes(),
@@ -73,7 +74,7 @@ def protect(
 
 
 def _host_name(given: str) -> str:
-    """Werkzeug ignores a port, and cannot match an IPv6 address."""
+    """Check an allowed host's name. Werkzeug ignores a port, and cannot match an IPv6 address."""
     if not re.fullmatch(r"[\w.-]+(:\d+)?", given):
         expected = "a name such as 'ops.example.com', '.example.com' for a whole domain, or an IPv4 address"
         raise ConfigurationError(f"a host must be {expected}, not {given!r}")
@@ -81,7 +82,7 @@ def _host_name(given: str) -> str:
 
 
 def _refuse_what_has_no_route() -> None:
-    """Flask would refuse a foreign host only after the other checks, and so after asking for the password."""
+    """Refuse a foreign host or an unknown path first. Flask would do so only after asking for the password."""
     if request.routing_exception:
         raise request.routing_exception
 
@@ -91,7 +92,7 @@ def _ask_for(web: Flask, password: str) -> None:
         raise ConfigurationError("the dashboard's password must be text, and not blank")
 
     def verify(user: str, given: str) -> bool:
-        """Any user name will do. It only goes into the log."""
+        """Check the password. Any user name will do, as the name only goes into the log."""
         request.environ["REMOTE_USER"] = user
         return secrets.compare_digest(given.encode(), password.encode())
 
@@ -106,7 +107,7 @@ def _admit_only(web: Flask, is_allowed: Callable[[Request], object]) -> None:
 
     @web.before_request
     def check() -> Response | None:
-        """A refusal is plain text, as the pages show the app's name."""
+        """Refuse the request unless ``is_allowed`` returns True. Use plain text, as the pages show the app's name."""
         answer = is_allowed(request)
         if answer is True:
             return None

@@ -113,7 +113,7 @@ def release() -> ResponseReturnValue:
 
 @contextmanager
 def _logged(change: str) -> Iterator[Callable[..., None]]:
-    """Yield what tells the outcome, both to the user and to the log."""
+    """Yield a function that reports a change's outcome to the user and the log. Afterwards, drop all readings."""
     who = f"{request.remote_user!r} at {request.remote_addr}" if request.remote_user else request.remote_addr
 
     def report(outcome: str, level: str = "ok") -> None:
@@ -135,7 +135,7 @@ def _mark(holder: operations.LockInfo) -> str:
 
 
 def _start_purge(board: Dashboard, key: str) -> Future[int]:
-    """A second click joins the first purge, as two at once could call errbacks twice."""
+    """Purge a lane in a thread. A second click joins the first purge, as two at once could call errbacks twice."""
     outcome: Future[int] = Future()
 
     def run() -> None:

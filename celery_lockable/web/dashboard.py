@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Dashboard:
+    """One dashboard's state, which all its requests share."""
+
     app: App
     allow_changes: bool
     readings: Readings = field(default_factory=Readings)
@@ -32,7 +34,7 @@ class Dashboard:
 def attach(web: Flask, app: App, *, allow_changes: bool) -> None:
     @cache
     def import_tasks() -> None:
-        """``check`` and errbacks need the tasks. A site may not be able to import them until it has started."""
+        """Import the tasks, for ``check`` and errbacks. A site may not be able to do so until it has started."""
         app.loader.import_default_modules()
 
     web.extensions["lockable"] = Dashboard(app, allow_changes)

@@ -22,7 +22,10 @@ _HEADERS = ("Cookie", "Referer", "If-None-Match", "X-Refresh")
 
 
 def dashboard_urls(app: App, allow_changes: bool = False, *, login_url: str = "admin:login") -> list[URLPattern]:
-    """Use it as ``path("lockable/", include(dashboard_urls(app)))``. Django's ``ALLOWED_HOSTS`` applies."""
+    """Return the dashboard's URLs. Use them as ``path("lockable/", include(dashboard_urls(app)))``.
+
+    Django's ``ALLOWED_HOSTS`` applies.
+    """
     secret_key = salted_hmac(__name__, "forms", settings.SECRET_KEY, algorithm="sha256").digest()
     # Django checks the host and the user before a request gets this far.
     web = create_app(app, allow_changes, hosts="*", is_allowed=lambda request: True, secret_key=secret_key)
@@ -37,7 +40,7 @@ def dashboard_urls(app: App, allow_changes: bool = False, *, login_url: str = "a
 
 
 def _environ(request: HttpRequest, page: str) -> dict[str, object]:
-    """Under ASGI a request has no WSGI environment, so one is always made."""
+    """Make a WSGI environment from Django's request, which under ASGI has none."""
     builder = EnvironBuilder(
         path=quote(f"/{page}"),
         base_url=f"{request.scheme}://{request.get_host()}{quote(request.path.removesuffix(page))}",

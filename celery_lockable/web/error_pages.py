@@ -14,7 +14,7 @@ blueprint = Blueprint("failures", __name__)
 
 @blueprint.app_errorhandler(LockableError)
 def outage(error: LockableError) -> ResponseReturnValue:
-    """This page refreshes too, so an open page comes back by itself."""
+    """Show that Redis or the broker gave no answer. This page refreshes too, so an open page comes back by itself."""
     return render_template("outage.html", message=str(error), is_redis=isinstance(error, RedisUnavailable)), 503
 
 

@@ -32,6 +32,8 @@ _MARKED = re.compile(rf"{_NAMED}|`(?P<command>[a-z][a-z -]*)`")
 
 
 class Part(NamedTuple):
+    """A piece of a sentence: plain text, a link or a command."""
+
     text: str
     url: str | None = None
     is_command: bool = False
@@ -82,7 +84,7 @@ def _link(noun: str, quoted: str) -> Part:
 
 @blueprint.app_template_filter()
 def task_and_id(running: str) -> tuple[str, str]:
-    """A serial queue's owner reports what it runs as "name[id]"."""
+    """Split "name[id]", which is how a serial queue's owner reports what it runs."""
     name, _, task_id = running.removesuffix("]").partition("[")
     return name, task_id
 

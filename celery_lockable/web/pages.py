@@ -40,6 +40,8 @@ _WORKERS_TIMEOUT = 1.0
 
 @dataclass(frozen=True)
 class Paging:
+    """Which page of a long list is shown."""
+
     number: int
     total: int  # of rows, on all pages
 
@@ -53,7 +55,7 @@ class Paging:
 
 
 def ask_for_slow_parts(board: Dashboard) -> tuple[Reading[list[operations.Finding]], Reading[operations.Lanes]]:
-    """Of the overview. ``check`` takes seconds, as it waits for the workers to answer."""
+    """Ask for the overview's slow readings: the lanes, and ``check``, which waits seconds for the workers."""
     lanes = board.ask(read_lanes, rest=_REST_AFTER_A_SCAN)
     check = partial(check_with, board.app, _WORKERS_TIMEOUT, lanes.outcome.result)
     return board.readings.get("check", check, rest=5), lanes
@@ -156,7 +158,7 @@ def call() -> str:
 
 @blueprint.get("/find")
 def find() -> ResponseReturnValue:
-    """The search box. It takes a task id, a debounce key, or the name of a lane, queue, lock or limit."""
+    """Redirect a search for a task id, a debounce key, or the name of a lane, queue, lock or limit, to its page."""
     board, wanted = current(), _typed("q")
     if not wanted:
         return redirect(url_for(".overview"))
@@ -179,7 +181,7 @@ def _all_limits(board: Dashboard) -> Reading[list[operations.LimitInfo]]:
 def _with_new_back_offs(
     findings: list[operations.Finding] | None, limits: list[operations.LimitInfo] | None
 ) -> list[operations.Finding] | None:
-    """``check`` is repeated so seldom that a short back-off could begin and end in between."""
+    """Update the findings about limits. ``check`` runs so seldom that it could miss a short back-off."""
     if findings is None or limits is None:
         return findings
     return [*(it for it in findings if it.subject != "limits"), *findings_in(limits)]
@@ -192,7 +194,7 @@ def _kind_of_limit(board: Dashboard, name: str) -> str | None:
 
 
 def _holders(app: App, kind: str, name: str) -> list[operations.LockInfo]:
-    """Oldest first. Nobody holds a rate."""
+    """A limit's holders, oldest first. Nobody holds a rate."""
     return [] if kind == RATE else sorted(operations.holders(app, name, kind=kind), key=lambda lock: -lock.age)
 
 
@@ -211,13 +213,13 @@ def _typed(name: str) -> str:
 
 
 def _paging(total: int) -> Paging:
-    """A list shrinks while its page is open, so a page beyond the end stands for the last."""
+    """The page that the request asks for, or the last if that is beyond the end, as a list shrinks while it is open."""
     wanted = Paging(values.count(request.args.get("page", 1), "the page"), total)
     return Paging(min(wanted.number, wanted.last), total)
 
 
 def _if_known(reading: Reading[T]) -> T | None:
-    """For a part that the page can do without."""
+    """The reading's value, or None if it failed or is late. It is for a part that the page can do without."""
     with suppress(LockableError):
         return reading.value()
     return None

@@ -32,11 +32,13 @@ _MOST_KEPT = 200
 
 
 class NoAnswerYet(LockableError):
-    """A reading has outlasted the pages' patience, and goes on."""
+    """A reading has taken longer than pages wait for it. It goes on in the background."""
 
 
 @dataclass
 class Reading(Generic[T]):
+    """One read of Redis or the broker, which runs in a thread of its own."""
+
     began: float
     ended: float | None = None
     outcome: Future[T] = field(default_factory=Future)
@@ -46,7 +48,7 @@ class Reading(Generic[T]):
         return monotonic() - self.began
 
     def value(self) -> T:
-        """Wait for it, and raise its error if it failed."""
+        """Wait for the value and return it. Raise the read's error if it failed, or NoAnswerYet if it is late."""
         if not wait([self.outcome], max(_PATIENCE - self.age, 0)).done:
             raise NoAnswerYet(f"No answer has come for {self.age:.0f} s.")
         return self.outcome.result()
@@ -61,12 +63,17 @@ class _Series:
 
 
 class Readings:
+    """The cache of recent readings, by name."""
+
     def __init__(self) -> None:
         self._series: OrderedDict[Hashable, _Series] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, name: Hashable, read: Callable[[], T], rest: float) -> Reading[T]:
-        """Return at once. A reading is used for ``rest`` times as long as it took, before ``read`` is called again."""
+        """Return a recent reading, or begin one with ``read``, without waiting for it.
+
+        A reading is used for ``rest`` times as long as it took, before ``read`` is called again.
+        """
         with self._lock:
             series = self._series.pop(name, None)
             if series is None or _overdue(series.newest, rest) > 0:
@@ -80,7 +87,7 @@ class Readings:
         return cast(Reading[T], newest)
 
     def forget(self) -> None:
-        """After a change, no page may show what was read before it."""
+        """Drop all readings. After a change, no page may show what was read before it."""
         with self._lock:
             self._series.clear()
 
@@ -90,7 +97,7 @@ def _took(reading: Reading[T]) -> float:
 
 
 def _overdue(reading: Reading[T], rest: float) -> float:
-    """Seconds since it should have been renewed. A failure is tried again soon, however long it took."""
+    """Seconds since the reading should have been renewed. A failure is tried again soon, however long it took."""
     if reading.ended is None:
         return reading.age - _GIVE_UP
     lifetime = REFRESH if reading.outcome.exception() else max(REFRESH, rest * _took(reading))
