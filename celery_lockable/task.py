@@ -21,7 +21,7 @@ from celery_lockable.calls.typos import warn_of_typos
 from celery_lockable.calls.unread_options import ORDERED_BY_TIME
 from celery_lockable.compat.typed_task import P, R, Result, TypedTask
 from celery_lockable.errors import ConfigurationError, RedisUnavailable
-from celery_lockable.limits.running import holds, run_step
+from celery_lockable.limits.running import holds, run_body_or_hook
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.retry_after import RetryAfter
 from celery_lockable.locks.rules import BaseLock
@@ -215,7 +215,7 @@ class LockableTask(TypedTask[P, R]):
 
 
 def _wrap(cls: type[LockableTask], name: str, *, is_body: bool) -> None:
-    """Make the method ``name`` run through ``run_step``, unless it already does."""
+    """Make the method ``name`` run through ``run_body_or_hook``, unless it already does."""
     found = getattr(cls, name)
     if getattr(found, "_lockable_wrapper", None) is found:
         return
@@ -229,7 +229,7 @@ def _wrap(cls: type[LockableTask], name: str, *, is_body: bool) -> None:
             step = partial(run_under_limits, self, step)
         elif self.run_limits is not None:
             step = partial(requeue_after_back_off, step)
-        return run_step(self, step, is_body=is_body)
+        return run_body_or_hook(self, step, is_body=is_body)
 
     wrapper._lockable_wrapper = wrapper  # type: ignore[attr-defined]
     setattr(cls, name, wrapper)

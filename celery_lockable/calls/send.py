@@ -13,7 +13,6 @@ from typing import Any
 from celery import Celery
 from celery.app.task import Context
 from celery.backends.base import Backend
-from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
 from celery.result import AsyncResult
 from celery.signals import before_task_publish
@@ -120,8 +119,6 @@ class Call:
             result = None if duplicate else self._publish_under(header, [it.intercept for it in limits if it.intercept])
         except FoundDuplicate as found:
             duplicate = found.duplicate
-            if self._only_subscribes():
-                self._app.backend.result_consumer.cancel_for(header.id)
         except BaseException as error:
             self._undo(header, asked, error)
             if isinstance(error, MessageTooLarge):
@@ -274,25 +271,20 @@ class Call:
         )
 
     def _may_be_made_first(self) -> bool:
-        """Whether Celery may make the message before the lock is taken. No user's code may see a rejected call."""
+        """Whether Celery may make the message before the lock is taken. No user's code may see a rejected call.
+
+        Nor may a result backend be told to expect the result first. In an outage, Celery would then block for 20 s and
+        raise an error of its own, where the lock raises RedisUnavailable at once.
+        """
         app, options = self._app, self._options
         return (
             self._publishes_plainly
             and len(before_task_publish.receivers) == 1  # our own
             and type(app).send_task is Celery.send_task
             and _OWN_CONNECTION.isdisjoint(options)
-            and (
-                self._ignores_result
-                or type(app.backend).on_task_call is Backend.on_task_call
-                or self._only_subscribes()
-            )
+            and (self._ignores_result or type(app.backend).on_task_call is Backend.on_task_call)
             and not app.conf.task_always_eager
         )
-
-    def _only_subscribes(self) -> bool:
-        """Whether the result backend only subscribes to the call's result, in a way that a rejection can undo."""
-        is_own_id = "task_id" not in self._options  # any other may be the holder's, whose result someone awaits
-        return is_own_id and type(self._app.backend).on_task_call is RedisBackend.on_task_call
 
     def _replaced_id(self) -> str:
         """The id of the running task, if this call replaces it and so may share its lock."""
@@ -386,7 +378,7 @@ class Call:
             callbacks=maybe_list(options.get("link")),
             errbacks=maybe_list(options.get("link_error")),
             reply_to=options.get("reply_to") or self._app.thread_oid,
-            ignore_result=options.get("ignore_result", getattr(self._task, "ignore_result", False)),
+            ignore_result=self._ignores_result,
             delivery_info={},
         )
 

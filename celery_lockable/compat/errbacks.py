@@ -9,6 +9,8 @@ from celery.app.task import Context
 from celery.backends.base import Backend
 from celery.utils.functional import maybe_list
 
+NEEDS = [("celery.backends.base", "Backend._call_task_errbacks")]
+
 
 def call_errbacks_through(backend: Backend, call: Callable[[Hashable, Callable[[], object]], None]) -> None:
     """Make the backend hand a failure's errbacks to ``call``: their names, and a function that runs them."""

@@ -115,7 +115,7 @@ def holds(kind: str, key: str | None = None) -> bool:
 
 
 def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs: object) -> T:
-    """Call ``target`` with ``grant`` as the current grant, which ``run_step`` and ``current_lease`` read."""
+    """Call ``target`` with ``grant`` as the current grant, which ``run_body_or_hook`` and ``current_lease`` read."""
     token = _grant.set(grant)
     try:
         return target(*args, **kwargs)
@@ -123,16 +123,16 @@ def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs:
         _grant.reset(token)
 
 
-def run_step(task: Task, step: Callable[[], T], *, is_body: bool) -> T:
+def run_body_or_hook(task: Task, run: Callable[[], T], *, is_body: bool) -> T:
     """Run the body, or a hook before it, and free the lock before Celery stores what came of it."""
     grant = _grant.get()
     if grant is None or grant.entered or grant.task_id != task.request.id:
-        return step()
+        return run()
     grant.entered = True
     if is_body and grant.shared:
-        step = partial(_end_as_holder, task, grant.shared)
+        run = partial(_end_as_holder, task, grant.shared)
     try:
-        result = _with_permits(task, grant, step) if grant.permits else step()
+        result = _with_permits(task, grant, run) if grant.permits else run()
     except Exception as error:
         if grant.on_error:
             grant.on_error(error)
@@ -165,11 +165,11 @@ def _gives_in(task: Task, grant: Grant) -> bool:
     return False
 
 
-def _with_permits(task: Task, grant: Grant, step: Callable[[], T]) -> T:
+def _with_permits(task: Task, grant: Grant, run: Callable[[], T]) -> T:
     with ExitStack() as stack:
         for permit in grant.permits:
             stack.enter_context(held_by_worker(runtime.store_for(task.app), *permit))
-        return step()
+        return run()
 
 
 def _finish(task: Task, grant: Grant) -> None:

@@ -57,7 +57,7 @@ class OutgoingLock:
             return GRANTED
         if part.mode != "period":
             self._in_broker = (ClaimState.QUEUED, longest_wait(call.app, part.period, call.options))
-        if queues := self._queues_for_one_step():
+        if queues := self._queues_for_one_script():
             part.admitted, self.intercept = (
                 True,
                 partial(InterceptingProducer, take=partial(self._take_and_publish, queues)),
@@ -113,7 +113,7 @@ class OutgoingLock:
             call.store.renewer.keep(self._provisional, lambda: this() is not None)
         return GRANTED
 
-    def _queues_for_one_step(self) -> RedisQueues | None:
+    def _queues_for_one_script(self) -> RedisQueues | None:
         """Return the broker's queues if one script may both lock and publish this call, and otherwise None."""
         call = self._call
         if not _last_was_accepted.get(call.header.task) or call.header.is_scheduled or call.is_retry:

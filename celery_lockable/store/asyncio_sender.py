@@ -59,42 +59,42 @@ class AsyncioSender:
         self._is_sending = False
         self._loop_watches_until = 0.0  # a time and not a flag, as the loop may be closed meanwhile
 
-    def put(self, job: QueuedCommand) -> None:
-        if job.after and job.after.leave_to_thread:
-            job.after.leave_to_thread()
-        is_alone = not (job.after or self._queue or self._is_sending) and monotonic() > self._loop_watches_until
-        if is_alone and job.reply and (sent := self._server.send_ahead(job.command)):
-            self._watch_in_loop(job, job.reply, sent)
+    def put(self, item: QueuedCommand) -> None:
+        if item.after and item.after.leave_to_thread:
+            item.after.leave_to_thread()
+        is_alone = not (item.after or self._queue or self._is_sending) and monotonic() > self._loop_watches_until
+        if is_alone and item.reply and (sent := self._server.send_ahead(item.command)):
+            self._watch_in_loop(item, item.reply, sent)
         else:
-            self._give_to_thread(job)
+            self._give_to_thread(item)
 
-    def _watch_in_loop(self, job: QueuedCommand, future: asyncio.Future[object], sent: Unanswered) -> None:
+    def _watch_in_loop(self, item: QueuedCommand, future: asyncio.Future[object], sent: Unanswered) -> None:
         def stop_watching() -> None:
             loop.remove_reader(sent.descriptor)
             timer.cancel()
-            job.leave_to_thread, self._loop_watches_until = None, 0
+            item.leave_to_thread, self._loop_watches_until = None, 0
 
         def leave_to_thread() -> None:
             stop_watching()
-            job.first_reply = sent.reply
-            self._give_to_thread(job)
+            item.first_reply = sent.reply
+            self._give_to_thread(item)
 
         def read() -> None:
             stop_watching()
             reply = sent.reply(wait=False)
-            if isinstance(reply, Exception) or with_more_keys(job.command, reply):
-                job.first_reply = lambda: reply
-                return self._give_to_thread(job)
-            job.is_over = True
+            if isinstance(reply, Exception) or with_more_keys(item.command, reply):
+                item.first_reply = lambda: reply
+                return self._give_to_thread(item)
+            item.is_over = True
             settle(future, reply)
 
         loop = future.get_loop()
-        job.leave_to_thread, self._loop_watches_until = leave_to_thread, monotonic() + _PATIENCE
+        item.leave_to_thread, self._loop_watches_until = leave_to_thread, monotonic() + _PATIENCE
         timer = loop.call_later(_PATIENCE, leave_to_thread)
         loop.add_reader(sent.descriptor, read)
 
-    def _give_to_thread(self, job: QueuedCommand) -> None:
-        self._queue.append(job)
+    def _give_to_thread(self, item: QueuedCommand) -> None:
+        self._queue.append(item)
         self._alarm.ring()
 
     def serve(self) -> None:
@@ -105,23 +105,23 @@ class AsyncioSender:
                 self._send_what_is_ready()
 
     def _send_what_is_ready(self) -> None:
-        jobs = [self._queue.popleft() for _ in range(len(self._queue))]
-        self._queue.extendleft(job for job in reversed(jobs) if not job.is_ready)
-        jobs = [job for job in jobs if job.is_ready]
+        items = [self._queue.popleft() for _ in range(len(self._queue))]
+        self._queue.extendleft(item for item in reversed(items) if not item.is_ready)
+        items = [item for item in items if item.is_ready]
         try:
-            replies = self._replies_to(jobs)
+            replies = self._replies_to(items)
         except Exception as error:  # from the user's function for making a client, say
-            replies = dict.fromkeys(jobs, error)
+            replies = dict.fromkeys(items, error)
         self._is_sending = False
-        for job in jobs:
-            job.is_over = True
-            if job.reply:
-                call_in_loop(job.reply, settle, job.reply, replies[job])
+        for item in items:
+            item.is_over = True
+            if item.reply:
+                call_in_loop(item.reply, settle, item.reply, replies[item])
 
-    def _replies_to(self, jobs: list[QueuedCommand]) -> dict[QueuedCommand, object]:
-        replies = {job: self._server.finish(job.command, job.first_reply()) for job in jobs if job.first_reply}
-        unsent = [job for job in jobs if not job.first_reply]
-        return replies | dict(zip(unsent, self._server.send_all([job.command for job in unsent]), strict=True))
+    def _replies_to(self, items: list[QueuedCommand]) -> dict[QueuedCommand, object]:
+        replies = {item: self._server.finish(item.command, item.first_reply()) for item in items if item.first_reply}
+        unsent = [item for item in items if not item.first_reply]
+        return replies | dict(zip(unsent, self._server.send_all([item.command for item in unsent]), strict=True))
 
 
 _senders: PerProcess[dict[tuple[Server, str | None], AsyncioSender]] = PerProcess(dict)

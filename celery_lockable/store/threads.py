@@ -43,6 +43,7 @@ class Role(Enum):
     CLOCK = auto()  #: runs timers, and watches for a hung loop: worker/clock.py
     COMMANDS = auto()  #: sends the worker's commands to Redis: worker/command_sender.py
     SUBSCRIBER = auto()  #: hears from Redis that a call is ready: worker/subscriber.py
+    STOPPER = auto()  #: stops one body's processes. A signal handler may start it: worker/submission.py
     RUNNER = auto()  #: does work that blocks, such as storing a result or calling an errback: worker/runners.py
     LOOP = auto()  #: takes the place of Celery's event loop, if the worker has none: worker/loop.py
     # In a worker with serial queues
@@ -92,7 +93,7 @@ def start(role: Role, target: Callable[[], object]) -> None:
                     logger.exception(UNEXPECTED)
                     sleep(_RESTART_SECONDS) if _is_our_thread() else time.sleep(_RESTART_SECONDS)
 
-    def run_natively() -> None:
+    def run_outside_gevent() -> None:
         thread, resting = _get_ident(), _resting.get()
         resting[thread] = False
         signals.call_receivers.set(call_out)
@@ -110,7 +111,25 @@ def start(role: Role, target: Callable[[], object]) -> None:
         serve, name = partial(Context().run, run), f"celery_lockable {role.name.lower()}"
         _in_the_main_thread_under_gevent(lambda: threading.Thread(target=serve, name=name, daemon=True).start())
     else:
-        _original("start_new_thread")(run_natively, ())
+        _original("start_new_thread")(run_outside_gevent, ())
+
+
+class OnFirstNeed:
+    """One thread, which the first call of :meth:`ensure` starts. It takes no lock, as a signal handler may call it."""
+
+    def __init__(self, role: Role, target: Callable[[], object]) -> None:
+        self._unstarted = [partial(start, role, target)]
+
+    def ensure(self) -> None:
+        try:
+            start_it = self._unstarted.pop()
+        except IndexError:
+            return
+        try:
+            start_it()
+        except RuntimeError:  # the system has no thread to spare, so the next call tries again
+            self._unstarted.append(start_it)
+            raise
 
 
 def call_out(work: Callable[[], object]) -> None:

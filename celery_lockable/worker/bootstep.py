@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from time import monotonic, sleep
@@ -26,7 +26,7 @@ from celery_lockable.model.routes import broker_of
 from celery_lockable.model.task_class import class_option, is_lockable
 from celery_lockable.store import Store, threads
 from celery_lockable.store.commands import ignore
-from celery_lockable.store.fork_gate import guard_forks
+from celery_lockable.store.fork_gate import FOREIGN_CODE, guard_forks
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.delivery import Delivery
@@ -38,7 +38,6 @@ from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.prefetch import Prefetch
 from celery_lockable.worker.publisher import Publisher
 from celery_lockable.worker.repeater import Repeater
-from celery_lockable.worker.runners import Runner
 from celery_lockable.worker.scheduler_jobs import SchedulerJobs
 from celery_lockable.worker.serial import SerialQueues
 from celery_lockable.worker.served_queues import ServedQueues
@@ -143,6 +142,9 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if not self._has_started:
             probe_started(parent)
             self._has_started = True
+            # These two cannot wait for the first guarded message: by then a result may be half read, or a slot lost.
+            self._pool.resume_partial_reads()
+            requests.forget_internal_errors()
             if self._pool.is_prefork:
                 guard_forks()
             if self._serial or any(map(is_lockable, self._parent.app.tasks.values())):
@@ -168,9 +170,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._pool.reap_in_turn()
         self._pool.reap_before_flushing()
         self._pool.read_before_resending()
-        self._pool.resume_partial_reads()
         shutdown.note_interruptions()
-        requests.forget_internal_errors()
         self._tick()
         self._watchdog.watch()
         if self._taker:
@@ -289,22 +289,15 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._loop.drain()
 
     def _connect(self, connect: Callable[[], object]) -> object:
-        """Connect to the broker. On a reconnect with deliveries in hand, do so in a runner and keep the loop going.
+        """Connect to the broker. On a reconnect with deliveries in hand, use a thread and keep the loop going.
 
         Celery stops its loop while it seeks the broker, so a task that ended meanwhile would keep its leases.
         """
         busy = self._dispatcher.deliveries
         if not (self._parent.hub and self._consumer.is_reconnecting and busy):
             return connect()
-        connected: Future[object] = Future()
-
-        def connect_and_wake() -> None:
-            try:
-                connected.set_result(connect())
-            except BaseException as error:  # Celery raises SystemExit here if the worker must stop
-                connected.set_exception(error)
-            self._loop.wake()
-
-        Runner(idle_seconds=0).submit(connect_and_wake)
-        self._loop.run_until(connected.done, self._pool)
-        return connected.result()
+        with ThreadPoolExecutor(1, "celery_lockable connecting") as thread:
+            connected = thread.submit(FOREIGN_CODE.inside()(connect))
+            connected.add_done_callback(lambda _: self._loop.wake())
+            self._loop.run_until(connected.done, self._pool)
+            return connected.result()

@@ -21,13 +21,12 @@ class Clock:
         self._new: deque[_Timer] = deque()
         self._timers: list[_Timer] = []
         self._order, self._alarm = itertools.count(), threads.Alarm()
-        self._is_stopped = False
+        self._thread, self._is_stopped = threads.OnFirstNeed(Role.CLOCK, self._run), False
 
     def call_later(self, seconds: float, function: Callable[[], object]) -> None:
         """Call ``function`` after ``seconds``. Any thread may ask. The function must not block, or others run late."""
-        self._new.append((monotonic() + seconds, number := next(self._order), function))
-        if number == 0:
-            threads.start(Role.CLOCK, self._run)
+        self._new.append((monotonic() + seconds, next(self._order), function))
+        self._thread.ensure()
         self._alarm.ring()
 
     def stop(self) -> None:

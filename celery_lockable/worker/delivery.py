@@ -278,7 +278,7 @@ class Delivery:
         if self.state is State.RECORDING:
             self.handle(Event.HELD_UP)
 
-    def _check_step(self) -> None:
+    def _check_work(self) -> None:
         """Report HELD_UP if the work under way is slow. Redis may refuse this call's command and answer all others."""
         if self._work.is_slow:
             self.handle(Event.HELD_UP)
@@ -342,7 +342,7 @@ class Delivery:
             if receive_again and stays:
                 receive_again()
 
-        self._work.after_step(publish)
+        self._work.after_current(publish)
 
     def _keep_job(self) -> None:
         assert self._submission
@@ -389,7 +389,7 @@ _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.GIVE_TO_POOL: Delivery._give_to_pool,
     Effect.RAISE_PREFETCH: Delivery._raise_prefetch,
     Effect.CHECK_REVOKED: Delivery._check_revoked,
-    Effect.CHECK_STEP: Delivery._check_step,
+    Effect.CHECK_WORK: Delivery._check_work,
     Effect.UNDO: Delivery._undo,
     Effect.PAUSE: Delivery._pause,
     Effect.PARK: Delivery._park,

@@ -91,7 +91,7 @@ class Effect(_Name):
     GIVE_TO_POOL = auto()
     RAISE_PREFETCH = auto()
     CHECK_REVOKED = auto()
-    CHECK_STEP = auto()  #: report HELD_UP if the work that is under way is taking long
+    CHECK_WORK = auto()  #: report HELD_UP if the work that is under way is taking long
     RESERVE = auto()
     UNDO = auto()
     PAUSE = auto()
@@ -165,10 +165,10 @@ def _with_celery(state: State) -> dict[Event, Transition]:
     }
 
 
-def _in_a_step(state: State) -> dict[Event, Transition]:
+def _awaiting_an_answer(state: State) -> dict[Event, Transition]:
     """The transitions while Redis or the backend is asked. A hand-back waits, as they may take the call over."""
     return _before_the_pool(state) | {
-        Event.TICK: _to(state, Effect.RESUME_RENEWAL, Effect.CHECK_STEP),
+        Event.TICK: _to(state, Effect.RESUME_RENEWAL, Effect.CHECK_WORK),
         Event.HAND_BACK: _to(State.LEAVING, Effect.STOP_RETRYING),
         Event.HELD_UP: _to(state, Effect.RAISE_PREFETCH),
         Event.MUST_BE_PUT_BACK: _PUT_BACK,
@@ -197,7 +197,7 @@ _WOULD_STAY = (Event.ACCEPTED, Event.NOT_DUE, Event.UNREADABLE, Event.REFUSED, E
 
 _TABLE: dict[State, dict[Event, Transition]] = {
     State.ADMITTING: {
-        **_in_a_step(State.ADMITTING),
+        **_awaiting_an_answer(State.ADMITTING),
         **_dropped(),
         Event.ARRIVED: _to(State.ADMITTING, Effect.ADMIT),
         Event.ACCEPTED: _to(State.WAITING, Effect.GIVE_TO_CELERY),
@@ -232,9 +232,9 @@ _TABLE: dict[State, dict[Event, Transition]] = {
         Event.MUST_BE_PUT_BACK: _PUT_BACK,
     },
     State.PARKING: {
-        **_in_a_step(State.PARKING),
+        **_awaiting_an_answer(State.PARKING),
         # No renewal resumes, as the call is giving its start back to the scheduler.
-        Event.TICK: _to(State.PARKING, Effect.CHECK_STEP),
+        Event.TICK: _to(State.PARKING, Effect.CHECK_WORK),
         Event.PARKED: _dropped()[Event.PARKED],
         Event.STALE: _dropped()[Event.STALE],
         Event.MUST_WAIT: _BLOCK,
@@ -252,7 +252,7 @@ _TABLE: dict[State, dict[Event, Transition]] = {
         Event.TIME_LIMIT: _to(State.STOPPING),
     },
     State.RECORDING: {
-        **_in_a_step(State.RECORDING),
+        **_awaiting_an_answer(State.RECORDING),
         Event.RECORDED: _RECORDED,
     },
     State.QUARANTINED: {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import threading
 from collections import deque
@@ -32,42 +31,42 @@ class Loop:
         self.mutex = threading.RLock()
         self.clock, self.closed, self._is_woken = Clock(), False, False
         self._hub, self._waker = hub, Waker()
-        self._steps: deque[Action] = deque()
-        self._posts = itertools.count()
+        self._actions: deque[Action] = deque()
+        self._thread = threads.OnFirstNeed(Role.LOOP, self._read)
 
     def attach(self) -> None:
         self._hub.add_reader(self._waker.fileno(), self.drain)
         self._waker.wake()  # in case a signal handler broke into an earlier `post` or `drain`
 
-    def post(self, step: Action) -> None:
+    def post(self, action: Action) -> None:
         """Queue an action for the loop. Any thread may call this."""
-        self._steps.append(step)
+        self._actions.append(action)
         if self.closed:  # a pool's thread can outlive a cold shutdown
             self.drain()
         elif not self._is_woken:
+            if self._hub is None:
+                self._thread.ensure()
             self._is_woken = True
-            if self._hub is None and next(self._posts) == 0:
-                threads.start(Role.LOOP, self._read)
             self._waker.wake()
 
     def wake(self) -> None:
         self._waker.wake()
 
-    def later(self, seconds: float, step: Action) -> None:
-        self.clock.call_later(seconds, partial(self.post, step))
+    def later(self, seconds: float, action: Action) -> None:
+        self.clock.call_later(seconds, partial(self.post, action))
 
-    def run(self, step: Action) -> None:
+    def run(self, action: Action) -> None:
         with self.mutex:
             try:
-                step()
+                action()
             except Exception:
                 logger.exception(UNEXPECTED)
 
-    def run_with_followers(self, step: Action) -> None:
+    def run_with_followers(self, action: Action) -> None:
         """Run an action, then any that it posts. Leaving them to Celery's next turn costs more than running them."""
         was_woken, self._is_woken = self._is_woken, True
         try:
-            self.run(step)
+            self.run(action)
         finally:
             self._is_woken = was_woken
             self._run_posted()
@@ -101,9 +100,9 @@ class Loop:
 
     def _run_posted(self) -> None:
         with self.mutex:
-            for _ in range(len(self._steps)):  # an action that posts another must not starve Celery
-                if self._steps:
-                    self.run(self._steps.popleft())
+            for _ in range(len(self._actions)):  # an action that posts another must not starve Celery
+                if self._actions:
+                    self.run(self._actions.popleft())
 
     def _read(self) -> None:
         signals.call_receivers.set(threads.call_out)

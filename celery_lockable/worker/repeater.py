@@ -19,8 +19,11 @@ class Repeater:
 
     def run_soon(self) -> None:
         """From any thread: run the work without waiting for its pause to end."""
+        self._loop.post(self._make_due)
+
+    def _make_due(self) -> None:
         self._due_at = 0
-        self._loop.post(self._run_if_due)
+        self._run_if_due()
 
     def _run_if_due(self) -> None:
         if not (self._is_running or self._loop.closed) and monotonic() >= self._due_at:

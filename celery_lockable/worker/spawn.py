@@ -64,7 +64,7 @@ class _Inheritance:
     sends_events: bool
 
     def make_app(self, pickled: bytes) -> object:
-        make, args, *_ = _Unpickler(pickled, intercept=self.imported_redis).load()
+        make, args, *_ = _Unpickler(pickled, stand_in=self.imported_redis).load()
         app = make(*args)
         # The imports wait until Celery has prepared for them. It takes each task's `run` before `worker_process_init`.
         signals.import_modules.connect(lambda **_: self._import_apps(), weak=False)
@@ -133,11 +133,11 @@ def _pickle_without(left_out: list[object], value: object) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Loads a pickle from :func:`_pickle_without`, with ``intercept`` in the place of what was left out."""
+    """Loads a pickle from :func:`_pickle_without`, with ``stand_in`` in the place of what was left out."""
 
-    def __init__(self, pickled: bytes, intercept: object) -> None:
+    def __init__(self, pickled: bytes, stand_in: object) -> None:
         super().__init__(io.BytesIO(pickled))
-        self._stand_in = intercept
+        self._stand_in = stand_in
 
     def persistent_load(self, pid: Any) -> object:
         return self._stand_in

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -22,7 +21,6 @@ from celery_lockable.worker.child import run_in_child
 from celery_lockable.worker.descendants import GRACE_SECONDS, Descendants, new_mark
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.loop import Loop
-from celery_lockable.worker.runners import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +32,6 @@ _ACCEPT_GRACE = 2
 _DEATHS = (Terminated, TimeLimitExceeded, WorkerLostError, SystemExit)
 
 Callback = Callable[..., object]
-
-#: Stops the processes that bodies have started. That can take a second for each body, and none may wait for another.
-_stoppers = Runner(most_threads=sys.maxsize, idle_seconds=0)
 
 
 class Owner(Protocol):
@@ -158,7 +153,8 @@ class PoolSubmission:
         if (job := self._job) and (descendants := self._descendants):
             descendants.note(job.pid, job.started_at)
             if asks_to_exit:
-                _stoppers.submit(self._unblock_child)  # a cold shutdown blocks the loop until the child exits
+                # A cold shutdown blocks the loop until the child exits.
+                threads.start(threads.Role.STOPPER, self._unblock_child)
 
     def _unblock_child(self) -> None:
         """Stop the body's processes after the grace. Until then, a body that waits in ``os.system`` cannot stop."""
@@ -186,7 +182,7 @@ class PoolSubmission:
         if (descendants := self._descendants) and (self._is_stopping_descendants or descendants.find()):
             if not self._is_stopping_descendants:
                 self._is_stopping_descendants = True
-                _stoppers.submit(stop_and_report)
+                threads.start(threads.Role.STOPPER, stop_and_report)
             return
         self._descendants = None
         self._job = None  # its callbacks point back here, and a cycle would keep the message's body in memory
@@ -203,13 +199,13 @@ class PoolSubmission:
             self._loop.post(self._pool.give_slot_back)
         self._report(partial(self._owner.handle, event))
 
-    def _report(self, step: Callable[[], None]) -> None:
+    def _report(self, action: Callable[[], None]) -> None:
         if self._on_loop and self._pool.is_prefork:
-            self._loop.run_with_followers(step)
+            self._loop.run_with_followers(action)
         elif self._on_loop:
-            self._loop.run(step)
+            self._loop.run(action)
         else:
-            self._loop.post(step)
+            self._loop.post(action)
 
     def _then_stopped(self, callback: Callback, *args: object) -> None:
         self._over = True

@@ -22,9 +22,9 @@ class WorkInOrder:
 
     def __init__(self, conversations: Conversations, on_wait: Action) -> None:
         self._conversations, self._on_wait = conversations, on_wait
-        self._step: Conversation[object] | None = None
-        self._step_began, self._clean_ups = 0.0, 0
-        self._after_step: Action | None = None
+        self._current: Conversation[object] | None = None
+        self._began_at, self._clean_ups = 0.0, 0
+        self._after_current: Action | None = None
         self._after_all: Action | None = None
         # If none of this delivery's commands reached Redis, there is nothing to release, so the release is not retried.
         self._was_refused = self._has_reached_redis = False
@@ -40,25 +40,27 @@ class WorkInOrder:
         """Start one piece of work, and give ``then`` its result or exception."""
 
         def on_answer(answer: T | Exception) -> None:
-            step, self._step = self._step, None
+            conversation, self._current = self._current, None
             if isinstance(answer, RedisUnavailable):
                 self._was_refused = True
-            self._has_reached_redis |= not self._was_refused or (step is not None and step.has_reached_redis)
+            self._has_reached_redis |= not self._was_refused or (
+                conversation is not None and conversation.has_reached_redis
+            )
             then(answer)
-            if self._after_step or self._after_all:
+            if self._after_current or self._after_all:
                 self._go_on()
 
-        if step := self._conversations.run(work, on_answer, retry_in_outage=retry_in_outage, line=line):
-            self._step, self._step_began = step, monotonic()
+        if conversation := self._conversations.run(work, on_answer, retry_in_outage=retry_in_outage, line=line):
+            self._current, self._began_at = conversation, monotonic()
             self._on_wait()
 
     @property
     def is_slow(self) -> bool:
-        return self._step is not None and monotonic() > self._step_began + _SLOW_SECONDS
+        return self._current is not None and monotonic() > self._began_at + _SLOW_SECONDS
 
     def stop_retrying(self) -> None:
-        if self._step:
-            self._conversations.stop_retrying(self._step)
+        if self._current:
+            self._conversations.stop_retrying(self._current)
 
     def clean_up(self, works: Sequence[Awaitable[None]], *, retry_in_outage: bool = True) -> None:
         """Run these pieces of work side by side. Nobody needs their answers."""
@@ -66,9 +68,9 @@ class WorkInOrder:
         for work in works:
             self._conversations.run(work, self._on_cleaned, retry_in_outage=retry_in_outage)
 
-    def after_step(self, then: Action) -> None:
+    def after_current(self, then: Action) -> None:
         """Call ``then`` once the work from :meth:`take` has ended, without waiting for clean-ups."""
-        self._after_step = then
+        self._after_current = then
         self._go_on()
 
     def when_all_over(self, then: Action) -> None:
@@ -82,7 +84,7 @@ class WorkInOrder:
             self.clean_up(releases(), retry_in_outage=self._has_reached_redis or not self._was_refused)
             self.when_all_over(then)
 
-        self._after_step = None
+        self._after_current = None
         self.when_all_over(release)
         self.stop_retrying()
 
@@ -94,9 +96,9 @@ class WorkInOrder:
             self._go_on()
 
     def _go_on(self) -> None:
-        if not self._step and (then := self._after_step):
-            self._after_step = None
+        if not self._current and (then := self._after_current):
+            self._after_current = None
             then()
-        if not (self._step or self._clean_ups) and (then := self._after_all):
+        if not (self._current or self._clean_ups) and (then := self._after_all):
             self._after_all = None
             then()

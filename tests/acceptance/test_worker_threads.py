@@ -41,14 +41,14 @@ def pool_patches(site, worker):
     return site.app.control.broadcast("pool_patches", destination=[worker.name], reply=True, timeout=30)[0][worker.name]
 
 
-def test_a_worker_without_guarded_tasks_has_one_thread_of_ours_and_celerys_own_pool(celery_setup):
+def test_a_worker_without_guarded_tasks_has_one_thread_of_ours_and_only_one_patch_of_its_pool(celery_setup):
     site = celery_setup
     celerys_own = count_threads(other := start_plain_worker(site, lockable_enabled=False))
     other.kill("SIGTERM"), other.wait()
     worker = start_plain_worker(site)
     assert site.app.send_task("laned", ("k", "plain")).get(30) == "plain"
     stays(lambda: count_threads(worker) == celerys_own + 1, 1)
-    assert pool_patches(site, worker) == []
+    assert pool_patches(site, worker) == ["_recv_message"]
 
     assert site.tasks["laned"].delay("k", "guarded").get(30) == "guarded"
     assert "terminate_job" in pool_patches(site, worker)

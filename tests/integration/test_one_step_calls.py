@@ -1,6 +1,5 @@
 """Where the broker is the lock's Redis, a call may be locked and published in one step. Nobody can tell."""
 
-import gc
 import json
 
 import pytest
@@ -84,20 +83,6 @@ def test_a_rejected_call_sends_no_signal_no_event_and_no_message(site, define, r
         assert second.duplicate and second.id == first.id and heard == [signal.name for signal in listened]
         assert not {"cmdstat_lpush", "cmdstat_publish"} & redis_server.redis.info("commandstats").keys()
         heard.clear()
-
-
-def test_a_call_with_a_stored_result_takes_the_one_step_and_a_rejected_one_leaves_no_subscription(
-    site, define, sent, redis_server
-):
-    task, results = define(ignore_result=False), []
-    assert sent(lambda: results.append(task.delay(1)))[-1] in ("EVAL", "EVALSHA")
-    assert "LPUSH" not in sent(lambda: results.append(task.delay(2)))
-    gc.collect()  # Celery unsubscribes when a result is freed
-    before = set(subscribed := site.app.backend.result_consumer.subscribed_to)
-    duplicate = task.delay(2)
-    assert duplicate.duplicate and subscribed == before and any(results[1].id in str(key) for key in before)
-    site.app.backend.mark_as_done(results[1].id, "done")
-    assert results[1].get(30) == "done"
 
 
 def test_another_base_class_never_sees_a_rejected_call(define):

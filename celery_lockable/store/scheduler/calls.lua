@@ -176,8 +176,10 @@ local function stop_waiting(call)
     local was_first = first_of(key('group', group.name)) == call.name
     redis.call('ZREM', key('group', group.name), call.name)
     call.state = 'delayed'
-    if was_first then group.moves = nil end
-    if was_first then place_group(group) end
+    if was_first then
+      group.moves = nil
+      place_group(group)
+    end
   elseif call.state == 'parked' then
     local lane = open_lane(call.lane)
     lane.parked = lane.parked - redis.call('ZREM', key('parked', lane.name), call.name)

@@ -111,8 +111,8 @@ class SerialQueues:
             on_quiet=on_quiet,
         )
 
-    def _deliver(self, message: LocalMessage, runner: OwnedQueue) -> Callable[[], None]:
-        return self._receive_under(message, SerialTurn(runner, self._settings.serial_lock_timeout))
+    def _deliver(self, message: LocalMessage, owned: OwnedQueue) -> Callable[[], None]:
+        return self._receive_under(message, SerialTurn(owned, self._settings.serial_lock_timeout))
 
 
 def _transport_for(app: App, store: Store) -> SerialTransport:

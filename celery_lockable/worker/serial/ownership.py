@@ -70,7 +70,7 @@ class Ownership:
         failing = False
         while not (self._finishing and not self._owned and (failing or not self._membership.listed)):
             try:
-                self._step(news=self._news.wait(self._waker, _TICK))
+                self._keep_to_the_plan(news=self._news.wait(self._waker, _TICK))
                 failing = False
             except Exception as error:
                 if not failing:
@@ -81,14 +81,14 @@ class Ownership:
         self._on_finish()
         self._finished = True
 
-    def _step(self, news: bool) -> None:
+    def _keep_to_the_plan(self, news: bool) -> None:
         """Read the roster, give up the queues that should move, and claim those that should come here."""
         membership, now = self._membership, monotonic()
         wanted = self.wanted if self._can_serve() else {}
         stalled = self._stalled(now)
         if membership.replace_lease_if_lost():
             self._give_up(set(self._owned))
-        self._give_up({name for name, runner in self._owned.items() if name not in wanted or not runner.is_open})
+        self._give_up({name for name, owned in self._owned.items() if name not in wanted or not owned.is_open})
         if not self._sync(wanted, set(), news) or (roster := membership.roster) is None:
             return
         plan = assign(roster.members, roster.paused, stalled)
@@ -101,8 +101,8 @@ class Ownership:
             self._announce(name, owned=True)
 
     def _sync(self, wanted: dict[str, Queue], claims: set[str], news: bool) -> bool:
-        running = {name: task for name, runner in self._owned.items() if (task := runner.running)}
-        faults = {name: reason for name, runner in self._owned.items() if (reason := runner.fault.reason)}
+        running = {name: task for name, owned in self._owned.items() if (task := owned.running)}
+        faults = {name: reason for name, owned in self._owned.items() if (reason := owned.fault.reason)}
         owns, full = claims | set(self._owned), self._full_at is not None
         return self._membership.sync(wanted, owns, full, running, news, faults)
 
@@ -121,7 +121,7 @@ class Ownership:
             if self._full_at and now > self._full_at + _STALL:
                 self._full_at = None
             return set()
-        stalled = {name for name, runner in self._owned.items() if now > (runner.waiting_since or now) + _STALL}
+        stalled = {name for name, owned in self._owned.items() if now > (owned.waiting_since or now) + _STALL}
         if stalled or self._full_at:
             self._full_at = now
         return stalled
