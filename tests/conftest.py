@@ -13,12 +13,20 @@ from tests.support.site import ENVIRONMENT, Site
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+#: These files start unusual servers, earlier releases or whole programs, or wait out many deaths.
+SLOW = """
+    dashboard deadly_calls demo django_results examples fault_run hung_loop new_children packaging serial_scale
+    sharded_endpoint spawn sqs testing topologies typing upgrade
+""".split()  # noqa: SIM905
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Start the longest tests first. RabbitMQ is slow to start, so its tests go to only two of pytest's processes."""
     items.sort(key=lambda item: item.path.name != "test_fault_run.py")
     for number, item in enumerate(items):
+        if item.path.stem.removeprefix("test_") in SLOW:
+            item.add_marker(pytest.mark.slow)
         broker = getattr(item, "callspec", None) and item.callspec.params.get("broker")
         if broker not in (None, "redis") and item.path.parent.name == "acceptance":
             item.add_marker(

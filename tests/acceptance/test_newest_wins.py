@@ -202,8 +202,9 @@ def test_a_call_whose_body_has_ended_is_left_to_store_its_result(second, pool):
 def test_a_caller_that_dies_between_replacing_and_publishing_leaves_nothing_pending(second):
     old = second.tasks["newest_running"].delay("app", "old")
     program = (
-        "import os; from celery_lockable.model import parked; from tests.support.second_call_app import app\n"
-        "parked.StoredMessage.publish = lambda *args, **_: os.kill(os.getpid(), 9)\n"
+        "import os; from celery_lockable.model import stored_message\n"
+        "from tests.support.second_call_app import app\n"
+        "stored_message.StoredMessage.publish = lambda *args, **_: os.kill(os.getpid(), 9)\n"
         "app.tasks['newest_running'].apply_async(('app', 'new'), task_id='new')"
     )
     second.spawn("caller", "-c", program).wait()

@@ -45,7 +45,8 @@ class SecondCalls:
         """It has its holder's result, or that of a later run under the same lock. A body returns its call's number."""
         result = self._record.results.get(call.id)
         if result == "OutOfMemoryError":  # the full backend's own error, which Celery stores for any task if it can
-            return bool(self._excuses.struck({"full backend"}, None, call.began - LEASE, call.last_seen + LEASE))
+            since = self._record.by_id.get(call.holder_id, call).began  # the error may be the holder's result
+            return bool(self._excuses.struck({"full backend"}, None, since - LEASE, call.last_seen + LEASE))
         if result not in (None, "WorkerLostError") and result == self._record.results.get(call.holder_id):
             return True
         source = self._record.calls.get(result)

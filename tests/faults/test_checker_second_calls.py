@@ -121,6 +121,14 @@ def test_a_joined_call_may_end_with_a_full_backends_error_but_not_without_a_resu
     assert story.violations() == violations
 
 
+def test_a_joined_call_may_share_the_error_that_a_full_backend_gave_its_holder(story):
+    story.run(holder := story.call("join", 0), 0.1, 12)
+    story.fault("full backend", 0.5, 1)
+    story.add("joined", 10, id=1, holder=holder)
+    story.add("aftermath", 20, results={story.call("join", 10, "joined"): "OutOfMemoryError"})
+    assert story.violations() == []
+
+
 @pytest.mark.parametrize(("late", "violations"), [(True, []), (False, ["unwanted"])])
 def test_two_tasks_with_one_debounce_key_have_a_burst_each(story, late, violations):
     story.run(story.call("debounce", 0, debounce=1), 1.2, 1.3)

@@ -246,7 +246,7 @@ class Simulation:
             "result_time": self._result_time,
             "has_result": lambda app, request: self._result_time(app, request) is not None,
             "requests": requests,
-            "News": lambda store, loop, channel, hear: SimpleNamespace(start=partial(loop.listen, channel, hear)),
+            "Subscriber": lambda store, loop, channel, hear: SimpleNamespace(start=partial(loop.listen, channel, hear)),
         }
         packages = ("celery_lockable.worker.", "celery_lockable.limits.", "celery_lockable.store.lease")
         with ExitStack() as stack:
