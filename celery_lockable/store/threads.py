@@ -46,6 +46,7 @@ class Role(Enum):
     STOPPER = auto()  #: stops one body's processes. A signal handler may start it: worker/submission.py
     RUNNER = auto()  #: does work that blocks, such as storing a result or calling an errback: worker/runners.py
     LOOP = auto()  #: takes the place of Celery's event loop, if the worker has none: worker/loop.py
+    # While Celery reconnects to the broker, worker/bootstep.py also has a standard executor with one thread.
     # In a worker with serial queues
     SERIAL_OWNER = auto()  #: wins those queues, and gives them up: worker/serial/ownership.py
     SERIAL_READER = auto()  #: watches or reads them in the broker: the transports in worker/serial/

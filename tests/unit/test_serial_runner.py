@@ -3,12 +3,12 @@
 from types import SimpleNamespace
 
 from celery_lockable.store.lease import Lease
-from celery_lockable.worker.serial.owned_queue import OwnedQueue
+from celery_lockable.worker.serial.owned_queue import OwnedSerialQueue
 
 
 def test_a_freeze_just_before_the_body_cannot_give_a_fence_above_the_next_owners():
     redis = SimpleNamespace(clock=1000)
-    runner = OwnedQueue(
+    runner = OwnedSerialQueue(
         "ledger",
         Lease("serial queue", "ledger", (), "token", 30),
         SimpleNamespace(post=lambda work: None),

@@ -26,7 +26,7 @@ from celery_lockable.store.owners import Membership
 from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.serial.amqp_transport import AmqpTransport
 from celery_lockable.worker.serial.memory_transport import MemoryTransport
-from celery_lockable.worker.serial.owned_queue import OwnedQueue
+from celery_lockable.worker.serial.owned_queue import OwnedSerialQueue
 from celery_lockable.worker.serial.ownership import Ownership
 from celery_lockable.worker.serial.redis_transport import RedisTransport
 from celery_lockable.worker.serial.transport import SerialTransport
@@ -99,8 +99,8 @@ class SerialQueues:
     def _on_cancel(self, gone: str) -> None:
         self._ownership.want({name: queue for name, queue in self._ownership.wanted.items() if name != gone})
 
-    def _open_queue(self, queue: Queue, membership: Membership, on_quiet: Callable[[], None]) -> OwnedQueue:
-        return OwnedQueue(
+    def _open_queue(self, queue: Queue, membership: Membership, on_quiet: Callable[[], None]) -> OwnedSerialQueue:
+        return OwnedSerialQueue(
             queue.name,
             membership.lease,
             self._loop,
@@ -111,7 +111,7 @@ class SerialQueues:
             on_quiet=on_quiet,
         )
 
-    def _deliver(self, message: LocalMessage, owned: OwnedQueue) -> Callable[[], None]:
+    def _deliver(self, message: LocalMessage, owned: OwnedSerialQueue) -> Callable[[], None]:
         return self._receive_under(message, SerialTurn(owned, self._settings.serial_lock_timeout))
 
 

@@ -16,7 +16,7 @@ from celery_lockable.worker.serial.transport import QueueReader
 _REQUEUE_PAUSE = 0.1
 
 
-class OwnedQueue:
+class OwnedSerialQueue:
     """A serial queue that this worker owns.
 
     Three threads use it: the loop takes messages, a pool's thread may start one, and the ownership thread closes it.
@@ -30,7 +30,7 @@ class OwnedQueue:
         *,
         open_reader: Callable[[Callable[[], None]], QueueReader],
         can_deliver: Callable[[], bool],
-        deliver: Callable[[LocalMessage, OwnedQueue], Callable[[], None]],
+        deliver: Callable[[LocalMessage, OwnedSerialQueue], Callable[[], None]],
         redis_clock: Callable[[], int],
         on_quiet: Callable[[], None],
     ) -> None:

@@ -13,7 +13,7 @@ from celery_lockable.errors import LockableError
 from celery_lockable.store import Store, threads
 from celery_lockable.store.owners import Membership
 from celery_lockable.store.threads import Waker
-from celery_lockable.worker.serial.owned_queue import OwnedQueue
+from celery_lockable.worker.serial.owned_queue import OwnedSerialQueue
 from celery_lockable.worker.serial.plan import assign
 from celery_lockable.worker.serial.roster_news import RosterNews
 
@@ -34,7 +34,7 @@ class Ownership:
         store: Store,
         hostname: str,
         *,
-        open_queue: Callable[[Queue, Membership, Callable[[], None]], OwnedQueue],
+        open_queue: Callable[[Queue, Membership, Callable[[], None]], OwnedSerialQueue],
         can_serve: Callable[[], bool],
         is_pool_full: Callable[[], bool],
         on_finish: Callable[[], None],
@@ -42,7 +42,7 @@ class Ownership:
         self._store, self._hostname, self._membership = store, hostname, Membership(store, hostname)
         self._open_queue, self._can_serve, self._is_pool_full = open_queue, can_serve, is_pool_full
         self._waker, self._news, self._on_finish = Waker(), RosterNews(store), on_finish
-        self._owned: dict[str, OwnedQueue] = {}
+        self._owned: dict[str, OwnedSerialQueue] = {}
         self._free_since: dict[str, float] = {}
         self._kept_until: dict[str, float] = {}
         self._full_at: float | None = None
