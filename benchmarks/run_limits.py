@@ -94,7 +94,8 @@ def share_used(site, limit, permits, keys, seconds):
     for number in range(count):
         key = {"concurrency_key": number % keys} if keys else {}
         site.tasks["limited"].apply_async((number, [limit] if limit else []), {"seconds": seconds, "hold": hold}, **key)
-    site.wait_until_read()
+    if limit:  # plain calls stay in the broker
+        site.wait_until_read()
     (site.directory / hold).touch()
     starts = sorted(moment for _, moment in site.runs(count))
     site.wait_until_done()
