@@ -92,7 +92,8 @@ def start(role: Role, target: Callable[[], object]) -> None:
                     return
                 except Exception:
                     logger.exception(UNEXPECTED)
-                    sleep(_RESTART_SECONDS) if _is_our_thread() else time.sleep(_RESTART_SECONDS)
+                    pause = time.sleep if role in _GREENLETS else sleep  # our own `sleep` would stop every greenlet
+                    pause(_RESTART_SECONDS)
 
     def run_outside_gevent() -> None:
         thread, resting = _get_ident(), _resting.get()

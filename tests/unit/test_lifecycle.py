@@ -149,7 +149,6 @@ def test_no_sequence_of_events_breaks_a_promise(first_seed):
     assert 100 < bodies < 900
 
 
-def test_each_state_that_the_manual_names_exists():
+def test_the_manual_names_every_state():
     manual = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
-    named = set(re.findall(r"[A-Z]{5,}", "".join(re.findall(r"^\| [A-Z, ]+ \|", manual, re.MULTILINE))))
-    assert named and named <= {state.name for state in State}
+    assert [state.name for state in State if f"| {state.name} |" not in manual] == []

@@ -34,7 +34,8 @@ class AmqpTransport:
         self._heartbeat = min(max(int(lease / 3), 1), 60)
         self._readers: dict[str, AmqpReader] = {}
         self._unconfirmed: dict[str, deque[object]] = {}
-        self._waker, self._started, self._stopped = Waker(), False, False
+        self._waker, self._stopped = Waker(), False
+        self._thread = threads.OnFirstNeed(threads.Role.SERIAL_READER, self._run)
 
     def check(self, queue: Queue) -> None:
         """Any queue will do."""
@@ -43,9 +44,7 @@ class AmqpTransport:
         unconfirmed = self._unconfirmed.setdefault(queue.name, deque(maxlen=16))
         reader = self._readers[queue.name] = AmqpReader(self._app, queue, lease, notify, self._waker.wake, unconfirmed)
         self._waker.wake()
-        if not self._started:
-            self._started = True
-            threads.start(threads.Role.SERIAL_READER, self._run)
+        self._thread.ensure()
         return reader
 
     def stop(self) -> None:

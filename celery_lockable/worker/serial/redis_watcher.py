@@ -53,13 +53,12 @@ class QueueWatcher:
         self._watches: set[Watch] = set()
         self._waker = Waker()
         self._connection: Connection = None
-        self._tracking, self._started, self._stopped = True, False, False
+        self._tracking, self._stopped = True, False
+        self._thread = threads.OnFirstNeed(threads.Role.SERIAL_READER, self._run)
         self._refused = False
 
     def start(self) -> None:
-        if not self._started:
-            self._started = True
-            threads.start(threads.Role.SERIAL_READER, self._run)
+        self._thread.ensure()
 
     def stop(self) -> None:
         self._stopped = True
