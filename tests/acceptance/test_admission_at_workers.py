@@ -79,11 +79,12 @@ def test_beat_never_overlaps_a_slow_task(celery_setup, has_code):
     assert ("Rejected a call of finished" in beat.logs()) == has_code
 
 
-def send_twice(celery_setup, task, **options):
-    """As the Redis broker does when a visibility timeout passes."""
-    result = celery_setup.tasks[task].apply_async((), {"hold": "end"}, **options)
-    copy = json.loads(celery_setup.redis.redis.lindex("celery", 0))
+def send_twice(celery_setup, task, queue="celery", **options):
+    """As the Redis broker does when a visibility timeout passes. The copy always goes to the default queue."""
+    result = celery_setup.tasks[task].apply_async((), {"hold": "end"}, queue=queue, **options)
+    copy = json.loads(celery_setup.redis.redis.lindex(queue, 0))
     copy["properties"]["delivery_tag"] = "copy"
+    copy["properties"]["delivery_info"]["routing_key"] = "celery"
     return result, lambda: celery_setup.redis.redis.lpush("celery", json.dumps(copy))
 
 
@@ -104,8 +105,8 @@ def test_a_second_delivery_is_discarded_if_the_first_completes(celery_setup, mod
 
 def test_a_second_delivery_runs_if_the_first_dies(celery_setup):
     history = celery_setup.history
-    result, redeliver = send_twice(celery_setup, "finished_late")
-    first = celery_setup.start_worker(concurrency=1, worker_prefetch_multiplier=1)
+    result, redeliver = send_twice(celery_setup, "finished_late", queue="first")  # so that only `second` gets the copy
+    first = celery_setup.start_worker("-Q", "first")
     history.started("k")
     second = celery_setup.start_worker()
     redeliver()

@@ -303,6 +303,7 @@ def test_a_silent_node_holds_up_only_the_calls_whose_keys_it_has(tmp_path, enter
     scheduler = cluster.owner(keys.scheduler)
     stuck = next(it for it in map(str, range(100)) if cluster.owner(keys.task_lock(it).leases) is not scheduler)
     locked = {"lock_until": "finished", "lock_key": stuck}
+    task.delay("lane", "first").get(30)  # a new worker first asks every node for the calls of an earlier version
     site.app.tasks["finished"].apply_async(("stuck",), {"hold": "end"}, ignore_result=True, **locked)
     site.history.started("stuck")
     (silent := cluster.owner(keys.task_lock(stuck).leases)).freeze()

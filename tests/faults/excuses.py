@@ -296,6 +296,9 @@ class Excuses(Timeline):
                 names = self.broker_breaks | (BACKEND_DOWN if is_chord else set())
                 if self.struck(names, run.process, run.seen, self.soon_after(run.process, run.seen)):
                     return "Celery could not send the next step"
+            # If the backend refuses a member's result, Celery fails the chord, whatever a later run of it does.
+            if is_chord and any(self.struck(BACKEND_DOWN, None, each.seen, each.seen + GRACE) for each in step.returns):
+                return "Celery could not send the next step"
             # Celery lets only the member that completes a chord send its body, and not a second run of that member.
             if is_chord and any(self.died(each) for each in step.returns[:-1] if each.seen >= call.began - GRACE / 2):
                 return "the step before it died as it ended"

@@ -64,6 +64,16 @@ def test_only_a_fault_at_the_end_of_a_step_may_keep_the_next_from_being_sent(sto
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(("at", "violations"), [(1, []), (6, ["lost"])])
+def test_a_chord_fails_if_the_backend_refused_the_result_of_any_run_of_a_member(story, at, violations):
+    workflow(story, "chord", "plain", late=True, succeeds=False)
+    story.fault("drop broker", 1.5)
+    story.fault("full backend", at, 1.5)
+    story.run(0, 20, 20.1, on="w2")
+    story.add("succeeded", 20.11, call=0)
+    assert story.violations() == violations
+
+
 def test_a_chord_must_end_though_a_member_in_a_lane_died_with_its_result_stored(story):
     workflow(story, "chord", "lane", late=True, succeeds=False)
     story.fault("kill worker", 2.01, on="w1")
