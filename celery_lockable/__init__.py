@@ -11,6 +11,7 @@ from celery_lockable.compat.control import before_revoke as _before_revoke
 from celery_lockable.compat.reports import hide_in_reports as _hide_in_reports
 from celery_lockable.decorator import lockable_task
 from celery_lockable.errors import (
+    ArgumentsDiffer,
     ConfigurationError,
     LaneFull,
     LockableError,
@@ -30,6 +31,7 @@ from celery_lockable.task import LockableTask
 from celery_lockable.worker import hooks as _hooks
 
 __all__ = [
+    "ArgumentsDiffer",
     "ConfigurationError",
     "Conflict",
     "LaneFull",

@@ -32,6 +32,13 @@ class TaskOptions(TypedDict, total=False):
     concurrency_key: str | Callable[..., object] | None
     concurrency_limit: int | Callable[..., int] | None
     concurrency_replace: Replace | None
+    concurrency_on_failure: Literal["continue", "pause"] | None
+    concurrency_max_waiting: int | None
+    head_start: values.Duration | Callable[..., values.Duration | None] | None
+    batch_arg: str | None
+    batch_size: int | None
+    batch_wait: values.Duration | None
+    keep_failed: values.Duration | None
     debounce_period: values.Duration | Callable[..., values.Duration | None] | None
     debounce_key: str | Callable[..., object] | None
     debounce_max_wait: values.Duration | None

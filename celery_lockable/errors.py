@@ -27,6 +27,13 @@ class TaskLocked(LockableError):
         return f"the lock {self.key!r} is held by task {self.task_id!r}"
 
 
+class ArgumentsDiffer(TaskLocked):
+    """Under ``lock_until="succeeded"``, a call had the key of the task ``task_id``, but other arguments."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, which was called with other arguments; use a new key for a new request"
+
+
 class LaneFull(LockableError):
     """A call was refused because its concurrency key already has the most waiting calls allowed."""
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -18,6 +19,7 @@ from celery.backends.base import Backend, DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.canvas import Signature
 from celery.utils.functional import maybe_list
+from kombu.utils.encoding import str_to_bytes
 
 from celery_lockable import signals
 from celery_lockable.compat.errbacks import call_errbacks_through
@@ -26,6 +28,8 @@ from celery_lockable.errors import TaskLocked
 from celery_lockable.events import send_endings
 
 logger = logging.getLogger(__name__)
+
+_LARGEST_PACKED_RESULT = 8192
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,12 @@ def _call_or_collect(name: Hashable, call: Callable[[], object]) -> None:
         collected.append(Callback(name, call))
 
 
-def report_rejection(app: App, name: str, conflict: Conflict, skipped: Context | None) -> None:
+def report_rejection(
+    app: App, name: str, conflict: Conflict, skipped: Context | None, error: type[TaskLocked] = TaskLocked
+) -> None:
     """Log and signal a rejected call. If someone may wait on its own id, pass it as ``skipped``, and it is failed."""
     if skipped is not None:  # first, as a worker calls this again if the result backend fails
-        record_failure(app, skipped, TaskLocked(conflict.key, conflict.task_id))
+        record_failure(app, skipped, error(conflict.key, conflict.task_id))
     signals.call_rejected.send(sender=name, conflict=conflict)
     if skipped is None:
         logger.info("Rejected a call of %s: the lock %r is held by task %r", name, conflict.key, conflict.task_id)
@@ -122,11 +128,37 @@ def has_result(app: App, request: Context) -> bool | None:
     return None if state is None else state in states.READY_STATES
 
 
+def stored_error(app: App, request: Context) -> BaseException | None:
+    """The call's error, if the result backend says that it has failed."""
+    if stored_state(app, request) != states.FAILURE:
+        return None
+    error = backend_for(app, request).get_task_meta(request.id, cache=False)["result"]
+    return error if isinstance(error, BaseException) else Exception(error)
+
+
 def result_time(app: App, request: Context) -> float | None:
     """The Unix time at which the call's result was stored, or None if it has none or there is no telling."""
     if not has_result(app, request):
         return None
     return unix_time(backend_for(app, request).get_task_meta(request.id, cache=False).get("date_done"))
+
+
+def pack_result(backend: Backend, value: object) -> str:
+    """Encode a result as text, with the backend's serializer. Return "" if it is large or cannot be encoded."""
+    with suppress(Exception):
+        data = str_to_bytes(backend.encode([backend.encode_result(value, states.SUCCESS)]))
+        return b64encode(data).decode() if len(data) <= _LARGEST_PACKED_RESULT else ""
+    return ""
+
+
+def unpack_result(backend: Backend, text: str) -> object:
+    return backend.decode(b64decode(text))[0]
+
+
+def later_steps_of(request: Context) -> list[str]:
+    """The task ids of the call's links, and of the later steps of its chain."""
+    options = (signature.get("options") or {} for signature in _each([request.callbacks, request.chain]))
+    return [each["task_id"] for each in options if each.get("task_id")]
 
 
 def unix_time(date_done: object) -> float:

@@ -10,7 +10,9 @@ from time import time
 from celery_lockable import operations, signals, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import RedisUnavailable
+from celery_lockable.operations.demand import loads
 from celery_lockable.operations.limits import KINDS as LIMIT_KINDS
+from celery_lockable.operations.replaying import count_failed
 from celery_lockable.store.survey import KINDS
 
 try:
@@ -36,6 +38,11 @@ _GAUGES = {
     "serial_paused": ("1 if the queue is paused.", "queue"),
     "serial_running": ("1 if a task of the queue is running.", "queue"),
     "serial_workers": ("Workers that could own the queue.", "queue"),
+    "demand": ("Calls that could start now, if the queue had the workers.", "queue"),
+    "running": ("Scheduled calls that are running.", "queue"),
+    "overrides": ("Limits whose value an operator has set.",),
+    "failed_calls": ("Failed calls that are kept.",),
+    "lanes_paused_by_failure": ("Lanes that a failed call has paused.",),
     "lanes": ("Concurrency keys in use.",),
     "lane_waiting_calls": ("Calls that wait, in all lanes.",),
     "lane_longest_calls": ("Calls that wait in the longest lane.",),
@@ -61,6 +68,9 @@ _EVENTS = (
     (signals.call_skipped, "calls_skipped", "task", "Rejected calls that were also recorded as failed."),
     (signals.call_parked, "calls_parked", "task", "Calls that had to wait in a lane or for a run limit."),
     (signals.call_debounced, "calls_debounced", "task", "Calls that took the place of an earlier one in their burst."),
+    (signals.call_batched, "calls_batched", "task", "Calls that added their items to an earlier call's batch."),
+    (signals.call_kept, "calls_kept", "task", "Failed calls that were kept."),
+    (signals.lane_paused, "lane_pauses", "task", "Failed calls that paused their lane."),
     (signals.call_replaced, "calls_replaced", "task", "Calls that were revoked, as a newer one took their place."),
     (signals.call_joined, "calls_joined", "task", "Duplicates that waited for their holder's result."),
     (signals.lane_lost, "lanes_lost", "task", "Calls whose lane Redis had forgotten, with any calls parked there."),
@@ -89,6 +99,7 @@ class LockableCollector(Collector):
 
     def __init__(self, app: App, *, scan_locks: bool = False) -> None:
         self._app, self._queue_label = app, _Labels()  # the app may not be configured yet
+        self._load_label, self._loaded_queues = _Labels(), set[str]()
         self._scan_locks = values.flag(scan_locks, "scan_locks")
 
     def describe(self) -> list[GaugeMetricFamily]:
@@ -97,7 +108,7 @@ class LockableCollector(Collector):
 
     def collect(self) -> list[GaugeMetricFamily]:
         try:
-            return [_gauge("up", 1), *self._queues(), *self._lanes(), *self._locks()]
+            return [_gauge("up", 1), *self._queues(), *self._loads(), *self._lanes(), *self._locks()]
         except RedisUnavailable as error:
             logger.warning("Cannot collect metrics. %s", error)
             return [_gauge("up", 0)]
@@ -111,10 +122,22 @@ class LockableCollector(Collector):
                     totals[self._queue_label(queue.name)] += value
             yield _labelled(name, dict(totals))
 
+    def _loads(self) -> Iterator[GaugeMetricFamily]:
+        """A queue that has once had calls keeps its gauges, at 0. An autoscaler may take a missing one for an error."""
+        totals = {name: Tally(dict.fromkeys(self._loaded_queues, 0)) for name in ("demand", "running")}
+        for queue, load in loads(self._app).items():
+            self._loaded_queues.add(label := self._load_label(queue))
+            totals["demand"][label] += load.demand
+            totals["running"][label] += load.running
+        yield from (_labelled(name, dict(samples)) for name, samples in totals.items())
+        yield _gauge("overrides", len(operations.overrides(self._app)))
+        yield _gauge("failed_calls", count_failed(self._app))
+
     def _lanes(self) -> Iterator[GaugeMetricFamily]:
         lanes = operations.lanes(self._app, top=1)
         longest = lanes.longest[0].waiting if lanes.longest else 0
         yield _gauge("lanes", lanes.count)
+        yield _gauge("lanes_paused_by_failure", lanes.paused_by_failure)
         yield _gauge("lane_waiting_calls", lanes.waiting)
         yield _gauge("lane_longest_calls", longest)
         yield _gauge("lane_oldest_wait_seconds", lanes.oldest_wait)
@@ -137,7 +160,7 @@ class LockableCollector(Collector):
         counts, ages = dict.fromkeys(KINDS, 0.0), dict.fromkeys(KINDS, 0.0)
         for lock in operations.list_locks(self._app):
             counts[lock.kind] += 1
-            if lock.state != "period":  # a period is as long as the user asked for, so its age is no sign of trouble
+            if lock.state not in ("period", "succeeded"):  # these last as long as the user has asked for
                 ages[lock.kind] = max(ages[lock.kind], lock.age)
         yield _labelled("lock_holders", counts)
         yield _labelled("lock_oldest_hold_seconds", ages)

@@ -31,6 +31,7 @@ class Settings:
     serial_queues: tuple[str, ...] = ()
     serial_lock_timeout: float | None = None
     max_deliveries: int | None = None
+    keep_failed: float | None = None
     on_redis_error: str = "raise"
     enabled: bool = True
 
@@ -58,6 +59,7 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "serial_queues": values.names,
     "serial_lock_timeout": _positive,
     "max_deliveries": values.count,
+    "keep_failed": values.seconds,
     "on_redis_error": partial(values.choice, choices=("raise", "publish")),
     "enabled": values.flag,
 }

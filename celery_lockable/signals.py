@@ -7,13 +7,16 @@ from functools import partial
 from celery.utils import dispatch
 
 __all__ = [
+    "call_batched",
     "call_debounced",
     "call_joined",
+    "call_kept",
     "call_parked",
     "call_rejected",
     "call_replaced",
     "call_skipped",
     "lane_lost",
+    "lane_paused",
     "lease_lost",
     "owner_changed",
     "run_ended",
@@ -44,6 +47,15 @@ call_parked = Signal(name="call_parked", providing_args={"key", "task_id"})
 
 #: A call has taken the place of its burst's earlier call, and put off the run. The sender is the task's name.
 call_debounced = Signal(name="call_debounced", providing_args={"key", "task_id"})
+
+#: A call has added its items to the batch that an earlier call began. The sender is the task's name.
+call_batched = Signal(name="call_batched", providing_args={"key", "task_id"})
+
+#: A failed call has been kept, so that it can be replayed. The sender is the task's name.
+call_kept = Signal(name="call_kept", providing_args={"key", "task_id"})
+
+#: A failed call has paused its lane. The sender is the task's name.
+lane_paused = Signal(name="lane_paused", providing_args={"key", "task_id"})
 
 #: A call has been recorded as revoked, as a newer one took its place. The sender is the older call's task's name.
 call_replaced = Signal(name="call_replaced", providing_args={"key", "task_id"})

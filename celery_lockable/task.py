@@ -14,6 +14,7 @@ from celery.exceptions import Reject
 from celery_lockable import runtime, values
 from celery_lockable.calls.back_off import back_off, requeue_after_back_off
 from celery_lockable.calls.class_mistakes import warn_if_unguarded
+from celery_lockable.calls.costs import report_cost
 from celery_lockable.calls.eager import run_under_limits
 from celery_lockable.calls.options import CallOptions, LockUntil, OnLocked, Replace, check_task
 from celery_lockable.calls.send import Call
@@ -40,7 +41,7 @@ class LockableTask(TypedTask[P, R]):
 
     #: Seconds, a timedelta or a method. Every call locks, and this wins over the call's ``lock``.
     lock_period: values.Duration | Callable[..., object] | None = None
-    #: "period" (the default), "started" or "finished".
+    #: "period" (the default), "started", "finished" or "succeeded".
     lock_until: str | None = None
     #: A format string or a method. It replaces the whole key.
     lock_key: str | Callable[..., object] | None = None
@@ -54,6 +55,19 @@ class LockableTask(TypedTask[P, R]):
     concurrency_limit: int | str | Callable[..., object] | None = None
     #: "waiting" or "running": a new call cancels the calls that wait under its concurrency key, or all of them.
     concurrency_replace: str | None = None
+    #: "continue" (the default) or "pause": whether a call that fails for good pauses its lane.
+    concurrency_on_failure: str | None = None
+    #: A new call raises LaneFull if this many calls wait in its lane.
+    concurrency_max_waiting: int | str | None = None
+    #: Seconds, a timedelta or a method. A call ranks as if it had come that much earlier.
+    head_start: values.Duration | Callable[..., object] | None = None
+    #: The parameter that takes a list. Calls whose other arguments are equal run as one, with their lists joined.
+    batch_arg: str | None = None
+    #: A batch is due once it has this many items (default 100), or this long after its first call (default 1 s).
+    batch_size: int | str | None = None
+    batch_wait: values.Duration | None = None
+    #: How long a call that has failed for good is kept, so that it can be replayed.
+    keep_failed: values.Duration | None = None
     #: Seconds, a timedelta or a method. A call runs only when no other with its ``debounce_key`` has come for so long.
     debounce_period: values.Duration | Callable[..., object] | None = None
     debounce_key: str | Callable[..., object] | None = None
@@ -107,6 +121,7 @@ class LockableTask(TypedTask[P, R]):
         debounce_period: values.Duration | None = ...,
         debounce_key: values.Key | None = ...,
         debounce_max_wait: values.Duration | None = ...,
+        head_start: values.Duration | None = ...,
         **options: Any,
     ) -> Result[R] | Any: ...
     def apply_async(
@@ -123,7 +138,8 @@ class LockableTask(TypedTask[P, R]):
         """Send the call unless its lock is held. The result's ``duplicate`` says which happened.
 
         Beside Celery's options it takes ``lock``, ``lock_until``, ``lock_key``, ``lock_bypass``, ``on_locked``,
-        ``concurrency_key``, ``concurrency_limit``, ``concurrency_replace`` and the three ``debounce_`` options.
+        ``concurrency_key``, ``concurrency_limit``, ``concurrency_replace``, ``head_start`` and the three
+        ``debounce_`` options.
         """
         warn_of_typos(self.name, options)  # an eager call is not published, so the signal would miss it
         warn_if_unguarded(self, options)
@@ -148,6 +164,7 @@ class LockableTask(TypedTask[P, R]):
         debounce_period: values.Duration | None = ...,
         debounce_key: values.Key | None = ...,
         debounce_max_wait: values.Duration | None = ...,
+        head_start: values.Duration | None = ...,
         **kwargs: Any,
     ) -> Any: ...
     def retry(self, *args: Any, **kwargs: Any) -> Any:
@@ -170,10 +187,15 @@ class LockableTask(TypedTask[P, R]):
     def back_off(self, seconds: RetryAfter, name: str | None = None) -> Exception:
         """Write ``raise self.back_off(seconds)``. It stops all starts under the task's rate limits, or the one named.
 
+        A task with a concurrency key and no rate limit stops its lane instead.
         ``seconds`` is a duration, or a Retry-After header as the server sent it. This call then runs again before those
         that wait, and spends no retry.
         """
         raise back_off(self, seconds, name)
+
+    def report_cost(self, actual: float, name: str | None = None) -> None:
+        """Correct what this attempt has cost at its rate limit, up or down. If several have a cost, give ``name``."""
+        report_cost(self, actual, name)
 
     def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call ``delay`` when Django's transaction commits. A rolled-back call takes no lock."""
@@ -225,7 +247,7 @@ def _wrap(cls: type[LockableTask], name: str, *, is_body: bool) -> None:
     def wrapper(self: LockableTask, /, *args: object, **kwargs: object) -> object:
         inner = own.__get__(self) if own else getattr(super(cls, self), name)
         step = partial(inner, *args, **kwargs)
-        if is_body and self.run_limits is not None and self.request.is_eager:
+        if is_body and (self.run_limits is not None or self.concurrency_key is not None) and self.request.is_eager:
             step = partial(run_under_limits, self, step)
         elif self.run_limits is not None:
             step = partial(requeue_after_back_off, step)

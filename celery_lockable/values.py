@@ -18,7 +18,8 @@ from celery_lockable.errors import ConfigurationError
 Duration = float | timedelta | str
 Key = str | int | UUID
 
-MAX_SECONDS = 100 * 365 * 86400
+_YEAR = 365 * 86400
+MAX_SECONDS = 100 * _YEAR
 MAX_COUNT = 10**12
 MAX_WHOLE = 10**15  # Lua's numbers are exact for the sum of any two
 MAX_KEY_LENGTH = 1024
@@ -86,15 +87,34 @@ def count(value: object, name: str, *, least: int = 1) -> int:
     return int(number)
 
 
-def rate(value: object, name: str, *, burst: int = 1) -> float:
+def head_start(value: object, name: str) -> float:
+    """Read a duration that may be negative."""
+    number = value.total_seconds() if isinstance(value, timedelta) else _number(value)
+    if not abs(number) <= _YEAR:
+        raise wrong(name, "seconds or a timedelta, of at most a year either way", value)
+    return number
+
+
+def cost(value: object, name: str) -> float:
+    number = _number(value)
+    if not 0 <= number <= MAX_COUNT:
+        raise wrong(name, f"a number from 0 to {MAX_COUNT:,}", value)
+    return number
+
+
+def rate(value: object, name: str, *, burst: int = 1, may_be_zero: bool = False) -> float:
     """Read a rate as starts a second, from "10/s", "600 / min", "5 per 10s" or a number."""
     number = _number(value)
     if isinstance(value, str) and len(value) < 100 and (parts := _RATE.fullmatch(value.strip().lower())):
         span = _number(parts[2] or 1) * _RATE_UNITS.get(parts[3], 0)
         number = _number(parts[1]) / span if span else math.nan
+    if may_be_zero and number == 0:
+        return 0
     if not 0 < number <= MAX_RATE:
         forms = "'10/s', '100/m', '5/h', '1000/d' or a number a second"
-        raise wrong(name, f"above 0 and at most {MAX_RATE:,}/s, written as {forms}", value)
+        raise wrong(
+            name, f"{'0 or more' if may_be_zero else 'above 0'} and at most {MAX_RATE:,}/s, written as {forms}", value
+        )
     if burst / number > MAX_SECONDS:
         raise ConfigurationError(f"at the {name} {shown(value)}, a burst of {burst:,} takes over 100 years to earn")
     return number
@@ -178,6 +198,14 @@ def key(value: object, name: str) -> str:
     except UnicodeEncodeError:
         raise wrong(name, "valid Unicode text", value) from None
     return text
+
+
+def per_time(per_second: float) -> str:
+    """Format a rate for people, in the smallest unit in which it is a whole number, as in "100/m"."""
+    for unit, size in reversed(_UNITS):
+        if (amount := float(f"{per_second * size:.5g}")).is_integer():
+            return f"{amount:.0f}/{unit}"
+    return f"{per_second:g}/s"
 
 
 def duration(seconds: float) -> str:

@@ -7,16 +7,27 @@ from contextlib import suppress
 
 import celery
 
+from celery_lockable import values
 from celery_lockable.calls import listed_limits
 from celery_lockable.calls.class_mistakes import has_debounce_for_a_period, mistakes_in
-from celery_lockable.calls.options import CLASS_OPTIONS
+from celery_lockable.calls.options import CLASS_OPTIONS, check_task, mode_of
 from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.types import App, Task
-from celery_lockable.model.task_class import guards_itself, is_lockable
+from celery_lockable.limits import success
+from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
 
 #: Another library, or the task itself, may have an attribute with one of these names.
-_MAYBE_OURS = {"lock_key", "on_locked", "debounce_key", "debounce_max_wait", "max_deliveries"}
+_MAYBE_OURS = {"lock_key", "on_locked", "debounce_key", "debounce_max_wait", "max_deliveries", "head_start"}
 _ONLY_OURS = CLASS_OPTIONS - _MAYBE_OURS | {"run_limits", "debounce_period", "concurrency_replace"}
+_ONLY_OURS |= {"batch_arg", "keep_failed", "concurrency_on_failure", "concurrency_max_waiting"}
+
+
+def check_for_workers(task: Task) -> None:
+    """Refuse a LockableTask that no worker should start with. Callers may lack the settings that this looks at."""
+    check_task(task)
+    period = class_option(task, "lock_period")
+    if mode_of(class_option(task, "lock_until")) == "succeeded" and period is not None and not callable(period):
+        success.check_period(task, values.seconds(period, "lock_period"))
 
 
 def task_faults(app: App) -> list[str]:

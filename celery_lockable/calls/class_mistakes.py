@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from celery_lockable import values
-from celery_lockable.calls.options import CLASS_OPTIONS, always_locks, parameters_of
+from celery_lockable.calls.options import CLASS_OPTIONS, LATER_CLASS_OPTIONS, always_locks, parameters_of
 from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
@@ -23,7 +23,7 @@ from celery_lockable.text import probably_meant
 logger = logging.getLogger(__name__)
 
 #: A task may have had an attribute of its own with a name like these, so a near miss of one is not refused.
-_LATER_OPTIONS = ("max_deliveries", "run_limits", *sorted(LATER_CALL_OPTIONS))
+_LATER_OPTIONS = ("max_deliveries", "head_start", *LATER_CLASS_OPTIONS, *sorted(LATER_CALL_OPTIONS))
 
 
 class Mistake(NamedTuple):

@@ -15,6 +15,7 @@ from celery.result import AsyncResult, EagerResult
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import LockableError, TaskLocked
 from celery_lockable.limits.whereabouts import claims_of
+from celery_lockable.outcome import unpack_result
 from celery_lockable.store import Store
 from celery_lockable.store.call_notes import find_lock, is_replaced
 from celery_lockable.store.scheduler import Scheduler
@@ -39,6 +40,10 @@ def holders_result(app: App, store: Store, result: AsyncResult, key: str, holder
     task = app.tasks.get(holder.task_name)
     by_default = getattr(task, "ignore_result", False)
     result.ignored = holder.ticket.endswith(_IGNORED) or (bool(by_default) and not holder.ticket.endswith(_STORED))
+    if holder.value:  # the mark of a success has its result, which the result backend may lack
+        with suppress(Exception):  # this process may not accept that serializer
+            value = unpack_result(result.backend, holder.value)
+            result._cache = {"task_id": holder.task_id, "status": states.SUCCESS, "result": value, "traceback": None}
     if not result.ignored and holder.result_ttl is not None and holder.result_ttl < _NEARLY_GONE:
         with suppress(Exception):  # the call does not need the backend; `get` will report its trouble
             if result.state == states.PENDING:  # else `result` has kept what it fetched
@@ -60,7 +65,7 @@ class HolderWatch:
         #: The seconds between looks. A dead worker's claim stays for long enough to be seen in its last state.
         self.interval = min(store.settings.lease / 3, 1)
         #: Whether the broker would still deliver the call if its claim were to vanish now.
-        self._would_return = acks_late and holder.state != "sending"
+        self._would_return = acks_late and holder.state not in ("sending", "succeeded")
         self._is_being_sent = holder.state == "sending"
         #: From about this time on, a claim that we have not seen again may simply have lapsed in the broker.
         self._may_lapse_at = math.inf

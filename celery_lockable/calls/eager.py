@@ -25,14 +25,17 @@ def run_under_limits(task: Task, body: Callable[[], T]) -> T:
     request.lockable_has_limits = True
     while True:
         with suppress(BackOff), ExitStack() as stack:
+            request.lockable_rates, request.lockable_reported = {}, set()  # for `report_cost`
             for limit in limits if runtime.settings_for(task.app).enabled else ():
-                stack.enter_context(_object_for(limit))
+                stack.enter_context(taken := _object_for(limit))
+                if limit.rate:
+                    request.lockable_rates[limit.name] = taken
             return body()
 
 
 def _object_for(limit: RunLimit) -> AbstractContextManager[object]:
     if limit.rate:
-        return RateLimit(limit.name, limit.rate, burst=limit.limit)
+        return RateLimit(limit.name, limit.rate, burst=limit.limit, cost=limit.cost)
     if limit.kind == "semaphore":
         return Semaphore(limit.name, limit.limit, lease=limit.lease)
     if limit.kind == "lock":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
+import pickle
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -56,6 +57,8 @@ class Parameters:
         parameters = self._signature.parameters.values()
         self._var_keyword = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
         self._plain = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        by_position = (p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+        self._positions = {name: index for index, name in enumerate(by_position)}
         self._all_plain = len(self._plain) == len(parameters)
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         # A default that JSON cannot encode, such as a sentinel, is never sent, so it is left out of the key.
@@ -69,6 +72,23 @@ class Parameters:
             for name in names:
                 if name not in self._signature.parameters:
                     raise self._lacks(name, option)
+
+    def check_takes_one_value(self, name: str, option: str) -> None:
+        """Refuse a name that is not a parameter, or that is ``*args`` or ``**kwargs``."""
+        parameter = self._signature.parameters.get(name)
+        if parameter is None or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise self._lacks(name, option)
+
+    def place_of(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> int | str | None:
+        """Where a call has this argument: its index in ``args``, its key in ``kwargs``, or None if it is left out."""
+        if name in self._positions and self._positions[name] < len(args):
+            return self._positions[name]
+        return name if name in kwargs else None
+
+    def pickled_digest(self, args: Sequence[object], kwargs: Mapping[str, object], ignore: str) -> str:
+        """The md5 of arguments that JSON cannot encode. Other arguments never share it, but equal ones may not."""
+        others = {name: value for name, value in self._bind(args, kwargs).items() if name != ignore}
+        return hashlib.md5(pickle.dumps(sorted(others.items())), usedforsecurity=False).hexdigest()
 
     def is_template(self, text: str) -> bool:
         """Whether ``text`` has ``{name}`` for one of the task's parameters."""

@@ -46,7 +46,13 @@ def read(listed: object) -> tuple[RunLimit, ...]:
 
 
 def filled_in(limits: Iterable[RunLimit], fill: Callable[[str], str]) -> tuple[RunLimit, ...]:
-    return in_order(replace(limit, name=values.key(fill(limit.name), "a name in run_limits")) for limit in limits)
+    def fill_one(limit: RunLimit) -> RunLimit:
+        name, cost = values.key(fill(limit.name), "a name in run_limits"), limit.cost
+        if isinstance(cost, str):
+            cost = values.cost(fill(cost), f"the cost {cost!r} of the rate limit {name!r}")
+        return replace(limit, name=name, cost=cost)
+
+    return in_order(map(fill_one, limits))
 
 
 def _read_one(item: object) -> RunLimit:
@@ -62,5 +68,5 @@ def _read_one(item: object) -> RunLimit:
             "app's own Redis, and its worker renews what it holds. To limit the wait, give the call `expires`"
         )
     if isinstance(item, RateLimit):
-        return RunLimit(RATE, item.name, item.burst, item.rate)
+        return RunLimit(RATE, item.name, item.burst, item.rate, cost=item._cost)
     return RunLimit(item._wanted.kind.value, item.name, item.limit, 0, item._lease, item._reentrant)

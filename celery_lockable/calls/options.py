@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from celery_lockable import values
 from celery_lockable.calls import listed_limits
@@ -17,17 +17,27 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import (
     CALL_OPTIONS,
     FIRST_CALL_OPTIONS,
+    Header,
     LanePart,
     LockPart,
 )
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.model.second_calls import REPLACE_MODES
-from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
+from celery_lockable.model.task_class import class_option, guards_itself, is_lockable, pauses_on_failure
 from celery_lockable.outcome import Conflict
 from celery_lockable.settings import Settings
 from celery_lockable.text import probably_meant
 
 CLASS_OPTIONS = FIRST_CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
+
+#: These are options of a class too, which a call cannot have. A near miss of one may be the task's own attribute.
+LATER_CLASS_OPTIONS: tuple[str, ...] = (
+    "run_limits",
+    "keep_failed",
+    "concurrency_on_failure",
+    "concurrency_max_waiting",
+)
+LATER_CLASS_OPTIONS += ("batch_arg", "batch_size", "batch_wait")
 
 DEBOUNCE_WITH_A_LOCK = (
     "debounce_period cannot go with a task lock (lock, lock_period or lock_until), which would reject the newest "
@@ -35,7 +45,7 @@ DEBOUNCE_WITH_A_LOCK = (
 )
 
 T = TypeVar("T")
-LockUntil = Literal["period", "started", "finished"]
+LockUntil = Literal["period", "started", "finished", "succeeded"]
 OnLocked = Literal["raise", "join"] | Callable[[Conflict], object]
 Replace = Literal["waiting", "running"]
 
@@ -45,8 +55,9 @@ _OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
 
 def take_call_options(options: dict[str, object]) -> dict[str, object]:
     """Remove our options from ``options``, which leaves Celery's, and return them."""
-    if "run_limits" in options:
-        raise ConfigurationError("run_limits is an option of the task's class; it may be a method of the arguments")
+    for name in options.keys() & LATER_CLASS_OPTIONS:
+        instead = "; it may be a method of the arguments" if name == "run_limits" else ""
+        raise ConfigurationError(f"{name} is an option of the task's class{instead}")
     ours = {name: options.pop(name) for name in list(options) if _looks_like_ours(name)}
     if not ours:
         return ours
@@ -80,6 +91,7 @@ def check_task(task: Task) -> None:
         _check_names(task)
         _check_values(task)
         _check_combinations(task)
+        _check_batches(task)
         if listed_limits.is_in_rate_limit(task):
             raise ConfigurationError(listed_limits.NOT_IN_RATE_LIMIT)
     except ConfigurationError as error:
@@ -98,7 +110,7 @@ def _check_names(task: Task) -> None:
 
 
 def always_locks(task: Task) -> bool:
-    return bool(class_option(task, "lock_period")) or _mode(class_option(task, "lock_until")) != "period"
+    return bool(class_option(task, "lock_period")) or mode_of(class_option(task, "lock_until")) != "period"
 
 
 def _check_combinations(task: Task) -> None:
@@ -107,6 +119,48 @@ def _check_combinations(task: Task) -> None:
     mode, limit = class_option(task, "concurrency_replace"), class_option(task, "concurrency_limit")
     if mode is not None and limit is not None and not callable(limit):
         replace_mode(mode, values.count(limit, "concurrency_limit"))
+
+
+def _check_batches(task: Task) -> None:
+    if (name := batch_arg_of(task)) is None:
+        if idle := [option for option in ("batch_size", "batch_wait") if class_option(task, option) is not None]:
+            raise ConfigurationError(
+                f"{' and '.join(idle)} batches nothing without batch_arg; if it is the task's own, rename it"
+            )
+        return
+    parameters_of(task).check_takes_one_value(name, "batch_arg")
+    others = {"a task lock": always_locks(task)}
+    others |= {option: bool(class_option(task, option)) for option in ("debounce_period", "concurrency_replace")}
+    for other in filter(others.get, others):
+        raise ConfigurationError(f"batch_arg cannot go with {other}, which would drop calls and their items")
+    templates = [("concurrency_key", class_option(task, "concurrency_key"))]
+    templates += [("run_limits", text) for limit in _listed_limits(task) for text in (limit.name, limit.cost)]
+    for option, text in templates:
+        if isinstance(text, str) and name in placeholders(text, option):
+            raise _uses_the_items(option, name)
+
+
+def batch_arg_of(task: Task | None) -> str | None:
+    given = class_option(task, "batch_arg")
+    if not (given is None or isinstance(given, str)):
+        raise values.wrong("batch_arg", "the name of one parameter", given)
+    return given if given is None else given.strip()
+
+
+def _uses_the_items(option: str, name: str) -> ConfigurationError:
+    return ConfigurationError(f"{option} cannot use {name!r}, the batch_arg, as a batch has the items of many calls")
+
+
+class _HiddenItems:
+    """What an option's method gets in place of the ``batch_arg``. Any use of it raises ``error``."""
+
+    def __init__(self, error: ConfigurationError) -> None:
+        self._error = error
+
+    def _refuse(self, *_: object) -> Any:
+        raise self._error
+
+    __len__ = __iter__ = __getitem__ = __format__ = __str__ = _refuse
 
 
 def replace_mode(given: object, limit: int) -> str:
@@ -122,17 +176,18 @@ def _check_values(task: Task) -> None:
         "lock_period": values.seconds,
         "debounce_period": values.seconds,
         "concurrency_limit": values.count,
+        "head_start": values.head_start,
     }
+    may_be_methods = set(readers)
+    readers |= dict.fromkeys(("debounce_max_wait", "batch_wait", "keep_failed"), values.seconds)
+    readers |= dict.fromkeys(("max_deliveries", "batch_size"), values.count)
+    readers["concurrency_max_waiting"] = partial(values.count, least=0)
+    readers["concurrency_replace"] = partial(values.choice, choices=REPLACE_MODES)
     for option, read in readers.items():
-        if (value := getattr(task, option)) is not None and not callable(value):
+        if (value := getattr(task, option)) is not None and not (callable(value) and option in may_be_methods):
             read(value, option)
-    if (most := class_option(task, "max_deliveries")) is not None:
-        values.count(most, "max_deliveries")
-    if (longest := class_option(task, "debounce_max_wait")) is not None:
-        values.seconds(longest, "debounce_max_wait")
-    if (mode := class_option(task, "concurrency_replace")) is not None:
-        values.choice(mode, "concurrency_replace", REPLACE_MODES)
-    _mode(class_option(task, "lock_until"))
+    pauses_on_failure(task)
+    mode_of(class_option(task, "lock_until"))
     _callback(class_option(task, "on_locked"))
     for option in ("lock_args", "lock_ignore"):
         if (value := getattr(task, option)) is not None:
@@ -142,6 +197,8 @@ def _check_values(task: Task) -> None:
             parameters_of(task).check(placeholders(values.key(value, option), option), option)
     for limit in _listed_limits(task):
         parameters_of(task).check(placeholders(limit.name, "run_limits"), "run_limits")
+        if isinstance(limit.cost, str):
+            parameters_of(task).check(placeholders(limit.cost, "cost"), f"the cost of the {limit}")
 
 
 def _listed_limits(task: Task) -> tuple[RunLimit, ...]:
@@ -160,7 +217,7 @@ def parameters_of(task: Task) -> Parameters:
     return parameters
 
 
-def _mode(value: object) -> str:
+def mode_of(value: object) -> str:
     return "period" if value is None else values.choice(value, "lock_until", _MODES)
 
 
@@ -184,7 +241,7 @@ class CallOptions:
         kwargs: Mapping[str, object],
         given: Mapping[str, object],
     ) -> None:
-        self._name, self._task, self.given = name, task, given
+        self.name, self._task, self.given = name, task, given
         self._class = task if is_lockable(task) else None
         self._args, self._kwargs = args, kwargs
         self.on_locked = _callback(self._call_or_class("on_locked"))
@@ -194,7 +251,7 @@ class CallOptions:
         return bool(self.given) or (self._class is not None and guards_itself(self._class))
 
     def lock(self, settings: Settings, ticket: str) -> LockPart | None:
-        mode = _mode(self._call_or_class("lock_until"))
+        mode = mode_of(self._call_or_class("lock_until"))
         period = values.seconds(self.given.get("lock", 0), "lock")
         if "lock_bypass" in self.given and values.flag(self.given["lock_bypass"], "lock_bypass"):
             return None
@@ -204,25 +261,52 @@ class CallOptions:
             if "lock_key" in self.given and "lock" not in self.given and self._call_or_class("lock_period") is None:
                 raise ConfigurationError("lock_key alone takes no lock: pass lock=SECONDS or lock_until= with it")
             return None
-        return LockPart(self.lock_key(), mode, period or settings.queued_period, ticket)
+        if mode != "succeeded":
+            return LockPart(self.lock_key(), mode, period or settings.queued_period, ticket)
+        if not period:
+            raise ConfigurationError("lock_until='succeeded' needs a period: set lock_period, or pass lock=SECONDS")
+        if self._class is None:
+            raise ConfigurationError(f"lock_until='succeeded' needs a LockableTask, which {self.name} is not")
+        return LockPart(
+            self.lock_key(), "finished", settings.queued_period, ticket, keeps=period, digest=self._digest()
+        )
+
+    @property
+    def locks_until_success(self) -> bool:
+        return mode_of(self._call_or_class("lock_until")) == "succeeded"
+
+    def _digest(self) -> str:
+        """The md5 of the arguments, by which a call with another's ``lock_key`` is told from a true duplicate."""
+        if self._call_or_class("lock_key") is None:
+            return ""
+        try:
+            return self._key_from_arguments().removeprefix(self.name).removeprefix(":")
+        except ConfigurationError as error:
+            raise ConfigurationError(
+                f"{self.name}: lock_until='succeeded' compares the calls' arguments, and JSON cannot encode one of "
+                "these. Leave it out with lock_ignore."
+            ) from error
 
     def lock_key(self) -> str:
         if (key := self.key("lock_key")) is not None:
             return key
+        return self._key_from_arguments()
+
+    def _key_from_arguments(self) -> str:
         only, ignore = getattr(self._class, "lock_args", None), getattr(self._class, "lock_ignore", None)
         only = None if only is None else values.names(only, "lock_args")
         if only == ():
-            return self._name
+            return self.name
         return self.default_key("lock_key", only, values.names(ignore, "lock_ignore") if ignore else ())
 
     def default_key(self, option: str, only: Sequence[str] | None = None, ignore: Sequence[str] = ()) -> str:
         """The task's name and the md5 of its arguments. ``option`` is what would give another key."""
         if self._task is None:
-            raise ConfigurationError(f"the code of {self._name} is not at hand to bind its arguments; pass {option}=")
+            raise ConfigurationError(f"the code of {self.name} is not at hand to bind its arguments; pass {option}=")
         args, kwargs = self._args, self._kwargs
         if self._parameters.validate:
             args, kwargs = convert_models(self._validated or (args, kwargs), key_data)
-        return f"{self._name}:{self._parameters.digest(args, kwargs, only, ignore, option)}"
+        return f"{self.name}:{self._parameters.digest(args, kwargs, only, ignore, option)}"
 
     def lane(self) -> LanePart | None:
         key = self.key("concurrency_key")
@@ -235,6 +319,20 @@ class CallOptions:
             limit = self._computed("concurrency_limit")
         return LanePart(key, values.count(limit, "concurrency_limit"))
 
+    def head_start(self, header: Header) -> float:
+        """Return the call's head start. Refuse the options that only a call which waits in ``header``'s way can use."""
+        given = self.given["head_start"] if "head_start" in self.given else self._computed("head_start")
+        seconds = 0 if given is None else values.head_start(given, "head_start")
+        has_key = header.lane or class_option(self._class, "concurrency_key") is not None
+        may_wait = has_key or any(class_option(self._class, it) is not None for it in ("run_limits", "batch_arg"))
+        if seconds and self._task and not (may_wait or header.debounce or class_option(self._class, "debounce_period")):
+            raise ConfigurationError("head_start does nothing without a concurrency_key or run_limits")
+        if not has_key and pauses_on_failure(self._class):
+            raise ConfigurationError("concurrency_on_failure needs a concurrency_key")
+        if not has_key and class_option(self._class, "concurrency_max_waiting") is not None:
+            raise ConfigurationError("concurrency_max_waiting needs a concurrency_key")
+        return seconds
+
     def run_limits(self) -> tuple[RunLimit, ...]:
         if self._class is None or (listed := class_option(self._class, "run_limits")) is None:
             return ()
@@ -242,12 +340,16 @@ class CallOptions:
             limits = listed_limits.read(self._computed("run_limits"))
             for limit in limits:
                 self._refuse_if_unfilled(limit.name, "run_limits")
+                if isinstance(limit.cost, str):
+                    raise ConfigurationError(
+                        f"the run_limits method of {self.name} gave the {limit} the cost {limit.cost!r}; give a number"
+                    )
             return limits
         return listed_limits.filled_in(_listed_limits(self._class), self.filled_in)
 
-    def filled_in(self, name: str) -> str:
-        """A run limit's name, with its placeholders filled in from this call's arguments."""
-        return self._from_arguments(partial(self._parameters.format, name, "run_limits"))
+    def filled_in(self, text: str) -> str:
+        """A run limit's name or cost, with its placeholders filled in from this call's arguments."""
+        return self._from_arguments(partial(self._parameters.format, text, "run_limits"))
 
     def key(self, option: str) -> str | None:
         """The ``lock_key``, ``concurrency_key`` or ``debounce_key`` that the call or its class gives, filled in."""
@@ -271,7 +373,7 @@ class CallOptions:
         """Refuse a method's result that still has a placeholder, as every call would then get the same name."""
         if isinstance(name, str) and "{" in name and self._parameters.unfilled_in(name, self._args, self._kwargs):
             raise ConfigurationError(
-                f"the {option} method of {self._name} returned {values.shown(name)}, which is not filled in; "
+                f"the {option} method of {self.name} returned {values.shown(name)}, which is not filled in; "
                 "write an f-string"
             )
 
@@ -281,7 +383,16 @@ class CallOptions:
     def _computed(self, option: str) -> object:
         """The class's option or, if that is a method, its result for this call."""
         value = getattr(self._class, option, None)
-        return self._from_arguments(lambda args, kwargs: value(*args, **kwargs)) if callable(value) else value
+        return self._from_arguments(partial(self._call_method, option, value)) if callable(value) else value
+
+    def _call_method(
+        self, option: str, method: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        if name := batch_arg_of(self._class):
+            hidden, place = _HiddenItems(_uses_the_items(option, name)), self._parameters.place_of(name, args, kwargs)
+            args = [hidden if index == place else value for index, value in enumerate(args)]
+            kwargs = {key: hidden if key == place else value for key, value in kwargs.items()}
+        return method(*args, **kwargs)
 
     @property
     def _parameters(self) -> Parameters:
@@ -312,7 +423,7 @@ class CallOptions:
                 return read(self._args, self._kwargs)
             except wrong_shape as error:
                 raise ConfigurationError(
-                    f"{self._name}: its options need this call's arguments, which do not pass pydantic's validation"
+                    f"{self.name}: its options need this call's arguments, which do not pass pydantic's validation"
                 ) from error
         try:
             return read(*self._validated)

@@ -40,9 +40,10 @@ def completed(given: Mapping[str, object], earlier: Header) -> dict[str, Any]:
     """Complete a retry's options. If it changes part of its lock or lane, the rest comes from the earlier attempt."""
     kept: dict[str, object] = {}
     if (lock := earlier.lock) and not LOCK_OPTIONS.isdisjoint(given):
-        kept |= {"lock_key": lock.key, "lock_until": lock.mode}
-        if as_text(given.get("lock_until", lock.mode)).strip().lower() == lock.mode:
-            kept["lock"] = lock.period  # a period means something else in another mode
+        mode = "succeeded" if lock.keeps else lock.mode
+        kept |= {"lock_key": lock.key, "lock_until": mode}
+        if as_text(given.get("lock_until", mode)).strip().lower() == mode:
+            kept["lock"] = lock.keeps or lock.period  # a period means something else in another mode
     if (lane := earlier.lane) and not LANE_OPTIONS.isdisjoint(given):
         kept["concurrency_key"] = lane.key
         if as_text(given.get("concurrency_key", lane.key)) == lane.key:

@@ -1,32 +1,79 @@
-"""The options that answer a second call: debounce it, let it replace the first, or let it join the first."""
+"""The options that answer a second call: debounce it, batch it, let it replace the first, or let it join that."""
 
 from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
 
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
 from celery_lockable import values
-from celery_lockable.calls.options import DEBOUNCE_WITH_A_LOCK, CallOptions, replace_mode
+from celery_lockable.calls.options import DEBOUNCE_WITH_A_LOCK, CallOptions, batch_arg_of, replace_mode
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import LATER_CALL_OPTIONS, Header
-from celery_lockable.model.second_calls import Circumstances, Debounce, Replace
+from celery_lockable.model.second_calls import Batch, Circumstances, Debounce, Replace
+from celery_lockable.model.task_class import class_option
+
+_BATCH_SIZE, _BATCH_WAIT = 100, 1.0
 
 
 class AllOptions(CallOptions):
-    """A call's options, including ``debounce_period``, ``concurrency_replace`` and ``on_locked="join"``."""
+    """A call's options, with ``debounce_period``, ``batch_arg``, ``concurrency_replace`` and ``on_locked="join"``."""
 
     @property
     def answers_second_calls(self) -> bool:
         """Whether the call may debounce, replace or join. This quick test spares other calls the full checks."""
         own = self._class and (self._call_or_class("debounce_period"), self._call_or_class("concurrency_replace"))
-        return (
-            self.on_locked == "join" or own not in (None, (None, None)) or not LATER_CALL_OPTIONS.isdisjoint(self.given)
-        )
+        may_join = self.on_locked == "join" or self.locks_until_success
+        return may_join or own not in (None, (None, None)) or not LATER_CALL_OPTIONS.isdisjoint(self.given)
 
     def answer_second_calls(self, header: Header, call: Circumstances) -> None:
         """Add debounce, replace and join to a first attempt's header, which must have its lock and lane already."""
         header.debounce, header.replaces = self._debounce(header, call), self._replace(header, call)
         header.joins = self.on_locked == "join" and self._may_join(header, call)
+        if header.lock and header.lock.keeps and self.on_locked != "raise":
+            with suppress(ConfigurationError):  # without stored results, say, a duplicate is skipped as usual
+                header.joins = self._may_join(header, call)
+
+    def check_items(self) -> int | str | None:
+        """Refuse a ``batch_arg`` that is no list. Return its place among the arguments, or None if it has none."""
+        if (name := batch_arg_of(self._class)) is None:
+            return None
+        place = self._parameters.place_of(name, self._args, self._kwargs)
+        if place is not None and not isinstance(items := self._argument_at(place), (list, tuple)):
+            raise ConfigurationError(
+                f"{self.name}: {name!r} is its batch_arg, so it must be a list, not a {type(items).__name__}; "
+                "put a single item in brackets"
+            )
+        return place
+
+    def batch(self, header: Header, place: int | str, call: Circumstances) -> Batch | None:
+        """Return the call's part in a batch, or None if the call runs alone. Its items are at ``place``."""
+        name = str(batch_arg_of(self._class))
+        for other, is_given in {
+            "lock": header.lock,
+            "debounce_period": header.debounce,
+            "concurrency_replace": header.replaces,
+        }.items():
+            if is_given:
+                raise ConfigurationError(f"batch_arg cannot go with {other}, which would drop calls and their items")
+        if call.is_in_a_workflow or call.is_delayed or call.is_eager:
+            return None
+        try:
+            key = self.default_key("batch_key", ignore=[name])
+        except ConfigurationError:
+            key = f"{self.name}:{self._parameters.pickled_digest(self._args, self._kwargs, name)}"
+        size, wait = class_option(self._class, "batch_size"), class_option(self._class, "batch_wait")
+        return Batch(
+            f"{key} in {header.lane.key}" if header.lane else key,
+            len(self._argument_at(place)),
+            _BATCH_SIZE if size is None else values.count(size, "batch_size"),
+            _BATCH_WAIT if wait is None else values.seconds(wait, "batch_wait"),
+        )
+
+    def _argument_at(self, place: int | str) -> Any:
+        return self._args[place] if isinstance(place, int) else self._kwargs[place]
 
     def _debounce(self, header: Header, call: Circumstances) -> Debounce | None:
         given = self.given["debounce_period"] if "debounce_period" in self.given else self._computed("debounce_period")
@@ -66,7 +113,7 @@ class AllOptions(CallOptions):
         if header.lock is None or header.lock.mode == "period":
             raise ConfigurationError("on_locked='join' needs lock_until='started' or 'finished'")
         if self._task is not None and self._class is None:
-            raise ConfigurationError(f"on_locked='join' needs a LockableTask, which {self._name} is not")
+            raise ConfigurationError(f"on_locked='join' needs a LockableTask, which {self.name} is not")
         if queue := call.serial_queue():
             raise ConfigurationError(f"on_locked='join' cannot go with the serial queue {queue!r}")
         if call.is_eager:

@@ -26,19 +26,19 @@ from celery_lockable.calls.options import check_task, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.calls.route import queue_for, serial_queue_of
 from celery_lockable.calls.second_call_options import AllOptions
-from celery_lockable.compat.batches import when_published
+from celery_lockable.compat.publish_batches import when_published
 from celery_lockable.compat.types import App, Producer, Task
-from celery_lockable.errors import ConfigurationError, LockableError, RedisUnavailable, TaskLocked
-from celery_lockable.limits import joining, scheduled_sending, task_lock, task_lock_sending
-from celery_lockable.limits.debounce import OutgoingBurst, WrongBurst
+from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError, RedisUnavailable, TaskLocked
+from celery_lockable.limits import joining, scheduled_sending, success, task_lock, task_lock_sending
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
+from celery_lockable.limits.shared_sending import OutgoingToShare, WrongId
 from celery_lockable.model.header import HEADER, WORKFLOW_ORDER, CallPart, Header
-from celery_lockable.model.second_calls import Circumstances, Debounce, group_of
+from celery_lockable.model.second_calls import Batch, Circumstances, Debounce, group_of
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import Ending, Granted
-from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
+from celery_lockable.outcome import Conflict, backend_for, call_on_locked, pack_result, record_failure, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
@@ -53,7 +53,7 @@ _WORKFLOW_OPTIONS = ("task_id", "link", "link_error", "chain", "chord", "group_i
 #: outlast an outage.
 _FOLLOW_UP_OPTIONS = frozenset({"task_id", "retries", "parent_id", "replaced_task_nesting"})
 #: If a burst changes this often while a call is being added to it, a worker adds the call instead.
-_TRIES_AT_A_BURST = 5
+_TRIES_AT_AN_ID = 5
 _OWN_CONNECTION = frozenset({"producer", "publisher", "connection"})
 
 #: The kinds of limit, in the order in which they see a call. Each returns the call's limit of its kind, if it has one.
@@ -78,6 +78,7 @@ class Call:
         self._options = options
         self._settings = runtime.settings_for(app)
         self._retries: int = options.get("retries") or 0
+        self._batch: Batch | None = None
 
     def send(self, *, may_be_eager: bool = False, publishes_plainly: bool = False) -> AsyncResult:
         """Send the call, and return its AsyncResult, or the holder's if the call is a duplicate.
@@ -89,6 +90,8 @@ class Call:
             earlier = self._earlier_header()
             options = self._read_options(earlier)
             guarded = self._settings.enabled and (earlier or options.asks_for_guard)
+            if guarded and self._task is None and options.locks_until_success:  # only a worker can compare arguments
+                return _marked(self._publish(**self._options, **options.given), duplicate=False)
             header = self._header(options, earlier) if guarded else None
         except Exception as error:
             return self._refuse(error)
@@ -98,8 +101,8 @@ class Call:
         is_eager = may_be_eager and self._app.conf.task_always_eager
         if header.replaces and not is_eager:
             self._note_order(header)
-        if header.debounce and not is_eager:
-            return self._debounce(self._sending(header, earlier, options), header.debounce)
+        if not is_eager and (shared := header.debounce or self._batch):
+            return self._share(self._sending(header, earlier, options), shared)
         return self._send_under_limits(header, earlier, options, is_eager=is_eager)
 
     def _send_under_limits(
@@ -107,7 +110,8 @@ class Call:
     ) -> AsyncResult:
         """Ask each of the call's limits, and then publish, run eagerly or reject the call. Undo a failed send."""
         is_ordinary = self._settings.on_redis_error == "raise" and _FOLLOW_UP_OPTIONS.isdisjoint(self._options)
-        if header.lock and is_ordinary and (duplicate := likely_duplicates.check(self._store, header.lock.key)):
+        may_ask_first = header.lock and is_ordinary and not header.lock.keeps
+        if header.lock and may_ask_first and (duplicate := likely_duplicates.check(self._store, header.lock.key)):
             return self._reject(header, duplicate, options)
         sending = self._sending(header, earlier, options) if header.has_limits else None
         limits = [limit for kind in _KINDS if sending and (limit := kind(sending))]
@@ -166,14 +170,19 @@ class Call:
             step_options = step.setdefault("options", {})
             step_options["headers"] = {**(step_options.get("headers") or {}), WORKFLOW_ORDER: header.order}
 
-    def _debounce(self, sending: Sending, part: Debounce) -> AsyncResult:
-        """Add the call to its burst. Failing that, as in a tolerated outage, publish it for a worker to add."""
-        burst = OutgoingBurst(sending, part)
+    def _share(self, sending: Sending, part: Debounce | Batch) -> AsyncResult:
+        """Add the call to its burst or its batch. Failing that, as in a tolerated outage, publish it for a worker."""
+        outgoing = OutgoingToShare(sending, part)
         try:
-            for _ in range(_TRIES_AT_A_BURST):
-                with suppress(WrongBurst):
-                    result = self._publish_under(burst.next_try(), [burst.intercept])
-                    return _marked(result, duplicate=burst.is_duplicate)
+            for tries_left in reversed(range(_TRIES_AT_AN_ID)):
+                header = outgoing.next_try(is_last=not tries_left)
+                try:
+                    result = self._publish_under(header, [outgoing.intercept])
+                except WrongId:
+                    self._result(header.id)  # dropping this ends the subscription that Celery has made for that id
+                    continue
+                result = result if outgoing.task_id == header.id else self._result(outgoing.task_id)
+                return _marked(result, duplicate=outgoing.task_id != sending.header.id)
         except RedisUnavailable:
             if not sending.tolerates_outage():
                 raise
@@ -229,9 +238,15 @@ class Call:
             header.back_offs = earlier.back_offs + 1
         if not (earlier or self._retries) and options.answers_second_calls:
             options.answer_second_calls(header, self._circumstances())
+        keeps_head_start = earlier and "head_start" not in options.given
+        header.head_start = earlier.head_start if earlier and keeps_head_start else options.head_start(header)
+        if (items_at := options.check_items()) is not None and not (earlier or self._retries):
+            self._batch = options.batch(header, items_at, self._circumstances())
+            header.items_at = items_at if self._batch else None
         if (
             lane
             or header.debounce
+            or self._batch
             or (limits and not (self._task and serial_queue_of(self._task, self._args, self._options)))
         ):
             header.call = CallPart(token)
@@ -336,11 +351,18 @@ class Call:
         likely_duplicates.note(self._store, duplicate)
         conflict = Conflict(key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
         awaited = header.id != holder.task_id and any(map(self._options.get, _WORKFLOW_OPTIONS))
+        if header.lock and success.has_other_arguments(header.lock, holder):
+            request = self._awaited_request(header.id) if awaited else None
+            report_rejection(self._app, self._name, conflict, request, ArgumentsDiffer)
+            if not self._continues_workflow():
+                raise ArgumentsDiffer(key, holder.task_id)
+            return _marked(self._result(header.id), duplicate=True)
         if awaited and header.joins and not self._is_sent_by(holder.task_id):
             result = self._send_under_limits(
                 joining.header_for(header, holder, new_token()), None, options, is_eager=False
             )
             joining.announce(header, key, holder)
+            call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
             return _marked(result, duplicate=True)
         report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)
         if options.on_locked:
@@ -389,7 +411,11 @@ class Call:
             header.lock and any(isinstance(limit, task_lock_sending.OutgoingLock) and limit.taken for limit in asked)
         ):
             return run()
-        store, lock, grant = self._store, task_lock.RunLock(self._store, header, header.lock), Grant(header.id)
+        store, lock, grant = (
+            self._store,
+            task_lock.RunLock(self._app, self._store, header, header.lock),
+            Grant(header.id),
+        )
         for limit in asked:
             store.run(limit.on_sent())
         try:
@@ -397,7 +423,13 @@ class Call:
             if isinstance(store.run(lock.reserve(Start(self._name, acks_late=False))), Granted):
                 lock.commit(grant)
             grant.after_body.clear()  # an eager retry runs after the body has raised, and keeps the lock
-            return run_granted(grant, run)
+            marks_success, grant.on_success = grant.on_success is not None, None
+            result = run_granted(grant, run)
+            if marks_success and result.successful():
+                store.run(
+                    lock.mark_success(pack_result(backend_for(self._app, self._request(header.id)), result.result))
+                )
+            return result
         finally:
             if grant.entered:  # an error from the body is no failed send
                 asked.clear()

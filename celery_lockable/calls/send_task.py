@@ -35,6 +35,7 @@ def send_task(
     debounce_period: values.Duration | None = ...,
     debounce_key: values.Key | None = ...,
     debounce_max_wait: values.Duration | None = ...,
+    head_start: values.Duration | None = ...,
     **options: Any,
 ) -> AsyncResult: ...
 def send_task(

@@ -12,6 +12,7 @@ from celery_lockable.cli.common import (
     confirm,
     kind_option,
     lock_table,
+    pattern_options,
     progress,
     require_lane,
     require_limit,
@@ -59,39 +60,49 @@ def release(cli: CLIContext, key: str, kind: str, yes: bool, as_json: bool) -> N
 
 
 @click.command(cls=LockableCommand)
-@click.argument("lane")
+@click.argument("key", required=False)
 @kind_option
+@pattern_options
 @yes_option
 @click.pass_obj
-def purge(cli: CLIContext, lane: str, kind: str, yes: bool, as_json: bool) -> None:
-    """Revoke the calls that wait in a lane, or for a run limit.
+def purge(
+    cli: CLIContext, key: str | None, kind: str, task: str | None, lane: str | None, yes: bool, as_json: bool
+) -> None:
+    """Revoke the calls that wait in a lane or for a run limit, or that match patterns.
 
-    LANE is a concurrency key or a debounce key. Calls that already have a slot still run. With --kind, LANE is the name
-    of a run limit.
+    KEY is a concurrency key or a debounce key. Calls that only wait for a worker still run. With --kind, KEY is the
+    name of a run limit. With --task or --lane in its place, every matching call that has not started is revoked.
     """
     from celery_lockable import operations
     from celery_lockable.operations.backlog import KINDS
     from celery_lockable.operations.limits import title_of
+    from celery_lockable.operations.patterns import CallFilter
+    from celery_lockable.operations.purging import count_matching
 
-    name, kind = text.typed(lane), values.choice(kind, "--kind", KINDS)
-    what = title_of(kind, name)
+    name, kind, chosen = key and text.typed(key), values.choice(kind, "--kind", KINDS), CallFilter(task, lane)
+    if (name is None) != bool(chosen):
+        raise click.UsageError("Give either KEY, or the patterns --task and --lane.")
     cli.app.loader.import_default_modules()  # for the tasks' own backends, and their errbacks
-    total = (
-        operations.lane(cli.app, name).purgeable if kind == "lane" else operations.limit(cli.app, kind, name).waiting
-    )
-    if not yes:
+    data: dict[str, object] = {"task": task, "lane": lane} if name is None else {kind: name}
+    if name is None:
+        what, total = str(chosen), count_matching(cli.app, task=task, lane=lane)
         if not total:
+            raise LockableError(f"No waiting call matches {what}. `status` shows the lanes in use.")
+    elif kind == "lane":
+        what, total = f"the {title_of(kind, name)}", operations.lane(cli.app, name).purgeable
+    else:
+        what, total = f"the {title_of(kind, name)}", operations.limit(cli.app, kind, name).waiting
+    if not yes:
+        if name is not None and not total:
             require_lane(cli.app, name) if kind == "lane" else require_limit(cli.app, kind, name)
-            return answer(as_json, {kind: name, "purged": 0}, lambda: f"No call waits in the {what}.")
-        confirm(f"Revoke {text.plural(total, 'waiting call')} of the {what}? There is no undo.")
+            return answer(as_json, data | {"purged": 0}, lambda: f"No call waits in {what}.")
+        confirm(f"Revoke {text.plural(total, 'waiting call')} of {what}? There is no undo.")
     try:
         with progress("Revoked", total) as show:
-            count = operations.purge(cli.app, name, on_progress=show, kind=kind)
+            count = operations.purge(cli.app, name, task=task, lane=lane, on_progress=show, kind=kind)
     except KeyboardInterrupt:
-        raise LockableError(f"Interrupted. Purge the {what} again to finish.") from None
-    answer(
-        as_json, {kind: name, "purged": count}, lambda: f"Revoked {text.plural(count, 'waiting call')} of the {what}."
-    )
+        raise LockableError(f"Interrupted. Purge {what} again to finish.") from None
+    answer(as_json, data | {"purged": count}, lambda: f"Revoked {text.plural(count, 'waiting call')} of {what}.")
 
 
 _lane_option = click.option("--lane", metavar="KEY", help="A concurrency or debounce key, in place of QUEUE.")
@@ -146,7 +157,7 @@ def pause(cli: CLIContext, queue: str | None, lane: str | None, kind: str | None
 def resume(
     cli: CLIContext, queue: str | None, lane: str | None, kind: str | None, rate: str | None, as_json: bool
 ) -> None:
-    """Resume a paused serial queue, lane or run limit, or end a rate limit's back-off."""
+    """Resume a paused serial queue, lane or run limit, or end the back-off of a lane or a rate limit."""
     from celery_lockable import operations
 
     if rate is not None:

@@ -32,6 +32,19 @@ kind_option = click.option(
 )
 
 
+def pattern_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command ``--task`` and ``--lane``."""
+    for name, what in (("--lane", "concurrency key"), ("--task", "task's name")):
+        option = click.option(
+            name,
+            metavar="PATTERN",
+            callback=lambda _, __, given: given and text.typed(given),
+            help=f"Only the calls whose {what} matches this, with * as the one wildcard.",
+        )
+        command = option(command)
+    return command
+
+
 class LockableCommand(click.Command):
     """A command that takes ``--json``, and reports our errors without a traceback."""
 

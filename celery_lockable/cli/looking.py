@@ -15,7 +15,15 @@ from celery_lockable.cli.common import LockableCommand, answer, lock_table, prog
 from celery_lockable.errors import RedisUnavailable
 
 if TYPE_CHECKING:
-    from celery_lockable.operations import Finding, Lanes, LimitInfo, QuarantinedCall, QueueInfo, RepeatingCall
+    from celery_lockable.operations import (
+        Finding,
+        Lanes,
+        LimitInfo,
+        OverrideInfo,
+        QuarantinedCall,
+        QueueInfo,
+        RepeatingCall,
+    )
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -49,21 +57,27 @@ def list_locks(cli: CLIContext, pattern: str, as_json: bool) -> None:
 @click.option("--top", default=10, type=click.IntRange(0), show_default=True, help="How many lanes and limits to show.")
 @click.pass_obj
 def status(cli: CLIContext, watch: bool, interval: str, top: int, as_json: bool) -> None:
-    """Show each serial queue, the longest lanes, the busy run limits, and any calls that a worker cannot run."""
+    """Show each serial queue, the longest lanes, the busy and overridden limits, and any calls in trouble."""
     from celery_lockable import operations
+    from celery_lockable.operations.replaying import count_failed
 
     def show() -> None:
         queues, lanes = operations.serial_queues(cli.app), operations.lanes(cli.app, top=top)
         held, repeats = operations.quarantined(cli.app), operations.repeating(cli.app)
-        limits = operations.limits(cli.app)
+        limits, overrides, kept = operations.limits(cli.app), operations.overrides(cli.app), count_failed(cli.app)
+        demand = operations.demand(cli.app)
         if watch and not as_json:
             click.clear()
             click.echo(time.strftime("%Y-%m-%d %H:%M:%S %Z\n"))
         data = {"serial_queues": queues, "lanes": lanes, "limits": limits, "quarantined": held, "repeating": repeats}
+        data |= {"overrides": overrides, "demand": demand, "failed": kept}
         parts = [
             _queue_table(queues),
             *_lane_paragraphs(lanes),
             *_limits(limits[:top]),
+            *_overrides(overrides),
+            *_demand(demand),
+            *[f"{text.plural(kept, 'failed call')} kept; `failed` lists them."] * bool(kept),
             *_quarantine(held),
             *_repeating(repeats),
         ]
@@ -127,6 +141,17 @@ def _limits(limits: list[LimitInfo]) -> Iterator[str]:
         yield text.table(("LIMIT", "KIND", "WAITING", "OLDEST WAIT", "NEXT", "BACKS OFF UNTIL"), rows)
 
 
+def _overrides(overrides: list[OverrideInfo]) -> Iterator[str]:
+    rows = [(it.name, it.kind, it.shown_value, it.shown_code_value, values.duration(it.age)) for it in overrides]
+    if rows:
+        yield text.table(("OVERRIDE", "KIND", "VALUE", "THE CODE'S", "AGE"), rows)
+
+
+def _demand(demand: dict[str, int]) -> Iterator[str]:
+    if rows := [(queue, count) for queue, count in demand.items() if count]:
+        yield text.table(("QUEUE", "COULD START NOW"), rows)
+
+
 def _quarantine(calls: list[QuarantinedCall]) -> Iterator[str]:
     from celery_lockable.operations.troubled_calls import ADVICE
 
@@ -162,5 +187,10 @@ def _lane_paragraphs(lanes: Lanes) -> Iterator[str]:
         yield text.table(("LANE", "WAITING", "OLDEST WAIT", "SLOTS", "BEHIND", "QUEUE", "STATE", "HOST"), rows)
     oldest = f", the oldest for {values.duration(lanes.oldest_wait)}" if lanes.waiting else ""
     yield f"{text.plural(lanes.count, 'lane')} in use; {text.plural(lanes.waiting, 'call')} waiting{oldest}."
+    for lane in lanes.failed:
+        if call := lane.failure:
+            yield text.line(
+                f"The lane {lane.key!r} is paused, as {call.task_name}[{call.task_id}] has failed: {call.error}"
+            )
     for name, count in lanes.unfinished_purges.items():
         yield f"A purge of {text.shown(name)} has yet to record {text.plural(count, 'call')}."

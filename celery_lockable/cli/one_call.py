@@ -29,7 +29,8 @@ def explain(cli: CLIContext, task_id: str, as_json: bool) -> None:
     cli.app.loader.import_default_modules()  # for the task's route
     if (info := operations.explain(cli.app, text.typed(task_id))) is None:
         raise _unknown(task_id)
-    answer(as_json, info, lambda: text.line(f"{info.task_name}[{info.task_id}] is {info.state}. {info.reason}"))
+    error = f" Its error was {info.error}" if info.error else ""
+    answer(as_json, info, lambda: text.line(f"{info.task_name}[{info.task_id}] is {info.state}. {info.reason}{error}"))
 
 
 @click.command(cls=LockableCommand)

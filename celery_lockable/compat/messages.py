@@ -7,7 +7,12 @@ from typing import Any
 
 from kombu import Message
 
-NEEDS = [("kombu", "Message._state")]
+NEEDS = [("kombu", "Message._state"), ("kombu", "Message._decoded_cache")]
+
+
+def set_body(message: Message, body: bytes, expires: object) -> None:
+    """Give a received message another body and expiry, before Celery reads it."""
+    message.body, message._decoded_cache, message.headers["expires"] = body, None, expires
 
 
 class LocalMessage(Message):  # type: ignore[misc]

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
+from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery import signals
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject, Retry
 from celery.worker import state
 from celery.worker.request import Request
 
@@ -21,6 +22,8 @@ NEEDS = [
     ("celery.worker.state", name)
     for name in ("requests", "reserved_requests", "active_requests", "revoked", "task_ready", "task_reserved")
 ]
+#: The attribute that tells how the body itself ended, on an error that came after it: see ``running.run_traced``.
+BODY_ENDING = "lockable_body_ending"
 _ENDINGS = ("on_success", "on_failure")
 REQUEST_NEEDS = ("_on_ack", "on_reject", "_already_cancelled", "request_dict", "execute_using_pool", "message")
 
@@ -43,6 +46,20 @@ def count_active() -> int:
 def was_handed_back(message: Message) -> bool:
     """Whether the task or the worker gave the message back on purpose. ``GuardedRequest.forget`` records this."""
     return bool(vars(message).get("lockable_handed_back"))
+
+
+def note_error(message: Message, error: BaseException) -> None:
+    """Note that the message's call has failed for good, unless the message is delivered again."""
+    vars(message).setdefault("lockable_error", error)
+
+
+def error_of(message: Message) -> BaseException | None:
+    return vars(message).get("lockable_error")
+
+
+def has_succeeded(message: Message) -> bool:
+    """Whether the body of the message's call has returned, whatever became of its result."""
+    return bool(vars(message).get("lockable_succeeded"))
 
 
 def in_the_pool() -> list[Any]:
@@ -96,12 +113,37 @@ class GuardedRequest:
             request._on_ack, self._on_reject = request.message.ack_log_error, request.message.reject_log_error
         request.on_reject, request.execute_using_pool = self._reject, lambda pool, **_: execute()
         self._on_failure, request.on_failure = request.on_failure, self._note_failure
+        self._on_success, request.on_success = request.on_success, self._note_success
+        self._on_timeout, request.on_timeout = request.on_timeout, self._note_timeout
         self._raised_reject = False
 
     def _note_failure(self, info: ExceptionInfo, *args: object, **kwargs: object) -> object:
-        """Note whether the task raised ``Reject``. A dead child causes a requeue too, and only this hook sees which."""
+        """Note how the task has ended, which may be no failure. Only this hook can tell ``Reject`` from a death."""
         self._raised_reject = issubclass(info.type, Reject)
+        error = info.exception.exc if isinstance(info.exception, ExceptionWithTraceback) else info.exception
+        body_ending = vars(info).get(BODY_ENDING) or vars(error).get(BODY_ENDING)
+        if body_ending == "returned":
+            vars(self.raw.message)["lockable_succeeded"] = True
+        elif not (body_ending or self._goes_on_after(error) or self.id in state.revoked):
+            note_error(self.raw.message, error)
         return self._on_failure(info, *args, **kwargs)
+
+    def _goes_on_after(self, error: BaseException) -> bool:
+        """Whether Celery takes this error for something other than a failure."""
+        task, retries = self.raw.task, self.raw.request_dict.get("retries") or 0
+        if isinstance(error, (WorkerLostError, SystemExit)) and getattr(task, "retry_on_worker_lost", False):
+            return task.max_retries is None or retries < task.max_retries
+        return isinstance(error, (Retry, Ignore, Terminated))
+
+    def _note_success(self, outcome: tuple[object, ...], **kwargs: object) -> object:
+        has_failed = outcome[0]
+        vars(self.raw.message)["lockable_succeeded"] = not has_failed
+        return self._on_success(outcome, **kwargs)
+
+    def _note_timeout(self, soft: bool, timeout: float) -> object:
+        if not soft:
+            note_error(self.raw.message, TimeLimitExceeded(timeout))
+        return self._on_timeout(soft, timeout)
 
     def _reject(self, log: logging.Logger, errors: object, requeue: bool = False) -> None:
         self._requeued = requeue
@@ -155,7 +197,7 @@ class GuardedRequest:
         """
         forget(self.raw)
         self.raw.on_reject = self._on_reject
-        del self.raw.on_failure
+        del self.raw.on_failure, self.raw.on_success, self.raw.on_timeout
         was_stopped = self.was_cancelled or shutdown.is_cold() or self.raw.time_start is None
         vars(self.raw.message)["lockable_handed_back"] = self._raised_reject or was_stopped
 

@@ -6,18 +6,19 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from celery_lockable import signals
+from celery_lockable import signals, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LaneFull
 from celery_lockable.model import routes
 from celery_lockable.model.header import Header
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.model.task_class import class_option, pauses_on_failure, seconds_to_keep_failed
 from celery_lockable.model.timing import seconds_until
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
 from celery_lockable.store.lease import millis
-from celery_lockable.store.rates import interval_of
+from celery_lockable.store.rates import need_of_rate
 from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.store.scheduler import Addition, Answer, Group, Route, Scheduler
 
@@ -45,6 +46,7 @@ def describe_call(
     queue = queue or f"(exchange {message.exchange}, routing key {message.routing_key})"
     group = _group(routes.broker_of(app).name, queue, route, header.limits, band)
     lane, rule, task = header.lane, header.replaces, app.tasks.get(header.task)
+    keep_for = seconds_to_keep_failed(task, settings)
     call: dict[str, object] = {
         "task": header.task,
         "task_id": header.id,
@@ -55,6 +57,10 @@ def describe_call(
         "replaces": rule and {"mode": rule.mode, "workflow": rule.group, "parent": rule.parent},
         "sent": header.order and str(header.order),
         "keeps_rank": 0 < header.back_offs <= FREE_BACK_OFFS or None,
+        "head_start": round(header.head_start * 1e6) or None,
+        "costs": {limit.id: limit.units for limit in header.limits if limit.units != 1} or None,
+        "keep_ms": millis(keep_for) if keep_for else None,
+        "pauses": (lane and pauses_on_failure(task)) or None,
     }
     new = Addition(header.call.id, group, call, is_new=not (header.retries or header.back_offs))
     if (seconds := seconds_until(app, expires)) is not None:
@@ -84,9 +90,16 @@ def _group(broker: str, queue: str, route: Route, limits: Sequence[RunLimit], ba
 def _need(limit: RunLimit) -> dict[str, object]:
     """Describe one run limit as the scheduler's scripts read it."""
     if limit.rate:
-        return {"name": limit.id, "interval": interval_of(limit.rate), "burst": limit.limit}
+        return need_of_rate(limit.name, limit.rate, limit.limit)
     need: dict[str, object] = {"name": limit.id, "permits": limit.kind if limit.is_side else str(limit.limit)}
     return need | {"lease": millis(limit.lease)} if limit.lease else need
+
+
+def most_waiting(app: App, settings: Settings, header: Header) -> int:
+    """How many calls may already wait where a new call would, before it is refused."""
+    own = class_option(app.tasks.get(header.task), "concurrency_max_waiting") if header.lane else None
+    most = settings.lane_max_length
+    return most if own is None else min(most, values.count(own, "concurrency_max_waiting", least=0))
 
 
 def check_size(settings: Settings, header: Header, message: StoredMessage) -> None:
@@ -108,9 +121,16 @@ async def add(store: Store, header: Header, new: Addition, message: StoredMessag
     answer = await Scheduler(store).add(new, message.encode())
     if answer.status == "full":
         where = f"the lane {header.lane.key!r}" if header.lane else f"the line for the run limits of {header.task}"
-        raise LaneFull(f"{where} has {new.most_parked:,} waiting calls, the most that lockable_lane_max_length allows")
+        cap = (
+            "concurrency_max_waiting"
+            if new.most_parked < store.settings.lane_max_length
+            else "lockable_lane_max_length"
+        )
+        raise LaneFull(f"{where} has {new.most_parked:,} waiting calls, the most that {cap} allows")
     if answer.status == "later" and header.debounce:
         signals.call_debounced.send(sender=header.task, key=header.debounce.key, task_id=header.id)
+    elif answer.status == "later" and new.batch:
+        signals.call_batched.send(sender=header.task, key=new.batch["key"], task_id=answer.burst_id)
     elif answer.state == "parked" and header.lane:
         signals.call_parked.send(sender=header.task, key=header.lane.key, task_id=header.id)
     elif answer.state == "blocked" and header.limits:

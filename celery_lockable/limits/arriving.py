@@ -14,7 +14,7 @@ from time import monotonic, time
 
 from celery_lockable import signals
 from celery_lockable.errors import LaneFull
-from celery_lockable.limits.additions import add, describe_call
+from celery_lockable.limits.additions import add, describe_call, most_waiting
 from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
 from celery_lockable.limits.protocol import Received
@@ -86,7 +86,7 @@ class Arriving(BaseLimit):
         new, message = addition_for(received, header)
         new.copy_key, new.first_delivery = self._copy_key, received.first_delivery
         if received.attempt and not header.retries:
-            new.most_parked = received.store.settings.lane_max_length
+            new.most_parked = most_waiting(received.app, received.store.settings, header)
         try:
             answer = await add(received.store, header, new, message)
         except (LaneFull, MessageTooLarge) as error:

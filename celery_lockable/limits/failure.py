@@ -7,6 +7,7 @@ import logging
 from celery import states
 from celery.exceptions import TaskRevokedError
 
+from celery_lockable.compat.requests import note_error
 from celery_lockable.compat.types import App, Message
 from celery_lockable.limits.protocol import Received
 from celery_lockable.model.message import fields_of, request_in
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 def failure(app: App, message: Message, error: Exception) -> Drop:
     """Return the verdict that drops the message and records ``error`` as its call's result."""
     reason, fields = f"{type(error).__name__}: {error}", fields_of(message)
+    note_error(message, error)
 
     def record() -> None:
         if request := request_in(message):

@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from time import monotonic
 
+from celery_lockable.compat.messages import set_body
+from celery_lockable.limits import keeping
 from celery_lockable.limits.arriving import STALE, Arriving, addition_for
 from celery_lockable.limits.base_limit import BaseLimit
+from celery_lockable.limits.batches import whole_message
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.limits.started import Holds, after_report, how_it_ended
@@ -14,7 +17,7 @@ from celery_lockable.model.header import CallPart
 from celery_lockable.model.routes import show_as_redelivered
 from celery_lockable.model.verdicts import GRANTED, Ending, Verdict, Wait
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.scheduler import Report, Scheduler
+from celery_lockable.store.scheduler import Handed, Report, Scheduler
 
 #: The seconds before a call asks again for a permit, and the most seconds before it asks again for a rate.
 _PERMIT_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
@@ -35,6 +38,7 @@ class InPlace(BaseLimit):
         self._has_message = received.header.call is not None
         self._holds: Holds | None = None
         self._token: str | None = None
+        self._start: Handed | None = None
         self._is_in_redis, self._has_run = self._has_message, False
         self._forgotten: Arriving | None = None
 
@@ -44,8 +48,11 @@ class InPlace(BaseLimit):
         answer = await self._scheduler.start(self._call.id, self._call.ticket, None)
         if answer.status != "later":
             return await self._without_call(answer.status)
+        received = self._received
+        for batch in answer.handed:
+            whole = whole_message(received.app, batch.message)
+            set_body(received.message, whole.plain_body, whole.headers.get("expires"))
         if answer.redeliveries:
-            received = self._received
             show_as_redelivered(received.app, received.message, str(received.queue), answer.redeliveries)
         return GRANTED
 
@@ -56,6 +63,7 @@ class InPlace(BaseLimit):
         self._token, asked_at = self._token or f"{self._call.id}.{new_token()}", monotonic()
         answer = await self._scheduler.start(self._call.id, self._call.ticket, self._token)
         if answer.status == "started":
+            self._start = answer.handed[0]
             self._holds = Holds(received.app, received.store, answer.handed[0], received.header, asked_at)
             if received.header.call:  # a retry finds this attempt through the header
                 received.header.call.token = self._token
@@ -95,6 +103,9 @@ class InPlace(BaseLimit):
     async def release(self, ending: Ending) -> None:
         if self._forgotten:
             return await self._forgotten.release(ending)
+        if ending is Ending.DONE and self._start and self._has_message:
+            received = self._received
+            await keeping.settle_start(received.app, received.store, self._start, received.message, received.header)
         if self._token:
             return await self._end(ending)
         # The call never started. Unless its message comes back, it is over: it was revoked, say, or has expired.

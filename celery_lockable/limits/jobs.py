@@ -19,10 +19,12 @@ from kombu.utils.uuid import uuid
 
 from celery_lockable import signals
 from celery_lockable.compat.types import App, Producer
+from celery_lockable.limits import keeping
+from celery_lockable.limits.batches import whole_message
 from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.outcome import has_result, record_failure, result_time
+from celery_lockable.outcome import has_result, record_failure, result_time, stored_error
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.delivery_counts import count_of
@@ -91,14 +93,22 @@ async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) ->
     await count_of(store, vars(request)).end()
     if job.why == "expired":
         await BlockingCall(Service.BACKEND, partial(_record_expiry, app, request))
-    elif not (job.why == "stopped" and await BlockingCall(Service.BACKEND, lambda: bool(has_result(app, request)))):
-        reason = f"purged from the lane {job.lane or job.burst!r}" if job.why == "purged" else str(job.why)
+    elif not await BlockingCall(Service.BACKEND, partial(_has_its_ending, app, job, request)):
+        lane = job.lane or job.burst
+        reason = f"purged from the lane {lane!r}" if job.why == "purged" and lane else str(job.why)
         error = TaskRevokedError(_REASONS.get(reason, reason))
         await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
         if job.why in _REASONS:
             logger.info("Revoked %s[%s], as a newer call has replaced it", job.task, job.task_id)
             signals.call_replaced.send(sender=job.task, key=job.lane or job.burst, task_id=job.task_id)
     await Scheduler(store).job_done(job)
+
+
+def _has_its_ending(app: App, job: Handed, request: Context) -> bool:
+    """Whether the call keeps the result that it has: a stopped body's, or the failure that paused its lane."""
+    if job.has_failed:
+        return has_result(app, request) is not False
+    return job.why == "stopped" and bool(has_result(app, request))
 
 
 def _record_expiry(app: App, request: Context) -> None:
@@ -125,6 +135,9 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
     task, header = app.tasks.get(job.task), _header_of(job)
     has_later_steps = bool(request.chain or request.callbacks or request.errbacks or request.chord)
     may_repeat = (task.acks_late if task else job.acks_late) or (header and header.joined and not has_later_steps)
+    if header and header.lock and header.lock.keeps:  # after its own success, it would only store that result
+        holder = await TaskLock(store, header.lock.key).success()
+        may_repeat = may_repeat or (holder is not None and holder.task_id == job.task_id)
     try:
         stored_at = await BlockingCall(Service.BACKEND, partial(result_time, app, request))
     except Exception:
@@ -137,6 +150,7 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
         return await Scheduler(store).job_done(job, again=True)
     if header and header.lock and header.lock.mode != "period":
         await free_lock(store, job)
+    error: BaseException | None = None
     if not has_ended:
         error = (
             WorkerLostError("its worker died while it ran, and it is not acks_late")
@@ -144,7 +158,11 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
             else NotRegistered(job.task)
         )
         await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error))
-        logger.warning("The worker of %s[%s] died; the calls behind it go on", job.task, job.task_id)
+        logger.warning("The worker of %s[%s] died, so the call has failed", job.task, job.task_id)
+    if header and any(keeping.what_to_do(app, store, job.task, job)):
+        error = error or await BlockingCall(Service.BACKEND, partial(stored_error, app, request))
+        if error:
+            await keeping.settle(app, store, whole_message(app, job.message), error, start=job)
     await count_of(store, vars(request)).end()
     await Scheduler(store).job_done(job)
 

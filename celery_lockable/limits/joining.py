@@ -18,6 +18,7 @@ from celery.exceptions import WorkerLostError
 
 from celery_lockable import signals
 from celery_lockable.compat.types import App
+from celery_lockable.limits import success
 from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant, SharedResult
@@ -97,6 +98,8 @@ class JoinedCall(BaseLimit):
         # A result from before the holder was accepted is that of an earlier call with the holder's id.
         app, accepted_at = self._received.app, self._leader.since + self._received.clock_ahead - 0.1
         can_share = is_lockable(app.tasks.get(self._own.task))  # any other task would run its body, without the lock
+        if can_share and await self._finds_success():
+            return GRANTED
         stored, until = _last_read.get(self._leader.awaits, (_Stored(), 0))
         if can_share and monotonic() < until:
             self._shared = stored.shared
@@ -120,6 +123,19 @@ class JoinedCall(BaseLimit):
         if followed is Followed.IN_PERIOD or self._awaits_a_retry(stored):
             return GRANTED
         return await self._run_instead()
+
+    async def _finds_success(self) -> bool:
+        """Share the result of any success under the lock, unless its holder has yet to store that result."""
+        app, part = self._received.app, self._part
+        if not (part.keeps and (holder := await self._lock.success())):
+            return False
+        is_storing = not holder.value and await self._lock.follow(holder.task_id) is Followed.UNDER_WAY
+        self._shared = await replace(success.result_of(app, part, holder), until_it_works=True)
+        if not (self._shared or is_storing):
+            self._shared = await success.missing_result(app, part, holder)
+        if self._shared:
+            await self._scheduler.wake(self._leader.awaits, everyone=True)
+        return self._shared is not None
 
     def _awaits_a_retry(self, stored: _Stored) -> bool:
         """Whether to wait, for one lease at most, because the holder seems to be between two attempts.

@@ -279,12 +279,12 @@ return 'stored'
 --script migration/rate
 -- On a Cluster, give a rate's new key the debt that its old key has `paid` up to, in microseconds. Returns nil.
 --include rate
-local state, threads, deadlines = unpack(KEYS)
+local keys, threads = KEYS, KEYS[2]
 local paid = tonumber(ARGV[1])
 
 even_if_full(threads)
 local _, micros = read_clock()
-local rate = open_rate(state, threads, deadlines, micros)
+local rate = open_rate(keys, micros)
 rate.paid = math.max(rate.paid, paid)
 save_rate(rate)
 
@@ -302,8 +302,8 @@ local function take_its_slot(call)
   if not call.lane then return true end
   local lane = open_lane(call.lane)
   lane.limit, call.lane_limit = call.lane_limit or lane.limit, nil
-  if lane.used >= lane.limit then take_slot_back(lane, call) end
-  if lane.used >= lane.limit and not ending then return false end
+  if lane.used >= limit_of(lane) then take_slot_back(lane, call) end
+  if lane.used >= limit_of(lane) and not ending then return false end
   take_slot(lane, call)
   return true
 end

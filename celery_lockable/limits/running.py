@@ -7,16 +7,21 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
+from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 import celery.signals
+from billiard.einfo import ExceptionInfo
 from celery.backends.base import DisabledBackend
-from celery.exceptions import Ignore, Reject
+from celery.exceptions import Ignore, Reject, Retry
 
 from celery_lockable import runtime
+from celery_lockable.compat.requests import BODY_ENDING
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
 from celery_lockable.locks import held_by_worker
+from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.outcome import pack_result
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, T
 from celery_lockable.store.lease import Lease
@@ -30,7 +35,7 @@ _SIGNALS = (celery.signals.task_success, celery.signals.task_failure, celery.sig
 
 
 class SharedResult(NamedTuple):
-    """The result of the holder that a call has joined."""
+    """The result of the holder that a call has joined, or whose success it has found."""
 
     value: object  # an error is in the form in which the result backend stores it
     is_error: bool
@@ -51,8 +56,15 @@ class Grant:
         self.is_replaceable = self.body_has_ended = False
         #: A prefork child sets this. It is called with the body's error, before anything is freed.
         self.on_error: Callable[[Exception], None] | None = None
-        #: For a joined call: the holder's result, which is returned or raised in place of running the body.
+        #: The holder's result, if that is to be returned or raised in place of running the body.
         self.shared: SharedResult | None = None
+        #: "returned", or "goes on" after a retry or the like. None if the body has failed or not ended.
+        self.body_ending: str | None = None
+        #: The keys and arguments of the script that marks a success. Its last argument is left for the result.
+        self.on_success: tuple[Sequence[str], Sequence[Argument]] | None = None
+        #: The call's rates, and when they counted its start, in ms on Redis's clock.
+        self.rates: list[RunLimit] = []
+        self.started_at = 0
         #: Each command's script, keys and arguments, and whether it is only for a watched body.
         self.after_body: list[tuple[str, Sequence[str], Sequence[Argument], bool]] = []
 
@@ -114,6 +126,27 @@ def holds(kind: str, key: str | None = None) -> bool:
     return grant is not None and any(lease[0] == kind and key in (None, lease[1]) for lease in grant.leases)
 
 
+def current_grant(task: Task) -> Grant | None:
+    """The grant of the task's own call, if that is what is running here."""
+    grant = _grant.get()
+    return grant if grant and grant.task_id == task.request.id else None
+
+
+def run_traced(grant: Grant, tracer: Callable[..., Any], *args: object) -> Any:
+    """Run Celery's tracer for a worker. Note on any error how the body ended, as the error may have come after it.
+
+    So a body that has returned is not kept to be run again, just because the result backend was down.
+    """
+    try:
+        has_failed, info, _ = outcome = run_granted(grant, tracer, *args)
+    except Exception as error:
+        vars(error)[BODY_ENDING] = grant.body_ending
+        raise
+    if has_failed and isinstance(info, ExceptionInfo):
+        vars(info)[BODY_ENDING] = grant.body_ending
+    return outcome
+
+
 def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs: object) -> T:
     """Call ``target`` with ``grant`` as the current grant, which ``run_body_or_hook`` and ``current_lease`` read."""
     token = _grant.set(grant)
@@ -125,8 +158,8 @@ def run_granted(grant: Grant, target: Callable[..., T], *args: object, **kwargs:
 
 def run_body_or_hook(task: Task, run: Callable[[], T], *, is_body: bool) -> T:
     """Run the body, or a hook before it, and free the lock before Celery stores what came of it."""
-    grant = _grant.get()
-    if grant is None or grant.entered or grant.task_id != task.request.id:
+    grant = current_grant(task)
+    if grant is None or grant.entered:
         return run()
     grant.entered = True
     if is_body and grant.shared:
@@ -136,15 +169,18 @@ def run_body_or_hook(task: Task, run: Callable[[], T], *, is_body: bool) -> T:
     except Exception as error:
         if grant.on_error:
             grant.on_error(error)
-        grant.body_has_ended = True
+        grant.body_has_ended, grant.body_ending = True, "goes on" if isinstance(error, (Retry, Ignore)) else None
         if isinstance(error, LockLost) and _gives_in(task, grant):
             raise Ignore from error
         if not (isinstance(error, Reject) and error.requeue):
             _finish(task, grant)
         raise
     if is_body:
-        grant.body_has_ended = True
-        _finish(task, grant)
+        grant.body_has_ended, grant.body_ending = True, "returned"
+        if grant.on_success:
+            _mark_success(task, *grant.on_success, result)
+        else:
+            _finish(task, grant)
     else:
         grant.entered = False
     return result
@@ -170,6 +206,22 @@ def _with_permits(task: Task, grant: Grant, run: Callable[[], T]) -> T:
         for permit in grant.permits:
             stack.enter_context(held_by_worker(runtime.store_for(task.app), *permit))
         return run()
+
+
+def _mark_success(task: Task, keys: Sequence[str], args: Sequence[Argument], result: object) -> None:
+    """Mark the success on its lock. Wait out an outage for one lease, and then leave the mark to the worker."""
+    store, value = runtime.store_for(task.app), pack_result(task.backend, result)
+    deadline = monotonic() + store.settings.lease
+    while True:
+        try:
+            store.server.run("task_lock/succeed", keys, *args, value)
+            return
+        except LockableError as error:
+            if monotonic() >= deadline:
+                return logger.warning(
+                    "Task %s succeeded; its worker will mark that when it can. %s", task.request.id, error
+                )
+        sleep(0.1)
 
 
 def _finish(task: Task, grant: Grant) -> None:

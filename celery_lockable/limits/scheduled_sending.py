@@ -10,7 +10,7 @@ from time import monotonic, sleep, time
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.limits import jobs
-from celery_lockable.limits.additions import add, check_size, describe_call
+from celery_lockable.limits.additions import add, check_size, describe_call, most_waiting
 from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
 from celery_lockable.limits.protocol import Sending
 from celery_lockable.model.header import HEADER
@@ -76,9 +76,10 @@ class OutgoingCall:
         declare_queue(producer, options)
         new = describe_call(call.app, self._store.settings, header, message, options.get("expiration"))
         new.publishes, new.accepted, new.after = True, call.is_already_accepted(), self._after
+        new.changes_lane = call.earlier is not None and call.earlier.lane != header.lane
         new.delay = millis(delay) if delay else None
         if not new.accepted:
-            new.most_parked = self._store.settings.lane_max_length
+            new.most_parked = most_waiting(call.app, self._store.settings, header)
         # If Redis's reply is lost, the call is published as well. This key then keeps that copy from being added.
         new.copy_key = new.id if call.tolerates_outage() else None
         try:

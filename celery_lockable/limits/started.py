@@ -11,8 +11,10 @@ from time import monotonic
 from typing import Literal
 
 from celery_lockable.compat.messages import LocalMessage
+from celery_lockable.compat.requests import error_of
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.errors import RedisUnavailable
+from celery_lockable.limits import keeping
 from celery_lockable.limits.additions import add, describe_call, in_schedulers_order
 from celery_lockable.limits.arriving import report_forgotten
 from celery_lockable.limits.protocol import Start
@@ -75,6 +77,8 @@ class Holds:
         for _, lease, fence, _ in self._permits:
             grant.add(lease, fence)
         grant.permits += self._permits
+        grant.rates = [limit for limit in self._header.limits if limit.rate] if self._header else []
+        grant.started_at = self.call.started_at
         grant.start, grant.is_replaceable = self.call.token if self.call.lane else None, self._is_replaceable
 
     def resume_renewal(self) -> None:
@@ -216,6 +220,8 @@ class Started:
         if is_refused and header and header.lock and header.lock.mode != "period":
             # A call that is refused as it arrives has no limit to free the lock that it kept while it waited.
             await TaskLock(self._store, header.lock.key).withdraw(claim_of(header, header.lock))
+        if ending is Ending.DONE:  # first, so that no other call gets the slot of a lane that must pause
+            await keeping.settle_start(self._app, self._store, self.call, message, header)
         self._report_as(ending)
 
     def report_finished(self) -> None:
@@ -223,7 +229,10 @@ class Started:
 
         The watchdog needs this, as a hung loop cannot release the call. If its lease lapsed, the call could run again.
         """
-        if self._has_run and not (self._is_over or getattr(self._message, "is_rejected", False)):
+        needs_more = getattr(self._message, "is_rejected", False) or (
+            error_of(self._message) and any(keeping.what_to_do(self._app, self._store, self.call.task, self.call))
+        )
+        if self._has_run and not (self._is_over or needs_more):
             self._is_over = True
             self._holds.end(has_run=True)
             self._report_as(Ending.DONE)

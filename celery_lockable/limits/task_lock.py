@@ -8,13 +8,16 @@ from datetime import timedelta
 from functools import partial
 from time import monotonic, time
 
-from celery_lockable.limits import joining
+from celery_lockable.compat.requests import has_succeeded
+from celery_lockable.compat.types import App
+from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, TaskLocked
+from celery_lockable.limits import joining, success
 from celery_lockable.limits.additions import add
 from celery_lockable.limits.arriving import STALE, addition_for
-from celery_lockable.limits.failure import cancelled, seconds_to_remember_cancel
+from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
 from celery_lockable.limits.leased import LeasedLimit
 from celery_lockable.limits.protocol import Received, Start
-from celery_lockable.limits.running import Grant
+from celery_lockable.limits.running import Grant, SharedResult
 from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import CallPart, Header, LockPart
 from celery_lockable.model.message import request_in
@@ -23,6 +26,7 @@ from celery_lockable.model.timing import delay_of, longest_wait
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
+from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import millis, new_token
 from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.store.scheduler import Scheduler
@@ -30,6 +34,7 @@ from celery_lockable.store.task_locks import (
     ANY_HOLDER,
     WHILE_STORED,
     Begin,
+    Begun,
     ClaimState,
     Earlier,
     Holder,
@@ -51,8 +56,8 @@ class RunLock(LeasedLimit):
 
     arrival_order = start_order = 10
 
-    def __init__(self, store: Store, header: Header, part: LockPart) -> None:
-        self._part, self._held = part, TaskLease(store, part.key, claim_of(header, part))
+    def __init__(self, app: App, store: Store, header: Header, part: LockPart) -> None:
+        self._app, self._part, self._held = app, part, TaskLease(store, part.key, claim_of(header, part))
         super().__init__(store, self._held.lease)
         #: Whether the lock keeps other calls out until the body starts.
         self._excludes = part.mode == "finished" or (part.mode == "started" and not header.retries)
@@ -61,14 +66,19 @@ class RunLock(LeasedLimit):
         #: What this call awaits in the scheduler, and what other calls await that its end must wake.
         self._sleeps_in: str | None = None
         self._to_wake: str | None = None
+        #: The result of the success that the call has found under its lock as it starts.
+        self._shared: SharedResult | None = None
 
     async def take_over(self, *, first_delivery: bool = False, delay: float = 0) -> Verdict:
         """Take over the call's claim on the lock, and start renewing it. Drop a call that has run or is cancelled."""
         self._asked = True
         self._restart_lease()
         eta = time() + delay if delay else None
-        if refusal := await self._held.receive(locks=self._excludes, first_delivery=first_delivery, eta=eta):
-            return self._drop_for(refusal)
+        answer = await self._held.receive(locks=self._excludes, first_delivery=first_delivery, eta=eta)
+        if isinstance(answer, Begin):
+            return self._drop_for(answer)
+        if self._part.keeps:
+            self._part.since = self._part.since or answer
         self._start_renewal()
         if self._held.index.is_apart:
             await self._held.index.note(delay + self._store.settings.queued_period)
@@ -79,10 +89,13 @@ class RunLock(LeasedLimit):
 
     async def reserve(self, start: Start) -> Verdict:
         asked_at = monotonic()
-        answer = await self._held.begin()
-        if isinstance(answer, int):
+        answer = await self._held.begin(shares_success=bool(self._part.keeps))
+        if isinstance(answer, Begun):
             self._note_renewal(asked_at)
-            self._fence = answer
+            self._fence, self._shared = answer.fence, None
+            if holder := answer.success:
+                found = await success.result_of(self._app, self._part, holder)
+                self._shared = found or await success.missing_result(self._app, self._part, holder)
             return GRANTED
         if answer is Begin.LOST:  # an accepted call is never skipped, so it asks for the lock again
             self._store.renewer.report_lost(self._lease)
@@ -110,6 +123,14 @@ class RunLock(LeasedLimit):
         super().commit(grant)
         if self._part.mode == "finished":
             grant.send_after_body(self._held.finish(), if_watched=True)
+        if self._shared:
+            grant.shared = self._shared
+        elif self._part.keeps:
+            mark = self.mark_success()
+            grant.on_success = (mark.keys, mark.args[:-1])
+
+    def mark_success(self, value: str = "") -> Command[None]:
+        return self._held.succeed(self._part.since, self._part.keeps, value)
 
     async def undo(self) -> None:
         await self._held.undo(lock_again=self._excludes and self._part.mode == "started")
@@ -135,13 +156,19 @@ class MessageLock(RunLock):
     """The lock of a message in a worker. If the sender did not take it, the worker does, or skips the call."""
 
     def __init__(self, received: Received, part: LockPart, is_reconnecting: Callable[[], bool]) -> None:
-        super().__init__(received.store, received.header, part)
+        super().__init__(received.app, received.store, received.header, part)
         self._received, self._is_reconnecting = received, is_reconnecting
         self._lock = TaskLock(received.store, part.key)
         self._accepted_here = False
         self._scheduler, self._was_added = Scheduler(received.store), False
 
     async def on_receive(self) -> Verdict:
+        if self._part.keeps and (task := self._app.tasks.get(self._received.header.task)):
+            try:
+                success.check_period(task, self._part.keeps)
+            except ConfigurationError as error:
+                await self._lock.withdraw(self._held.claim)
+                return failure(self._app, self._received.message, error)
         if self._received.header.retries and self._part.mode == "period":
             self._part.admitted = True
         elif self._part.admitted and self._part.mode == "period" and self._part.period > self._lease.seconds:
@@ -186,6 +213,8 @@ class MessageLock(RunLock):
         return STALE if answer.status == "gone" else Drop(Cause.PARKED, "it waits in Redis")
 
     async def release(self, ending: Ending) -> None:
+        if self._part.keeps and self._committed and not self._shared and has_succeeded(self._received.message):
+            await self.mark_success()  # in case the pool could not reach Redis
         await super().release(ending)
         start, woken = self._received.start, set()
         while self._to_wake:
@@ -216,13 +245,13 @@ class MessageLock(RunLock):
             state, seconds = ClaimState.SENDING, self._lease.seconds  # until `take_over`, a moment from now
         claim, delivery = self._held.claim, (received.delivery_id, received.redelivered)
         command = self._lock.admit_message(claim, state, seconds, request_id, shares_with, *delivery)
-        return await self._lock.past_lost_holders(command, part.period)
+        return await success.admit(received.app, self._lock, part, command)
 
     async def _join(self, holder: Holder) -> Drop | None:
         """Make a duplicate wait in Redis for the holder's result. Return None if it does not, or cannot, join."""
         received, header = self._received, self._received.header
         senders = (header.id, received.fields.get("parent_id"), received.fields.get("root_id"))
-        if not header.joins or holder.task_id in senders:
+        if not header.joins or holder.task_id in senders or success.has_other_arguments(self._part, holder):
             return None
         if drop := await self._wait_in_redis(joining.header_for(header, holder, received.delivery_id)):
             joining.announce(header, self._part.key, holder)
@@ -233,7 +262,8 @@ class MessageLock(RunLock):
         app, header, request = self._received.app, self._received.header, request_in(self._received.message)
         args, kwargs = (request.args, request.kwargs) if request else ((), {})
         conflict = Conflict(self._part.key, holder.task_id, holder.ttl, tuple(args), dict(kwargs))
-        report_rejection(app, header.task, conflict, None if holder.task_id == header.id else request)
+        error = ArgumentsDiffer if success.has_other_arguments(self._part, holder) else TaskLocked
+        report_rejection(app, header.task, conflict, None if holder.task_id == header.id else request, error)
         if request and callable(on_locked := class_option(app.tasks.get(header.task), "on_locked")):
             call_on_locked(on_locked, conflict, has_caller=False)
 

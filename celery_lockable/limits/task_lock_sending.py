@@ -9,6 +9,7 @@ from functools import partial
 
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import RedisUnavailable
+from celery_lockable.limits import success
 from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Sending
 from celery_lockable.limits.redis_queues import RedisQueues, redis_queues
@@ -31,7 +32,7 @@ def for_call(call: Sending) -> OutgoingLock | None:
 
 
 def claim_of(header: Header, part: LockPart) -> Claim:
-    return Claim(part.ticket, header.id, header.task, part.mode)
+    return Claim(part.ticket, header.id, header.task, part.mode, part.digest)
 
 
 class OutgoingLock:
@@ -96,7 +97,7 @@ class OutgoingLock:
         else:
             command = self._lock.admit(self._claim, state, seconds, part.ticket, shares_with)
         try:
-            holder = await self._lock.past_lost_holders(command, part.period)
+            holder = await success.admit(call.app, self._lock, part, command)
             if not holder and call.store.server.is_cluster:
                 await self._lock.index_of(self._claim).note(longest)
         except RedisUnavailable as error:
@@ -116,7 +117,12 @@ class OutgoingLock:
     def _queues_for_one_script(self) -> RedisQueues | None:
         """Return the broker's queues if one script may both lock and publish this call, and otherwise None."""
         call = self._call
-        if not _last_was_accepted.get(call.header.task) or call.header.is_scheduled or call.is_retry:
+        if (
+            not _last_was_accepted.get(call.header.task)
+            or call.header.is_scheduled
+            or call.is_retry
+            or self._part.keeps
+        ):
             return None
         queues = redis_queues(call.app, call.store)
         is_safe = queues and queues.holds_locks and call.may_be_made_first()

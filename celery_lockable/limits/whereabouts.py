@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from celery_lockable.store import Store, survey
+from celery_lockable.store import Store, failed_calls, survey
 from celery_lockable.store.call_notes import Delayed, LockEntry, find_delayed, find_lock, find_notes
 from celery_lockable.store.commands import Command
 from celery_lockable.store.delivery_counts import count_starts
+from celery_lockable.store.failed_calls import KeptCall
 from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.scan import pages
 from celery_lockable.store.scheduler import Scheduler
@@ -19,8 +20,9 @@ from celery_lockable.store.scheduler_survey import CallView, find_call
 class Whereabouts(NamedTuple):
     """What Redis knows of one task id: its scheduled call, its lock, its delayed note and its count of starts."""
 
-    #: The scheduler's call, if that was asked for.
+    #: The scheduler's call and the failed call that is kept, if those were asked for.
     call: CallView | None
+    kept: KeptCall | None
     lock: LockEntry | None
     #: Every claim under that lock, other calls' too.
     claims: list[survey.Entry]
@@ -32,11 +34,13 @@ class Whereabouts(NamedTuple):
 
 def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = (), *, with_call: bool = False) -> Whereabouts:
     commands: list[Command[Any]] = [find(store, task_id) for find in (find_lock, find_delayed, count_starts)]
-    lock, delayed, starts, *call = store.run_all([*commands, find_call(store, task_id)] if with_call else commands)
+    commands += [find_call(store, task_id), failed_calls.find(store, task_id)] if with_call else []
+    lock, delayed, starts, *more = store.run_all(commands)
+    call, kept = more or (None, None)
     sets = _sets_of(store, lock) if lock else []
     leases = survey.read_lease_sets(store, [*sets, *also])
     claims = [claim for each in leases[: len(sets)] for claim in each]
-    return Whereabouts(call[0] if call else None, lock, claims, delayed, starts, leases[len(sets) :])
+    return Whereabouts(call, kept, lock, claims, delayed, starts, leases[len(sets) :])
 
 
 def claims_of(store: Store, lock: LockEntry) -> list[survey.Entry]:

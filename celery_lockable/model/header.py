@@ -34,10 +34,10 @@ FIRST_CALL_OPTIONS = frozenset(
     {"lock", "lock_until", "lock_key", "lock_bypass", "on_locked", "concurrency_key", "concurrency_limit"}
 )
 LATER_CALL_OPTIONS = frozenset({"concurrency_replace", "debounce_period", "debounce_key", "debounce_max_wait"})
-CALL_OPTIONS = FIRST_CALL_OPTIONS | LATER_CALL_OPTIONS
+CALL_OPTIONS = FIRST_CALL_OPTIONS | LATER_CALL_OPTIONS | {"head_start"}
 
 _KNOWN_FIELDS = frozenset({"v", "task", "id", "retries", "lock", "lane", "options", "at", "limits", "call"})
-_KNOWN_FIELDS |= {"debounce", "replaces", "joins", "joined", "then", "order", "back_offs"}
+_KNOWN_FIELDS |= {"debounce", "replaces", "joins", "joined", "then", "order", "back_offs", "head_start", "items_at"}
 _MAX_LENGTH = 1_000_000
 _MAX_DEPTH = 20
 
@@ -65,6 +65,13 @@ class LockPart:
     period: float  # in the last two modes, the longest wait in the broker
     ticket: str  # names one attempt; copies of its message have the same ticket
     admitted: bool = False  # True if the call is never skipped as a duplicate, as for a retry
+    # ``lock_until="succeeded"`` is the mode "finished" with these:
+    keeps: float = 0  # a success keeps the lock until so many seconds after ``since``
+    since: int = 0  # when the first attempt was accepted, in ms on Redis's clock. The first worker fills it in.
+    digest: str = ""  # of the arguments, if they are no part of the key
+
+    def encode(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if value or name == "admitted"}
 
 
 @dataclass
@@ -116,6 +123,8 @@ class Header:
     joins: bool = False  # whether it would join the holder of its lock
     joined: Joined | None = None
     then: Header | None = None  # the header that a joined call has if it must run after all
+    head_start: float = 0
+    items_at: int | str | None = None  # for a batch: the position or the keyword of the argument with its items
 
     @property
     def has_limits(self) -> bool:
@@ -129,7 +138,7 @@ class Header:
         return _encode(self._record())
 
     def _record(self) -> dict[str, object]:
-        version = VERSION if self.is_scheduled or self.replaces else 1
+        version = VERSION if self.is_scheduled or self.replaces or (self.lock and self.lock.keeps) else 1
         record = {"v": version, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
         if self.limits:
             record["limits"] = [limit.encode() for limit in self.limits] + cast(list[object], record.get("limits", []))
@@ -142,6 +151,10 @@ class Header:
             record["order"] = self.order
         if self.back_offs:
             record["back_offs"] = self.back_offs
+        if self.head_start:
+            record["head_start"] = self.head_start
+        if self.items_at is not None:
+            record["items_at"] = self.items_at
         if self.then:
             record["then"] = self.then._record()
         if self.joins:
@@ -149,7 +162,7 @@ class Header:
         if self.sent_at:
             record["at"] = self.sent_at
         if self.lock:
-            record["lock"] = vars(self.lock)
+            record["lock"] = self.lock.encode()
         if self.lane:
             record["lane"] = vars(self.lane)
         if self.options is not None:
@@ -226,6 +239,8 @@ def _read(record: dict[str, object], task: str, task_id: str | None) -> Header:
     header = Header(task, task_id, retries, lock, lane, given, unknown, sent_at, limits, call)
     header.order = order if type(order := record.get("order")) is int and 0 < order < 2**53 else None
     header.back_offs = values.count(record.get("back_offs", 0), "back_offs", least=0)
+    header.head_start = values.head_start(record.get("head_start", 0), "head_start")
+    header.items_at = place if isinstance(place := record.get("items_at"), (int, str)) else None
     header.joins = record.get("joins") is True
     if record["v"] != 1:
         _read_second_call(record, header)
@@ -285,7 +300,12 @@ def _read_lock(value: object, task: str, task_id: str) -> LockPart:
     if not isinstance(admitted, bool):
         raise values.wrong("lock.admitted", "true or false", admitted)
     key = _key(part.get("key"), "lock.key", task)
-    return LockPart(key, mode, period, _token(part.get("ticket"), "lock.ticket", task_id), admitted)
+    lock = LockPart(key, mode, period, _token(part.get("ticket"), "lock.ticket", task_id), admitted)
+    if "keeps" in part and mode == "finished":
+        lock.keeps = values.seconds(part["keeps"], "lock.keeps")
+        lock.since = values.whole(part.get("since", 0), "lock.since")
+        lock.digest = _token(part["digest"], "lock.digest") if "digest" in part else ""
+    return lock
 
 
 def _read_lane(value: object) -> LanePart:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
@@ -24,6 +24,13 @@ class RunLimit:
     rate: float = 0  # starts a second
     lease: float | None = None
     reentrant: bool = False
+    #: A rate's units for each start, or None if it gives none. A format string is text until it is filled in.
+    #: Calls that differ only in this wait together, so it is not compared.
+    cost: float | str | None = field(default=None, compare=False)
+
+    @property
+    def units(self) -> float:
+        return 1 if self.cost is None else float(self.cost)
 
     @property
     def namespace(self) -> str:
@@ -43,7 +50,7 @@ class RunLimit:
         return f"{KINDS[self.kind]} {self.name!r}"
 
     def encode(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if value}
+        return {name: value for name, value in vars(self).items() if value or (name, value) == ("cost", 0)}
 
     @classmethod
     def decode(cls, fields: Mapping[str, object]) -> RunLimit:
@@ -56,6 +63,7 @@ class RunLimit:
             values.rate(fields.get("rate"), "a limit's rate", burst=limit) if kind == RATE else 0,
             None if lease is None else values.seconds(lease, "a limit's lease", least=values.MIN_LEASE),
             fields.get("reentrant") is True,
+            values.cost(fields["cost"], "a limit's cost") if "cost" in fields else None,
         )
 
 
@@ -63,7 +71,7 @@ def in_order(limits: Iterable[RunLimit]) -> tuple[RunLimit, ...]:
     """Each limit once, in an order that does not depend on how they were listed."""
     by_id: dict[str, RunLimit] = {}
     for limit in limits:
-        if by_id.setdefault(limit.id, limit) != limit:
+        if (first := by_id.setdefault(limit.id, limit)) != limit or first.cost != limit.cost:
             raise ConfigurationError(f"run_limits has the {limit} twice, in different forms; give each its own name")
         if len(by_id) > MAX_RUN_LIMITS:
             raise ConfigurationError(f"run_limits has more than {MAX_RUN_LIMITS} limits, the most that a call can have")

@@ -9,7 +9,7 @@ import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from json import JSONDecoder
 from typing import Any
 
@@ -54,6 +54,17 @@ def _compress(line: bytes) -> bytes:
 def _decompress(line: bytes) -> bytes:
     """Return the first line's JSON. A line that an earlier release stored is not compressed."""
     return line if line.startswith(b"[") else zlib.decompressobj(zdict=_COMMON_TEXT).decompress(b64decode(line))
+
+
+def parts_of(data: bytes) -> list[bytes]:
+    """Split what the scheduler stores for a call. A batch has several parts: a star, then each "<length>:<part>"."""
+    parts, start = [], 1
+    with suppress(ValueError):
+        while data.startswith(b"*") and start < len(data):
+            colon = data.index(b":", start)
+            start = colon + 1 + abs(int(data[start:colon]))
+            parts.append(data[colon + 1 : start])
+    return parts or [data]
 
 
 def _headers(given: Mapping[str, object]) -> dict[str, object]:
@@ -124,8 +135,8 @@ class StoredMessage:
 
     @classmethod
     def decode(cls, data: bytes) -> StoredMessage:
-        """Read a stored message, or raise MalformedHeader. Version 0.1 could store a number in a message's place."""
-        fields, _, body = data.partition(b"\n")
+        """Read a stored message, or raise MalformedHeader. Of a batch, read only the first caller's."""
+        fields, _, body = parts_of(data)[0].partition(b"\n")
         try:
             exchange, routing_key, content_type, encoding, headers, properties = _decode(_decompress(fields).decode())
         except (ValueError, TypeError, zlib.error):
@@ -160,13 +171,26 @@ class StoredMessage:
             **options or _ONE_RETRY,
         )
 
+    @property
+    def plain_body(self) -> bytes:
+        """The body without any compression."""
+        kind = self.headers.get("compression")
+        return compression.decompress(self.body, kind) if kind else self.body
+
+    def payload(self, accept: object) -> Any:
+        """Decode the body, and check any signature. ``accept`` has the content types that may be read."""
+        return serialization.loads(self.plain_body, self.content_type, self.content_encoding, accept=accept)
+
+    def with_payload(self, payload: object) -> StoredMessage:
+        """Copy the message with another body, which is in the same format but not compressed."""
+        _, _, data = serialization.dumps(payload, serializer=serialization.registry.type_to_name[self.content_type])
+        headers = {name: value for name, value in self.headers.items() if name != "compression"}
+        return replace(self, headers=headers, body=str_to_bytes(data))
+
     def request(self, app: App) -> Context:
         """The call, for recording its outcome. A body that this app may not read counts as having no workflow."""
-        body, accept = self.body, serialization.prepare_accept_content(app.conf.accept_content)
         try:
-            if self.headers.get("compression"):
-                body = compression.decompress(body, self.headers["compression"])
-            payload = serialization.loads(body, self.content_type, self.content_encoding, accept=accept)
+            payload = self.payload(serialization.prepare_accept_content(app.conf.accept_content))
         except Exception:
             payload = ((), {}, None)
         task, task_id = self.task_and_id()

@@ -4,9 +4,20 @@ from __future__ import annotations
 
 from typing import TypeGuard
 
+from celery_lockable import values
 from celery_lockable.compat.types import Task
+from celery_lockable.settings import Settings
 
-GUARDS = ("lock_period", "lock_until", "concurrency_key", "run_limits", "debounce_period", "concurrency_replace")
+GUARDS: tuple[str, ...] = (
+    "lock_period",
+    "lock_until",
+    "concurrency_key",
+    "run_limits",
+    "debounce_period",
+    "concurrency_replace",
+)
+GUARDS += ("batch_arg", "batch_size", "batch_wait", "keep_failed")
+GUARDS += ("head_start", "concurrency_on_failure", "concurrency_max_waiting")
 
 
 def is_lockable(task: Task | None) -> TypeGuard[Task]:
@@ -16,6 +27,17 @@ def is_lockable(task: Task | None) -> TypeGuard[Task]:
 def class_option(task: Task | None, option: str) -> object:
     """The option as a LockableTask's class sets it. Any other task has none, whatever its attributes are called."""
     return getattr(task, option) if is_lockable(task) else None
+
+
+def seconds_to_keep_failed(task: Task | None, settings: Settings) -> float:
+    """How long the task's failed calls are kept. 0 is not at all."""
+    own = class_option(task, "keep_failed")
+    return (settings.keep_failed or 0) if own is None else values.seconds(own, "keep_failed")
+
+
+def pauses_on_failure(task: Task | None) -> bool:
+    given = class_option(task, "concurrency_on_failure")
+    return given is not None and values.choice(given, "concurrency_on_failure", ("continue", "pause")) == "pause"
 
 
 def guards_itself(task: Task) -> bool:

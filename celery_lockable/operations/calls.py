@@ -21,6 +21,7 @@ from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations import broker, reasons
 from celery_lockable.store import Store, scheduler_survey, survey
 from celery_lockable.store.call_notes import Delayed, LockEntry
+from celery_lockable.store.failed_calls import KeptCall
 from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.lease import BEGUN, WITH_A_WORKER, new_token
 from celery_lockable.store.owners import Member
@@ -30,6 +31,13 @@ logger = logging.getLogger(__name__)
 
 #: Once a call has been in the broker this long, workers are asked who consumes its queue, and have this long to say.
 _USUAL_WAIT, _WORKERS_TIMEOUT = 1.0, 1.0
+_DELAYED = {
+    "burst": reasons.debounced,
+    "batch": reasons.batched,
+    "retry": reasons.retrying,
+    "back_off": reasons.lane_backs_off,
+    "rate_limit": reasons.rate_limited,
+}
 
 
 @dataclass(frozen=True)
@@ -45,11 +53,13 @@ class CallInfo:
     position: int | None = None  #: 1 is next; None unless it waits in a lane, or for a run limit or a worker
     blocked_by: list[str] = field(default_factory=list)  #: task ids
     deliveries: int = 0  #: how often its body has started
+    starts_in: float | None = None  #: seconds, where a rate or a time makes that known
+    error: str | None = None  #: how it failed, if it is kept or has paused its lane
 
 
 def explain(app: App, task_id: str) -> CallInfo | None:
     """Say why a call is not running, or that it is. None if Redis knows nothing of it."""
-    store, task_id = runtime.store_for(app), _task_id(task_id)
+    store, task_id = runtime.store_for(app), read_task_id(task_id)
     found = look_up(
         store, task_id, [store.keys.quarantine, LeaseSet(*store.keys.serial[:2]), store.keys.repeating], with_call=True
     )
@@ -60,9 +70,16 @@ def explain(app: App, task_id: str) -> CallInfo | None:
     if view := found.call:
         why, others = _in_scheduler(store, view, found)
         key, starts = view.lane or (found.lock and found.lock.key), max(found.starts, int(view.state == "running"))
-        return CallInfo(task_id, view.task, *why, key, view.since, view.position, others, starts)
+        if view.state in ("blocked", "ready") and (view.starts_in or 0) >= 1:
+            why = why._replace(
+                reason=f"{why.reason} Its rates let it start in about {values.duration(view.starts_in or 0)}."
+            )
+        return CallInfo(
+            task_id, view.task, *why, key, view.since, view.position, others, starts, view.starts_in, view.error
+        )
     if delayed := found.delayed:
-        return CallInfo(task_id, delayed.task, *_before_its_eta(store, delayed), delayed.lane, delayed.since)
+        why, left = _before_its_eta(store, delayed), max(delayed.eta - time(), 0)
+        return CallInfo(task_id, delayed.task, *why, delayed.lane, delayed.since, starts_in=left)
     if found.lock and (info := _under_lock(app, store, task_id, found, found.lock)):
         return info
     # Of a serial queue's tasks, Redis knows only the one that is running, and one that keeps coming back.
@@ -76,19 +93,25 @@ def explain(app: App, task_id: str) -> CallInfo | None:
             return CallInfo(
                 task_id, call["task"], *reasons.asleep(None, [], found.starts), None, deliveries=found.starts
             )
-    return None
+    return describe_kept(found.kept) if found.kept else None
+
+
+def describe_kept(call: KeptCall) -> CallInfo:
+    return CallInfo(
+        call.task_id, call.task, *reasons.kept(), call.lane or call.lock_key, call.at / 1e6, error=call.error
+    )
 
 
 @closing_connections()
 def cancel(app: App, task_id: str) -> bool:
     """Cancel a call, and return True if it will never run. If it has started or is unknown, change nothing."""
-    task_id = _task_id(task_id)
+    task_id = read_task_id(task_id)
     if cancelled := cancelling.cancel(app, runtime.store_for(app), task_id, new_token()):
         logger.info("Cancelled task %r", task_id)
     return cancelled
 
 
-def _task_id(given: object) -> str:
+def read_task_id(given: object) -> str:
     """Read a task id, which may be given as an AsyncResult."""
     return values.key(getattr(given, "id", given), "the task id").strip()
 
@@ -117,9 +140,7 @@ def _in_scheduler(store: Store, call: CallView, found: Whereabouts) -> tuple[rea
 def _delayed(store: Store, call: CallView, found: Whereabouts) -> tuple[reasons.Why, list[str]]:
     if call.why == "join":
         return reasons.joined(leader := _leader_of(store, call)), [leader]
-    if reason := {"burst": reasons.debounced, "retry": reasons.retrying, "rate_limit": reasons.rate_limited}.get(
-        call.why or ""
-    ):
+    if reason := _DELAYED.get(call.why or ""):
         return reason(call), []
     others = _other_runs(found, call.task_id)
     return reasons.asleep(found.lock and found.lock.key, others, 0 if call.why == "lock" else found.starts), others
@@ -143,13 +164,15 @@ def _holding_tasks(store: Store, call: CallView) -> list[str]:
 
 
 def _held_back(store: Store, call: CallView, state: str) -> reasons.Why | None:
-    """Explain a call whose run limit is paused or backs off. That matters more than the call's place in line."""
+    """Explain a call whose run limit is paused, is set to 0 or backs off. That matters more than its place in line."""
     limits = reasons.limits_of(call)
     views = store.run_all([scheduler_survey.read_limit(store, name) for name in limits]) if limits else []
     ends = []
     for limit, view in zip(limits.values(), views, strict=True):
         if view.paused:
             return reasons.at_paused_limit(limit)
+        if view.is_stopped:
+            return reasons.at_stopped_limit(str(limit))
         if view.back_off_until:
             ends.append((view.back_off_until, str(limit)))
     return reasons.backing_off(state, *max(ends)) if ends else None
@@ -180,7 +203,17 @@ def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: 
     is_asleep = others and delay <= 0
     why = reasons.asleep(lock.key, others, 0) if is_asleep else _by_claim(app, store, claim, delay, starts)
     starts = max(starts, why.state == "running")
-    return CallInfo(task_id, record["task"], *why, lock.key, record["since"] / 1000, None, others, int(starts))
+    return CallInfo(
+        task_id,
+        record["task"],
+        *why,
+        lock.key,
+        record["since"] / 1000,
+        None,
+        others,
+        int(starts),
+        delay if delay > 0 else None,
+    )
 
 
 def _by_claim(app: App, store: Store, claim: survey.Entry, delay: float, starts: int) -> reasons.Why:

@@ -10,17 +10,17 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from celery_lockable import runtime, values
-from celery_lockable.calls.audit import task_faults, task_warnings
-from celery_lockable.calls.options import check_task
+from celery_lockable.calls.audit import check_for_workers, task_faults, task_warnings
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.limits.migration import has_old_calls
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.operations import broker, lane_checks, rabbit_checks, troubled_calls
+from celery_lockable.operations import broker, lane_checks, rabbit_checks, replaying, troubled_calls
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import Lanes
 from celery_lockable.operations.limits import findings_in, limits
+from celery_lockable.operations.overrides import findings as override_findings
 from celery_lockable.operations.queues import QueueInfo, serial_queues
 from celery_lockable.store import Store, health, survey
 
@@ -67,6 +67,8 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
     yield from rabbit_checks.findings(app, [queue.name for queue in queues])
     yield from lane_checks.findings(app, read_lanes(), timeout)
     yield from findings_in(limits(app))
+    yield from override_findings(app)
+    yield from replaying.findings(app)
 
 
 def _old_workers(app: App, timeout: float) -> Iterator[Finding]:
@@ -82,7 +84,7 @@ def _old_workers(app: App, timeout: float) -> Iterator[Finding]:
 def _bad_tasks(app: App) -> Iterator[Finding]:
     for task in filter(is_lockable, app.tasks.values()):
         try:
-            check_task(task)
+            check_for_workers(task)
         except ConfigurationError as error:
             yield Finding("fault", "settings", str(error))
     for fault in task_faults(app):

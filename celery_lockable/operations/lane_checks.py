@@ -34,8 +34,13 @@ def findings(app: App, in_use: Lanes, timeout: float) -> Iterator[Finding]:
     for name, count in in_use.unfinished_purges.items():
         message = f"A purge of the lane {name!r} has yet to record {count:,} calls; if it has stopped, run it again"
         yield Finding("warning", "lanes", message)
+    for each in in_use.failed:
+        if call := each.failure:
+            cause = f"{call.task_name}[{call.task_id}] has failed with {call.error.partition(':')[0]}"
+            cure = "`resume --lane` runs that call again, and `cancel` before it skips the call"
+            yield Finding("fault", "lanes", f"The lane {each.key!r} is paused, as {cause}; {cure}")
     for each in in_use.longest:
-        if each.paused:
+        if each.paused and not each.failure:
             yield Finding("warning", "lanes", f"The lane {each.key!r} is paused")
     yield from _unserved_queues(app, store, in_use, timeout)
 

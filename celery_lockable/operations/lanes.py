@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import heapq
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits.cancel import record_now
 from celery_lockable.limits.jobs import record_all
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.reasons import state_of
+from celery_lockable.operations.results import ResultsLock, forget_failure
+from celery_lockable.outcome import has_result
 from celery_lockable.store import Store, scheduler_survey
+from celery_lockable.store.failures import describe
 from celery_lockable.store.scan import pages
 from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.scheduler_survey import LaneView
@@ -31,6 +34,15 @@ _FORMER_LANES = {
     "(waiting for) ": "Use `explain ID` or `cancel ID` for a call that waits for a lock",
     "(joined to) ": "Use `explain ID` or `cancel ID` for a joined call",
 }
+
+
+@dataclass(frozen=True)
+class LaneFailure:
+    """A call that has failed for good, and so has paused its lane."""
+
+    task_name: str
+    task_id: str
+    error: str
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,9 @@ class LaneInfo:
     paused: bool = False
     bursts: int = 0  #: one for each task that is being debounced under this key
     unrecorded: int = 0  #: calls that a purge has removed, and not yet recorded as revoked
+    failure: LaneFailure | None = None  #: the call that has paused it
+    back_off_until: float | None = None  #: a Unix time
+    held_back: int = 0  #: from `lane`: the calls in its first 100 slots that are delayed or wait under run limits
 
     @property
     def title(self) -> str:
@@ -61,7 +76,7 @@ class LaneInfo:
     @property
     def purgeable(self) -> int:
         """How many calls a purge would revoke."""
-        return self.waiting + self.bursts + self.unrecorded
+        return self.waiting + self.bursts + self.unrecorded + self.held_back
 
     @property
     def is_in_use(self) -> bool:
@@ -78,6 +93,8 @@ class Lanes:
     longest: list[LaneInfo]
     unfinished_purges: dict[str, int]  #: by lane, the purged calls that are not yet recorded as revoked
     oldest: list[LaneInfo] = field(default_factory=list)  #: the lanes whose first waiting call has waited longest
+    paused_by_failure: int = 0  #: how many lanes a failed call has paused
+    failed: list[LaneInfo] = field(default_factory=list)  #: those of them that have waited longest
 
 
 @dataclass(frozen=True)
@@ -99,8 +116,9 @@ def lanes(app: App, *, top: int = 10) -> Lanes:
     found = list(scheduler_survey.all_lengths(store))
     longest = heapq.nlargest(top, found, key=lambda length: (length.waiting, length.oldest_wait))
     oldest = heapq.nlargest(top, (it for it in found if it.waiting), key=lambda length: length.oldest_wait)
+    failed = heapq.nlargest(top, (it for it in found if it.has_failed), key=lambda length: length.oldest_wait)
     described: dict[str, LaneInfo] = {}
-    for page in pages({*longest, *oldest}):
+    for page in pages({*longest, *oldest, *failed}):
         views = store.run_all([scheduler_survey.read_lane(store, length.lane) for length in page])
         # The lengths stay those that the totals were made from.
         described |= {it.lane: _info(store, view._replace(length=it)) for it, view in zip(page, views, strict=True)}
@@ -111,12 +129,14 @@ def lanes(app: App, *, top: int = 10) -> Lanes:
         longest=[described[length.lane] for length in longest],
         unfinished_purges={length.lane: length.unrecorded for length in found if length.unrecorded},
         oldest=[described[length.lane] for length in oldest],
+        paused_by_failure=sum(length.has_failed for length in found),
+        failed=[described[length.lane] for length in failed],
     )
 
 
 def lane(app: App, key: str) -> LaneInfo:
     store, name = runtime.store_for(app), values.key(key, "the lane")
-    info = _info(store, store.run(scheduler_survey.read_lane(store, name)))
+    info = _info(store, store.run(scheduler_survey.read_lane(store, name, slots=_MOST_SLOTS)))
     for start, advice in _FORMER_LANES.items():
         if name.startswith(start) and not info.is_in_use:
             raise ConfigurationError(f"There is no lane {name!r} any more. {advice.format(name.removeprefix(start))}.")
@@ -129,28 +149,32 @@ def slots(app: App, key: str) -> list[SlotInfo]:
     return _slots(store, store.run(scheduler_survey.read_lane(store, values.key(key, "the lane"), slots=_MOST_SLOTS)))
 
 
-def purge_lane(app: App, name: str) -> Iterator[None]:
-    """Purge a lane, and yield as each call is recorded as revoked. Redis keeps a purged call until then."""
-    store, before, is_unfinished = runtime.store_for(app), None, True
-    while is_unfinished:
-        answer = store.run(Scheduler(store).purge(name, before))
-        before, is_unfinished = answer.before, answer.unfinished
-        for job in answer.handed:
-            record_now(app, store, job)
-            if job.why == "purged":
-                yield
-
-
 @closing_connections()
 def set_paused(app: App, key: str, paused: bool) -> bool:
     store, name = runtime.store_for(app), lane(app, key).key
-    first = answer = store.run(Scheduler(store).change_lane(name, paused=paused))
+    has_failed = not paused and store.run(scheduler_survey.read_lane(store, name)).failure
+    with ResultsLock(store) if has_failed else nullcontext() as lock:
+        if lock:
+            _forget_failures(app, store, name, lock)
+        first = answer = store.run(Scheduler(store).change_lane(name, paused=paused))
     store.run(record_all(app, store, answer.handed))
     while answer.unfinished:
         answer = store.run(Scheduler(store).change_lane(name))
         store.run(record_all(app, store, answer.handed))
     logger.info("%s the lane %r", "Paused" if paused else "Resumed", name)
     return first.status == "changed"
+
+
+def _forget_failures(app: App, store: Store, name: str, lock: ResultsLock) -> None:
+    """Remove the results of the failed calls at the front of a paused lane. The lane resumes even if that fails."""
+    view = store.run(scheduler_survey.read_lane(store, name, parked=_MOST_SLOTS))
+    try:
+        for call in (it for it in view.parked if it.error and view.paused):
+            request = StoredMessage.decode(scheduler_survey.message_of(store, call)).request(app)
+            if has_result(app, request):
+                forget_failure(app, request, lock)
+    except Exception as error:
+        logger.warning("A call of the lane %r shows its old failure until it has run again: %s", name, describe(error))
 
 
 def _slots(store: Store, view: LaneView) -> list[SlotInfo]:
@@ -168,8 +192,26 @@ def _slots(store: Store, view: LaneView) -> list[SlotInfo]:
 
 
 def _info(store: Store, view: LaneView) -> LaneInfo:
-    (name, waiting, oldest_wait, unrecorded), front = view.length, next(iter(_slots(store, view)), None)
-    counts, rest = (waiting, oldest_wait, view.used, view.limit), (view.paused, len(view.bursts), unrecorded)
-    if front is None:
-        return LaneInfo(name, *counts, None, None, None, None, None, *rest)
-    return LaneInfo(name, *counts, front.task_name, front.task_id, front.state, front.host, front.queue, *rest)
+    (name, waiting, oldest_wait, unrecorded, _), front = view.length, next(iter(_slots(store, view)), None)
+    failure = (
+        LaneFailure(view.failure["task"], view.failure["task_id"], view.failure["error"]) if view.failure else None
+    )
+    held_back = sum(it.state == "delayed" or (it.state in ("blocked", "ready") and bool(it.needs)) for it in view.slots)
+    info = LaneInfo(name, waiting, oldest_wait, view.used, view.limit, None, None, None, None, None, view.paused)
+    if front:
+        info = replace(
+            info,
+            task_name=front.task_name,
+            task_id=front.task_id,
+            state=front.state,
+            host=front.host,
+            queue=front.queue,
+        )
+    return replace(
+        info,
+        failure=failure,
+        bursts=len(view.bursts),
+        unrecorded=unrecorded,
+        back_off_until=view.back_off_until,
+        held_back=held_back,
+    )

@@ -6,7 +6,7 @@ import heapq
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import time
 
 from celery_lockable import runtime, values
@@ -37,6 +37,8 @@ class LimitInfo:
     waiting_threads: int  #: ordinary code that waits for it
     back_off_until: float | None  #: a Unix time
     paused: bool  #: whether calls are kept from taking it
+    is_in_use: bool = False  #: whether anything needs it, holds it or has just used it
+    is_stopped: bool = False  #: whether it is set to 0
 
     @property
     def title(self) -> str:
@@ -59,7 +61,9 @@ def limits(app: App) -> list[LimitInfo]:
 
 def limit(app: App, kind: str, name: str) -> LimitInfo:
     store, kind, name = runtime.store_for(app), values.choice(kind, "kind", KINDS), values.key(name, "the name")
-    return _describe(store, {f"{kind}:{name}": groups_that_need(store, kind, name)})[0]
+    groups = groups_that_need(store, kind, name)
+    info = _describe(store, {f"{kind}:{name}": [group for group in groups if group.waiting]})[0]
+    return replace(info, is_in_use=info.is_in_use or bool(groups))
 
 
 def end_back_off(app: App, name: str) -> bool:
@@ -91,7 +95,7 @@ def findings_in(found: list[LimitInfo]) -> Iterator[Finding]:
 
 
 def groups_that_need(store: Store, kind: str, name: str) -> list[GroupView]:
-    return _groups_by_limit(store)[f"{kind}:{name}"]
+    return [group for group in scheduler_survey.all_groups(store) if f"{kind}:{name}" in group.limits]
 
 
 def _groups_by_limit(store: Store) -> defaultdict[str, list[GroupView]]:
@@ -108,7 +112,7 @@ def _describe(store: Store, groups_by_limit: Mapping[str, list[GroupView]]) -> l
     found = []
     for (full_name, groups), view, calls in zip(groups_by_limit.items(), views, fronts, strict=True):
         kind, _, name = full_name.partition(":")
-        oldest_wait = max([0, *(group.read_at - group.first_rank for group in groups)]) / 1e6
+        oldest_wait = max([0, *(group.oldest_wait for group in groups)])
         first_calls = [(call.task, call.task_id) for call in calls]
         found.append(LimitInfo(kind, name, sum(group.waiting for group in groups), oldest_wait, first_calls, *view))
     return found

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import fnmatch
-import glob
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
+from celery_lockable.operations.patterns import wildcard
 from celery_lockable.store import Store, survey
 from celery_lockable.store.call_notes import find_lock
 from celery_lockable.store.scan import pages
@@ -78,8 +76,8 @@ def _name(kind: str, key: str) -> survey.Name:
 
 def _matcher(pattern: str | None) -> Callable[[str], object]:
     text = "" if pattern in (None, "") else values.key(pattern, "the pattern")
-    wildcard = re.compile(fnmatch.translate("*".join(map(glob.escape, text.split("*")))))
-    return lambda key: text in key or wildcard.match(key)
+    matches = wildcard(text)
+    return lambda key: text in key or matches(key)
 
 
 def _keeps_others_out(record: dict[str, Any]) -> bool:
@@ -90,6 +88,6 @@ def _keeps_others_out(record: dict[str, Any]) -> bool:
 def _info(store: Store, name: survey.Name, entry: survey.Entry) -> LockInfo:
     record = entry.record
     state, age = record.get("state", "held"), max(entry.read_at_ms - record["since"], 0) / 1000
-    alive = state not in ("queued", "period")
+    alive = state not in ("queued", "period", "succeeded")
     task_name, task_id, ttl = record.get("task"), record.get("id"), ttl_for_users(store, entry.ttl)
     return LockInfo(*name, task_name, task_id, state, record["host"], age, ttl, alive, entry.hold)

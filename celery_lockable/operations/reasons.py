@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.store.scheduler_survey import CallView
+from celery_lockable.text import plural
 from celery_lockable.values import duration
 
 #: A delayed call's state, by why it is delayed. With any other reason it is "blocked".
-_DELAYED = {"burst": "debounced", "join": "joined", "retry": "scheduled", "rate_limit": "held"}
+_DELAYED = {"burst": "debounced", "batch": "batched", "join": "joined", "retry": "scheduled", "rate_limit": "held"}
 #: An ending call's state, by why it ends. With any other reason it is "ending".
 _ENDING = {"replaced": "replaced", "stopped": "replaced", "died": "stalled"}
 _LET_OTHERS_GO_ON = "cancel it, or set max_deliveries, to let others go on"
@@ -54,6 +55,11 @@ def limits_of(call: CallView) -> dict[str, RunLimit]:
 
 def parked(call: CallView, position: int, in_slots: Sequence[CallView]) -> Why:
     place = f"It is {_ordinal(position)} in line in the lane {call.lane!r}"
+    if call.error and call.is_paused:
+        cure = "`resume --lane` runs it again, and `cancel` before that skips it"
+        return Why("paused", f"It has failed, and so has paused the lane {call.lane!r}; {cure}.")
+    if call.is_stopped and not call.is_paused:
+        return Why("parked", f"{place}, whose limit is set to 0; `set-limit` or `reset-limit` lets it move.")
     if call.is_paused:
         return Why("paused", f"{place}, which is paused; `resume --lane` starts it again.")
     behind = ", behind " + ", ".join(f"{it.task}[{it.task_id}]" for it in in_slots) if in_slots else ""
@@ -151,6 +157,28 @@ def debounced(call: CallView) -> Why:
     return Why(
         "debounced", f"It is the newest call of a burst under {call.lane!r}, and runs {when}; {_once_due(call)}."
     )
+
+
+def batched(call: CallView) -> Why:
+    batch = f"It is a batch of {plural(call.items or 0, 'item')} so far"
+    if call.due_in < -1:
+        return Why("batched", f"{batch}, and was due {duration(-call.due_in)} ago; start a worker, which runs it.")
+    return Why(
+        "batched", f"{batch}, and is due in {duration(max(call.due_in, 0))} or once it is full; {_once_due(call)}."
+    )
+
+
+def lane_backs_off(call: CallView) -> Why:
+    left = duration(max(call.due_in, 0))
+    return Why("blocked", f"Its lane {call.lane!r} backs off for another {left}; `resume --lane` ends that sooner.")
+
+
+def kept() -> Why:
+    return Why("failed", "It has failed, and is kept; `replay` sends it again, and `discard` forgets it.")
+
+
+def at_stopped_limit(limit: str) -> Why:
+    return Why("blocked", f"It needs the {limit}, which is set to 0; `set-limit` or `reset-limit` lets it run.")
 
 
 def joined(holder: str) -> Why:

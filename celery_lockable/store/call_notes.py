@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from json.encoder import encode_basestring as _quote
 from typing import NamedTuple
 
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, ignore
 from celery_lockable.store.lease import millis
+from celery_lockable.store.scan import scan
 
 #: How long Redis remembers a cancelled call whose message reaches no worker.
 CANCELLED_SECONDS = 365 * 86400
@@ -89,6 +90,15 @@ class DelayedNote:
 def find_delayed(store: Store, task_id: str) -> Command[Delayed | None]:
     key = store.keys.call_delayed(task_id)
     return Command("call/read", [key], (), lambda text: Delayed(*json.loads(text)) if text else None)
+
+
+def all_delayed(store: Store) -> Iterator[tuple[str, Delayed]]:
+    """Yield each call that a worker keeps until its ETA, with its task id. This walks all of Redis's keys."""
+    start, end = store.keys.call_delayed("\0").split("\0")
+    for key in scan(store.server, start, end):
+        task_id = key[len(start) : -len(end)]
+        if ":cancelled:" not in task_id and (call := store.run(find_delayed(store, task_id))):
+            yield task_id, call
 
 
 def find_notes(store: Store, task_ids: Sequence[str]) -> list[Command[list[int]]]:

@@ -34,6 +34,23 @@ local function even_if_full(sorted_set)
 end
 
 
+--library override
+-- An operator's value for a rate or a semaphore, which wins over the code's. It is JSON under a key of its own:
+--   value, burst        a rate's interval and perhaps its burst, or a semaphore's permits. A value of 0 stops all starts.
+--   code, code_burst    the newest value that the code has asked for, if any
+--   at                  when it was set, in ms
+local function read_override(key)
+  local text = redis.call('GET', key)
+  return text and cjson.decode(text) or nil
+end
+
+local function note_codes_value(key, override, value, burst)
+  if not override or (override.code == value and override.code_burst == burst) then return end
+  override.code, override.code_burst = value, burst
+  redis.call('SET', key, cjson.encode(override))
+end
+
+
 --script probe
 -- Make a write that changes nothing, to learn whether Redis takes writes. Returns nil.
 --include even_if_full

@@ -17,11 +17,15 @@ The scheduler's scripts make their own keys, which all start with ``{scheduler}:
     purged:LANE                     sorted set: the calls that a purge has ended, until they are recorded
     group:GROUP, awaiting:NAME      sorted sets of calls: by rank, and by arrival
     ready:QUEUE, line:QUEUE:LIMIT   sorted sets of groups, by rank
+    groups:QUEUE, due:GROUP         for `demand`: a set of groups, and a sorted set of calls by when they are due
+    overrides                       set: the limits and lanes that an operator has given a value
+    batches, batch:CALL             a hash: a batch's key -> the call that is filling; a string: its later messages
+    failed:..., failed, failed-until, watched      the failed calls that are kept: see scheduler/failed.lua
     out:LIMIT                       sorted set: the calls that have a message in the broker
     to-record:NAME, to-publish:NAME sorted sets: the calls with a job, for a queue's or a broker's workers
     leaders, stopping, set-aside    whom joined calls follow; the replaced starts; what could not be read
     workers:...                     who serves each queue, who is idle, each one's last step, and names of brokers
-    added:, ended:, newest:, expected:, given-up, back-offs      notes that expire by themselves
+    added:, ended:, reported:, newest:, expected:, given-up, back-offs      notes that expire by themselves
 """
 
 from __future__ import annotations
@@ -53,6 +57,7 @@ class SemaphoreKeys(NamedTuple):
     records: str  # also the last "fence"
     waiters: str  # sorted set: "<token> <limit> <host>" of each waiter, by its deadline
     line: str  # sorted set: the same entries, by arrival
+    override: str  # string: an operator's limit for a semaphore, as common.lua describes it
     wake: str  # list: the fence of a place just handed to one waiter, which blocks on it
 
 
@@ -62,6 +67,7 @@ class RateKeys(NamedTuple):
     state: str
     threads: str
     deadlines: str
+    override: str
 
 
 class WorkQueueKeys(NamedTuple):
@@ -145,7 +151,12 @@ class Keys:
         """The keys of a "lock", "semaphore" or "read-write" lock, with the wake list of ``token``."""
         base = self.limit(kind, name)
         return SemaphoreKeys(
-            f"{base}:leases", f"{base}:records", f"{base}:waiters", f"{base}:line", f"{base}:wake:{token}"
+            f"{base}:leases",
+            f"{base}:records",
+            f"{base}:waiters",
+            f"{base}:line",
+            f"{base}:override",
+            f"{base}:wake:{token}",
         )
 
     @cached_property
@@ -159,7 +170,7 @@ class Keys:
 
     def rate(self, name: str) -> RateKeys:
         base = self.limit("rate", name)
-        return RateKeys(f"{base}:state", f"{base}:threads", f"{base}:deadlines")
+        return RateKeys(f"{base}:state", f"{base}:threads", f"{base}:deadlines", f"{base}:override")
 
     def shared_object(self, kind: str, name: str) -> str:
         """One key of the Redis type that suits ``kind``. It has no tag, so the user's name may bring one."""

@@ -37,15 +37,19 @@ class CallView:
     due_in: float = 0  #: seconds until its delay or its lease ends
     host: str = ""  #: where it last started
     is_paused: bool = False  #: whether its lane is paused
+    is_stopped: bool = False  #: whether its lane's limit is set to 0
     is_replaced: bool = False
     has_message: bool = False  #: whether it has a message in the broker
     waits_for: str | None = None  #: the limit in whose line its group stands
     awaits: str | None = None
     in_slot_for: float = 0  #: seconds
+    items: int | None = None  #: how many a batch has
+    error: str | None = None  #: how it failed, if it has paused its lane
     # Only from `find_call`
     position: int | None = None
     ahead: Sequence[CallView] = ()  #: for a parked call, up to five of the calls in its lane's slots
     leader: str | None = None
+    starts_in: float | None = None  #: seconds
 
     @property
     def queue_name(self) -> str | None:
@@ -60,6 +64,7 @@ class Length(NamedTuple):
     waiting: int
     oldest_wait: float
     unrecorded: int  #: calls that a purge has removed, and not yet recorded
+    has_failed: bool  #: whether a failed call has paused it
 
 
 class LaneView(NamedTuple):
@@ -72,6 +77,8 @@ class LaneView(NamedTuple):
     slots: list[CallView]
     bursts: list[CallView]
     parked: list[CallView]
+    failure: dict[str, str] | None  #: the ``task``, ``task_id`` and ``error`` of the call that has paused it
+    back_off_until: float | None
 
 
 class GroupView(NamedTuple):
@@ -84,9 +91,19 @@ class GroupView(NamedTuple):
     limits: Sequence[str]
     calls: int  #: in any state
     waiting: int  #: the calls that are blocked or ready
-    #: Both are microseconds on Redis's clock: when its first waiting call got its turn, and when this was read.
+    oldest_wait: float  #: the seconds since its first waiting call got its turn
     first_rank: int
-    read_at: int
+
+
+class GroupDemand(NamedTuple):
+    """What one group would ask of its queue's workers."""
+
+    stands_for: float  #: how many groups this one is a sample of
+    wanting: int  #: its calls that only a run limit could hold back
+    running: int
+    is_serial: bool
+    #: For each limit that has an end: its name, its free units or permits, and how many of those one call takes.
+    rooms: Sequence[tuple[str, float, float]]
 
 
 class LimitView(NamedTuple):
@@ -95,6 +112,8 @@ class LimitView(NamedTuple):
     threads: int
     back_off_until: float | None
     paused: bool
+    is_in_use: bool  #: whether anything holds it, waits for it, or has just used it
+    is_stopped: bool  #: whether it is set to 0
 
 
 def find_call(store: Store, task_id: str) -> Command[CallView | None]:
@@ -109,7 +128,9 @@ def read_lane(store: Store, name: str, *, slots: int = 1, offset: int = 0, parke
     def decode(reply: Reply) -> LaneView:
         lane = json.loads(reply)
         calls = (list(map(_view, lane[part])) for part in ("slots", "bursts", "parked"))
-        return LaneView(Length(*lane["length"]), lane["used"], lane["limit"], lane["paused"], *calls)
+        slots, bursts, parked = calls
+        counts, troubles = (lane["used"], lane["limit"]), (lane.get("failure"), lane.get("back_off_until"))
+        return LaneView(Length(*lane["length"]), *counts, lane["paused"], slots, bursts, parked, *troubles)
 
     return _command(store, "lane", decode, lane=name, slots=slots, offset=offset, parked=parked)
 
@@ -119,7 +140,7 @@ def all_lengths(store: Store) -> Iterator[Length]:
 
 
 def all_groups(store: Store) -> Iterator[GroupView]:
-    return (GroupView._make([*row[:-2], *map(int, row[-2:])]) for row in _scan(store, "groups"))
+    return (GroupView._make([*row[:-1], int(row[-1])]) for row in _scan(store, "groups"))
 
 
 def first_waiting(store: Store, lines: Sequence[Iterable[GroupView]], start: int, stop: int) -> list[list[CallView]]:
@@ -139,21 +160,61 @@ def first_waiting(store: Store, lines: Sequence[Iterable[GroupView]], start: int
     return [[views[call] for call in line if call in views] for line in ids]
 
 
-def each_waiting(store: Store, group: GroupView) -> Iterator[CallView]:
-    """Yield the calls that waited in the group when it was read. They may be removed meanwhile."""
-    after = 0
-    while True:
-        command = ("ZRANGEBYSCORE", _group_key(store, group), f"({after}", group.read_at, "WITHSCORES", "LIMIT", 0, 100)
-        if not (page := _ranked(store.server.execute(command)[0])):
+def ids_in(store: Store, kind: str, name: str) -> Iterator[list[str]]:
+    """Yield, in pages, the calls in a sorted set such as "parked" or "group". They may be removed meanwhile.
+
+    It stops at the call that was last at the start, however many come after that.
+    """
+    key, after, seen = f"{store.keys.scheduler}{kind}:{name}", "-inf", set[str]()
+    last = _ranked(store.server.execute(("ZREVRANGEBYSCORE", key, "+inf", "-inf", "WITHSCORES", "LIMIT", 0, 1))[0])
+    while last:
+        command = ("ZRANGEBYSCORE", key, after, last[0][0], "WITHSCORES", "LIMIT", 0, len(seen) + 200)
+        page = _ranked(store.server.execute(command)[0])
+        if not (ids := [call for _, call in page if call not in seen]):
             return
-        after = page[-1][0]
-        yield from _read_calls(store, [call for _, call in page]).values()
+        yield ids
+        after, seen = str(page[-1][0]), {call for score, call in page if score == page[-1][0]}  # scores may be equal
+
+
+def all_records(store: Store) -> Iterator[dict[str, dict[str, Any]]]:
+    """Yield the record of every call, in pages and in no order, by the call's id. A call may come twice."""
+    cursor = "0"
+    while True:
+        cursor, *page = store.run(_command(store, "records", list, cursor=cursor))
+        records = {}
+        for call, text in zip(page[::2], page[1::2], strict=True):
+            with suppress(ValueError):  # the scheduler sets such a record aside
+                records[call.decode()] = json.loads(text)
+        yield {call: record for call, record in records.items() if isinstance(record, dict)}
+        if (cursor := cursor.decode()) == "0":
+            return
+
+
+def queues_with_calls(store: Store) -> list[str]:
+    """Return each queue that has calls, with its broker's name in front."""
+    return [name.decode() for name in store.server.execute(("HKEYS", f"{store.keys.scheduler}queues"))[0]]
+
+
+def read_demand(store: Store, queue: str) -> Command[list[GroupDemand]]:
+    return _command(store, "demand", lambda reply: [GroupDemand(*row) for row in json.loads(reply)], queue=queue)
+
+
+def read_overrides(store: Store, names: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
+    """Yield the overrides of these limits, or of all. Each name has its kind in front. common.lua has the fields."""
+    if names is None:
+        with translating_errors():
+            names = {name.decode() for name in store.server.client.sscan_iter(f"{store.keys.scheduler}overrides")}
+    for page in pages(names):
+        yield from store.run(_command(store, "overrides", json.loads, names=page))
 
 
 def read_limit(store: Store, name: str) -> Command[LimitView]:
     """Read one run limit. ``name`` has its kind in front, as in "rate:api"."""
     return _command(
-        store, "limit", lambda reply: LimitView(reply[0], reply[1] / 1e6 or None, bool(reply[2])), name=name
+        store,
+        "limit",
+        lambda reply: LimitView(reply[0], reply[1] / 1e6 or None, *map(bool, reply[2:])),
+        name=name,
     )
 
 

@@ -4,13 +4,14 @@
 -- In a read-write lock the limit is the word "read" or "write", which a holder's record keeps as its `state`.
 --include lease_set
 --include hand_over
+--include override
 
 -- Gather a semaphore's keys, the clock and the caller's `entry`. `keys` are those of SemaphoreKeys in keys.py, and then
 -- the wake lists of any other waiters.
 local function open_semaphore(keys, entry)
   local now, micros = read_clock()
-  return {leases = keys[1], records = keys[2], waiters = keys[3], line = keys[4], wake = keys[5], declared = keys,
-    entry = entry, token = string.match(entry, '^%S+'), now = now, micros = micros}
+  return {leases = keys[1], records = keys[2], waiters = keys[3], line = keys[4], wake = keys[6], declared = keys,
+    override = read_override(keys[5]), entry = entry, token = string.match(entry, '^%S+'), now = now, micros = micros}
 end
 
 local function leave_line(semaphore, waiter)
@@ -30,6 +31,7 @@ end
 
 -- Whether a caller with this limit fits beside `taken` holders. `last_in` is the limit of one who is about to hold.
 local function has_room(set, limit, taken, last_in)
+  if set.override then return taken < set.override.value end
   if taken == 0 then return true end
   if limit ~= 'read' then return taken < (tonumber(limit) or 1) end
   if last_in then return last_in == 'read' end
@@ -60,7 +62,7 @@ local function ask_for_wake_lists(semaphore, caller_leaves)
   local taken = redis.call('ZCARD', semaphore.leases)
   if caller_leaves and redis.call('ZSCORE', semaphore.leases, semaphore.token) then taken = taken - 1 end
   local declared, missing, rank, last_in = {}, false, 0, nil
-  for n = 5, #semaphore.declared do declared[semaphore.declared[n]] = true end
+  for n = 6, #semaphore.declared do declared[semaphore.declared[n]] = true end
   while true do
     local waiter = redis.call('ZRANGE', semaphore.line, rank, rank)[1]
     if not waiter then break end
@@ -123,11 +125,11 @@ end
 -- Take a permit for `hold_ms`, or else stand in line for `wait_ms`, which is 0 to try only once. A waiter asks
 -- again before that time is up, with the `turn` from its last reply.
 -- Returns the fence; or {turn, ms until a holder or a waiter could lapse}; or nil if it tried once and failed.
-local keys, leases, records, waiters, line, wake = KEYS, unpack(KEYS, 1, 5)
+local keys, leases, records, waiters, line, override, wake = KEYS, unpack(KEYS, 1, 6)
 local entry, hold_ms, wait_ms, turn = unpack(ARGV)
 
 -- Nobody is here: do what `grant` and `set_expiry` would, in the fewest commands and before any function is defined.
-if redis.call('EXISTS', leases, records, line) == 0 then
+if redis.call('EXISTS', leases, records, line, override) == 0 then
   local time = redis.call('TIME')
   local token, limit, host = string.match(entry, '^(%S+) (%S+) (.*)$')
   local fence = time[1] .. string.sub('00000' .. time[2], -6)
@@ -177,6 +179,7 @@ remove_lapsed(semaphore)
 local request = ask_for_wake_lists(semaphore, false)
 if request then return request end
 
+note_codes_value(override, semaphore.override, tonumber(string.match(entry, ' (%S+)')))
 local fence = take_permit()
 close_lease_set(semaphore)
 if fence or wait_ms == '0' then return fence end
@@ -185,12 +188,13 @@ local earlier_turn = tonumber(redis.call('ZSCORE', line, entry))
 turn = turn or digits(earlier_turn or math.max((score(line, -1) or 0) + 1, semaphore.micros))
 stand_in_line()
 -- PEXPIREAT goes by the real clock, which is ahead of `now`, so it may have deleted either set: look again at once.
-return {turn, math.min(score(leases, 0) or now, score(waiters, 0) or now) - now}
+local is_stopped = semaphore.override and semaphore.override.value == 0
+return {turn, math.min(score(leases, 0) or is_stopped and math.huge or now, score(waiters, 0) or now) - now}
 
 
 --script semaphore/release
 -- Give up the caller's permit, or its turn, and serve the line. Returns 1 if its permit had not lapsed, else 0.
-local keys, leases, records, waiters, line, wake, next_wake = KEYS, unpack(KEYS, 1, 6)
+local keys, leases, records, waiters, line, wake, next_wake = KEYS, KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[6], KEYS[7]
 local entry = ARGV[1]
 
 -- A caller that holds alone has not lapsed, or the keys would have expired with its lease.
@@ -209,7 +213,7 @@ local semaphore = open_semaphore(keys, entry)
 -- already declared. Return whether that was so.
 local function hand_to_first()
   local token, limit = string.match(first, '^(%S+) (%S+)')
-  if next_wake ~= wake_list(semaphore, token) then return false end
+  if semaphore.override or next_wake ~= wake_list(semaphore, token) then return false end
   if second and has_room(semaphore, string.match(second, '^%S+ (%S+)'), 1, limit) then return false end
   local deadline = tonumber(redis.call('ZSCORE', waiters, first))
   if not deadline or deadline <= semaphore.now then return false end
@@ -240,7 +244,7 @@ return held and 1 or 0
 --script semaphore/is_full
 -- Returns 1 if the holders that have not lapsed leave no room for a caller with this limit, else 0.
 --include semaphore
-local set, limit = {leases = KEYS[1], records = KEYS[2]}, ARGV[1]
+local set, limit = {leases = KEYS[1], records = KEYS[2], override = read_override(KEYS[5])}, ARGV[1]
 
 local taken = redis.call('ZCOUNT', set.leases, digits(read_clock() + 1), '+inf')
 return has_room(set, limit, taken) and 0 or 1

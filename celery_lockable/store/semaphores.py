@@ -103,7 +103,7 @@ class PermitRequest:
 
     def is_full(self) -> Command[bool]:
         """Whether the present holders leave no room for this request."""
-        return Command("semaphore/is_full", self.lease.keys, (self._limit,), bool)
+        return Command("semaphore/is_full", self.keys, (self._limit,), bool)
 
 
 def _fence(reply: Reply) -> int | None:

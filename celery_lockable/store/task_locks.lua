@@ -4,6 +4,9 @@
 --   sending, queued, period      under the call's ticket
 --   held, running, finishing     under the token of one delivery to a worker
 --   completed                    a delivery that must not run, as another with the same ticket has run
+--   succeeded                    the mark of a success, which keeps the lock until the call's period is over
+-- Under `lock_until="succeeded"`, a claim's mode is 'finished'. It may have the `digest` of the call's arguments, and the
+-- mark has the result as its `value`, if that is small.
 -- A claim is `revived` if its message reached a worker after the call's `queued` claim had gone.
 --include lease_set
 
@@ -14,7 +17,7 @@ local function open_task_lock(leases, records)
 end
 
 local function is_with_worker(claim)
-  return claim.state ~= 'sending' and claim.state ~= 'queued' and claim.state ~= 'period'
+  return claim.state ~= 'sending' and claim.state ~= 'queued' and claim.state ~= 'period' and claim.state ~= 'succeeded'
 end
 
 local function has_begun(claim)
@@ -26,7 +29,21 @@ local function parked_copy(ticket)
   return ticket .. ':copy'
 end
 
--- Return the token of the locking claim that lasts longest, or nothing if the lock is free.
+-- Return the token of the mark of a success, if there is one.
+local function find_success(lock)
+  for token, claim in pairs(lock.claims) do
+    if claim.state == 'succeeded' then return token end
+  end
+end
+
+-- Return what another call is told of the holder with this token: see `Holder` in task_locks.py.
+local function describe_holder(lock, token)
+  local claim = lock.claims[token]
+  return cjson.encode({claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, claim.mode, claim.state,
+    claim.since, claim.digest or '', claim.value or '', claim.result_expires and claim.result_expires - lock.now})
+end
+
+-- Return the token of a success, or else of the locking claim that lasts longest, or nothing if the lock is free.
 -- `for_new_call` passes over a claim that is `revoked`: see task_lock/mark_revoked.
 local function find_holder(lock, for_new_call)
   local best
@@ -34,7 +51,7 @@ local function find_holder(lock, for_new_call)
     local counts = claim.locks and not (for_new_call and claim.revoked)
     if counts and (not best or lock.deadlines[token] > lock.deadlines[best]) then best = token end
   end
-  return best
+  return find_success(lock) or best
 end
 
 local function stop_locking(lock, ticket)
@@ -81,9 +98,7 @@ local function reject(lock, token)
     claim.seen = true
     put_lease(lock, token, claim)
   end
-  local result_left = claim.result_expires and claim.result_expires - lock.now
-  return cjson.encode({claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, claim.mode, claim.state,
-    claim.since, result_left})
+  return describe_holder(lock, token)
 end
 
 -- Write the call's claim. Every accepted call comes here, so this encodes no JSON, and does not look for the last
@@ -114,8 +129,7 @@ end
 
 --script task_lock/admit
 -- A caller takes the lock, unless it is held. Given a broker's list and an entry, it also publishes the call.
--- Returns nil if it is admitted, else as JSON [the holder's id, ms left, task, ticket, mode, state, since(, ms
--- until its result expires)].
+-- Returns nil if it is admitted, else what `describe_holder` does.
 --include call_index
 --include task_admission
 local leases, records, index, queue = unpack(KEYS)
@@ -237,13 +251,13 @@ return was_accepted and 'accepted'
 --script task_lock/receive
 -- A worker takes over an admitted call, whoever else holds the lock by now.
 -- `first_delivery` says that the message cannot be a copy, so all else under its ticket is an earlier call's.
--- Returns 'completed' if another delivery has completed this attempt, or 'cancelled', or else nil.
+-- Returns 'completed' if another delivery has completed this attempt, or 'cancelled', or else when the call was accepted.
 --include call_index
 --include task_lock
 local leases, records, done, index = unpack(KEYS)
 local ticket, token, id, task, mode, host, lease_ms = unpack(ARGV)
 local locks, first_delivery = ARGV[8] == '1', ARGV[9] == '1'
-local index_entry, eta = ARGV[10], tonumber(ARGV[11])
+local index_entry, eta, digest = ARGV[10], tonumber(ARGV[11]), ARGV[12] ~= '' and ARGV[12] or nil
 
 local lock = open_task_lock(leases, records)
 even_if_full(leases)
@@ -266,6 +280,7 @@ if copy then
   remove_lease(lock, parked_copy(ticket))
   lock.claims[parked_copy(ticket)] = nil
 end
+local since = (lock.claims[ticket] or lock.claims[token] or {since = lock.now}).since
 if lock.claims[ticket] then remove_lease(lock, ticket) end
 if not completed then
   for _, other in pairs(lock.claims) do
@@ -274,19 +289,20 @@ if not completed then
   local queued, mine = lock.claims[ticket], lock.claims[token]  -- it has `mine` if the reply was lost
   local revived = not queued and (not mine or mine.revived) or nil
   put_lease(lock, token, {ticket = ticket, id = id, task = task, mode = mode, state = 'held', host = host,
-    since = queued and queued.since or lock.now, locks = locks, eta = eta, revived = revived}, lock.now + lease_ms)
+    since = since, locks = locks, eta = eta, revived = revived, digest = digest}, lock.now + lease_ms)
   index_call(lock, index, index_entry, lease_ms)
 end
 close_lease_set(lock)
-return cancelled and 'cancelled' or completed and 'completed' or false
+return cancelled and 'cancelled' or completed and 'completed' or since
 
 
 --script task_lock/begin
 -- Ask to start the body now. Returns a fence, or why not: 'lost', 'completed', 'cancelled',
 -- 'busy' (another call runs) or 'wait' (another delivery or attempt of this call runs).
+-- A call that `shares` a success gets {the fence, that holder} if there is one. It waits while that result is stored.
 --include task_lock
 local leases, records = unpack(KEYS)
-local token, lease_ms = unpack(ARGV)
+local token, lease_ms, shares = ARGV[1], ARGV[2], ARGV[3] == '1'
 
 local lock = open_task_lock(leases, records)
 even_if_full(leases)
@@ -294,11 +310,13 @@ local mine = lock.claims[token]
 if not mine then return 'lost' end
 if mine.state == 'completed' then return mine.cancelled and 'cancelled' or 'completed' end
 
+local success = shares and find_success(lock)
 for other_token, other in pairs(lock.claims) do
   if other_token ~= token then
     local duplicate_delivery = other.ticket == mine.ticket and has_begun(other)
     local other_run = other.state == 'running' and other.mode == 'finished' and mine.mode == 'finished'
-    if duplicate_delivery or other_run then return other.id == mine.id and 'wait' or 'busy' end
+    local is_storing = success and other.state == 'finishing' and not lock.claims[success].value
+    if duplicate_delivery or other_run or is_storing then return other.id == mine.id and 'wait' or 'busy' end
   end
 end
 
@@ -307,7 +325,7 @@ put_lease(lock, token, mine, lock.now + lease_ms)
 if mine.mode == 'started' then stop_locking(lock, mine.ticket) end
 local fence = next_fence(records, lock.micros)
 set_expiry(lock)
-return fence
+return success and {fence, describe_holder(lock, success)} or fence
 
 
 --script task_lock/undo
@@ -338,6 +356,38 @@ if not mine then return end
 mine.state = 'finishing'
 put_lease(lock, token, mine)
 stop_locking(lock, mine.ticket)
+
+
+--script task_lock/succeed
+-- The body has succeeded: mark that until the time `ends_at`, and free the rest of the lock as task_lock/finish does.
+-- `record` is the mark as JSON. A second run does nothing, so it cannot undo an unlock. Returns nil.
+--include task_lock
+local leases, records = unpack(KEYS)
+local token, record, ends_at, value = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
+
+local lock = open_task_lock(leases, records)
+even_if_full(leases)
+local mine = lock.claims[token]
+if mine and mine.state == 'finishing' then return end
+if ends_at > lock.now and not find_success(lock) then
+  record.value = value ~= '' and value or nil
+  put_lease(lock, record.ticket, record, ends_at)
+  set_expiry(lock)
+end
+if not mine then return end
+mine.state = 'finishing'
+put_lease(lock, token, mine)
+stop_locking(lock, mine.ticket)
+
+
+--script task_lock/success
+-- Returns what `describe_holder` does for the mark of a success, or nil.
+--include task_lock
+local leases, records = unpack(KEYS)
+
+local lock = open_task_lock(leases, records)
+local token = find_success(lock)
+return token and describe_holder(lock, token) or false
 
 
 --script task_lock/end
@@ -491,7 +541,7 @@ local task_id, sleeper, lease_ms = unpack(ARGV)
 local lock = open_task_lock(leases, records)
 even_if_full(leases)
 for _, claim in pairs(lock.claims) do
-  if claim.id == task_id and claim.state ~= 'completed' then
+  if claim.id == task_id and claim.state ~= 'completed' and claim.state ~= 'succeeded' then
     if claim.state == 'period' then return 2 end
     if sleeper ~= '' then
       -- This sleeper goes before those that wait to run, of which an end wakes only one: see task_lock/end.
@@ -516,7 +566,7 @@ return token and cjson.encode({lock.claims[token].id, lock.deadlines[token] - lo
 
 
 --script task_lock/mark_revoked
--- Mark a call that was revoked too late to cancel. No new call may be given its id, as it may never have a result.
+-- Mark a call that was revoked too late to cancel, or whose failure is stored. No new call may be given its id.
 -- Its claim stays until its body has stopped, so the new call of a "finished" lock still waits for that. Returns nil.
 --include task_lock
 local leases, records = unpack(KEYS)
@@ -527,7 +577,7 @@ even_if_full(leases)
 for token, claim in pairs(lock.claims) do
   if claim.id == task_id and claim.state == 'period' then
     remove_lease(lock, token)
-  elseif claim.id == task_id then
+  elseif claim.id == task_id and claim.state ~= 'succeeded' then
     claim.revoked = true
     put_lease(lock, token, claim)
   end

@@ -42,6 +42,8 @@ class Holder(NamedTuple):
     mode: str = ""
     state: str = ""
     since: float = 0  # when it was accepted, in seconds on Redis's clock
+    digest: str = ""  # of its arguments, under ``lock_until="succeeded"``
+    value: str = ""  # its result, if it has succeeded and that is small: see ``outcome.pack_result``
     result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
     stored_for: float = 0  # the seconds for which it has waited in the scheduler
 
@@ -53,6 +55,14 @@ class Claim(NamedTuple):
     task_id: str
     task_name: str
     mode: str  # "period", "started" or "finished"
+    digest: str = ""
+
+
+class Begun(NamedTuple):
+    """The answer to a body that may begin. With a ``success``, the call shares that holder's result instead."""
+
+    fence: int
+    success: Holder | None = None
 
 
 class ClaimState(Enum):
@@ -81,9 +91,10 @@ class Begin(Enum):
 
 
 def _admission(claim: Claim, state: ClaimState, seconds: float, request_id: str, shares_with: str) -> list[Argument]:
-    ticket, task_id, task_name, mode = claim
+    ticket, task_id, task_name, mode, digest = claim
+    start = f'{{"digest":{_quote(digest)},' if digest else "{"
     record = (
-        f'{{"ticket":{_quote(ticket)},"by":{_quote(request_id)},"id":{_quote(task_id)},"task":{_quote(task_name)},'
+        f'{start}"ticket":{_quote(ticket)},"by":{_quote(request_id)},"id":{_quote(task_id)},"task":{_quote(task_name)},'
         f'"mode":"{mode}","state":"{state.value}","host":{_quote(process_name())},"locks":true}}'
     )
     return [ticket, request_id, shares_with, millis(seconds), record]
@@ -94,6 +105,18 @@ def ttl_for_users(store: Store, ttl: float) -> float:
     return ttl if ttl < WHILE_STORED - MAX_SECONDS else store.settings.queued_period
 
 
+def _read_holder(reply: bytes) -> Holder:
+    """Decode a script's reply about the holder. It is JSON, which is quicker to read than a Redis list."""
+    parts: list[Reply] = [it if isinstance(it, str) else it / 1000 for it in json.loads(reply)]
+    return Holder(*parts)
+
+
+def _read_begin(reply: Reply) -> Begun | Begin:
+    if isinstance(reply, list):
+        return Begun(int(reply[0]), _read_holder(reply[1]))
+    return Begun(int(reply)) if reply.isdigit() else Begin(reply)
+
+
 class TaskLock:
     """The commands for one task lock, as callers see it."""
 
@@ -101,11 +124,9 @@ class TaskLock:
         self._store, self._key, self._keys = store, key, store.keys.task_lock(key)
 
     def _holder(self, reply: bytes | None) -> Holder | None:
-        """Decode a script's reply about the holder. It is JSON, which is quicker to read than a Redis list."""
         if not reply:
             return None
-        parts: list[Reply] = [it if isinstance(it, str) else it / 1000 for it in json.loads(reply)]
-        holder = Holder(*parts)
+        holder = _read_holder(reply)
         if (ttl := ttl_for_users(self._store, holder.ttl)) == holder.ttl:
             return holder
         return holder._replace(ttl=ttl, stored_for=WHILE_STORED - holder.ttl)
@@ -229,6 +250,10 @@ class TaskLock:
     def holder(self) -> Command[Holder | None]:
         return Command("task_lock/holder", self._keys, (), self._holder)
 
+    def success(self) -> Command[Holder | None]:
+        """Return the holder whose success keeps the lock, if there is one."""
+        return Command("task_lock/success", self._keys, (), self._holder)
+
     def unlock(self) -> Command[bool]:
         return Command("task_lock/unlock", self._keys, (), bool)
 
@@ -243,24 +268,39 @@ class TaskLease:
         self.claim, self.index = claim, LockIndex(store, claim.task_id, LockEntry(claim.ticket, claim.mode, key))
         self.lease = Lease("task lock", key, self._keys, new_token(), store.settings.lease, index=self.index.key)
 
-    def receive(self, *, locks: bool, first_delivery: bool, eta: float | None) -> Command[Begin | None]:
-        """Take the claim over. Return why not, if the attempt is completed or cancelled."""
+    def receive(self, *, locks: bool, first_delivery: bool, eta: float | None) -> Command[Begin | int]:
+        """Take the claim over, and return when the call was accepted, in ms. Or say that it has run or is cancelled."""
         lease, claim, index = self.lease, self.claim, self.index
         arguments: list[Argument] = [claim.ticket, lease.token, claim.task_id, claim.task_name, claim.mode]
         arguments += process_name(), millis(lease.seconds), int(locks), int(first_delivery), index.entry, eta or ""
+        arguments.append(claim.digest)
         keys = (*self._with_done_key, index.key)
-        return Command("task_lock/receive", keys, arguments, lambda it: it and Begin(it), outside_key=index.key)
+        return Command(
+            "task_lock/receive",
+            keys,
+            arguments,
+            lambda it: it if isinstance(it, int) else Begin(it),
+            outside_key=index.key,
+        )
 
     def cancel(self, request_id: str) -> Command[bool]:
         """Keep the call from ever starting, unless it has."""
-        ticket, task_id, _, mode = self.claim
+        ticket, task_id, _, mode, _ = self.claim
         arguments = (ticket, task_id, request_id, millis(CANCELLED_SECONDS), int(mode != "period"))
         return Command("task_lock/cancel", self._with_done_key, arguments, bool)
 
-    def begin(self) -> Command[int | Begin]:
+    def begin(self, *, shares_success: bool = False) -> Command[Begun | Begin]:
         """Ask to start the body. Return the run's fence, or why the body may not begin."""
-        arguments = (self.lease.token, millis(self.lease.seconds))
-        return Command("task_lock/begin", self._keys, arguments, lambda it: int(it) if it.isdigit() else Begin(it))
+        arguments = (self.lease.token, millis(self.lease.seconds), int(shares_success))
+        return Command("task_lock/begin", self._keys, arguments, _read_begin)
+
+    def succeed(self, accepted_at: int, seconds: float, value: str = "") -> Command[None]:
+        """Keep the lock until ``seconds`` after ``accepted_at``, in ms. ``value``, the result, is the last argument."""
+        ticket, task_id, task, mode, digest = self.claim
+        mark = {"ticket": f"success:{ticket}", "id": task_id, "task": task, "mode": mode, "digest": digest}
+        record = mark | {"state": "succeeded", "since": accepted_at, "host": process_name(), "locks": True}
+        arguments = (self.lease.token, json.dumps(record), accepted_at + millis(seconds), value)
+        return Command("task_lock/succeed", self._keys, arguments, ignore)
 
     def undo(self, *, lock_again: bool) -> Command[None]:
         return Command("task_lock/undo", self._keys, (self.lease.token, int(lock_again)), ignore)

@@ -74,6 +74,10 @@ class Options(Protocol):
 
     def run_limits(self) -> tuple[RunLimit, ...]: ...
 
+    def head_start(self, header: Header) -> float: ...
+
+    def check_items(self) -> int | str | None: ...
+
     @property
     def answers_second_calls(self) -> bool: ...
 
@@ -126,6 +130,8 @@ def _from_options(arrival: Arrival, header: Header | None, settings: Settings, r
         if has_no_time and arrival.redelivered:  # it may be far older than the calls that it would replace
             header.replaces = None
             header.debounce = header.debounce and replace(header.debounce, key=f"{header.debounce.key} (redelivered)")
+    options.check_items()
+    header.head_start = header.head_start or options.head_start(header)
     return _guard(arrival, header, None if ticket else attempt)
 
 

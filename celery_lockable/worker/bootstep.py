@@ -52,7 +52,7 @@ from celery_lockable.worker.watchdog import Watchdog
 _TICK_SECONDS = 0.5
 
 #: The class options with which a task's calls go through the scheduler.
-_SCHEDULED = ("concurrency_key", "run_limits", "debounce_period")
+_SCHEDULED = ("concurrency_key", "run_limits", "debounce_period", "batch_arg")
 #: How long a cold shutdown waits for Redis.
 _COLD_SECONDS = 1
 

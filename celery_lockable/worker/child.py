@@ -11,17 +11,16 @@ from types import FrameType
 from billiard.common import TERM_SIGNAL
 from billiard.exceptions import SoftTimeLimitExceeded
 
-from celery_lockable.limits.running import Grant, run_granted
-from celery_lockable.store.commands import T
+from celery_lockable.limits.running import Grant, run_traced
 from celery_lockable.worker.descendants import Descendants
 
 
-def run_in_child(grant: Grant, mark: int, target: Callable[..., T], *args: object) -> T:
+def run_in_child(grant: Grant, mark: int, target: Callable[..., object], *args: object) -> object:
     """Run the task, and put ``mark`` on each process that it starts."""
     descendants = Descendants(mark)
     grant.on_error = partial(_stop_if_interrupted, descendants)
     with descendants.marking(), _finishing_first(grant, descendants) if grant.is_replaceable else nullcontext():
-        return run_granted(grant, target, *args)
+        return run_traced(grant, target, *args)
 
 
 def _stop_if_interrupted(descendants: Descendants, error: BaseException) -> None:

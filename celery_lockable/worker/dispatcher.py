@@ -15,7 +15,7 @@ from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
-from celery_lockable.limits import deliveries
+from celery_lockable.limits import deliveries, keeping
 from celery_lockable.limits.failure import failure
 from celery_lockable.limits.migration import translate_header
 from celery_lockable.limits.protocol import Limit, Received
@@ -142,13 +142,18 @@ class Dispatcher:
 
     def _deliver(self, message: Message, plan: Plan, limits: list[Limit], **facts: Any) -> Delivery:
         """Make a delivery of the message, and start it on its plan. ``facts`` are fields of ``Received``."""
+        header = plan.header if isinstance(plan, Guard) else None
+        is_in_the_scheduler = "start" in facts or (header and header.call and header.call.ticket)
         try:
             limits += self._limits_for(message, plan, facts)
+            if not is_in_the_scheduler and (
+                watched := keeping.for_message(self._app, message, header, self._consumer.queue_of(message))
+            ):
+                limits.append(watched)
             if limits and (count := deliveries.for_message(self._app, message)):
                 limits.append(count)
         except Exception as error:  # this worker has no Redis, say
-            plan = CannotGuard(f"{type(error).__name__}: {error}")
-        header = plan.header if isinstance(plan, Guard) else None
+            plan, header = CannotGuard(f"{type(error).__name__}: {error}"), None
         delivery = self._make(self._hold(message, header, self.receive), LimitSet(limits), self.deliveries.pop)
         self.deliveries[delivery] = None
         vars(message)["lockable_delivery"] = delivery

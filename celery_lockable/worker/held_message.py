@@ -9,13 +9,14 @@ from time import time
 from typing import Protocol
 
 from celery import states
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import NotRegistered, TaskRevokedError
+from kombu.exceptions import DecodeError
 
 from celery_lockable import signals
 from celery_lockable.compat import control, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
-from celery_lockable.compat.requests import GuardedRequest
+from celery_lockable.compat.requests import GuardedRequest, note_error
 from celery_lockable.compat.types import App, Message
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import SharedResult
@@ -99,10 +100,15 @@ class HeldMessage:
             for_now = self.is_bound or isinstance(error, REDIS_ERRORS) or shutdown.is_cold()
             if not shutdown.is_cold():  # by then Celery may have dropped its pool
                 logger.exception("Celery could not take a message, which is %s", "requeued" if for_now else "rejected")
+            note_error(self._message, error)
             return Event.CELERY_FAILED_FOR_NOW if for_now else Event.CELERY_FAILED_FOR_GOOD
         if self.is_bound or self._is_forgotten:
             return None
         self._fail_later_steps()
+        if not control.is_revoked(self.task_id):  # which an expired call is too
+            is_known = self.task_name in self._app.tasks
+            unreadable = DecodeError("Celery could not read its message; the worker's log says why")
+            note_error(self._message, unreadable if is_known else NotRegistered(self.task_name))
         return Event.DISCARDED
 
     def give_to_pool(self) -> None:

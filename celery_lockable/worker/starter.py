@@ -16,11 +16,12 @@ from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import App, Message
 from celery_lockable.limits import jobs
+from celery_lockable.limits.batches import whole_message
 from celery_lockable.limits.started import Reporter, Started, TakenMessage, after_report
 from celery_lockable.model.header import HEADER, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.message import fields_of
 from celery_lockable.model.routes import band_of, show_as_redelivered
-from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.model.stored_message import parts_of
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import millis
@@ -130,6 +131,11 @@ class Starter:
         turns: Turns[TicketedMessage],
         report: Reporter,
     ) -> None:
+        if received and len(parts_of(call.message)) > 1:  # a batch, whose published message has only its first items
+            with suppress(Exception):
+                if call.why != "late":
+                    received.ack()
+            received = None
         try:
             message = received or self._message_of(call)
         except MalformedHeader as error:
@@ -176,7 +182,7 @@ class Starter:
         )
 
     def _message_of(self, call: Handed) -> TakenMessage:
-        stored = StoredMessage.decode(call.message)
+        stored = whole_message(self.app, call.message)
         delivery_info: dict[str, object] = {"exchange": stored.exchange, "routing_key": stored.routing_key}
         if self.consumer.broker_type == "amqp":
             delivery_info["redelivered"] = False

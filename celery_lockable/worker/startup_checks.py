@@ -10,8 +10,7 @@ from celery import bootsteps
 
 from celery_lockable import runtime
 from celery_lockable.calls import listed_limits
-from celery_lockable.calls.audit import task_faults, task_warnings
-from celery_lockable.calls.options import check_task
+from celery_lockable.calls.audit import check_for_workers, task_faults, task_warnings
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
@@ -57,5 +56,5 @@ def _check_tasks(app: App) -> bool:
         logger.warning("%s", warning)
     tasks = list(filter(is_lockable, app.tasks.values()))
     for task in tasks:
-        check_task(task)
+        check_for_workers(task)
     return any(map(guards_itself, tasks))

@@ -15,7 +15,7 @@ from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Job, Pool
 from celery_lockable.compat.requests import GuardedRequest
-from celery_lockable.limits.running import Grant, SharedResult, run_granted
+from celery_lockable.limits.running import Grant, SharedResult, run_traced
 from celery_lockable.store import threads
 from celery_lockable.worker.child import run_in_child
 from celery_lockable.worker.descendants import GRACE_SECONDS, Descendants, new_mark
@@ -308,7 +308,7 @@ class PoolSubmission:
     def _run_body(self, grant: Grant, target: Callable[..., Any], args: tuple[object, ...]) -> object:
         self._grant = grant
         try:
-            outcome = run_granted(grant, target, *args)
+            outcome = run_traced(grant, target, *args)
         except Exception:
             if shutdown.has_interrupted(self._request.id, failure := ExceptionInfo()):
                 self._requeue_interrupted()

@@ -10,6 +10,7 @@ from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store.lease import millis
 from celery_lockable.store.rates import RateLine
 from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.store.scheduler_survey import read_lane
 from celery_lockable.store.semaphores import InLine, Kind, PermitRequest, Wanted
 from tests.simulation.plan import LEASE
 from tests.simulation.processes import Pause
@@ -90,10 +91,10 @@ async def _set_paused(process, name, *, paused):
 
 
 async def purge(process, lane):
-    answer = None
-    while answer is None or answer.unfinished:
-        answer = await Scheduler(process.store).purge(lane, answer and answer.before)
-        await record(process, answer)
+    scheduler = Scheduler(process.store)
+    before, view = await scheduler.time_of_sending(), await read_lane(process.store, lane, slots=40, parked=40)
+    for calls in (view.bursts, view.parked, view.slots):
+        await record(process, await scheduler.purge([call.id for call in calls], before, lane))
 
 
 async def use_limits(process, limits, seconds):

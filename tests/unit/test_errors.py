@@ -18,7 +18,7 @@ def test_every_error_survives_the_result_backend(serializer):
     app = Celery(set_as_current=False, backend="cache+memory://")
     app.conf.update(result_serializer=serializer, accept_content=[serializer])
     for cls in CLASSES:
-        error = cls("ключ", "id") if cls is TaskLocked else cls("what happened")
+        error = cls("ключ", "id") if issubclass(cls, TaskLocked) else cls("what happened")
         app.backend.mark_as_failure(task_id := f"{serializer}-{cls.__name__}", error)
         with pytest.raises(cls) as caught:
             app.AsyncResult(task_id).get(timeout=5)

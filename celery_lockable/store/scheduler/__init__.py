@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Reply, T, ignore, optional_text
-from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, process_name
+from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
 from celery_lockable.values import MAX_COUNT
 
 #: How a group's calls reach a worker: taken from Redis, published once they are ready, or read from a serial queue.
@@ -50,6 +50,10 @@ class Handed:
     why: str | None = None  #: why it ends: "cancelled", "purged", "expired", "replaced", "stopped" or "died"
     awaited: str | None = None  #: what it last waited for, together with other calls
     leader: str | None = None  #: for a joined call: whom it now follows
+    #: What its sender knew of ``keep_failed`` and ``concurrency_on_failure``.
+    keep_ms: int | None = None
+    pauses: bool = False
+    has_failed: bool = False  #: whether it is a failed call that has paused its lane
 
 
 @dataclass
@@ -65,6 +69,7 @@ class Answer:
     nudge: bool = False
     burst_id: str = ""
     due_in: int = 0
+    is_closed: bool = False  #: whether the batch takes no more items
     # From `step`
     reports: Sequence[str] = ()
     messages: Sequence[str | int] = ()  #: why each call did not start, or else its place in ``handed``, from 1
@@ -79,14 +84,18 @@ class Answer:
     wait: float = 0
     waits_for: str = ""
     redeliveries: int = 0
-    before: str = ""
+    left: Sequence[str] = ()
     nudges: Sequence[str] = ()
 
 
-def _answer(reply: Reply) -> Answer:
+def read_answer(reply: Reply) -> Answer:
     fields = json.loads(reply[0])
     fields["handed"] = [Handed(**each, message=data) for each, data in zip(fields["handed"], reply[1:], strict=True)]
     return Answer(**fields)
+
+
+def _has_changed(reply: Reply) -> bool:
+    return read_answer(reply).status == "changed"
 
 
 class Group(NamedTuple):
@@ -108,13 +117,16 @@ class Addition:
     group: Group
     #: The first fields of its record.
     call: dict[str, object]
-    #: False for a retry or a call that returns. Only a new call changes the value of a rate.
+    #: False for a retry or a call that returns. Only a new call changes a rate's value or a lane's limit, unless a
+    #: retry ``changes_lane`` on purpose.
     is_new: bool = True
+    changes_lane: bool = False
     #: Its caller has gone on, so it is not refused for lack of memory.
     accepted: bool = False
     most_parked: int = MAX_COUNT
     #: Of the messages that share this key, only one is added, unless it is a ``first_delivery``.
     copy_key: str | None = None
+    copy_ms: int = millis(DEDUP_SECONDS)
     first_delivery: bool = False
     #: Whether we publish it if it can start at once, and record the calls that it replaces. A worker does neither.
     publishes: bool = False
@@ -125,8 +137,15 @@ class Addition:
     #: The call waits for ``delay``, or until what it ``awaits`` has ended. ``why`` is what operators are told.
     why: str | None = None
     awaits: str | None = None
-    #: A debounce's ``key``, ``period`` and ``max_wait``. ``expects`` is the task id of the open burst, or "" for none.
+    #: A debounce's ``key``, ``period`` and ``max_wait``.
     burst: dict[str, object] | None = None
+    #: The call's part in a batch: see ``limits/batches.py``.
+    batch: dict[str, object] | None = None
+    #: The task id of the burst or batch that the call will join, or "" if it will begin one.
+    expects: str | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return vars(self) | {"group": self.group._asdict(), "call": _given(self.call)}
 
 
 @dataclass
@@ -189,42 +208,58 @@ class Scheduler:
         return Command(f"scheduler/{script}", keys, (_encode(given), message), decode)
 
     def add(self, new: Addition, message: bytes) -> Command[Answer]:
-        fields = vars(new) | {"group": new.group._asdict(), "call": _given(new.call), "copy_ms": millis(DEDUP_SECONDS)}
-        return self.command("add", _answer, message, **fields, records_endings=new.publishes)
+        return self.command("add", read_answer, message, **new.arguments(), records_endings=new.publishes)
 
     def step(self, step: Step) -> Command[Answer]:
-        return self.command("step", _answer, **vars(step) | {"reports": [_given(vars(it)) for it in step.reports]})
+        return self.command("step", read_answer, **vars(step) | {"reports": [_given(vars(it)) for it in step.reports]})
 
     def needs_a_worker(self, broker: str, queues: Sequence[str]) -> Command[bool]:
         return self.command("needs_a_worker", bool, broker=broker, queues=queues)
 
     def start(self, call: str, ticket: str | None, token: str | None) -> Command[Answer]:
         """Start a call for a serial queue's owner. Without a ``token``, only ask whether the call still waits."""
-        return self.command("start", _answer, id=call, ticket=ticket, token=token, worker="")
+        return self.command("start", read_answer, id=call, ticket=ticket, token=token, worker="")
 
     def end(self, report: Report, message: bytes = b"") -> Command[Answer]:
-        return self.command("end", _answer, message, report=_given(vars(report)))
+        return self.command("end", read_answer, message, report=_given(vars(report)))
 
     def job_done(self, job: Handed, *, again: bool = False, failed: bool = False) -> Command[None]:
         which = {"id": job.id, "kind": job.kind, "token": job.token, "copies": job.copies}
         return self.command("job_done", ignore, **which, again=again, failed=failed)
 
     def cancel(self, task_id: str, request: str) -> Command[Answer]:
-        return self.command("cancel", _answer, task_id=task_id, request=request, records_endings=True)
+        return self.command("cancel", read_answer, task_id=task_id, request=request, records_endings=True)
 
     def withdraw(self, call: str) -> Command[Answer]:
         """Remove a call that has not started, without recording an ending for it."""
-        return self.command("cancel", _answer, id=call, withdraws=True)
+        return self.command("cancel", read_answer, id=call, withdraws=True)
 
-    def purge(self, lane: str, before: str | None) -> Command[Answer]:
-        return self.command("purge", _answer, lane=lane, before=before, records_endings=True)
+    def purge(self, ids: Sequence[str], before: int, lane: str | None = None) -> Command[Answer]:
+        """End these calls, unless they came after the time ``before``. In a ``lane``, spare those that are ready."""
+        which = {"ids": ids, "before": str(before), "lane": lane, "spares_ready": lane is not None}
+        return self.command("purge", read_answer, **which, records_endings=True)
+
+    def back_off_lane(self, lane: str, seconds: float) -> Command[None]:
+        return self.command("change_lane", ignore, lane=lane, back_off_ms=millis(seconds))
+
+    def set_limit(self, kind: str, name: str, value: float | None, burst: int | None = None) -> Command[bool]:
+        """Override a limit, or reset it if ``value`` is None. Return whether that changed anything.
+
+        A rate's ``value`` is its interval.
+        """
+        override = None if value is None else _given({"value": value, "burst": burst})
+        return self.command("set_limit", _has_changed, kind=kind, name=f"{kind}:{name}", override=override)
+
+    def report_cost(self, need: Mapping[str, object], units: float, started_at: int) -> Command[None]:
+        """Add ``units``, which may be negative, to the cost of a start that was counted at ``started_at``, in ms."""
+        return self.command("report_cost", ignore, need=need, units=units, started_at=started_at, request=new_token())
 
     def change_lane(self, lane: str, *, paused: bool | None = None) -> Command[Answer]:
-        return self.command("change_lane", _answer, lane=lane, paused=paused, records_endings=True)
+        return self.command("change_lane", read_answer, lane=lane, paused=paused, records_endings=True)
 
     def pause_limit(self, name: str, *, paused: bool) -> Command[bool]:
         """Pause or resume a limit, and return whether that changed anything. ``name`` has its kind in front."""
-        return self.command("pause_limit", lambda reply: _answer(reply).status == "changed", name=name, paused=paused)
+        return self.command("pause_limit", _has_changed, name=name, paused=paused)
 
     def wake(self, awaits: str, *, everyone: bool = False, leader: str | None = None) -> Command[None]:
         return self.command("wake", ignore, awaits=awaits, all=everyone, leader=leader)
@@ -234,7 +269,7 @@ class Scheduler:
 
     def end_back_off(self, rate: str) -> Command[bool]:
         """End a rate's back-off. Return whether there was one."""
-        return self.command("back_off", lambda reply: _answer(reply).status == "changed", name=rate)
+        return self.command("back_off", _has_changed, name=rate)
 
     def is_replaced(self, token: str, *, stops: bool = False) -> Command[bool]:
         return self.command("give_in", bool, token=token, stops=stops)
@@ -247,7 +282,8 @@ class Scheduler:
     def stop_expecting(self, lane: str, task_id: str) -> Command[None]:
         return self.command("expect", ignore, lane=lane, task_id=task_id, ms=0)
 
-    def burst_id(self, key: str, task: str) -> Command[str | None]:
+    def burst_id(self, key: str, task: str | None) -> Command[str | None]:
+        """Return the task id of the task's open burst under this key, or without a task that of the open batch."""
         return self.command("burst_id", optional_text, key=key, task=task)
 
     def known_ids(self, task_ids: Sequence[str]) -> Command[list[str]]:
@@ -255,7 +291,7 @@ class Scheduler:
         return self.command("known_ids", lambda reply: [each.decode() for each in reply], task_ids=task_ids)
 
     def leave(self, worker: str, serves: Sequence[str], *, is_final: bool) -> Command[Answer]:
-        return self.command("leave", _answer, worker=worker, serves=serves, is_final=is_final)
+        return self.command("leave", read_answer, worker=worker, serves=serves, is_final=is_final)
 
     def forget_copy(self, copy_key: str, *, after: float) -> Command[None]:
         """Forget that a message was added, ``after`` so many seconds, when no copy of it can come any more."""

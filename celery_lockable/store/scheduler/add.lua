@@ -1,28 +1,4 @@
---script scheduler/add
--- Add a call. __init__.py describes the arguments, and `message` is the call's own.
--- Returns as `close` does. The `status` is 'added', 'known' (a copy is here), 'gone' (a copy has come and gone),
--- 'full', 'late' (a newer call has replaced it), or for a burst 'later' or 'wrong'.
--- With `nudge`, the caller must put a message in the queue, which has no worker.
---include scheduler_runs
---include scheduler_close
-local message = ARGV[2]
-
-local call, spec, burst = args.call, args.group, args.burst
-local id, copy_key = args.id, args.copy_key and key('added', args.copy_key)
-
-local function reply(status, more)
-  more = more or {}
-  more.status, more.unfinished = status, finish_pending_work() or more.unfinished
-  return close(more)
-end
-
-local function find_copy()
-  local earlier = copy_key and redis.call('GET', copy_key)
-  if open('calls', id) then return 'known' end
-  if earlier == id or (earlier and not args.first_delivery) then return open('calls', earlier) and 'known' or 'gone' end
-  return redis.call('EXISTS', key('ended', id)) == 1 and 'gone'
-end
-
+--library nearly_full
 -- Return whether a Redis that never evicts has used over 90% of its memory. A broker or a result backend in the same
 -- Redis needs the last tenth, or the waiting calls could never drain.
 local function is_nearly_full()
@@ -33,7 +9,24 @@ local function is_nearly_full()
   return most > 0 and used > most * 0.9
 end
 
-local function note_arrival()
+
+--library scheduler_add
+-- How a call is added. `Addition` in __init__.py describes the arguments.
+--include scheduler_runs
+--include scheduler_close
+--include nearly_full
+local copy_key = args.copy_key and key('added', args.copy_key)
+local NO_ROOM = 'OOM no more calls can wait in Redis, as over 90% of maxmemory is in use'
+
+-- Return 'known' if a copy of the call is here, or 'gone' if one has come and gone.
+local function find_copy(id)
+  local earlier = copy_key and redis.call('GET', copy_key)
+  if open('calls', id) then return 'known' end
+  if earlier == id or (earlier and not args.first_delivery) then return open('calls', earlier) and 'known' or 'gone' end
+  return redis.call('EXISTS', key('ended', id)) == 1 and 'gone'
+end
+
+local function note_arrival(call)
   local info = redis.pcall('INFO', 'replication')  -- if INFO is denied, all lives share one name
   call.order = next_number()
   call.life = type(info) == 'string' and string.match(info, 'master_replid:(%w%w%w%w%w%w%w%w)') or '0'
@@ -41,45 +34,61 @@ local function note_arrival()
   redis.call('HSET', base .. 'state', 'life:' .. call.life, digits(first or tonumber(call.order)) .. ' ' .. call.order)
 end
 
-local function store()
-  local group = open('groups', spec.name) or create('groups', spec.name, spec)
+-- Take the value that a new call gives a limit. A rate's applies to the backlog too.
+local function take_value(need)
+  local it = open_shared(need)
+  if not need.interval then
+    return note_codes_value(args.limits .. '{' .. need.name .. '}:override', it.override, tonumber(need.permits))
+  end
+  open_limit(need.name).value = {interval = need.interval, burst = need.burst}
+  take_codes_value(it, need.interval, need.burst)
+end
+
+local function set_expiry_of(call, expires_at)
+  call.expires_at = expires_at
+  set_timer('E' .. call.name, expires_at)
+end
+
+local function store(id, call, spec)
+  local group = open('groups', spec.name)
+  if not group then
+    group = create('groups', spec.name, spec)
+    count_group(group, 1)
+  end
   group.calls = (group.calls or 0) + 1
   if args.is_new then group.needs = spec.needs end
-  for _, need in ipairs(args.is_new and group.needs or {}) do
-    local rate = need.interval and open_shared(need)
-    if rate and (rate.interval ~= need.interval or rate.burst ~= need.burst) then
-      set_rate(rate, need.interval, need.burst)
-      rate.has_changed = true
-    end
-  end
-  note_arrival()
+  for _, need in ipairs(args.is_new and group.needs or {}) do take_value(need) end
+  note_arrival(call)
   if call.sent and tonumber(call.sent) > tonumber(call.order) then call.sent = call.order end
   call.group, call.state, call.earlier = group.name, 'delayed', redis.call('HGET', base .. 'ids', call.task_id) or nil
   create('calls', id, call)
   redis.call('HSET', base .. 'ids', call.task_id, id)
   redis.call('HINCRBY', base .. 'queues', group.queue, 1)
-  if copy_key then redis.call('SET', copy_key, id, 'PX', args.copy_ms) end
-  if args.expires_in then
-    call.expires_at = now + args.expires_in
-    set_timer('E' .. id, call.expires_at)
-  end
+  if copy_key then redis.call('SET', copy_key, args.batch and call.task_id or id, 'PX', args.copy_ms) end
+  if args.expires_in then set_expiry_of(call, now + args.expires_in) end
   return group
 end
 
-local function can_start_now(group)
-  return not find_obstacle(group, math.huge) and has_room_for_a_message(group)
+local function can_start_now(group, call)
+  return not find_obstacle(group, call) and has_room_for_a_message(group, call) and not back_off_left(call)
     and not (group.needs[1] and redis.call('EXISTS', key('group', group.name)) == 1)
 end
 
-local function leave_to_its_message(group)
-  call.state, call.rank = 'published', next_number()
+local function leave_to_its_message(group, call)
+  call.state, call.rank = 'published', number_for(call)
   count_message(call)
-  set_timer((group.route == 'taken' and 'C' or 'J') .. id, now + args.lease)
+  set_timer((group.route == 'taken' and 'C' or 'J') .. call.name, now + args.lease)
   hand(call, 'publish', '')
   call.copies = 1
 end
 
-local function wait_behind_published_calls(group)
+-- Return whether a call that has its slot goes through the broker. One with a head start must not wait in its order.
+local function goes_through_the_broker(group, call)
+  if group.route == 'serial' then return not back_off_left(call) end
+  return can_start_now(group, call) and (group.route ~= 'taken' or (call.head_start or 0) <= 0)
+end
+
+local function wait_behind_published_calls(group, call)
   for _, need in ipairs(group.needs) do
     local calls = {}
     for _, other in ipairs(redis.call('ZRANGEBYSCORE', key('out', need.name), 1, 1, 'LIMIT', 0, BATCH)) do
@@ -92,7 +101,7 @@ end
 
 -- Make the call its debounce key's burst, in place of the `earlier` call. The burst keeps its first call's time. A call
 -- with an id of its own ends the one before it, or is itself too late.
-local function join_burst(earlier)
+local function join_burst(call, burst, earlier)
   call.why, call.burst, call.opened_at = nil, burst.key, earlier and earlier.opened_at or now
   local sent = call.sent or call.order
   if is_late(burst.key .. ' of ' .. call.task, sent, '') or (earlier and tonumber(sent) < tonumber(earlier.sent or earlier.order)) then
@@ -106,66 +115,129 @@ local function join_burst(earlier)
   elseif earlier then
     end_unrun(earlier, 'replaced')
   end
-  open_lane(burst.key).bursts[call.task] = id
+  open_lane(burst.key).bursts[call.task] = call.name
   delay(call, 'burst', math.max(math.min(burst.period + 1, call.opened_at + burst.max_wait - now), 0))
   return earlier and 'later' or 'added'
+end
+
+-- A batch is full, or the next call does not fit in it. It takes no more items, and is due now.
+local function end_batch(call)
+  close_batch(call)
+  if call.why == 'batch' then stop_gathering(call) end
+end
+
+-- Return the reply to the caller that has put the latest items in a batch. End the batch if they have filled it.
+local function answer_for_batch(call, status)
+  if call.items >= args.batch.size then end_batch(call) end
+  return {status = status, burst_id = call.task_id, is_closed = not call.batch, due_in = call.why == 'batch' and call.due_at - now or 0}
+end
+
+local function fits_in(call, batch)
+  return call.batch.kind == batch.kind and call.items + batch.items <= batch.size and call.batch.bytes + batch.bytes <= batch.most_bytes
+end
+
+local function join_batch(call, batch, message)
+  local part = batch.label .. string.sub(message, (string.find(message, '\n', 1, true)))
+  redis.call('APPEND', key('batch', call.name), #part .. ':' .. part)
+  redis.call('SET', copy_key, call.task_id, 'PX', args.copy_ms)
+  call.items, call.batch.bytes = call.items + batch.items, call.batch.bytes + batch.bytes
+  if call.expires_at then set_expiry_of(call, args.expires_in and math.max(call.expires_at, now + args.expires_in)) end
+  return answer_for_batch(call, 'later')
+end
+
+local function begin_batch(call, batch, earlier)
+  if earlier then end_batch(earlier) end
+  call.items, call.batch = batch.items, {key = batch.key, kind = batch.kind, bytes = batch.bytes}
+  redis.call('HSET', base .. 'batches', batch.key, call.name)
+  delay(call, 'batch', batch.wait)
+  return answer_for_batch(call, 'added')
 end
 
 -- Return true if the caller must nudge a queue that has no worker. An autoscaler starts a worker only for a queue that
 -- has a message. And only a message tells the workers that this caller has another address for their broker.
 local function needs_nudge(group, is_published)
-  if not args.publishes or has_workers(group.served_by) then return end
+  if not (args.publishes or args.nudges) or has_workers(group.served_by) then return end
   local nudged_at = tonumber(redis.call('HGET', base .. 'nudged', group.queue))
   if nudged_at and now < nudged_at + args.period then return end
   redis.call('HSET', base .. 'nudged', group.queue, digits(now))
   return not is_published or nil
 end
 
-if args.accepted then even_if_full(base .. 'timers') end
-local copy = find_copy()
-if copy then
-  local known = open('calls', id)
-  if known and known.state == 'published' and args.publishes then hand(known, 'publish', '') end
-  return reply(copy)
+-- Return whether so many calls wait in the call's lane, or in its group, that it is refused.
+local function is_too_long(lane, spec, lane_is_busy)
+  if lane then return lane.parked >= args.most_parked and (lane.parked > 0 or lane_is_busy) end
+  return spec.needs[1] and redis.call('ZCARD', key('group', spec.name)) >= args.most_parked
 end
 
-local lane, attempt = call.lane and open_lane(call.lane), args.after and running_call(args.after)
-local earlier = burst and open('calls', open_lane(burst.key).bursts[call.task] or '')
-if burst and burst.expects and burst.expects ~= (earlier and earlier.task_id or '') then
-  return reply('wrong', {burst_id = earlier and earlier.task_id or nil})
-end
-if attempt and (attempt.state ~= 'running' or attempt.retry or attempt.lane ~= call.lane) then attempt = nil end
-local waiting = lane and lane.parked or spec.needs[1] and redis.call('ZCARD', key('group', spec.name)) or 0
-if not (attempt or burst or call.replaces) and waiting >= args.most_parked then return reply('full') end
+-- Add the call, and return the fields of the reply, or nothing if Redis has no room for it.
+local function add_call(message)
+  local id, call, spec, burst, batch = args.id, args.call, args.group, args.burst, args.batch
+  if args.accepted then even_if_full(base .. 'timers') end
+  local copy = find_copy(id)
+  if copy and batch then return {status = 'known', burst_id = redis.call('GET', copy_key) or call.task_id} end
+  if copy then
+    local known = open('calls', id)
+    if known and known.state == 'published' and args.publishes then hand(known, 'publish', '') end
+    return {status = copy}
+  end
 
--- This is the first write, so a full Redis refuses the call before anything has changed.
-if not call.has_no_message then redis.call('HSET', base .. 'messages', id, message) end
-local must_wait = burst or args.why or (lane and (lane.used >= lane.limit or lane.paused)) or not can_start_now(spec)
-if must_wait and not (args.accepted or earlier or call.replaces) and is_nearly_full() then
-  redis.call('HDEL', base .. 'messages', id)
-  return redis.error_reply('OOM no more calls can wait in Redis, as over 90% of maxmemory is in use')
+  local lane, attempt = call.lane and open_lane(call.lane), args.after and running_call(args.after)
+  local earlier = burst and open('calls', open_lane(burst.key).bursts[call.task] or '')
+    or batch and open('calls', redis.call('HGET', base .. 'batches', batch.key) or '')
+  local joins = (burst or batch and earlier and fits_in(earlier, batch)) and earlier or nil
+  if args.expects and args.expects ~= (joins and joins.task_id or '') then
+    return {status = 'wrong', burst_id = joins and joins.task_id}
+  end
+  if batch and joins then return not is_nearly_full() and join_batch(joins, batch, message) or nil end
+  if attempt and (attempt.state ~= 'running' or attempt.retry or attempt.lane ~= call.lane) then attempt = nil end
+  local lane_is_busy = lane and (lane.used >= limit_of(lane) or lane.paused)
+  if not (attempt or burst or call.replaces) and is_too_long(lane, spec, lane_is_busy) then return {status = 'full'} end
+
+  -- This is the first write, so a full Redis refuses the call before anything has changed.
+  if not call.has_no_message then redis.call('HSET', base .. 'messages', id, message) end
+  local must_wait = burst or batch or args.why or lane_is_busy or not can_start_now(spec, call)
+  if must_wait and not (args.accepted or joins or call.replaces) and is_nearly_full() then
+    redis.call('HDEL', base .. 'messages', id)
+    return nil
+  end
+
+  local group, answer = store(id, call, spec), {status = 'added'}
+  call.due_at = (attempt or args.delay) and now + (args.delay or 0) or nil
+  if lane and lane.limit and not (args.is_new or args.changes_lane) then call.lane_limit = nil end
+  if attempt then
+    attempt.retry, call.after, call.after_attempt, call.why = id, attempt.name, true, 'retry'
+  elseif burst then
+    answer.status = join_burst(call, burst, earlier)
+    answer.burst_id, answer.due_in = call.task_id, call.why == 'burst' and call.due_at - now or nil
+  elseif batch then
+    answer = begin_batch(call, batch, earlier)
+  elseif args.why then
+    delay(call, args.why, args.delay or 0, args.awaits)
+  elseif not enter_lane(call) then
+    answer.status = call.state == 'ending' and 'late' or answer.status
+  elseif args.delay then
+    delay(call, 'retry', args.delay)
+  elseif args.publishes and goes_through_the_broker(group, call) then
+    leave_to_its_message(group, call)
+  else
+    wait_behind_published_calls(group, call)
+  end
+  answer.unfinished = fill_lanes()
+  answer.state = call.state == 'waiting' and group.waits_for and 'blocked' or call.state
+  answer.nudge = needs_nudge(group, call.state == 'published' and call.copies)
+  return answer
 end
 
-local group, status = store(), 'added'
-call.due_at = (attempt or args.delay) and now + (args.delay or 0) or nil
-if attempt then
-  attempt.retry, call.after, call.after_attempt, call.why = id, attempt.name, true, 'retry'
-  call.lane_limit = nil
-elseif burst then
-  status = join_burst(earlier)
-elseif args.why then
-  delay(call, args.why, args.delay or 0, args.awaits)
-elseif not enter_lane(call) then
-  status = call.state == 'ending' and 'late' or status
-elseif args.delay then
-  delay(call, 'retry', args.delay)
-elseif args.publishes and (group.route == 'serial' or can_start_now(group)) then
-  leave_to_its_message(group)
-else
-  wait_behind_published_calls(group)
-end
-local is_unfinished = fill_lanes()
-local due_in = call.why == 'burst' and new_timers['C' .. id] - now or nil
-local state = call.state == 'waiting' and group.waits_for and 'blocked' or call.state
-local nudge = needs_nudge(group, call.state == 'published')
-return reply(status, {state = state, due_in = due_in, nudge = nudge, unfinished = is_unfinished})
+
+--script scheduler/add
+-- Add a call, whose own `message` this is.
+-- Returns as `close` does. The `status` is 'added', 'known' (a copy is here), 'gone' (a copy has come and gone),
+-- 'full', 'late' (a newer call has replaced it), or for a burst or a batch 'later' or 'wrong'. `burst_id` is the task
+-- id of either. With `nudge`, the caller must put a message in the queue, which has no worker.
+--include scheduler_add
+local message = ARGV[2]
+
+local answer = add_call(message)
+if not answer then return redis.error_reply(NO_ROOM) end
+answer.unfinished = finish_pending_work() or answer.unfinished
+return close(answer)

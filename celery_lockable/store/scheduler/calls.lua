@@ -11,6 +11,7 @@
 -- A job is what Redis cannot do itself: publishing a call's message, or recording its ending. Whoever is handed one
 -- has a lease in which to report it done.
 --include scheduler_groups
+--include scheduler_failed
 -- What the script hands to its caller: calls, and their messages in the same order.
 local handed, handed_messages = {}, {}
 
@@ -44,7 +45,7 @@ local function hand(call, kind, message)
     task_id = call.task_id, queue = group.queue, broker = group.broker, lane = call.lane, burst = call.burst,
     why = call.why, copies = call.copies, redeliveries = call.redeliveries, acks_late = call.acks_late,
     started_at = call.started_at, awaited = call.awaited, leader = call.leader, place = call.place or call.order,
-    confirm = group.route ~= 'taken' or nil}
+    keep_ms = call.keep_ms, pauses = call.pauses, has_failed = call.error and true, confirm = group.route ~= 'taken' or nil}
   handed_messages[#handed] = message or redis.call('HGET', base .. 'messages', call.name) or ''
   return handed[#handed]
 end
@@ -89,9 +90,9 @@ local function uncount_message(call)
   for _, need in ipairs(group_of(call).needs) do redis.call('ZREM', key('out', need.name), call.name) end
 end
 
-local function has_room_for_a_message(group)
+local function has_room_for_a_message(group, call)
   for _, need in ipairs(group.needs) do
-    if redis.call('ZCARD', key('out', need.name)) >= room_in(need) then return false end
+    if redis.call('ZCARD', key('out', need.name)) >= room_in(need, call) then return false end
   end
   return true
 end
@@ -120,18 +121,44 @@ local function join_group(call)
   end
 end
 
+local function delay(call, why, ms, awaits)
+  call.state, call.why, call.awaits, call.due_at = 'delayed', why, awaits, not awaits and now + ms or nil
+  if awaits then redis.call('ZADD', key('awaiting', awaits), call.order, call.name) end
+  if not awaits or first_of(key('awaiting', awaits)) == call.name then set_timer('C' .. call.name, now + ms) end
+end
+
+-- Return the rank, or the place in a lane, of a call that comes now. A `head_start` makes it that much earlier.
+local function number_for(call)
+  return digits(next_number() - (call.head_start or 0))
+end
+
+-- Return the ms that are left of the back-off of the call's lane, or nothing.
+local function back_off_left(call)
+  local ends_at = call.has_slot and open_lane(call.lane).backs_off_until
+  return ends_at and ends_at > now and ends_at - now or nil
+end
+
 -- Let a call that has its lane's slot, or needs none, wait to start. A new rank dates from now, so lanes take turns.
 local function give_turn(call)
-  call.rank, call.why = call.rank or next_number(), nil
+  if back_off_left(call) then return delay(call, 'back_off', back_off_left(call)) end
+  call.rank, call.why = call.rank or number_for(call), nil
   if group_of(call).route ~= 'serial' then return join_group(call) end
   call.state = 'published'
   if call.has_no_message then set_timer('C' .. call.name, now + args.lease) else publish(call) end
 end
 
-local function delay(call, why, ms, awaits)
-  call.state, call.why, call.awaits = 'delayed', why, awaits
-  if awaits then redis.call('ZADD', key('awaiting', awaits), call.order, call.name) end
-  if not awaits or first_of(key('awaiting', awaits)) == call.name then set_timer('C' .. call.name, now + ms) end
+-- Let no more items into a call that is a `batch`. Its stored message becomes a star, and then as "<length>:<text>"
+-- its first caller's message and each later caller's part: see limits/batches.py.
+local function close_batch(call)
+  if not call.batch then return end
+  redis.call('HDEL', base .. 'batches', call.batch.key)
+  local later = redis.call('GET', key('batch', call.name))
+  if later then
+    local first = redis.call('HGET', base .. 'messages', call.name) or ''
+    redis.call('HSET', base .. 'messages', call.name, '*' .. #first .. ':' .. first .. later)
+    redis.call('DEL', key('batch', call.name))
+  end
+  call.batch = nil
 end
 
 local function take_slot(lane, call)
@@ -172,6 +199,7 @@ local function stop_waiting(call)
   local group = group_of(call)
   set_timer('C' .. call.name)
   uncount_message(call)
+  if call.state == 'delayed' then call.due_at = nil end
   if call.state == 'waiting' then
     local was_first = first_of(key('group', group.name)) == call.name
     redis.call('ZREM', key('group', group.name), call.name)
@@ -190,8 +218,17 @@ local function stop_waiting(call)
   end
 end
 
+-- Count a group in or out, at its queue and at each of its rates.
+local function count_group(group, amount)
+  redis.call(amount > 0 and 'SADD' or 'SREM', key('groups', group.queue), group.name)
+  for _, need in ipairs(group.needs) do
+    if need.interval then add_to_count(open_limit(need.name), 'groups', amount) end
+  end
+end
+
 local function remove(call)
   local group = group_of(call)
+  close_batch(call)
   if call.state == 'ending' then
     withdraw_job(call)
     local lane = call.purged_from and open_lane(call.purged_from)
@@ -213,7 +250,10 @@ local function remove(call)
     redis.call('SET', key('ended', call.name), 1, 'PX', args.lease)
   end
   group.calls = group.calls - 1
-  if group.calls == 0 then delete('groups', group.name) end
+  if group.calls == 0 then
+    count_group(group, -1)
+    delete('groups', group.name)
+  end
   if redis.call('HINCRBY', base .. 'queues', group.queue, -1) <= 0 then
     redis.call('HDEL', base .. 'queues', group.queue)
     redis.call('HDEL', base .. 'nudged', group.queue)
@@ -223,9 +263,10 @@ end
 -- End a call that will not run. It keeps its slot if its worker `died`, as it may have to run again before the others.
 local function end_unrun(call, why)
   stop_waiting(call)
+  close_batch(call)
   if why ~= 'died' then leave_slot(call) end
   if call.expires_at then set_timer('E' .. call.name) end
-  if why == 'purged' then
+  if why == 'purged' and (call.lane or call.burst) then
     local lane = open_lane(call.why == 'burst' and call.burst or call.lane or call.burst)
     call.purged_from, lane.endings = lane.name, lane.endings + redis.call('ZADD', key('purged', lane.name), call.order, call.name)
   end
@@ -236,7 +277,7 @@ end
 -- Give the free slots to parked calls, after ending those that are `outdated`. Return whether more is left to do.
 local function fill(lane)
   for _ = 1, BATCH do
-    if lane.parked == 0 or not (lane.outdated or (lane.used < lane.limit and not lane.paused)) then
+    if lane.parked == 0 or not (lane.outdated or (lane.used < limit_of(lane) and not lane.paused)) then
       lane.outdated = nil
       return false
     end
@@ -247,6 +288,8 @@ local function fill(lane)
     elseif not lane.outdated then
       stop_waiting(call)
       take_slot(lane, call)
+      if call.error then forget_failed(call.task_id, call.name) end  -- it runs again, so no replay may run it too
+      call.error = nil
       if (call.due_at or 0) > now then delay(call, 'retry', call.due_at - now) else give_turn(call) end
     elseif place < tonumber(lane.outdated) then
       end_unrun(call, 'replaced')

@@ -30,20 +30,27 @@ return close({status = status})
 
 
 --script scheduler/change_lane
--- Pause a lane or resume it, if `paused` is given. Then go on with its work: see `fill`.
+-- Pause a lane or resume it, if `paused` is given. A resume also ends a back-off, and `back_off_ms` begins one. Then go
+-- on with the lane's work: see `fill`.
 -- Returns as `close` does. The `status` is 'changed' or 'same', and `unfinished` says that more is left to do.
 --include scheduler_lanes
 --include scheduler_close
-local name, paused = args.lane, args.paused
+local name, paused, back_off_ms = args.lane, args.paused, args.back_off_ms
 
 even_if_full(base .. 'timers')
 local lane = open_lane(name)
+if back_off_ms then lane.backs_off_until = math.max(lane.backs_off_until or 0, now + back_off_ms) end
 local has_changed = paused ~= nil and paused ~= (lane.paused or false)
 if has_changed then lane.paused = paused or nil end
 if paused == false then
-  calls_in_slots(lane)  -- which frees the slot of a record that has been set aside
+  has_changed = has_changed or (lane.backs_off_until or 0) > now
+  lane.failure, lane.backs_off_until = nil, nil
+  for _, call in ipairs(calls_in_slots(lane)) do  -- which also frees the slot of a record that has been set aside
+    if call.why == 'back_off' then delay(call, 'back_off', 0) end
+  end
   for _, id in pairs(lane.bursts) do
-    if not redis.call('ZSCORE', base .. 'timers', 'C' .. id) then set_timer('C' .. id, now) end
+    local call = open('calls', id)
+    if call and not call.due_at then delay(call, 'burst', 0) end
   end
 end
 lanes_to_fill[name] = true
@@ -66,25 +73,99 @@ finish_pending_work()
 return close({status = has_changed and 'changed' or 'same'})
 
 
---script scheduler/purge
--- End some of the calls that were parked in a lane, or in a burst under its key, by the time `before` (at first, now).
--- The calls that an interrupted purge has not recorded are handed out again first.
--- Returns as `close` does, with that `before`.
+--script scheduler/set_limit
+-- Give the rate, semaphore or lane `name` an `override`, or without one give it back the code's value. The name has its
+-- `kind` in front. Returns as `close` does. The `status` is 'changed', or 'same' if there was nothing to reset.
 --include scheduler_lanes
 --include scheduler_close
-local name, before = args.lane, args.before or next_number()
+local kind, name, override = args.kind, args.name, args.override
 
 even_if_full(base .. 'timers')
-local lane, bytes = open_lane(name), 0
-local ids = redis.call('ZRANGE', key('purged', name), 0, BATCH - 1)
-if not ids[1] then ids = redis.call('ZRANGEBYSCORE', key('parked', name), '-inf', before, 'LIMIT', 0, BATCH) end
-for _, id in pairs(args.before and {} or lane.bursts) do table.insert(ids, 1, id) end
+local has_changed = redis.call(override and 'SADD' or 'SREM', base .. 'overrides', name) == 1 or override
+if override then override.at = now end
+
+local function change_lane(lane)
+  lane.override, lanes_to_fill[lane.name] = override, true
+  fit_to_override(lane)
+end
+
+local function change_run_limit(limit, start)
+  local earlier, rate = read_override(start .. 'override'), kind == 'rate' and open_rate(rate_keys(start), micros)
+  local code, code_burst = earlier and earlier.code, earlier and earlier.code_burst
+  if rate and not earlier then code, code_burst = rate.interval, rate.burst end
+  if rate and limit.value and not code then code, code_burst = limit.value.interval, limit.value.burst end
+  if override then
+    override.code, override.code_burst = code, code_burst
+    redis.call('SET', start .. 'override', cjson.encode(override))
+  else
+    redis.call('DEL', start .. 'override')
+  end
+  if rate and code then
+    rate.override = override
+    set_rate(rate, code, code_burst)
+    save_rate(rate)
+  end
+  if limit.need or not rate then look_again(limit.need or {name = name}) end  -- that also serves waiting threads
+end
+
+if kind == 'lane' then
+  change_lane(open_lane(string.sub(name, #'lane:' + 1)))
+else
+  change_run_limit(open_limit(name), args.limits .. '{' .. name .. '}:')
+end
+finish_pending_work()
+return close({status = has_changed and 'changed' or 'same'})
+
+
+--script scheduler/report_cost
+-- Correct the cost of a start under the rate `need` by so many `units`. That start was counted at `started_at`, in ms.
+-- `request` names this report, so that sending it twice counts once. Returns as `close` does.
+--include scheduler_close
+local need, units, started_at, request = args.need, args.units, args.started_at, args.request
+
+even_if_full(base .. 'timers')
+if redis.call('SET', key('reported', request), 1, 'NX', 'PX', args.lease) then
+  local rate = open_shared(need)
+  correct_cost(rate, units, started_at)
+  rate.has_changed = true
+end
+finish_pending_work()
+return close({})
+
+
+--script scheduler/purge
+-- End those of the calls `ids` that came `before` the purge began and have not started. `spares_ready` leaves the calls
+-- that wait only for a worker. A purged call that nobody is recording is handed out again. `lane` has listed the ids.
+-- Returns as `close` does. `left` has the ids to ask about again: another process has them, or they were too large.
+--include scheduler_lanes
+--include scheduler_close
+local ids, before, spares_ready, lane_name = args.ids, tonumber(args.before), args.spares_ready, args.lane
+
+even_if_full(base .. 'timers')
+local left, bytes = {}, 0
+
+local function is_purged(call)
+  if call.state == 'ending' then return call.why == 'purged' end
+  local is_ready = call.state == 'published' or (call.state == 'waiting' and not group_of(call).needs[1])
+  local came_at = call.opened_at and call.opened_at * 1000 or tonumber(call.order)
+  return call.state ~= 'running' and not call.has_no_message and came_at <= before and not (spares_ready and is_ready)
+end
+
+local function is_being_recorded(call)
+  return call.state == 'ending' and not call.job and is_live(base .. 'timers', 'J' .. call.name, now)
+end
+
 for _, id in ipairs(ids) do
   local call = open('calls', id)
-  if not call then
-    lane.parked = lane.parked - redis.call('ZREM', key('parked', name), id)
-    lane.endings = lane.endings - redis.call('ZREM', key('purged', name), id)
-  elseif bytes < 1000000 or call.why == 'burst' then
+  if not call and lane_name then
+    local lane = open_lane(lane_name)
+    lane.parked = lane.parked - redis.call('ZREM', key('parked', lane_name), id)
+    lane.endings = lane.endings - redis.call('ZREM', key('purged', lane_name), id)
+  elseif not (call and is_purged(call)) then
+    -- It has ended, or stays.
+  elseif bytes >= 1000000 or is_being_recorded(call) or (call.after and call.state ~= 'ending') then
+    left[#left + 1] = id
+  else
     if call.state == 'ending' then
       withdraw_job(call)
       hand_job(call)
@@ -95,7 +176,7 @@ for _, id in ipairs(ids) do
   end
 end
 finish_pending_work()
-return close({before = before, unfinished = #ids > 0})
+return close({left = left})
 
 
 --script scheduler/known_ids
@@ -118,7 +199,7 @@ local name, ms = args.name, args.ms
 
 even_if_full(base .. 'timers')
 local start = args.limits .. '{rate:' .. name .. '}:'
-local rate = open_rate(start .. 'state', start .. 'threads', start .. 'deadlines', micros)
+local rate = open_rate(rate_keys(start), micros)
 local was_backing_off = rate.backs_off_until > micros
 rate.backs_off_until = ms and math.max(rate.backs_off_until, micros + ms * 1000) or 0
 if ms or was_backing_off then save_rate(rate) end
@@ -137,11 +218,11 @@ return close({status = (ms or was_backing_off) and 'changed' or 'same'})
 
 
 --script scheduler/burst_id
--- Returns the task id of the burst that `task` has open under `name`, or nil.
+-- Returns the task id of the burst that `task` has open under `name`, or without a task that of the batch, or nil.
 --include scheduler_records
 local name, task = args.key, args.task
 
-local call = open('calls', open_lane(name).bursts[task] or '')
+local call = open('calls', task and open_lane(name).bursts[task] or not task and redis.call('HGET', base .. 'batches', name) or '')
 return call and call.task_id or false
 
 

@@ -127,12 +127,16 @@ elseif not token then  -- it only asks whether its message is still good
   local is_waiting = call and (call.state == 'published' or call.state == 'waiting')
   reply.status = is_waiting and 'later' or not call and is_forgotten(ticket) and 'forgotten' or 'ended'
   reply.redeliveries = call and call.redeliveries or nil
+  if is_waiting and call.items then  -- a batch's message has only its first items
+    close_batch(call)
+    hand(call, 'start')
+  end
 else
   if call then group_of(call).route = 'serial' end  -- its sender may lack the setting
   local answer = start_by_message(id, ticket, token)
   if answer == 'later' then
-    local obstacle = find_obstacle(group_of(call), tonumber(call.rank))  -- none, if the refusal has won it a claim
-    if obstacle then reply.wait, reply.waits_for = math.min(wait_for_room(obstacle), args.lease), obstacle.name end
+    local obstacle = find_obstacle(group_of(call), call)  -- none, if the refusal has won it a claim
+    if obstacle then reply.wait, reply.waits_for = math.min(wait_for_room(obstacle, call), args.lease), obstacle.name end
     if call.has_no_message then set_timer('C' .. id, now + args.lease) end
   end
   if type(answer) == 'string' then reply.status = answer end

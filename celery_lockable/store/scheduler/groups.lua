@@ -47,14 +47,14 @@ local function look_again(need)
   limits_to_look_at[need.name] = need
 end
 
--- Return the limit's claim. It ends when its call has left or waits out a pause, or when no worker comes for that call.
+-- Return the limit's claim. It ends when its call has left or waits for an operator, or when no worker comes for it.
 local function claim_on(limit)
   local claim = limit.claim
   if not claim then return end
   local call = open('calls', claim.call)
   local group = call and call.state == 'waiting' and open('groups', call.group)
   local is_abandoned = not group or now >= (group.ready_at or now) + GRACE_MS or not has_workers(group.served_by)
-  if is_abandoned or (group.waits_for and open_limit(group.waits_for).paused) then limit.claim = nil end
+  if is_abandoned or (group.waits_for and is_stopped(need_of(group, group.waits_for))) then limit.claim = nil end
   return limit.claim
 end
 
@@ -79,10 +79,12 @@ local function must_let_another_go_first(limit, group, rank)
   return false
 end
 
--- Return the first limit that keeps a call of this rank from starting. Rates come first, so no permit waits for one.
-local function find_obstacle(group, rank)
+-- Return the first limit that keeps a call from starting. Rates come first, so no permit waits for one. A call that
+-- has no rank yet goes after all others.
+local function find_obstacle(group, call)
+  local rank = tonumber(call.rank) or math.huge
   for _, need in ipairs(group.needs) do
-    if wait_for_room(need) > 0 or must_let_another_go_first(open_limit(need.name), group, rank) then return need end
+    if wait_for_room(need, call) > 0 or must_let_another_go_first(open_limit(need.name), group, rank) then return need end
   end
 end
 
@@ -116,11 +118,14 @@ end
 -- Claim the group's limits, so that younger groups wait for it. During a long wait for a rate, a group claims only the
 -- rates that are as slow. Any other limit would stand idle.
 local function claim_limits(group, call, obstacle)
-  local is_long = obstacle.interval and wait_for_room(obstacle) > 250
+  local function time_per_start(need)
+    return need.interval and open_shared(need).interval * cost_of(call, need) or 0
+  end
+  local is_long = obstacle.interval and wait_for_room(obstacle, call) > 250
   for _, need in ipairs(group.needs) do
     local limit = open_limit(need.name)
     local claim = claim_on(limit)
-    if is_long and (need.interval or 0) < obstacle.interval or is_long and open_shared(obstacle).backs_off_until > micros then
+    if is_long and (time_per_start(need) < time_per_start(obstacle) or open_shared(obstacle).backs_off_until > micros) then
       if claim and claim.group == group.name then limit.claim = nil end
     elseif not claim or tonumber(call.rank) < tonumber(claim.rank) then
       limit.claim = {group = group.name, call = call.name, rank = call.rank}
@@ -132,7 +137,7 @@ end
 -- Put a group where its first call belongs: in the ready set, or in the line of the limit that refuses it.
 local function place_group(group)
   local call = first_call(group)
-  local obstacle = call and find_obstacle(group, tonumber(call.rank))
+  local obstacle = call and find_obstacle(group, call)
   if call and not obstacle then
     if group.waits_for then redis.call('ZADD', line_of(open_limit(group.waits_for), group.queue), call.rank, group.name) end
     return make_ready(group, call)
@@ -153,14 +158,17 @@ end
 
 -- Make ready the first group of each line that the limit has room for, and note when to look again.
 local function look_at(limit)
-  local look_at_ms = claim_on(limit) and now + GRACE_MS / 2 or math.huge
+  local look_at_ms, highest_cost = claim_on(limit) and now + GRACE_MS / 2 or math.huge, 0
   for queue, ready_at in pairs(limit.lines) do
     local group, rank, call = first_in_line(limit, queue)
     local claim = limit.claim
     if claim and open('groups', claim.group).queue == queue and open('groups', claim.group).waits_for == limit.name then
-      group, rank, call = open('groups', claim.group), tonumber(claim.rank), open('calls', claim.call)
+      group, rank = open('groups', claim.group), tonumber(claim.rank)
+      call = first_call(group)
     end
-    local wait = group and wait_for_room(need_of(group, limit.name))
+    local need = group and need_of(group, limit.name)
+    local wait = group and wait_for_room(need, call)
+    highest_cost = math.max(highest_cost, group and cost_of(call, need) or 0)
     if not group then
       limit.lines[queue] = nil
     elseif wait == 0 and not must_let_another_go_first(limit, group, rank) then
@@ -173,7 +181,7 @@ local function look_at(limit)
       look_at_ms = math.min(look_at_ms, now + (wait > 0 and wait < math.huge and math.min(wait, args.lease) or GRACE_MS))
     end
   end
-  next_looks[limit.name] = look_at_ms
+  next_looks[limit.name], shared[limit.name].calls_cost = look_at_ms, highest_cost
 end
 
 local function look_at_changed_limits()

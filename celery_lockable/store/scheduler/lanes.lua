@@ -36,6 +36,8 @@ local function replace_older(lane, call)
   if has_come_late or (tonumber(sent) < tonumber(lane.newest or 0) and not follows_its_group and rule.workflow ~= lane.workflow) then
     return false
   end
+  local last = lane.has_head_starts and redis.call('ZRANGE', key('parked', lane.name), -1, -1, 'WITHSCORES')[2]
+  if last then call.place = digits(math.max(tonumber(call.place or call.order), last + 1)) end
   if not (follows_its_group or rule.workflow == lane.workflow) then lane.outdated = call.place or call.order end
   lane.newest, lane.workflow = digits(math.max(tonumber(sent), tonumber(lane.newest or 0))), rule.workflow ~= '' and rule.workflow or nil
   for _, other in ipairs(rule.mode == 'running' and calls_in_slots(lane) or {}) do
@@ -60,16 +62,49 @@ local function stop_waiting_for_messages(calls)
   end
 end
 
--- A call that returns to an earlier `place` takes the slot of a younger call that has never started.
+local function park_again(lane, call)
+  stop_waiting(call)
+  leave_slot(call)
+  park(lane, call)
+end
+
+-- A call with an earlier `place` takes the slot of a younger call that has never started.
 local function take_slot_back(lane, call)
   for _, other in ipairs(calls_in_slots(lane)) do
     local is_unstarted = not (other.token or other.after_attempt) and (other.state == 'published' or other.state == 'waiting')
-    if is_unstarted and tonumber(other.place or other.order) > tonumber(call.place) then
-      stop_waiting(other)
-      leave_slot(other)
-      return park(lane, other)
+    if is_unstarted and tonumber(other.place or other.order) > tonumber(call.place or call.order) then
+      return park_again(lane, other)
     end
   end
+end
+
+local function is_over_its_override(lane)
+  return lane.override and lane.used > lane.override.value
+end
+
+-- Take back the slots of the youngest calls that wait to start, as an operator has lowered the lane's limit. It handles
+-- one batch, and returns whether it took any.
+local function fit_to_override(lane)
+  local used = lane.used
+  for _, call in ipairs(is_over_its_override(lane) and calls_in_slots(lane) or {}) do
+    if is_over_its_override(lane) and (call.state == 'published' or call.state == 'waiting') then park_again(lane, call) end
+  end
+  return lane.used < used
+end
+
+-- Return whether the call's lane lets it start. The lane may have begun to back off, or have had its limit lowered,
+-- since the call got its slot. Unless `may_stay_ready`, a call that is refused waits for the lane again.
+local function lane_lets_start(call, may_stay_ready)
+  if back_off_left(call) then
+    stop_waiting(call)
+    give_turn(call)
+    return false
+  end
+  local lane = call.has_slot and open_lane(call.lane)
+  if not (lane and is_over_its_override(lane)) then return true end
+  local has_taken_some = fit_to_override(lane)
+  if call.has_slot and is_over_its_override(lane) and not (has_taken_some and may_stay_ready) then park_again(lane, call) end
+  return call.has_slot and not is_over_its_override(lane)
 end
 
 -- Put a call in its lane. Return whether it now has a slot, or needs none. Otherwise it is parked or ending.
@@ -77,19 +112,28 @@ local function enter_lane(call)
   if not call.lane then return true end
   local lane = open_lane(call.lane)
   lane.limit, call.lane_limit = call.lane_limit or lane.limit, nil
+  if call.head_start then lane.has_head_starts, call.place = true, call.place or digits(call.order - call.head_start) end
   if call.replaces and not replace_older(lane, call) then
     end_unrun(call, 'replaced')
     return false
   end
-  if lane.used < lane.limit and lane.parked == 0 and not lane.paused then
+  if lane.used < limit_of(lane) and lane.parked == 0 and not lane.paused then
     lane.outdated = nil
     take_slot(lane, call)
     return true
   end
-  if call.returns and lane.used >= lane.limit then take_slot_back(lane, call) end
+  local may_be_earlier = call.returns or (lane.has_head_starts and not call.replaces)
+  if may_be_earlier and lane.used >= limit_of(lane) then take_slot_back(lane, call) end
   if lane.parked == 0 then stop_waiting_for_messages(calls_in_slots(lane)) end
   call.returns = nil
   park(lane, call)
   lanes_to_fill[lane.name] = true
   return false
+end
+
+-- A burst or a batch is due. From here on it is one call like any other, which came just now.
+local function stop_gathering(call)
+  stop_waiting(call)
+  call.why, call.place = nil, number_for(call)
+  if enter_lane(call) then give_turn(call) end
 end

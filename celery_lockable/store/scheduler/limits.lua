@@ -1,12 +1,22 @@
+--library rate_value
+--include scheduler_records
+--include rate
+-- Return the interval and the burst that the code last gave a rate, for when the rate's own state has expired.
+local function codes_value(rate, need)
+  if rate.override and rate.override.code then return rate.override.code, rate.override.code_burst end
+  local value = open_limit(need.name).value or need
+  return value.interval, value.burst
+end
+
+
 --library scheduler_limits
 -- Run limits, as the scheduler uses them. A `need` is one limit of a group: its `name`, and either the `permits` of
 -- a lock or semaphore with their `lease`, or a rate's `interval` and `burst`.
 --
 -- Threads share these limits, but their scripts know nothing of calls. So while calls wait for a lock or a semaphore,
 -- one `entry` stands for them all in the threads' line, first or second. That makes threads and calls take turns.
---include scheduler_records
+--include rate_value
 --include semaphore
---include rate
 -- By name, the rates and semaphores that this script has read, each with the `need` that it was read for.
 local shared = {}
 
@@ -55,12 +65,14 @@ local function open_shared(need)
   local found, start = shared[need.name], args.limits .. '{' .. need.name .. '}:'
   if found then return found end
   if need.interval then
-    found = open_rate(start .. 'state', start .. 'threads', start .. 'deadlines', micros)
-    found.has_threads = redis.call('EXISTS', found.threads) == 1
-    if not found.interval then set_rate(found, need.interval, need.burst) end
+    found = open_rate(rate_keys(start), micros)
+    found.first_thread = redis.call('ZRANGE', found.threads, 0, 0)[1]
+    if not found.interval then set_rate(found, codes_value(found, need)) end
   else
     local limit = open_limit(need.name)
-    found = open_semaphore({start .. 'leases', start .. 'records', start .. 'waiters', start .. 'line', start .. 'wake:calls'}, 'calls')
+    found = open_semaphore({start .. 'leases', start .. 'records', start .. 'waiters', start .. 'line', start .. 'override',
+      start .. 'wake:calls'}, 'calls')
+    if found.override and not found.override.code then note_codes_value(start .. 'override', found.override, tonumber(need.permits)) end
     remove_lapsed(found)
     if limit.entry and redis.call('ZSCORE', found.leases, 'calls') then  -- a thread has handed the calls a permit
       remove_lease(found, 'calls')
@@ -75,22 +87,29 @@ local function open_shared(need)
   return found
 end
 
--- Return the ms until the limit has room for a call: 0 if it has now, and infinity if a permit must be released or a
--- pause must end.
-local function wait_for_room(need)
-  local it = open_shared(need)
-  if open_limit(need.name).paused then return math.huge end
-  if not need.interval then return not it.thread_is_first and has_room(it, need.permits, it.taken) and 0 or math.huge end
-  local threads_turn = it.has_threads and it.last == 'call' and it.interval or 0
-  return math.max(next_start(it) + threads_turn - micros, 0) / 1000
+-- Return whether an operator has stopped all starts under the limit.
+local function is_stopped(need)
+  local override = open_shared(need).override
+  return open_limit(need.name).paused or (override and override.value == 0)
 end
 
--- Return how many calls the limit could start now.
-local function room_in(need)
-  local it = open_shared(need)
-  if wait_for_room(need) > 0 then return 0 end
-  if need.interval then return math.min(math.floor((micros - next_start(it)) / it.interval) + 1, it.burst) end
-  return need.permits == 'read' and math.huge or (tonumber(need.permits) or 1) - it.taken
+-- Return the ms until the limit has room for a call: 0 if it has now, and infinity if a permit must be released or an
+-- operator must act.
+local function wait_for_room(need, call)
+  local it, cost = open_shared(need), cost_of(call, need)
+  if is_stopped(need) then return math.huge end
+  if not need.interval then return not it.thread_is_first and has_room(it, need.permits, it.taken) and 0 or math.huge end
+  local threads_turn = time_for_others(it, cost, it.first_thread and it.last == 'call' and 1 or 0, cost_of_thread(it.first_thread))
+  return math.max(next_start(it, cost) + threads_turn - micros, 0) / 1000
+end
+
+-- Return how many calls like this one the limit could start now.
+local function room_in(need, call)
+  local it, cost = open_shared(need), cost_of(call, need)
+  if wait_for_room(need, call) > 0 then return 0 end
+  if need.permits == 'read' or cost == 0 then return math.huge end
+  if need.interval then return math.max(math.floor((it.burst - math.max(it.paid - micros, 0) / it.interval) / cost), 1) end
+  return (it.override and it.override.value or tonumber(need.permits) or 1) - it.taken
 end
 
 -- Take the limit for a call that starts. Return a permit's fence, or what a rate has been paid up to.
@@ -98,7 +117,7 @@ local function take_limit(need, call, has_waited)
   local it = open_shared(need)
   it.has_changed = true
   if need.interval then
-    count_start(it, 'call', has_waited)
+    count_start(it, 'call', cost_of(call, need), has_waited)
     return digits(it.paid)
   end
   local fence = next_fence(it.records, micros)
@@ -117,7 +136,7 @@ local function free_limit(need, call, taken)
   local it = open_shared(need)
   it.has_changed = true
   if need.interval then
-    if digits(it.paid) == taken then it.paid = it.paid - it.interval end
+    if digits(it.paid) == taken then it.paid = it.paid - math.floor(cost_of(call, need) * it.interval) end
   elseif redis.call('ZREM', it.leases, call.token) == 1 then
     redis.call('HDEL', it.records, call.token)
     it.taken = it.taken - 1

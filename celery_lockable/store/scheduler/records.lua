@@ -3,9 +3,12 @@
 -- store/keys.py lists the keys. A script's one key, `base`, is the start of them all, and its first argument is JSON.
 --
 --   a call     `task`, `task_id`, `group`, `lane`, `state`, and `order`, which is its arrival in microseconds
---   a group    the calls with one `queue` and the same run limits, its `needs`. It counts its `calls`.
---   a lane     its `limit`, how many slots are `used`, how many calls are `parked`, `paused`, and its key's `bursts`
---   a limit    its `lines`, one for each queue, any `claim`, and `paused`
+--   a group    the calls with one `queue` and the same run limits, its `needs`. It counts its `calls`, and among them
+--              those that are `published`, `running` and `ending`.
+--   a lane     its `limit` and any `override`, how many slots are `used`, how many calls are `parked`, `paused` and the
+--              `failure` that paused it, when it `backs_off_until`, and its key's `bursts`
+--   a limit    its `lines`, one for each queue, any `claim`, and `paused`. A rate also counts the `groups` that need it,
+--              and keeps the newest call's `value` for as long as there is one.
 --include clock
 --include even_if_full
 local base, args = KEYS[1], cjson.decode(ARGV[1])
@@ -14,6 +17,8 @@ local now, micros = read_clock()
 local GRACE_MS, BATCH = 1000, 40
 local opened, stored = {calls = {}, groups = {}, lanes = {}, limits = {}}, {calls = {}, groups = {}, lanes = {}, limits = {}}
 local new_timers, last_number = {}, nil
+-- By name, what each call was when the script read it: see `count_changes`.
+local calls_were = {}
 -- The queues, or brokers, whose workers have something new to do. The values are true.
 local queues_to_wake = {}
 
@@ -33,6 +38,11 @@ local function next_number()
   return digits(last_number)
 end
 
+-- Return when a call is due, if it waits for nothing but a time.
+local function due_time(call)
+  return call.state == 'delayed' and not call.after and call.due_at or nil
+end
+
 -- Return a record, or nothing. One that cannot be read is set aside, so that it cannot fail every later script.
 local function open(kind, name)
   if opened[kind][name] == nil then
@@ -42,6 +52,7 @@ local function open(kind, name)
       record = is_json and type(decoded) == 'table' and decoded
       if record then record.name = name else redis.call('HSET', base .. 'set-aside', kind .. ':' .. name, text) end
     end
+    if record and kind == 'calls' then calls_were[name] = {group = record.group, state = record.state, due = due_time(record)} end
     opened[kind][name], stored[kind][name] = record, text
   end
   return opened[kind][name] or nil
@@ -57,7 +68,15 @@ local function delete(kind, name)
 end
 
 local function open_lane(name)
-  return open('lanes', name) or create('lanes', name, {limit = 1, used = 0, parked = 0, endings = 0, bursts = {}})
+  return open('lanes', name) or create('lanes', name, {used = 0, parked = 0, endings = 0, bursts = {}})
+end
+
+local function limit_of(lane)
+  return lane.override and lane.override.value or lane.limit or 1
+end
+
+local function cost_of(call, need)
+  return call.costs and call.costs[need.name] or 1
 end
 
 local function open_limit(name)
@@ -86,11 +105,35 @@ local function save_timers()
 end
 
 local function is_unused(kind, record)
-  if kind == 'lanes' then return record.used + record.parked + record.endings == 0 and not (record.paused or next(record.bursts)) end
-  return kind == 'limits' and not (next(record.lines) or record.claim or record.entry or record.paused)
+  if kind == 'lanes' then return record.used + record.parked + record.endings == 0 and not (record.paused or record.override or next(record.bursts)) end
+  return kind == 'limits' and not (next(record.lines) or record.claim or record.entry or record.paused or record.groups)
+end
+
+-- Add to a count in a record. A count of 0 is left out.
+local function add_to_count(record, field, amount)
+  local count = (record[field] or 0) + amount
+  record[field] = count > 0 and count or nil
+end
+
+-- Bring each group's counts and its set of `due` calls up to date, so that `demand` need not read any call.
+local function count_changes()
+  local is_counted = {published = true, running = true, ending = true}
+  for name, call in pairs(opened.calls) do
+    local was, state, due = calls_were[name] or {}, call and call.state or nil, call and due_time(call) or nil
+    local group_name = call and call.group or was.group
+    local group = state ~= was.state and group_name and open('groups', group_name)
+    if group and was.state and is_counted[was.state] then add_to_count(group, was.state, -1) end
+    if group and state and is_counted[state] then add_to_count(group, state, 1) end
+    if due ~= was.due and due then
+      redis.call('ZADD', key('due', group_name), digits(due), name)
+    elseif due ~= was.due then
+      redis.call('ZREM', key('due', group_name), name)
+    end
+  end
 end
 
 local function save_records()
+  count_changes()
   for kind, records in pairs(opened) do
     for name, record in pairs(records) do
       if record and not is_unused(kind, record) then

@@ -4,6 +4,7 @@
 -- Start a call, and return the entry that hands it to its worker. `message` is '' if that worker has the message.
 local function start(call, token, message)
   local group, fence = group_of(call), next_number()
+  close_batch(call)
   local has_waited = group.waits_for ~= nil
   call.token, call.taken = token or call.name .. '.' .. fence, {}
   for index, need in ipairs(group.needs) do
@@ -34,9 +35,12 @@ local function start_by_message(id, ticket, token)
   if call.state ~= 'published' and call.state ~= 'waiting' then return 'ended' end
   local group = group_of(call)
   if group.route ~= 'serial' then uncount_message(call) end
+  if not lane_lets_start(call) then return 'ended' end
   if call.state == 'published' then join_group(call) end
   local would_pass_others = group.route == 'taken' and group.needs[1] and first_call(group) ~= call
-  if not (would_pass_others or find_obstacle(group, tonumber(call.rank))) then return start(call, token, '') end
+  if not (would_pass_others or find_obstacle(group, call)) then
+    return start(call, token, (token or not call.items) and '' or nil)  -- a batch's message has only its first items
+  end
   if not would_pass_others then place_group(group) end
   return 'later'
 end

@@ -40,8 +40,10 @@ local function start_ready_calls()
     if not call then
       redis.call('ZREM', key('ready', queue), name)
       if group then place_group(group) end
-    elseif find_obstacle(group, tonumber(call.rank)) then
+    elseif find_obstacle(group, call) then
       place_group(group)
+    elseif not lane_lets_start(call, true) then
+      break  -- that may have been a whole batch of work
     else
       start(call)
       started = started + 1

@@ -14,11 +14,10 @@ function on_timer.C(id)
     join_group(call)
   elseif call.state == 'waiting' then
     publish(call)
-  elseif call.why == 'burst' then
-    if open_lane(call.burst).paused then return end  -- it stays open, and a resume sets its timer again
-    stop_waiting(call)
-    call.why, call.place = nil, next_number()
-    if enter_lane(call) then give_turn(call) end
+  elseif call.why == 'burst' and open_lane(call.burst).paused then
+    call.due_at = nil  -- it stays open, and a resume makes it due again
+  elseif call.why == 'burst' or call.why == 'batch' then
+    stop_gathering(call)
   elseif call.state == 'delayed' and not (call.awaits and first_of(key('awaiting', call.awaits)) ~= id) then
     stop_waiting(call)
     resume(call)
@@ -42,7 +41,7 @@ function on_timer.R(token)
   end
   stop_running(call, false, true)
   if pass_to_retry(call) then return end
-  if call.has_no_message then remove(call) else end_unrun(call, 'died') end
+  if call.has_no_message or call.is_settled then remove(call) else end_unrun(call, 'died') end
 end
 
 -- Nobody has reported a call's job as done.
@@ -62,7 +61,7 @@ function on_timer.G(name)
     if call and group.route == 'serial' then
       if not (call.out or call.has_no_message) then publish(call) end
     elseif call and not (call.out or (call.copies and group.route == 'taken')) then
-      local could_start = has_room_for_a_message(group) and not find_obstacle(group, tonumber(call.rank))
+      local could_start = has_room_for_a_message(group, call) and not find_obstacle(group, call)
       if not (could_start or (place == 1 and group.route == 'published')) then
         return group.route == 'published' and set_timer('G' .. name, now + GRACE_MS)
       end
@@ -71,10 +70,16 @@ function on_timer.G(name)
   end
 end
 
+-- The worker of a watched call has died: see failed.lua.
+function on_timer.K(name)
+  local kept, message = stop_watching(name)
+  if kept then keep_failed(kept, message) end
+end
+
 -- A limit is due to be looked at again.
 function on_timer.L(name)
   local limit = open('limits', name)
-  if limit then look_again(limit.need) end
+  if limit and limit.need then look_again(limit.need) end
 end
 
 -- The timers F and W go on with work that was too much for one script.
