@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 import pytest
 
 from tests.support.processes import Process
+from tests.support.provider import Quota, provider
 from tests.support.site import ROOT
 from tests.support.victim import excess, victim
 from tests.support.waiting import stays, wait_for
@@ -109,6 +110,31 @@ def test_the_api_client_keeps_each_accounts_rate_and_obeys_a_429(project, monkey
     assert {path: len(times) for path, times in api.accepted.items()} == {"/acme": 11, "/bolt": 10}
     assert max(excess(times, 10, allowance=0.4) for times in api.accepted.values()) <= 0
     assert worker.logs().count("Backing off for 1s") == len(api.refused) < 10
+
+
+def test_the_gateway_keeps_both_quotas_obeys_a_429_and_serves_a_paying_tenant_first(project, monkeypatch):
+    project.copy("llm_gateway")
+    # The large prompts are over the burst of tokens, and the small ones over that of requests. Uncorrected, the
+    # estimates would take over two minutes.
+    prompts = [f"large{n} 900 0" for n in range(35)] + [f"small{n} 1 0" for n in range(85)]
+    send = f"""
+from gateway import ask
+results = [ask("free", prompt, 3600 if "large" in prompt else 1500) for prompt in {prompts}]
+results.append(ask("acme", "paying 10 0"))
+print("sent")
+assert [result.get(60) for result in results][-2:] == ["SMALL84", "PAYING"]
+"""
+    with provider(Quota(9, 60, allowance=1), Quota(1500, 30000, allowance=1)) as api:
+        api.overloaded_for.add(prompts[-1])
+        monkeypatch.setenv("API_URL", api.url)
+        user = project.start("-c", send)
+        user.wait_for_log("sent")
+        [worker] = project.workers("gateway", "-P", "threads")
+        assert user.wait() == 0, user.logs()
+    served = [it.prompt for it in api.served]
+    assert sorted(served) == sorted([*prompts, "paying 10 0"]) and served.index("paying 10 0") < 20
+    assert [it.prompt for it in api.refused] == prompts[-1:] and api.served[-1].at > api.refused[0].at + 0.99
+    assert "Ignored" not in worker.logs()
 
 
 def test_six_queries_run_at_once_and_two_for_each_team(project):
