@@ -79,6 +79,14 @@ class WorkQueueKeys(NamedTuple):
     backup: str  # list: what one consumer, "<host>:<pid>:<token>", has taken and not finished
 
 
+class ChangeKeys(NamedTuple):
+    """The keys of the changes that were made in the dashboard. All expire a day after the last change."""
+
+    records: str  # hash: a change's id -> its record, as JSON
+    order: str  # sorted set: the same ids, by when each was last written
+    last_ended: str  # string: the token of the change that ended last
+
+
 class Keys:
     """Makes the name of each key under one prefix."""
 
@@ -92,6 +100,7 @@ class Keys:
         #: The calls that keep being delivered again. A record has "task", "id" and "starts".
         self.repeating = self._lease_set("repeating")
         self.serial_channel = f"{self.root}{{serial}}:changed"
+        self.changes = ChangeKeys(*(f"{self.root}{{changes}}:{name}" for name in ("records", "order", "last-ended")))
 
     def probe(self, number: int) -> str:
         """A key that is never written. On a Cluster, the number picks its hash slot."""

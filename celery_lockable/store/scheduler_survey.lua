@@ -206,6 +206,32 @@ return {threads, backs_off_until > micros and backs_off_until or 0, limit.paused
   (read_override(start .. 'override') or {}).value == 0 and 1 or 0}
 
 
+--script survey/use
+-- Returns as JSON how much of the limit `name` is `used`. If Redis knows them, it adds a rate's `burst`, and the `value`
+-- that holds, which is a rate's interval or a semaphore's permits.
+--include rate_value
+local name = args.name
+
+local start, limit = args.limits .. '{' .. name .. '}:', open_limit(name)
+local override, value = read_override(start .. 'override'), nil
+if string.find(name, '^rate:') then
+  local rate = read_rate(rate_keys(start), micros)
+  local used = rate.interval and math.max(rate.paid - micros, 0) / rate.interval or 0
+  if not rate.interval then rate.interval, rate.burst = codes_value(rate, {name = name}) end
+  override = override or {}
+  return cjson.encode({value = override.value or rate.interval, burst = override.burst or rate.burst, used = used})
+end
+-- Only those who wait say how many permits they allow.
+for queue in pairs(limit.lines) do
+  local group = open('groups', first_of(key('line', queue .. ':' .. name)) or '')
+  for _, need in ipairs(group and group.needs or {}) do
+    if need.name == name then value = tonumber(need.permits) end
+  end
+end
+value = override and override.value or value or tonumber(string.match(first_of(start .. 'line') or '', '^%S+ (%d+) ') or '')
+return cjson.encode({value = value, used = redis.call('ZCOUNT', start .. 'leases', digits(now + 1), '+inf')})
+
+
 --script survey/records
 -- Returns the `cursor` of the next page, and then the id and the record of each call on this page.
 --include scheduler_records

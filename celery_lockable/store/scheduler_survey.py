@@ -218,6 +218,11 @@ def read_limit(store: Store, name: str) -> Command[LimitView]:
     )
 
 
+def read_use(store: Store, name: str) -> Command[dict[str, float]]:
+    """Read how much of one run limit is in use. The script survey/use has the fields."""
+    return _command(store, "use", json.loads, name=name)
+
+
 def rates_that_backed_off(store: Store, most: int) -> list[str]:
     """Return the names of up to ``most`` rates that have backed off. Some back-offs may have ended since."""
     return [
