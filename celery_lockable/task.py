@@ -22,7 +22,7 @@ from celery_lockable.calls.typos import warn_of_typos
 from celery_lockable.calls.unread_options import ORDERED_BY_TIME
 from celery_lockable.compat.typed_task import P, R, Result, TypedTask
 from celery_lockable.errors import ConfigurationError, RedisUnavailable
-from celery_lockable.limits.running import holds, run_body_or_hook
+from celery_lockable.limits.running import current_grant, holds, run_body_or_hook
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.retry_after import RetryAfter
 from celery_lockable.locks.rules import BaseLock
@@ -178,6 +178,11 @@ class LockableTask(TypedTask[P, R]):
 
     def on_replace(self, sig: Any) -> Any:
         """Celery's hook for ``self.replace``. It also tells this call's duplicates that its result is still to come."""
+        if (grant := current_grant(self)) and grant.on_success:
+            raise ConfigurationError(
+                f"{self.name} cannot replace itself under lock_until='succeeded', as nothing would mark the "
+                "replacement's success; put that option on the task that does the work"
+            )
         if holds("task lock") and not self.request.ignore_result:
             store = runtime.store_for(self.app)
             with suppress(RedisUnavailable):

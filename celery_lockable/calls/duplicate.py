@@ -14,12 +14,13 @@ from celery.result import AsyncResult, EagerResult
 
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import LockableError, TaskLocked
+from celery_lockable.limits.success import no_result_error
 from celery_lockable.limits.whereabouts import claims_of
 from celery_lockable.outcome import unpack_result
 from celery_lockable.store import Store
 from celery_lockable.store.call_notes import find_lock, is_replaced
 from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.store.task_locks import Holder
+from celery_lockable.store.task_locks import Holder, TaskLock
 
 _IGNORED, _STORED = "-ignored", "-stored"
 
@@ -35,22 +36,33 @@ def ticket_suffix(task: Task | None, options: Mapping[str, object]) -> str:
     return _IGNORED if ignored else _STORED
 
 
-def holders_result(app: App, store: Store, result: AsyncResult, key: str, holder: Holder) -> AsyncResult:
-    """Make the result that a duplicate's caller gets, from ``result``, a new AsyncResult with the holder's id."""
+def holders_result(
+    app: App, store: Store, result: AsyncResult, key: str, holder: Holder, *, may_be_marked: bool
+) -> AsyncResult:
+    """Make the result that a duplicate's caller gets, from ``result``, a new AsyncResult with the holder's id.
+
+    ``may_be_marked`` says that the holder's success would leave a mark on the lock.
+    """
     task = app.tasks.get(holder.task_name)
     by_default = getattr(task, "ignore_result", False)
     result.ignored = holder.ticket.endswith(_IGNORED) or (bool(by_default) and not holder.ticket.endswith(_STORED))
-    if holder.value:  # the mark of a success has its result, which the result backend may lack
-        with suppress(Exception):  # this process may not accept that serializer
-            value = unpack_result(result.backend, holder.value)
-            result._cache = {"task_id": holder.task_id, "status": states.SUCCESS, "result": value, "traceback": None}
+    _take_value(result, holder)
     if not result.ignored and holder.result_ttl is not None and holder.result_ttl < _NEARLY_GONE:
         with suppress(Exception):  # the call does not need the backend; `get` will report its trouble
             if result.state == states.PENDING:  # else `result` has kept what it fetched
                 return EagerResult(holder.task_id, TaskLocked(key, holder.task_id), states.FAILURE)
     result.__class__ = _watching(result.__class__)
-    result.holder_watch = HolderWatch(store, key, holder, acks_late=bool(task and task.acks_late))
+    acks_late = bool(task and task.acks_late)
+    result.holder_watch = HolderWatch(store, key, holder, acks_late=acks_late, may_be_marked=may_be_marked)
     return result
+
+
+def _take_value(result: AsyncResult, holder: Holder | None) -> None:
+    """Give ``result`` the value that the mark of a success has, as the result backend may lack it."""
+    if holder and holder.value:
+        with suppress(Exception):  # this process may not accept that serializer
+            value = unpack_result(result.backend, holder.value)
+            result._cache = {"task_id": holder.task_id, "status": states.SUCCESS, "result": value, "traceback": None}
 
 
 class HolderWatch:
@@ -59,25 +71,41 @@ class HolderWatch:
     A holder that Redis no longer knows may be dead, or may wait in the broker. Its last known state tells which.
     """
 
-    def __init__(self, store: Store, key: str, holder: Holder, *, acks_late: bool) -> None:
+    def __init__(self, store: Store, key: str, holder: Holder, *, acks_late: bool, may_be_marked: bool) -> None:
         self._store, self._id, self._mode, self._acks_late = store, holder.task_id, holder.mode, acks_late
-        self.error = TaskLocked(key, holder.task_id)
+        self._key, self._may_be_marked, self._has_succeeded = key, may_be_marked, holder.state == "succeeded"
         #: The seconds between looks. A dead worker's claim stays for long enough to be seen in its last state.
         self.interval = min(store.settings.lease / 3, 1)
         #: Whether the broker would still deliver the call if its claim were to vanish now.
-        self._would_return = acks_late and holder.state not in ("sending", "succeeded")
+        self._would_return = acks_late and holder.state != "sending"
         self._is_being_sent = holder.state == "sending"
         #: From about this time on, a claim that we have not seen again may simply have lapsed in the broker.
         self._may_lapse_at = math.inf
         if holder.state in ("queued", "period"):
             self._may_lapse_at = monotonic() + holder.ttl - store.settings.lease
 
+    @property
+    def error(self) -> LockableError:
+        """What ``get`` raises once the holder is gone."""
+        return no_result_error(self._key, self._id) if self._has_succeeded else TaskLocked(self._key, self._id)
+
+    def find_success(self) -> Holder | None:
+        """Return the mark of the holder's success, if it has one by now."""
+        with suppress(LockableError):
+            mark = self._store.run(TaskLock(self._store, self._key).success()) if self._may_be_marked else None
+            if mark and mark.task_id == self._id:
+                self._has_succeeded = True
+                return mark
+        return None
+
     def is_gone(self, result_state: str) -> bool:
         """Whether the holder has left Redis, and the broker will not deliver it again."""
         if result_state == states.RETRY and self._mode != "finished":  # no claim follows such a retry in the broker
             return False
         with suppress(LockableError):
-            return not (self._is_in_redis() or self._would_return or monotonic() > self._may_lapse_at)
+            if self._is_in_redis():
+                return False
+            return self._has_succeeded or not (self._would_return or monotonic() > self._may_lapse_at)
         return False
 
     def _is_in_redis(self) -> bool:
@@ -85,6 +113,7 @@ class HolderWatch:
         store = self._store
         if lock := store.run(find_lock(store, self._id)):
             found = {claim.record["state"] for claim in claims_of(store, lock) if claim.record["id"] == self._id}
+            found.discard("succeeded")  # the mark outlasts its call
             # A period's claim stays whatever becomes of its call. It shows only that the call was published.
             if found - {"period"} or (found and self._is_being_sent):
                 self._note(found)
@@ -116,6 +145,7 @@ def _watching(base: Any) -> type:
             while (watch := self.holder_watch) and deadline - monotonic() > watch.interval and not self._cache:
                 with suppress(exceptions.TimeoutError):  # if the task itself raised that, it is raised again below
                     return super().get(watch.interval, propagate, *args, **options)
+                _take_value(self, watch.find_success())
                 if watch.is_gone(self.state) and not self.ready():  # a claim outlasts the storing of its result
                     if propagate:
                         raise watch.error

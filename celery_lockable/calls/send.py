@@ -38,12 +38,13 @@ from celery_lockable.model.second_calls import Batch, Circumstances, Debounce, g
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import Ending, Granted
-from celery_lockable.outcome import Conflict, backend_for, call_on_locked, pack_result, record_failure, report_rejection
+from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.store.task_locks import Holder
 
 logger = logging.getLogger(__name__)
 
@@ -112,12 +113,14 @@ class Call:
         is_ordinary = self._settings.on_redis_error == "raise" and _FOLLOW_UP_OPTIONS.isdisjoint(self._options)
         may_ask_first = header.lock and is_ordinary and not header.lock.keeps
         if header.lock and may_ask_first and (duplicate := likely_duplicates.check(self._store, header.lock.key)):
-            return self._reject(header, duplicate, options)
+            return self._reject(header, duplicate, options, is_eager=is_eager)
         sending = self._sending(header, earlier, options) if header.has_limits else None
         limits = [limit for kind in _KINDS if sending and (limit := kind(sending))]
         asked: list[Outgoing] = []
         try:
             duplicate = self._store.run(_ask(limits, asked)) if limits else None
+            if duplicate is None and self._may_reuse_a_failed_id(header):
+                success.forget_failure(self._app, self._request(header.id))
             if duplicate is None and is_eager:
                 return _marked(self._run_eagerly(header, asked), duplicate=False)
             result = None if duplicate else self._publish_under(header, [it.intercept for it in limits if it.intercept])
@@ -131,12 +134,16 @@ class Call:
         if duplicate:
             if asked:
                 self._undo(header, asked, TaskLocked(duplicate.key, duplicate.holder.task_id))
-            return self._reject(header, duplicate, options)
+            return self._reject(header, duplicate, options, is_eager=is_eager)
         producer = (
             None if sending and sending.is_stored else self._options.get("producer") or self._options.get("publisher")
         )
         when_published(producer, partial(self._on_published, header, asked))
         return _marked(result, duplicate=False)
+
+    def _may_reuse_a_failed_id(self, header: Header) -> bool:
+        lock = (header.then or header).lock
+        return bool(lock and lock.keeps and self._options.get("task_id") and not self._retries)
 
     def _on_published(self, header: Header, limits: list[Outgoing], error: BaseException | None) -> None:
         """Tell each limit that the call was sent, or undo them all if the publish failed."""
@@ -231,6 +238,8 @@ class Call:
             lock = earlier.lock and replace(earlier.lock, ticket=ticket)
         else:
             lock = options.lock(self._settings, ticket)
+            if lock and earlier and earlier.lock and earlier.lock.key == lock.key:  # it is still the accepted call
+                lock.since, lock.digest = earlier.lock.since, earlier.lock.digest
         lane = earlier.lane if earlier and LANE_OPTIONS.isdisjoint(options.given) else options.lane()
         task_id = str(self._options.get("task_id") or uuid())
         header = Header(self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 6), limits=limits)
@@ -345,7 +354,7 @@ class Call:
                     "Could not clean up after the failed publish of %s[%s]: %s", self._name, header.id, cause
                 )
 
-    def _reject(self, header: Header, duplicate: Duplicate, options: AllOptions) -> AsyncResult:
+    def _reject(self, header: Header, duplicate: Duplicate, options: AllOptions, *, is_eager: bool) -> AsyncResult:
         """Report a duplicate and return its holder's result. A joining call whose own id is awaited is sent instead."""
         key, holder = duplicate
         likely_duplicates.note(self._store, duplicate)
@@ -357,25 +366,35 @@ class Call:
             if not self._continues_workflow():
                 raise ArgumentsDiffer(key, holder.task_id)
             return _marked(self._result(header.id), duplicate=True)
-        if awaited and header.joins and not self._is_sent_by(holder.task_id):
+        if awaited and header.joins and joining.may_wait_for(holder, self._senders()):
             result = self._send_under_limits(
                 joining.header_for(header, holder, new_token()), None, options, is_eager=False
             )
             joining.announce(header, key, holder)
             call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
             return _marked(result, duplicate=True)
+        if awaited and is_eager and holder.state == "succeeded" and options.on_locked != "raise":
+            return _marked(self._share_eagerly(header, holder, conflict, options), duplicate=True)
         report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)
         if options.on_locked:
             call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
-        return _marked(
-            holders_result(self._app, self._store, self._result(holder.task_id), key, holder), duplicate=True
-        )
+        result, keeps = self._result(holder.task_id), bool(header.lock and header.lock.keeps)
+        return _marked(holders_result(self._app, self._store, result, key, holder, may_be_marked=keeps), duplicate=True)
 
-    def _is_sent_by(self, task_id: str) -> bool:
-        """Whether that task is this call's sender or root. If so it may be waiting, and this call must not join it."""
+    def _share_eagerly(self, header: Header, holder: Holder, conflict: Conflict, options: AllOptions) -> AsyncResult:
+        """End an eager call with the result of the holder's success, as a worker ends a joined call."""
+        assert header.lock
+        joining.announce(header, conflict.key, holder)
+        call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
+        grant = Grant(header.id)
+        grant.shared = self._store.run(success.share(self._app, header.lock, holder))
+        return run_granted(grant, self._publish, **self._options | {"task_id": header.id})
+
+    def _senders(self) -> tuple[object, ...]:
+        """The ids of the task that sends this call, and of its root."""
         running = self._app.current_worker_task
         senders = (running.request.id, running.request.root_id) if running else ()
-        return task_id in (*senders, self._options.get("parent_id"), self._options.get("root_id"))
+        return (*senders, self._options.get("parent_id"), self._options.get("root_id"))
 
     def _result(self, task_id: str) -> AsyncResult:
         return (self._app if self._task is None else self._task).AsyncResult(task_id)
@@ -422,14 +441,9 @@ class Call:
             store.run(lock.take_over())
             if isinstance(store.run(lock.reserve(Start(self._name, acks_late=False))), Granted):
                 lock.commit(grant)
-            grant.after_body.clear()  # an eager retry runs after the body has raised, and keeps the lock
-            marks_success, grant.on_success = grant.on_success is not None, None
-            result = run_granted(grant, run)
-            if marks_success and result.successful():
-                store.run(
-                    lock.mark_success(pack_result(backend_for(self._app, self._request(header.id)), result.result))
-                )
-            return result
+            if not header.lock.keeps:  # any other lock is held through the hooks too
+                grant.after_body.clear()
+            return run_granted(grant, run)
         finally:
             if grant.entered:  # an error from the body is no failed send
                 asked.clear()

@@ -62,6 +62,11 @@ def has_succeeded(message: Message) -> bool:
     return bool(vars(message).get("lockable_succeeded"))
 
 
+def before_a_kill_is_recorded(message: Message, action: Callable[[], None]) -> None:
+    """Have ``action`` called if a death or a hard time limit fails the call, before Celery tells anyone of that."""
+    vars(message)["lockable_on_kill"] = action
+
+
 def in_the_pool() -> list[Any]:
     """The requests that wait for the pool or run in it, apart from guarded ones."""
     found = {*list(state.reserved_requests), *list(state.active_requests)}
@@ -126,7 +131,14 @@ class GuardedRequest:
             vars(self.raw.message)["lockable_succeeded"] = True
         elif not (body_ending or self._goes_on_after(error) or self.id in state.revoked):
             note_error(self.raw.message, error)
+            is_requeued = self.acks_late and self.raw.task.reject_on_worker_lost
+            if isinstance(error, (WorkerLostError, SystemExit)) and not is_requeued:
+                self._note_kill()
         return self._on_failure(info, *args, **kwargs)
+
+    def _note_kill(self) -> None:
+        if action := vars(self.raw.message).pop("lockable_on_kill", None):
+            action()
 
     def _goes_on_after(self, error: BaseException) -> bool:
         """Whether Celery takes this error for something other than a failure."""
@@ -143,6 +155,7 @@ class GuardedRequest:
     def _note_timeout(self, soft: bool, timeout: float) -> object:
         if not soft:
             note_error(self.raw.message, TimeLimitExceeded(timeout))
+            self._note_kill()
         return self._on_timeout(soft, timeout)
 
     def _reject(self, log: logging.Logger, errors: object, requeue: bool = False) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from time import monotonic, time
@@ -18,6 +19,7 @@ from celery.exceptions import WorkerLostError
 
 from celery_lockable import signals
 from celery_lockable.compat.types import App
+from celery_lockable.errors import ArgumentsDiffer
 from celery_lockable.limits import success
 from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.protocol import Received, Start
@@ -64,6 +66,11 @@ def header_for(header: Header, holder: Holder, call: str) -> Header:
     return Header(
         header.task, header.id, header.retries, call=CallPart(call), sent_at=header.sent_at, joined=joined, then=then
     )
+
+
+def may_wait_for(holder: Holder, senders: Collection[object]) -> bool:
+    """Whether a call may join the holder. Not if it is among the call's ``senders``, and so may be waiting for it."""
+    return holder.state == "succeeded" or holder.task_id not in senders
 
 
 def announce(header: Header, key: str, holder: Holder) -> None:
@@ -176,7 +183,12 @@ class JoinedCall(BaseLimit):
         received, own, part = self._received, self._own, self._part
         claim, lease = claim_of(own, part), received.store.settings.lease
         if holder := await self._lock.admit(claim, ClaimState.SENDING, lease, received.delivery_id):
-            self._follow(holder.task_id, holder.task_name)
+            if success.has_other_arguments(part, holder):
+                refusal = success.shared_error(received.app, holder, ArgumentsDiffer(part.key, holder.task_id))
+                self._shared = await refusal
+                await self._scheduler.wake(self._leader.awaits)  # the next joined call must find that out too
+            else:
+                self._follow(holder.task_id, holder.task_name)
             return GRANTED
         logger.info("Task %r left no result, so %s[%s] runs instead", self._leader.id, own.task, own.id)
         self._follow(own.id, own.task)

@@ -172,7 +172,9 @@ def run_body_or_hook(task: Task, run: Callable[[], T], *, is_body: bool) -> T:
         grant.body_has_ended, grant.body_ending = True, "goes on" if isinstance(error, (Retry, Ignore)) else None
         if isinstance(error, LockLost) and _gives_in(task, grant):
             raise Ignore from error
-        if not (isinstance(error, Reject) and error.requeue):
+        if isinstance(error, Retry) and task.request.is_eager:
+            grant.entered = False  # an eager retry runs under the same grant, and keeps the lock
+        elif not (isinstance(error, Reject) and error.requeue):
             _finish(task, grant)
         raise
     if is_body:

@@ -51,16 +51,25 @@ async def _has_failed(app: App, holder: Holder) -> bool:
     return False
 
 
+def forget_failure(app: App, request: Context) -> None:
+    """Remove an earlier call's failure from under a reused task id, where it would pass for the new call's."""
+    with suppress(Exception):  # the call can be sent without the result backend
+        if stored_state(app, request) == states.FAILURE:
+            backend_for(app, request).forget(request.id)
+
+
 def result_of(app: App, part: LockPart, holder: Holder) -> BlockingCall[SharedResult | None]:
     """Return the work that finds what a call gets from the holder's success. None is a result that is not stored."""
+
+    if has_other_arguments(part, holder):
+        return shared_error(app, holder, ArgumentsDiffer(part.key, holder.task_id))
 
     def read() -> SharedResult | None:
         request = Context(id=holder.task_id, task=holder.task_name)
         backend = backend_for(app, request)
-        if has_other_arguments(part, holder):
-            return SharedResult(backend.prepare_exception(ArgumentsDiffer(part.key, holder.task_id)), is_error=True)
         if holder.value:
-            return SharedResult(unpack_result(backend, holder.value), is_error=False)
+            with suppress(Exception):  # a deploy may have changed the serializer
+                return SharedResult(unpack_result(backend, holder.value), is_error=False)
         if stored_state(app, request) == states.SUCCESS:
             return SharedResult(backend.get_task_meta(holder.task_id)["result"], is_error=False)
         return None
@@ -68,11 +77,22 @@ def result_of(app: App, part: LockPart, holder: Holder) -> BlockingCall[SharedRe
     return BlockingCall(Service.BACKEND, read)
 
 
+async def share(app: App, part: LockPart, holder: Holder) -> SharedResult:
+    """Return what a call gets from a success whose holder has nothing left to store."""
+    return await result_of(app, part, holder) or await missing_result(app, part, holder)
+
+
+def no_result_error(key: str, task_id: str) -> LockableError:
+    """Return the error for a success whose result is nowhere. The call must not run again."""
+    return LockableError(f"task {task_id!r} has succeeded under the lock {key!r}, but has no stored result")
+
+
 def missing_result(app: App, part: LockPart, holder: Holder) -> BlockingCall[SharedResult]:
-    """Return the work that makes the error for a success whose result is nowhere. The call must not run again."""
-    error = LockableError(
-        f"task {holder.task_id!r} has succeeded under the lock {part.key!r}, but has no stored result"
-    )
+    return shared_error(app, holder, no_result_error(part.key, holder.task_id))
+
+
+def shared_error(app: App, holder: Holder, error: Exception) -> BlockingCall[SharedResult]:
+    """Return the work that makes the result of a call which raises ``error`` in place of running."""
     request = Context(task=holder.task_name)
     return BlockingCall(
         Service.BACKEND, lambda: SharedResult(backend_for(app, request).prepare_exception(error), is_error=True)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from time import monotonic, time
 
-from celery_lockable.compat.requests import has_succeeded
+from celery_lockable.compat.requests import before_a_kill_is_recorded, has_succeeded
 from celery_lockable.compat.types import App
-from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, TaskLocked
+from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError, TaskLocked
 from celery_lockable.limits import joining, success
 from celery_lockable.limits.additions import add
 from celery_lockable.limits.arriving import STALE, addition_for
@@ -49,6 +50,12 @@ _REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.PARKED: "pa
 
 def for_message(received: Received, *, is_reconnecting: Callable[[], bool]) -> list[MessageLock]:
     return [MessageLock(received, received.header.lock, is_reconnecting)] if received.header.lock else []
+
+
+def _let_a_resend_in(store: Store, lock: TaskLock, grant: Grant) -> None:
+    """Stop a killed body's claim from keeping calls out. This blocks, as Celery's report of the failure then does."""
+    with suppress(LockableError):
+        store.run(lock.mark_revoked(grant.task_id))
 
 
 class RunLock(LeasedLimit):
@@ -94,8 +101,7 @@ class RunLock(LeasedLimit):
             self._note_renewal(asked_at)
             self._fence, self._shared = answer.fence, None
             if holder := answer.success:
-                found = await success.result_of(self._app, self._part, holder)
-                self._shared = found or await success.missing_result(self._app, self._part, holder)
+                self._shared = await success.share(self._app, self._part, holder)
             return GRANTED
         if answer is Begin.LOST:  # an accepted call is never skipped, so it asks for the lock again
             self._store.renewer.report_lost(self._lease)
@@ -126,11 +132,11 @@ class RunLock(LeasedLimit):
         if self._shared:
             grant.shared = self._shared
         elif self._part.keeps:
-            mark = self.mark_success()
+            mark = self._mark_success()
             grant.on_success = (mark.keys, mark.args[:-1])
 
-    def mark_success(self, value: str = "") -> Command[None]:
-        return self._held.succeed(self._part.since, self._part.keeps, value)
+    def _mark_success(self) -> Command[None]:
+        return self._held.succeed(self._part.since, self._part.keeps)
 
     async def undo(self) -> None:
         await self._held.undo(lock_again=self._excludes and self._part.mode == "started")
@@ -190,6 +196,11 @@ class MessageLock(RunLock):
     def _drop_for(self, answer: Begin) -> Drop:
         return cancelled(self._received.app, self._received.message) if answer is Begin.CANCELLED else _COMPLETED
 
+    def commit(self, grant: Grant) -> None:
+        super().commit(grant)
+        if self._part.keeps:
+            before_a_kill_is_recorded(self._received.message, partial(_let_a_resend_in, self._store, self._lock, grant))
+
     async def park(self, wait: Wait, room: Room) -> Drop | None:
         """Add the call to the scheduler to wait. The call has only this lock, so the scheduler does not have it yet."""
         header = replace(self._received.header, call=CallPart(self._received.delivery_id))
@@ -214,7 +225,7 @@ class MessageLock(RunLock):
 
     async def release(self, ending: Ending) -> None:
         if self._part.keeps and self._committed and not self._shared and has_succeeded(self._received.message):
-            await self.mark_success()  # in case the pool could not reach Redis
+            await self._mark_success()  # in case the pool could not reach Redis
         await super().release(ending)
         start, woken = self._received.start, set()
         while self._to_wake:
@@ -250,8 +261,9 @@ class MessageLock(RunLock):
     async def _join(self, holder: Holder) -> Drop | None:
         """Make a duplicate wait in Redis for the holder's result. Return None if it does not, or cannot, join."""
         received, header = self._received, self._received.header
-        senders = (header.id, received.fields.get("parent_id"), received.fields.get("root_id"))
-        if not header.joins or holder.task_id in senders or success.has_other_arguments(self._part, holder):
+        senders = (received.fields.get("parent_id"), received.fields.get("root_id"))
+        may_join = header.joins and holder.task_id != header.id and joining.may_wait_for(holder, senders)
+        if not may_join or success.has_other_arguments(self._part, holder):
             return None
         if drop := await self._wait_in_redis(joining.header_for(header, holder, received.delivery_id)):
             joining.announce(header, self._part.key, holder)

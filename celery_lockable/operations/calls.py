@@ -192,7 +192,8 @@ def _before_its_eta(store: Store, call: Delayed) -> reasons.Why:
 
 def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: LockEntry) -> CallInfo | None:
     """Describe a call from its claim on a task lock. None if it has no unfinished claim."""
-    claims = [it for it in found.claims if it.record["id"] == task_id and it.record["state"] != "completed"]
+    ended = ("completed", "succeeded")
+    claims = [it for it in found.claims if it.record["id"] == task_id and it.record["state"] not in ended]
     starts = found.starts
     if not claims:
         return None

@@ -294,12 +294,12 @@ class TaskLease:
         arguments = (self.lease.token, millis(self.lease.seconds), int(shares_success))
         return Command("task_lock/begin", self._keys, arguments, _read_begin)
 
-    def succeed(self, accepted_at: int, seconds: float, value: str = "") -> Command[None]:
-        """Keep the lock until ``seconds`` after ``accepted_at``, in ms. ``value``, the result, is the last argument."""
+    def succeed(self, accepted_at: int, seconds: float) -> Command[None]:
+        """Keep the lock until ``seconds`` after ``accepted_at``, in ms. The last argument is left for the result."""
         ticket, task_id, task, mode, digest = self.claim
         mark = {"ticket": f"success:{ticket}", "id": task_id, "task": task, "mode": mode, "digest": digest}
         record = mark | {"state": "succeeded", "since": accepted_at, "host": process_name(), "locks": True}
-        arguments = (self.lease.token, json.dumps(record), accepted_at + millis(seconds), value)
+        arguments = (self.lease.token, json.dumps(record), accepted_at + millis(seconds), "")
         return Command("task_lock/succeed", self._keys, arguments, ignore)
 
     def undo(self, *, lock_again: bool) -> Command[None]:

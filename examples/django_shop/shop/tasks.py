@@ -1,7 +1,10 @@
-"""Rebuild a store's cached price list after its products change."""
+"""Rebuild a store's cached price list after its products change, and charge each order once."""
+
+from urllib.request import Request, urlopen
 
 from celery import shared_task
 from django.apps import apps
+from django.conf import settings
 from django.core.cache import cache
 
 from celery_lockable import LockableTask
@@ -11,3 +14,11 @@ from celery_lockable import LockableTask
 def rebuild_prices(store):
     products = apps.get_model("shop.Product").objects.filter(store=store)
     cache.set(f"prices:{store}", dict(products.values_list("name", "cents")), timeout=None)
+
+
+@shared_task(base=LockableTask, lock_until="succeeded", lock_period=86400, lock_key="charge:{order_id}", acks_late=True)
+def charge(order_id, cents):
+    # The provider's own key covers a worker that dies after the provider has charged, but before this returns.
+    headers = {"Idempotency-Key": f"order-{order_id}"}
+    with urlopen(Request(f"{settings.PAYMENTS_URL}/charges", f"cents={cents}".encode(), headers), timeout=30) as reply:
+        return reply.read().decode()
