@@ -90,7 +90,7 @@ class Checks:
         if command.script == "scheduler/back_off":
             arguments = json.loads(command.args[0])
             self._backs_off_until[f"rate:{arguments['name']}"] = self._clock.now + arguments["ms"] / 1000
-        elif command.script == "rate/take" and reply is None:
+        elif command.script == "rate/take" and isinstance(reply, int):
             limit = next(it for it, *_ in self._world.plan.limits if f"{{{it.id}}}" in command.keys[0])
             self._count_start(limit)
             self._use_start(limit, self._clock.now)
@@ -248,6 +248,9 @@ class Checks:
     def record(self, task_id, retries, outcome):
         self._world.note(f"{task_id}, attempt {retries}: {outcome}")
         self.outcomes[task_id, retries].append((outcome, self._clock.now))
+
+    def record_failure(self, request, error):
+        self.record(request.id, request.retries, str(error))
 
     def thread_waits(self, process, limit):
         self._waiting_threads[process] = limit

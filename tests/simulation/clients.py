@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
+from celery_lockable import operations
 from celery_lockable.limits import jobs
 from celery_lockable.limits.additions import add, describe_call
+from celery_lockable.locks.rate import RateLimit
 from celery_lockable.model.header import HEADER, CallPart, Header, LanePart
 from celery_lockable.model.second_calls import Debounce, Replace
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store.lease import millis
-from celery_lockable.store.rates import RateLine
 from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.store.scheduler_survey import read_lane
 from celery_lockable.store.semaphores import InLine, Kind, PermitRequest, Wanted
+from tests.simulation.blocking import blocking
 from tests.simulation.plan import LEASE
 from tests.simulation.processes import Pause
 
@@ -48,8 +49,7 @@ async def send(process, call, header, *, after=None, delay=0, expects=None):
     new = describe_call(world.app, store.settings, header, message, None)
     new.publishes, new.accepted, new.after, new.delay = True, bool(after), after, millis(delay) if delay else None
     new.expires_in = call.expires_in and millis(call.expires_in)
-    if expects is not None:
-        new.burst["expects"] = expects
+    new.expects = expects
     answer = await add(store, header, new, message)
     if answer.status != "wrong":
         world.checks.accept(header)
@@ -91,10 +91,7 @@ async def _set_paused(process, name, *, paused):
 
 
 async def purge(process, lane):
-    scheduler = Scheduler(process.store)
-    before, view = await scheduler.time_of_sending(), await read_lane(process.store, lane, slots=40, parked=40)
-    for calls in (view.bursts, view.parked, view.slots):
-        await record(process, await scheduler.purge([call.id for call in calls], before, lane))
+    await blocking(process, operations.purge, process.world.app, lane)
 
 
 async def use_limits(process, limits, seconds):
@@ -104,10 +101,7 @@ async def use_limits(process, limits, seconds):
     limit, checks = limits[0], process.world.checks
     checks.thread_waits(process, limit)
     if limit.rate:
-        line, since = RateLine(process.store, limit.name, limit.rate, limit.limit), 0
-        while not_yet := await line.take(process.name, since, 1):
-            since = not_yet.since
-            await Pause(min(not_yet.seconds, 1))
+        await blocking(process, RateLimit(limit.name, limit.rate, burst=limit.limit).acquire)
         checks.thread_waits(process, None)
         return await use_limits(process, limits[1:], seconds)
     request = PermitRequest(process.store, Wanted(Kind(limit.kind), limit.name, limit.limit), process.name, LEASE)

@@ -37,13 +37,13 @@ def test_a_seed_always_does_the_same(redis_server):
 #: What the checks must say, if this text in the scripts is replaced with that.
 BREAKS = {
     "exceeds lane|out of order": (
-        "lane.used < lane.limit and lane.parked == 0",
-        "lane.used <= lane.limit and lane.parked == 0",
+        "lane.used < limit_of(lane) and lane.parked == 0",
+        "lane.used <= limit_of(lane) and lane.parked == 0",
     ),
     "exceeds (lock|semaphore)": ("return taken < (tonumber(limit) or 1)", "return taken <= (tonumber(limit) or 1)"),
-    "rate limit .* is exceeded": ("(rate.burst - 1) * rate.interval", "rate.burst * rate.interval"),
+    "rate limit .* is exceeded": ("math.max(rate.burst - cost, 0) *", "rate.burst *"),
     "out of order": ("lane.name), call.place or call.order,", "lane.name), '-' .. call.order,"),
-    "in a paused lane": ("(lane.used < lane.limit and not lane.paused)", "lane.used < lane.limit"),
+    "in a paused lane": ("(lane.used < limit_of(lane) and not lane.paused)", "lane.used < limit_of(lane)"),
     "has stalled": ("if has_work(queue) then wake_a_worker(queue) end", ""),
     "starves": ("MOVES_TO_CLAIM = 3", "MOVES_TO_CLAIM = 300"),
     "one ending": ("if args.records_endings then hand_job(call) else post_job(call) end", "remove(call)"),

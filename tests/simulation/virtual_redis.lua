@@ -44,6 +44,18 @@ function special.RPUSH(key, ...)
   return real.call('RPUSH', key, ...)
 end
 
+-- Redis's own order for these differs each time that it starts, and a seed must always do the same.
+function special.HSCAN(key)
+  local fields, page = real.call('HKEYS', key), {}
+  table.sort(fields)
+  for i, field in ipairs(fields) do page[2 * i - 1], page[2 * i] = field, real.call('HGET', key, field) end
+  return {'0', page}
+end
+
+function special.SRANDMEMBER(key, count)
+  return real.call('SORT', key, 'LIMIT', 0, count, 'ALPHA')
+end
+
 local watched = {calls = true, lanes = true, limits = true, ['set-aside'] = true}
 for _, name in ipairs({'HSET', 'HDEL'}) do
   special[name] = function(key, field, ...)

@@ -8,6 +8,7 @@ import redis
 
 from celery_lockable.store.commands import with_more_keys
 from celery_lockable.store.scripts import script
+from tests.simulation.blocking import PLAIN
 
 _WRAPPER = Path(__file__).with_suffix(".lua").read_text()
 _SAVE = """
@@ -43,7 +44,8 @@ class VirtualRedis:
     def run(self, command, micros):
         """Return the reply, and the script's events: its wake-ups, and its writes to calls, lanes and limits."""
         if command.script not in self._shas:
-            text = self._change(script(command.script).text.decode())
+            is_plain = command.script == PLAIN
+            text = "return redis.call(unpack(ARGV))" if is_plain else self._change(script(command.script).text.decode())
             text = re.sub(r"(?m)^local .*\bBATCH = .*", r"\g<0>\nBATCH = simulated_batch", text)
             self._shas[command.script] = self.ask("SCRIPT", "LOAD", _WRAPPER.replace("--script", text))
         sha, keys = self._shas[command.script], command.keys

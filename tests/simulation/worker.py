@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from celery import states
+
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.arriving import Arriving
 from celery_lockable.limits.in_place import InPlace
@@ -275,6 +277,8 @@ class Worker(Process):
         else:
             outcome = {"again": "requeued", "die": "crashed"}.get(mishap, "succeeded")
         world.checks.end_body(holder, header, outcome)
+        if outcome == "succeeded":
+            world.backend.store(header.id, states.SUCCESS)
         return {"requeued": Ending.AGAIN, "crashed": Ending.DIED}.get(outcome, Ending.DONE)
 
     async def _retry(self, call, header, token, *, backs_off):

@@ -11,15 +11,19 @@ from unittest.mock import patch
 
 from celery import Celery
 
+from celery_lockable import runtime
+from celery_lockable.locks import rate
 from celery_lockable.model import routes
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
 from celery_lockable.store.keys import Keys
 from tests.simulation import clients
+from tests.simulation.backend import Backend
+from tests.simulation.blocking import BlockingServer, wait_for
 from tests.simulation.broker import Broker
 from tests.simulation.checks import Broken, Checks
 from tests.simulation.plan import LEASE, QUEUED_PERIOD, Plan
-from tests.simulation.processes import Clock, Process
+from tests.simulation.processes import Clock, Pause, Process
 from tests.simulation.worker import Worker
 
 _SETTINGS = Settings(lease=LEASE, queued_period=QUEUED_PERIOD, serial_queues=("serial",))
@@ -32,6 +36,7 @@ class World:
     def __init__(self, seed, redis, app):
         self.seed, self.redis, self.app, self.random, self.clock = seed, redis, app, Random(seed), Clock()
         self.plan, self.broker, self.checks = Plan(self.random), Broker(self), Checks(self)
+        self.backend, self.blocking_code = Backend(self), []
         self.calls = {call.id: call for call in self.plan.calls}
         self.workers, self._clients, self._numbers = [], [], count()
         #: The process whose code runs now, and by channel or wake list who listens there.
@@ -40,7 +45,7 @@ class World:
         self._faults_end_at = self.plan.seconds + 1
 
     def store_for(self, renewer):
-        return Store(None, renewer, _KEYS, _SETTINGS)
+        return Store(BlockingServer(), renewer, _KEYS, _SETTINGS)
 
     def new_token(self):
         return f"t{next(self._numbers)}"
@@ -222,13 +227,9 @@ class Simulation:
             return str(error)
         except Exception as error:
             raise RuntimeError(self.world.describe(40)) from error
-
-    def _record_failure(self, app, request, error, state=None):
-        self.world.checks.record(request.id, request.retries, str(error))
-
-    def _result_time(self, app, request):
-        outcomes = self.world.checks.outcomes[request.id, request.retries]
-        return next((at for it, at in outcomes if it not in ("requeued", "crashed", "stopped")), None)
+        finally:
+            for code in self.world.blocking_code:
+                code.abandon()
 
     @contextmanager
     def opened(self):
@@ -242,17 +243,21 @@ class Simulation:
             "monotonic": lambda: self.world.clock.now,
             "time": lambda: self.world.clock.now,
             "new_token": lambda: self.world.new_token(),
-            "record_failure": self._record_failure,
-            "result_time": self._result_time,
-            "has_result": lambda app, request: self._result_time(app, request) is not None,
+            "sleep": lambda seconds: wait_for(Pause(seconds)),
+            "backend_for": lambda app, request: self.world.backend,
+            "unix_time": lambda date_done: date_done,
+            "send_endings": lambda *_: None,
             "requests": requests,
             "Subscriber": lambda store, loop, channel, hear: SimpleNamespace(start=partial(loop.listen, channel, hear)),
         }
-        packages = ("celery_lockable.worker.", "celery_lockable.limits.", "celery_lockable.store.lease")
+        parts = ("worker.", "limits.", "operations.", "outcome", "locks.rate", "store.lease", "store.scheduler")
+        packages = tuple(f"celery_lockable.{part}" for part in parts)
         with ExitStack() as stack:
             for module in [module for name, module in sys.modules.items() if name.startswith(packages)]:
                 for name in stand_ins.keys() & vars(module).keys():
                     stack.enter_context(patch.object(module, name, stand_ins[name]))
+            stack.enter_context(patch.object(rate, "time", SimpleNamespace(**stand_ins)))
+            stack.enter_context(patch.object(runtime, "store_for", lambda *_: self.world.running.store))
             logging.disable()
             stack.callback(logging.disable, logging.NOTSET)
             yield self
