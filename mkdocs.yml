@@ -2,39 +2,41 @@ site_name: celery_lockable
 theme: readthedocs
 nav:
   - Tutorial: index.md
-  - How to guard tasks:
+  - What happens to a second call?:
       - task-locks.md
+      - second-calls.md
+  - When may a call start?:
       - serial-queues.md
       - concurrency-keys.md
       - run-limits.md
-      - second-calls.md
-  - How to write the code around them:
+      - waiting-calls.md
+  - What happens when it fails?:
+      - failures.md
+      - guarantees.md
+  - The code around your tasks:
       - locks.md
       - objects.md
-      - django.md
-      - flask.md
+      - frameworks.md
       - beat.md
       - testing.md
-  - How to deploy and operate:
+      - migrating.md
+  - Deploy and operate:
       - production.md
       - redis.md
       - rabbitmq.md
-      - upgrading.md
-      - migrating.md
+      - scaling.md
       - operations.md
-      - following-a-call.md
       - dashboard.md
       - monitoring.md
-  - Explanations:
-      - guarantees.md
-      - architecture.md
-      - performance.md
-      - fault-run.md
   - Reference:
       - reference.md
       - commands.md
       - rare-cases.md
       - glossary.md
+      - performance.md
+  - How it is built:
+      - architecture.md
+      - fault-run.md
 markdown_extensions: [tables, fenced_code]
 validation:
   anchors: warn
