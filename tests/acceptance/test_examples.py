@@ -158,13 +158,6 @@ assert [result.get(60) for result in results] == [[[n]] for n in range(4)] * 4
     assert "Retry" not in worker.logs()
 
 
-def test_the_page_on_run_limits_quotes_the_examples():
-    blocks = re.findall(r"```python\n(?:# (\S+\.py)\n)?(.*?)```", (ROOT / "docs/run-limits.md").read_text(), re.DOTALL)
-    assert len(blocks) == 3
-    for name, code in blocks:
-        assert code in next(ROOT.glob(f"examples/*/{name}")).read_text()
-
-
 def test_the_scanner_sends_one_message_for_a_file_however_often_it_sees_it(project):
     project.copy("scanner")
     inbox, names = project.path / "inbox", ["a.csv", "b.csv", "c.csv"]
@@ -212,13 +205,6 @@ assert rebuild_prices.is_locked("oslo")
     read = "from django.core.cache import cache; print(cache.get_many(['prices:oslo', 'prices:rome']))"
     assert str({"prices:oslo": {f"tea{n}": n for n in range(20)}}) in project.python("manage.py", "shell", "-c", read)
     assert worker.logs().count("succeeded") == 1
-
-
-def test_the_django_page_quotes_the_example():
-    quoted = snippets("django.md")
-    assert len(quoted) == 3
-    for name, code in quoted.items():
-        assert code in (ROOT / "examples/django_shop" / name).read_text()
 
 
 def test_many_pushes_make_few_drains_and_no_id_is_missed_when_a_worker_is_killed(project):
@@ -287,7 +273,7 @@ asyncio.run(main())
 
 @pytest.mark.parametrize("bases", [None, "FlaskTask, LockableTask", "LockableTask, FlaskTask"])
 def test_a_flask_task_has_its_context_and_its_lock(project, bases):
-    code = snippets("flask.md")["web.py"]
+    code = snippets("frameworks.md")["web.py"]
     if bases:
         code = code.replace("class FlaskTask(LockableTask)", "from celery import Task\nclass FlaskTask(Task)")
         code = code.replace("celery_app = ", f"class Mixed({bases}): pass\ncelery_app = ")

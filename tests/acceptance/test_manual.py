@@ -1,5 +1,6 @@
 """The manual's Python, run as it stands there."""
 
+import dataclasses
 import re
 import shutil
 import sqlite3
@@ -10,17 +11,21 @@ from celery import Celery
 from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
-from celery_lockable import LockableTask, runtime, signals
-from celery_lockable.calls.options import check_task
+from celery_lockable import LockableTask, errors, operations, prometheus, runtime, signals
+from celery_lockable.calls.options import CLASS_OPTIONS, LATER_CLASS_OPTIONS, check_task
+from celery_lockable.cli import lockable
+from celery_lockable.model.header import CALL_OPTIONS
+from celery_lockable.settings import Settings
 from tests.support.site import ROOT
+from tests.support.waiting import wait_for
 
 #: Pages whose snippets need no worker. They run in order, with the names that a reader would already have.
-WITHOUT_A_WORKER = "commands concurrency-keys following-a-call monitoring objects rare-cases task-locks"
+WITHOUT_A_WORKER = "commands concurrency-keys failures monitoring objects rare-cases reference task-locks waiting-calls"
 #: Pages whose snippets are settings. They name servers that do not exist, so they are read but not connected to.
 SETTINGS = "rabbitmq redis serial-queues"
 WITH_A_WORKER = "guarantees index second-calls"
 #: In test_examples.py, test_web_mounts.py, test_locks_kinds.py and test_testing.py.
-ELSEWHERE = "beat django flask run-limits dashboard locks testing"
+ELSEWHERE = "beat frameworks dashboard locks testing"
 
 pytestmark = pytest.mark.filterwarnings(
     "error::celery.exceptions.CDeprecationWarning", "error::celery.exceptions.CPendingDeprecationWarning"
@@ -31,8 +36,48 @@ warnings.simplefilter("error", PendingDeprecationWarning)
 """
 
 
-def snippets(page):
+def blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def is_a_quote(code):
+    return code.startswith("# examples/")
+
+
+def snippets(page):
+    """The page's own Python. What it quotes from an example runs in that example's test."""
+    return [code for code in blocks(page) if not is_a_quote(code)]
+
+
+def waits_for_a_result(code):
+    return ".get()" in code
+
+
+def test_each_quote_is_in_the_example_that_it_names():
+    quotes = [code.split("\n", 1) for page in ROOT.glob("docs/*.md") for code in blocks(page) if is_a_quote(code)]
+    assert quotes
+    for heading, code in quotes:
+        assert code in (ROOT / heading.removeprefix("# ")).read_text()
+
+
+#: For each page of reference, the public names that it must have.
+PUBLIC_NAMES = {
+    "reference": [
+        *CLASS_OPTIONS,
+        *LATER_CLASS_OPTIONS,
+        *CALL_OPTIONS,
+        *(f"lockable_{field.name}" for field in dataclasses.fields(Settings)),
+        *(error.__name__ for error in vars(errors).values() if isinstance(error, type)),
+    ],
+    "commands": [*lockable.commands.keys() - {"web"}, *filter(str.islower, operations.__all__)],
+    "monitoring": [*signals.__all__, *prometheus._GAUGES],
+}
+
+
+@pytest.mark.parametrize("page", PUBLIC_NAMES)
+def test_the_reference_has_every_public_name(page):
+    in_backticks = set(re.findall(r"`([\w-]+)", (ROOT / f"docs/{page}.md").read_text()))
+    assert set(PUBLIC_NAMES[page]) - in_backticks == set()
 
 
 def test_every_page_that_has_python_is_tested():
@@ -60,12 +105,16 @@ def test_the_readme(celery_setup):
 
 
 def test_the_tutorial(celery_setup):
-    config, tasks, calls = snippets("docs/index.md")
-    run_with_a_worker(celery_setup, {"celeryconfig.py": config, "tasks.py": tasks}, calls + BOOK_IS_SERIAL)
+    config, tasks, *calls = snippets("docs/index.md")
+    run_with_a_worker(celery_setup, {"celeryconfig.py": config, "tasks.py": tasks}, "".join(calls) + BOOK_IS_SERIAL)
+    [kept] = wait_for(lambda: operations.failed(celery_setup.app, task="tasks.notify"))
+    assert kept.error == "ConnectionError: the mail server is down"
 
 
-def test_debounce_newest_wins_and_joining(celery_setup):
-    tasks, calls = zip(*(code.rsplit("\n\n\n", 1) for code in snippets("docs/second-calls.md")), strict=True)
+def test_debounce_batches_newest_wins_and_joining(celery_setup):
+    codes = filter(waits_for_a_result, snippets("docs/second-calls.md") + snippets("docs/task-locks.md"))
+    tasks, calls = zip(*(code.rsplit("\n\n\n", 1) for code in codes), strict=True)
+    assert len(calls) == 4
     start = "from celery_lockable import LockableTask\nfrom tests.support.worker_app import app"
     files = {"tasks.py": "\n".join([start, *tasks])}
     run_with_a_worker(celery_setup, files, "\n".join(["from tasks import *", *calls]))
@@ -85,7 +134,8 @@ def test_a_page_that_needs_no_worker(celery_setup, monkeypatch, page):
     names = {"__name__": "manual", "app": celery_setup.app, "LockableTask": LockableTask, "Request": Request}
     names["result"] = celery_setup.tasks["laned"].delay()
     for code in snippets(f"docs/{page}.md"):
-        exec(code.replace("@app.task(", "@app.task(shared=False, "), names)
+        if not waits_for_a_result(code):
+            exec(code.replace("@app.task(", "@app.task(shared=False, "), names)
     for task in celery_setup.tasks.values():
         if isinstance(task, LockableTask):
             check_task(task)
@@ -111,7 +161,7 @@ def test_the_examples_and_the_manual_s_applications_use_nothing_that_is_deprecat
     folder = celery_setup.directory
     ignore = shutil.ignore_patterns("__main__.py", "manage.py", "django_shop", "demo")
     shutil.copytree(ROOT / "examples", folder / "examples_copy", ignore=ignore)
-    for code in snippets("docs/beat.md") + snippets("docs/flask.md"):
+    for code in snippets("docs/beat.md") + snippets("docs/frameworks.md"):
         (folder / code.split()[1]).write_text(code)
     paths = [*folder.glob("*.py"), *folder.glob("examples_copy/*/*.py")]
     modules = [path.stem for path in paths] + ["examples.demo.tasks", "examples.demo.shop", "shop.tasks"]
