@@ -14,8 +14,8 @@ from celery_lockable.errors import LockableError
 
 def _unknown(task_id: str) -> LockableError:
     return LockableError(
-        f"Redis knows no call with the id {task_id!r}. It may have ended, or have no lock or concurrency key, or be a "
-        "plain send_task that no worker has had yet. Only the broker knows a serial queue's backlog: see `status`."
+        f"Redis knows no call with the id {task_id!r}. It may have ended and left no result, or have no lock or "
+        "concurrency key, or be a plain send_task that no worker has had yet. For a serial queue, see `status`."
     )
 
 
@@ -24,13 +24,17 @@ def _unknown(task_id: str) -> LockableError:
 @click.pass_obj
 def explain(cli: CLIContext, task_id: str, as_json: bool) -> None:
     """Say why a call is not running, and what to do."""
-    from celery_lockable import operations
+    from celery_lockable.operations.searching import search
 
     cli.app.loader.import_default_modules()  # for the task's route
-    if (info := operations.explain(cli.app, text.typed(task_id))) is None:
+    if (info := search(cli.app, text.typed(task_id))) is None:
         raise _unknown(task_id)
     error = f" Its error was {info.error}" if info.error else ""
-    answer(as_json, info, lambda: text.line(f"{info.task_name}[{info.task_id}] is {info.state}. {info.reason}{error}"))
+    answer(
+        as_json,
+        info,
+        lambda: text.line(f"{info.task_name or 'Task'}[{info.task_id}] is {info.state}. {info.reason}{error}"),
+    )
 
 
 @click.command(cls=LockableCommand)

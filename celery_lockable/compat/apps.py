@@ -20,6 +20,12 @@ def current_task_app() -> App:
     return task.app if task else current_app()
 
 
+def current_call() -> tuple[str, str] | None:
+    """The name and the id of the task that is running here, unless it was called directly."""
+    task = _state.get_current_task()
+    return (task.name, str(task.request.id)) if task and task.request.id else None
+
+
 def current_app() -> App:
     """Celery's current app, also in a thread that did not create it.
 

@@ -32,7 +32,7 @@ def for_call(call: Sending) -> OutgoingLock | None:
 
 
 def claim_of(header: Header, part: LockPart) -> Claim:
-    return Claim(part.ticket, header.id, header.task, part.mode, part.digest)
+    return Claim(part.ticket, header.id, header.task, part.mode, part.digest, header.retries + 1)
 
 
 class OutgoingLock:

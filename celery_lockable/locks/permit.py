@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import ClassVar, Protocol
 
+from celery_lockable.compat.apps import current_call
 from celery_lockable.errors import LockableError, LockLost
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, T
@@ -47,7 +48,7 @@ class Permit:
 
     def __init__(self, store: Store, wanted: Wanted, token: str, seconds: float, renew: bool, reentrant: bool) -> None:
         self.store, self.wanted, self._renew, self.reentrant = store, wanted, renew, reentrant
-        self._request = PermitRequest(store, wanted, token, seconds)
+        self._request = PermitRequest(store, wanted, token, seconds, current_call())
         self.lease = self._request.lease
         self.fence: int | None = None
         #: How often its owner has acquired it and not yet released it.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import time
 
 from celery_lockable import runtime, values
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 #: Once a call has been in the broker this long, workers are asked who consumes its queue, and have this long to say.
 _USUAL_WAIT, _WORKERS_TIMEOUT = 1.0, 1.0
+_AS_IN_LOGS = re.compile(r"[\w.-]+\[(.+)\]")
 _DELAYED = {
     "burst": reasons.debounced,
     "batch": reasons.batched,
@@ -55,6 +57,8 @@ class CallInfo:
     deliveries: int = 0  #: how often its body has started
     starts_in: float | None = None  #: seconds, where a rate or a time makes that known
     error: str | None = None  #: how it failed, if it is kept or has paused its lane
+    attempt: int | None = None  #: 1, and one more for each retry. None if Redis does not know.
+    running_for: float | None = None  #: the seconds since its body started, if that is known
 
 
 def explain(app: App, task_id: str) -> CallInfo | None:
@@ -112,8 +116,9 @@ def cancel(app: App, task_id: str) -> bool:
 
 
 def read_task_id(given: object) -> str:
-    """Read a task id, which may be given as an AsyncResult."""
-    return values.key(getattr(given, "id", given), "the task id").strip()
+    """Read a task id, which may be given as an AsyncResult, or after its task's name as in logs: "shop.charge[ID]"."""
+    text = values.key(getattr(given, "id", given), "the task id").strip()
+    return found[1] if (found := _AS_IN_LOGS.fullmatch(text)) else text
 
 
 def _in_scheduler(store: Store, call: CallView, found: Whereabouts) -> tuple[reasons.Why, list[str]]:
@@ -203,18 +208,23 @@ def _under_lock(app: App, store: Store, task_id: str, found: Whereabouts, lock: 
     delay = record.get("eta", 0) - time()
     is_asleep = others and delay <= 0
     why = reasons.asleep(lock.key, others, 0) if is_asleep else _by_claim(app, store, claim, delay, starts)
-    starts = max(starts, why.state == "running")
-    return CallInfo(
-        task_id,
-        record["task"],
-        *why,
-        lock.key,
-        record["since"] / 1000,
-        None,
-        others,
-        int(starts),
-        delay if delay > 0 else None,
+    starts, since = max(starts, why.state == "running"), record.get("first", record["since"]) / 1000
+    info = CallInfo(
+        task_id, record["task"], *why, lock.key, since, None, others, int(starts), delay if delay > 0 else None
     )
+    began_at = record.get("began_at") if record["state"] in BEGUN else None
+    return _with_its_history(info, record.get("attempt", 1), began_at and (claim.read_at_ms - began_at) / 1000)
+
+
+def _with_its_history(info: CallInfo, attempt: int, running_for: float | None) -> CallInfo:
+    """Add which attempt this is and how long its body has run, to the fields and to the reason."""
+    reason = info.reason
+    if running_for and running_for >= 1:
+        reason += f" It has run for {values.duration(running_for)}."
+    if attempt > 1:
+        reason = reason.replace("; nothing needs doing.", "; its worker's log says why it retries.")
+        reason += f" This is attempt {attempt:,}, {values.duration(max(time() - (info.since or 0), 0))} after the call."
+    return replace(info, reason=reason, attempt=attempt, running_for=running_for)
 
 
 def _by_claim(app: App, store: Store, claim: survey.Entry, delay: float, starts: int) -> reasons.Why:

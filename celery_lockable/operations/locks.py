@@ -32,6 +32,7 @@ class LockInfo:
     ttl: float  #: until it lapses, unless it is renewed
     alive: bool  #: a process has it, or had it less than a lease ago; otherwise it only waits for its time or a worker
     hold: str  #: differs for each hold, even if one thread takes the lock twice
+    attempt: int | None = None  #: of a task lock's holder: 1, and one more for each retry. ``age`` covers them all.
 
 
 def list_locks(app: App, pattern: str | None = None) -> Iterator[LockInfo]:
@@ -87,7 +88,8 @@ def _keeps_others_out(record: dict[str, Any]) -> bool:
 
 def _info(store: Store, name: survey.Name, entry: survey.Entry) -> LockInfo:
     record = entry.record
-    state, age = record.get("state", "held"), max(entry.read_at_ms - record["since"], 0) / 1000
+    state, age = record.get("state", "held"), max(entry.read_at_ms - record.get("first", record["since"]), 0) / 1000
     alive = state not in ("queued", "period", "succeeded")
     task_name, task_id, ttl = record.get("task"), record.get("id"), ttl_for_users(store, entry.ttl)
-    return LockInfo(*name, task_name, task_id, state, record["host"], age, ttl, alive, entry.hold)
+    attempt = record.get("attempt", 1) if name.kind == "task" else None
+    return LockInfo(*name, task_name, task_id, state, record["host"], age, ttl, alive, entry.hold, attempt)

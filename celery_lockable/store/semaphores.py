@@ -6,6 +6,7 @@ side that a holder takes.
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -60,16 +61,20 @@ def new_waiter_token() -> str:
 class PermitRequest:
     """One token's request for a permit. Each command is safe to repeat, and to send in a pipeline.
 
-    The line knows a waiter by its token and the name of its process, which operators see.
+    The line knows a waiter by its token and the name of its process, which operators see. After that name comes any
+    ``call``, a task's name and id, as JSON.
     """
 
-    def __init__(self, store: Store, wanted: Wanted, token: str, seconds: float) -> None:
+    def __init__(
+        self, store: Store, wanted: Wanted, token: str, seconds: float, call: tuple[str, str] | None = None
+    ) -> None:
         kind = wanted.kind
         self.keys = store.keys.semaphore(kind.namespace, wanted.name, token)
         #: Renew it while the permit is held. Set its ``renewed`` just before sending a command that may take one.
         self.lease = Lease(kind.noun, wanted.name, self.keys[:2], token, seconds)
         self._limit = kind.value if kind.is_side else wanted.limit
-        self._entry = f"{token} {self._limit} {process_name()}".encode()
+        holder = f"{process_name()} {json.dumps(call)}" if call else process_name()
+        self._entry = f"{token} {self._limit} {holder}".encode()
         self._release_keys: tuple[str, ...] = self.keys
 
     def take_if_free(self) -> Command[int | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from celery_lockable.store.scan import scan
 from celery_lockable.store.semaphores import READ_WRITE
 
 KINDS = ("task", "lock", "semaphore", READ_WRITE)
+_CALL_AFTER_HOST = re.compile(r' \[".*"\]$')
 
 
 class Name(NamedTuple):
@@ -49,9 +51,13 @@ def lock_names(store: Store) -> Iterator[Name]:
 
 def read_locks(store: Store, names: Sequence[Name]) -> list[list[Entry]]:
     keys = store.keys
-    return read_lease_sets(
+    found = read_lease_sets(
         store, [keys.task_lock(key) if kind == "task" else keys.semaphore(kind, key, "") for kind, key in names]
     )
+    for record in (entry.record for entries in found for entry in entries):
+        if call := _CALL_AFTER_HOST.search(record["host"]):  # see PermitRequest
+            record["host"], (record["task"], record["id"]) = record["host"][: call.start()], json.loads(call[0])
+    return found
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@
 --   succeeded                    the mark of a success, which keeps the lock until the call's period is over
 -- Under `lock_until="succeeded"`, a claim's mode is 'finished'. It may have the `digest` of the call's arguments, and the
 -- mark has the result as its `value`, if that is small.
+-- For operators, a retry's claim has its `attempt` and when the `first` was accepted, and a body's has `began_at`.
 -- A claim is `revived` if its message reached a worker after the call's `queued` claim had gone.
 --include lease_set
 
@@ -106,6 +107,13 @@ end
 local function add_claim(lock, call)
   local earlier, deadline = own_claim(lock, call), digits(lock.now + call.ms)
   local start = '{"since":' .. digits(lock.now) .. (earlier and earlier.seen and ',"seen":true,' or ',')
+  local id = call.shares_with == '*' and cjson.decode(call.record).id
+  for _, claim in pairs(id and lock.claims or {}) do
+    if claim.id == id then
+      start = start .. '"first":' .. digits(claim.first or claim.since) .. ','
+      break
+    end
+  end
   redis.call('HSET', lock.records, call.ticket, start .. string.sub(call.record, 2))
   redis.call('ZADD', lock.leases, deadline, call.ticket)
   if next(lock.claims) then return set_expiry(lock) end
@@ -258,6 +266,7 @@ local leases, records, done, index = unpack(KEYS)
 local ticket, token, id, task, mode, host, lease_ms = unpack(ARGV)
 local locks, first_delivery = ARGV[8] == '1', ARGV[9] == '1'
 local index_entry, eta, digest = ARGV[10], tonumber(ARGV[11]), ARGV[12] ~= '' and ARGV[12] or nil
+local attempt = ARGV[13] ~= '1' and tonumber(ARGV[13]) or nil
 
 local lock = open_task_lock(leases, records)
 even_if_full(leases)
@@ -280,7 +289,7 @@ if copy then
   remove_lease(lock, parked_copy(ticket))
   lock.claims[parked_copy(ticket)] = nil
 end
-local since = (lock.claims[ticket] or lock.claims[token] or {since = lock.now}).since
+local before = lock.claims[ticket] or lock.claims[token] or {since = lock.now}
 if lock.claims[ticket] then remove_lease(lock, ticket) end
 if not completed then
   for _, other in pairs(lock.claims) do
@@ -289,11 +298,12 @@ if not completed then
   local queued, mine = lock.claims[ticket], lock.claims[token]  -- it has `mine` if the reply was lost
   local revived = not queued and (not mine or mine.revived) or nil
   put_lease(lock, token, {ticket = ticket, id = id, task = task, mode = mode, state = 'held', host = host,
-    since = since, locks = locks, eta = eta, revived = revived, digest = digest}, lock.now + lease_ms)
+    since = before.since, first = before.first, attempt = attempt, locks = locks, eta = eta, revived = revived,
+    digest = digest}, lock.now + lease_ms)
   index_call(lock, index, index_entry, lease_ms)
 end
 close_lease_set(lock)
-return cancelled and 'cancelled' or completed and 'completed' or since
+return cancelled and 'cancelled' or completed and 'completed' or before.since
 
 
 --script task_lock/begin
@@ -320,7 +330,7 @@ for other_token, other in pairs(lock.claims) do
   end
 end
 
-mine.state = 'running'
+mine.state, mine.began_at = 'running', lock.now
 put_lease(lock, token, mine, lock.now + lease_ms)
 if mine.mode == 'started' then stop_locking(lock, mine.ticket) end
 local fence = next_fence(records, lock.micros)

@@ -56,6 +56,7 @@ class Claim(NamedTuple):
     task_name: str
     mode: str  # "period", "started" or "finished"
     digest: str = ""
+    attempt: int = 1
 
 
 class Begun(NamedTuple):
@@ -91,8 +92,9 @@ class Begin(Enum):
 
 
 def _admission(claim: Claim, state: ClaimState, seconds: float, request_id: str, shares_with: str) -> list[Argument]:
-    ticket, task_id, task_name, mode, digest = claim
+    ticket, task_id, task_name, mode, digest, attempt = claim
     start = f'{{"digest":{_quote(digest)},' if digest else "{"
+    start += f'"attempt":{attempt},' if attempt > 1 else ""
     record = (
         f'{start}"ticket":{_quote(ticket)},"by":{_quote(request_id)},"id":{_quote(task_id)},"task":{_quote(task_name)},'
         f'"mode":"{mode}","state":"{state.value}","host":{_quote(process_name())},"locks":true}}'
@@ -273,7 +275,7 @@ class TaskLease:
         lease, claim, index = self.lease, self.claim, self.index
         arguments: list[Argument] = [claim.ticket, lease.token, claim.task_id, claim.task_name, claim.mode]
         arguments += process_name(), millis(lease.seconds), int(locks), int(first_delivery), index.entry, eta or ""
-        arguments.append(claim.digest)
+        arguments += claim.digest, claim.attempt
         keys = (*self._with_done_key, index.key)
         return Command(
             "task_lock/receive",
@@ -285,7 +287,7 @@ class TaskLease:
 
     def cancel(self, request_id: str) -> Command[bool]:
         """Keep the call from ever starting, unless it has."""
-        ticket, task_id, _, mode, _ = self.claim
+        ticket, task_id, _, mode, *_ = self.claim
         arguments = (ticket, task_id, request_id, millis(CANCELLED_SECONDS), int(mode != "period"))
         return Command("task_lock/cancel", self._with_done_key, arguments, bool)
 
@@ -296,7 +298,7 @@ class TaskLease:
 
     def succeed(self, accepted_at: int, seconds: float) -> Command[None]:
         """Keep the lock until ``seconds`` after ``accepted_at``, in ms. The last argument is left for the result."""
-        ticket, task_id, task, mode, digest = self.claim
+        ticket, task_id, task, mode, digest, _ = self.claim
         mark = {"ticket": f"success:{ticket}", "id": task_id, "task": task, "mode": mode, "digest": digest}
         record = mark | {"state": "succeeded", "since": accepted_at, "host": process_name(), "locks": True}
         arguments = (self.lease.token, json.dumps(record), accepted_at + millis(seconds), "")

@@ -129,7 +129,7 @@ def test_an_early_ack_call_runs_once_if_its_worker_was_cut_off_before_it_could_s
     wait_for(proxy.is_cut)
     celery_setup.tasks["laned"].delay("lane", "passes", hold="end")
     last = celery_setup.tasks["laned"].delay("lane", "last")
-    celery_setup.start_worker().wait_for_log("died; the calls behind it go on")
+    celery_setup.start_worker().wait_for_log("died, so the call has failed")
     celery_setup.history.started("passes")
     proxy.mend()
     wait_for(lambda: [call.task_id for call in operations.waiting(celery_setup.app, "lane")] == [result.id, last.id])
