@@ -87,7 +87,11 @@ def override_of(app: App, kind: str, name: str) -> OverrideInfo | None:
 
 
 def findings(app: App) -> Iterator[Finding]:
-    found = sorted(overrides(app), key=lambda info: bool(info.value))
+    return findings_in(overrides(app))
+
+
+def findings_in(found: list[OverrideInfo]) -> Iterator[Finding]:
+    found = sorted(found, key=lambda info: bool(info.value))
     for info in found[:_MOST_FINDINGS]:
         effect = "" if info.value else ", so nothing starts"
         facts = f"was set to {info.shown_value} {values.duration(info.age)} ago{effect}"

@@ -6,16 +6,18 @@ that it likes, so the check of the host is no login. It only keeps other sites' 
 
 from __future__ import annotations
 
+import hashlib
 import ipaddress
 import re
 import secrets
 from collections.abc import Callable, Collection
 from urllib.parse import quote
 
-from flask import Flask, Request, Response, request
+from flask import Flask, Request, Response, g, request
 from flask.sessions import SecureCookieSessionInterface
 from flask_httpauth import HTTPBasicAuth
 from flask_wtf.csrf import CSRFProtect
+from werkzeug.exceptions import SecurityError
 
 from celery_lockable.errors import ConfigurationError
 
@@ -28,11 +30,18 @@ _HEADERS = {
 }
 
 
-class _CookieUnderPrefix(SecureCookieSessionInterface):
-    """Limits the session cookie to the dashboard's path, as two dashboards in one site must not share a cookie."""
+class _OwnCookie(SecureCookieSessionInterface):
+    """Gives each dashboard on a host its own cookie. Browsers tell cookies apart by their path, but not by port."""
+
+    def get_cookie_name(self, app: Flask) -> str:
+        port = re.search(r":(\d+)$", request.environ.get("HTTP_HOST", ""))
+        return f"lockable_web_{port[1]}" if port else "lockable_web"
 
     def get_cookie_path(self, app: Flask) -> str:
         return quote(request.script_root) or "/"
+
+    def get_cookie_secure(self, app: Flask) -> bool:
+        return request.is_secure
 
 
 def is_loopback(host: str) -> bool:
@@ -58,17 +67,17 @@ def protect(
     """Add the checks of host, password, ``is_allowed`` and CSRF token, and the security headers."""
     web.config.update(
         TRUSTED_HOSTS=None if "*" in hosts else [*_LOOPBACK, *map(_host_name, hosts)],
-        SECRET_KEY=secret_key or secrets.token_bytes(),
-        SESSION_COOKIE_NAME="lockable_web",
         SESSION_COOKIE_SAMESITE="Lax",
         MAX_CONTENT_LENGTH=500_000,
     )
-    web.session_interface = _CookieUnderPrefix()
-    web.before_request(_refuse_what_has_no_route)
+    web.session_interface = _OwnCookie()
+    web.before_request(_refuse_foreign_host)
     if password is not None:
         _ask_for(web, password)
     if is_allowed is not None:
         _admit_only(web, is_allowed)
+    web.before_request(_note_admission)
+    web.secret_key = secret_key or (_key_from(password) if password else secrets.token_bytes())
     CSRFProtect(web)
     web.after_request(_add_headers)
 
@@ -81,10 +90,20 @@ def _host_name(given: str) -> str:
     return given.lower()
 
 
-def _refuse_what_has_no_route() -> None:
-    """Refuse a foreign host or an unknown path first. Flask would do so only after asking for the password."""
-    if request.routing_exception:
+def _key_from(password: str) -> bytes:
+    """Make the key that all processes with this password share. It is slow, so that a cookie is no help in guessing."""
+    return hashlib.scrypt(password.encode(), salt=b"celery_lockable.web", n=2**14, r=8, p=1)
+
+
+def _refuse_foreign_host() -> None:
+    """Refuse a foreign host first. Flask would do so only after asking for the password."""
+    if isinstance(request.routing_exception, SecurityError):
         raise request.routing_exception
+
+
+def _note_admission() -> None:
+    """Note that the user may see the app's name. Flask-HTTPAuth asks no password for the method OPTIONS."""
+    g.is_admitted = request.method != "OPTIONS"
 
 
 def _ask_for(web: Flask, password: str) -> None:
@@ -121,4 +140,5 @@ def _admit_only(web: Flask, is_allowed: Callable[[Request], object]) -> None:
 def _add_headers(response: Response) -> Response:
     response.headers.update(_HEADERS)
     response.headers.setdefault("Cache-Control", "no-store")
+    response.cache_control.private = True  # the only word that keeps a page out of Django 4.2's site cache
     return response

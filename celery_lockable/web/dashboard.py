@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TypeVar, cast
 
-from flask import Flask, current_app
+from flask import Flask, current_app, g
 
 from celery_lockable.compat.types import App
+from celery_lockable.errors import LockableError
+from celery_lockable.operations.changes import last_ended
 from celery_lockable.web.readings import REFRESH, Reading, Readings
 
 T = TypeVar("T")
@@ -23,12 +25,30 @@ class Dashboard:
     app: App
     allow_changes: bool
     readings: Readings = field(default_factory=Readings)
-    #: By lane, the purges that this process is running.
-    purges: dict[str, Future[int]] = field(default_factory=dict)
 
     def ask(self, operation: Callable[..., T], *args: Hashable, rest: float = 5) -> Reading[T]:
         """Return a recent reading of ``operation(app, *args)``, or begin one. See ``Readings.get`` for ``rest``."""
-        return self.readings.get((operation, args), partial(operation, self.app, *args), rest)
+        reading = self.readings.get((operation, args), partial(operation, self.app, *args), rest)
+        g.setdefault("readings", []).append(reading)
+        return reading
+
+    def drop_outdated_readings(self) -> None:
+        """Drop what was read before the last change, whichever process made that."""
+        self.readings.forget_unless_after(last_ended(self.app))
+
+    @contextmanager
+    def forgetting_in_an_outage(self) -> Iterator[None]:
+        """Drop all readings if Redis does not answer. It may come back with other contents."""
+        try:
+            yield
+        except LockableError:
+            self.readings.forget()
+            raise
+
+
+def age_of_page() -> float:
+    """Return the age in seconds of the oldest reading that this request has asked for."""
+    return max((float(reading.age) for reading in g.get("readings", ())), default=0.0)
 
 
 def attach(web: Flask, app: App, *, allow_changes: bool) -> None:

@@ -18,17 +18,21 @@ from celery_lockable.web.application import create_app
 
 __all__ = ["dashboard_urls"]
 
-_HEADERS = ("Cookie", "Referer", "If-None-Match", "X-Refresh")
+_HEADERS = ("Cookie", "Referer", "If-None-Match", "X-Forwarded-For")
 
 
-def dashboard_urls(app: App, allow_changes: bool = False, *, login_url: str = "admin:login") -> list[URLPattern]:
+def dashboard_urls(
+    app: App, allow_changes: bool = False, *, login_url: str = "admin:login", public_url: str | None = None
+) -> list[URLPattern]:
     """Return the dashboard's URLs. Use them as ``path("lockable/", include(dashboard_urls(app)))``.
 
-    Django's ``ALLOWED_HOSTS`` applies.
+    Django's ``ALLOWED_HOSTS`` applies. Behind a proxy, ``public_url`` is the dashboard's address in a browser.
     """
     secret_key = salted_hmac(__name__, "forms", settings.SECRET_KEY, algorithm="sha256").digest()
     # Django checks the host and the user before a request gets this far.
-    web = create_app(app, allow_changes, hosts="*", is_allowed=lambda request: True, secret_key=secret_key)
+    web = create_app(
+        app, allow_changes, hosts="*", is_allowed=lambda request: True, secret_key=secret_key, public_url=public_url
+    )
 
     def view(request: HttpRequest, page: str, **outer_arguments: object) -> HttpResponse:
         answer = Response.from_app(web, _environ(request, page), buffered=True)

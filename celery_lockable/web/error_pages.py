@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flask import Blueprint, render_template
+from flask import Blueprint, g, render_template
 from flask.typing import ResponseReturnValue
 from flask_wtf.csrf import CSRFError
 from werkzeug.exceptions import HTTPException, SecurityError
@@ -26,14 +26,20 @@ def bad_value(error: ConfigurationError) -> ResponseReturnValue:
 
 @blueprint.app_errorhandler(CSRFError)
 def bad_form(error: CSRFError) -> ResponseReturnValue:
-    advice = "Go back, reload the page and try again. If several processes serve the dashboard, give them a secret_key."
+    if "referrer" in str(error.description):
+        advice = "Behind a proxy, give the dashboard the address that browsers use, as --public-url or public_url."
+    else:
+        advice = "Go back, reload the page and try again. Processes that serve one dashboard must share a secret_key."
     return _refusal("Nothing was changed", f"{error.description} {advice}", 400)
 
 
 @blueprint.app_errorhandler(SecurityError)
 def foreign_host(error: SecurityError) -> ResponseReturnValue:
-    advice = "If that is the dashboard's name, add it with --allow-host, or to create_app's hosts."
-    return f"{error.description} {advice}\n", 400, {"Content-Type": "text/plain; charset=utf-8"}
+    advice = (
+        "If that is the dashboard's name, add it with --allow-host, or to create_app's hosts. "
+        "Behind a proxy, give the address that browsers use, as --public-url or public_url."
+    )
+    return _refusal("Bad request", f"{error.description} {advice}", 400)
 
 
 @blueprint.app_errorhandler(HTTPException)
@@ -42,4 +48,6 @@ def other(error: HTTPException) -> ResponseReturnValue:
 
 
 def _refusal(heading: str, message: str, status: int) -> ResponseReturnValue:
+    if not g.get("is_admitted"):  # a page would show the app's name
+        return f"{message}\n", status, {"Content-Type": "text/plain; charset=utf-8"}
     return render_template("refusal.html", heading=heading, message=message), status

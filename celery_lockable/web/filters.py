@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,8 +13,8 @@ from urllib.parse import urlencode
 
 from flask import Blueprint, request, url_for
 
-from celery_lockable import text, values
-from celery_lockable.model.run_limits import KINDS, RunLimit
+from celery_lockable import operations, text, values
+from celery_lockable.model.run_limits import KINDS, RATE, RunLimit
 from celery_lockable.operations.limits import NOUNS
 
 blueprint = Blueprint("filters", __name__)
@@ -60,6 +61,33 @@ def limit_noun(kind: str) -> str:
 
 
 @blueprint.app_template_filter()
+def limit_value(value: float, kind: str) -> str:
+    return values.per_time(value) if kind == RATE and value else f"{value:,.0f}"
+
+
+@blueprint.app_template_filter()
+def error_type(error: str) -> str:
+    """Cut the message off an error, as it may quote one of the call's arguments."""
+    return text.shown(error.partition(":")[0])
+
+
+@blueprint.app_template_filter()
+def mark(holder: operations.LockInfo) -> str:
+    """A short text that stands for one hold, in a form or a URL."""
+    return hashlib.sha256(holder.hold.encode()).hexdigest()[:12]
+
+
+@blueprint.app_template_test("only_bursts")
+def has_only_bursts(lane: operations.LaneInfo) -> bool:
+    return bool(lane.bursts) and not (lane.waiting or lane.admitted)
+
+
+@blueprint.app_template_test("cancellable")
+def can_be_cancelled(call: operations.CallInfo) -> bool:
+    return call.state not in ("running", "failed", "ending", "replaced")
+
+
+@blueprint.app_template_filter()
 def parts(sentence: str) -> Iterator[Part]:
     """Split a sentence, so that the template can link each lane, queue, lock and limit that it names."""
     sentence, done = text.line(sentence), 0
@@ -91,4 +119,5 @@ def task_and_id(running: str) -> tuple[str, str]:
 
 @blueprint.app_template_global()
 def url_of_page(number: int) -> str:
-    return "?" + urlencode({**request.args.to_dict(), "page": number})
+    kept = {name: value for name, value in request.args.items() if name != "change"}
+    return "?" + urlencode({**kept, "page": number})

@@ -3,33 +3,40 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from flask import Blueprint, abort, redirect, render_template, request, url_for
+from flask import Blueprint, abort, g, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
 from celery_lockable import operations, text, values
 from celery_lockable.compat.types import App
-from celery_lockable.errors import LockableError
+from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.operations import broker
 from celery_lockable.operations.backlog import MOST_LISTED
+from celery_lockable.operations.changes import find_change, recent_changes
 from celery_lockable.operations.checks import check_with
+from celery_lockable.operations.demand import loads
+from celery_lockable.operations.failed_groups import MOST_GROUPED, FailedGroup, failed_groups
 from celery_lockable.operations.lane_checks import read_lanes
 from celery_lockable.operations.lanes import slots
+from celery_lockable.operations.limit_use import use_of
 from celery_lockable.operations.limits import KINDS as LIMIT_KINDS
 from celery_lockable.operations.limits import findings_in
-from celery_lockable.web.dashboard import Dashboard, current
+from celery_lockable.operations.overrides import findings_in as override_findings
+from celery_lockable.operations.overrides import override_of
+from celery_lockable.operations.replaying import count_failed
+from celery_lockable.web import outcomes
+from celery_lockable.web.dashboard import Dashboard, age_of_page, current
+from celery_lockable.web.paging import PAGE_SIZE, wanted_page
 from celery_lockable.web.readings import Reading
 
 T = TypeVar("T")
 
 blueprint = Blueprint("pages", __name__)
 
-PAGE_SIZE = 50
 MOST_LOCKS = 1000
 #: A reading that walks through all lanes or keys is used for this many times as long as it took.
 _REST_AFTER_A_SCAN = 15
@@ -38,128 +45,136 @@ _LONG_IN_A_SLOT = 3
 _WORKERS_TIMEOUT = 1.0
 
 
-@dataclass(frozen=True)
-class Paging:
-    """Which page of a long list is shown."""
-
-    number: int
-    total: int  # of rows, on all pages
-
-    @property
-    def last(self) -> int:
-        return max(-(-self.total // PAGE_SIZE), 1)
-
-    @property
-    def offset(self) -> int:
-        return (self.number - 1) * PAGE_SIZE
+@blueprint.before_request
+def catch_up() -> None:
+    """Read the change that led to this page. It comes first, so that no figure is older than the outcome above it."""
+    board = current()
+    with board.forgetting_in_an_outage():
+        g.own_change = find_change(board.app, request.args.get("change", ""))
+        board.drop_outdated_readings()
+    g.reach, g.changes = board.ask(broker.reach), board.ask(recent_changes)
+    g.readings = []  # those two are no part of the page's figures
 
 
 def ask_for_slow_parts(board: Dashboard) -> tuple[Reading[list[operations.Finding]], Reading[operations.Lanes]]:
     """Ask for the overview's slow readings: the lanes, and ``check``, which waits seconds for the workers."""
     lanes = board.ask(read_lanes, rest=_REST_AFTER_A_SCAN)
-    check = partial(check_with, board.app, _WORKERS_TIMEOUT, lanes.outcome.result)
-    return board.readings.get("check", check, rest=5), lanes
+    return board.readings.get("check", partial(_check, board.app, lanes), rest=5), lanes
 
 
 @blueprint.get("/")
 def overview() -> str:
     board = current()
     findings, lanes = ask_for_slow_parts(board)
-    queues, limits, reach = board.ask(operations.serial_queues), _all_limits(board), board.ask(broker.reach)
-    quarantined, repeating = board.ask(operations.quarantined), board.ask(operations.repeating)
-    return render_template(
+    readings: dict[str, Reading[Any]] = {
+        "lanes": lanes,
+        "queues": board.ask(operations.serial_queues),
+        "limits": _all_limits(board),
+        "overrides": board.ask(operations.overrides, rest=_REST_AFTER_A_SCAN),
+        "loads": board.ask(loads),
+        "quarantined": board.ask(operations.quarantined),
+        "repeating": board.ask(operations.repeating),
+    }
+    found = {name: _if_known(reading) for name, reading in readings.items()}
+    return _page(
         "overview.html",
-        quarantined=quarantined.value(),  # first, as it is the quickest to notice that Redis is down
-        repeating=repeating.value(),
-        lanes=_if_known(lanes),
-        lanes_age=lanes.age,
+        None,
+        **found,
+        findings=_findings(findings, found["limits"], found["overrides"]),
+        ages={name: reading.age for name, reading in (readings | {"findings": findings}).items()},
         by_age=request.args.get("order") == "oldest",
-        queues=_if_known(queues),
-        limits=_if_known(limits),
-        limits_age=limits.age,
-        findings=_with_new_back_offs(_if_known(findings), _if_known(limits)),
-        findings_age=findings.age,
-        broker_error=_error_of(reach),
     )
 
 
 @blueprint.get("/lane")
 def lane() -> str:
     board, key = current(), values.key(request.args.get("key", ""), "the lane's key")
-    reach, in_slots = board.ask(broker.reach), board.ask(slots, key)
+    in_slots, override = board.ask(slots, key), board.ask(override_of, "lane", key)
     info = board.ask(operations.lane, key).value()
-    paging = _paging(info.waiting)
+    paging = wanted_page(info.waiting)
     calls = board.ask(_waiting, "lane", key, paging.offset)
     front = next((slot for slot in in_slots.value() if slot.age > _LONG_IN_A_SLOT), None)
-    return render_template(
+    return _page(
         "lane.html",
+        f"lane:{key}",
         lane=info,
         slots=in_slots.value(),
+        override=override.value(),
         front=front and _if_known(board.ask(operations.explain, front.task_id)),
         calls=calls.value(),
         paging=paging,
-        is_purging=key in board.purges,
-        broker_error=_error_of(reach),
     )
 
 
 @blueprint.get("/queue")
 def queue() -> str:
     board, name = current(), values.key(request.args.get("name", "").strip(), "the queue's name")
-    reach = board.ask(broker.reach)
     info = next((it for it in board.ask(operations.serial_queues).value() if it.name == name), None)
     if info is None:
         abort(404, f"No serial queue is named {name!r}. The overview lists them all.")
-    paging = _paging(info.backlog or 0)
+    paging = wanted_page(info.backlog or 0)
     calls = _if_known(board.ask(broker.queued_calls, name, paging.offset, PAGE_SIZE)) if info.backlog else None
-    return render_template("queue.html", queue=info, calls=calls, paging=paging, broker_error=_error_of(reach))
+    return _page("queue.html", f"queue:{name}", queue=info, calls=calls, paging=paging)
 
 
 @blueprint.get("/limit")
 def limit() -> str:
     board, name = current(), values.key(request.args.get("name", ""), "the limit's name")
     kind = values.choice(request.args.get("kind", ""), "kind", LIMIT_KINDS)
-    reach, holders = board.ask(broker.reach), board.ask(_holders, kind, name)
+    holders, use, override = (board.ask(read, kind, name) for read in (_holders, use_of, override_of))
     info = board.ask(operations.limit, kind, name, rest=_REST_AFTER_A_SCAN).value()
-    paging = _paging(min(info.waiting, MOST_LISTED))
-    return render_template(
+    paging = wanted_page(min(info.waiting, MOST_LISTED))
+    return _page(
         "limit.html",
+        f"{kind}:{name}",
         limit=info,
+        use=use.value(),
+        override=override.value(),
         holders=holders.value(),
         most_holders=PAGE_SIZE,
         calls=board.ask(_waiting, kind, name, paging.offset, rest=_REST_AFTER_A_SCAN).value(),
         paging=paging,
-        broker_error=_error_of(reach),
     )
 
 
 @blueprint.get("/locks")
 def locks() -> str:
-    board, pattern = current(), _typed("q")
-    reach, reading = board.ask(broker.reach), board.ask(_locks, pattern, rest=_REST_AFTER_A_SCAN)
-    paging = _paging(len(found := reading.value()))
-    return render_template(
-        "locks.html",
-        pattern=pattern,
-        locks=found[paging.offset : paging.offset + PAGE_SIZE],
+    pattern = typed("q")
+    found = current().ask(_locks, pattern, rest=_REST_AFTER_A_SCAN).value()
+    paging = wanted_page(len(found))
+    shown, is_cut_short = found[paging.offset : paging.offset + PAGE_SIZE], len(found) == MOST_LOCKS
+    return _page("locks.html", "locks", pattern=pattern, locks=shown, paging=paging, is_cut_short=is_cut_short)
+
+
+@blueprint.get("/failed")
+def failed() -> str:
+    board, task, lane = current(), typed("task") or None, typed("lane") or None
+    groups = board.ask(_failed_groups, task, lane, rest=_REST_AFTER_A_SCAN)
+    paging = wanted_page(board.ask(_count_failed, task, lane, rest=_REST_AFTER_A_SCAN).value())
+    return _page(
+        "failed.html",
+        "failed",
+        task=task,
+        lane=lane,
+        groups=groups.value(),
+        most_grouped=MOST_GROUPED,
+        calls=board.ask(_failed, task, lane, paging.offset, rest=_REST_AFTER_A_SCAN).value(),
         paging=paging,
-        is_cut_short=len(found) == MOST_LOCKS,
-        age=reading.age,
-        broker_error=_error_of(reach),
     )
 
 
 @blueprint.get("/call")
 def call() -> str:
-    board, task_id = current(), values.key(request.args.get("id", "").strip(), "the task id")
-    reach, info = board.ask(broker.reach), board.ask(operations.explain, task_id)
-    return render_template("call.html", task_id=task_id, call=info.value(), broker_error=_error_of(reach))
+    task_id = values.key(request.args.get("id", "").strip(), "the task id")
+    return _page(
+        "call.html", f"call:{task_id}", task_id=task_id, call=current().ask(operations.explain, task_id).value()
+    )
 
 
 @blueprint.get("/find")
 def find() -> ResponseReturnValue:
     """Redirect a search for a task id, a debounce key, or the name of a lane, queue, lock or limit, to its page."""
-    board, wanted = current(), _typed("q")
+    board, wanted = current(), typed("q")
     if not wanted:
         return redirect(url_for(".overview"))
     if not (wanted.strip() and board.ask(operations.explain, wanted).value()):
@@ -178,13 +193,35 @@ def _all_limits(board: Dashboard) -> Reading[list[operations.LimitInfo]]:
     return board.ask(operations.limits, rest=5)
 
 
-def _with_new_back_offs(
-    findings: list[operations.Finding] | None, limits: list[operations.LimitInfo] | None
+def _page(template: str, subject: str | None, **facts: object) -> str:
+    """Render a page with its age, any outage of the broker, and the changes that are about its ``subject``."""
+    changes = outcomes.to_show(_if_known(g.changes) or [], subject)
+    return render_template(template, **facts, broker_error=_error_of(g.reach), changes=changes, age=age_of_page())
+
+
+def _check(app: App, lanes: Reading[operations.Lanes]) -> list[operations.Finding]:
+    """Run ``check``. Raise if it met an outage of Redis, so that its findings are not shown for long."""
+    found = check_with(app, _WORKERS_TIMEOUT, lanes.outcome.result)
+    if found and found[-1].message.startswith("Redis is unavailable"):
+        raise RedisUnavailable(found[-1].message)
+    return found
+
+
+def _findings(
+    check: Reading[list[operations.Finding]],
+    limits: list[operations.LimitInfo] | None,
+    overrides: list[operations.OverrideInfo] | None,
 ) -> list[operations.Finding] | None:
-    """Update the findings about limits. ``check`` runs so seldom that it could miss a short back-off."""
-    if findings is None or limits is None:
-        return findings
-    return [*(it for it in findings if it.subject != "limits"), *findings_in(limits)]
+    """Return what ``check`` found, with newer findings about limits. It runs seldom, and could miss a back-off."""
+    try:
+        found = check.value()
+    except RedisUnavailable as error:  # Redis may answer this page, and still refuse to grant locks
+        return [operations.Finding("fault", "redis", str(error))]
+    except LockableError:
+        return None
+    if limits is None or overrides is None:
+        return found
+    return [*(it for it in found if it.subject != "limits"), *findings_in(limits), *override_findings(overrides)]
 
 
 def _kind_of_limit(board: Dashboard, name: str) -> str | None:
@@ -206,16 +243,22 @@ def _locks(app: App, pattern: str) -> list[operations.LockInfo]:
     return sorted(islice(operations.list_locks(app, pattern), MOST_LOCKS), key=lambda lock: (-lock.age, lock.key))
 
 
-def _typed(name: str) -> str:
+def _failed(app: App, task: str | None, lane: str | None, offset: int) -> list[operations.CallInfo]:
+    return operations.failed(app, task=task, lane=lane, offset=offset, limit=PAGE_SIZE)
+
+
+def _count_failed(app: App, task: str | None, lane: str | None) -> int:
+    return count_failed(app, task=task, lane=lane)
+
+
+def _failed_groups(app: App, task: str | None, lane: str | None) -> list[FailedGroup]:
+    return failed_groups(app, task=task, lane=lane)
+
+
+def typed(name: str) -> str:
     """What someone typed or pasted into a box, or nothing."""
     given = text.typed(request.args.get(name, "").strip())
     return given and values.key(given, "the text to search for")
-
-
-def _paging(total: int) -> Paging:
-    """The page that the request asks for, or the last if that is beyond the end, as a list shrinks while it is open."""
-    wanted = Paging(values.count(request.args.get("page", 1), "the page"), total)
-    return Paging(min(wanted.number, wanted.last), total)
 
 
 def _if_known(reading: Reading[T]) -> T | None:

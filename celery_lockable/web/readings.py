@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Generic, TypeVar, cast
 
-from celery_lockable.errors import LockableError
+from celery_lockable.errors import LockableError, RedisUnavailable
 
 T = TypeVar("T")
 
@@ -68,6 +68,7 @@ class Readings:
     def __init__(self) -> None:
         self._series: OrderedDict[Hashable, _Series] = OrderedDict()
         self._lock = threading.Lock()
+        self._last_change: Hashable = None
 
     def get(self, name: Hashable, read: Callable[[], T], rest: float) -> Reading[T]:
         """Return a recent reading, or begin one with ``read``, without waiting for it.
@@ -82,14 +83,26 @@ class Readings:
             if len(self._series) > _MOST_KEPT:
                 self._series.popitem(last=False)
         newest, before = series.newest, series.before
-        if newest.ended is None and before and _took(before) > _SLOW:
+        if newest.ended is None and before and _took(before) > _SLOW and not _met_an_outage(before):
             return before if _overdue(before, rest) < _took(before) + _GRACE else newest
         return cast(Reading[T], newest)
 
     def forget(self) -> None:
-        """Drop all readings. After a change, no page may show what was read before it."""
+        """Drop all readings."""
         with self._lock:
             self._series.clear()
+
+    def forget_unless_after(self, change: Hashable) -> None:
+        """Drop all readings if this change is news. After a change, no page may show what was read before it."""
+        with self._lock:
+            if change != self._last_change:
+                self._last_change = change
+                self._series.clear()
+
+
+def _met_an_outage(reading: Reading[T]) -> bool:
+    """Whether a reading that has ended found Redis unavailable. Redis may be back, so pages wait for the next."""
+    return isinstance(reading.outcome.exception(), RedisUnavailable)
 
 
 def _took(reading: Reading[T]) -> float:

@@ -38,6 +38,23 @@ def report():
     time.sleep(random.uniform(2, 4))
 
 
+@app.task(name="shop.save_draft", base=LockableTask, debounce_period=20, debounce_key="draft:{team}")
+def save_draft(team):
+    time.sleep(0.2)
+
+
+@app.task(name="shop.send_webhook", base=LockableTask, concurrency_key="hook:{team}", keep_failed=600)
+def send_webhook(team):
+    if team != "acme":  # their endpoints are down, so there are calls to replay
+        raise ConnectionRefusedError(f"{team} does not answer")
+
+
+@app.task(name="shop.book", base=LockableTask, concurrency_key="books:{team}", concurrency_on_failure="pause")
+def book(team, amount):
+    if amount < 0:  # it pauses its lane, until someone skips it
+        raise ValueError(f"cannot book {amount}")
+
+
 @app.task(name="shop.post")
 def post():
     time.sleep(0.3)

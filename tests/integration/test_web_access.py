@@ -17,7 +17,8 @@ from tests.support.pages import form_of, http_session, links, words
 from tests.support.site import APP, ROOT
 
 CHANGES = ["/cancel?id=1", "/purge?lane=a", "/pause?lane=a", "/resume?lane=a", "/release?kind=task&key=a"]
-CHANGES += ["/end-back-off?rate=a"]
+CHANGES += ["/end-back-off?rate=a", "/set-limit?kind=rate&name=a", "/reset-limit?kind=rate&name=a"]
+CHANGES += ["/replay?id=1", "/discard?id=1", "/rerun?lane=a&id=1", "/skip?lane=a&id=1"]
 
 
 def test_by_default_no_change_is_offered_or_made_even_with_a_valid_form(site):

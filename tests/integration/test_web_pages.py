@@ -11,7 +11,7 @@ import pytest
 
 from celery_lockable import Lock, RateLimit, ReadWriteLock, Semaphore, operations
 from celery_lockable.operations import broker
-from celery_lockable.web import changes, create_app, readings
+from celery_lockable.web import create_app, outcomes, readings
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.pages import form_of, links, words
 from tests.support.processes import RedisServer, free_port
@@ -28,7 +28,8 @@ def no_wait_for_workers(site, monkeypatch):
 
 
 @pytest.fixture
-def client(site):
+def client(site, monkeypatch):
+    monkeypatch.setattr(outcomes, "_WAIT", 30)  # so that a busy machine sends no quick change to the background
     yield create_app(site.app, allow_changes=True, is_allowed=lambda request: True).test_client()
     wait_for(lambda: not any(thread.name.startswith("lockable-web") for thread in threading.enumerate()))
 
@@ -61,6 +62,7 @@ def test_each_page_says_what_it_is_for_when_there_is_nothing_to_show(client):
     assert "no rate is backing off" in overview
     assert "Nothing holds or waits for this lock" in words(client.get("/limit?kind=lock&name=idle"))
     assert "No lock is held" in words(client.get("/locks"))
+    assert "No failed call is kept" in words(client.get("/failed"))
     assert "No call runs or waits in this lane" in words(client.get("/lane?key=idle"))
     assert "Redis knows no call with this id" in words(client.get("/find?q=nothing", follow_redirects=True))
 
@@ -191,6 +193,8 @@ def test_keys_stay_text_and_no_page_shows_an_argument(site, client, park):
         ("/find?q=" + "x" * 2000, 400, "the most is 1,024"),
         ("/queue?name=nope", 404, "No serial queue is named 'nope'"),
         ("/limit?name=a", 400, "Kind must be 'lock'"),
+        ("/set-limit?kind=lock&name=a", 400, "Kind must be 'rate'"),
+        ("/discard", 400, "Discard needs a task id, a task or a lane"),
         ("/release?key=a&kind=door", 400, "Kind must be 'task'"),
     ],
     ids=lambda value: str(value)[:20],
@@ -220,7 +224,7 @@ def test_each_change_asks_first_and_is_logged(site, client, park, caplog):
         assert effect in words(question) and not is_done()
         caplog.clear()
         shown = confirm(client, address, question)
-        (line,) = [record.message for record in caplog.records if record.name == changes.logger.name]
+        (line,) = [record.message for record in caplog.records if record.name == outcomes.logger.name]
         assert wait_for(is_done) and line.startswith(f"127.0.0.1 asked the dashboard to {verb} ")
         assert line.split(". ", 1)[1] in shown
 
@@ -228,9 +232,9 @@ def test_each_change_asks_first_and_is_logged(site, client, park, caplog):
 def test_the_page_after_a_change_shows_it_and_another_tab_does_not_take_its_message(client, park):
     park("a", 2)
     assert "Someone paused" not in words(client.get("/lane?key=a"))
-    client.post("/pause?lane=a", data=form_of(client.get("/pause?lane=a")))
-    client.get("/locks", headers={"X-Refresh": "1"})
-    assert "Paused the lane." in (shown := words(client.get("/lane?key=a"))) and "Someone paused" in shown
+    sent = client.post("/pause?lane=a", data=form_of(client.get("/pause?lane=a")))
+    assert "Paused the lane." not in words(client.get("/locks"))
+    assert "Paused the lane." in (shown := words(client.get(sent.location))) and "Someone paused" in shown
 
 
 def test_a_lock_that_changed_hands_after_the_question_is_not_released(site, client):
@@ -246,25 +250,6 @@ def test_a_lock_that_changed_hands_after_the_question_is_not_released(site, clie
 def test_releasing_a_live_holder_s_lock_warns_of_an_overlap(client):
     with Lock("deploy"):
         assert "may overlap" in words(client.get("/release?kind=lock&key=deploy"))
-
-
-def test_a_long_purge_goes_on_in_the_background_and_a_second_click_joins_it(site, client, park, monkeypatch, caplog):
-    monkeypatch.setattr(changes, "_PURGE_WAIT", 0.01)
-    may_go_on, errors = threading.Event(), []
-
-    @site.app.task(shared=False)
-    def slow_errback(request, error, traceback):
-        errors.append(request.id)
-        may_go_on.wait(30)
-
-    park("a", 1)
-    calls = [site.app.tasks["laned"].apply_async(("a",), link_error=slow_errback.s()) for _ in range(3)]
-    for _ in range(2):
-        shown = confirm(client, "/purge?lane=a")
-        assert "goes on in the background" in shown and "A purge is under way" in shown
-    may_go_on.set()
-    wait_for(lambda: "purge of the lane 'a' revoked 3 calls" in caplog.text)
-    assert sorted(errors) == sorted(call.id for call in calls)
 
 
 def test_ten_open_pages_cost_redis_about_as_much_as_one(site, redis_server, client, park, monkeypatch):

@@ -2,8 +2,22 @@
 import { drawCharts } from "./charts.js";
 
 const live = document.getElementById("live");
-const offline = document.getElementById("offline");
+const stale = document.getElementById("stale");
 const refreshing = document.getElementById("refreshing");
+
+// Each reason why the page may be out of date: its level, its heading and what to do.
+const REASONS = {
+  selecting: ["warning", "Updates are paused while text is selected.", "Click anywhere to go on."],
+  selectingInOutage: ["fault", "This page cannot be read now.", "Click anywhere to drop the selection and see why."],
+  switchedOff: ["warning", "Updates are switched off.", "The box at the foot of the page switches them on."],
+  late: ["warning", "Waiting for an update.", ""],
+  offline: ["fault", "The dashboard does not answer.", "This page keeps trying."],
+  signedOut: ["fault", "You are signed out.", "Reload this page to sign in."],
+  refused: ["fault", "This page can no longer be shown.", "Reload it to see why."],
+};
+
+let updatedAt = Date.now(); // the other clock, `performance.now`, stands still while a laptop sleeps
+let trouble = null; // why the last attempt brought no update
 
 // Make `shown` equal to `fresh`, and keep the nodes that are there, so that no focus, click or open list is lost.
 function update(shown, fresh) {
@@ -37,36 +51,71 @@ function updateAndKeepFocus(fresh) {
   else focused.blur();
 }
 
-async function fetchLivePart() {
+// Return the answer's status and its page. A redirect has the status 0, and no answer has none.
+async function fetchPage() {
   try {
     // Fetch refuses a URL with a password in it, which `location.href` may have.
     const url = location.origin + location.pathname + location.search;
-    const response = await fetch(url, { headers: { "X-Refresh": "1" }, signal: AbortSignal.timeout(30000) });
-    return new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
+    const response = await fetch(url, { redirect: "manual", signal: AbortSignal.timeout(30000) });
+    return { status: response.status, page: new DOMParser().parseFromString(await response.text(), "text/html") };
   } catch {
-    return null;
+    return {};
   }
 }
 
-// Someone who has selected text is about to copy it.
-function isWanted() {
+// Someone who has selected text is about to copy it, and an update could put another call's id in its place.
+function isSelecting() {
   const selection = getSelection();
-  const isSelecting = !selection.isCollapsed && live.contains(selection.anchorNode);
-  return refreshing.control.checked && !document.hidden && !isSelecting;
+  return !selection.isCollapsed && selection.containsNode(live, true);
+}
+
+// Try to update the page. If that cannot be done, return the reason.
+async function refresh(wasOpenedInOutage) {
+  const { status, page } = await fetchPage();
+  const fresh = page?.getElementById("live");
+  // An outage's page lacks what the real one has outside #live, and the real one may be a form or a redirect.
+  if (wasOpenedInOutage && status < 500) location.reload();
+  if ([0, 401, 403].includes(status)) return "signedOut";
+  if (!fresh) return status < 500 ? "refused" : "offline";
+  if (isSelecting()) return status === 200 ? "selecting" : "selectingInOutage";
+  if (!refreshing.control.checked) return null;
+  updateAndKeepFocus(fresh);
+  drawCharts(live);
+  document.title = page.title;
+  updatedAt = Date.now();
+  return null;
+}
+
+function inWords(seconds) {
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+}
+
+// While the page is not being updated, say why, and for how long.
+function showAge() {
+  const seconds = (Date.now() - updatedAt) / 1000;
+  const isLate = seconds > 3 * live.dataset.seconds;
+  const reason = refreshing.control.checked ? (trouble ?? (isLate ? "late" : null)) : "switchedOff";
+  stale.hidden = reason === null;
+  if (reason === null) return;
+  const [level, heading, advice] = REASONS[reason];
+  stale.className = `notice ${level}`;
+  for (const [selector, text] of [["strong", heading], [".advice", advice], [".age", inWords(seconds)]]) {
+    const part = stale.querySelector(selector);
+    if (part.textContent !== text) part.textContent = text;
+  }
 }
 
 async function keepRefreshing() {
+  const wasOpenedInOutage = "outage" in live.dataset;
   refreshing.hidden = false;
   drawCharts(live);
+  setInterval(showAge, 1000);
+  document.addEventListener("visibilitychange", showAge);
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, live.dataset.seconds * 1000));
-    if (!isWanted()) continue;
-    const fresh = await fetchLivePart();
-    offline.hidden = fresh !== null;
-    if (fresh && isWanted()) {
-      updateAndKeepFocus(fresh);
-      drawCharts(live);
-    }
+    if (refreshing.control.checked && !document.hidden) trouble = await refresh(wasOpenedInOutage);
+    showAge();
   }
 }
 
