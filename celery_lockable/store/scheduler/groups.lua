@@ -192,12 +192,14 @@ local function look_at_changed_limits()
   end
 end
 
--- Write back each limit that this script has read, and set its timer.
+-- Write back each limit that this script has read, and set its timer. Looking at one limit's claim may read another.
 local function close_limits()
-  for name, it in pairs(shared) do
-    if not next_looks[name] then look_again(it.need) end
-  end
-  look_at_changed_limits()
+  repeat
+    look_at_changed_limits()
+    for name, it in pairs(shared) do
+      if not next_looks[name] then look_again(it.need) end
+    end
+  until not next(limits_to_look_at)
   for name, it in pairs(shared) do
     local limit = open_limit(name)
     local calls_wait = limit.claim ~= nil
