@@ -7,11 +7,12 @@ import functools
 import inspect
 import logging
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, ParamSpec, cast
+from typing import Any, NamedTuple, ParamSpec, cast
 
 from celery import Task
 from celery.local import Proxy
@@ -33,6 +34,13 @@ _P = ParamSpec("_P")
 _MOST_UNREPORTED = 10_000
 #: An operator may raise the rate, or those ahead may leave the line. So a waiter asks again within this many seconds.
 _LONGEST_PAUSE = 0.8
+
+
+class _Start(NamedTuple):
+    """One start that a ``RateLimit`` has let through."""
+
+    caller: int  #: from :func:`_caller`
+    at: int  #: when Redis counted it, in ms
 
 
 class RateLimit:
@@ -60,8 +68,8 @@ class RateLimit:
         self._timeout, self._redis = values.wait_limit(timeout, "timeout"), redis
         is_template = isinstance(cost, str) and "{" in cost
         self._cost = cost if cost is None or is_template else values.cost(cost, f"the cost of {self._name!r}")
-        #: When each of this object's latest starts was counted, until its cost is reported.
-        self._unreported: deque[int] = deque(maxlen=_MOST_UNREPORTED)
+        #: This object's latest starts, until their costs are reported.
+        self._unreported: deque[_Start] = deque(maxlen=_MOST_UNREPORTED)
 
     @property
     def name(self) -> str:
@@ -107,16 +115,17 @@ class RateLimit:
         store.run(Scheduler(store).back_off(self._name, seconds_to_back_off(seconds, f"the rate limit {self._name!r}")))
 
     def report_cost(self, actual: float) -> None:
-        """Correct the cost of this object's latest start, up or down. Each start is corrected once."""
+        """Correct the cost of a start, up or down. Each start is corrected once.
+
+        That is this object's latest start in this thread or asyncio task, or else its latest anywhere.
+        """
         units = values.cost(actual, "the reported cost") - self._units
-        try:
-            started_at = self._unreported.pop()
-        except IndexError:
+        if not (start := self._take_unreported()):
             advice = "Report each start once, on the object that made it. For run_limits, call the task's report_cost"
             return logger.warning(
                 "Ignored a cost for the rate limit %r, which has no start to correct. %s", self._name, advice
             )
-        correct_cost(self._line().store, need_of_rate(self._name, self._rate, self._burst), units, started_at)
+        correct_cost(self._line().store, need_of_rate(self._name, self._rate, self._burst), units, start.at)
 
     def __enter__(self) -> RateLimit:
         if not self.acquire():
@@ -180,7 +189,16 @@ class RateLimit:
         return cost
 
     def _wait(self, timeout: float) -> _Wait:
-        return _Wait(self._line(), self._units, timeout, self._unreported.append)
+        return _Wait(self._line(), self._units, timeout, lambda at: self._unreported.append(_Start(_caller(), at)))
+
+    def _take_unreported(self) -> _Start | None:
+        caller = _caller()
+        while starts := self._unreported.copy():
+            start = next((it for it in reversed(starts) if it.caller == caller), starts[-1])
+            with suppress(ValueError):  # another thread has just taken it
+                self._unreported.remove(start)
+                return start
+        return None
 
     def _line(self) -> RateLine:
         store = runtime.store_for(runtime.current_task_app(), self._redis)
@@ -188,6 +206,14 @@ class RateLimit:
 
     def _timed_out(self) -> LockTimeout:
         return LockTimeout(f"the rate limit {self._name!r} had no room within {self._timeout:g} s")
+
+
+def _caller() -> int:
+    """Return a number for the current asyncio task, or else for the thread or greenlet."""
+    with suppress(RuntimeError):
+        if task := asyncio.current_task():
+            return id(task)
+    return threading.get_ident()
 
 
 def correct_cost(store: Store, need: Mapping[str, object], units: float, started_at: int) -> None:

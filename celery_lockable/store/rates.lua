@@ -1,8 +1,8 @@
 --library rate
 -- A rate limit. Each start adds its cost to a debt, which leaks away at the rate. All times are in microseconds.
---   state       hash: `paid`, the time at which the debt will be gone, and `since`, when it last was; `interval`, the
---               time for one unit, and `burst`; `until`, the end of a back-off; `last`, which is 'thread' or 'call', for
---               whoever started last; `calls`, the time until which calls are known to wait, and `calls_cost`
+--   state       hash: `paid`, the time at which the debt will be gone, and its `lows`; `interval`, the time for one
+--               unit, and `burst`; `until`, the end of a back-off; `last`, which is 'thread' or 'call', for whoever
+--               started last; `calls`, the time until which calls are known to wait, and `calls_cost`
 --   threads     sorted set: the waiting threads, by arrival. Each is "<token> <cost>".
 --   deadlines   sorted set: the same threads, by when each loses its place unless it asks again
 --   override    see the library of that name
@@ -10,6 +10,8 @@
 --include clock
 --include even_if_full
 --include override
+local MOST_LOWS = 24
+
 local function leave_rate(rate, name)
   if redis.call('ZREM', rate.deadlines, name) == 1 then redis.call('ZREM', rate.threads, name) end
 end
@@ -20,11 +22,11 @@ local function rate_keys(start)
 end
 
 local function read_rate(keys, time)
-  local saved = redis.call('HMGET', keys[1], 'paid', 'until', 'last', 'interval', 'burst', 'calls', 'calls_cost', 'since')
+  local saved = redis.call('HMGET', keys[1], 'paid', 'until', 'last', 'interval', 'burst', 'calls', 'calls_cost', 'lows')
   return {state = keys[1], threads = keys[2], deadlines = keys[3], override_key = keys[4], override = read_override(keys[4]),
     now = time, paid = tonumber(saved[1]) or time, backs_off_until = tonumber(saved[2]) or 0, last = saved[3] or 'call',
     interval = tonumber(saved[4]), burst = tonumber(saved[5]), calls_until = tonumber(saved[6]) or 0,
-    calls_cost = tonumber(saved[7]) or 1, since = tonumber(saved[8]) or time}
+    calls_cost = tonumber(saved[7]) or 1, lows = cjson.decode(saved[8] or '[]')}
 end
 
 -- Read the rate, and take the threads that have stopped asking out of its line.
@@ -60,7 +62,7 @@ local function save_rate(rate)
   rate.paid = math.min(math.ceil(rate.paid), rate.now + 3.2e15)  -- a hundred years, which keeps the number exact
   local last = math.max(rate.paid, rate.backs_off_until, rate.calls_until)
   redis.call('HSET', rate.state, 'paid', digits(rate.paid), 'until', digits(rate.backs_off_until), 'last', rate.last,
-    'calls', digits(rate.calls_until), 'calls_cost', rate.calls_cost, 'since', digits(rate.since))
+    'calls', digits(rate.calls_until), 'calls_cost', rate.calls_cost, 'lows', cjson.encode(rate.lows))
   if rate.interval then
     redis.call('HSET', rate.state, 'interval', string.format('%.14g', rate.interval), 'burst', digits(rate.burst))
   end
@@ -84,8 +86,28 @@ local function time_for_others(rate, cost, count, others_cost)
   return count * math.min(others_cost, rate.burst) * rate.interval + (others_cost > cost and 50000 or 0)
 end
 
+local function units_owed(rate)
+  return math.max(rate.paid - rate.now, 0) / rate.interval
+end
+
+-- Note that the debt was as low as `units` at the time `ms`. The `lows` are such pairs, each later and higher than the
+-- one before. So the first low after any time is the lowest that the debt has been since then.
+local function note_low(lows, ms, units)
+  while lows[1] and lows[#lows][2] >= units do lows[#lows] = nil end
+  if lows[1] and lows[#lows][1] >= ms then return end
+  lows[#lows + 1] = {ms, units}
+  if #lows <= MOST_LOWS then return end
+  -- Join the two that are closest. The result is too low for one of them, which can only make a refund smaller.
+  local closest = 2
+  for i = 3, #lows do
+    if lows[i][2] - lows[i - 1][2] < lows[closest][2] - lows[closest - 1][2] then closest = i end
+  end
+  lows[closest][2] = lows[closest - 1][2]
+  table.remove(lows, closest - 1)
+end
+
 local function add_debt(rate, units, earliest)
-  if rate.paid <= rate.now then rate.since = rate.now end
+  note_low(rate.lows, math.floor(rate.now / 1000), units_owed(rate))
   rate.paid = math.ceil(math.max(rate.paid, earliest) + units * rate.interval)
 end
 
@@ -96,14 +118,17 @@ local function count_start(rate, who, cost, has_waited)
   rate.last = who
 end
 
--- Correct the cost of a start that was counted at `started_ms`, by `units` up or down. If the debt has been paid off
--- since then, that start's units have leaked away. Giving them back would allow a second burst.
+-- Correct the cost of a start that was counted at `started_ms`, by `units` up or down. A refund leaves the debt as it
+-- would be had the estimate been right. If the debt has since been as low as 30, all but 30 of that start's units have
+-- leaked away, and later starts have used their room. So at most 30 are given back.
 local function correct_cost(rate, units, started_ms)
-  if units > 0 then
-    add_debt(rate, units, rate.now)
-  elseif rate.paid > rate.now and rate.since < (started_ms + 1) * 1000 then
-    rate.paid = math.max(rate.paid + units * rate.interval, rate.now)
+  if units > 0 then return add_debt(rate, units, rate.now) end
+  local refund, lows = math.min(-units, units_owed(rate)), {}
+  for _, low in ipairs(rate.lows) do
+    if low[1] > started_ms then refund = math.min(refund, low[2]) end
   end
+  for _, low in ipairs(rate.lows) do note_low(lows, low[1], low[1] > started_ms and low[2] - refund or low[2]) end
+  rate.paid, rate.lows = rate.paid - refund * rate.interval, lows
 end
 
 

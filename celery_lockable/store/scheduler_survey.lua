@@ -27,7 +27,7 @@ local function views_in_slots(lane, most)
   local found, views = redis.call('ZRANGE', key('slots', lane), 0, most - 1, 'WITHSCORES'), {}
   for i = 1, #found, 2 do
     local view = view_of(open('calls', found[i]))
-    if view then view.in_slot_for = (micros - found[i + 1]) / 1e6 end
+    if view then view.in_slot_for = math.max(micros - found[i + 1], 0) / 1e6 end
     views[#views + 1] = view
   end
   return views
@@ -53,19 +53,8 @@ local task_id = args.task_id
 
 -- A place counts the calls of this many groups. Each further group counts as one call.
 local MOST_GROUPS = 1000
--- The costs of this many of the calls ahead are read. The others are taken to cost the same on average.
-local MOST_COSTS = 50
--- Some of the calls that go first.
-local some_ahead = {}
-
--- Count the calls of a group that rank no later than `rank`.
-local function count_up_to(group_name, rank, call)
-  local waiting, wanted = key('group', group_name), call.costs and MOST_COSTS - #some_ahead or 0
-  for _, id in ipairs(wanted > 0 and redis.call('ZRANGEBYSCORE', waiting, '-inf', rank, 'LIMIT', 0, wanted) or {}) do
-    if id ~= call.name then some_ahead[#some_ahead + 1] = open('calls', id) end
-  end
-  return redis.call('ZCOUNT', waiting, '-inf', rank)
-end
+-- The groups that go first, each with how many of its calls do. The call's own group is not among them.
+local groups_ahead = {}
 
 -- Return the sorted sets of groups that the call's group stands in, and the call's own score there.
 local function lines_of(call, group)
@@ -85,11 +74,31 @@ local function place_among_groups(call, group, in_its_group)
     for i = 1, #found, 2 do
       local is_more_urgent = not group.waits_for and tonumber(found[i + 1]) < (call.band or 0) * 5e14
       if found[i] ~= group.name then
-        place = place + count_up_to(found[i], is_more_urgent and '+inf' or call.rank, call) - 1
+        local count = redis.call('ZCOUNT', key('group', found[i]), '-inf', is_more_urgent and '+inf' or call.rank)
+        place, groups_ahead[#groups_ahead + 1] = place + count - 1, {found[i], count}
       end
     end
   end
   return math.max(place, 1)
+end
+
+-- Return the units that the first `count` calls of a group use at a rate. It reads up to `most` of their costs.
+local function units_of(group_name, count, need, most)
+  local needs_it, total = false, 0
+  for _, each in ipairs((open('groups', group_name) or {}).needs or {}) do needs_it = needs_it or each.name == need.name end
+  local ids = needs_it and count > 0 and redis.call('ZRANGE', key('group', group_name), 0, math.min(count, most) - 1) or {}
+  for _, id in ipairs(ids) do total = total + cost_of(open('calls', id) or {}, need) end
+  return ids[1] and total / #ids * count or 0
+end
+
+-- Estimate the units that the calls ahead use at a rate, from 50 calls of the call's own group and 5 of 30 others.
+local function units_ahead(call, need, position, in_its_group)
+  local units, counted = 0, 0
+  for i = 1, math.min(#groups_ahead, 30) do
+    local name, count = unpack(groups_ahead[i])
+    units, counted = units + units_of(name, count, need, 5), counted + count
+  end
+  return units_of(call.group, in_its_group - 1, need, 50) + units * (position - in_its_group) / math.max(counted, 1)
 end
 
 -- Return the seconds until the call's rates have let it and the calls ahead start. Return nothing if it has no rate,
@@ -102,12 +111,9 @@ local function time_at_rates(call, group, position, in_its_group)
     if open_limit(need.name).paused then return end
     if rate then
       if not rate.interval then set_rate(rate, codes_value(rate, need)) end
-      local cost, total = cost_of(call, need), 0
-      for _, other in ipairs(some_ahead) do total = total + cost_of(other, need) end
-      local ahead = ((need.name == group.waits_for and position or in_its_group) - 1) * (some_ahead[1] and total / #some_ahead or cost)
       local opens_at = math.max(rate.backs_off_until, micros)
-      rate.paid = math.max(rate.paid, opens_at) + ahead * rate.interval
-      longest = math.max(longest or 0, next_start(rate, cost) - micros)
+      rate.paid = math.max(rate.paid, opens_at) + units_ahead(call, need, position, in_its_group) * rate.interval
+      longest = math.max(longest or 0, next_start(rate, cost_of(call, need)) - micros)
     end
   end
   return longest and longest < math.huge and longest / 1e6 or nil
@@ -121,7 +127,7 @@ if call.state == 'parked' then
   view.position = redis.call('ZRANK', key('parked', call.lane), call.name) + 1
   view.ahead = views_in_slots(call.lane, 5)
 elseif call.state == 'waiting' then
-  local group, in_its_group = open('groups', call.group), count_up_to(call.group, call.rank, call)
+  local group, in_its_group = open('groups', call.group), redis.call('ZCOUNT', key('group', call.group), '-inf', call.rank)
   view.position = place_among_groups(call, group, in_its_group)
   view.starts_in = time_at_rates(call, group, view.position, in_its_group)
 elseif due_time(call) and not view.is_paused then
@@ -280,7 +286,7 @@ local function room_at(need, call)
     if not rate.interval then set_rate(rate, codes_value(rate, need)) end
     local cost = math.min(cost_of(call, need), rate.burst)
     if next_start(rate, cost) > micros then return 0, 1 end
-    return cost > 0 and math.max(rate.burst - math.max(rate.paid - micros, 0) / rate.interval, cost) or nil, cost
+    return cost > 0 and math.max(rate.burst - units_owed(rate), cost) or nil, cost
   end
   local override, taken = read_override(start .. 'override'), redis.call('ZCOUNT', start .. 'leases', digits(now + 1), '+inf')
   if need.permits ~= 'read' then return math.max((override and override.value or tonumber(need.permits) or 1) - taken, 0), 1 end

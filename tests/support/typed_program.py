@@ -83,6 +83,68 @@ class LimitedByMethod(LockableTask):
         return [RateLimit(account, "1/s")]
 
 
+@lockable_task(app, bind=True, run_limits=[RateLimit("tokens", "9/s", burst=80, cost="{estimate}")], head_start=120)
+def complete(self: LockableTask, estimate: int) -> None:
+    self.report_cost(12.5, name="tokens")
+
+
+@lockable_task(app, lock_until="succeeded", lock_period=86400, lock_key="charge:{key}", keep_failed=timedelta(days=3))
+def charge(key: str) -> None: ...
+
+
+@lockable_task(app, concurrency_key="ledger", concurrency_on_failure="pause", concurrency_max_waiting=0)
+def post(entry: int) -> None: ...
+
+
+@lockable_task(app, batch_arg="doc_ids", batch_size=100, batch_wait=timedelta(seconds=2))
+def index(doc_ids: list[int]) -> None: ...
+
+
+class Steered(LockableTask):
+    concurrency_key = "{tenant}"
+    concurrency_on_failure = "pause"
+    concurrency_max_waiting = 10
+    keep_failed = timedelta(days=3)
+    batch_arg = "doc_ids"
+    batch_size = 50
+    batch_wait = 0.5
+
+    def head_start(self, tenant: str, doc_ids: list[int]) -> float:
+        return 120
+
+
+def steer() -> tuple[bool, int, int | None, float | None]:
+    complete.apply_async((7,), head_start=timedelta(minutes=-2))
+    complete.retry(head_start=5)
+    charge.apply_async(("a",), lock_until="succeeded", lock=60)
+    celery_lockable.send_task(app, "complete", (7,), head_start=120)
+    with RateLimit("tokens", "9/s", burst=80, cost=40) as tokens:
+        tokens.report_cost(12)
+    operations.set_limit(app, "rate", "tokens", "2/s", burst=5)
+    operations.set_limit(app, "lane", "ledger", 0)
+    count = operations.demand(app)["celery"] + operations.replay(app, lane="hook:*") + operations.discard(app, "id")
+    call = operations.failed(app, task="charge")[0]
+    return operations.reset_limit(app, "rate", "tokens"), count, call.position, call.starts_in
+
+
+def mistaken_steering() -> None:
+    lockable_task(head_start=[120])  # type: ignore[call-overload]
+    lockable_task(keep_failed=[3])  # type: ignore[call-overload]
+    lockable_task(concurrency_on_failure="stop")  # type: ignore[call-overload]
+    lockable_task(concurrency_max_waiting="many")  # type: ignore[call-overload]
+    lockable_task(batch_arg=["doc_ids"])  # type: ignore[call-overload]
+    lockable_task(batch_size=2.5)  # type: ignore[call-overload]
+    lockable_task(batch_wait=[2])  # type: ignore[call-overload]
+    complete.apply_async(head_start=[120])  # type: ignore[call-overload]
+    complete.retry(head_start=[120])  # type: ignore[call-overload]
+    celery_lockable.send_task(app, "complete", head_start=[120])  # type: ignore[call-overload]
+    complete.report_cost(None)  # type: ignore[arg-type]
+    index.delay(7)  # type: ignore[arg-type]
+    RateLimit("tokens", 1, cost=[1])  # type: ignore[arg-type]
+    RateLimit("tokens", 1).report_cost(None)  # type: ignore[arg-type]
+    operations.set_limit(app, "rate", "tokens", None)  # type: ignore[arg-type]
+
+
 @RateLimit("api", "10/s")
 async def polite(account: str) -> bool:
     async with RateLimit(account, 1, timeout=5) as limit:
