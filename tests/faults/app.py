@@ -15,11 +15,11 @@ from pathlib import Path
 
 from celery import Celery
 from celery.exceptions import Reject, Retry
-from celery.signals import task_received, task_success, worker_process_init, worker_ready
+from celery.signals import task_failure, task_received, task_success, worker_process_init, worker_ready
 from kombu.exceptions import OperationalError
 
 from tests.faults.heartbeat import start_heartbeat
-from tests.faults.workload import HANG, Plan
+from tests.faults.workload import HANG, KINDS, call_in
 from tests.support.history import History
 
 _TICK = 0.1
@@ -39,15 +39,20 @@ class Planned(Exception):
     """A failure that the workload asked for."""
 
 
+class Broken(Planned):
+    """A failure that lasts until the operator has put its cause right."""
+
+
 #: How a body ended, by the class of what it raised.
-OUTCOMES = {Planned: "done", Retry: "retry", Reject: "retry unsent", OperationalError: "retry unsent"}
+OUTCOMES = {Broken: "failed", Planned: "done", Retry: "retry", Reject: "retry unsent", OperationalError: "retry unsent"}
 
 
 @contextlib.contextmanager
-def recorded(number, attempt, fence, seconds, on_tick=lambda: None):
+def recorded(number, attempt, fence, seconds, on_tick=lambda: None, **batch):
     """Spend ``seconds``, then run the block. The ticks show how long a body that is killed still ran."""
     run, outcome = os.urandom(8).hex(), "cut"
-    history.write(event="start", run=run, call=number, attempt=attempt, fence=fence, process=PROCESS, pid=os.getpid())
+    where = {"process": PROCESS, "pid": os.getpid()}
+    history.write(event="start", run=run, call=number, attempt=attempt, fence=fence, **where, **batch)
     try:
         for _ in range(int(seconds / _TICK)):
             time.sleep(_TICK)
@@ -64,8 +69,10 @@ def recorded(number, attempt, fence, seconds, on_tick=lambda: None):
         history.write(event="end", run=run, outcome=outcome)
 
 
-def attempt_of(number, plan, retries):
-    """A back-off spends no retry, so a file notes that the call has had one."""
+def attempt_of(number, plan, task_id, retries):
+    """A back-off, a replay and a resume spend no retry, so a file notes that the call has had one."""
+    if plan.ending == "fail":
+        return int(history.is_released(f"put-right-{task_id}"))
     return int(history.is_released(f"back-off-{number}")) if plan.ending == "back off" else retries
 
 
@@ -76,8 +83,8 @@ def end_as_planned(task, number, plan):
         raise task.retry(countdown=plan.pause)
 
 
-def plain_work(self, number, fields):
-    plan = Plan(**fields)
+def plain_work(self, *arguments):
+    number, plan = call_in(arguments)
     with recorded(number, self.request.retries, None, plan.seconds):
         end_as_planned(self, number, plan)
     return number
@@ -92,17 +99,25 @@ def register(name, body, **options):
 
 @task_received.connect
 def record_receipt(request, **_):
-    number, fields = request.args
-    attempt = attempt_of(number, Plan(**fields), request.request_dict["retries"])
+    number, plan = call_in(request.args)
+    attempt = attempt_of(number, plan, request.id, request.request_dict["retries"])
     history.write(event="received", call=number, attempt=attempt, id=request.id, process=PROCESS)
 
 
 @task_success.connect
 def record_a_steps_success(sender, **_):
     """By now Celery has sent the next step of a chain, or told the chord."""
-    number, fields = sender.request.args
-    if fields["workflow"]:
+    number, plan = call_in(sender.request.args)
+    if plan.workflow:
         history.write(event="succeeded", call=number, pid=os.getpid())
+
+
+@task_failure.connect
+def record_a_visible_failure(args, exception, **_):
+    """By now the result backend has it."""
+    number, plan = call_in(args)
+    if isinstance(exception, Planned) and KINDS[plan.kind].until == "succeeded":
+        history.write(event="failure_stored", call=number)
 
 
 @worker_process_init.connect

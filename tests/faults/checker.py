@@ -2,8 +2,9 @@
 
 from bisect import bisect_left, insort
 from itertools import accumulate, pairwise
+from math import inf
 
-from tests.faults import rates, stalls
+from tests.faults import batches, failures, rates, stalls, steering, successes
 from tests.faults.excuses import CELERYS_OWN, Excuses
 from tests.faults.finding import Finding, grouped
 from tests.faults.leftovers import Leftovers
@@ -14,8 +15,8 @@ from tests.faults.workload import LEASE, LONGEST_BODY, QUEUED
 
 def check(record):
     excuses = Excuses(record)
-    checks = (overlaps, fences, order, losses, repeats, duplicates, unwanted, stale_locks, aftermath)
-    checks += (*rates.CHECKS, *stalls.CHECKS)
+    checks = (overlaps, fences, order, ranks, losses, repeats, duplicates, unwanted, stale_locks, aftermath)
+    checks += (*rates.CHECKS, *stalls.CHECKS, *steering.CHECKS, *successes.CHECKS, *batches.CHECKS)
     return [finding for each in checks for finding in each(record, excuses)]
 
 
@@ -68,9 +69,9 @@ def _first_excused(runs, excuse_for):
 
 def order(record, excuses):
     """No call starts while ``limit`` calls that were accepted before it was made have yet to start a run."""
-    keys = record.runs_by_key(lambda run: run.call.kind.limit).values()
-    # A burst joins its lane only when a worker sees that it is due, so the bursts of two tasks have no order.
-    for runs in (each for key in keys for each in grouped(key, _debounced_task).values()):
+    keys = record.runs_by_key(lambda run: run.call.kind.limit and run.call.plan.kind != "head start").values()
+    # A burst or a batch joins its lane only when a worker sees that it is due, so those of two tasks have no order.
+    for runs in (each for key in keys for each in grouped(key, _gathering_task).values()):
         limit, later = runs[0].call.kind.limit, []
         for run in reversed([run for run in runs if run.keeps_its_place]):
             while len(later) >= limit and later[limit - 1].call.answered < run.call.began:
@@ -83,8 +84,39 @@ def order(record, excuses):
                 del later[1000:]
 
 
-def _debounced_task(run):
-    return run.call.kind.debounced and run.call.plan.task
+def _gathering_task(run):
+    return run.call.kind.gathers and run.call.plan.task
+
+
+def ranks(record, excuses):
+    """A call with a head start, or a replayed one, goes before each later-ranked call that is still parked."""
+    for runs in record.runs_by_key(lambda run: run.call.plan.kind in ("head start", "kept in lane")).values():
+        for index, late in enumerate(runs):
+            came_at = _came_to_its_lane(late)
+            for place in reversed(range(bisect_left(runs, came_at, hi=index, key=lambda run: run.start), index)):
+                run, before = runs[place], runs[place - 1] if place else None
+                is_new = run is run.call.runs[0] and not run.call.repairs
+                # It was certainly without a slot if it had not been made, or another call had the lane's only one.
+                is_made_later = came_at < run.call.began
+                if is_new and (is_made_later or (before and came_at < before.seen)) and _outranks(late.call, run.call):
+                    excuse = _overtaken(late, run, excuses)
+                    if not (excuse or is_made_later):
+                        excuse = excuses.lapsed(before, run.start) or excuses.failovers.write_lost(before.call)
+                    yield Finding("out of order", f"{late} ranked before {run}, and came after it", excuse)
+                    break
+
+
+def _came_to_its_lane(run):
+    """When a call's first run, or its replay, certainly waited in its lane. That is never, for any other run."""
+    earlier = run.call.runs[: run.call.runs.index(run)]
+    if not run.repair:
+        return inf if earlier else run.call.settled
+    tries = [it for it in run.call.repairs if it.began <= run.start and (it.has_worked or it.answered == inf)]
+    return tries[-1].answered if tries and all(other.start < tries[-1].began for other in earlier) else inf
+
+
+def _outranks(call, other):
+    return call.settled - (call.plan.head_start or 0) + 0.002 < other.began - (other.plan.head_start or 0)
 
 
 def _overtaken(late, by, excuses):
@@ -107,16 +139,16 @@ def _overtaken(late, by, excuses):
 
 def losses(record, excuses):
     """Every accepted call runs to its end, and a call fails at the producer only in an outage."""
-    second_calls = SecondCalls(record, excuses)
+    second_calls, in_batches = SecondCalls(record, excuses), batches.calls_left_to_their_batch(record)
     for call in record.calls.values():
         if call.after and not call.runs:
             yield from _last_step_lost(call, record, excuses)
             continue
         if call.answer in (None, "error") and not call.after:
             yield _about(call, "error", f"{call} at {call.began:.3f}: {call.error}", excuses.unanswered(call))
-        is_owed = call.runs or call.answer in ("accepted", "joined")
+        is_owed = call.runs or (call.answer in ("accepted", "joined") and call not in in_batches)
         if is_owed and not any(run.outcome in ("done", "gave in") for run in call.runs):  # noqa: SIM102
-            if not second_calls.gave_way(call):
+            if not (second_calls.gave_way(call) or successes.shared_a_success(call, record, excuses)):
                 what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
                 yield _about(call, "lost", what, _why_unfinished(call, excuses) or excuses.failovers.entry_lost(call))
 
@@ -137,6 +169,8 @@ def unwanted(record, excuses):
 
 
 def _why_unfinished(call, excuses):
+    if call.kind.on_failure:
+        return failures.why_never_put_right(call, excuses)
     if not call.runs:
         return excuses.not_started(call, 0, call.began)
     last = max(call.runs, key=lambda run: (run.attempt, run.start))
@@ -162,7 +196,9 @@ def repeats(record, excuses):
 
 def duplicates(record, excuses):
     """No call is accepted while another certainly holds its task lock."""
-    sent = (call for call in record.calls.values() if call.kind.until and (call.answer == "accepted" or call.runs))
+    # A "succeeded" lock may let a call in when in doubt, as every call looks for a success when it starts.
+    locked = (call for call in record.calls.values() if call.kind.until not in (None, "succeeded"))
+    sent = (call for call in locked if (call.answer == "accepted" or call.runs))
     for holders in grouped(sent, lambda call: call.plan.key).values():
         calls = [call for call in holders if call.answer == "accepted"]
         beginnings = [call.began for call in calls]
@@ -212,6 +248,8 @@ def stale_locks(record, excuses):
         else:
             since = max([holder.answered, *(each.at for each in holder.receipts), *(r.seen for r in holder.runs)])
             allowed = QUEUED + LONGEST_BODY
+        if holder.kind.until == "succeeded" and holder.returns:
+            allowed = max(allowed, holder.kind.period)
         if call.began - since > allowed and excuses.calm(since, call.began) > allowed + GRACE:
             blamed.add(holder)
             what = f"{holder}, last heard of at {since:.3f}, held its lock at {call.began:.3f}"

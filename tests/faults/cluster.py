@@ -30,7 +30,7 @@ WORKERS = (*POOLS, SECOND_FLEET)
 _MOST_UNFETCHED = 30
 #: Asking the solo pool to kill a task raises, which in these versions ends the handler before it marks the shutdown.
 SOLO_SURVIVES_COLD_SHUTDOWN = celery.VERSION < (5, 7)
-_NOTE = re.compile(r"{scheduler}:(added:|ended:|newest:|expected:|back-offs$)")
+_NOTE = re.compile(r"{scheduler}:(added:|ended:|reported:|newest:|expected:|back-offs$)")
 _KEPT_BY_AN_UPGRADE = re.compile(r"{lane:\d+}:(tickets$|joined:)")
 
 
@@ -56,6 +56,7 @@ class Cluster(Servers):
         super().__init__(directory, options.seed)
         self.options = options
         self.workers, self.producers = {}, {}  # by their names in WORKERS, and by number
+        self.operator = None  # until the new features may be used
         #: For "worker" and for "producer", the folder that such processes now take the package from, if not ours.
         self.old_releases = {}
         self._record, self._mutex, self._fillers = Record(), threading.RLock(), itertools.count()
@@ -71,11 +72,16 @@ class Cluster(Servers):
         if self.options.setup == "upgrade":
             self.old_releases = dict.fromkeys(("worker", "producer"), unpack_first_release(self.directory / "old"))
         else:
-            self.history.release("new features")
+            self.allow_new_features()
         for worker in [self.start_worker(place) for place in WORKERS]:
             worker.wait_for_log(" ready.")
         for number in range(PRODUCERS):
             self.start_producer(number)
+
+    def allow_new_features(self):
+        self.history.release("new features")
+        if not self.options.control:
+            self.start_operator()
 
     def _watch_redis(self):
         """A machine can starve Redis too, or this process, which relays some workers' connections."""
@@ -142,6 +148,11 @@ class Cluster(Servers):
             )
             if "producer" in self.old_releases and not self.options.control:
                 self.history.write(event="old", process=producer.name)
+
+    def start_operator(self):
+        with self._mutex:
+            arguments = ("-m", "tests.faults.operating", self.options.seed, self.options.rate)
+            self.operator = self.site.spawn(f"o{len(self.site.processes) + 1}", *arguments)
 
     def top_up_fillers(self, waiting, wanted):
         """Send plain tasks until ``wanted`` have yet to start. Return the numbers of those, for the next time."""

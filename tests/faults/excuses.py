@@ -35,6 +35,7 @@ CELERYS_OWN = {
     "its producer got an error in an outage",
 }
 
+_REPAIRED = "the operator ran again a call whose worker had died"
 _FIRST_RELEASE_HUNG = "a worker of version 0.1 hung"
 #: A line of ours in a stack. Our dispatcher is in that of every plain message too, which it only passes on.
 _OURS = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
@@ -99,6 +100,15 @@ class Excuses(Timeline):
             return "the holder's result was stored late"
         return self.lapsed(run, moment)
 
+    def failed_at(self, call):
+        return self._record.failed_at.get(call.id)
+
+    def left_unreported(self, run):
+        """Whether its worker died as it ended, or shut down before it could reach Redis again."""
+        end = self.soon_after(run.process, run.seen)
+        outage = self.struck(self.breaks | {"cut off"}, run.process, run.seen, end)
+        return bool(self.died(run) or (outage and self.struck({"warm restart"}, run.process, run.seen, end)))
+
     def repeat(self, first, again):
         """Why one attempt may have run twice."""
         call = first.call
@@ -108,7 +118,7 @@ class Excuses(Timeline):
             return "each run of a repeated attempt sent a retry"
         if call.plan.late and self.died(first):
             return "killed between the body's end and the ack"
-        if excuse := self.step_repeated(call) or self._copy_after_back_off(first, again):
+        if excuse := self.step_repeated(call) or self._later_copy(first, again) or self._taken_for_dead(first, again):
             return excuse
         if call.plan.late and call.is_guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
@@ -119,20 +129,34 @@ class Excuses(Timeline):
             return None
         return self._ack_lost(first, again) or self._sent_twice(first) or self._result_refused(first, again)
 
-    def _copy_after_back_off(self, first, again):
-        """Once a call has backed off, a copy of its first message looks like the second attempt."""
-        backed_off = [
-            run for run in first.call.runs if run.attempt < first.attempt and run.call.plan.ending == "back off"
-        ]
-        return next(filter(None, (self.repeat(run, again) for run in backed_off)), None)
+    def _later_copy(self, first, again):
+        """Once a call has backed off or been put right, a copy of its first message looks like the second attempt."""
+        copies = {"back off": [again], "fail": [again, first]}.get(first.call.plan.ending, [])
+        earlier = [run for run in first.call.runs if run.attempt < first.attempt]
+        return next(filter(None, (self.repeat(run, copy) for run in earlier for copy in copies)), None)
+
+    def _taken_for_dead(self, first, again):
+        """The operator runs again whatever was recorded as failed, as a call is if its worker falls silent."""
+        if not again.repair:
+            return None
+        if self.died(first):
+            return _REPAIRED
+        # Outside the scheduler, the broker may deliver again a call that a worker had yet to begin.
+        for at, _, process in first.call.receipts if not first.call.kind.lane else ():
+            span = (process, at, again.repair.began)
+            if at < again.repair.began and (self.struck(DEATHS, *span) or self.long_suspensions(*span)):
+                return _REPAIRED
+        return self.lapsed(first, again.granted) or self.rejoined(first.call, again.start)
 
     def _forgotten_by_first_release(self, first, again):
         """Version 0.1 forgets after a lease that a delayed call has joined its lane, so a later copy runs."""
         call, old = first.call, self._record.old_processes
+        if not call.joins_at_a_worker(first.attempt):
+            return None
         at, _, process = next(each for each in call.receipts if each.attempt == first.attempt)
         was_held_up = self.struck(self.delays, process, at, first.start) and at + VISIBILITY - GRACE <= first.start
         old_joined_it = any(each.process in old and each.at <= again.start for each in call.receipts)
-        if self._on_redis and call.joins_at_a_worker(first.attempt) and was_held_up and old_joined_it:
+        if self._on_redis and was_held_up and old_joined_it:
             return "version 0.1 ran a late copy of a delayed call"
         return None
 
@@ -216,9 +240,14 @@ class Excuses(Timeline):
         steps = call.next_step.after if call.next_step else [call]  # a chord's members are sent in one call
         uses_redis = any(each.is_guarded for each in steps) or call.plan.is_local or self._record.broker_holds_locks
         names = FREEZES | (self.breaks | {"full redis"} if uses_redis else self.broker_breaks)
-        names |= BACKEND_DOWN if call.plan.kind == "join" or call.plan.workflow == "chord" else set()
+        names |= BACKEND_DOWN if call.plan.kind in ("join", "succeeded") or call.plan.workflow == "chord" else set()
         broken = self.struck(names, call.process, call.began - GRACE, call.answered)
         return "its producer got an error in an outage" if broken else None
+
+    def command_failed(self, command, process, start, end):
+        """A full Redis refuses the lock under which a replay or a resume removes the old result."""
+        names = FREEZES | self.breaks | ({"full redis"} | BACKEND_DOWN if command in ("replay", "resume") else set())
+        return "the operator got an error in an outage" if self.struck(names, process, start - GRACE, end) else None
 
     def crash(self, fault):
         """Its traceback must have no line of ours."""
@@ -260,7 +289,8 @@ class Excuses(Timeline):
         return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None
 
     def acked_when_cut(self, run):
-        unguarded = not (run.call.kind.until or run.call.kind.limit or run.call.is_in_lane(run.attempt))
+        kind = run.call.kind
+        unguarded = not (kind.until or kind.limit or kind.on_failure or run.call.is_in_lane(run.attempt))
         cold = any(fault.name == "cold restart" for fault in self.died(run))
         if unguarded and cold and self._record.pools.get(run.process) in ("gevent", "solo"):
             return "Celery's cold shutdown acknowledged a task that it had cut"

@@ -5,6 +5,8 @@ Each public method returns the excuse's name, or None.
 
 from math import inf
 
+from tests.faults.workload import BATCH_WAIT, LEASE
+
 #: How far a write may be from the event in the history that it belongs to.
 _NEAR = 0.25
 _LOST = "a failover lost the write"
@@ -19,11 +21,17 @@ class Failovers:
         windows = self._record.lost_windows
         return _LOST if any(since <= end and start <= until and since < before for since, until in windows) else None
 
+    def command_lost(self, command):
+        """``command`` has the times at which it ``began`` and was ``answered``."""
+        return self.lost(command.began, command.answered + _NEAR)
+
     def grant_lost(self, run):
         return self.lost(run.granted, run.start)
 
     def entry_lost(self, call):
-        """Redis alone had the call, or its retry."""
+        """Redis alone had the call, its retry, or the copy for its replay."""
+        if call.kind.on_failure:
+            return self.write_lost(call)
         if not _is_scheduled(call):
             return None
         last = call.runs[-1] if call.runs else None
@@ -54,7 +62,8 @@ class Failovers:
             yield call.began, (call.answered if call.answered < inf else call.began) + _NEAR
         if call.cancels:
             yield call.cancels[0], min(call.cancel_answered, call.cancels[-1] + _NEAR)
-        if wait := call.plan.countdown or call.plan.debounce:
+        yield from ((each.began, min(each.answered, each.began + LEASE) + _NEAR) for each in call.repairs)
+        if wait := call.plan.countdown or call.plan.debounce or call.kind.batched * BATCH_WAIT:
             yield call.began + wait, call.began + wait + _NEAR
         yield from ((each.at - _NEAR, each.at + _NEAR) for each in call.receipts)
         for run in call.runs:
@@ -63,4 +72,4 @@ class Failovers:
 
 
 def _is_scheduled(call):
-    return call.kind.lane or call.answer == "joined"
+    return call.kind.lane or call.kind.on_failure or call.answer == "joined"

@@ -26,6 +26,7 @@ DECK = {
     "kill worker": 5,
     "kill child": 4,
     "kill producer": 3,
+    "kill operator": 2,
     "warm restart": 3,
     "cold restart": 3,
     "brief freeze": 2,
@@ -109,6 +110,8 @@ class Faults:
                 self._cut_off(name, list(cluster.links)[pick % len(cluster.links)])
             case "kill producer" | "freeze producer":
                 self._strike_producer(name, pick % PRODUCERS)
+            case "kill operator":
+                self._replace_operator(name)
             case "hung loop":
                 with self._worker(pool) as worker, self._recorded(name, worker):
                     worker.kill("SIGUSR1")
@@ -168,7 +171,7 @@ class Faults:
             cluster.old_releases.pop("producer")
         for number in range(PRODUCERS):
             self._strike_producer("kill producer", number)
-        cluster.history.release("new features")
+        cluster.allow_new_features()
 
     def revive(self):
         """Replace the workers that have exited unasked."""
@@ -250,6 +253,13 @@ class Faults:
             self._cluster.links[pool].cut()
             time.sleep(LONG)
             self._cluster.links[pool].mend()
+
+    def _replace_operator(self, name):
+        with self._busy["operator"]:
+            if operator := self._cluster.operator:
+                with self._recorded(name, operator):
+                    operator.teardown()
+                self._cluster.start_operator()
 
     def _strike_producer(self, name, number):
         with self._busy[number]:

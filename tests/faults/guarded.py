@@ -6,14 +6,26 @@ Version 0.1 runs them too, so newer names are looked up only when they are used.
 import asyncio
 import contextlib
 import time
+import uuid
 from functools import partial
 
 from celery.exceptions import Retry
 
 import celery_lockable
 from celery_lockable import LockableTask, LockLost, LockTimeout, RedisUnavailable, current_lease, signals
-from tests.faults.app import OUTCOMES, PROCESS, app, attempt_of, end_as_planned, history, recorded, register
-from tests.faults.workload import BACK_OFF, BURST, KINDS, LOCK_WAIT, PERMITS, Plan
+from tests.faults.app import OUTCOMES, PROCESS, Broken, app, attempt_of, end_as_planned, history, recorded, register
+from tests.faults.workload import (
+    BACK_OFF,
+    BATCH_SIZE,
+    BATCH_WAIT,
+    BURST,
+    KINDS,
+    LOCK_WAIT,
+    PERMITS,
+    SUCCESS_PERIOD,
+    Plan,
+    call_in,
+)
 
 OUTCOMES[LockLost] = "gave in"
 
@@ -105,9 +117,16 @@ async def critical_section_in_asyncio(number, plan):
             raise outcome
 
 
+def _report_cost(task, number, plan):
+    report = partial(history.write, call=number, report=uuid.uuid4().hex)
+    report(event="reporting", process=PROCESS)
+    task.report_cost(plan.actual)
+    report(event="reported")
+
+
 def work(self, number, fields):
     plan, lease = Plan(**fields), current_lease()
-    attempt, takes_lock = attempt_of(number, plan, self.request.retries), plan.kind == "lock in task"
+    attempt, takes_lock = attempt_of(number, plan, self.request.id, self.request.retries), plan.kind == "lock in task"
     for name in (name for mode, name in plan.listed if mode == "rlock"):
         with contextlib.suppress(LockLost):  # lease_lost has recorded it
             _take_again(number, name, None)
@@ -116,6 +135,10 @@ def work(self, number, fields):
         if takes_lock:
             with contextlib.suppress(RedisUnavailable):
                 critical_section(number, plan)
+        if plan.actual:
+            _report_cost(self, number, plan)
+        if plan.ending == "fail" and not attempt:
+            raise Broken(number)
         if plan.ending == "back off" and not attempt:
             history.release(f"back-off-{number}")
             _back_off(number, self)
@@ -123,9 +146,18 @@ def work(self, number, fields):
     return number
 
 
+def work_on_a_batch(self, key, items):
+    (number, plan), lease = call_in((key, items)), current_lease()
+    batch = {"id": self.request.id, "items": [item[:2] for item in items]}
+    with recorded(number, self.request.retries, lease and lease.fence, plan.seconds, **batch):
+        end_as_planned(self, number, plan)
+
+
 def run_limits(self, number, fields):
     plan = Plan(**fields)
-    rates = [celery_lockable.RateLimit(plan.rate_name, plan.rate, burst=BURST)] if plan.rate else []
+    rates = (
+        [celery_lockable.RateLimit(plan.rate_name, plan.rate, burst=plan.burst, cost=plan.cost)] if plan.rate else []
+    )
     return rates + [make_lock(mode, name) for mode, name in plan.listed]
 
 
@@ -139,6 +171,13 @@ register("lockable", work, base=LockableTask)
 if hasattr(signals, "call_joined"):
     register("limited", work, base=LockableTask, run_limits=run_limits)
     register("joining", work, base=LockableTask, lock_until="finished", on_locked="join", ignore_result=False)
+    _once = {"lock_until": "succeeded", "lock_period": SUCCESS_PERIOD, "lock_ignore": ["number", "fields"]}
+    register("succeeding", work, base=LockableTask, ignore_result=False, **_once)
+    register("keeping", work, base=LockableTask, keep_failed=3600)
+    register("pausing", work, base=LockableTask, concurrency_key="pausing-0", concurrency_on_failure="pause")
+    register(
+        "batching", work_on_a_batch, base=LockableTask, batch_arg="items", batch_size=BATCH_SIZE, batch_wait=BATCH_WAIT
+    )
 
     @signals.call_joined.connect
     def record_holder(task_id, holder_id, **_):

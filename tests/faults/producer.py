@@ -34,8 +34,8 @@ def call(number, planned):
         start_under_a_rate(number, planned)
         return {"answer": "local"}
     own_id = {"task_id": str(uuid.uuid4())} if planned.kind == "join" else {}  # only such a duplicate joins
-    result = app.tasks[planned.task].apply_async((number, vars(planned)), **planned.options, **own_id)
-    if getattr(result, "duplicate", False) and not KINDS[planned.kind].debounced:
+    result = app.tasks[planned.task].apply_async(planned.arguments(number), **planned.options, **own_id)
+    if getattr(result, "duplicate", False) and not KINDS[planned.kind].gathers:
         return {"answer": "joined" if own_id else "rejected", "id": result.id}
     return {"answer": "accepted", "id": result.id}
 

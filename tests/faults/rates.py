@@ -1,10 +1,13 @@
-"""The checks of rates and back-offs, in tasks and in ordinary code."""
+"""The checks of rates, costs and back-offs, in tasks and in ordinary code."""
 
 from bisect import bisect_left
+from dataclasses import astuple
+from itertools import accumulate
+from math import inf
 
 from tests.faults.finding import Finding
-from tests.faults.timeline import FREEZES
-from tests.faults.workload import BACK_OFF, BURST
+from tests.faults.timeline import FREEZES, GRACE
+from tests.faults.workload import BACK_OFF
 
 #: How many starts in a row a rate is checked over.
 _WINDOW = 100
@@ -13,17 +16,47 @@ _EARLY = 0.012
 
 
 def rates(record, excuses):
-    """In any ``t`` seconds a rate counts at most ``BURST + rate * t`` starts."""
-    for runs in record.runs_by_rate().values():
-        earliest, rate, blamed = [excuses.counted_from(run) for run in runs], runs[0].call.plan.rate, 0
-        for first, since in enumerate(earliest):
-            inside = [n for n in range(first, min(first + _WINDOW, len(runs))) if earliest[n] >= since]
-            for count, n in enumerate(inside if first >= blamed else (), start=1):
-                if (excess := count - BURST - rate * (runs[n].granted - since + _EARLY)) > 0:
-                    what, blamed = f"{count} starts at {rate:g} a second, from {since:.3f} to {runs[n]}", n + 1
-                    lost = [*filter(None, (excuses.failovers.lost(earliest[k], runs[k].start) for k in inside[:count]))]
-                    yield Finding("over the rate", what, lost[0] if len(lost) >= excess else None)
-                    break
+    """In any ``t`` seconds, the costs that a rate counts and their corrections are at most ``burst + rate * t``."""
+    for name, runs in record.runs_by_rate().items():
+        yield from over_the_rate(runs, runs[0].call.plan.rate, excuses, record.corrections[name].values())
+
+
+def over_the_rate(runs, rate, excuses, corrections=()):
+    """``runs`` are in the order of their grants. One that costs more than the burst may use all that it costs."""
+    earliest, blamed = [excuses.counted_from(run) for run in runs], 0
+    corrections = [*filter(None, (_least_effect(each, excuses) for each in corrections))]
+    for first, since in enumerate(earliest):
+        if first < blamed:
+            continue
+        inside = [n for n in range(first, min(first + _WINDOW, len(runs))) if earliest[n] >= since]
+        nearby = [each for each in corrections if since <= each[2]][: 2 * _WINDOW]
+        for count, costs in enumerate(accumulate(runs[n].call.plan.units for n in inside), start=1):
+            last = runs[inside[count - 1]]
+            used, burst = costs + _corrected(nearby, since, last.granted), last.call.plan.burst
+            if (excess := used - max(burst, last.call.plan.units) - rate * (last.granted - since + _EARLY)) > 0:
+                lost = {n: excuses.failovers.lost(earliest[n], runs[n].start) for n in inside[:count]}
+                is_explained = sum(runs[n].call.plan.units for n in lost if lost[n]) >= excess
+                what, blamed = f"{used:g} units at {rate:g} a second, from {since:.3f} to {last}", inside[count - 1] + 1
+                yield Finding("over the rate", what, next(filter(None, lost.values())) if is_explained else None)
+                break
+
+
+def _least_effect(correction, excuses):
+    """Return its units, and the times between which Redis took them. One in doubt counts only if it is downwards.
+
+    A report that cannot reach Redis is only logged, and may still arrive when the outage is over.
+    """
+    units, process, began, answered = astuple(correction)
+    troubles = excuses.struck(excuses.breaks | excuses.delays, process, began - GRACE, answered)
+    if answered < inf and not (troubles or excuses.failovers.command_lost(correction)):
+        return units, began, answered
+    return (units, began, excuses.soon_after(process, began if answered == inf else answered)) if units < 0 else None
+
+
+def _corrected(corrections, start, end):
+    """The least that they can have added between these times."""
+    up = (units for units, began, answered in corrections if units > 0 and start < began and answered < end)
+    return sum(up) + sum(units for units, began, _ in corrections if units < 0 and began <= end + _EARLY)
 
 
 def late_starts(record, excuses):
@@ -35,10 +68,11 @@ def late_starts(record, excuses):
 
 
 def back_offs(record, excuses):
-    """Nothing starts under a rate while it backs off."""
-    by_rate = record.runs_by_rate()
+    """Nothing starts under a rate, or in a lane, while it backs off."""
+    lanes = record.runs_by_key(lambda run: run.call.plan.kind == "breaker")
+    by_rate = record.runs_by_rate() | {key: sorted(runs, key=lambda run: run.granted) for key, runs in lanes.items()}
     for call, process, since, answered in record.back_offs:
-        runs = by_rate[call.plan.rate_name]
+        runs = by_rate[call.plan.rate_name]  # without a rate, that is its key
         first, last = (
             bisect_left(runs, at, key=lambda run: run.granted) for at in (answered, since + BACK_OFF - _EARLY)
         )

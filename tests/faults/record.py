@@ -11,6 +11,8 @@ from tests.faults.finding import grouped
 from tests.faults.workload import KINDS, PERMITS, Plan
 
 _MANY = 1000
+#: These go on while no work moves.
+_BACKGROUND = {"memory", "stall", "steering", "steered", "putting_right", "put_right", "command_failed"}
 
 
 class Receipt(NamedTuple):
@@ -22,12 +24,41 @@ class Receipt(NamedTuple):
 
 
 class BackOff(NamedTuple):
-    """A body or ordinary code asked a rate to back off, between ``since`` and ``answered``."""
+    """A body or ordinary code asked a rate or a lane to back off, between ``since`` and ``answered``."""
 
     call: "Call"
     process: str
     since: float
     answered: float
+
+
+@dataclass
+class Change:
+    """The operator gave a limit a value, or with None reset it. If that raised, it is never ``answered``."""
+
+    kind: str
+    value: float | None
+    began: float
+    answered: float = inf
+
+
+@dataclass
+class Repair:
+    """The operator replayed a failed call, or resumed the lane that it had paused."""
+
+    began: float
+    answered: float = inf
+    has_worked: bool = False
+
+
+@dataclass
+class Correction:
+    """A body reported its real cost, which was so many ``units`` above its estimate."""
+
+    units: float
+    process: str
+    began: float
+    answered: float = inf
 
 
 @dataclass(eq=False)
@@ -51,6 +82,8 @@ class Call:
     after: list = field(default_factory=list)  # the steps of its workflow that must return before a worker sends it
     next_step: "Call | None" = None
     has_succeeded: bool = False  # Celery has done all that follows this step's return
+    repairs: list = field(default_factory=list)
+    failure_stored: float = inf  # under a "succeeded" lock, when the result backend certainly had its planned failure
 
     @property
     def returns(self):
@@ -70,7 +103,7 @@ class Call:
     @property
     def is_guarded(self):
         """Whether the package has a part in its delivery. A task that only takes a Lock in its body is plain."""
-        return bool(self.kind.until or self.kind.limit or self.kind.lane)
+        return bool(self.kind.until or self.kind.limit or self.kind.lane or self.kind.on_failure)
 
     def may_use_lane(self, name):
         """Without a concurrency key, ``lane_lost`` names the task."""
@@ -82,8 +115,13 @@ class Call:
         return self.plan.kind in ("plain", "filler") and not self.plan.workflow
 
     def is_in_lane(self, attempt):
-        """Whether the scheduler keeps that attempt. The retry of a call that is only debounced is a plain task."""
-        return self.kind.lane and not (attempt and self.kind.debounced and not self.kind.limit)
+        """Whether the scheduler keeps that attempt.
+
+        It keeps any replay. The retry of a call that is only debounced or batched is a plain task.
+        """
+        if attempt and self.kind.on_failure:
+            return True
+        return self.kind.lane and not (attempt and self.kind.gathers and not self.kind.limit)
 
     def joins_at_a_worker(self, attempt):
         """A call with a countdown goes through the broker first. Its retry waits in Redis."""
@@ -108,8 +146,10 @@ class Run:
     fence: int | None
     start: float
     seen: float  # when it was last known to be running
-    outcome: str | None = None  # "done", "retry", "retry unsent", "gave in" or "cut"; None if it wrote no end
+    outcome: str | None = None  # "done", "retry", "retry unsent", "failed", "gave in" or "cut"; None with no end
     succeeded: float = 0  # for a step, when Celery had sent the next one or told the chord
+    batch_id: str | None = None
+    items: tuple = ()  # of a batch: the number of each one's call, and its index there. ``call`` is the first of those.
 
     @property
     def busy_until(self):
@@ -123,9 +163,16 @@ class Run:
         return self.start <= end and start <= self.seen
 
     @property
+    def repair(self):
+        """The operator's last try to have its call run again, before it started."""
+        return next((each for each in reversed(self.call.repairs) if each.began <= self.start), None)
+
+    @property
     def keeps_its_place(self):
         """Whether it must start in its call's order."""
         plan = self.call.plan
+        if self.call.kind.on_failure == "keep" and self.repair:
+            return False
         return not plan.countdown and (self.call.kind.lane or (plan.kind == "serial" and not self.attempt))
 
     @property
@@ -140,6 +187,8 @@ class Run:
     @property
     def asked(self):
         """It cannot have been granted before this."""
+        if self.call.plan.ending == "fail":  # a body that is held up finds out late which attempt it is
+            return self.call.began
         if self.attempt is None or not (self.call.is_in_lane(self.attempt) or self.call.answer == "joined"):
             return self.call.began if self.attempt is None else self.received
         return max([self.call.began, *(run.start for run in self.call.runs if run.attempt < self.attempt)])
@@ -151,7 +200,8 @@ class Run:
 
     @property
     def received(self):
-        mine = (each.at for each in self.call.receipts if each[1:] == (self.attempt, self.process))
+        attempts = (0, 1) if self.call.plan.ending == "fail" else (self.attempt,)  # it may be put right as it waits
+        mine = (each.at for each in self.call.receipts if each.process == self.process and each.attempt in attempts)
         return max((at for at in mine if at <= self.start), default=self.start)
 
     def __str__(self):
@@ -196,6 +246,13 @@ class Record:
         self.unfetched = []
         #: For Redis and each worker, the time and the bytes of each sample.
         self.memory = defaultdict(list)
+        #: By the name of a limit, the operator's changes. By that of a rate, each correction under its own name.
+        self.changes, self.corrections = defaultdict(list), defaultdict(dict)
+        #: Of the operator: the name, the process, the start, the end and the error of each command that raised.
+        self.failed_commands = []
+        #: By queue, what ``demand`` said once all work was over.
+        self.demand_left = {}
+        self._repairs = defaultdict(list)  # by task id
         self.last_event = 0
         self._offset = 0
 
@@ -228,7 +285,7 @@ class Record:
         return grouped(runs, lambda run: run.call.plan.rate_name)
 
     def add(self, event, at, **fields):
-        if event not in ("memory", "stall"):
+        if event not in _BACKGROUND:
             self.last_event = max(self.last_event, at)
         getattr(self, f"_{event}")(at, **fields)
 
@@ -263,6 +320,41 @@ class Record:
     def _backed_off(self, at, call, since, process):
         self.back_offs.append(BackOff(self.calls[call], process, since, at))
 
+    def _reporting(self, at, call, report, process):
+        plan = self.calls[call].plan
+        self.corrections[plan.rate_name][report] = Correction(plan.actual - plan.cost, process, at)
+
+    def _reported(self, at, call, report):
+        self.corrections[self.calls[call].plan.rate_name][report].answered = at
+
+    def _steering(self, at, kind, name, value):
+        self.changes[name].append(Change(kind, value, at))
+
+    def _steered(self, at, name):
+        self.changes[name][-1].answered = at
+
+    def _putting_right(self, at, id):
+        self._repairs[id].append(Repair(at))
+
+    def _put_right(self, at, id, has_worked):
+        vars(self._repairs[id][-1]).update(answered=at, has_worked=has_worked)
+
+    def _command_failed(self, at, command, since, process, error):
+        self.failed_commands.append((command, process, since, at, error))
+
+    def _demand_left(self, at, demand):
+        self.demand_left = demand
+
+    def _failure_stored(self, at, call):
+        self.calls[call].failure_stored = min(self.calls[call].failure_stored, at)
+
+    def _note_id(self, call, task_id):
+        """A batch is known by its first call. The operator may meet an id before anyone has written down its call."""
+        if not (call.kind.batched and task_id in self.by_id and not call.receipts):
+            self.by_id[task_id] = call
+        if call.kind.on_failure:
+            call.repairs = self._repairs[task_id]
+
     def _reentered(self, at, call, is_same_hold):
         if not is_same_hold:
             self.failed_reentries.append(self.calls[call])
@@ -270,7 +362,7 @@ class Record:
     def _answer(self, at, call, **answer):
         vars(self.calls[call]).update(answer, answered=at)
         if answer["answer"] in ("accepted", "joined"):
-            self.by_id[answer["id"]] = self.calls[call]
+            self._note_id(self.calls[call], answer["id"])
         if answer["answer"] == "accepted" and self.calls[call].plan.kind == "plain" and not self.calls[call].receipts:
             self.unfetched.append(self.calls[call].began)
         if answer["answer"] == "joined":
@@ -292,13 +384,15 @@ class Record:
         self.calls[call].cancel_answered, self.calls[call].was_cancelled = at, won
 
     def _received(self, at, call, attempt, id, process):
-        self.by_id[id], self.calls[call].id = self.calls[call], id
+        self.calls[call].id = id
         self.calls[call].receipts.append(Receipt(at, attempt, process))
+        self._note_id(self.calls[call], id)
         if self.calls[call].plan.kind == "plain" and not self.calls[call].after:
             self.unfetched = [began for began in self.unfetched if began > self.calls[call].began]
 
-    def _start(self, at, run, call, attempt, fence, process, pid):
-        self.runs[run] = Run(self.calls[call], attempt, process, pid, fence, at, at)
+    def _start(self, at, run, call, attempt, fence, process, pid, id=None, items=()):
+        batch = {"batch_id": id, "items": tuple(map(tuple, items))}
+        self.runs[run] = Run(self.calls[call], attempt, process, pid, fence, at, at, **batch)
         if attempt is not None:
             self.calls[call].runs.append(self.runs[run])
 

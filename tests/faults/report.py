@@ -37,6 +37,12 @@ def _ending(call, record):
         return f"{call.plan.workflow}s completed"
     if call.plan.ending == "back off" and any(each.call is call for each in record.back_offs):
         return "backed off"
+    if call.repairs and call.runs:
+        return "replayed" if call.kind.on_failure == "keep" else "resumed"
+    if call.kind.batched and call.answer == "accepted" and not call.runs:
+        return "added to a batch"
+    if call.kind.until == "succeeded" and call.answer == "accepted" and not call.runs:
+        return "shared a success"
     if call.cancels:
         return "cancelled" if call.was_cancelled else "too late to cancel"
     if call.kind.replaces and call.id in record.revoked_ids:

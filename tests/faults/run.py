@@ -8,7 +8,7 @@ from functools import partial
 
 from tests.faults.cluster import Cluster, log_entries, time_of
 from tests.faults.faults import Faults, deck_for, schedule
-from tests.faults.workload import LEASE, QUEUED
+from tests.faults.workload import CALLS_MADE, LEASE, QUEUED, WORKERS_STOPPED
 from tests.support.waiting import wait_for
 
 #: With nothing happening for this long, whatever is left will stay.
@@ -17,6 +17,7 @@ _LONGEST_SILENCE = 180
 _ALARMS = (
     *("met an unexpected error", "Cannot guard", "Could not start", "Celery could not take", "Dropped an item"),
     *("this worker's step fails", "message cannot be read", "which cannot be sent", "Could not add a call again"),
+    *("messages cannot be read", "Ignored a second cost"),
 )
 
 
@@ -63,13 +64,14 @@ def _disturb(cluster, faults, options):
 
 def _check_producers(cluster):
     assert time.time() < cluster.record().last_event + _LONGEST_SILENCE, "neither producers nor workers make progress"
-    for producer in list(cluster.producers.values()):
+    for producer in filter(None, [*cluster.producers.values(), cluster.operator]):
         assert (producer.popen.poll() or 0) <= 0, f"{producer.name} failed:\n{producer.logs()}"
 
 
 def _settle(cluster, faults):
     """An idle worker keeps its serial queues, and no other key."""
     began = time.time()
+    cluster.history.release(CALLS_MADE)
     while (quiet := time.time() - max(cluster.record().last_event, began)) < _PATIENCE:
         _tend(cluster, faults)
         if quiet > LEASE and not cluster.backlog() and all("{serial}" in key for key in cluster.keys_in_use()):
@@ -83,6 +85,9 @@ def _close(cluster):
         worker.kill("SIGTERM")
     for worker in cluster.workers.values():
         cluster.await_exit(worker)
+    cluster.history.release(WORKERS_STOPPED)
+    if cluster.operator:
+        assert cluster.operator.wait() == 0, f"the operator failed:\n{cluster.operator.logs()}"
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not cluster.keys_in_use(), LEASE + 1)
     for process in cluster.site.processes:

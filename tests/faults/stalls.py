@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from statistics import median
 
 from tests.faults.finding import Finding, grouped
+from tests.faults.steering import stops
 from tests.faults.timeline import BACKEND_DOWN, DEATHS, GRACE
 from tests.faults.workload import BACK_OFF, LEASE, LONGEST_BODY, VISIBILITY
 
@@ -24,10 +25,11 @@ def lanes_and_queues(record, excuses):
     for runs in record.runs_by_key(lambda run: run.call.kind.limit or run.call.kind.lane).values():
         busy_until = 0
         for run in runs:
-            if run.keeps_its_place and (idle := max(busy_until, run.call.answered)) + STALL < run.start:
+            due = max(run.call.answered, run.repair.began if run.repair else 0)
+            if run.keeps_its_place and (idle := max(busy_until, due)) + STALL < run.start:
                 is_second = run.call.plan.second_fleet
                 down = excuses.spans({"fleet outage"}, None, idle, run.start, anyone=True) if is_second else []
-                if excuses.calm(idle, run.start, down) > STALL:
+                if excuses.calm(idle, run.start, down + stops(run.call.plan.key, record, excuses)) > STALL:
                     what = f"nothing of its key ran from {idle:.3f} until {run}"
                     excuse = excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
                     yield Finding("stuck", what, excuse)

@@ -32,12 +32,27 @@ class Story:
         task_id = self.record.calls[call].id
         self.add("received", at, call=call, attempt=attempt, id=call if task_id is None else task_id, process=on)
 
-    def run(self, call, start, end, outcome="done", on="w1", attempt=0, fence=None, received=None):
+    def run(self, call, start, end, outcome="done", on="w1", attempt=0, fence=None, received=None, **batch):
         run = len(self.record.runs)
         if attempt is not None:
             self.receive(call, received or start, on, attempt)
-        self.add("start", start, run=run, call=call, attempt=attempt, fence=fence, process=on, pid=7)
+        self.add("start", start, run=run, call=call, attempt=attempt, fence=fence, process=on, pid=7, **batch)
         self.add("end", end, run=run, outcome=outcome)
+
+    def run_batch(self, calls, start, end, items=None, **more):
+        """Under the id of the first call, and unless ``items`` says otherwise with the whole list of each."""
+        items = items or [(call, index) for call in calls for index in range(self.record.calls[call].plan.items)]
+        self.run(calls[0], start, end, id=self.record.calls[calls[0]].id, items=items, **more)
+
+    def set_limit(self, kind, name, value, at, *, raises=False):
+        self.add("steering", at, kind=kind, name=name, value=value)
+        if not raises:
+            self.add("steered", at + 0.01, name=name)
+
+    def put_right(self, call, at):
+        """The operator replays the call, or resumes its lane."""
+        self.add("putting_right", at, id=call)
+        self.add("put_right", at + 0.01, id=call, has_worked=True)
 
     def fault(self, name, at, seconds=0.01, on=None, **details):
         number = len(self.record.faults)

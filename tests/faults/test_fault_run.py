@@ -24,7 +24,8 @@ def test_no_promise_is_broken_under_faults(broker, capsys):
     output = capsys.readouterr().out
     assert status == 0, output
     assert "2,000 calls" in output and all(name in output for name in deck), output
-    assert all(ending in output for ending in ("backed off", "chains completed", "chords completed")), output
+    endings = ("backed off", "chains completed", "chords completed", "replayed", "resumed", "added to a batch")
+    assert all(ending in output for ending in endings), output
 
 
 def test_with_the_locks_off_the_checker_reports_violations(capsys):

@@ -36,7 +36,7 @@ def _at_least(count, spans):
 def _keeps_its_slot(call):
     """Whether it has to tell Redis something from its pool slot, after its body."""
     has_result = call.plan.kind == "join" or call.plan.ending == "raise"
-    return (call.kind.until == "finished" and has_result) or call.next_step
+    return (call.kind.until == "finished" and has_result) or call.kind.until == "succeeded" or call.next_step
 
 
 class Timeline:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 LEASE = 2
 PERIOD, LONG_PERIOD = LEASE * 0.75, LEASE * 2.5  # of a period lock
+SUCCESS_PERIOD = LEASE * 1.5  # of a "succeeded" lock
 QUEUED = 8  # how long a "started" or "finished" lock may wait in the broker
 VISIBILITY = 6  # the Redis broker's visibility timeout
 LONGEST_BODY = LEASE * 1.25
@@ -12,11 +13,14 @@ HANG = LEASE + 5 + 1.75 * LEASE  # a worker's watchdog lets go after a lease and
 LOCK_WAIT = 0.2
 POOL_SIZE = 4
 PERMITS = 2  # of a semaphore
-BURST = 2  # of a rate
+BURST, COSTLY_BURST = 2, 4  # of a rate, and of one whose starts have costs
+BATCH_SIZE, BATCH_WAIT = 5, 2
 BACK_OFF = 0.5
 SECOND_FLEET = "second"  # the queue that only the second fleet's worker reads
 BACKLOG_FLAG = "backlog"  # producers wait while this file exists
 CROWD_FLAG = "crowd"  # the producer that removes this file sends a crowd
+#: The holds that the run releases to tell the operator that every call is made, and that the workers have stopped.
+CALLS_MADE, WORKERS_STOPPED = "calls made", "workers stopped"
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,19 @@ class Kind:
     limit: int | None = None  # how many bodies of one key may run at once
     lane: bool = False  # the scheduler keeps it. With a limit, that is under a concurrency key.
     debounced: bool = False
+    batched: bool = False
     replaces: str | None = None
+    on_failure: str | None = None  # "keep" the call or "pause" its lane, until the operator acts
+    steered: str | None = None  # the kind of its limit that the operator changes. That limit has the key's name.
+    task: str | None = None  # if it needs a task with options of its own
     may_be_cancelled: bool = False
     may_be_a_step: bool = False  # of a chain or a chord
     is_new: bool = False  # version 0.1 lacks it, or gets it wrong
+
+    @property
+    def gathers(self):
+        """Whether its calls wait for later ones, with which they share a task id."""
+        return self.debounced or self.batched
 
 
 KINDS = {
@@ -58,7 +71,19 @@ KINDS = {
     "debounce in lane": Kind(3, 2, limit=1, lane=True, debounced=True, is_new=True),
     "newest waiting": Kind(3, 2, limit=1, lane=True, replaces="waiting", is_new=True),
     "newest running": Kind(3, 2, limit=1, lane=True, replaces="running", is_new=True),
-    "join": Kind(4, 1, until="finished", limit=1, is_new=True),
+    "join": Kind(4, 1, until="finished", limit=1, task="joining", is_new=True),
+    "steered lane": Kind(2, 1, limit=3, lane=True, steered="lane", is_new=True),
+    "steered permits": Kind(2, 1, lane=True, steered="semaphore", is_new=True),
+    "steered rate": Kind(2, 1, lane=True, steered="rate", is_new=True),
+    "costly": Kind(2, 1, lane=True, is_new=True),
+    "head start": Kind(3, 1, limit=1, lane=True, is_new=True),
+    "succeeded": Kind(4, 2, until="succeeded", period=SUCCESS_PERIOD, limit=1, task="succeeding", is_new=True),
+    "kept": Kind(2, 1, on_failure="keep", task="keeping", is_new=True),
+    "kept in lane": Kind(2, 1, limit=1, lane=True, on_failure="keep", task="keeping", is_new=True),
+    "pausing": Kind(2, 1, limit=1, lane=True, on_failure="pause", task="pausing", is_new=True),
+    "breaker": Kind(2, 1, limit=2, lane=True, is_new=True),  # it backs off, and has no rate
+    "batch": Kind(3, 1, lane=True, batched=True, task="batching", is_new=True),
+    "batch in lane": Kind(3, 1, limit=1, lane=True, batched=True, task="batching", is_new=True),
 }
 SERIAL_QUEUES = [f"serial-{number}" for number in range(KINDS["serial"].keys)]
 #: The ways to hold a lock, and how the names of those locks start. Tasks and ordinary code use the same names.
@@ -73,12 +98,16 @@ class Plan:
     key: str
     late: bool = False  # acks_late
     seconds: float = 0
-    ending: str = "return"  # or "raise"; or, once, "retry" or "back off"
+    ending: str = "return"  # or "raise"; or, once, "retry" or "back off"; or "fail" until the operator acts
     pause: float = 0  # the countdown of its retry
     countdown: float | None = None
     mode: str = "lock"  # how ordinary code holds the lock named ``key``
     listed: tuple = ()  # the mode and name of each lock in its run_limits
     rate: float | None = None  # of a RateLimit, in its run_limits or in ordinary code
+    cost: float | None = None  # at that rate
+    actual: float | None = None  # the cost that its body reports
+    head_start: float | None = None
+    items: int = 1  # that it adds to a batch
     debounce: float | None = None
     cancel: bool = False  # as soon as it is accepted
     second_fleet: bool = False
@@ -87,6 +116,14 @@ class Plan:
     @property
     def rate_name(self):
         return "shared-rate" if self.kind.startswith("shared") else self.key
+
+    @property
+    def burst(self):
+        return BURST if self.cost is None else COSTLY_BURST
+
+    @property
+    def units(self):
+        return 1 if self.cost is None else self.cost
 
     @property
     def limit_names(self):
@@ -101,7 +138,7 @@ class Plan:
     def task(self):
         kind = KINDS[self.kind]
         name = "limited" if self.listed or self.rate else "lockable" if kind.until or kind.lane else "plain"
-        return ("joining" if self.kind == "join" else name) + ("_late" if self.late else "")
+        return (kind.task or name) + ("_late" if self.late else "")
 
     @property
     def options(self):
@@ -120,7 +157,23 @@ class Plan:
             options |= {"debounce_key": self.key, "debounce_period": self.debounce}
         if kind.replaces:
             options["concurrency_replace"] = kind.replaces
+        if self.head_start:
+            options["head_start"] = self.head_start
         return options
+
+    def arguments(self, number):
+        """Those of its task. A batch's calls must agree in all but their items, so each item carries its plan."""
+        if KINDS[self.kind].batched:
+            return self.key, [(number, index, vars(self)) for index in range(self.items)]
+        return number, vars(self)
+
+
+def call_in(arguments):
+    """Return the number and the plan of a task's call. A batch does what its first call has planned."""
+    number, fields = arguments
+    if isinstance(fields, list):
+        number, _, fields = fields[0]
+    return number, Plan(**fields)
 
 
 FILLER = Plan("filler", "filler-0", seconds=0.25)
@@ -165,11 +218,12 @@ def _plan(dice, name, rate, only_old):
     if name == "rate in producer":
         (ending,) = dice.choices(["return", "back off"], [_pace(name, rate), 0.05])
         return Plan(name, f"rate-{number}", ending=ending, rate=_rate("rate", rate))
-    slower = 4 if kind.replaces or name == "join" else 1  # or a second call would seldom meet the first
+    must_meet = kind.replaces or kind.steered or name in ("join", "head start", "kept in lane", "batch in lane")
+    slower = 4 if must_meet else 1  # or a second call would seldom meet the first
     (seconds,) = dice.choices([0, 0.005, 0.25, LONGEST_BODY], [rate / 2, rate / 2, 7 * slower, 0.4 * slower])
-    back_offs = 15 / _pace(name, rate) if name in ("rate", "stacked") else 0
-    (ending,) = dice.choices(["return", "raise", "retry", "back off"], [92, 2, 6, back_offs])
-    is_delayed = not kind.debounced and dice.random() < (0.25 if kind.replaces else 0.03)
+    ending = _ending(dice, name, rate)
+    may_be_delayed = not (kind.gathers or kind.on_failure or name == "head start")
+    is_delayed = may_be_delayed and dice.random() < (0.25 if kind.replaces else 0.03)
     plan = Plan(
         name,
         f"{name}-{number}",
@@ -179,9 +233,20 @@ def _plan(dice, name, rate, only_old):
         pause=dice.choice([0, 0.1]) if ending == "retry" else 0,
         countdown=0.3 if is_delayed else None,
         debounce=2 / _pace(name, rate) if kind.debounced else None,  # two tasks use each key
+        head_start=dice.choice([None, None, 0.5, 60, -60]) if name == "head start" else None,
+        items=dice.choice([1, 1, 1, 1, 2, 2, 3, BATCH_SIZE + 1]) if kind.batched else 1,
         cancel=kind.may_be_cancelled and not only_old and dice.random() < 0.06,
     )
     return replace(plan, **_run_limits(dice, name, rate))
+
+
+def _ending(dice, name, rate):
+    pace = _pace(name, rate)
+    if KINDS[name].on_failure:
+        return dice.choices(["return", "fail"], [100, 35 / pace])[0]
+    back_offs = 15 / pace if name in ("rate", "stacked", "breaker") else 0
+    raises = 92 if name == "succeeded" else 2  # a success shuts out the next calls, so many must fail
+    return dice.choices(["return", "raise", "retry", "back off"], [92, raises, 6, back_offs])[0]
 
 
 def _run_limits(dice, name, rate):
@@ -189,6 +254,13 @@ def _run_limits(dice, name, rate):
     if name.startswith("shared"):
         limit = dice.choice([{"rate": _rate("shared", rate)}, {"listed": _SHARED_PERMITS}])
         return limit | {"second_fleet": name == "shared in lane" or dice.random() < 0.25, "seconds": 0.02}
+    if name == "steered permits":
+        return {"listed": (("semaphore", f"{name}-0"),)}
+    if name == "steered rate":
+        return {"rate": _steered_rate(rate)}
+    if name == "costly":  # a start uses about 2 units
+        cost, actual = dice.choice([0.5, 1, 2, 3, COSTLY_BURST + 1]), dice.choice([None, 0.5, 1, 4])
+        return {"rate": 2.5 * _rate(name, rate), "cost": cost, "actual": actual}
     modes = ["semaphore"] * (name == "stacked")
     if name == "listed":
         modes = dice.sample([dice.choice(["lock", "rlock"]), "semaphore", dice.choice(["read", "write"])], 2)
@@ -199,3 +271,17 @@ def _run_limits(dice, name, rate):
 def _rate(name, rate):
     """It leaves little room beside the back-offs and ordinary code, so calls often wait for it."""
     return 2 * _pace(name, rate)
+
+
+def _steered_rate(rate):
+    """It makes up for the times in which the operator has lowered it."""
+    return 3 * _rate("steered rate", rate)
+
+
+def steered_limits(rate):
+    """By its kind and name, the values that the operator may give each limit.
+
+    All are below the code's, so that the checks of the code's value hold throughout.
+    """
+    values = {"lane": [0, 1, 2], "semaphore": [0, 1], "rate": [0, _steered_rate(rate) / 4]}
+    return {(kind.steered, f"{name}-0"): values[kind.steered] for name, kind in KINDS.items() if kind.steered}

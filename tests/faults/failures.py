@@ -1,0 +1,39 @@
+"""Why a call that should be kept, or should pause its lane, may never have run to its end.
+
+The operator puts each such call right, also one that has died. So a death is no excuse, as it is for other calls.
+"""
+
+from math import inf
+
+from tests.faults.workload import LEASE
+
+
+def why_never_put_right(call, excuses):
+    """Return the excuse's name, or None. Nothing but a failover may lose the call that has paused a lane."""
+    if call.kind.on_failure == "pause":
+        return None
+    last = max(call.runs, key=lambda run: run.start, default=None)
+    return _had_no_room(call, last, excuses) or (None if call.kind.lane else _lost_by_the_broker(call, last, excuses))
+
+
+def _had_no_room(call, last, excuses):
+    """Redis keeps a call as it fails, or when the lease of its dead worker has run out."""
+    since = last.granted if last else call.began
+    until = max(call.last_seen, excuses.failed_at(call) or 0)
+    has_failed = last or excuses.failed_at(call)
+    for fault in excuses.struck({"full redis"}, None, since, inf) if has_failed else ():
+        if excuses.calm(until, fault.at) <= 2 * LEASE:
+            return "a full Redis had no room to keep it"
+    return None
+
+
+def _lost_by_the_broker(call, last, excuses):
+    """Outside the scheduler, only the broker has a call that has not started, or that is ``acks_late``."""
+    if not last:
+        return excuses.not_started(call, 0, call.began)
+    if not call.plan.late or last.repair:
+        return None
+    if last.outcome == "failed" and excuses.left_unreported(last):
+        return "its worker went between the ack and keeping the call"
+    deaths = excuses.died(last)
+    return excuses.not_started(call, last.attempt, deaths[0].at) if deaths else None

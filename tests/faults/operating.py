@@ -1,0 +1,110 @@
+"""The operator: ``python -m tests.faults.operating SEED RATE`` acts on the run through ``operations``.
+
+One thread changes limits, one replays failed calls and resumes paused lanes, and one only looks. Each writes down what
+it does. Once the workers have stopped, it writes down the demand that is left, and exits.
+"""
+
+import contextlib
+import itertools
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from celery_lockable import operations
+from tests.faults.app import PROCESS, app, history
+from tests.faults.workload import CALLS_MADE, KINDS, WORKERS_STOPPED, steered_limits
+
+_PAUSE = 0.2
+#: It explains calls in these lanes, and at the limits that it changes.
+_WATCHED_LANES = [f"{name}-0" for name, kind in KINDS.items() if kind.lane and kind.limit]
+
+
+@contextlib.contextmanager
+def _errors_recorded(command):
+    since = time.time()
+    try:
+        yield
+    except Exception as error:
+        history.write(event="command_failed", command=command, since=since, process=PROCESS, error=repr(error))
+
+
+def _change(kind, name, value):
+    """Set a limit, or with None reset it."""
+    history.write(event="steering", kind=kind, name=name, value=value)
+    with _errors_recorded("set_limit"):
+        if value is None:
+            operations.reset_limit(app, kind, name)
+        else:
+            operations.set_limit(app, kind, name, value)
+        history.write(event="steered", name=name)
+
+
+def steer(dice, limits):
+    """Give one limit another value. It has the code's value for half of the time, and again once all calls are made."""
+    if history.is_released(CALLS_MADE):
+        with _errors_recorded("overrides"):
+            for override in operations.overrides(app):
+                _change(override.kind, override.name, None)
+    else:
+        (kind, name), values = next(limits)
+        _change(kind, name, dice.choice([None, dice.choice(values)]))
+        time.sleep(dice.uniform(0, 2 * _PAUSE))
+
+
+def _put_right(task_id, run_again):
+    """Remove the cause of the failure, and only then have the call run again."""
+    history.write(event="putting_right", id=task_id)
+    history.release(f"put-right-{task_id}")
+    history.write(event="put_right", id=task_id, has_worked=bool(run_again()))
+
+
+def replay():
+    """It replays each call twice, and the second time must do nothing."""
+    with _errors_recorded("replay"):
+        for call in operations.failed(app):
+            for _ in range(2):
+                _put_right(call.task_id, partial(operations.replay, app, call.task_id))
+
+
+def resume():
+    with _errors_recorded("resume"):
+        if failure := (lane := operations.lane(app, "pausing-0")).failure:
+            _put_right(failure.task_id, partial(operations.resume, app, lane=lane.key))
+
+
+def look(places):
+    """Read the demand, and explain the first and the last call in one place where calls wait."""
+    with _errors_recorded("demand"):
+        operations.demand(app)
+    with _errors_recorded("explain"):
+        kind, name = next(places)
+        calls = operations.waiting(app, name, kind=kind)
+        front = operations.lane(app, name).task_id if kind == "lane" else None
+        for task_id in {front, *(call.task_id for call in calls[:1] + calls[-1:])} - {None}:
+            operations.explain(app, task_id)
+
+
+def _repeat(*steps):
+    """The last round begins after the workers have stopped."""
+    is_last = False
+    while not is_last:
+        is_last = history.is_released(WORKERS_STOPPED)
+        for step in steps:
+            step()
+        time.sleep(0 if is_last else _PAUSE)
+
+
+def operate(seed, rate):
+    limits, dice = steered_limits(rate), random.Random(f"{seed}:{PROCESS}")
+    places = itertools.cycle([*limits, *(("lane", name) for name in _WATCHED_LANES)])
+    jobs = [[partial(steer, dice, itertools.cycle(limits.items()))], [replay, resume], [partial(look, places)]]
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        for job in [threads.submit(_repeat, *steps) for steps in jobs]:
+            job.result()
+    history.write(event="demand_left", demand=operations.demand(app))
+
+
+if __name__ == "__main__":
+    operate(*map(int, sys.argv[1:]))

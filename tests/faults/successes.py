@@ -1,0 +1,57 @@
+"""The checks of ``lock_until="succeeded"``: one success in a period, and a failure shuts nobody out."""
+
+from tests.faults.finding import Finding
+from tests.faults.timeline import BACKEND_DOWN, GRACE
+from tests.faults.workload import SUCCESS_PERIOD, VISIBILITY
+
+
+def _is_a_success(run):
+    return run.call.kind.until == "succeeded" and run in run.call.returns
+
+
+def once_in_a_period(record, excuses):
+    """After a success, no body starts under its key until the period from that call is over."""
+    for runs in record.runs_by_key(lambda run: run.call.kind.until == "succeeded").values():
+        successes = []
+        for run in sorted(runs, key=lambda run: run.granted):
+            first = successes[-1] if successes else None
+            if first and run.granted < first.call.began + SUCCESS_PERIOD - 0.002:  # Redis counts in milliseconds
+                what = f"{run} ran in the period of the success {first}"
+                yield Finding("duplicate", what, _why_unmarked(first, successes, run, excuses))
+            successes += [run] * _is_a_success(run)
+
+
+def _why_unmarked(first, successes, again, excuses):
+    """A key has one mark. So an older success that is marked late can stand in the place of the one that followed."""
+    for run in (each for each in reversed(successes) if each.start + SUCCESS_PERIOD >= first.granted):
+        if excuse := excuses.lapsed(run, again.start) or excuses.failovers.write_lost(run.call, before=again.start):
+            return excuse
+    return "killed between the body's end and the ack" if excuses.died(first) else None
+
+
+def open_after_a_failure(record, excuses):
+    """A call that is made after the holder's failure can be seen is accepted."""
+    for call in record.calls.values():
+        holder = record.by_id.get(call.id) if call.answer == "rejected" else None
+        # A second delivery of the holder takes the lock again.
+        if holder and holder.failure_stored < call.began and len(holder.receipts) == 1:
+            what = f"{call} was rejected at {call.answered:.3f}, after the failure of {holder} could be seen"
+            if not excuses.struck(BACKEND_DOWN, None, call.began - GRACE, call.answered):  # nobody can see it then
+                yield Finding("stuck", what)
+
+
+def shared_a_success(call, record, excuses):
+    """Whether a call that never ran to its end found a success as it started. A body returns its call's number."""
+    if call.kind.until != "succeeded" or not call.receipts:
+        return False
+    result, (received, _, process) = record.results.get(call.id), call.receipts[-1]
+    if source := record.calls.get(result):
+        sources = source.returns if source.plan.key == call.plan.key else []
+    elif excuses.struck({"full backend"}, None, received, excuses.soon_after(process, received + VISIBILITY)):
+        sources = [run for run in record.runs.values() if _is_a_success(run) and run.call.plan.key == call.plan.key]
+    else:
+        return False
+    return any(call.began <= run.start + SUCCESS_PERIOD for run in sources)
+
+
+CHECKS = (once_in_a_period, open_after_a_failure)
