@@ -6,11 +6,14 @@ from pathlib import Path
 
 import redis
 from celery import Celery
+from celery_batches import Batches
 from celery_once import QueueOnce
 from celery_singleton import Singleton
 
 from benchmarks.limited_tasks import add_limited_tasks
 from celery_lockable import LockableTask
+
+BATCH_SIZE, BATCH_WAIT = 100, 0.5
 
 
 def make_app(config, directory):
@@ -35,6 +38,19 @@ def make_app(config, directory):
         "celery-singleton": {"base": Singleton},
     }.items():
         app.task(name=name, shared=False, lazy=False, **options)(noop)
+
+    ours = {"base": LockableTask, "batch_arg": "numbers", "batch_size": BATCH_SIZE, "batch_wait": BATCH_WAIT}
+    theirs = {"base": Batches, "flush_every": BATCH_SIZE, "flush_interval": 600}
+
+    @app.task(name="batched", shared=False, lazy=False, **ours)
+    def batched(numbers):
+        for number in numbers:
+            noop(number)
+
+    @app.task(name="celery-batches", shared=False, lazy=False, **theirs)
+    def batched_by_the_peer(requests):
+        for request in requests:
+            noop(*request.args)
 
     @app.task(name="sleep", shared=False, lazy=False)
     def sleep(seconds):

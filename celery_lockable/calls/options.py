@@ -160,7 +160,7 @@ class _HiddenItems:
     def _refuse(self, *_: object) -> Any:
         raise self._error
 
-    __len__ = __iter__ = __getitem__ = __format__ = __str__ = _refuse
+    __len__ = __iter__ = __getitem__ = __format__ = __str__ = __repr__ = _refuse
 
 
 def replace_mode(given: object, limit: int) -> str:
@@ -392,7 +392,9 @@ class CallOptions:
             hidden, place = _HiddenItems(_uses_the_items(option, name)), self._parameters.place_of(name, args, kwargs)
             args = [hidden if index == place else value for index, value in enumerate(args)]
             kwargs = {key: hidden if key == place else value for key, value in kwargs.items()}
-        return method(*args, **kwargs)
+        if isinstance(result := method(*args, **kwargs), _HiddenItems):
+            raise _uses_the_items(option, str(name))
+        return result
 
     @property
     def _parameters(self) -> Parameters:

@@ -11,7 +11,7 @@ from celery.backends.rpc import RPCBackend
 from celery_lockable import values
 from celery_lockable.calls.options import DEBOUNCE_WITH_A_LOCK, CallOptions, batch_arg_of, replace_mode
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.model.header import LATER_CALL_OPTIONS, Header
+from celery_lockable.model.header import LATER_CALL_OPTIONS, Header, LanePart
 from celery_lockable.model.second_calls import Batch, Circumstances, Debounce, Replace
 from celery_lockable.model.task_class import class_option
 
@@ -49,7 +49,10 @@ class AllOptions(CallOptions):
         return place
 
     def batch(self, header: Header, place: int | str, call: Circumstances) -> Batch | None:
-        """Return the call's part in a batch, or None if the call runs alone. Its items are at ``place``."""
+        """Return the call's part in a batch, or None if the call runs alone. Its items are at ``place``.
+
+        On a serial queue, this gives ``header`` a lane if it has none.
+        """
         name = str(batch_arg_of(self._class))
         for other, is_given in {
             "lock": header.lock,
@@ -60,13 +63,22 @@ class AllOptions(CallOptions):
                 raise ConfigurationError(f"batch_arg cannot go with {other}, which would drop calls and their items")
         if call.is_in_a_workflow or call.is_delayed or call.is_eager:
             return None
+        if not call.ignores_result and isinstance(call.backend(), RPCBackend):
+            raise ConfigurationError(
+                f"{self.name}: the callers of a batch share its result, and rpc:// gives a result to only one. "
+                "Set ignore_result=True on the task, or use another result_backend."
+            )
         try:
             key = self.default_key("batch_key", ignore=[name])
         except ConfigurationError:
             key = f"{self.name}:{self._parameters.pickled_digest(self._args, self._kwargs, name)}"
+        if header.lane:
+            key = f"{key} in {header.lane.key}"
+        elif call.serial_queue():  # several workers publish batches at once, so only a lane keeps them in order
+            header.lane = LanePart(key, 1)
         size, wait = class_option(self._class, "batch_size"), class_option(self._class, "batch_wait")
         return Batch(
-            f"{key} in {header.lane.key}" if header.lane else key,
+            key,
             len(self._argument_at(place)),
             _BATCH_SIZE if size is None else values.count(size, "batch_size"),
             _BATCH_WAIT if wait is None else values.seconds(wait, "batch_wait"),

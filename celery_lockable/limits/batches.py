@@ -11,18 +11,19 @@ import json
 import logging
 from dataclasses import replace
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from kombu import serialization
 
 from celery_lockable.compat.types import App
-from celery_lockable.model.header import Header
+from celery_lockable.model.header import HEADER, Header, MalformedHeader, parse
 from celery_lockable.model.second_calls import Batch
 from celery_lockable.model.stored_message import StoredMessage, parts_of
 from celery_lockable.model.timing import seconds_until
 from celery_lockable.settings import Settings
 from celery_lockable.store.lease import millis
 from celery_lockable.store.scheduler import Addition
+from celery_lockable.text import plural
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +31,11 @@ logger = logging.getLogger(__name__)
 def describe_part(
     settings: Settings, header: Header, batch: Batch, new: Addition, message: StoredMessage
 ) -> dict[str, object]:
-    """Describe one call's part for the scheduler. Only calls of one ``kind`` can share a message."""
+    """Describe one call's part for the scheduler. Only calls of one ``kind`` can share a message and a result."""
+    ignores_result = bool(message.headers.get("ignore_result"))
     return {
         "key": batch.key,
-        "kind": f"{new.group.name} {message.content_type} {message.content_encoding}",
+        "kind": f"{new.group.name} {message.content_type} {message.content_encoding} {ignores_result}",
         "label": json.dumps([header.items_at, message.headers.get("compression"), message.headers.get("expires")]),
         "items": batch.items,
         "size": batch.size,
@@ -43,43 +45,56 @@ def describe_part(
     }
 
 
+class _Part(NamedTuple):
+    """One caller's share of a batch, decoded."""
+
+    payload: Any
+    items_at: int | str
+    items: list[object]
+    expires: object
+
+
 def whole_message(app: App, data: bytes) -> StoredMessage:
-    """Read a call's stored message. For a batch, that is its first caller's, with the items of all its callers."""
+    """Read a call's stored message. For a batch, that is its first caller's, with the items of all its callers.
+
+    Raise MalformedHeader if the message is unusable.
+    """
     first, (_, *later) = StoredMessage.decode(data), parts_of(data)
-    if not later:
+    parts = _readable_parts(app, first, later) if later else []
+    if not parts:  # if no part can be read, Celery will report why
         return first
+    payload, items_at = _changeable(parts[0].payload), parts[0].items_at
+    _arguments_with(payload, items_at)[items_at] = [item for part in parts for item in part.items]
+    expires = max((part.expires for part in parts), key=lambda moment: seconds_until(app, moment) or inf)
+    if isinstance(payload, dict):  # Celery's first protocol
+        payload |= {"id": first.task_and_id()[1], "expires": expires}
+    else:
+        first.headers["expires"] = expires
+    try:
+        return first.with_payload(payload)
+    except Exception as error:
+        raise MalformedHeader(f"this worker cannot encode a batch as {first.content_type}: {error!r}") from error
+
+
+def _readable_parts(app: App, first: StoredMessage, later: list[bytes]) -> list[_Part]:
+    """Decode each caller's part. Leave out those that Celery would refuse, as for a bad signature, and log that."""
     accept = serialization.prepare_accept_content(app.conf.accept_content)
-    callers, expiries = [(first, first.header().items_at)], [first.headers.get("expires")]
+    callers = [(first, parse(first.headers[HEADER]).get("items_at"), first.headers.get("expires"))]
     for label, _, body in (part.partition(b"\n") for part in later):
         items_at, packing, expires = json.loads(label)
-        callers.append((replace(first, headers={"compression": packing}, body=body), items_at))
-        expiries.append(expires)
-    payload: Any = None
-    items: list[object] = []
-    errors = []
-    for message, items_at in callers:
+        callers.append((replace(first, headers={"compression": packing}, body=body), items_at, expires))
+    parts, errors = [], []
+    for message, place, expires in callers:
         try:
-            its_payload = _changeable(message.payload(accept))
-            arguments = _arguments_with(its_payload, items_at)
-            items += arguments[items_at]
+            payload, items_at = message.payload(accept), cast("int | str", place)
+            expiry = payload.get("expires") if isinstance(payload, dict) else expires
+            parts.append(_Part(payload, items_at, list(_arguments_with(payload, items_at)[items_at]), expiry))
         except Exception as error:
             errors.append(type(error).__name__)
-            continue
-        if payload is None:
-            payload, arguments[items_at] = its_payload, items
-    if payload is None:  # Celery will report why
-        return first
-    if errors:
-        batch = "{}[{}]".format(*first.task_and_id())
-        logger.error(
-            "The batch %s runs without %d calls whose messages cannot be read: %s", batch, len(errors), errors[0]
-        )
-    if isinstance(payload, dict):  # Celery's first protocol
-        payload["id"] = first.task_and_id()[1]
-    whole = first.with_payload(payload)
-    if expiries[0]:  # a batch expires with its last item
-        whole.headers["expires"] = max(expiries, key=lambda moment: seconds_until(app, moment) or inf)
-    return whole
+    if parts and errors:
+        batch, left_out = "{}[{}]".format(*first.task_and_id()), plural(len(errors), "call")
+        logger.error("The batch %s runs without %s that this worker cannot read: %s", batch, left_out, errors[0])
+    return parts
 
 
 def _changeable(payload: Any) -> Any:

@@ -24,7 +24,7 @@ from celery_lockable.limits.batches import whole_message
 from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.outcome import has_result, record_failure, result_time, stored_error
+from celery_lockable.outcome import backend_for, has_result, record_failure, result_time, stored_error, stored_state
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.delivery_counts import count_of
@@ -89,6 +89,8 @@ async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) ->
     request = _request_of(app, job)
     if job.why == "died":
         return await _settle_death(app, store, job, request, job.started_at / 1000 + clock_ahead)
+    if job.why == "batched":
+        return await _share_batchs_result(app, store, job, request)
     await free_lock(store, job)  # first, so that whoever sees the result may call again
     await count_of(store, vars(request)).end()
     if job.why == "expired":
@@ -102,6 +104,25 @@ async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) ->
             logger.info("Revoked %s[%s], as a newer call has replaced it", job.task, job.task_id)
             signals.call_replaced.send(sender=job.task, key=job.lane or job.burst, task_id=job.task_id)
     await Scheduler(store).job_done(job)
+
+
+async def _share_batchs_result(app: App, store: Store, job: Handed, request: Context) -> None:
+    """Give a call the result of the batch that has its items. Until that batch ends, the job comes back each lease."""
+    scheduler, batch_id = Scheduler(store), str(job.leader)
+    is_under_way = bool(await scheduler.known_ids([batch_id]))
+    state = await BlockingCall(Service.BACKEND, partial(_copy_result, app, batch_id, request))
+    if state is None or state in states.READY_STATES or (state == states.PENDING and not is_under_way):
+        await scheduler.job_done(job)
+
+
+def _copy_result(app: App, task_id: str, request: Context) -> str | None:
+    """Store another task's result as this call's, if it is ready. Return its state, or None if there is no telling."""
+    state = stored_state(app, Context(vars(request), id=task_id))
+    if state in states.READY_STATES:
+        backend = backend_for(app, request)
+        meta = backend.get_task_meta(task_id, cache=False)
+        backend.store_result(request.id, meta.get("result"), state, meta.get("traceback"), request=request)
+    return state
 
 
 def _has_its_ending(app: App, job: Handed, request: Context) -> bool:
@@ -162,7 +183,8 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
     if header and any(keeping.what_to_do(app, store, job.task, job)):
         error = error or await BlockingCall(Service.BACKEND, partial(stored_error, app, request))
         if error:
-            await keeping.settle(app, store, whole_message(app, job.message), error, start=job)
+            with suppress(MalformedHeader):  # no later run could use such a message
+                await keeping.settle(app, store, whole_message(app, job.message), error, start=job)
     await count_of(store, vars(request)).end()
     await Scheduler(store).job_done(job)
 

@@ -15,7 +15,9 @@ def for_message(received: Received) -> list[Limit]:
     if not header.is_scheduled:
         return []
     is_stored = header.call is not None and header.call.ticket is not None
-    if received.is_serial and (is_stored or not header.lane):
+    # Only the scheduler knows whether a lane has room, or whether a batch already has this call's items.
+    must_be_added = header.lane is not None or header.items_at is not None
+    if received.is_serial and (is_stored or not must_be_added):
         header.call = header.call if is_stored else None
         return [InPlace(received)]
     return [Arriving(received)]

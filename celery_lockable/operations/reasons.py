@@ -194,6 +194,8 @@ def ending(call: CallView, state: str) -> Why:
     if call.why == "died":
         outcome = "a worker will run it again if it is acks_late, or else record it as failed"
         return Why(state, f"It has lost its worker {call.host}, and {outcome}; {_once_due(call)}.")
+    if call.why == "batched":
+        return Why("batched", "Its items are in a batch with another id, and it will get that batch's result.")
     cause = "A newer call has replaced it" if state == "replaced" else f"It will not run ({call.why})"
     return Why(state, f"{cause}, and it is being recorded as revoked; {_once_due(call)}.")
 

@@ -44,6 +44,6 @@ class Publisher:
         if connection.transport.driver_type == "redis":
             # kombu takes an exchange that this connection has not declared for a direct one, and drops the message.
             routes = [it for queue in self._app.amqp.queues.values() for it in queue.bindings or [queue]]
-            topics = {it.exchange for it in routes if it.exchange and it.exchange.type == "topic"}
-            producer.publish = partial(producer.publish, declare=list(topics))  # type: ignore[method-assign]
+            others = {it.exchange for it in routes if it.exchange and it.exchange.type in ("topic", "fanout")}
+            producer.publish = partial(producer.publish, declare=list(others))  # type: ignore[method-assign]
         return producer

@@ -18,9 +18,17 @@ end
 local copy_key = args.copy_key and key('added', args.copy_key)
 local NO_ROOM = 'OOM no more calls can wait in Redis, as over 90% of maxmemory is in use'
 
--- Return 'known' if a copy of the call is here, or 'gone' if one has come and gone.
+-- Note what has become of the call, for any copy of it: it is the call `id`, or "batch <task id>" has its items.
+local function note_for_copies(id)
+  if copy_key then redis.call('SET', copy_key, id, 'PX', args.copy_ms) end
+end
+
+-- Return 'known' if a copy of the call is here, or 'gone' if one has come and gone. Return 'batched' and a batch's task
+-- id if a copy has added its items to that batch.
 local function find_copy(id)
   local earlier = copy_key and redis.call('GET', copy_key)
+  local batch_id = string.match(earlier or '', '^batch (.*)')
+  if batch_id then return 'batched', batch_id end
   if open('calls', id) then return 'known' end
   if earlier == id or (earlier and not args.first_delivery) then return open('calls', earlier) and 'known' or 'gone' end
   return redis.call('EXISTS', key('ended', id)) == 1 and 'gone'
@@ -64,7 +72,7 @@ local function store(id, call, spec)
   create('calls', id, call)
   redis.call('HSET', base .. 'ids', call.task_id, id)
   redis.call('HINCRBY', base .. 'queues', group.queue, 1)
-  if copy_key then redis.call('SET', copy_key, args.batch and call.task_id or id, 'PX', args.copy_ms) end
+  note_for_copies(id)
   if args.expires_in then set_expiry_of(call, now + args.expires_in) end
   return group
 end
@@ -139,7 +147,7 @@ end
 local function join_batch(call, batch, message)
   local part = batch.label .. string.sub(message, (string.find(message, '\n', 1, true)))
   redis.call('APPEND', key('batch', call.name), #part .. ':' .. part)
-  redis.call('SET', copy_key, call.task_id, 'PX', args.copy_ms)
+  note_for_copies('batch ' .. call.task_id)
   call.items, call.batch.bytes = call.items + batch.items, call.batch.bytes + batch.bytes
   if call.expires_at then set_expiry_of(call, args.expires_in and math.max(call.expires_at, now + args.expires_in)) end
   return answer_for_batch(call, 'later')
@@ -151,6 +159,16 @@ local function begin_batch(call, batch, earlier)
   redis.call('HSET', base .. 'batches', batch.key, call.name)
   delay(call, 'batch', batch.wait)
   return answer_for_batch(call, 'added')
+end
+
+-- A caller has added its items to a batch, lost the reply, and published its call too. That call must not run, but its
+-- caller waits on its task id. So it ends, and whoever records that gives it the batch's result.
+local function follow_batch(id, call, batch_id, message)
+  redis.call('HSET', base .. 'messages', id, message)
+  store(id, call, args.group)
+  call.leader = batch_id
+  end_unrun(call, 'batched')
+  return {status = 'known'}
 end
 
 -- Return true if the caller must nudge a queue that has no worker. An autoscaler starts a worker only for a queue that
@@ -173,8 +191,9 @@ end
 local function add_call(message)
   local id, call, spec, burst, batch = args.id, args.call, args.group, args.burst, args.batch
   if args.accepted then even_if_full(base .. 'timers') end
-  local copy = find_copy(id)
-  if copy and batch then return {status = 'known', burst_id = redis.call('GET', copy_key) or call.task_id} end
+  local copy, batch_id = find_copy(id)
+  if copy and batch then return {status = 'known', burst_id = batch_id or call.task_id} end
+  if batch_id then return follow_batch(id, call, batch_id, message) end
   if copy then
     local known = open('calls', id)
     if known and known.state == 'published' and args.publishes then hand(known, 'publish', '') end
