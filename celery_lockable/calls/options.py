@@ -267,15 +267,13 @@ class CallOptions:
             raise ConfigurationError("lock_until='succeeded' needs a period: set lock_period, or pass lock=SECONDS")
         if self._class is None:
             raise ConfigurationError(f"lock_until='succeeded' needs a LockableTask, which {self.name} is not")
-        return LockPart(
-            self.lock_key(), "finished", settings.queued_period, ticket, keeps=period, digest=self._digest()
-        )
+        return LockPart(self.lock_key(), "finished", settings.queued_period, ticket, keeps=period, digest=self.digest())
 
     @property
     def locks_until_success(self) -> bool:
         return mode_of(self._call_or_class("lock_until")) == "succeeded"
 
-    def _digest(self) -> str:
+    def digest(self) -> str:
         """The md5 of the arguments, by which a call with another's ``lock_key`` is told from a true duplicate."""
         if self._call_or_class("lock_key") is None:
             return ""

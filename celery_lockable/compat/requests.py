@@ -132,7 +132,8 @@ class GuardedRequest:
         elif not (body_ending or self._goes_on_after(error) or self.id in state.revoked):
             note_error(self.raw.message, error)
             is_requeued = self.acks_late and self.raw.task.reject_on_worker_lost
-            if isinstance(error, (WorkerLostError, SystemExit)) and not is_requeued:
+            is_death = isinstance(error, (WorkerLostError, SystemExit)) and not is_requeued
+            if is_death or isinstance(error, TimeLimitExceeded):  # prefork reports a time limit here first
                 self._note_kill()
         return self._on_failure(info, *args, **kwargs)
 

@@ -23,7 +23,7 @@ from celery_lockable.limits.task_lock_sending import claim_of
 from celery_lockable.model.header import CallPart, Header, LockPart
 from celery_lockable.model.message import request_in
 from celery_lockable.model.task_class import class_option
-from celery_lockable.model.timing import delay_of, longest_wait
+from celery_lockable.model.timing import delay_of, has_expired, longest_wait
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.store import Store
@@ -180,6 +180,8 @@ class MessageLock(RunLock):
         elif self._part.admitted and self._part.mode == "period" and self._part.period > self._lease.seconds:
             # Its caller may have died, or lost Redis, before it could give the lock its whole period.
             await self._lock.sent(self._held.claim, ClaimState.PERIOD, self._part.period)
+        if self._part.mode != "period" and has_expired(self._app, self._received.fields):
+            self._part.admitted, self._excludes = True, False  # it will be discarded, so it must keep no call out
         if not self._part.admitted:
             answer = await self._admit()
             if isinstance(answer, Holder):

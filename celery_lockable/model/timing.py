@@ -32,6 +32,10 @@ def delay_of(app: App, fields: Mapping[str, object]) -> float:
     return max(seconds_until(app, fields.get("countdown") or fields.get("eta")) or 0, 0)
 
 
+def has_expired(app: App, fields: Mapping[str, object]) -> bool:
+    return (seconds_until(app, fields.get("expires")) or 0) < 0
+
+
 def longest_wait(app: App, period: float, fields: Mapping[str, object]) -> float:
     """How long a lock may wait in the broker with its call."""
     wait, expires = period + delay_of(app, fields), seconds_until(app, fields.get("expires"))

@@ -124,8 +124,9 @@ def hold_lock(isolated_locks: str) -> Callable[..., HeldLock]:
         if isinstance(task, str) or not is_lockable(task):
             raise ConfigurationError(f"hold_lock takes a LockableTask and its arguments, or a key alone, not {task!r}")
         check_task(task)
-        key = CallOptions(task.name, task, args, kwargs, {}).lock_key()
-        return HeldLock(runtime.store_for(task.app), key, task.name)
+        options = CallOptions(task.name, task, args, kwargs, {})
+        digest = options.digest() if options.locks_until_success else ""
+        return HeldLock(runtime.store_for(task.app), options.lock_key(), task.name, digest)
 
     return hold
 

@@ -18,12 +18,12 @@ from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 class HeldLock:
     """A task lock that a made-up call holds. As a context manager it is released on exit."""
 
-    def __init__(self, store: Store, key: str, task_name: str) -> None:
+    def __init__(self, store: Store, key: str, task_name: str, digest: str = "") -> None:
         self.key = key
         #: The id that a duplicate's result gets.
         self.task_id = str(uuid4())
         self._store, self._lock = store, TaskLock(store, key)
-        self._claim = claim = Claim(new_token(), self.task_id, task_name, "finished")
+        self._claim = claim = Claim(new_token(), self.task_id, task_name, "finished", digest)
         if holder := store.run(
             self._lock.admit(claim, ClaimState.QUEUED, store.settings.queued_period, process_name())
         ):

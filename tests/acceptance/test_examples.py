@@ -8,7 +8,9 @@ import re
 import shutil
 import sqlite3
 import sys
+import threading
 from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -205,6 +207,49 @@ assert rebuild_prices.is_locked("oslo")
     read = "from django.core.cache import cache; print(cache.get_many(['prices:oslo', 'prices:rome']))"
     assert str({"prices:oslo": {f"tea{n}": n for n in range(20)}}) in project.python("manage.py", "shell", "-c", read)
     assert worker.logs().count("succeeded") == 1
+
+
+def test_django_charges_an_order_once_and_again_only_after_a_failure(project, monkeypatch):
+    project.copy("django_shop")
+    pay = """
+import pytest
+from django.core.management import call_command
+from django.db import transaction
+from celery_lockable import ArgumentsDiffer
+from shop.models import Order
+
+call_command("migrate", run_syncdb=True)
+order = Order.objects.create(cents=450)
+with transaction.atomic():
+    order.pay()
+    transaction.set_rollback(True)
+assert isinstance(order.pay().get(60, propagate=False), Exception)
+with transaction.atomic():
+    clicks = [order.pay() for _ in range(3)]
+assert [click.get(60) for click in clicks] == ["receipt 2"] * 3
+assert order.pay().get(60) == "receipt 2"
+order.cents = 900
+with pytest.raises(ArgumentsDiffer):
+    order.pay()
+"""
+    charges = []
+
+    class Provider(BaseHTTPRequestHandler):
+        def do_POST(self):
+            charges.append((self.headers["Idempotency-Key"], self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(503 if len(charges) == 1 else 200)
+            self.end_headers()
+            self.wfile.write(f"receipt {len(charges)}".encode())
+
+    with HTTPServer(("127.0.0.1", 0), Provider) as provider:
+        threading.Thread(target=provider.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            monkeypatch.setenv("PAYMENTS_URL", f"http://127.0.0.1:{provider.server_port}")
+            project.workers("shop")
+            project.python("manage.py", "shell", "-c", pay)
+        finally:
+            provider.shutdown()
+    assert charges == [("order-1", b"cents=450")] * 2
 
 
 def test_many_pushes_make_few_drains_and_no_id_is_missed_when_a_worker_is_killed(project):
