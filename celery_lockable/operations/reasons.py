@@ -212,7 +212,8 @@ def backing_off(state: str, until: float, limit: str) -> Why:
 def running(host: str, starts: int) -> Why:
     if starts > 3:
         return Why("running", f"It is running on {host}, but {_repeats(starts - 1)}; {_LET_OTHERS_GO_ON}.")
-    return Why("running", f"It is running on {host}; if it hangs, `celery control terminate SIGKILL ID` stops it.")
+    cure = "restart that worker or, on a prefork pool, run `celery control terminate SIGKILL ID`"
+    return Why("running", f"It is running on {host}; if it hangs, {cure}.")
 
 
 def worker_is_silent(host: str, seconds: float, left: float) -> Why:
