@@ -23,6 +23,7 @@ GROUPS = {
     "run_limits": [
         f"run_limits.{it}" for it in ("rates", "rates_with_keys", "other_ways", "full_use", "names", "light")
     ],
+    "steering": ["steering.changed_limits", "steering.tokens", "steering.looking"],
     "second_calls": ["second_calls.debounced", "second_calls.long_burst", "second_calls.joined"],
     "locks": ["locks.rows", "locks.with_asyncio"],
     "dashboard": ["dashboard.first_view", "dashboard.refreshing", "dashboard.with_ten_pages"],

@@ -1,9 +1,11 @@
 """The tasks for measuring run limits: ours, Celery's own ``rate_limit``, and the usual recipe."""
 
+import json
 import socket
 import time
+from urllib.request import urlopen
 
-from celery_lockable import LockableTask, Semaphore
+from celery_lockable import LockableTask, RateLimit, Semaphore
 from tests.support.limited_tasks import limit
 
 #: The rate of Celery's limit and of the recipe, in calls a second.
@@ -29,6 +31,17 @@ def add_limited_tasks(app, noop, client):
     app.task(name="limited", base=LockableTask, run_limits=listed, **own)(body)
     app.task(name="stacked", base=LockableTask, run_limits=[Semaphore("all", 6)], **own)(noop)
     app.task(name="rate_limit", rate_limit=f"{RATE}/s", **own)(body)
+
+    def for_its_cost(self, tokens, *_):
+        name, rate, burst, cost = tokens
+        return [RateLimit(name, rate, burst=burst, cost=cost)]
+
+    @app.task(name="priced", base=LockableTask, bind=True, run_limits=for_its_cost, **own)
+    def priced(self, tokens, port, prompt, reports):
+        with urlopen(f"http://127.0.0.1:{port}", json.dumps({"prompt": prompt}).encode()) as response:
+            used = json.load(response)["usage"]["total_tokens"]
+        if reports:
+            self.report_cost(used)
 
     @app.task(name="count and retry", bind=True, max_retries=None, **own)
     def retrying(self, number, limits=(), *, port):
