@@ -13,14 +13,14 @@ from celery_lockable.model import routes
 from celery_lockable.model.header import Header
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.model.task_class import class_option, pauses_on_failure, seconds_to_keep_failed
+from celery_lockable.model.task_class import FailureRule, class_option, failure_rule
 from celery_lockable.model.timing import seconds_until
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
 from celery_lockable.store.lease import millis
 from celery_lockable.store.rates import need_of_rate
 from celery_lockable.store.refusals import MessageTooLarge
-from celery_lockable.store.scheduler import Addition, Answer, Group, Route, Scheduler
+from celery_lockable.store.scheduler import Addition, Answer, Group, Handed, Route, Scheduler
 
 #: A call keeps its rank through so many back-offs in a row. After that, other calls go first.
 FREE_BACK_OFFS = 3
@@ -32,11 +32,18 @@ def in_schedulers_order(limits: Iterable[RunLimit]) -> list[RunLimit]:
 
 
 def describe_call(
-    app: App, settings: Settings, header: Header, message: StoredMessage, expires: object, queue: str | None = None
+    app: App,
+    settings: Settings,
+    header: Header,
+    message: StoredMessage,
+    expires: object,
+    queue: str | None = None,
+    earlier: Handed | None = None,
 ) -> Addition:
     """Build the scheduler's description of a call. This also removes any broker delay from ``message``'s route.
 
-    ``queue`` is the queue on which a worker received the message.
+    ``queue`` is the queue on which a worker received the message. If the scheduler has had the call ``earlier``, the
+    call gets its old place, and what its sender knew of its task.
     """
     assert header.call
     message.exchange, message.routing_key = routes.without_delay(app, message.exchange, message.routing_key)
@@ -46,21 +53,23 @@ def describe_call(
     queue = queue or f"(exchange {message.exchange}, routing key {message.routing_key})"
     group = _group(routes.broker_of(app).name, queue, route, header.limits, band)
     lane, rule, task = header.lane, header.replaces, app.tasks.get(header.task)
-    keep_for = seconds_to_keep_failed(task, settings)
+    keep_for, pauses = failure_rule(task, settings, earlier and senders_rule(earlier))
     call: dict[str, object] = {
         "task": header.task,
         "task_id": header.id,
         "band": band or None,
         "lane": lane and lane.key,
         "lane_limit": lane and lane.limit,
-        "acks_late": (task and task.acks_late) or None,
+        "acks_late": (task.acks_late if task else earlier and earlier.acks_late) or None,
         "replaces": rule and {"mode": rule.mode, "workflow": rule.group, "parent": rule.parent},
         "sent": header.order and str(header.order),
         "keeps_rank": 0 < header.back_offs <= FREE_BACK_OFFS or None,
         "head_start": round(header.head_start * 1e6) or None,
         "costs": {limit.id: limit.units for limit in header.limits if limit.units != 1} or None,
         "keep_ms": millis(keep_for) if keep_for else None,
-        "pauses": (lane and pauses_on_failure(task)) or None,
+        "pauses": (lane and pauses) or None,
+        "place": earlier and earlier.place,
+        "returns": earlier and True,
     }
     new = Addition(header.call.id, group, call, is_new=not (header.retries or header.back_offs))
     if (seconds := seconds_until(app, expires)) is not None:
@@ -70,6 +79,10 @@ def describe_call(
     if header.joined:
         new.why, new.awaits = "join", header.joined.awaits
     return new
+
+
+def senders_rule(call: Handed) -> FailureRule:
+    return FailureRule((call.keep_ms or 0) / 1000, call.pauses)
 
 
 @lru_cache(maxsize=1024)

@@ -68,8 +68,8 @@ class Arriving(BaseLimit):
         self.line = (
             (header.debounce and header.debounce.key) or (header.lane and header.lane.key) or header.limits or None
         )
-        # Until a call with an ETA is added, a cancel finds it through its lock, or else through this note.
-        needs_note = received.fields.get("eta") and not (header.lock or self._is_forgotten)
+        # Until a call with an ETA is added, a purge finds it through this note. So does a cancel, if it has no lock.
+        needs_note = received.fields.get("eta") and not self._is_forgotten
         self._note = DelayedNote(received.store, header.id, self._copy_key) if needs_note else None
         self._arrived_at, self._has_waited = monotonic(), self._is_forgotten
 
@@ -98,7 +98,14 @@ class Arriving(BaseLimit):
         received, header = self._received, self._received.header
         key = header.lane.key if header.lane else header.limits[0].name if header.limits else header.task
         call = Delayed(
-            self._copy_key, header.task, key, time() + delay, time(), process_name(), broker_of(received.app).name
+            self._copy_key,
+            header.task,
+            key,
+            time() + delay,
+            time(),
+            process_name(),
+            broker_of(received.app).name,
+            bool(header.lane),
         )
         if self._note and await self._note.put(call, delay + received.store.settings.queued_period):
             return cancelled(received.app, received.message)

@@ -82,6 +82,8 @@ def _cancel(app: App, store: Store, task_id: str, request_id: str, record: Calla
     if found.lock:
         is_over = found.lock.mode == "period" and _has_run(app, task, task_id)
         won = not is_over and _cancel_by_lock(store, found.lock, task_id, request_id)
+        if won and found.delayed:
+            store.run(DelayedNote(store, task_id, found.delayed.call).take())
     elif call := found.delayed:
         won = store.run(DelayedNote(store, task_id, call.call).cancel(request_id, max(call.eta - time(), 0)))
     else:

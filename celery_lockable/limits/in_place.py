@@ -49,8 +49,9 @@ class InPlace(BaseLimit):
         if answer.status != "later":
             return await self._without_call(answer.status)
         received = self._received
-        for batch in answer.handed:
-            whole = whole_message(received.app, batch.message)
+        (self._start,) = answer.handed
+        if batch := self._start.message:
+            whole = whole_message(received.app, batch)
             set_body(received.message, whole.plain_body, whole.headers.get("expires"))
         if answer.redeliveries:
             show_as_redelivered(received.app, received.message, str(received.queue), answer.redeliveries)
@@ -105,7 +106,8 @@ class InPlace(BaseLimit):
             return await self._forgotten.release(ending)
         if ending is Ending.DONE and self._start and self._has_message:
             received = self._received
-            await keeping.settle_start(received.app, received.store, self._start, received.message, received.header)
+            parts = (self._start, received.message, received.header)
+            await keeping.settle_start(received.app, received.store, *parts, is_waiting=not self._token)
         if self._token:
             return await self._end(ending)
         # The call never started. Unless its message comes back, it is over: it was revoked, say, or has expired.

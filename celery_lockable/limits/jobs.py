@@ -67,6 +67,7 @@ async def fail_unusable(app: App, store: Store, job: Handed, error: Exception) -
     logger.error("Failed %s[%s], which cannot be sent or read: %r", job.task, job.task_id, error)
     await free_lock(store, job)
     await BlockingCall(Service.BACKEND, partial(record_failure, app, _request_of(app, job), error))
+    await keeping.settle_unusable(app, store, job, error)
 
 
 def nudge(app: App, producer: Producer, broker: str, routing_key: str, exchange: str = "") -> None:
@@ -180,11 +181,13 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
         )
         await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error))
         logger.warning("The worker of %s[%s] died, so the call has failed", job.task, job.task_id)
-    if header and any(keeping.what_to_do(app, store, job.task, job)):
+    if any(keeping.what_to_do(app, store, job.task, job)):
         error = error or await BlockingCall(Service.BACKEND, partial(stored_error, app, request))
         if error:
-            with suppress(MalformedHeader):  # no later run could use such a message
+            try:
                 await keeping.settle(app, store, whole_message(app, job.message), error, start=job)
+            except (MalformedHeader, NewerHeader):
+                await keeping.settle_unusable(app, store, job, error)
     await count_of(store, vars(request)).end()
     await Scheduler(store).job_done(job)
 

@@ -14,20 +14,21 @@ from typing import Any
 
 from celery import states
 from celery.exceptions import WorkerLostError
+from kombu.compression import compress
 from kombu.serialization import prepare_accept_content
 
 from celery_lockable import runtime, signals
 from celery_lockable.compat.requests import error_of
 from celery_lockable.compat.types import App, Message
-from celery_lockable.limits.additions import check_size, describe_call
+from celery_lockable.limits.additions import check_size, describe_call, senders_rule
 from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, CallPart, Header, MalformedHeader, NewerHeader
-from celery_lockable.model.message import RETURNED, fields_of
+from celery_lockable.model.message import RETURNED, fields_of, is_redelivered
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.model.task_class import is_lockable, pauses_on_failure, seconds_to_keep_failed
-from celery_lockable.model.verdicts import GRANTED, Ending, Verdict
+from celery_lockable.model.task_class import FailureRule, failure_rule
+from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Verdict
 from celery_lockable.outcome import stored_state
 from celery_lockable.store import Store, failed_calls
 from celery_lockable.store.commands import BlockingCall, Service
@@ -44,22 +45,18 @@ _DIED = WorkerLostError("its worker died or stopped while it ran")
 _NO_ROOM = "over 90% of Redis's maxmemory is in use"
 
 
-def what_to_do(app: App, store: Store, task_name: str, start: Handed | None) -> tuple[float, bool]:
-    """Return for how long a failed call is kept, and whether it pauses its lane.
-
-    The task's class decides. A worker that lacks the task goes by what the call's sender knew.
-    """
-    task = app.tasks.get(task_name)
-    keep_for, pauses = seconds_to_keep_failed(task, store.settings), pauses_on_failure(task)
-    if start and not is_lockable(task):
-        keep_for, pauses = keep_for or (start.keep_ms or 0) / 1000, start.pauses
-    return keep_for, bool(pauses and start and start.lane)
+def what_to_do(app: App, store: Store, task_name: str, start: Handed | None) -> FailureRule:
+    """Return for how long a failed call is kept, and whether it pauses its lane."""
+    keep_for, pauses = failure_rule(app.tasks.get(task_name), store.settings, start and senders_rule(start))
+    return FailureRule(keep_for, bool(pauses and start and start.lane))
 
 
-async def settle_start(app: App, store: Store, start: Handed, message: Message, header: Header | None) -> None:
-    """Keep a call that the scheduler has started, or pause its lane, if it has failed and its task asks for that."""
+async def settle_start(
+    app: App, store: Store, start: Handed, message: Message, header: Header | None, *, is_waiting: bool = False
+) -> None:
+    """Keep a call that the scheduler has, or pause its lane, if it has failed and its task asks for that."""
     if (error := error_of(message)) and any(what_to_do(app, store, start.task, start)):
-        await settle(app, store, _copy_of(message, header), error, start=start)
+        await settle(app, store, _copy_of(message, header), error, start=start, is_waiting=is_waiting)
 
 
 async def settle(
@@ -69,6 +66,7 @@ async def settle(
     error: BaseException,
     *,
     start: Handed | None = None,
+    is_waiting: bool = False,
     queue: str | None = None,
     watch: str | None = None,
 ) -> bool:
@@ -80,22 +78,41 @@ async def settle(
     if start and not start.confirm:
         queue = start.queue.partition("/")[2]
     try:
-        call, new, data = _next_run(app, store, message, error, queue, start.place if start else None)
+        call, new, data = _next_run(app, store, message, error, queue, start)
     except MessageTooLarge as cause:
         logger.error("%s[%s] has failed, and was not kept: %s", task, task_id, cause)
         return False
     next_run = replace(new, id=new_token(), call=new.call | {"error": call.error}) if pauses and call.lane else None
-    command = failed_calls.fail(store, call, data, keep_for=keep_for, next_run=next_run, start=start, watch=watch)
-    status = (await command).status
-    if status == "full":
+    answer = await failed_calls.fail(
+        store, call, data, keep_for=keep_for, next_run=next_run, start=start, is_waiting=is_waiting, watch=watch
+    )
+    if answer.status == "full":
         logger.error("%s[%s] has failed, and was not kept, as %s", task, task_id, _NO_ROOM)
-    elif status == "done" and keep_for:
-        signals.call_kept.send(sender=task, key=call.lane or call.lock_key, task_id=task_id)
-    if status != "late" and next_run:
-        cure = "`resume --lane` runs that call again, and `cancel` before it skips the call"
-        logger.error("The lane %r is paused, as %s[%s] has failed; %s", call.lane, task, task_id, cure)
-        signals.lane_paused.send(sender=task, key=call.lane, task_id=task_id)
+    elif answer.status == "done" and keep_for:
+        signals.call_kept.send(sender=task, key=call.lane or call.burst or call.lock_key, task_id=task_id)
+    if answer.status != "late" and next_run and start:
+        _announce_pause(start, "`resume --lane` runs that call again, and `cancel` before it skips the call")
     return True
+
+
+async def settle_unusable(app: App, store: Store, job: Handed, error: BaseException) -> None:
+    """Pause the lane of a call whose message cannot be read or sent, if its task asks for that. It cannot be kept."""
+    if what_to_do(app, store, job.task, job).pauses:
+        answer = await failed_calls.pause_lane(store, job, _text_of(error), is_waiting=job.kind == "publish")
+        if answer.status != "late":
+            _announce_pause(job, "its message is unusable, so `resume --lane` goes on without it")
+
+
+def _announce_pause(call: Handed, cure: str) -> None:
+    logger.error("The lane %r is paused, as %s[%s] has failed; %s", call.lane, call.task, call.task_id, cure)
+    signals.lane_paused.send(sender=call.task, key=call.lane, task_id=call.task_id)
+
+
+def _text_of(error: BaseException) -> str:
+    text = type(error).__name__
+    with suppress(Exception):  # the error's own `__str__` may fail
+        text += f": {describe(error)}"
+    return text[:_LONGEST_ERROR].encode(errors="replace").decode()
 
 
 async def _has_succeeded_after_all(app: App, message: StoredMessage, error: BaseException) -> bool:
@@ -108,7 +125,11 @@ async def _has_succeeded_after_all(app: App, message: StoredMessage, error: Base
 
 
 def _copy_of(message: Message, header: Header | None) -> StoredMessage:
-    return StoredMessage.from_delivery(message, header or _header_with_options(message))
+    """Copy a received message. If its sender compressed it, do that again, or it might be too large to keep."""
+    copy = StoredMessage.from_delivery(message, header or _header_with_options(message))
+    if kind := message.headers.get("compression"):
+        copy.body, copy.headers["compression"] = compress(copy.body, kind)
+    return copy
 
 
 def _header_with_options(message: Message) -> Header:
@@ -123,7 +144,7 @@ def _header_with_options(message: Message) -> Header:
 
 
 def _next_run(
-    app: App, store: Store, message: StoredMessage, error: BaseException, queue: str | None, place: str | None
+    app: App, store: Store, message: StoredMessage, error: BaseException, queue: str | None, start: Handed | None
 ) -> tuple[KeptCall, Addition, bytes]:
     """Describe the call's next run, and make its message. That run has fresh retries, and the call's old place."""
     failed = message.header()
@@ -136,13 +157,13 @@ def _next_run(
     header.joins, header.head_start = own.joins, own.head_start
     again = _as_first_attempt(app, message)
     again.headers[HEADER] = header.encode()
-    check_size(store.settings, header, again)
-    new = describe_call(app, store.settings, header, again, None, queue)
+    if not start:  # otherwise Redis has accepted the message already
+        check_size(store.settings, header, again)
+    new = describe_call(app, store.settings, header, again, None, queue, start)
     new.accepted, new.is_new = True, False
-    new.call |= {"place": place, "returns": bool(place) or None}
-    text = f"{type(error).__name__}: {describe(error)}"[:_LONGEST_ERROR].encode(errors="replace").decode()
     keys = (header.lane.key if header.lane else None, lock.key if lock else None)
-    return KeptCall(own.task, own.id, *keys, text, time(), failed_calls.describe_addition(new)), new, again.encode()
+    addition, burst = failed_calls.describe_addition(new), start.burst if start else None
+    return KeptCall(own.task, own.id, *keys, _text_of(error), time(), addition, burst), new, again.encode()
 
 
 def _as_first_attempt(app: App, message: StoredMessage) -> StoredMessage:
@@ -168,7 +189,7 @@ def for_message(app: App, message: Message, header: Header | None, queue: str | 
     fields = fields_of(message)
     if not isinstance(name := fields.get("task"), str) or "id" not in fields:
         return None
-    keep_for = seconds_to_keep_failed(app.tasks.get(name), runtime.settings_for(app))
+    keep_for = failure_rule(app.tasks.get(name), runtime.settings_for(app)).keep_for
     return Watched(app, message, header, queue, keep_for) if keep_for else None
 
 
@@ -187,7 +208,9 @@ class Watched(BaseLimit):
         fields = fields_of(message)
         self._task_id = str(fields["id"])
         # Each delivery of one attempt has this name, so a redelivery takes over from a worker that has died.
-        self._name = f"{self._task_id}.{fields.get('retries') or 0}.{fields.get('replaced_task_nesting') or 0}"
+        parts = (fields.get("retries"), fields.get("replaced_task_nesting"), header and header.sent_at)
+        self._name = ".".join([self._task_id, *(str(part or 0) for part in parts)])
+        self._may_be_replayed = is_redelivered(message)
         self._lease = failed_calls.lease_of_watch(self._store, self._name, self._task_id)
         self._has_asked = self._is_watched = self._has_run = False
 
@@ -198,7 +221,13 @@ class Watched(BaseLimit):
             copy = _copy_of(self._message, self._header)
             call, _, data = _next_run(self._app, self._store, copy, _DIED, self._queue, None)
             self._has_asked, self._lease.renewed = True, monotonic()
-            self._is_watched = await failed_calls.watch(self._store, self._name, call, data, self._keep_for)
+            status = await failed_calls.watch(
+                self._store, self._name, call, data, self._keep_for, may_be_replayed=self._may_be_replayed
+            )
+            if status == "replayed":
+                return Drop(Cause.COMPLETED, "it was kept as failed, and has been replayed")
+            self._is_watched = status == "done"
+            self._may_be_replayed = True  # if this worker is held up for a lease, and asks again
             if not self._is_watched:
                 logger.warning("%s will not be kept if its worker dies, as %s", start.task, _NO_ROOM)
         self.resume_renewal()

@@ -128,10 +128,9 @@ async def after_report(
     header = replace(header, call=CallPart(call.id), replaces=None, debounce=None)
     stored, queue = StoredMessage.from_delivery(message, header), call.queue.partition("/")[2]
     new = describe_call(
-        app, store.settings, header, stored, fields_of(message).get("expires"), None if call.confirm else queue
+        app, store.settings, header, stored, fields_of(message).get("expires"), None if call.confirm else queue, call
     )
     new.accepted, new.is_new, new.copy_key = True, False, call.id if status == "forgotten" else call.token
-    new.call |= {"place": call.place, "returns": True}
     await add(store, header, new, stored)
     await Scheduler(store).forget_copy(str(new.copy_key), after=store.settings.lease)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from celery_lockable import values
 from celery_lockable.compat.types import Task
@@ -29,10 +29,21 @@ def class_option(task: Task | None, option: str) -> object:
     return getattr(task, option) if is_lockable(task) else None
 
 
-def seconds_to_keep_failed(task: Task | None, settings: Settings) -> float:
-    """How long the task's failed calls are kept. 0 is not at all."""
-    own = class_option(task, "keep_failed")
-    return (settings.keep_failed or 0) if own is None else values.seconds(own, "keep_failed")
+class FailureRule(NamedTuple):
+    """What becomes of a call that has failed for good."""
+
+    keep_for: float = 0  #: seconds; 0 is not at all
+    pauses: bool = False
+
+
+def failure_rule(task: Task | None, settings: Settings, senders: FailureRule | None = None) -> FailureRule:
+    """Return the task's rule. If this process lacks the task, go by the ``senders`` rule."""
+    if is_lockable(task):
+        own = task.keep_failed
+        keep_for = (settings.keep_failed or 0) if own is None else values.seconds(own, "keep_failed")
+        return FailureRule(keep_for, pauses_on_failure(task))
+    senders = senders or FailureRule()
+    return FailureRule(senders.keep_for or settings.keep_failed or 0, senders.pauses)
 
 
 def pauses_on_failure(task: Task | None) -> bool:

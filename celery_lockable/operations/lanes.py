@@ -14,9 +14,9 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.jobs import record_all
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.reasons import state_of
-from celery_lockable.operations.results import ResultsLock, forget_failure
+from celery_lockable.operations.results import ResultsLock, forget_failure, has_succeeded_since
 from celery_lockable.outcome import has_result
-from celery_lockable.store import Store, scheduler_survey
+from celery_lockable.store import Store, failed_calls, scheduler_survey
 from celery_lockable.store.failures import describe
 from celery_lockable.store.scan import pages
 from celery_lockable.store.scheduler import Scheduler
@@ -166,12 +166,20 @@ def set_paused(app: App, key: str, paused: bool) -> bool:
 
 
 def _forget_failures(app: App, store: Store, name: str, lock: ResultsLock) -> None:
-    """Remove the results of the failed calls at the front of a paused lane. The lane resumes even if that fails."""
+    """Remove the results of the failed calls at the front of a paused lane. The lane resumes even if that fails.
+
+    A call that has succeeded after all leaves the lane instead, or it would run twice.
+    """
     view = store.run(scheduler_survey.read_lane(store, name, parked=_MOST_SLOTS))
     try:
         for call in (it for it in view.parked if it.error and view.paused):
             request = StoredMessage.decode(scheduler_survey.message_of(store, call)).request(app)
-            if has_result(app, request):
+            if has_succeeded_since(app, request, call.since):
+                logger.info("%s[%s] has succeeded since it paused its lane, so it is over", call.task, call.task_id)
+                if kept := store.run(failed_calls.find(store, call.task_id)):
+                    store.run(failed_calls.discard(store, kept))
+                store.run(Scheduler(store).withdraw(call.id))
+            elif has_result(app, request):
                 forget_failure(app, request, lock)
     except Exception as error:
         logger.warning("A call of the lane %r shows its old failure until it has run again: %s", name, describe(error))

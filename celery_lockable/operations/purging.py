@@ -77,7 +77,7 @@ def count_matching(app: App, *, task: str | None = None, lane: str | None = None
     """Count the calls that a purge by these patterns would revoke. It reads every waiting call."""
     store, chosen = runtime.store_for(app), CallFilter(task, lane)
     stored = {call for page in _matching_ids(store, chosen) for call in page}
-    return len(stored) + sum(chosen.matches(call.task, call.lane) for _, call in all_delayed(store))
+    return len(stored) + sum(1 for _ in _matching_delayed(store, chosen))
 
 
 def _ids_in_lane(store: Store, name: str) -> Iterator[list[str]]:
@@ -94,20 +94,27 @@ def _ids_at_limit(store: Store, kind: str, name: str) -> Iterator[list[str]]:
 
 def _matching_ids(store: Store, chosen: CallFilter) -> Iterator[list[str]]:
     """Yield the calls that match and have not started. Those with a slot come last, as in a lane."""
-    for has_slot in (False, True):
+    for with_slots in (False, True):
         for page in scheduler_survey.all_records(store):
             yield [
                 call
                 for call, record in page.items()
                 if chosen.matches(record["task"], record.get("lane"), record.get("burst"))
                 if record["state"] != "running" and (record["state"] != "ending" or record.get("why") == "purged")
-                if record.get("has_slot", False) == has_slot
+                if not record.get("has_no_message") and (with_slots or not record.get("has_slot"))
             ]
 
 
+def _matching_delayed(store: Store, chosen: CallFilter) -> Iterator[str]:
+    """Yield the task ids of the matching calls that a worker keeps until their ETA."""
+    for task_id, call in all_delayed(store):
+        if chosen.matches(call.task, call.lane if call.has_lane else None):
+            yield task_id
+
+
 def _purge_matching(app: App, store: Store, chosen: CallFilter) -> Generator[None, None, None]:
-    for task_id, call in all_delayed(store):  # a worker keeps these until their ETA
-        if chosen.matches(call.task, call.lane) and cancel(app, store, task_id, new_token()):
+    for task_id in _matching_delayed(store, chosen):
+        if cancel(app, store, task_id, new_token()):
             yield
     yield from _purge(app, store, _matching_ids(store, chosen))
 

@@ -17,8 +17,8 @@ from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.calls import CallInfo, describe_kept, read_task_id
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.patterns import CallFilter
-from celery_lockable.operations.results import ResultsLock, forget_failure
-from celery_lockable.outcome import result_time, stored_state
+from celery_lockable.operations.results import ResultsLock, forget_failure, has_succeeded_since
+from celery_lockable.outcome import stored_state
 from celery_lockable.store import Store, failed_calls
 from celery_lockable.store.failed_calls import KeptCall
 from celery_lockable.store.failures import describe
@@ -87,7 +87,7 @@ def _pages(store: Store, task_id: str | None, chosen: CallFilter) -> Iterator[li
         pages = failed_calls.pages_of_all(store)
     else:
         pages = iter([list(filter(None, [store.run(failed_calls.find(store, read_task_id(task_id)))]))])
-    return ([call for call in page if chosen.matches(call.task, call.lane)] for page in pages)
+    return ([call for call in page if chosen.matches(call.task, call.lane, call.burst)] for page in pages)
 
 
 def _change(
@@ -130,7 +130,7 @@ def _replay_page(app: App, store: Store, calls: list[KeptCall]) -> int:
                 continue
             request = StoredMessage.decode(message).request(app)
             state = stored_state(app, request)
-            if state == states.SUCCESS and (result_time(app, request) or 0) > call.since:
+            if state == states.SUCCESS and has_succeeded_since(app, request, call.since):
                 logger.info("Discarded %s[%s], which has succeeded since", call.task, call.task_id)
                 store.run(failed_calls.discard(store, call))
                 continue

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from celery import states
 from celery.app.task import Context
 
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockLost
 from celery_lockable.locks import Lock
-from celery_lockable.outcome import backend_for, later_steps_of
+from celery_lockable.outcome import backend_for, later_steps_of, result_time, stored_state
 from celery_lockable.store import Store
 
 
@@ -28,6 +29,11 @@ class ResultsLock(Lock):
         permit = self._find(self._holdings())
         if not (permit and permit.lease.valid):
             raise LockLost("this process was held up for a lease, so another may have sent these calls again")
+
+
+def has_succeeded_since(app: App, request: Context, since: float) -> bool:
+    """Whether a call that counts as failed has succeeded after the Unix time ``since``, as a slow one may."""
+    return stored_state(app, request) == states.SUCCESS and (result_time(app, request) or 0) > since
 
 
 def forget_failure(app: App, request: Context, lock: ResultsLock) -> None:

@@ -66,6 +66,7 @@ class Delayed(NamedTuple):
     since: float
     host: str
     broker: str = ""  # the name under which that worker checks in
+    has_lane: bool = True  # if not, `lane` is the name of its first run limit or of its task
 
 
 class DelayedNote:

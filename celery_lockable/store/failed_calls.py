@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, Reply
+from celery_lockable.store.commands import Command, Reply, ignore
 from celery_lockable.store.lease import Lease, millis
 from celery_lockable.store.scheduler import Addition, Answer, Group, Handed, Scheduler, read_answer
 
@@ -26,6 +26,8 @@ class KeptCall:
     since: float
     #: How to add it to the scheduler again: the ``id``, ``group`` and ``call`` of an ``Addition``.
     addition: dict[str, Any]
+    #: Its debounce key, which patterns for lanes match too.
+    burst: str | None = None
     #: When it was kept, in microseconds on Redis's clock. It tells this failure from a later one of the same call.
     at: int = 0
 
@@ -52,27 +54,47 @@ def fail(
     next_run: Addition | None,
     start: Handed | None,
     watch: str | None,
+    is_waiting: bool = False,
 ) -> Command[Answer]:
     """Keep the call, unless ``keep_for`` is 0. With a ``next_run``, pause its lane and add that at the lane's front.
 
     ``start`` is the scheduler's start that failed. Otherwise ``watch`` may be the name under which it is watched.
+    ``is_waiting`` says that the call has failed before it could start.
     """
-    arguments: dict[str, Any] = next_run.arguments() | {"pauses": True} if next_run else {}
+    arguments: dict[str, Any] = next_run.arguments() if next_run else {}
+    if next_run and start:
+        arguments["pauses"] = _pause_for(start, call.error)
     if keep_for:
         arguments["kept"] = _to_keep(call, keep_for, next_run.id if next_run else "", start.place if start else None)
     if start:
-        arguments |= {"token": start.token, "ticket": start.ticket}
+        arguments["start"] = _start(start) | {"is_waiting": is_waiting}
     return Scheduler(store).command("fail", read_answer, message, **arguments, watch=watch)
 
 
-def watch(store: Store, name: str, call: KeptCall, message: bytes, keep_for: float) -> Command[bool]:
-    """Have the call kept if its ``lease_of_watch`` runs out. Return False if Redis has no room for it."""
-    kept = _to_keep(call, keep_for, name, None)
-    return Scheduler(store).command("watch", bool, message, name=name, task_id=call.task_id, kept=kept)
+def pause_lane(store: Store, job: Handed, error: str, *, is_waiting: bool) -> Command[Answer]:
+    """Pause the lane of a failed call that has no usable message, and so no next run."""
+    start = _start(job) | {"is_waiting": is_waiting}
+    return Scheduler(store).command("fail", read_answer, start=start, pauses=_pause_for(job, error))
 
 
-def stop_watching(store: Store, name: str, task_id: str) -> Command[bool]:
-    return Scheduler(store).command("watch", bool, name=name, task_id=task_id)
+def _start(start: Handed) -> dict[str, object]:
+    return {"id": start.id, "ticket": start.ticket} | ({"token": start.token} if start.token else {})
+
+
+def _pause_for(start: Handed, error: str) -> dict[str, object]:
+    return {"lane": start.lane, "failure": {"task": start.task, "task_id": start.task_id, "error": error}}
+
+
+def watch(
+    store: Store, name: str, call: KeptCall, message: bytes, keep_for: float, *, may_be_replayed: bool
+) -> Command[str]:
+    """Have the call kept if its ``lease_of_watch`` runs out. Return "done", "full" or "replayed"."""
+    which = {"name": name, "task_id": call.task_id, "may_be_replayed": may_be_replayed}
+    return Scheduler(store).command("watch", bytes.decode, message, **which, kept=_to_keep(call, keep_for, name, None))
+
+
+def stop_watching(store: Store, name: str, task_id: str) -> Command[None]:
+    return Scheduler(store).command("watch", ignore, name=name, task_id=task_id)
 
 
 def lease_of_watch(store: Store, name: str, task_id: str) -> Lease:

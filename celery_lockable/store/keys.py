@@ -25,7 +25,7 @@ The scheduler's scripts make their own keys, which all start with ``{scheduler}:
     to-record:NAME, to-publish:NAME sorted sets: the calls with a job, for a queue's or a broker's workers
     leaders, stopping, set-aside    whom joined calls follow; the replaced starts; what could not be read
     workers:...                     who serves each queue, who is idle, each one's last step, and names of brokers
-    added:, ended:, reported:, newest:, expected:, given-up, back-offs      notes that expire by themselves
+    added:, ended:, reported:, replayed:, newest:, expected:, given-up, back-offs   notes that expire by themselves
 """
 
 from __future__ import annotations

@@ -274,9 +274,24 @@ local function end_unrun(call, why)
   if args.records_endings then hand_job(call) else post_job(call) end
 end
 
+-- Make some of the calls due that wait for a back-off which an operator has ended. `waking` is the cursor in the slots.
+local function wake_from_back_off(lane)
+  local cursor, slots = unpack(redis.call('ZSCAN', key('slots', lane.name), lane.waking, 'COUNT', BATCH))
+  for i = 1, #slots, 2 do
+    local call = open('calls', slots[i])
+    if not call then  -- its record has been set aside
+      lane.used = lane.used - redis.call('ZREM', key('slots', lane.name), slots[i])
+    elseif call.why == 'back_off' then
+      delay(call, 'back_off', 0)
+    end
+  end
+  lane.waking = cursor ~= '0' and cursor or nil
+end
+
 -- Give the free slots to parked calls, after ending those that are `outdated`. Return whether more is left to do.
 local function fill(lane)
-  for _ = 1, BATCH do
+  if lane.waking then wake_from_back_off(lane) end
+  for _ = 1, lane.waking and 0 or BATCH do
     if lane.parked == 0 or not (lane.outdated or (lane.used < limit_of(lane) and not lane.paused)) then
       lane.outdated = nil
       return false

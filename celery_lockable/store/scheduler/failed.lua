@@ -6,6 +6,8 @@
 --
 -- A worker that dies takes its message with it, unless the scheduler has the call. So any other call that must be kept is
 -- *watched* while it runs. The hash `watched` has its record and its message, and its worker renews a timer.
+-- If that worker dies before the broker has its acknowledgement, the call is both kept and delivered again. Whichever
+-- comes first runs: a redelivery forgets the kept call, and a replay leaves the mark `replayed:NAME`.
 --include scheduler_records
 local function unlist_failed(member)
   redis.call('ZREM', base .. 'failed', member)
@@ -38,6 +40,7 @@ local function keep_failed(kept, message)
   forget_failed(kept.task_id)
   local entry, member = key('failed', kept.task_id), kept.place .. ' ' .. kept.task_id
   redis.call('HSET', entry, 'record', kept.record, 'message', message, 'at', next_number(), 'origin', kept.origin, 'member', member)
+  if kept.is_watched then redis.call('HSET', entry, 'was_watched', 1) end
   redis.call('PEXPIRE', entry, digits(kept.ms))
   redis.call('ZADD', base .. 'failed', 0, member)
   redis.call('ZADD', base .. 'failed-until', digits(now + kept.ms), member)
@@ -56,31 +59,41 @@ end
 
 
 --script scheduler/fail
--- A call has failed for good. Keep it, if `kept` says how. With `pauses`, pause its lane, and add its next run there as
--- `add` does. `token` names the start that failed, if the scheduler had the call. Otherwise `watch` may name it.
+-- A call has failed for good. Keep it, if `kept` says how. With `pauses`, pause its `lane` for that `failure`, and add
+-- any next run there as `add` does. If the scheduler had the call, `start` has its `id`, `ticket` and latest `token`.
+-- Otherwise `watch` may name it. A serial queue's call may fail while it `is_waiting`, and is then removed here.
 -- Returns as `close` does. The `status` is 'done', 'full' if Redis has no room to keep it, or 'late' if this start's
 -- ending has been seen to already.
 --include scheduler_add
-local kept, pauses, token, message = args.kept, args.pauses, args.token, ARGV[2]
+local kept, pauses, failed_start, message = args.kept, args.pauses, args.start, ARGV[2]
+
+-- Return whether nothing else has become of the call. After a lapsed lease, it may already wait to run again.
+local function is_unsettled(call)
+  if not call then return is_forgotten(failed_start.ticket) end
+  if call.token ~= failed_start.token or call.is_settled or call.retry or call.replaced then return false end
+  if failed_start.is_waiting then return call.state ~= 'running' and call.state ~= 'ending' end
+  return call.state == 'running' or (call.state == 'ending' and call.why == 'died')
+end
 
 even_if_full(base .. 'timers')
-local failed, status = token and running_call(token), 'done'
+local failed, status = failed_start and open('calls', failed_start.id), 'done'
 if args.watch then stop_watching(args.watch) end
-if token and not (failed or is_forgotten(args.ticket)) or failed and (failed.is_settled or failed.retry or failed.replaced) then
-  status, kept, pauses = 'late', nil, nil
-elseif failed then
+if failed_start and not is_unsettled(failed) then status, failed, kept, pauses = 'late', nil, nil, nil end
+if kept and is_nearly_full() then status, kept = 'full', nil end
+if failed and failed_start.is_waiting then
+  stop_waiting(failed)
+  remove(failed)
+elseif failed and (kept or pauses) then
   failed.is_settled = true
 end
-if kept and is_nearly_full() then
-  status = 'full'
-elseif kept then
+if kept then
   kept.place = kept.place or next_number()
   keep_failed(kept, message)
 end
 if pauses then
-  local lane = open_lane(args.call.lane)
-  lane.paused, lane.failure = true, {task = args.call.task, task_id = args.call.task_id, error = args.call.error}
-  add_call(message)
+  local lane = open_lane(pauses.lane)
+  lane.paused, lane.failure = true, pauses.failure
+  if args.call then add_call(message) end
 end
 finish_pending_work()
 return close({status = status})
@@ -88,7 +101,8 @@ return close({status = status})
 
 --script scheduler/watch
 -- Watch a call that is about to start, under the name `kept.origin`. Without `kept`, stop watching the call `name`.
--- Either way its worker is alive, so forget that it was kept as lost. Returns 0 if Redis has no room for it, else 1.
+-- Either way its worker is alive, so forget that it was kept as lost.
+-- Returns 'done', 'full' if Redis has no room for it, or 'replayed' if it `may_be_replayed` and has been.
 --include scheduler_failed
 --include nearly_full
 local name, task_id, kept, message = args.name, args.task_id, args.kept, ARGV[2]
@@ -96,15 +110,16 @@ local name, task_id, kept, message = args.name, args.task_id, args.kept, ARGV[2]
 even_if_full(base .. 'timers')
 stop_watching(name)
 forget_failed(task_id, name)
-local has_room = not (kept and is_nearly_full())
-if kept and has_room then
-  kept.place = next_number()
+local status = args.may_be_replayed and redis.call('EXISTS', key('replayed', name)) == 1 and 'replayed'
+  or kept and is_nearly_full() and 'full' or 'done'
+if kept and status == 'done' then
+  kept.place, kept.is_watched = next_number(), true
   redis.call('HSET', base .. 'watched', name, cjson.encode(kept) .. '\n' .. message)
   set_timer('K' .. name, now + args.lease)
 end
 save_timers()
 save_records()
-return has_room and 1 or 0
+return status
 
 
 --script scheduler/replay
@@ -115,10 +130,13 @@ return has_room and 1 or 0
 local id, task_id, at, message = args.id, args.call.task_id, args.at, ARGV[2]
 
 even_if_full(base .. 'timers')
-local failed_at, origin = unpack(redis.call('HMGET', key('failed', task_id), 'at', 'origin'))
+local entry = key('failed', task_id)
+local failed_at, origin, member, was_watched = unpack(redis.call('HMGET', entry, 'at', 'origin', 'member', 'was_watched'))
 local reply = {status = (failed_at == at or open('calls', id)) and 'replayed' or 'gone'}
 if failed_at == at then
+  if was_watched then redis.call('SET', key('replayed', origin), 1, 'PX', digits(redis.call('PTTL', entry) + args.period)) end
   forget_failed(task_id)
+  args.call.place, args.call.returns = string.match(member, '^%d+'), true
   local in_its_lane = open('calls', origin)
   if not (in_its_lane and in_its_lane.state == 'parked') then reply.nudge = add_call(message).nudge end
 end

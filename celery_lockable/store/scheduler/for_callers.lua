@@ -44,10 +44,7 @@ local has_changed = paused ~= nil and paused ~= (lane.paused or false)
 if has_changed then lane.paused = paused or nil end
 if paused == false then
   has_changed = has_changed or (lane.backs_off_until or 0) > now
-  lane.failure, lane.backs_off_until = nil, nil
-  for _, call in ipairs(calls_in_slots(lane)) do  -- which also frees the slot of a record that has been set aside
-    if call.why == 'back_off' then delay(call, 'back_off', 0) end
-  end
+  lane.failure, lane.backs_off_until, lane.waking = nil, nil, '0'
   for _, id in pairs(lane.bursts) do
     local call = open('calls', id)
     if call and not call.due_at then delay(call, 'burst', 0) end

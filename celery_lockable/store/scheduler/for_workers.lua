@@ -60,7 +60,7 @@ elseif args.again and call.why == 'died' then
   count_redelivery(call)
   run_again(call)
 elseif not args.again then
-  if call.why == 'died' and not call.replaced then  -- its worker may yet report that the body never began
+  if call.why == 'died' and not (call.replaced or call.is_settled) then  -- its worker may yet report that the body never began
     redis.call('ZADD', base .. 'given-up', digits(now), token)
     redis.call('ZREMRANGEBYRANK', base .. 'given-up', 0, -1001)
     redis.call('PEXPIRE', base .. 'given-up', digits(math.max(args.period, args.lease)))
@@ -127,9 +127,9 @@ elseif not token then  -- it only asks whether its message is still good
   local is_waiting = call and (call.state == 'published' or call.state == 'waiting')
   reply.status = is_waiting and 'later' or not call and is_forgotten(ticket) and 'forgotten' or 'ended'
   reply.redeliveries = call and call.redeliveries or nil
-  if is_waiting and call.items then  -- a batch's message has only its first items
+  if is_waiting then
     close_batch(call)
-    hand(call, 'start')
+    hand(call, 'start', not call.items and '' or nil)  -- a batch's message has only its first items
   end
 else
   if call then group_of(call).route = 'serial' end  -- its sender may lack the setting

@@ -71,7 +71,8 @@ end
 -- A call with an earlier `place` takes the slot of a younger call that has never started.
 local function take_slot_back(lane, call)
   for _, other in ipairs(calls_in_slots(lane)) do
-    local is_unstarted = not (other.token or other.after_attempt) and (other.state == 'published' or other.state == 'waiting')
+    local is_unstarted = not (other.token or other.after_attempt)
+      and (other.state == 'published' or other.state == 'waiting' or other.why == 'back_off')
     if is_unstarted and tonumber(other.place or other.order) > tonumber(call.place or call.order) then
       return park_again(lane, other)
     end

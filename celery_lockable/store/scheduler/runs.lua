@@ -84,7 +84,9 @@ local function pass_to_retry(call)
 end
 
 -- Make the call wait again, with its rank: for its turn at once, or first for `ms`, or for what it `awaits`.
+-- A call that `is_settled` has been kept as failed or has paused its lane, so its next run is another call.
 local function run_again(call, ms, awaits, why)
+  if call.is_settled then return remove(call) end
   if call.replaced then return end_unrun(call, 'stopped') end
   if call.expires_at then set_timer('E' .. call.name, call.expires_at) end
   if ms then delay(call, why, ms, awaits) else resume(call) end
