@@ -55,6 +55,16 @@ local task_id = args.task_id
 local MOST_GROUPS = 1000
 -- The groups that go first, each with how many of its calls do. The call's own group is not among them.
 local groups_ahead = {}
+-- The calls that go first at the same limit, but are still left to their messages, and so are in no line.
+local published_ahead = {}
+
+local function find_published_ahead(call, group)
+  local limit = group.waits_for or (group.needs[1] or {}).name
+  for _, id in ipairs(limit and redis.call('ZRANGEBYSCORE', key('out', limit), 1, 1, 'LIMIT', 0, MOST_GROUPS) or {}) do
+    local other = open('calls', id)
+    if other and tonumber(other.rank) < tonumber(call.rank) then published_ahead[#published_ahead + 1] = other end
+  end
+end
 
 -- Return the sorted sets of groups that the call's group stands in, and the call's own score there.
 local function lines_of(call, group)
@@ -82,11 +92,16 @@ local function place_among_groups(call, group, in_its_group)
   return math.max(place, 1)
 end
 
+local function group_needs(group_name, need)
+  for _, each in ipairs((open('groups', group_name) or {}).needs or {}) do
+    if each.name == need.name then return true end
+  end
+end
+
 -- Return the units that the first `count` calls of a group use at a rate. It reads up to `most` of their costs.
 local function units_of(group_name, count, need, most)
-  local needs_it, total = false, 0
-  for _, each in ipairs((open('groups', group_name) or {}).needs or {}) do needs_it = needs_it or each.name == need.name end
-  local ids = needs_it and count > 0 and redis.call('ZRANGE', key('group', group_name), 0, math.min(count, most) - 1) or {}
+  if count < 1 or not group_needs(group_name, need) then return 0 end
+  local ids, total = redis.call('ZRANGE', key('group', group_name), 0, math.min(count, most) - 1), 0
   for _, id in ipairs(ids) do total = total + cost_of(open('calls', id) or {}, need) end
   return ids[1] and total / #ids * count or 0
 end
@@ -98,7 +113,9 @@ local function units_ahead(call, need, position, in_its_group)
     local name, count = unpack(groups_ahead[i])
     units, counted = units + units_of(name, count, need, 5), counted + count
   end
-  return units_of(call.group, in_its_group - 1, need, 50) + units * (position - in_its_group) / math.max(counted, 1)
+  units = units * (position - in_its_group - #published_ahead) / math.max(counted, 1)
+  for _, other in ipairs(published_ahead) do units = units + (group_needs(other.group, need) and cost_of(other, need) or 0) end
+  return units + units_of(call.group, in_its_group - 1, need, 50)
 end
 
 -- Return the seconds until the call's rates have let it and the calls ahead start. Return nothing if it has no rate,
@@ -128,7 +145,8 @@ if call.state == 'parked' then
   view.ahead = views_in_slots(call.lane, 5)
 elseif call.state == 'waiting' then
   local group, in_its_group = open('groups', call.group), redis.call('ZCOUNT', key('group', call.group), '-inf', call.rank)
-  view.position = place_among_groups(call, group, in_its_group)
+  find_published_ahead(call, group)
+  view.position = place_among_groups(call, group, in_its_group) + #published_ahead
   view.starts_in = time_at_rates(call, group, view.position, in_its_group)
 elseif due_time(call) and not view.is_paused then
   view.starts_in = math.max(call.due_at - now, 0) / 1000

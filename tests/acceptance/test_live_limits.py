@@ -96,6 +96,19 @@ def test_a_lane_that_is_lowered_while_its_calls_are_in_the_broker_runs_each_once
     assert site.history.labels() == list(range(8)) and most_at_once(site.history.runs()) == 1
 
 
+@each_broker
+def test_a_head_start_passes_the_ready_calls_in_the_brokers_queue(site):
+    site.start_worker(concurrency=1)
+    site.tasks["plain"].delay("busy", hold="sent")
+    site.history.started("busy")
+    for number in range(20):
+        site.tasks["laned"].delay(number)
+    site.tasks["laned"].apply_async(("paying",), head_start=600)
+    site.history.release("sent")
+    site.history.ended(count=22)
+    assert site.history.labels().index("paying") < 10
+
+
 def test_a_deploys_rate_applies_to_the_backlog_and_a_retry_of_an_old_call_does_not_undo_it(site):
     site.start_worker()
     send, fast = site.tasks["limited"].delay, ["rate api 1000/s"]
