@@ -57,6 +57,7 @@ def describe_call(
     call: dict[str, object] = {
         "task": header.task,
         "task_id": header.id,
+        "attempt": header.retries + 1 if header.retries else None,
         "band": band or None,
         "lane": lane and lane.key,
         "lane_limit": lane and lane.limit,

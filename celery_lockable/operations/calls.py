@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import time
@@ -32,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 #: Once a call has been in the broker this long, workers are asked who consumes its queue, and have this long to say.
 _USUAL_WAIT, _WORKERS_TIMEOUT = 1.0, 1.0
-_AS_IN_LOGS = re.compile(r"[\w.-]+\[(.+)\]")
 _DELAYED = {
     "burst": reasons.debounced,
     "batch": reasons.batched,
@@ -78,9 +76,10 @@ def explain(app: App, task_id: str) -> CallInfo | None:
             why = why._replace(
                 reason=f"{why.reason} Its rates let it start in about {values.duration(view.starts_in or 0)}."
             )
-        return CallInfo(
+        info = CallInfo(
             task_id, view.task, *why, key, view.since, view.position, others, starts, view.starts_in, view.error
         )
+        return _with_its_history(info, view.attempt, view.running_for)
     if delayed := found.delayed:
         why, left = _before_its_eta(store, delayed), max(delayed.eta - time(), 0)
         return CallInfo(task_id, delayed.task, *why, delayed.lane, delayed.since, starts_in=left)
@@ -116,9 +115,8 @@ def cancel(app: App, task_id: str) -> bool:
 
 
 def read_task_id(given: object) -> str:
-    """Read a task id, which may be given as an AsyncResult, or after its task's name as in logs: "shop.charge[ID]"."""
-    text = values.key(getattr(given, "id", given), "the task id").strip()
-    return found[1] if (found := _AS_IN_LOGS.fullmatch(text)) else text
+    """Read a task id, which may be given as an AsyncResult."""
+    return values.key(getattr(given, "id", given), "the task id").strip()
 
 
 def _in_scheduler(store: Store, call: CallView, found: Whereabouts) -> tuple[reasons.Why, list[str]]:

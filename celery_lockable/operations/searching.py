@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 
 from celery import states
@@ -19,20 +20,24 @@ from celery_lockable.outcome import stored_state
 
 #: How many messages of each serial queue are looked at, and how many of them are read at once.
 _MOST_MESSAGES, _PAGE = 10_000, 500
+_AS_IN_LOGS = re.compile(r"^[\w.-]+\[(.+)\]$")
 
 
 @closing_connections()
 def search(app: App, task_id: str) -> CallInfo | None:
-    """As ``explain``, but also look in the result backend, in the serial queues, and among the holders of all locks."""
-    if info := explain(app, task_id):
-        return info
-    task_id = read_task_id(task_id)
-    return _ended(app, task_id) or _in_a_serial_queue(app, task_id) or _holding_a_lock(app, task_id)
+    """As ``explain``, but also look in the result backend, in the serial queues, and among the holders of all locks.
+
+    The id may follow its task's name, as in logs: "shop.charge[ID]".
+    """
+    text = read_task_id(task_id)
+    ids = [text, *_AS_IN_LOGS.findall(text)]  # an id may itself have brackets
+    places = (explain, _ended, _in_a_serial_queue, _holding_a_lock)
+    return next((info for look in places for each in ids if (info := look(app, each))), None)
 
 
 def _ended(app: App, task_id: str) -> CallInfo | None:
     with suppress(Exception):  # each result backend has errors of its own
-        if (state := stored_state(app, Context(id=task_id))) in states.READY_STATES:
+        if (state := stored_state(app, Context(id=task_id, task=None))) in states.READY_STATES:
             return CallInfo(task_id, None, "ended", f"It has ended, and the result backend has it as {state}.", None)
     return None
 

@@ -9,7 +9,8 @@ local function view_of(call)
   local state = call.state == 'waiting' and (group.ready_at and 'ready' or 'blocked') or call.state
   local lane = call.why == 'burst' and call.burst or call.lane
   return {id = call.name, task = call.task, task_id = call.task_id, state = state, why = call.why, lane = lane,
-    since = (call.opened_at or call.order / 1000) / 1000, due_in = due and (due - now) / 1000, host = call.host,
+    attempt = call.attempt, running_for = call.state == 'running' and (now - call.started_at) / 1000 or nil,
+    since = (call.opened_at or (call.first_order or call.order) / 1000) / 1000, due_in = due and (due - now) / 1000, host = call.host,
     is_paused = lane and open_lane(lane).paused, is_stopped = lane and limit_of(open_lane(lane)) == 0 or nil,
     is_replaced = call.replaced, has_message = call.out,
     queue = group.queue, route = group.route, has_workers = has_workers(group.served_by), needs = group.needs,

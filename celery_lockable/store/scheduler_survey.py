@@ -43,6 +43,8 @@ class CallView:
     waits_for: str | None = None  #: the limit in whose line its group stands
     awaits: str | None = None
     in_slot_for: float = 0  #: seconds
+    attempt: int = 1
+    running_for: float | None = None  #: seconds
     items: int | None = None  #: how many a batch has
     error: str | None = None  #: how it failed, if it has paused its lane
     # Only from `find_call`

@@ -8,7 +8,7 @@ import uuid
 from celery import Celery
 from celery.exceptions import Ignore, Reject
 
-from celery_lockable import LockableTask, LockLost, current_lease, signals
+from celery_lockable import Lock, LockableTask, LockLost, current_lease, signals
 from tests.support.history import History
 
 LATE = {"acks_late": True, "reject_on_worker_lost": True}
@@ -36,8 +36,14 @@ def make_app(config, directory):
     app.conf.update(config)
     history = History(directory)
 
-    def work(self, key="k", label=None, *, seconds=0, hold=None, spin=0, then=(), stubborn=False):
-        """``then`` lists how each run of this label ends: one of ``finish``'s words. Later runs return."""
+    def work(self, key="k", label=None, *, seconds=0, hold=None, spin=0, then=(), stubborn=False, inside=None):
+        """``then`` lists how each run of this label ends: one of ``finish``'s words. Later runs return.
+
+        With ``inside``, the body holds a Lock of that name.
+        """
+        if inside:
+            with Lock(inside):
+                return work(self, key, label, seconds=seconds, hold=hold, then=then)
         label, run, lease = key if label is None else label, uuid.uuid4().hex, current_lease()
         earlier = len(history.runs(label)) if then else 0
         request, fence = self.request, lease and lease.fence

@@ -66,11 +66,13 @@ end
 local function pass_to_retry(call)
   local retry = call.retry and open('calls', call.retry)
   if not (retry and retry.state == 'delayed') then return false end
-  retry.after, retry.place = nil, call.place or call.order
+  retry.after, retry.place, retry.first_order = nil, call.place or call.order, call.first_order or call.order
   if retry.keeps_rank then retry.rank = call.rank end
   if call.has_slot then
+    local got_at = redis.call('ZSCORE', key('slots', call.lane), call.name)
     leave_slot(call)
     take_slot(open_lane(call.lane), retry)
+    if got_at then redis.call('ZADD', key('slots', call.lane), got_at, retry.name) end
   end
   if call.replaced then
     end_unrun(retry, 'replaced')
