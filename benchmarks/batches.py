@@ -13,7 +13,7 @@ ITEMS = 3000
 
 
 def send(site, name, number, **options):
-    site.tasks[name].apply_async(([number] if name == "batched" else number,), **options)
+    site.tasks[name].apply_async(([number] if name.startswith("batched") else number,), **options)
 
 
 def seconds_per_item(site, name):
@@ -74,10 +74,10 @@ def ms_late(site, name, count):
 def lateness(rounds):
     """The peer's timer repeats, and does not count from a batch's first item. So only its full batches compare."""
     with bench() as site:
-        site.worker("-Q", "batched"), site.worker("-Q", "batched")
+        site.worker("-Q", "batched,batched soon"), site.worker("-Q", "batched,batched soon")
         site.worker("-Q", PEER, lockable_enabled=False, worker_prefetch_multiplier=0)
         variants = {
-            "A batch starts after its batch_wait, ms": partial(ms_late, site, "batched", 1),
+            "A batch starts after its batch_wait, ms": partial(ms_late, site, "batched soon", 1),
             "A batch starts after it is full, ms": partial(ms_late, site, "batched", BATCH_SIZE),
             f"A batch of {PEER} starts after it is full, ms": partial(ms_late, site, PEER, BATCH_SIZE),
         }

@@ -13,7 +13,7 @@ from celery_singleton import Singleton
 from benchmarks.limited_tasks import add_limited_tasks
 from celery_lockable import LockableTask
 
-BATCH_SIZE, BATCH_WAIT = 100, 0.5
+BATCH_SIZE, BATCH_WAIT = 100, 0.2
 
 
 def make_app(config, directory):
@@ -39,13 +39,15 @@ def make_app(config, directory):
     }.items():
         app.task(name=name, shared=False, lazy=False, **options)(noop)
 
-    ours = {"base": LockableTask, "batch_arg": "numbers", "batch_size": BATCH_SIZE, "batch_wait": BATCH_WAIT}
+    ours = {"base": LockableTask, "batch_arg": "numbers", "batch_size": BATCH_SIZE}
     theirs = {"base": Batches, "flush_every": BATCH_SIZE, "flush_interval": 600}
 
-    @app.task(name="batched", shared=False, lazy=False, **ours)
     def batched(numbers):
         for number in numbers:
             noop(number)
+
+    app.task(name="batched", shared=False, lazy=False, batch_wait=600, **ours)(batched)
+    app.task(name="batched soon", shared=False, lazy=False, batch_wait=BATCH_WAIT, **ours)(batched)
 
     @app.task(name="celery-batches", shared=False, lazy=False, **theirs)
     def batched_by_the_peer(requests):

@@ -101,6 +101,25 @@ for tenant in "acme", "bolt":
     assert json.loads((project.path / "index-acme.json").read_text()) == expected
 
 
+def test_the_bulk_index_writes_the_newest_texts_in_full_batches_and_outlives_a_killed_worker(project):
+    project.copy("bulk_index")
+    with (project.path / "search.py").open("a") as code:
+        code.write("app.conf.lockable_lease = 2\n")  # so that the killed worker is soon given up
+    send = "for n in range(250): search.index.delay('products', [{'id': n % 120, 'text': n}])"
+    project.python("-c", f"import search\n{send}")
+    with closing(sqlite3.connect(project.path / "search.sqlite3")) as db:
+        db.execute("BEGIN EXCLUSIVE")  # the first batch waits for the database
+        [killed] = project.workers("search")
+        killed.wait_for_log("received")
+        killed.teardown()
+        db.rollback()
+        [worker] = project.workers("search")
+        worker.wait_for_log("succeeded", 3)
+        texts = dict(db.execute("SELECT id, text FROM documents"))
+    assert re.findall(r"indexed (\d+) products", worker.logs()) == ["100", "100", "50"]
+    assert texts == {n % 120: n for n in range(250)}
+
+
 def test_the_api_client_keeps_each_accounts_rate_and_obeys_a_429(project, monkeypatch):
     project.copy("api_client")
     with victim(most=7) as api:  # it allows less than it says
