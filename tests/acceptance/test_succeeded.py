@@ -1,5 +1,7 @@
 """``lock_until="succeeded"`` on real workers: no second charge, no swallowed resend, and no result that never comes."""
 
+import os
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -203,6 +205,34 @@ def test_a_kill_between_the_mark_and_the_stored_result_repeats_nothing(shop):
         with pytest.raises(LockableError, match="has succeeded under the lock 'charge:large', but has no stored"):
             result.get(60)
     assert sorted(shop.history.labels()) == sorted(calls)
+
+
+@pytest.mark.slow
+def test_a_child_that_is_killed_after_the_mark_is_not_run_again_by_a_resend(steady):
+    charge = steady.tasks["charge"]
+    steady.start_worker(worker_lost_wait=0.1)
+    first = charge.apply_async(("a",), task_id="slow a")
+    wait_for(lambda: steady.history.events("storing"))
+    os.kill(steady.history.started("a").pid, signal.SIGKILL)
+    steady.history.release("store")
+    with pytest.raises(WorkerLostError):
+        first.get(60)
+    assert [charge.delay("a").get(30), charge.apply_async(("a",), task_id="own").get(30)] == ["a", "a"]
+    assert steady.history.labels() == ["a"]
+
+
+@pytest.mark.parametrize("broker", [repeat("rabbitmq")])
+def test_it_works_with_results_that_only_the_caller_can_read(steady):
+    steady.configure(result_backend="rpc://", lockable_redis=steady.redis.url)
+    charge = steady.tasks["charge"]
+    steady.start_worker(worker_lost_wait=0.1)
+    resend_after(charge.apply_async(("a",), {"hold": "never"}, time_limit=0.3), TimeLimitExceeded, charge, "a")
+    resend_after(charge.delay("b", then=["die"]), WorkerLostError, charge, "b")
+    with ThreadPoolExecutor(1) as another_caller:
+        another_caller.submit(charge.delay, "c", hold="end").result()
+    waiting = charge.delay("c")
+    steady.history.release("end")
+    assert waiting.get(30) == charge.delay("c").get(30) == "c"
 
 
 @pytest.mark.parametrize("pool", ["prefork", repeat("threads")])
