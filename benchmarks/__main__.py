@@ -26,6 +26,7 @@ GROUPS = {
     "steering": ["steering.changed_limits", "steering.tokens", "steering.looking"],
     "second_calls": ["second_calls.debounced", "second_calls.long_burst", "second_calls.joined"],
     "batches": ["batches.adding", "batches.draining", "batches.lateness"],
+    "failures": ["failures.rows"],
     "locks": ["locks.rows", "locks.with_asyncio"],
     "dashboard": ["dashboard.first_view", "dashboard.refreshing", "dashboard.with_ten_pages"],
     "scale": ["scale.rows"],

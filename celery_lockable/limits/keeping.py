@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 _LONGEST_ERROR = 500
 _DIED = WorkerLostError("its worker died or stopped while it ran")
+_REPLAYED = Drop(Cause.COMPLETED, "it was kept as failed, and has been replayed")
 _NO_ROOM = "over 90% of Redis's maxmemory is in use"
 
 
@@ -197,7 +198,8 @@ class Watched(BaseLimit):
     """The limit that keeps a failed call which the scheduler does not have.
 
     The broker forgets a call that is not ``acks_late`` as it starts. So Redis gets a copy first, under a lease, and
-    keeps the call as failed if its worker dies.
+    keeps the call as failed if its worker dies. A worker whose loop hangs renews that lease all the same, as nothing
+    waits for it, and the body may have succeeded.
     """
 
     start_order = 35
@@ -212,7 +214,14 @@ class Watched(BaseLimit):
         self._name = ".".join([self._task_id, *(str(part or 0) for part in parts)])
         self._may_be_replayed = is_redelivered(message)
         self._lease = failed_calls.lease_of_watch(self._store, self._name, self._task_id)
-        self._has_asked = self._is_watched = self._has_run = False
+        self._has_asked = self._has_run = False
+
+    async def on_receive(self) -> Verdict:
+        """Take over from an earlier delivery now, as this one may go on to wait in the scheduler."""
+        if not self._may_be_replayed:
+            return GRANTED
+        status = await failed_calls.stop_watching(self._store, self._name, self._task_id, may_be_replayed=True)
+        return _REPLAYED if status == "replayed" else GRANTED
 
     async def reserve(self, start: Start) -> Verdict:
         if start.acks_late:
@@ -225,36 +234,28 @@ class Watched(BaseLimit):
                 self._store, self._name, call, data, self._keep_for, may_be_replayed=self._may_be_replayed
             )
             if status == "replayed":
-                return Drop(Cause.COMPLETED, "it was kept as failed, and has been replayed")
-            self._is_watched = status == "done"
+                return _REPLAYED
             self._may_be_replayed = True  # if this worker is held up for a lease, and asks again
-            if not self._is_watched:
+            if status == "done":
+                self._store.renewer.keep(self._lease)
+            else:
                 logger.warning("%s will not be kept if its worker dies, as %s", start.task, _NO_ROOM)
-        self.resume_renewal()
         return GRANTED
 
     def commit(self, grant: Grant) -> None:
         self._has_run = True
 
     async def undo(self) -> None:
-        self._is_watched = False
-        self.suspend_renewal()
+        self._store.renewer.drop(self._lease)
         if self._has_asked:
             await failed_calls.stop_watching(self._store, self._name, self._task_id)
         self._has_asked = False
 
     async def release(self, ending: Ending) -> None:
-        self.suspend_renewal()
+        self._store.renewer.drop(self._lease)
         has_died = ending is Ending.DIED and self._has_run
         if error := _DIED if has_died else error_of(self._message) if ending is Ending.DONE else None:
             copy = _copy_of(self._message, self._header)
             if await settle(self._app, self._store, copy, error, queue=self._queue, watch=self._name):
                 return
         await self.undo()
-
-    def suspend_renewal(self) -> None:
-        self._store.renewer.drop(self._lease)
-
-    def resume_renewal(self) -> None:
-        if self._is_watched:
-            self._store.renewer.keep(self._lease)

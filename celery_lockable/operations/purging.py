@@ -13,12 +13,15 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.limits import jobs
 from celery_lockable.limits.cancel import cancel
+from celery_lockable.model.header import MalformedHeader
+from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.backlog import KINDS
 from celery_lockable.operations.lanes import lane as find_lane
 from celery_lockable.operations.limits import groups_that_need, title_of
 from celery_lockable.operations.patterns import CallFilter
 from celery_lockable.store import Store, scheduler_survey
 from celery_lockable.store.call_notes import all_delayed
+from celery_lockable.store.commands import BlockingCall, Command, Conversation
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.scheduler import Handed, Scheduler
@@ -146,13 +149,38 @@ def _purge(app: App, store: Store, pages: Iterable[list[str]], lane: str | None 
 
 
 def _record(app: App, store: Store, endings: list[Handed]) -> Iterator[None]:
-    """Record the endings. If anything interrupts that, leave the rest to a worker or the next purge at once."""
-    unrecorded = endings[::-1]
+    """Record the endings. If anything interrupts that, leave the rest to a worker or the next purge at once.
+
+    Their commands to Redis are sent together. So after a kill some are recorded again, which changes nothing. That is
+    not true of an errback, so a call that has one is reported as recorded at once.
+    """
+    recordings, recorded = [Conversation(jobs.record(app, store, job)) for job in endings], 0
     try:
-        while unrecorded:
-            store.run(jobs.record(app, store, unrecorded[-1]))
-            if unrecorded.pop().why == "purged":
+        _send_together(store, recordings)
+        for job, recording in zip(endings, recordings, strict=True):
+            while isinstance(recording.awaited, BlockingCall):
+                recording.answer(recording.awaited.do())
+            recorded += 1
+            if _may_call_errbacks(app, job):
+                _send_together(store, [recording])
+            if job.why == "purged":
                 yield
+        _send_together(store, recordings)
     finally:
         with suppress(LockableError):
-            store.run_all([Scheduler(store).job_done(job, failed=True) for job in unrecorded])
+            _send_together(store, recordings[:recorded])
+            store.run_all([Scheduler(store).job_done(job, failed=True) for job in endings[recorded:]])
+
+
+def _send_together(store: Store, recordings: list[Conversation[None]]) -> None:
+    """Answer the commands that these await, a round trip at a time, until each is over or needs the result backend."""
+    while commands := {it: it.awaited for it in recordings if isinstance(it.awaited, Command)}:
+        for recording, reply in zip(commands, store.server.send_all(list(commands.values())), strict=True):
+            recording.answer(reply)
+
+
+def _may_call_errbacks(app: App, job: Handed) -> bool:
+    with suppress(MalformedHeader):
+        request = StoredMessage.decode(job.message).request(app)
+        return bool(request.errbacks or request.chord or request.chain)
+    return False

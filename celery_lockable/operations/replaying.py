@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 
 from celery import states
@@ -60,7 +61,12 @@ def replay(
     In a lane they go first, in their old order. A call that is replayed twice runs once. If this is interrupted, call
     it again. ``on_progress`` is given the count so far.
     """
-    return _change(app, "replay", _replay_page, task_id, CallFilter(task, lane), on_progress)
+    paused: set[str] = set()
+    count = _change(app, "replay", partial(_replay_page, paused=paused), task_id, CallFilter(task, lane), on_progress)
+    if paused:
+        lanes = f"{text.plural(len(paused), 'paused lane')}, such as {min(paused)!r}"
+        logger.warning("Replayed calls wait in %s. They will not run before `resume --lane`.", lanes)
+    return count
 
 
 def discard(
@@ -122,7 +128,8 @@ def _discard_page(app: App, store: Store, calls: list[KeptCall]) -> int:
     return sum(store.run_all([failed_calls.discard(store, call) for call in calls]))
 
 
-def _replay_page(app: App, store: Store, calls: list[KeptCall]) -> int:
+def _replay_page(app: App, store: Store, calls: list[KeptCall], paused: set[str]) -> int:
+    """Replay the calls, and return how many. Add those of their lanes that are paused to ``paused``."""
     with ResultsLock(store) as lock:
         to_replay = []
         for call, message in zip(calls, failed_calls.messages_of(store, calls), strict=True):
@@ -139,6 +146,8 @@ def _replay_page(app: App, store: Store, calls: list[KeptCall]) -> int:
             to_replay.append((call, failed_calls.replay(store, call, message)))
         answers = store.run_all([command for _, command in to_replay])
     for (call, _), answer in zip(to_replay, answers, strict=True):
+        if answer.state == "paused":
+            paused.add(str(call.lane))
         if answer.nudge and call.group.route != "published":
             _nudge(app, call)
     return sum(answer.status == "replayed" for answer in answers)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, Reply, ignore
+from celery_lockable.store.commands import Command, Reply
 from celery_lockable.store.lease import Lease, millis
 from celery_lockable.store.scheduler import Addition, Answer, Group, Handed, Scheduler, read_answer
 
@@ -93,8 +93,8 @@ def watch(
     return Scheduler(store).command("watch", bytes.decode, message, **which, kept=_to_keep(call, keep_for, name, None))
 
 
-def stop_watching(store: Store, name: str, task_id: str) -> Command[None]:
-    return Scheduler(store).command("watch", ignore, name=name, task_id=task_id)
+def stop_watching(store: Store, name: str, task_id: str, *, may_be_replayed: bool = False) -> Command[str]:
+    return Scheduler(store).command("watch", bytes.decode, name=name, task_id=task_id, may_be_replayed=may_be_replayed)
 
 
 def lease_of_watch(store: Store, name: str, task_id: str) -> Lease:

@@ -138,7 +138,7 @@ def test_an_entry_that_a_worker_cannot_run_or_read_pauses_its_lane_each_time(sit
     assert numbers_in(site, "celery") == numbers_in(site, "serial") == [1, 2]
 
 
-def test_operators_see_why_a_lane_is_paused_and_can_skip_or_replay_its_entry(site):
+def test_operators_see_why_a_lane_is_paused_and_can_skip_or_replay_its_entry(site, caplog):
     app = site.app
     worker = site.start_worker(pool="threads")
     skipped, replayed, resumed = (
@@ -157,6 +157,7 @@ def test_operators_see_why_a_lane_is_paused_and_can_skip_or_replay_its_entry(sit
 
     command(app, "cancel", skipped[0])
     assert operations.replay(app, lane="replay") == 1
+    assert "wait in 1 paused lane, such as 'replay'" in caplog.text
     for lane in ("skip", "replay", "resume"):
         command(app, "resume", "--lane", lane)
     results_of(app, [skipped[1], *replayed, *resumed])

@@ -126,6 +126,7 @@ return status
 -- Add a kept call as `add` does, and forget it, unless it is no longer the one that failed `at` that time.
 -- A call that has paused its lane is there already, so it is only forgotten.
 -- Returns as `close` does. The `status` is 'replayed' or 'gone'. A repeat is 'replayed' while its call is here.
+-- The `state` is 'paused' if the call's lane is.
 --include scheduler_add
 local id, task_id, at, message = args.id, args.call.task_id, args.at, ARGV[2]
 
@@ -139,6 +140,7 @@ if failed_at == at then
   args.call.place, args.call.returns = string.match(member, '^%d+'), true
   local in_its_lane = open('calls', origin)
   if not (in_its_lane and in_its_lane.state == 'parked') then reply.nudge = add_call(message).nudge end
+  reply.state = args.call.lane and open_lane(args.call.lane).paused and 'paused' or nil
 end
 finish_pending_work()
 return close(reply)
