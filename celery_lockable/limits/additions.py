@@ -49,9 +49,10 @@ def describe_call(
     message.exchange, message.routing_key = routes.without_delay(app, message.exchange, message.routing_key)
     queue = queue or routes.certain_queue(app, message.exchange, message.routing_key)
     route: Route = "published" if queue is None else "serial" if settings.is_serial(queue) else "taken"
-    band = routes.band_of(app, queue, message.properties.get("priority"))
+    broker = routes.broker_of(app)
+    band = routes.band_of(app, queue, message.properties.get("priority"), broker)
     queue = queue or f"(exchange {message.exchange}, routing key {message.routing_key})"
-    group = _group(routes.broker_of(app).name, queue, route, header.limits, band)
+    group = _group(broker.name, queue, route, header.limits, band)
     lane, rule, task = header.lane, header.replaces, app.tasks.get(header.task)
     keep_for, pauses = failure_rule(task, settings, earlier and senders_rule(earlier))
     call: dict[str, object] = {
@@ -132,7 +133,8 @@ def check_size(settings: Settings, header: Header, message: StoredMessage) -> No
 async def add(store: Store, header: Header, new: Addition, message: StoredMessage) -> Answer:
     """Add the call, and send the signal for what became of it. Raise LaneFull or MessageTooLarge."""
     check_size(store.settings, header, message)
-    answer = await Scheduler(store).add(new, message.encode())
+    can_only_join = new.batch and new.expects  # Redis then keeps nothing of the message but its body
+    answer = await Scheduler(store).add(new, b"\n" + message.body if can_only_join else message.encode())
     if answer.status == "full":
         where = f"the lane {header.lane.key!r}" if header.lane else f"the line for the run limits of {header.task}"
         cap = (

@@ -78,9 +78,9 @@ def _bindings(queue: Queue) -> list[tuple[str, str, str]]:
     ]
 
 
-def band_of(app: App, queue: str | None, priority: object) -> int:
-    """Celery's ``priority`` as the broker would count it, from 0 for the most urgent."""
-    broker, number = broker_of(app), 0
+def band_of(app: App, queue: str | None, priority: object, broker: Broker | None = None) -> int:
+    """Celery's ``priority`` as the broker would count it, from 0 for the most urgent. ``broker`` is the app's."""
+    broker, number = broker or broker_of(app), 0
     with suppress(TypeError, ValueError):
         number = max(int(str(priority)), 0) if priority else 0
     if broker.kind == "redis":

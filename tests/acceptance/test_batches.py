@@ -62,8 +62,8 @@ def test_a_batch_is_due_its_wait_after_its_first_call_however_many_follow(site):
     site.start_worker()
     task, began = site.tasks["batch_in_a_second"], time.time()
     first = task.delay("k", [1])
-    [run] = wait_for(lambda: task.delay("k", []) and site.history.runs())
-    assert (run.id, run.label) == (first.id, [1]) and run.start >= began + 1
+    [run] = wait_for(lambda: task.delay("k", []) and site.history.runs([1]))
+    assert run.id == first.id and run.start >= began + 1
 
 
 @each_broker
@@ -100,6 +100,7 @@ wait_for(lambda: history.is_released("callers"))
 results = {f"{name} {n}": app.tasks["full_batch_in_order"].delay("k", [f"{name} {n}"]) for n in range(50)}
 assert all(item in result.get(30) for item, result in results.items())
 """
+    site.configure(**LONG)
     site.start_workers(2)
     callers = [site.spawn(name, "-c", program, name) for name in "abcd"]
     wait_for(lambda: len(site.history.events("caller")) == 4)
@@ -171,7 +172,7 @@ def test_a_backlog_behind_a_rate_leaves_in_full_batches_that_each_count_once(sit
     assert site.history.runs()[-1].start >= began + 0.79
 
 
-@each_transport
+@each_broker
 def test_a_batch_that_is_published_while_it_waits_for_a_pool_slot_still_fills_and_runs_once(site):
     site.start_worker(concurrency=1)
     site.tasks["plain"].delay("busy", hold="end")
@@ -220,17 +221,17 @@ def lose_the_reply(site, proxy, call):
         proxy.mend()
 
 
-def through_a_proxy(site, proxy_to, **config):
+def through_a_proxy(site, proxy_to, timeout, **config):
     """Start a worker that reaches Redis directly, and return the proxy through which only the caller goes."""
     site.configure(**config)
     site.start_worker()
     proxy = proxy_to(site.redis)
-    site.configure(lockable_redis={"url": proxy.url, "socket_timeout": 2})
+    site.configure(lockable_redis={"url": proxy.url, "socket_timeout": timeout})
     return proxy
 
 
 def test_a_caller_whose_reply_is_lost_adds_its_items_once(site, proxy_to):
-    proxy, task = through_a_proxy(site, proxy_to, **LONG), site.tasks["full_batch"]
+    proxy, task = through_a_proxy(site, proxy_to, 30, **LONG), site.tasks["full_batch"]
     task.delay("warm-up", [])
     results = []
     for item in FULL:  # the first begins the batch, and the last fills it
@@ -244,6 +245,7 @@ def test_a_caller_whose_reply_is_lost_adds_its_items_once(site, proxy_to):
             results.append(site.app.AsyncResult(call.result()))
     assert values(results) == [FULL] * SIZE
 
+    site.configure(lockable_redis={"url": proxy.url, "socket_timeout": 2})
     task.delay("silence", [0])
     with pytest.raises(RedisUnavailable):
         lose_the_reply(site, proxy, lambda: task.delay("silence", [1]))
@@ -252,7 +254,7 @@ def test_a_caller_whose_reply_is_lost_adds_its_items_once(site, proxy_to):
 
 @pytest.mark.parametrize("queue", ["celery", repeat("ledger")])
 def test_a_call_that_is_published_after_a_lost_reply_adds_nothing_and_gets_its_batchs_result(site, proxy_to, queue):
-    proxy = through_a_proxy(site, proxy_to, lockable_on_redis_error="publish", lockable_serial_queues=["ledger"])
+    proxy = through_a_proxy(site, proxy_to, 2, lockable_on_redis_error="publish", lockable_serial_queues=["ledger"])
     task, history = site.tasks["full_batch"], site.history
 
     def call(*items):
