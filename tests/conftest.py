@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 #: These files start unusual servers, earlier releases or whole programs, or wait out many deaths.
 SLOW = """
-    batch_topologies dashboard_changes dashboard_freshness dashboard_servers
+    batch_topologies dashboard_changes dashboard_freshness dashboard_servers failure_topologies
     dashboard deadly_calls demo django_results examples fault_run hung_loop new_children packaging serial_scale
     sharded_endpoint spawn sqs succeeded_topologies testing topologies two_beats typing upgrade
 """.split()  # noqa: SIM905

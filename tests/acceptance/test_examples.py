@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests.support.endpoints import endpoints
 from tests.support.processes import Process
 from tests.support.provider import Quota, provider
 from tests.support.site import ROOT
@@ -156,6 +157,37 @@ assert [result.get(60) for result in results][-2:] == ["SMALL84", "PAYING"]
     assert sorted(served) == sorted([*prompts, "paying 10 0"]) and served.index("paying 10 0") < 20
     assert [it.prompt for it in api.refused] == prompts[-1:] and api.served[-1].at > api.refused[0].at + 0.99
     assert "Ignored" not in worker.logs()
+
+
+def test_webhooks_keep_their_order_wait_for_an_endpoint_and_are_replayed_or_purged_by_tenant(project, monkeypatch):
+    def lockable(*arguments):
+        return project.python("-m", "celery", "-A", "hooks", "lockable", *arguments)
+
+    project.copy("webhooks")
+    send = """
+from hooks import publish
+for n in range(5):
+    assert all(publish(tenant, "orders", n) for tenant in ("acme", "acme2", "bolt", "down", "gone"))
+assert publish("acme", "users", 0)
+"""
+    statuses = {"/acme/orders": 401, "/acme/users": 401, "/acme2/orders": 401, "/down/orders": 503, "/gone/orders": 429}
+    with endpoints(statuses) as server:
+        monkeypatch.setenv("HOOKS_URL", server.url)
+        project.workers("hooks", count=2)
+        project.python("-c", send)
+        wait_for(lambda: len(server.requests) == 18 and "11 failed calls kept" in lockable("failed"))
+        assert server.events("/bolt/orders") == [0, 1, 2, 3, 4]
+        assert server.events("/down/orders") == server.events("/gone/orders") == [0]
+
+        project.python("-c", "import hooks; assert sum(hooks.publish('gone', 'orders', 5) for _ in range(999)) == 996")
+        assert "Revoked 1,001 waiting calls" in lockable("purge", "--lane", "hook:gone:*", "--yes")
+        statuses.clear()
+        assert "Replayed 6 failed calls" in lockable("replay", "--lane", "hook:acme:*", "--yes")
+        lockable("resume", "--lane", "hook:down:orders")
+        wait_for(lambda: len(server.requests) == 29 and not project.redis.exists("lockable:v1:{scheduler}:calls"))
+    assert server.events("/acme/orders") == [0, 1, 2, 3, 4] * 2 and server.events("/down/orders") == [0, 0, 1, 2, 3, 4]
+    assert len({request.id for request in server.requests if request.path == "/acme/orders"}) == 5
+    assert server.events("/gone/orders") == [0] and "5 failed calls kept" in lockable("failed")
 
 
 def test_six_queries_run_at_once_and_two_for_each_team(project):

@@ -14,7 +14,7 @@ from celery_lockable.web import create_app
 from tests.support import failing_tasks
 from tests.support.failing_tasks import command, kept, results_of, signals_in, with_a_serial_queue
 from tests.support.history import most_at_once
-from tests.support.matrix import each_broker, each_pool_and_broker, repeat
+from tests.support.matrix import each_broker, each_pool, repeat
 from tests.support.processes import RedisServer
 from tests.support.site import APP as APP_WITHOUT_THESE_TASKS
 from tests.support.waiting import stays, wait_for
@@ -56,7 +56,8 @@ def site(celery_setup):
     return celery_setup
 
 
-@each_pool_and_broker
+@each_pool
+@each_broker
 def test_a_failed_call_of_any_kind_is_kept_and_a_replay_runs_it_once_under_its_own_id(site, pool):
     app, history = site.app, site.history
     worker = site.start_worker(*with_a_serial_queue(site), pool=pool)
@@ -119,12 +120,13 @@ def test_a_call_that_has_not_failed_for_good_is_not_kept(site):
     for task in ("hook", "kept"):
         for how in ("retry_now", "ignore", "replace"):
             tasks[task].delay(f"{task} {how}", then=[how])
+    unstored = tasks["hook"].delay("its body returns", data="unstorable")
     for task in ("plain", "never_kept"):
         tasks[task].delay(task, **ONCE)
     by_the_setting = tasks["laned"].delay("setting", **ONCE)
-    wait_for(duplicate.failed)
+    wait_for(lambda: duplicate.failed() and unstored.failed())
     site.history.release("end")
-    site.history.ended(count=15)
+    site.history.ended(count=16)
     wait_for(lambda: not operations.lanes(app).count)
     stays(lambda: kept(app, 1) == {by_the_setting.id: "ValueError"}, 0.3)
     assert operations.discard(app, task="*") == 1
@@ -150,6 +152,7 @@ def test_the_calls_of_a_killed_worker_are_kept_unless_they_run_again_by_themselv
     assert sorted(history.labels()) == sorted(names * 2)
 
 
+@pytest.mark.slow
 def test_a_message_that_comes_back_after_its_call_was_replayed_does_not_run_it_again(site):
     """Under solo, Celery acknowledges a message only after its task. A Redis broker brings it back much later."""
     app, history = site.app, site.history
@@ -168,6 +171,7 @@ def test_a_message_that_comes_back_after_its_call_was_replayed_does_not_run_it_a
     assert len(history.runs()) == 2 and operations.failed(app) == []
 
 
+@pytest.mark.slow
 def test_a_call_whose_worker_was_only_frozen_is_not_run_again_once_it_has_succeeded(site):
     app, history = site.app, site.history
     frozen = site.start_worker(pool="threads")
@@ -226,6 +230,7 @@ def test_replayed_calls_go_first_in_their_old_order_and_only_the_chosen_ones(sit
     assert list(kept(app, 2)) == others
 
 
+@pytest.mark.slow
 def test_two_operators_and_a_killed_replay_run_each_call_once_and_in_order(site):
     app, history, lanes, count = site.app, site.history, ["even", "odd"], 240
     site.start_worker(pool="threads")
@@ -245,6 +250,7 @@ def test_two_operators_and_a_killed_replay_run_each_call_once_and_in_order(site)
     site.no_keys_left()
 
 
+@pytest.mark.slow
 def test_a_call_that_fails_again_during_a_replay_is_kept_again_and_not_replayed_twice(site):
     app = site.app
     site.start_worker(pool="threads")
@@ -256,6 +262,16 @@ def test_a_call_that_fails_again_during_a_replay_is_kept_again_and_not_replayed_
         operations.replay(app, lane="lane", on_progress=lambda count: progress.append(count) or kept(app, 110)) == 110
     )
     assert progress == [100, 110] and site.history.labels() == list(range(110)) * 2
+
+
+def test_a_body_that_is_revoked_while_it_runs_is_not_kept(site):
+    site.wait_until_listening(site.start_worker())
+    results = [site.tasks[name].delay(name, hold="never") for name in ("hook", "kept")]
+    wait_for(lambda: len(site.history.runs()) == 2)
+    for result in results:
+        result.revoke(terminate=True)
+    assert site.tasks["hook"].delay("hook", "next").get(30) == "next"
+    site.no_keys_left(but_for_cancels=True)
 
 
 def test_a_chain_goes_on_and_a_chords_member_runs_alone(site):

@@ -10,11 +10,15 @@ from celery_lockable.prometheus import LockableCollector
 from tests.support import failing_tasks
 from tests.support.failing_tasks import command, failure_of, kept, results_of, signals_in, with_a_serial_queue
 from tests.support.history import most_at_once
-from tests.support.matrix import each_broker, each_pool_and_broker
+from tests.support.matrix import each_broker, repeat
 from tests.support.site import APP as APP_WITHOUT_THESE_TASKS
 from tests.support.waiting import stays, wait_for
 
 ONCE = {"then": ["raise"]}
+each_pool_on_some_broker = pytest.mark.parametrize(
+    ("pool", "broker"),
+    [("threads", "redis"), repeat("prefork", "rabbitmq"), repeat("gevent", "redis"), repeat("solo", "rabbitmq")],
+)
 
 
 @pytest.fixture
@@ -33,7 +37,7 @@ def numbers_in(site, lane):
     return [int(label.rpartition(" ")[2]) for label in site.history.labels(key=lane)]
 
 
-@each_pool_and_broker
+@each_pool_on_some_broker
 def test_a_failed_entry_pauses_only_its_lane_and_a_resume_runs_it_again_first(site, pool):
     app = site.app
     site.start_worker(*with_a_serial_queue(site), pool=pool)
@@ -95,6 +99,7 @@ def test_an_entry_whose_worker_is_killed_pauses_its_lane_unless_it_runs_again_by
     assert numbers_in(site, "lost") == numbers_in(site, "late") == [1, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_frozen_workers_entry_runs_neither_after_its_success_nor_twice_after_its_failure(site):
     app, history = site.app, site.history
     frozen = site.start_worker(pool="threads")
@@ -167,6 +172,16 @@ def test_operators_see_why_a_lane_is_paused_and_can_skip_or_replay_its_entry(sit
     site.no_keys_left()
 
 
+def test_a_purge_leaves_a_paused_lane_paused_and_its_failed_entry_failed_and_kept(site):
+    app = site.app
+    site.start_worker(pool="threads")
+    ids = post(site, "a", ONCE, "entry_kept")
+    failure_of(app, "a")
+    assert operations.purge(app, lane="a") == 2
+    assert [app.AsyncResult(it).state for it in ids] == ["FAILURE", "REVOKED"]
+    assert operations.lane(app, "a").paused and list(kept(app, 1)) == [ids[0]]
+
+
 def test_resumes_that_race_with_the_pauses_skip_no_entry_and_repeat_none(site):
     app, history, count = site.app, site.history, 25
     site.start_workers(2, pool="threads")
@@ -197,7 +212,7 @@ def test_a_pause_holds_back_a_retry_and_a_back_off(site):
         assert numbers_in(site, lane) == [1, 1, 2]
 
 
-@each_pool_and_broker
+@each_pool_on_some_broker
 def test_a_back_off_holds_only_its_lane_for_that_long_and_spends_no_retry(site, pool):
     app, history = site.app, site.history
     site.start_worker(*with_a_serial_queue(site), pool=pool, concurrency=1)

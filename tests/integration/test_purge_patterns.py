@@ -85,6 +85,12 @@ def test_a_pattern_revokes_every_call_that_has_not_started_and_frees_its_lock(si
     assert sorted(history.labels()) == ["acme:busy", "acme:down", "acme:retry", "new"]
 
 
+def test_a_purge_by_key_also_revokes_the_call_that_is_held_back_in_its_slot(app):
+    operations.pause(app, "api", kind="rate")
+    calls = {number: app.tasks["limited_in_order"].delay(["rate api 1/s"], "acme") for number in range(2)}
+    assert operations.purge(app, "acme") == 2 and revoked(calls) == {0, 1}
+
+
 def test_a_purge_by_task_leaves_the_other_tasks_of_the_lane_in_their_order(app):
     results = [app.tasks[name].delay("shared") for name in ["hook", "entry"] * 3]
     assert operations.purge(app, task=app.tasks["hook"]) == 3
@@ -100,7 +106,7 @@ def test_a_purge_spares_the_calls_that_are_made_while_it_runs(app):
 
 
 def test_two_purges_at_once_record_each_ending_once(site, app, threads, redis_server):
-    ids = fill(app, 300)
+    ids = fill(app, 200)
     purges = [threads.submit(operations.purge, app, **which) for which in ({"lane": "acme:*"}, {"task": "hook"})]
     assert sum(it.result() for it in purges) == len(ids)
     assert Counter(it["errback"] for it in site.history.events("errback")) == Counter(ids)

@@ -44,7 +44,11 @@ def add_failing_tasks(app, directory):
     history, work = History(directory), type(app.tasks["plain"]).run
 
     def body(self, key="k", label=None, *, back_off=(), fails_until=None, data=None, **script):
-        """``back_off`` has the seconds for one after each of the first runs. ``data`` only makes the call larger."""
+        """``back_off`` has the seconds for one after each of the first runs.
+
+        Each run fails until ``fails_until`` is released.
+        ``data`` is any argument. "unprintable" gives such an error, and "unstorable" such a result.
+        """
         earlier = len(history.runs(key if label is None else label)) if back_off else 0
         result = work(self, key, label, **script)
         if earlier < len(back_off):
@@ -53,7 +57,7 @@ def add_failing_tasks(app, directory):
             raise ValueError(label)
         if data == "unprintable":
             raise UnprintableError
-        return result
+        return object() if data == "unstorable" else result
 
     for name, options in TASKS.items():
         app.task(name=name, bind=True, shared=False, lazy=False, **options)(body)

@@ -1,0 +1,66 @@
+"""A worker's lease lapses, and it speaks up while another worker settles its death. The call must be left once.
+
+The test plays both workers, and tries each order of their commands.
+"""
+
+import itertools
+import json
+
+import pytest
+
+from celery_lockable import operations, runtime
+from celery_lockable.limits import jobs, keeping
+from celery_lockable.limits.started import TakenMessage, after_report
+from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.store.commands import BlockingCall, Conversation
+from celery_lockable.store.scheduler import Report, Scheduler, Step
+from tests.support.failing_tasks import add_failing_tasks
+
+
+def start_and_lapse(store, redis):
+    """Start the one waiting call, and end its lease. Return that start, and the job of settling its death."""
+    (group,) = map(json.loads, redis.hvals(f"{store.keys.scheduler}groups"))
+    worker = {"broker": group["broker"], "brokers": [group["broker"]], "queues": [group["queue"]]}
+    (start,) = store.run(Scheduler(store).step(Step("slow", 1, **worker, slots=1, free=1))).handed
+    redis.zadd(f"{store.keys.scheduler}timers", {f"R{start.token}": 0})
+    (job,) = store.run(Scheduler(store).step(Step("other", 1, **worker, may_record=1))).handed
+    return start, job
+
+
+async def speak_up(app, store, start, how):
+    """Do as the slow worker does, if its call has failed ("done") or has never begun ("back")."""
+    stored = StoredMessage.decode(start.message)
+    if how == "done":
+        await keeping.settle(app, store, stored, ValueError(), start=start)
+    status = (await Scheduler(store).end(Report(start.token, start.ticket, how))).status
+    parts = {name: getattr(stored, name) for name in ("body", "content_type", "content_encoding", "headers")}
+    message = TakenMessage(None, **parts, delivery_info={"routing_key": stored.routing_key})
+    await after_report(app, store, start, message, stored.header(), how, status)
+
+
+def send_one_command(store, work):
+    while isinstance(work.awaited, BlockingCall):
+        work.answer(store.send(work.awaited))
+    if work.awaited:
+        work.answer(store.send(work.awaited))
+
+
+@pytest.mark.parametrize("how", ["done", "back"])
+@pytest.mark.parametrize("task", ["hook", "hook_late", "entry", "entry_late"])
+def test_a_slow_workers_call_is_left_to_run_once_whoever_speaks_first(site, redis_server, task, how):
+    add_failing_tasks(site.app, site.directory)
+    app, store, redis = site.app, runtime.store_for(site.app), redis_server.redis
+    for turns in itertools.combinations(range(5), 2):  # the slow worker's, among the other's
+        redis.flushdb()
+        result, behind = app.tasks[task].delay("lane"), app.tasks["laned"].delay("lane")
+        start, job = start_and_lapse(store, redis)
+        slow, other = Conversation(speak_up(app, store, start, how)), Conversation(jobs.record(app, store, job))
+        for turn in range(5):
+            send_one_command(store, slow if turn in turns else other)
+        for work in (slow, other):
+            work.finish(store.send)
+        operations.replay(app, result)
+        operations.resume(app, lane="lane")
+        calls = [json.loads(call) for call in redis.hvals(f"{store.keys.scheduler}calls")]
+        assert sorted(call["task_id"] for call in calls) == sorted([result.id, behind.id]), turns
+        assert operations.lane(app, "lane").task_id == result.id, turns
