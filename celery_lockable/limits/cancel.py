@@ -25,12 +25,13 @@ from celery_lockable.store.scheduler import Handed, Scheduler
 from celery_lockable.store.task_locks import Claim, TaskLease, TaskLock
 
 
-def cancel(app: App, store: Store, task_id: str, request_id: str) -> bool:
+def cancel(app: App, store: Store, task_id: str, request_id: str, on_win: Callable[[], object] | None = None) -> bool:
     """Cancel the call and record it as revoked. Return whether the cancel won.
 
     If this raises, calling it again finishes the work. A repeat with the same ``request_id`` wins again.
+    ``on_win`` is called once the call can no longer run, and before its ending is recorded.
     """
-    return _cancel(app, store, task_id, request_id, lambda job: record_now(app, store, job))
+    return _cancel(app, store, task_id, request_id, lambda job: record_now(app, store, job), on_win)
 
 
 def cancel_known(app: App, store: Store, task_ids: list[str], request_id: str) -> None:
@@ -68,12 +69,21 @@ def cancel_for_revoke(app: App, store: Store, task_id: str, *, terminate: bool) 
         store.run(TaskLock(store, lock.key).mark_revoked(task_id))
 
 
-def _cancel(app: App, store: Store, task_id: str, request_id: str, record: Callable[[Handed], None]) -> bool:
+def _cancel(
+    app: App,
+    store: Store,
+    task_id: str,
+    request_id: str,
+    record: Callable[[Handed], None],
+    on_win: Callable[[], object] | None = None,
+) -> bool:
     found = look_up(store, task_id)
     claims = [claim.record for claim in found.claims if claim.record["id"] == task_id]
     if any(claim["state"] in BEGUN for claim in claims):
         return False
     answer = store.run(Scheduler(store).cancel(task_id, request_id))
+    if on_win and answer.status == "cancelled":
+        on_win()
     for job in answer.handed:
         record(job)
     if answer.status != "unknown":
@@ -90,6 +100,8 @@ def _cancel(app: App, store: Store, task_id: str, request_id: str, record: Calla
         won = False
     if not won:
         return False
+    if on_win:
+        on_win()
     # Only the call's message names the workflow's later steps, so the worker that has or gets it fails them.
     ignored = getattr(app.tasks.get(task or ""), "ignore_result", False)
     request = Context(id=task_id, task=task, ignore_result=ignored, delivery_info={})

@@ -6,6 +6,7 @@ import json
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from threading import Event
 from time import time
 
 from celery_lockable import runtime, values
@@ -22,6 +23,7 @@ from celery_lockable.operations import broker, reasons
 from celery_lockable.store import Store, scheduler_survey, survey
 from celery_lockable.store.call_notes import Delayed, LockEntry
 from celery_lockable.store.failed_calls import KeptCall
+from celery_lockable.store.failures import describe
 from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.lease import BEGUN, WITH_A_WORKER, new_token
 from celery_lockable.store.owners import Member
@@ -108,8 +110,17 @@ def describe_kept(call: KeptCall) -> CallInfo:
 @closing_connections()
 def cancel(app: App, task_id: str) -> bool:
     """Cancel a call, and return True if it will never run. If it has started or is unknown, change nothing."""
-    task_id = read_task_id(task_id)
-    if cancelled := cancelling.cancel(app, runtime.store_for(app), task_id, new_token()):
+    task_id, won = read_task_id(task_id), Event()
+    try:
+        cancelled = cancelling.cancel(app, runtime.store_for(app), task_id, new_token(), won.set)
+    except Exception as error:
+        if not won.is_set():
+            raise
+        raise LockableError(
+            f"Task {task_id!r} is cancelled and will never run, but its result is not yet recorded; a worker does that "
+            f"once the result backend answers. {type(error).__name__}: {describe(error)}"
+        ) from error
+    if cancelled:
         logger.info("Cancelled task %r", task_id)
     return cancelled
 

@@ -15,7 +15,8 @@ blueprint = Blueprint("failures", __name__)
 @blueprint.app_errorhandler(LockableError)
 def outage(error: LockableError) -> ResponseReturnValue:
     """Show that Redis or the broker gave no answer. This page refreshes too, so an open page comes back by itself."""
-    return render_template("outage.html", message=str(error), is_redis=isinstance(error, RedisUnavailable)), 503
+    changes, is_redis = list(filter(None, [g.get("own_change")])), isinstance(error, RedisUnavailable)
+    return render_template("outage.html", message=str(error), is_redis=is_redis, changes=changes), 503
 
 
 @blueprint.app_errorhandler(ConfigurationError)

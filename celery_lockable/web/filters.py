@@ -82,9 +82,9 @@ def has_only_bursts(lane: operations.LaneInfo) -> bool:
     return bool(lane.bursts) and not (lane.waiting or lane.admitted)
 
 
-@blueprint.app_template_test("cancellable")
 def can_be_cancelled(call: operations.CallInfo) -> bool:
-    return call.state not in ("running", "failed", "ending", "replaced")
+    """Whether a call that ``explain`` has found has neither started nor ended."""
+    return call.running_for is None and call.state not in ("running", "failed", "ending", "replaced")
 
 
 @blueprint.app_template_filter()

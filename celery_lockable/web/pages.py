@@ -28,8 +28,10 @@ from celery_lockable.operations.limits import findings_in
 from celery_lockable.operations.overrides import findings_in as override_findings
 from celery_lockable.operations.overrides import override_of
 from celery_lockable.operations.replaying import count_failed
+from celery_lockable.operations.searching import search
 from celery_lockable.web import outcomes
 from celery_lockable.web.dashboard import Dashboard, age_of_page, current
+from celery_lockable.web.filters import can_be_cancelled
 from celery_lockable.web.paging import PAGE_SIZE, wanted_page
 from celery_lockable.web.readings import Reading
 
@@ -164,11 +166,18 @@ def failed() -> str:
 
 
 @blueprint.get("/call")
-def call() -> str:
-    task_id = values.key(request.args.get("id", "").strip(), "the task id")
-    return _page(
-        "call.html", f"call:{task_id}", task_id=task_id, call=current().ask(operations.explain, task_id).value()
-    )
+def call() -> ResponseReturnValue:
+    board, task_id = current(), values.key(request.args.get("id", "").strip(), "the task id")
+    found = board.ask(operations.explain, task_id).value()
+    can_cancel, search_error = bool(found and can_be_cancelled(found)), None
+    if found is None:
+        further = board.ask(search, task_id, rest=_REST_AFTER_A_SCAN)
+        search_error = _error_of(further)
+        found = None if search_error else further.value()
+        if found and found.task_id != task_id:  # it was given as in logs, after its task's name
+            return redirect(url_for(".call", id=found.task_id))
+    facts = {"task_id": task_id, "call": found, "can_cancel": can_cancel, "search_error": search_error}
+    return _page("call.html", f"call:{task_id}", **facts)
 
 
 @blueprint.get("/find")
@@ -178,7 +187,7 @@ def find() -> ResponseReturnValue:
     if not wanted:
         return redirect(url_for(".overview"))
     if not (wanted.strip() and board.ask(operations.explain, wanted).value()):
-        if board.ask(operations.lane, wanted).value().is_in_use:
+        if board.ask(operations.lane, wanted).value().is_in_use or board.ask(override_of, "lane", wanted).value():
             return redirect(url_for(".lane", key=wanted))
         if any(it.name == wanted for it in board.ask(operations.serial_queues).value()):
             return redirect(url_for(".queue", name=wanted))
@@ -227,7 +236,9 @@ def _findings(
 def _kind_of_limit(board: Dashboard, name: str) -> str | None:
     if held := next((kind for kind in LIMIT_KINDS if board.ask(_holders, kind, name).value()), None):
         return held
-    return next((it.kind for it in _if_known(_all_limits(board)) or [] if it.name == name), None)
+    if busy := next((it.kind for it in _if_known(_all_limits(board)) or [] if it.name == name), None):
+        return busy
+    return next((kind for kind in (RATE, "semaphore") if board.ask(override_of, kind, name).value()), None)
 
 
 def _holders(app: App, kind: str, name: str) -> list[operations.LockInfo]:
@@ -268,8 +279,9 @@ def _if_known(reading: Reading[T]) -> T | None:
     return None
 
 
-def _error_of(reading: Reading[None]) -> str | None:
+def _error_of(reading: Reading[T]) -> str | None:
     try:
-        return reading.value()
+        reading.value()
     except LockableError as error:
         return str(error)
+    return None

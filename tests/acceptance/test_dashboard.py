@@ -1,54 +1,29 @@
 """The dashboard in a real browser, served by its command, beside real workers."""
 
-import os
 import re
 import signal
 import sys
 
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from celery_lockable import Lock, RateLimit, operations
 from celery_lockable.web import create_app
 from tests.support import limited_tasks
+from tests.support.browser import open_page, serve, tab_to
 from tests.support.pages import words
-from tests.support.processes import Process, find_program
-from tests.support.site import APP, ROOT
+from tests.support.processes import Process
+from tests.support.site import ROOT
 from tests.support.waiting import wait_for
 
 KEY = "<b>account</b> 7/" + "x" * 120
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @pytest.fixture
 def page():
-    """Afterwards, no script may have failed, and nothing may have been asked of another host."""
-    program = find_program(os.environ.get("CHROMIUM"), "google-chrome", "chromium-browser", "chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
-        page, errors, urls = browser.new_page(), [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
-        page.on("request", lambda request: urls.append(request.url))
-        expect.set_options(timeout=30_000)
+    with open_page() as page:
         yield page
-        browser.close()
-    assert not errors and urls and all(url.startswith("http://127.0.0.1:") for url in urls)
-
-
-def serve(setup):
-    server = setup.spawn("web", "-m", "celery", "-A", APP, "lockable", "web", "--port", "0", "--allow-changes")
-    server.wait_for_log("The dashboard is at")
-    return server, re.search(r"http://\S+", server.logs())[0]
-
-
-def tab_to(page, name):
-    for _ in range(40):
-        page.keyboard.press("Tab")
-        if name in page.evaluate("document.activeElement.getAttribute('href') ?? document.activeElement.innerText"):
-            return
-    pytest.fail(f"the Tab key never reached {name!r}")
 
 
 def test_someone_on_call_finds_what_is_stuck_and_cancels_a_call_with_the_keyboard_alone(celery_setup, page):
@@ -117,25 +92,6 @@ def test_someone_on_call_ends_a_back_off_and_releases_the_lock_that_calls_wait_f
     assert history.labels()[1:] == ["push 0", "push 1", "push 2"]
 
 
-def test_an_open_page_tells_of_an_outage_and_comes_back_by_itself(celery_setup, page):
-    server, url = serve(celery_setup)
-    page.goto(f"{url}locks")
-    page.get_by_label("Part of a key").fill("half typ")
-    backgrounds = set()
-    for scheme in ("light", "dark"):
-        page.emulate_media(color_scheme=scheme)
-        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    assert len(backgrounds) == 2
-
-    celery_setup.redis.kill()
-    expect(page.get_by_role("alert")).to_contain_text("Redis is down")
-    celery_setup.redis.start()
-    expect(page.locator("#live")).to_contain_text("No lock is held")
-    expect(page.get_by_label("Part of a key")).to_have_value("half typ")
-    server.kill()
-    expect(page.locator("#offline")).to_be_visible()
-
-
 def test_the_demo_shows_the_dashboard_with_live_traffic_and_leaves_nothing_behind(tmp_path, page):
     command = [sys.executable, "-m", "examples.demo", "--web", "--port", "0"]
     demo = Process("demo", command, tmp_path, {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""})
@@ -147,6 +103,11 @@ def test_the_demo_shows_the_dashboard_with_live_traffic_and_leaves_nothing_behin
         expect(page.locator("#lanes")).to_contain_text("shop.charge")
         expect(page.locator("#queues")).to_contain_text("shop.post")
         expect(page.locator("#limits")).to_contain_text("warehouse")
+        expect(page.locator("#lanes")).to_contain_text("books:globex")
+        expect(page.locator("#bursts")).to_contain_text("draft:")
+        expect(page.locator("#demand")).to_contain_text("celery")
+        page.get_by_role("link", name="Failed", exact=True).click()
+        expect(page.locator("#groups")).to_contain_text("ConnectionRefusedError")
         demo.kill(signal.SIGINT)
         assert demo.wait() == 130 and not any(process.is_running() for process in started)
     finally:

@@ -7,7 +7,7 @@ import pytest
 from celery import chord
 from celery.exceptions import ChordError, TaskRevokedError
 
-from celery_lockable import ConfigurationError, operations, runtime
+from celery_lockable import ConfigurationError, LockableError, operations, runtime
 from celery_lockable.model.routes import broker_of
 from celery_lockable.operations import calls
 from celery_lockable.store import scheduler_survey
@@ -129,7 +129,7 @@ def test_any_other_call_takes_two_round_trips_too(app, round_trips, monkeypatch,
 
 def test_a_cancel_that_cannot_record_is_finished_by_the_next(app, redis_server, monkeypatch):
     chained = (app.tasks["laned"].si("a") | app.tasks["plain"].si())()
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+    with monkeypatch.context() as patch, pytest.raises(LockableError, match=r"will never run.*ZeroDivisionError"):
         patch.setattr(type(app.backend), "mark_as_failure", lambda *args, **kwargs: 1 / 0)
         operations.cancel(app, chained.parent.id)
     assert operations.cancel(app, *fill(app, 1))  # the lane fills and empties meanwhile

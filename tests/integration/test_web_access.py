@@ -4,6 +4,7 @@ import re
 import socket
 import sys
 from functools import partial
+from itertools import product
 
 import pytest
 from celery.bin.base import CLIContext
@@ -15,6 +16,7 @@ from celery_lockable.cli import lockable
 from celery_lockable.web import create_app
 from tests.support.pages import form_of, http_session, links, words
 from tests.support.site import APP, ROOT
+from tests.support.waiting import wait_for
 
 CHANGES = ["/cancel?id=1", "/purge?lane=a", "/pause?lane=a", "/resume?lane=a", "/release?kind=task&key=a"]
 CHANGES += ["/end-back-off?rate=a", "/set-limit?kind=rate&name=a", "/reset-limit?kind=rate&name=a"]
@@ -119,6 +121,56 @@ def test_with_a_password_and_a_function_both_must_agree(site):
 def test_a_login_function_can_send_the_user_to_the_site_s_login_page(site):
     client = create_app(site.app, is_allowed=lambda request: abort(redirect("/login"))).test_client()
     assert client.get("/locks").location == "/login"
+
+
+def test_no_error_page_shows_the_app_s_name_before_the_login(site):
+    site.app.main = "payments"
+    by_password = create_app(site.app, password="p").test_client()
+    by_function = create_app(site.app, is_allowed=lambda request: abort(403)).test_client()
+    for client, status in ((by_password, 401), (by_function, 403)):
+        assert client.get("/unknown").status_code == status
+        for method, address in product(("GET", "PUT", "OPTIONS"), ("/", "/unknown")):
+            assert "payments" not in client.open(address, method=method).text
+    assert "payments" in (known := by_password.get("/unknown", auth=("ann", "p"))).text and known.status_code == 404
+
+
+def test_a_mounted_dashboard_does_not_advise_an_option_of_the_command(site):
+    client = create_app(site.app).test_client()
+    for address in ("/locks", "/pause?lane=a"):
+        assert "allow_changes=True" in (shown := words(client.get(address))) and "--allow-changes" not in shown
+
+
+@pytest.mark.parametrize("sent_as", ["", "/ops/lockable"], ids=["prefix taken off", "prefix left on"])
+def test_behind_a_proxy_links_forms_and_the_log_follow_the_public_url(site, caplog, sent_as):
+    web = create_app(site.app, True, password="p", public_url=" HTTPS://Ops.Example.com:443/ops/lockable/ ")
+    client = web.test_client(use_cookies=False)
+    proxy = {"auth": ("ann", "p"), "base_url": "http://upstream"}
+    question = client.get(f"{sent_as}/pause?lane=a", **proxy)
+    cookie = question.headers["Set-Cookie"]
+    assert "Secure" in cookie and all(link.startswith(("/ops/lockable/", "#")) for link in links(question))
+
+    def send(referrer):
+        headers = {"Cookie": cookie.split(";")[0], "Referer": referrer, "X-Forwarded-For": "made up, 192.0.2.7"}
+        return client.post(f"{sent_as}/pause?lane=a", data=form_of(question), headers=headers, **proxy)
+
+    assert "--public-url" in words(send("https://other.example.com/"))
+    assert send("https://ops.example.com/ops/").location.startswith("/ops/lockable/lane?key=a")
+    wait_for(lambda: "'ann' at 192.0.2.7 (through 127.0.0.1) asked the dashboard to pause" in caplog.text)
+
+
+@pytest.mark.parametrize(
+    "url", ["", "ops.example.com", "ftp://a", "https://a:x", "https://u:hunter2@a", "http://a?b", 1]
+)
+def test_a_public_url_that_is_no_plain_address_is_refused(site, url):
+    with pytest.raises(ConfigurationError, match="the public URL must be like") as refused:
+        create_app(site.app, password="p", public_url=url)
+    assert "hunter2" not in str(refused.value)
+
+
+def test_a_dashboard_behind_a_proxy_needs_a_login(site, refusal, redis_server):
+    with pytest.raises(ConfigurationError, match="public_url needs a login"):
+        create_app(site.app, public_url="http://localhost:8000/")
+    assert "Set LOCKABLE_WEB_PASSWORD" in refusal("--public-url", "http://localhost/", "--port", str(redis_server.port))
 
 
 async def refuses_later(request):

@@ -55,6 +55,12 @@ for name, role in (("ann", "staff"), ("customer", "customer")):
 WSGI, ASGI = ("waitress", "--host=127.0.0.1"), ("uvicorn", "--host=127.0.0.1", "--lifespan=off")
 
 
+def write_the_manual_s_sites(site, **more):
+    snippets = re.findall(r"```python\n# (\S+)\.py\n(.*?)```", (ROOT / "docs/dashboard.md").read_text(), re.DOTALL)
+    for name, code in [*snippets, ("tasks", f"from {APP} import app"), *more.items()]:
+        (site.directory / f"{name}.py").write_text(code)
+
+
 @pytest.mark.parametrize(
     ("program", "target"),
     [
@@ -67,10 +73,7 @@ WSGI, ASGI = ("waitress", "--host=127.0.0.1"), ("uvicorn", "--host=127.0.0.1", "
     ids=["flask", "flask-login", "fastapi", "django-wsgi", "django-asgi"],
 )
 def test_a_mounted_dashboard_keeps_to_its_prefix_and_lets_in_only_staff(site, monkeypatch, program, target):
-    snippets = re.findall(r"```python\n# (\S+\.py)\n(.*?)```", (ROOT / "docs/dashboard.md").read_text(), re.DOTALL)
-    own = {"tasks.py": f"from {APP} import app", "django_site.py": DJANGO_SITE, "flask_logins.py": FLASK_LOGINS}
-    for name, code in [*snippets, *own.items()]:
-        (site.directory / name).write_text(code)
+    write_the_manual_s_sites(site, django_site=DJANGO_SITE, flask_logins=FLASK_LOGINS)
     monkeypatch.setenv("OPS_PASSWORD", "hunter2")
     monkeypatch.setenv("SECRET_KEY", "for this test")
     port, key = free_port(), "größe/1 + 1"

@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import urlencode
@@ -11,6 +12,7 @@ import pytest
 
 from celery_lockable import Lock, RateLimit, ReadWriteLock, Semaphore, operations
 from celery_lockable.operations import broker
+from celery_lockable.store import change_log
 from celery_lockable.web import create_app, outcomes, readings
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.pages import form_of, links, words
@@ -250,6 +252,74 @@ def test_a_lock_that_changed_hands_after_the_question_is_not_released(site, clie
 def test_releasing_a_live_holder_s_lock_warns_of_an_overlap(client):
     with Lock("deploy"):
         assert "may overlap" in words(client.get("/release?kind=lock&key=deploy"))
+
+
+def test_a_cancel_that_cannot_be_recorded_says_that_the_call_will_not_run(site, client, park, monkeypatch, caplog):
+    calls = [park("a", 2)[1], site.app.tasks["job"].apply_async(lock=60, lock_key="report")]
+    monkeypatch.setattr(type(site.app.backend), "mark_as_failure", lambda *args, **kwargs: 1 / 0)
+    for call in calls:
+        said = f"Task '{call.id}' is cancelled and will never run, but its result is not yet recorded"
+        assert said in confirm(client, f"/cancel?id={call.id}") and said in caplog.text
+    assert not operations.holders(site.app, "report") and "purge" not in words(client.get("/lane?key=a")).lower()
+
+
+def test_a_full_redis_takes_changes_and_their_records_expire_and_are_capped(redis_server, client, park, monkeypatch):
+    monkeypatch.setattr(change_log, "_MOST_KEPT", 2)
+    for _ in range(3):
+        confirm(client, "/pause?lane=b")
+    redis = redis_server.redis
+    park("a", 3)
+    redis.config_set("maxmemory", 1)
+    assert "Paused the lane." in confirm(client, "/pause?lane=a") and "maxmemory'" in words(client.get("/"))
+    redis.config_set("maxmemory", 0)
+    wait_for(lambda: "maxmemory'" not in words(client.get("/")))
+    keys = redis.keys("*{changes}*")
+    assert len(keys) == 3 and all(redis.ttl(key) > 0 for key in keys)
+    assert redis.hlen("lockable:v1:{changes}:records") == redis.zcard("lockable:v1:{changes}:order") == 2
+
+
+def test_a_form_that_is_sent_again_with_another_value_is_another_change(site, client, park):
+    park("a", 3)
+    form = form_of(client.get(address := "/set-limit?kind=lane&name=a"))
+    for value in (2, 3):
+        shown = words(client.post(address, data=form | {"value": value}, follow_redirects=True))
+        assert f"Someone set this limit to {value}." in shown and f"Slots in use {value} of {value}" in shown
+    assert "The lane 'a' was set to 3" in words(client.get("/"))
+
+
+def test_a_wrong_value_changes_nothing_and_an_idle_limit_that_is_set_can_be_found(site, client):
+    form = form_of(client.get(address := "/set-limit?kind=rate&name=api"))
+    for fields in ({"value": "fast"}, {"value": "-1"}, {"value": ""}, {"value": "2/s", "burst": "0"}):
+        response = client.post(address, data=form | fields)
+        assert response.status_code == 400 and "Nothing was changed" in words(response)
+    assert not operations.overrides(site.app)
+    client.post(address, data=form | {"value": " 0 "})
+    assert "set this limit to 0, so nothing starts" in words(client.get("/find?q=api", follow_redirects=True))
+
+
+def test_a_lane_that_was_paused_by_hand_is_not_resumed_by_an_old_form_to_skip_a_call(site, client, park):
+    waiter = park("a", 2)[1]
+    operations.pause(site.app, lane="a")
+    for action in ("skip", "rerun"):
+        shown = confirm(client, f"/{action}?lane=a&id={waiter.id}", client.get("/resume?lane=a"))
+        assert "Nothing was changed" in shown and "Waiting 1" in shown and "Someone paused" in shown
+
+
+def test_each_figure_that_is_old_gives_its_age(client, park, limited, site, monkeypatch):
+    site.configure(lockable_serial_queues=["ledger"])
+    call = park("a", 2)[1]
+    limited(["lock repo"], 1)
+    pages = ["/lane?key=a", "/limit?kind=lock&name=repo", "/queue?name=ledger", "/locks", "/failed"]
+    pages += [f"/call?id={call.id}", "/"]
+    for address in pages:
+        client.get(address)
+    monkeypatch.setattr(readings, "REFRESH", 6000)
+    monkeypatch.setattr(readings, "monotonic", lambda: time.monotonic() + 1000)
+    for address in pages:
+        response = client.get(address)
+        assert re.search(r"as of 1\d\d\d s ago", response.text), address
+    parts = re.findall(r'<section.*?</h2>|<div class="tile">.*?</dd>', response.text, re.DOTALL)
+    assert len(parts) == 9 and all("as of" in part for part in parts)
 
 
 def test_ten_open_pages_cost_redis_about_as_much_as_one(site, redis_server, client, park, monkeypatch):
