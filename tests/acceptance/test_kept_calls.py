@@ -84,8 +84,8 @@ def test_every_way_of_failing_for_good_keeps_the_call(site):
     site.start_worker(*with_a_serial_queue(site), concurrency=4)
     ways = {
         "MaxRetriesExceededError": ({"then": ["retry_now"] * 3}, {}),
-        "TimeLimitExceeded": ({"hold": "limit"}, {"time_limit": 0.3}),
-        "SoftTimeLimitExceeded": ({"hold": "limit"}, {"soft_time_limit": 0.1}),
+        "TimeLimitExceeded": ({"hold": "never"}, {"time_limit": 0.3}),
+        "SoftTimeLimitExceeded": ({"hold": "never"}, {"soft_time_limit": 0.1}),
         "WorkerLostError": ({"then": ["die"]}, {}),
         "Reject": ({"then": ["reject"]}, {}),
         "UnprintableError": ({"data": "unprintable"}, {}),
@@ -98,8 +98,7 @@ def test_every_way_of_failing_for_good_keeps_the_call(site):
         expected[again.id] = "TooManyDeliveries"
     assert kept(app, len(expected)) == expected
 
-    site.history.release("limit")
-    for task_id in [it for it, error in expected.items() if error == "UnprintableError"]:
+    for task_id in [it for it, error in expected.items() if "TimeLimit" in error or error == "UnprintableError"]:
         assert operations.discard(app, task_id) == 1
         del expected[task_id]
     assert operations.replay(app, task="*") == len(expected)

@@ -33,6 +33,14 @@ def post(site, lane, script, task="entry", **options):
     return first.id, site.tasks[task].apply_async((lane, f"{lane} 2"), queue=options.get("queue")).id
 
 
+def task_with(site, **options):
+    @site.app.task(base=LockableTask, shared=False, **options)
+    def task():
+        pass
+
+    return task
+
+
 def numbers_in(site, lane):
     return [int(label.rpartition(" ")[2]) for label in site.history.labels(key=lane)]
 
@@ -63,11 +71,11 @@ def test_no_way_of_failing_lets_the_next_entry_pass(site):
     site.start_worker(*with_a_serial_queue(site), concurrency=4)
     ways = {
         "MaxRetriesExceededError": ({"then": ["retry_now"] * 3}, {}, 3),
-        "TimeLimitExceeded": ({"hold": "limit"}, {"time_limit": 1}, 1),
         "WorkerLostError": ({"then": ["die"]}, {}, 1),
         "Reject": ({"then": ["reject"]}, {}, 1),
         "TooManyDeliveries": ({"then": ["requeue"] * 2}, {"task": "entry_late"}, 2),
     }
+    too_slow = post(site, "too slow", {"hold": "never"}, time_limit=0.3)
     lanes = {
         f"{error} on {queue}": (post(site, f"{error} on {queue}", script, queue=queue, **options), error, runs)
         for error, (script, options, runs) in ways.items()
@@ -76,7 +84,8 @@ def test_no_way_of_failing_lets_the_next_entry_pass(site):
     for lane, (ids, error, _) in lanes.items():
         failure = failure_of(app, lane)
         assert (failure.task_id, failure.error.partition(":")[0]) == (ids[0], error)
-    site.history.release("limit")
+    assert failure_of(app, "too slow").error.startswith("TimeLimitExceeded")
+    assert operations.explain(app, too_slow[1]).state == "paused"
     for lane, (ids, _, runs) in lanes.items():
         assert numbers_in(site, lane) == [1] * runs
         operations.resume(app, lane=lane)
@@ -258,7 +267,7 @@ def test_a_lane_at_its_cap_refuses_new_calls_but_no_retry_and_no_replay(site):
 
 
 def test_a_cap_of_0_takes_a_call_only_while_the_lane_is_free(site):
-    task = site.app.task(name="alone", base=LockableTask, concurrency_key="k", concurrency_max_waiting=0)(lambda: None)
+    task = task_with(site, concurrency_key="k", concurrency_max_waiting=0)
     first = task.delay()
     with pytest.raises(LaneFull):
         task.delay()
@@ -278,7 +287,7 @@ def test_a_cap_of_0_takes_a_call_only_while_the_lane_is_free(site):
 )
 def test_an_option_that_is_wrong_or_does_nothing_alone_is_named(site, options, message):
     with pytest.raises(ConfigurationError, match=message):
-        site.app.task(name="wrong", base=LockableTask, **options)(lambda: None).delay()
+        task_with(site, **options).delay()
 
 
 def test_an_eager_call_fails_to_its_caller_and_waits_out_its_own_back_off(site):
