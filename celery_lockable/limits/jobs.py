@@ -182,7 +182,8 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
         await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error))
         logger.warning("The worker of %s[%s] died, so the call has failed", job.task, job.task_id)
     if any(keeping.what_to_do(app, store, job.task, job)):
-        error = error or await BlockingCall(Service.BACKEND, partial(stored_error, app, request))
+        if not error:
+            [error] = await BlockingCall(Service.BACKEND, lambda: [stored_error(app, request)])
         if error:
             try:
                 await keeping.settle(app, store, whole_message(app, job.message), error, start=job)

@@ -67,7 +67,10 @@ class Service(Enum):
 
 @dataclass(slots=True)
 class BlockingCall(Generic[T_co]):
-    """A blocking call to another service, which a coroutine awaits as it does a command."""
+    """A blocking call to another service, which a coroutine awaits as it does a command.
+
+    If ``do`` returns an exception, the ``await`` raises it. To get one as a value, return it inside a list.
+    """
 
     service: Service
     do: Callable[[], T_co]

@@ -308,6 +308,7 @@ local function room_at(need, call)
     return cost > 0 and math.max(rate.burst - units_owed(rate), cost) or nil, cost
   end
   local override, taken = read_override(start .. 'override'), redis.call('ZCOUNT', start .. 'leases', digits(now + 1), '+inf')
+  if is_live(start .. 'leases', 'calls', now) then taken = taken - 1 end  -- a thread has handed that permit to the calls
   if need.permits ~= 'read' then return math.max((override and override.value or tonumber(need.permits) or 1) - taken, 0), 1 end
   local holder = taken > 0 and redis.call('HGET', start .. 'records', redis.call('ZRANGE', start .. 'leases', -1, -1)[1])
   return holder and cjson.decode(holder).state ~= 'read' and 0 or nil, 1

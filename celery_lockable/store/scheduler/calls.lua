@@ -163,7 +163,7 @@ end
 
 local function take_slot(lane, call)
   lane.used, call.has_slot = lane.used + 1, true
-  redis.call('ZADD', key('slots', lane.name), digits(micros), call.name)
+  redis.call('ZADD', key('slots', lane.name), next_number(), call.name)
 end
 
 local function park(lane, call)

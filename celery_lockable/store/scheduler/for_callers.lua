@@ -83,7 +83,7 @@ if override then override.at = now end
 
 local function change_lane(lane)
   lane.override, lanes_to_fill[lane.name] = override, true
-  fit_to_override(lane)
+  fit_to_limit(lane)
 end
 
 local function change_run_limit(limit, start)

@@ -68,27 +68,37 @@ local function park_again(lane, call)
   park(lane, call)
 end
 
+local function place_of(call)
+  return tonumber(call.place or call.order)
+end
+
+-- Return the calls in the lane's slots that wait to start. The one with the latest place comes first.
+local function waiting_in_slots(lane)
+  local found = {}
+  for _, call in ipairs(calls_in_slots(lane)) do
+    if call.state == 'published' or call.state == 'waiting' or call.why == 'back_off' then found[#found + 1] = call end
+  end
+  table.sort(found, function(one, other) return place_of(one) > place_of(other) end)
+  return found
+end
+
 -- A call with an earlier `place` takes the slot of a younger call that has never started.
 local function take_slot_back(lane, call)
-  for _, other in ipairs(calls_in_slots(lane)) do
-    local is_unstarted = not (other.token or other.after_attempt)
-      and (other.state == 'published' or other.state == 'waiting' or other.why == 'back_off')
-    if is_unstarted and tonumber(other.place or other.order) > tonumber(call.place or call.order) then
-      return park_again(lane, other)
-    end
+  for _, other in ipairs(waiting_in_slots(lane)) do
+    if not (other.token or other.after_attempt) and place_of(other) > place_of(call) then return park_again(lane, other) end
   end
 end
 
-local function is_over_its_override(lane)
-  return lane.override and lane.used > lane.override.value
+local function is_over_its_limit(lane)
+  return lane.used > limit_of(lane)
 end
 
--- Take back the slots of the youngest calls that wait to start, as an operator has lowered the lane's limit. It handles
+-- Take back the slots of the youngest calls that wait to start, as the lane's limit has been lowered. It handles
 -- one batch, and returns whether it took any.
-local function fit_to_override(lane)
+local function fit_to_limit(lane)
   local used = lane.used
-  for _, call in ipairs(is_over_its_override(lane) and calls_in_slots(lane) or {}) do
-    if is_over_its_override(lane) and (call.state == 'published' or call.state == 'waiting') then park_again(lane, call) end
+  for _, call in ipairs(is_over_its_limit(lane) and waiting_in_slots(lane) or {}) do
+    if is_over_its_limit(lane) then park_again(lane, call) end
   end
   return lane.used < used
 end
@@ -102,10 +112,10 @@ local function lane_lets_start(call, may_stay_ready)
     return false
   end
   local lane = call.has_slot and open_lane(call.lane)
-  if not (lane and is_over_its_override(lane)) then return true end
-  local has_taken_some = fit_to_override(lane)
-  if call.has_slot and is_over_its_override(lane) and not (has_taken_some and may_stay_ready) then park_again(lane, call) end
-  return call.has_slot and not is_over_its_override(lane)
+  if not (lane and is_over_its_limit(lane)) then return true end
+  local has_taken_some = fit_to_limit(lane)
+  if call.has_slot and is_over_its_limit(lane) and not (has_taken_some and may_stay_ready) then park_again(lane, call) end
+  return call.has_slot and not is_over_its_limit(lane)
 end
 
 -- Put a call in its lane. Return whether it now has a slot, or needs none. Otherwise it is parked or ending.
