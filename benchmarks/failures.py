@@ -66,6 +66,7 @@ def measure(count):
 
 def rows(rounds):
     many, few = sized(100_000), sized(10_000)
+    measure(20)  # a process prepares each script on its first use
     found = interleave(rounds, {count: partial(measure, count) for count in (few, many)})
     for name in ("replay", "purge"):
         work = f"A {name} of {many:,} calls"

@@ -54,7 +54,7 @@ def describe_call(
     queue = queue or f"(exchange {message.exchange}, routing key {message.routing_key})"
     group = _group(broker.name, queue, route, header.limits, band)
     lane, rule, task = header.lane, header.replaces, app.tasks.get(header.task)
-    keep_for, pauses = failure_rule(task, settings, earlier and senders_rule(earlier))
+    keep_for, pauses = failure_rule(task, settings, senders_rule(earlier))
     call: dict[str, object] = {
         "task": header.task,
         "task_id": header.id,
@@ -83,8 +83,9 @@ def describe_call(
     return new
 
 
-def senders_rule(call: Handed) -> FailureRule:
-    return FailureRule((call.keep_ms or 0) / 1000, call.pauses)
+def senders_rule(call: Handed | None) -> FailureRule:
+    """Return what the call's sender knew of its task's rule."""
+    return FailureRule((call.keep_ms or 0) / 1000, call.pauses) if call else FailureRule()
 
 
 @lru_cache(maxsize=1024)

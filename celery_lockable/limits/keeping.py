@@ -48,7 +48,7 @@ _NO_ROOM = "over 90% of Redis's maxmemory is in use"
 
 def what_to_do(app: App, store: Store, task_name: str, start: Handed | None) -> FailureRule:
     """Return for how long a failed call is kept, and whether it pauses its lane."""
-    keep_for, pauses = failure_rule(app.tasks.get(task_name), store.settings, start and senders_rule(start))
+    keep_for, pauses = failure_rule(app.tasks.get(task_name), store.settings, senders_rule(start))
     return FailureRule(keep_for, bool(pauses and start and start.lane))
 
 

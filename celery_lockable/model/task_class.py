@@ -36,13 +36,15 @@ class FailureRule(NamedTuple):
     pauses: bool = False
 
 
-def failure_rule(task: Task | None, settings: Settings, senders: FailureRule | None = None) -> FailureRule:
+_NO_RULE = FailureRule()
+
+
+def failure_rule(task: Task | None, settings: Settings, senders: FailureRule = _NO_RULE) -> FailureRule:
     """Return the task's rule. If this process lacks the task, go by the ``senders`` rule."""
     if is_lockable(task):
-        own = task.keep_failed
+        own = class_option(task, "keep_failed")
         keep_for = (settings.keep_failed or 0) if own is None else values.seconds(own, "keep_failed")
         return FailureRule(keep_for, pauses_on_failure(task))
-    senders = senders or FailureRule()
     return FailureRule(senders.keep_for or settings.keep_failed or 0, senders.pauses)
 
 
