@@ -27,7 +27,7 @@ install_system() {
     say "$what is missing. Installing $package with $manager."
     case $manager in
         apt-get)
-            if [[ $package == *-server || $package == postgresql ]]; then
+            if [[ $package == *-server || $package == postgresql || $package == nginx ]]; then
                 say "That package may start a system service, which nothing here uses." \
                     "To stop it: sudo systemctl disable --now $package"
             fi

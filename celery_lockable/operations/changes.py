@@ -52,6 +52,13 @@ class ChangeInfo:
     last_heard: float  #: seconds since it ended, or last reported
 
 
+class Latest(NamedTuple):
+    """Two texts. One is new whenever a change has begun, and the other whenever a change has ended."""
+
+    begun: str | None
+    ended: str | None
+
+
 def start_change(
     app: App, change_id: str, title: str, subject: str, work: Work, on_end: Callable[[Outcome], object]
 ) -> Future[None] | None:
@@ -74,9 +81,9 @@ def recent_changes(app: App) -> list[ChangeInfo]:
     return sorted(_read(app, ""), key=lambda change: change.age)
 
 
-def last_ended(app: App) -> str | None:
-    """Return a text that is different after each change. Whatever was read before it changed is out of date."""
-    return change_log.last_ended(runtime.store_for(app))
+def latest(app: App) -> Latest:
+    """Tell cheaply whether any change has begun or ended since this was last asked."""
+    return Latest(*change_log.last_tokens(runtime.store_for(app)))
 
 
 def outcome_of_error(error: BaseException) -> Outcome:

@@ -94,7 +94,7 @@ def findings_in(found: list[OverrideInfo]) -> Iterator[Finding]:
     found = sorted(found, key=lambda info: bool(info.value))
     for info in found[:_MOST_FINDINGS]:
         effect = "" if info.value else ", so nothing starts"
-        facts = f"was set to {info.shown_value} {values.duration(info.age)} ago{effect}"
+        facts = f"was set to {info.shown_value} ({values.duration(info.age)} ago){effect}"
         cure = f"the code's value is {info.shown_code_value}, and `reset-limit` brings that back"
         yield Finding("warning", "limits", f"The {info.title} {facts}; {cure}")
     if more := found[_MOST_FINDINGS:]:

@@ -1,9 +1,9 @@
 --script changes/write
 -- Write the `record` of one change, unless a process with another token has begun that change. Returns 1 if it was
--- written, and otherwise 0. The record of a change that is over also gives `last_ended` a new value.
+-- written, and otherwise 0. A change's first record sets `last_begun`, and its last sets `last_ended`.
 --include clock
 --include even_if_full
-local records, order, last_ended = unpack(KEYS)
+local records, order, last_begun, last_ended = unpack(KEYS)
 local id, record, keep_ms, most = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 
 local now = read_clock()
@@ -20,6 +20,7 @@ for _, old in ipairs(too_many > 0 and redis.call('ZRANGE', order, 0, too_many - 
 end
 redis.call('PEXPIRE', records, keep_ms)
 redis.call('PEXPIRE', order, keep_ms)
+if not earlier.token then redis.call('SET', last_begun, record.token, 'PX', keep_ms) end
 if record.state ~= 'running' then redis.call('SET', last_ended, record.token, 'PX', keep_ms) end
 return 1
 

@@ -46,6 +46,7 @@ def read(store: Store, change_id: str = "", most: int = 1) -> Command[list[tuple
     return Command("changes/read", store.keys.changes, (change_id, most), decode)
 
 
-def last_ended(store: Store) -> str | None:
-    """Return the token of the change that ended last."""
-    return optional_text(store.server.execute(("GET", store.keys.changes.last_ended))[0])
+def last_tokens(store: Store) -> list[str | None]:
+    """Return the tokens of the change that began last and of the one that ended last."""
+    keys = store.keys.changes
+    return list(map(optional_text, store.server.execute(("GET", keys.last_begun), ("GET", keys.last_ended))))

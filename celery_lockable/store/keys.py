@@ -84,6 +84,7 @@ class ChangeKeys(NamedTuple):
 
     records: str  # hash: a change's id -> its record, as JSON
     order: str  # sorted set: the same ids, by when each was last written
+    last_begun: str  # string: the token of the change that began last
     last_ended: str  # string: the token of the change that ended last
 
 
@@ -100,7 +101,8 @@ class Keys:
         #: The calls that keep being delivered again. A record has "task", "id" and "starts".
         self.repeating = self._lease_set("repeating")
         self.serial_channel = f"{self.root}{{serial}}:changed"
-        self.changes = ChangeKeys(*(f"{self.root}{{changes}}:{name}" for name in ("records", "order", "last-ended")))
+        names = ("records", "order", "last-begun", "last-ended")
+        self.changes = ChangeKeys(*(f"{self.root}{{changes}}:{name}" for name in names))
 
     def probe(self, number: int) -> str:
         """A key that is never written. On a Cluster, the number picks its hash slot."""

@@ -41,7 +41,7 @@ def begin_the_slow_readings(response: Response) -> Response:
     """After a change, begin to count the lanes again, so that the overview is ready when the user goes back to it."""
     if request.method == "POST" and response.status_code == 302:
         with suppress(LockableError):
-            current().drop_outdated_readings()
+            current().catch_up()
             ask_for_slow_parts(current())
     return response
 

@@ -12,7 +12,7 @@ from flask import Flask, current_app, g
 
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
-from celery_lockable.operations.changes import last_ended
+from celery_lockable.operations.changes import ChangeInfo, latest, recent_changes
 from celery_lockable.web.readings import REFRESH, Reading, Readings
 
 T = TypeVar("T")
@@ -32,9 +32,11 @@ class Dashboard:
         g.setdefault("readings", []).append(reading)
         return reading
 
-    def drop_outdated_readings(self) -> None:
-        """Drop what was read before the last change, whichever process made that."""
-        self.readings.forget_unless_after(last_ended(self.app))
+    def catch_up(self) -> Reading[list[ChangeInfo]]:
+        """Drop what was read before the last change ended, in any process, and ask for the recent changes."""
+        begun, ended = latest(self.app)
+        self.readings.forget_unless_after(ended)
+        return self.readings.get(("changes", begun), partial(recent_changes, self.app), rest=5)
 
     @contextmanager
     def forgetting_in_an_outage(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.operations import broker
 from celery_lockable.operations.backlog import MOST_LISTED
-from celery_lockable.operations.changes import find_change, recent_changes
+from celery_lockable.operations.changes import find_change
 from celery_lockable.operations.checks import check_with
 from celery_lockable.operations.demand import loads
 from celery_lockable.operations.failed_groups import MOST_GROUPED, FailedGroup, failed_groups
@@ -48,14 +48,13 @@ _WORKERS_TIMEOUT = 1.0
 
 
 @blueprint.before_request
-def catch_up() -> None:
+def begin_page() -> None:
     """Read the change that led to this page. It comes first, so that no figure is older than the outcome above it."""
     board = current()
     with board.forgetting_in_an_outage():
         g.own_change = find_change(board.app, request.args.get("change", ""))
-        board.drop_outdated_readings()
-    g.reach, g.changes = board.ask(broker.reach), board.ask(recent_changes)
-    g.readings = []  # those two are no part of the page's figures
+        g.changes = board.catch_up()
+    g.reach = board.readings.get("broker", partial(broker.reach, board.app), rest=5)
 
 
 def ask_for_slow_parts(board: Dashboard) -> tuple[Reading[list[operations.Finding]], Reading[operations.Lanes]]:

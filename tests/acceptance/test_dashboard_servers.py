@@ -41,20 +41,22 @@ def exercise(site):
     tasks["job"].apply_async(("SECRET",), debounce_period=600, debounce_key="doc:7")
     RateLimit("api", "1/h").back_off(600)
     tasks["limited"].delay(["rate api 1/h"], "fetch 1"), tasks["limited"].delay(["rate api 1/h"], "fetch 2")
+    tasks["limited_in_order"].delay([], "endpoint", back_off=[[600]])
     Lock("repo", renew=False).acquire()
     history.started("SECRET 0")
     wait_for(lambda: len(operations.failed(app)) == 2 and operations.lanes(app).paused_by_failure == 2)
     wait_for(lambda: operations.limit(app, "rate", "api").waiting == 2)
+    wait_for(lambda: operations.lane(app, "endpoint").back_off_until)
 
-    wait_for(lambda: "2 faults" in words(client.get("/")))
+    expected = ["2 faults", "a 3 running", "books:x 1 failed", "api rate limit 2 backing off", "doc:7 1 debounced"]
+    expected += ["endpoint 0 backing off", "celery 0 1"]
+    wait_for(lambda: all(map(words(client.get("/")).count, expected)), what=expected)
     seen, unseen = {}, ["/"]
     while unseen:
         response = seen[address] = client.get(address := unseen.pop(), follow_redirects=True)
         assert response.status_code == 200 and "The broker is down" not in response.text, address
         assert "SECRET" not in response.text and topologies.PASSWORD not in response.text, address
         unseen += {link for link in links(response) if link[0] == "/" and "/static/" not in link} - {*seen, *unseen}
-    for shown in ("a 3 running", "books:x 1 failed", "api rate limit 2 backing off", "doc:7 1 debounced", "celery 0 1"):
-        assert shown in words(seen["/"])
 
     assert "Cancelled the call." in change(f"/cancel?id={parked[1].id}")
     assert "Paused the lane." in change("/pause?lane=a") and "Resumed the lane." in change("/resume?lane=a")
@@ -68,11 +70,12 @@ def exercise(site):
     assert "to 50/s with a burst of 5" in change("/set-limit?kind=rate&name=api", value="50 / S", burst="5")
     history.ended("fetch 1"), history.ended("fetch 2")
     assert "has the code's value again" in change("/reset-limit?kind=rate&name=api")
+    assert "/end-back-off?lane=endpoint" in seen and "Ended the back-off." in change("/end-back-off?lane=endpoint")
     assert "Replayed 1 failed call." in change(f"/replay?id={hooks[0].id}")
     assert "Discarded 1 failed call." in change("/discard?task=*")
     assert "runs again" in change(f"/rerun?lane=books:x&id={entries['x'].id}")
     assert "was skipped" in change(f"/skip?lane=books:y&id={entries['y'].id}")
-    for label, count in {"posted": 1, "SECRET hook 0": 2, "SECRET x": 2, "after y": 1}.items():
+    for label, count in {"posted": 1, "endpoint": 2, "SECRET hook 0": 2, "SECRET x": 2, "after y": 1}.items():
         history.ended(label, count=count)
     assert history.labels(key="a") == ["SECRET 0"] and history.labels(key="y") == ["SECRET y", "after y"]
     wait_for(lambda: not any(thread.name.startswith("lockable-web") for thread in threading.enumerate()))

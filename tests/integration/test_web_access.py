@@ -50,7 +50,7 @@ def test_a_change_needs_the_form_that_this_browser_was_given(site):
             assert response.status_code == 400 and "Nothing was changed" in words(response)
     assert not operations.lane(site.app, "a").paused
     client.post("/pause?lane=a", data=own)
-    assert operations.lane(site.app, "a").paused
+    wait_for(lambda: operations.lane(site.app, "a").paused)
 
 
 def test_only_loopback_and_the_named_hosts_are_answered(site):
@@ -109,7 +109,7 @@ def test_the_site_s_own_login_covers_every_page_and_form(site):
     assert not operations.lane(site.app, "a").paused
     client.set_cookie("user", "ann")
     client.post("/pause?lane=a", data=form)
-    assert operations.lane(site.app, "a").paused
+    wait_for(lambda: operations.lane(site.app, "a").paused)
 
 
 def test_with_a_password_and_a_function_both_must_agree(site):

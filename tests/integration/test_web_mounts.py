@@ -109,6 +109,7 @@ def test_a_mounted_dashboard_keeps_to_its_prefix_and_lets_in_only_staff(site, mo
         pause = next(link for link in links(lane) if "/pause" in link)
         question = get(pause)
         assert client.post(root + pause).status_code == 400
-        assert "Paused the lane." in words(client.post(root + pause, data=form_of(question)))
+        outcome = client.post(root + pause, data=form_of(question)).url
+        wait_for(lambda: "Paused the lane." in words(client.get(outcome)))
     assert operations.lane(site.app, key).paused
     server.wait_for_log(f"'ann' at 127.0.0.1 asked the dashboard to pause the lane {key!r}")

@@ -274,7 +274,7 @@ def test_a_full_redis_takes_changes_and_their_records_expire_and_are_capped(redi
     redis.config_set("maxmemory", 0)
     wait_for(lambda: "maxmemory'" not in words(client.get("/")))
     keys = redis.keys("*{changes}*")
-    assert len(keys) == 3 and all(redis.ttl(key) > 0 for key in keys)
+    assert len(keys) == 4 and all(redis.ttl(key) > 0 for key in keys)
     assert redis.hlen("lockable:v1:{changes}:records") == redis.zcard("lockable:v1:{changes}:order") == 2
 
 
@@ -320,6 +320,24 @@ def test_each_figure_that_is_old_gives_its_age(client, park, limited, site, monk
         assert re.search(r"as of 1\d\d\d s ago", response.text), address
     parts = re.findall(r'<section.*?</h2>|<div class="tile">.*?</dd>', response.text, re.DOTALL)
     assert len(parts) == 9 and all("as of" in part for part in parts)
+
+
+def test_another_process_knows_at_once_of_a_purge_that_is_under_way(site, client, park, monkeypatch):
+    monkeypatch.setattr(readings, "REFRESH", 600)
+    monkeypatch.setattr(outcomes, "_WAIT", 0.01)
+    other, has_begun, may_go_on = create_app(site.app).test_client(), threading.Event(), threading.Event()
+
+    @site.app.task(shared=False)
+    def slow_errback(request, error, traceback):
+        has_begun.set(), may_go_on.wait(30)
+
+    park("a", 1), site.app.tasks["laned"].apply_async(("a",), link_error=slow_errback.s())
+    other.get("/locks")
+    confirm(client, "/purge?lane=a")
+    assert has_begun.wait(30)
+    assert "Under way: purge" in (shown := words(other.get("/lane?key=a"))) and "yet to record" not in shown
+    may_go_on.set()
+    wait_for(lambda: "Under way" not in words(other.get("/lane?key=a")))
 
 
 def test_ten_open_pages_cost_redis_about_as_much_as_one(site, redis_server, client, park, monkeypatch):
