@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from asyncio import CancelledError
 from collections.abc import Hashable
 from types import EllipsisType
 from typing import ClassVar, Generic, TypeVar
@@ -150,7 +151,7 @@ class BaseLock:
             del holdings[self._key()]
             try:
                 held = await permit.release(self._waiter())
-            except LockableError:
+            except (LockableError, CancelledError):
                 if not permit.is_valid:  # a frozen process can get here before its renewer wakes
                     permit.report_lost()
                 raise

@@ -253,6 +253,17 @@ async def test_a_killed_reader_lapses_while_a_live_task_keeps_the_writer_out(ser
     assert await soon(writer)
 
 
+async def test_a_holder_that_overran_reports_that_even_if_its_release_is_cancelled(server, caplog):
+    async def overrun():
+        async with aio.Lock("a", lease=0.1, renew=False):
+            await asyncio.to_thread(wait_for, lambda: not server.our_keys())
+            asyncio.current_task().cancel()
+
+    await soon(asyncio.wait([task := asyncio.create_task(overrun())]))
+    assert task.cancelled()
+    assert "Lost the lease on lock 'a'" in caplog.text
+
+
 async def test_a_silent_redis_blocks_neither_the_loop_nor_a_cancellation(server, proxy):
     lock = aio.Lock("a", redis=proxy.url + "?socket_timeout=60")
     await passing(lock)
