@@ -35,7 +35,6 @@ CELERYS_OWN = {
     "its producer got an error in an outage",
 }
 
-_REPAIRED = "the operator ran again a call whose worker had died"
 _FIRST_RELEASE_HUNG = "a worker of version 0.1 hung"
 #: A line of ours in a stack. Our dispatcher is in that of every plain message too, which it only passes on.
 _OURS = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
@@ -140,12 +139,11 @@ class Excuses(Timeline):
         if not again.repair:
             return None
         if self.died(first):
-            return _REPAIRED
-        # Outside the scheduler, the broker may deliver again a call that a worker had yet to begin.
-        for at, _, process in first.call.receipts if not first.call.kind.lane else ():
-            span = (process, at, again.repair.began)
-            if at < again.repair.began and (self.struck(DEATHS, *span) or self.long_suspensions(*span)):
-                return _REPAIRED
+            return "the operator ran again a call whose worker had died"
+        # Outside the scheduler a run has no fence, so its lease may have begun at any time since its receipt.
+        for run in (first, again) if not first.call.kind.lane else ():
+            if self.long_suspensions(run.process, run.received, run.start):
+                return "held up past its lease"
         return self.lapsed(first, again.granted) or self.rejoined(first.call, again.start)
 
     def _forgotten_by_first_release(self, first, again):

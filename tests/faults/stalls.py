@@ -25,15 +25,20 @@ def lanes_and_queues(record, excuses):
     for runs in record.runs_by_key(lambda run: run.call.kind.limit or run.call.kind.lane).values():
         busy_until = 0
         for run in runs:
-            due = max(run.call.answered, run.repair.began if run.repair else 0)
-            if run.keeps_its_place and (idle := max(busy_until, due)) + STALL < run.start:
-                is_second = run.call.plan.second_fleet
-                down = excuses.spans({"fleet outage"}, None, idle, run.start, anyone=True) if is_second else []
-                if excuses.calm(idle, run.start, down + stops(run.call.plan.key, record, excuses)) > STALL:
-                    what = f"nothing of its key ran from {idle:.3f} until {run}"
-                    excuse = excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
-                    yield Finding("stuck", what, excuse)
+            idle = max(busy_until, run.call.answered, run.repair.began if run.repair else 0)
+            is_late = run.keeps_its_place and idle + STALL < run.start
+            if is_late and excuses.calm(idle, run.start, _waits_of(run, idle, record, excuses)) > STALL:
+                what = f"nothing of its key ran from {idle:.3f} until {run}"
+                yield Finding("stuck", what, excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL))
             busy_until = max(busy_until, run.seen)
+
+
+def _waits_of(run, since, record, excuses):
+    """The times in which it had to wait. A serial queue's message waits behind those that its owner has fetched."""
+    plan = run.call.plan
+    names = {"fleet outage"} if plan.second_fleet else {"plain backlog"} if plan.kind == "serial" else set()
+    waits = excuses.spans(names, None, since, run.start, anyone=True) + stops(plan.key, record, excuses)
+    return waits + excuses.spans({"restart broker"}, None, since, run.start, _RECONNECTING)
 
 
 def idle_limits(record, excuses):

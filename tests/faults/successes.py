@@ -44,14 +44,20 @@ def shared_a_success(call, record, excuses):
     """Whether a call that never ran to its end found a success as it started. A body returns its call's number."""
     if call.kind.until != "succeeded" or not call.receipts:
         return False
-    result, (received, _, process) = record.results.get(call.id), call.receipts[-1]
-    if source := record.calls.get(result):
+    if source := record.calls.get(record.results.get(call.id)):
         sources = source.returns if source.plan.key == call.plan.key else []
-    elif excuses.struck({"full backend"}, None, received, excuses.soon_after(process, received + VISIBILITY)):
+    elif _may_have_been_refused(call, excuses):
         sources = [run for run in record.runs.values() if _is_a_success(run) and run.call.plan.key == call.plan.key]
     else:
         return False
     return any(call.began <= run.start + SUCCESS_PERIOD for run in sources)
+
+
+def _may_have_been_refused(call, excuses):
+    """Whether a full result backend may have refused its result, or that of the success."""
+    received, _, process = call.receipts[-1]
+    end = excuses.soon_after(process, received + VISIBILITY)
+    return excuses.struck({"full backend"}, None, call.began - SUCCESS_PERIOD, end)
 
 
 CHECKS = (once_in_a_period, open_after_a_failure)

@@ -129,3 +129,18 @@ def test_a_plain_task_may_only_wait_for_slots_that_are_documented_to_wait_for_re
     story.fault("silent redis", 1, LONG)
     story.run(story.call("plain", 1.1), 1 + LONG, 5)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("start", "violations"), [(38, []), (41, ["stuck"])])
+def test_a_queue_may_wait_for_celery_to_reconnect_after_a_long_restart_of_the_broker(start, violations):
+    story = Story("rabbitmq")
+    story.run(story.call("serial", 0), start, start + 1)
+    story.fault("restart broker", 0.5, 20)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("kind", "violations"), [("serial", []), ("lane", ["stuck"])])
+def test_a_backlog_of_plain_tasks_may_hold_up_a_serial_queue_but_not_a_lane(story, kind, violations):
+    story.run(story.call(kind, 0), 15, 16)
+    story.fault("plain backlog", 1, BACKLOG)
+    assert story.violations() == violations
