@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 SLOW = """
     batch_topologies dashboard_changes dashboard_freshness dashboard_servers failure_topologies
     dashboard deadly_calls demo django_results examples fault_run hung_loop new_children packaging serial_scale
-    sharded_endpoint spawn sqs succeeded_topologies testing topologies two_beats typing upgrade
+    sharded_endpoint spawn sqs steering_topologies succeeded_topologies testing topologies two_beats typing upgrade
 """.split()  # noqa: SIM905
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.limits.jobs import record_all
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.limits import title_of
@@ -103,7 +104,11 @@ def findings_in(found: list[OverrideInfo]) -> Iterator[Finding]:
 
 def _change(app: App, kind: str, name: str, value: float | None, burst: int | None) -> bool:
     store = runtime.store_for(app)
-    return store.run(Scheduler(store).set_limit(kind, name, value, burst))
+    first = answer = store.run(Scheduler(store).set_limit(kind, name, value, burst))
+    while answer.unfinished:
+        answer = store.run(Scheduler(store).change_lane(name))
+        store.run(record_all(app, store, answer.handed))
+    return first.status == "changed"
 
 
 def _info(fields: Mapping[str, Any]) -> OverrideInfo:

@@ -242,13 +242,10 @@ class Scheduler:
     def back_off_lane(self, lane: str, seconds: float) -> Command[None]:
         return self.command("change_lane", ignore, lane=lane, back_off_ms=millis(seconds))
 
-    def set_limit(self, kind: str, name: str, value: float | None, burst: int | None = None) -> Command[bool]:
-        """Override a limit, or reset it if ``value`` is None. Return whether that changed anything.
-
-        A rate's ``value`` is its interval.
-        """
+    def set_limit(self, kind: str, name: str, value: float | None, burst: int | None = None) -> Command[Answer]:
+        """Override a limit, or reset it if ``value`` is None. A rate's ``value`` is its interval."""
         override = None if value is None else _given({"value": value, "burst": burst})
-        return self.command("set_limit", _has_changed, kind=kind, name=f"{kind}:{name}", override=override)
+        return self.command("set_limit", read_answer, kind=kind, name=f"{kind}:{name}", override=override)
 
     def report_cost(self, need: Mapping[str, object], units: float, started_at: int) -> Command[None]:
         """Add ``units``, which may be negative, to the cost of a start that was counted at ``started_at``, in ms."""

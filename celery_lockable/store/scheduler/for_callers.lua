@@ -31,7 +31,7 @@ return close({status = status})
 
 --script scheduler/change_lane
 -- Pause a lane or resume it, if `paused` is given. A resume also ends a back-off, and `back_off_ms` begins one. Then go
--- on with the lane's work: see `fill`.
+-- on with the lane's work: see `fill` and `fit_to_limit`.
 -- Returns as `close` does. The `status` is 'changed' or 'same', and `unfinished` says that more is left to do.
 --include scheduler_lanes
 --include scheduler_close
@@ -51,7 +51,8 @@ if paused == false then
   end
 end
 lanes_to_fill[name] = true
-local is_unfinished = finish_pending_work()
+local has_more_slots_to_take = fit_to_limit(lane) and is_over_its_limit(lane)
+local is_unfinished = finish_pending_work() or has_more_slots_to_take
 return close({status = has_changed and 'changed' or 'same', unfinished = is_unfinished})
 
 
@@ -73,6 +74,7 @@ return close({status = has_changed and 'changed' or 'same'})
 --script scheduler/set_limit
 -- Give the rate, semaphore or lane `name` an `override`, or without one give it back the code's value. The name has its
 -- `kind` in front. Returns as `close` does. The `status` is 'changed', or 'same' if there was nothing to reset.
+-- `unfinished` says that a lane has more slots to take back, which `change_lane` goes on with.
 --include scheduler_lanes
 --include scheduler_close
 local kind, name, override = args.kind, args.name, args.override
@@ -83,7 +85,16 @@ if override then override.at = now end
 
 local function change_lane(lane)
   lane.override, lanes_to_fill[lane.name] = override, true
-  fit_to_limit(lane)
+  return fit_to_limit(lane) and is_over_its_limit(lane)
+end
+
+-- Return the permits that a semaphore's first waiter asks for, or else a call that holds it or has a message out.
+local function permits_in_code(start)
+  local waiter = first_of(start .. 'line')
+  if waiter then return tonumber(string.match(waiter, ' (%S+)')) end
+  local call = open('calls', first_of(key('out', name)) or string.match(first_of(start .. 'leases') or '', '^(.*)%.') or '')
+  local need = call and need_of(group_of(call), name)
+  return need and tonumber(need.permits)
 end
 
 local function change_run_limit(limit, start)
@@ -91,6 +102,7 @@ local function change_run_limit(limit, start)
   local code, code_burst = earlier and earlier.code, earlier and earlier.code_burst
   if rate and not earlier then code, code_burst = rate.interval, rate.burst end
   if rate and limit.value and not code then code, code_burst = limit.value.interval, limit.value.burst end
+  if not (rate or code) then code = permits_in_code(start) end
   if override then
     override.code, override.code_burst = code, code_burst
     redis.call('SET', start .. 'override', cjson.encode(override))
@@ -105,13 +117,14 @@ local function change_run_limit(limit, start)
   if limit.need or not rate then look_again(limit.need or {name = name}) end  -- that also serves waiting threads
 end
 
+local is_unfinished
 if kind == 'lane' then
-  change_lane(open_lane(string.sub(name, #'lane:' + 1)))
+  is_unfinished = change_lane(open_lane(string.sub(name, #'lane:' + 1)))
 else
   change_run_limit(open_limit(name), args.limits .. '{' .. name .. '}:')
 end
 finish_pending_work()
-return close({status = has_changed and 'changed' or 'same'})
+return close({status = has_changed and 'changed' or 'same', unfinished = is_unfinished})
 
 
 --script scheduler/report_cost
