@@ -5,11 +5,15 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
+from tests.simulation.plan import ADDITIONS, FAULTS, FEATURES
+from tests.simulation.stand_ins import Simulation, seeds_with
 from tests.simulation.virtual_redis import VirtualRedis
-from tests.simulation.world import Simulation
 from tests.support.processes import RedisServer
+
+NAMES = {*FEATURES, *ADDITIONS, *FAULTS, "task locks"}
 
 
 def run(seeds, lines, shows_all):
@@ -38,8 +42,11 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use, each with its own Redis")
     parser.add_argument("--lines", type=int, default=40, help="how much of a failure's trace to print")
     parser.add_argument("--trace", action="store_true", help="print the whole trace of every seed")
+    parser.add_argument(
+        "--with", dest="features", action="append", default=[], choices=sorted(NAMES), help="a feature or a fault"
+    )
     options = parser.parse_args()
-    seeds = range(options.first, options.first + options.seeds)
+    seeds = list(islice(seeds_with(options.features, options.first), options.seeds))
     work = partial(run, lines=options.lines, shows_all=options.trace)
     if options.jobs == 1:
         failures = work(seeds)

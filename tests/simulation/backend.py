@@ -29,9 +29,10 @@ class Backend:
         self._take_time()
         return self.results.get(task_id, {"status": states.PENDING})
 
-    def mark_as_failure(self, task_id, error, *, request, state, **_):
+    def mark_as_failure(self, task_id, error, *, request, state, store_result, **_):
         self._take_time()
-        self.store(task_id, state, error)
+        if store_result:
+            self.store(task_id, state, error)
         self._world.checks.record_failure(request, error)
 
     def forget(self, task_id):

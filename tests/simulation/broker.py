@@ -1,5 +1,6 @@
 """A broker. It gives each worker up to its prefetch, and delivers again what a worker has not acknowledged."""
 
+import json
 from collections import defaultdict, deque
 from functools import partial
 
@@ -21,13 +22,15 @@ class Broker:
 
     def publish(self, body, *, routing_key, headers, exchange="", priority=0, **_):
         world, delays = self._world, [0]
-        # A message without a ticket is the only copy of its call, so nothing could make up for its loss.
-        if '"ticket"' in headers.get(HEADER, "") and world.strikes("broker", 0.3):
-            delays = world.random.choice([[], [0, 0], [0, 1], [0, 4], [0.5], [4]])
+        header = json.loads(headers.get(HEADER, "{}"))
+        has_ticket = "ticket" in header.get("call", {})
+        if (has_ticket or "lock" in header) and world.strikes("broker", 0.3):
+            # A message without a ticket is the only copy of its call, so nothing could make up for its loss.
+            delays = world.random.choice([[0, 0], [0, 1], [0, 4], [0.5], [4], *[[]] * has_ticket])
             world.fault(f"the broker delivers {headers['id']} after {delays} s", max(delays, default=0))
             world.checks.has_lost_a_message |= not delays
         for delay in delays:
-            self._put_later(delay, (exchange, routing_key, dict(headers), priority, False), self._append)
+            self._put_later(delay, (exchange, routing_key, body, dict(headers), priority, False), self._append)
 
     def _append(self, stored):
         self.queues[stored[1]].append(stored)
@@ -45,18 +48,19 @@ class Broker:
         self._world.clock.later(seconds, arrive)
 
     def take_back_from(self, worker):
+        seconds = self._world.seconds_to_redeliver()
         for stored in reversed(self.held.pop(worker, {}).values()):
-            self._put_later(0.05, stored, self._put_back)
+            self._put_later(seconds, stored, self._put_back)
 
     def deliver(self):
         world = self._world
         for name, queue in self.queues.items():
             while queue and (workers := [it for it in world.workers if it.takes_a_message_from(name)]):
                 worker = world.random.choice(workers)
-                exchange, _, headers, priority, is_redelivered = stored = queue.popleft()
+                exchange, _, body, headers, priority, is_redelivered = stored = queue.popleft()
                 message = LocalMessage(
                     partial(self._settle, worker),
-                    body=b"[[], {}, {}]",
+                    body=body if isinstance(body, bytes) else json.dumps(body).encode(),
                     content_type="application/json",
                     content_encoding="utf-8",
                     headers=dict(headers),

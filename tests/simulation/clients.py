@@ -1,58 +1,85 @@
 """The processes that are not workers: callers, operators, and threads that use a limit themselves."""
 
+from contextlib import suppress
 from dataclasses import replace
+from json import dumps
 
 from celery_lockable import operations
+from celery_lockable.errors import LaneFull, LockableError, LockLost
 from celery_lockable.limits import jobs
-from celery_lockable.limits.additions import add, describe_call
+from celery_lockable.limits.additions import add, describe_call, most_waiting
+from celery_lockable.limits.protocol import Sending
+from celery_lockable.limits.shared_sending import OutgoingToShare, WrongId
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.model.header import HEADER, CallPart, Header, LanePart
 from celery_lockable.model.second_calls import Debounce, Replace
 from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.operations.lanes import set_paused
 from celery_lockable.store.lease import millis
 from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.semaphores import InLine, Kind, PermitRequest, Wanted
-from tests.simulation.blocking import blocking
+from tests.simulation.blocking import blocking, wait_for
 from tests.simulation.plan import LEASE
 from tests.simulation.processes import Pause
 
 
 def header_of(call):
-    header = Header("late" if call.acks_late else "early", call.id, limits=call.limits, call=CallPart(call.id))
+    header = Header(call.task, call.id, limits=call.limits, call=CallPart(call.id), head_start=call.head_start)
     header.lane = call.lane and LanePart(call.lane, call.lane_limit)
     header.replaces = call.replaces and Replace(call.replaces)
     header.debounce = call.burst and Debounce(call.burst, 0.2, 0.5)
+    header.items_at = 0 if call.batch else None
     return header
 
 
+def headers_for(header):
+    return {"task": header.task, "id": header.id, "retries": header.retries, HEADER: header.encode()}
+
+
 async def make_call(process, call):
-    header, world = header_of(call), process.world
-    while call.shares_id:
-        known = await Scheduler(process.store).burst_id(call.burst, header.task)
-        name = world.new_token()
-        header = replace(header, id=known or f"{call.id}-{name}", call=CallPart(name))
-        world.calls[name] = world.calls[header.id] = call
-        if await send(process, call, header, expects=known or "") != "wrong":
-            return
-    await send(process, call, header)
+    with suppress(LaneFull):
+        if call.batch or call.shares_id:
+            await blocking(process, _share, process, call)
+        else:
+            await send(process, call, header_of(call), [])
 
 
-async def send(process, call, header, *, after=None, delay=0, expects=None):
-    """As ``OutgoingCall`` does, which cannot run here because it blocks."""
+def _share(process, call):
+    """As ``Call._share`` does, with Celery's part made up."""
+    world, header = process.world, header_of(call)
+    sending = Sending(world.app, process.store, header, {}, None, False, False, str, bool, bool)
+    outgoing = OutgoingToShare(sending, call.batch or header.debounce)
+    options = {"exchange": _exchange_of(call), "routing_key": call.queue, "priority": call.priority}
+    options |= {"serializer": "json", "expiration": call.expires_in}
+    for tries in range(100):
+        header = outgoing.next_try(is_last=tries >= 2)
+        with suppress(WrongId):
+            outgoing.intercept(world.broker).publish([[call.items], {}, {}], headers=headers_for(header), **options)
+            break
+    world.checks.accept(replace(header, id=outgoing.task_id))
+    if call.batch:
+        world.checks.batches.on_answer(call, outgoing.task_id)
+
+
+def _exchange_of(call):
+    return "" if call.is_route_certain else "unknown"
+
+
+async def send(process, call, header, items, *, after=None, delay=0):
+    """As ``OutgoingCall`` does."""
     world, store, broker = process.world, process.store, process.world.broker
-    headers = {"task": header.task, "id": header.id, "retries": header.retries, HEADER: header.encode()}
-    exchange, properties = "" if call.is_route_certain else "unknown", {"priority": call.priority}
-    message = StoredMessage(exchange, call.queue, "application/json", "utf-8", headers, properties, b"[[], {}, {}]")
+    route, body = (_exchange_of(call), call.queue), dumps([[items], {}, {}]).encode()
+    message = StoredMessage(*route, "application/json", "utf-8", headers_for(header), {"priority": call.priority}, body)
     if (call.is_added_by_a_worker and not after) or (call.queue == "serial" and not call.lane):
         world.checks.accept(header)
         return message.publish(broker)
     new = describe_call(world.app, store.settings, header, message, None)
     new.publishes, new.accepted, new.after, new.delay = True, bool(after), after, millis(delay) if delay else None
     new.expires_in = call.expires_in and millis(call.expires_in)
-    new.expects = expects
+    if not after:
+        new.most_parked = most_waiting(world.app, store.settings, header)
     answer = await add(store, header, new, message)
-    if answer.status != "wrong":
-        world.checks.accept(header)
+    world.checks.accept(header)
     for job in answer.handed:
         if job.kind == "publish":
             jobs.with_ticket(message, header, replace(job, copies=0)).publish(broker)
@@ -61,7 +88,6 @@ async def send(process, call, header, *, after=None, delay=0, expects=None):
     await record(process, answer)
     if answer.nudge:
         jobs.nudge(world.app, broker, new.group.broker, call.queue)
-    return answer.status
 
 
 async def record(process, answer):
@@ -85,13 +111,67 @@ async def resume(process, name):
 
 async def _set_paused(process, name, *, paused):
     if name in process.world.plan.lanes:
-        await record(process, await Scheduler(process.store).change_lane(name, paused=paused))
+        await _operate(process, set_paused, name, paused)
     else:
         await Scheduler(process.store).pause_limit(name, paused=paused)
 
 
-async def purge(process, lane):
-    await blocking(process, operations.purge, process.world.app, lane)
+async def _operate(process, operation, *arguments, **options):
+    """Run one of the real operations, and return whether it finished. It stops if it loses its ``ResultsLock``."""
+    try:
+        await blocking(process, operation, process.world.app, *arguments, **options)
+    except LockableError as error:
+        if not isinstance(error.__cause__, LockLost):
+            raise error.__cause__ or error from None
+        return False
+    return True
+
+
+async def purge(process, lane, by_pattern):
+    parked = process.world.checks.watch_parked(lane)
+    await _operate(process, operations.purge, **{"lane": f"{lane}*"} if by_pattern else {"key": lane})
+    process.world.checks.after_purge(parked)
+
+
+async def replay(process):
+    await _operate(process, operations.replay, task="*")
+
+
+async def discard(process, task_id):
+    await _operate(process, operations.discard, task_id)
+
+
+async def set_limit(process, name, values, burst):
+    """Give a limit each value for a while, and then reset it."""
+    for value, seconds in values:
+        await _operate(process, operations.set_limit, *name.split(":"), value, burst=burst)
+        await Pause(seconds)
+    await reset_limit(process, name)
+
+
+async def reset_limit(process, name):
+    await _operate(process, operations.reset_limit, *name.split(":"))
+
+
+class OperatorsLock:
+    """It stands in for ``ResultsLock``, whose own way to wait needs real threads."""
+
+    def __init__(self, store):
+        self._process = store.renewer
+        self._request = PermitRequest(store, Wanted(Kind("lock"), "results", 1), self._process.name, LEASE)
+
+    def __enter__(self):
+        wait_for(_take_permit(self._process, self._request))
+        self._process.keep(self._request.lease)
+        return self
+
+    def __exit__(self, *_):
+        self._process.drop(self._request.lease)
+        self._process.store.run(self._request.give_up())
+
+    def check(self):
+        if not self._request.lease.valid:
+            raise LockLost("the operator was held up")
 
 
 async def use_limits(process, limits, seconds):
@@ -101,9 +181,13 @@ async def use_limits(process, limits, seconds):
     limit, checks = limits[0], process.world.checks
     checks.thread_waits(process, limit)
     if limit.rate:
-        await blocking(process, RateLimit(limit.name, limit.rate, burst=limit.limit).acquire)
+        rate = RateLimit(limit.name, limit.rate, burst=limit.limit, cost=limit.cost)
+        await blocking(process, rate.acquire)
         checks.thread_waits(process, None)
-        return await use_limits(process, limits[1:], seconds)
+        await use_limits(process, limits[1:], seconds)
+        if (times := process.world.plan.reported_cost()) is not None:
+            await blocking(process, rate.report_cost, limit.units * times)
+        return None
     request = PermitRequest(process.store, Wanted(Kind(limit.kind), limit.name, limit.limit), process.name, LEASE)
     await _take_permit(process, request)
     checks.thread_waits(process, None)

@@ -8,6 +8,10 @@ from functools import partial
 from celery_lockable.errors import LockableError
 from celery_lockable.store.commands import BlockingCall, Command, Conversation
 
+_EPOCH = 1_800_000_000
+#: Any other script is sent so seldom that it needs a higher chance of a fault.
+_FREQUENT = {"scheduler/step", "scheduler/start", "lease/renew", "rate/take", "semaphore/acquire"}
+
 
 class Clock:
     def __init__(self):
@@ -16,7 +20,10 @@ class Clock:
     @property
     def micros(self):
         """As Redis tells the time."""
-        return 1_800_000_000_000_000 + int(self.now * 1e6)
+        return _EPOCH * 10**6 + int(self.now * 1e6)
+
+    def from_redis(self, ms):
+        return ms / 1000 - _EPOCH
 
     @property
     def next_at(self):
@@ -117,7 +124,7 @@ class Process:
         """A command that gets no reply is sent again. A first copy that was only slow may then come second."""
         world, random = self.world, self.world.random
         there, back, resend_in = world.latency(), world.latency(), None
-        if world.strikes("network", 0.08):
+        if world.strikes("network", 0.08 if command.script in _FREQUENT else 0.2):
             what = random.choice(["drops", "drops the reply to", "delays", "delays the reply to", "repeats", "refuses"])
             seconds = random.choice([0.01, 0.1, 0.6, 1.5, 3.5] if what.startswith("delays") else [0.01, 0.1, 0.6])
             world.fault(f"the network {what} {self.name}'s {command.script} ({seconds} s)", seconds)
@@ -140,8 +147,13 @@ class Process:
         if resend_in is not None:
             self.later(resend_in, partial(self._send, command, answer, is_first_try=False))
 
-    def keep(self, lease):
+    def keep(self, lease, is_wanted=None):
+        if lease in self._leases:
+            return
         self._leases.add(lease)
+        self._renew_later(lease)
+
+    def _renew_later(self, lease):
         self.later(lease.renewed + lease.seconds / 3 - self.world.clock.now, partial(self._renew, lease))
 
     def drop(self, lease):
@@ -155,13 +167,16 @@ class Process:
 
         def note(is_held):
             if not is_held:
+                self.drop(lease)
                 self.report_lost(lease)
             elif lease in self._leases:
-                lease.renewed = asked_at
-                self.keep(lease)
+                lease.renewed = max(lease.renewed, asked_at)
+                self._renew_later(lease)
 
         if lease in self._leases:
-            self._send(Command("lease/renew", lease.keys, (lease.token, int(lease.seconds * 1000), 0), bool), note)
+            keys = (*lease.keys, lease.index) if lease.index else lease.keys
+            arguments = (lease.token, int(lease.seconds * 1000), int(lease.is_sending))
+            self._send(Command("lease/renew", keys, arguments, bool), note)
 
 
 class Refused(LockableError):

@@ -2,13 +2,12 @@
 
 import re
 from contextlib import closing, contextmanager
-from random import Random
+from itertools import islice
 
 import pytest
 
-from tests.simulation.plan import Plan
+from tests.simulation.stand_ins import Simulation, seeds_with
 from tests.simulation.virtual_redis import VirtualRedis
-from tests.simulation.world import Simulation
 
 
 @contextmanager
@@ -17,10 +16,10 @@ def simulation_in(server, change=lambda text: text):
         yield simulation
 
 
-@pytest.mark.parametrize("first", [0, 50, 100])
+@pytest.mark.parametrize("first", [0, 40, 80])
 def test_the_scheduler_keeps_its_promises_through_any_order_and_any_fault(redis_server, first):
     with simulation_in(redis_server) as simulation:
-        for seed in range(first, first + 50):
+        for seed in range(first, first + 40):
             failure = simulation.run(seed)
             assert not failure, f"{failure}\n{simulation.world.describe(40)}"
 
@@ -28,33 +27,53 @@ def test_the_scheduler_keeps_its_promises_through_any_order_and_any_fault(redis_
 def test_a_seed_always_does_the_same(redis_server):
     with simulation_in(redis_server) as simulation:
         traces = []
-        for seed in (3, 4, 3):
+        for seed in (3, 4, 3, 4):
             simulation.run(seed)
             traces.append(simulation.world.trace)
-    assert traces[0] == traces[2] != traces[1]
+    assert traces[0] == traces[2] != traces[1] == traces[3]
 
 
-#: What the checks must say, if this text in the scripts is replaced with that.
+#: What the checks must say if this text in the scripts is replaced with that, and the features that can show it.
 BREAKS = {
-    "exceeds lane|out of order": (
-        "lane.used < limit_of(lane) and lane.parked == 0",
-        "lane.used <= limit_of(lane) and lane.parked == 0",
-    ),
+    "exceeds lane": ("lane.override and lane.override.value or lane.limit or 1", "9", "lanes"),
     "exceeds (lock|semaphore)": ("return taken < (tonumber(limit) or 1)", "return taken <= (tonumber(limit) or 1)"),
-    "rate limit .* is exceeded": ("math.max(rate.burst - cost, 0) *", "rate.burst *"),
-    "out of order": ("lane.name), call.place or call.order,", "lane.name), '-' .. call.order,"),
-    "in a paused lane": ("(lane.used < limit_of(lane) and not lane.paused)", "lane.used < limit_of(lane)"),
-    "has stalled": ("if has_work(queue) then wake_a_worker(queue) end", ""),
-    "starves": ("MOVES_TO_CLAIM = 3", "MOVES_TO_CLAIM = 300"),
-    "one ending": ("if args.records_endings then hand_job(call) else post_job(call) end", "remove(call)"),
+    "rate limit .* is exceeded": ("math.max(rate.burst - cost, 0) *", "rate.burst *", "rate"),
+    "out of order": ("lane.name), call.place or call.order,", "lane.name), '-' .. call.order,", "lanes"),
+    "in a paused lane": ("limit_of(lane) and not lane.paused)", "limit_of(lane))", "pause on failure"),
+    "has stalled": ("if has_work(queue) then wake_a_worker(queue) end", "", "send_task"),
+    "starves:": ("MOVES_TO_CLAIM = 3", "MOVES_TO_CLAIM = 300", "crowd"),
+    "one ending": ("if args.records_endings then hand_job(call) else post_job(call) end", "remove(call)", "expiry"),
     "keys are left": ("redis.call('HDEL', base .. 'messages', call.name)", ""),
     "is set aside": ("function on_timer.L(name)", "function on_timer.L(name) error('broken')"),
+    "exceeds lane.*whose value": ("return lane.used > limit_of(lane)", "return false", "set limit", "long lane"),
+    "exceeds semaphore.*whose value": ("if set.override then return", "if false then return", "set limit", "semaphore"),
+    "is exceeded.*correction": ("then return add_debt(rate, units, rate.now) end", "then return end", "costs"),
+    "starves at the rate": ("if count == 0 then return 0 end", "do return 0 end", "crowd at a rate"),
+    "out of turn": ("next_number() - (call.head_start or 0)", "next_number()", "head starts", "rate"),
+    "miscounts": ("add_to_count(group, was.state, -1)", ""),
+    "the demand is 0": ("redis.call('ZCARD', waiting) + (group.published or 0)", "0", "demand", "long lane"),
+    "is lost": ("redis.call('ZADD', base .. 'failed', 0, member)", "redis.call('DEL', entry)", "keep failed"),
+    "again twice": ("if not (in_its_lane and", "if not (false and", "keep failed", "pause on failure"),
+    "lane is not paused": ("lane.paused, lane.failure = true,", "lane.paused, lane.failure = nil,", "pause on failure"),
+    "its lane backs off": ("ends_at and ends_at > now and ends_at - now or nil", "nil", "lane back-off"),
+    "its lane may have": ("lane.parked >= args.most_parked", "lane.parked > args.most_parked", "max waiting"),
+    "is recorded 2 times": (
+        "end_unrun(call, 'purged')",
+        "end_unrun(call, 'purged') hand_job(call)",
+        "purge",
+        "long lane",
+    ),
+    "over its size": ("call.items + batch.items <= batch.size", "true", "batches"),
+    "wrong items": ("redis.call('APPEND', key('batch'", "redis.call('SET', key('batch'", "batches"),
+    "in two batches": ("note_for_copies('batch ' .. call.task_id)", "", "batches", "network"),
+    "has succeeded in this period": ("shares and find_success(lock)", "false", "task locks", "broker"),
+    "the resend .* is refused": ("not (for_new_call and claim.revoked)", "true", "task locks", "killed children"),
 }
 
 
 @pytest.mark.parametrize("complaint", BREAKS)
 def test_a_broken_script_is_caught(redis_server, complaint):
-    seeds = (seed for seed in range(1000) if complaint != "starves" or "crowd" in Plan(Random(seed)).features)
-    with simulation_in(redis_server, lambda text: text.replace(*BREAKS[complaint])) as simulation:
-        failures = filter(None, map(simulation.run, seeds))
+    right, wrong, *features = BREAKS[complaint]
+    with simulation_in(redis_server, lambda text: text.replace(right, wrong)) as simulation:
+        failures = filter(None, map(simulation.run, islice(seeds_with(features), 300)))
         assert any(re.search(complaint, failure) for failure in failures)

@@ -56,7 +56,23 @@ function special.SRANDMEMBER(key, count)
   return real.call('SORT', key, 'LIMIT', 0, count, 'ALPHA')
 end
 
-local watched = {calls = true, lanes = true, limits = true, ['set-aside'] = true}
+-- Each new permit of a semaphore is an event, with how many are taken. So is each change to a set of due calls.
+function special.ZADD(key, score, member, ...)
+  local added = real.call('ZADD', key, score, member, ...)
+  local semaphore, group = string.match(key, '{(semaphore:%w+)}:leases$'), string.match(key, '}:due:(%w+)$')
+  if semaphore and added == 1 then
+    events[#events + 1] = {'permit', semaphore, real.call('ZCOUNT', key, string.format('(%d', now), '+inf')}
+  end
+  if group then events[#events + 1] = {'due', member, '["' .. group .. '",' .. score .. ']'} end
+  return added
+end
+
+function special.ZREM(key, member, ...)
+  if string.find(key, '}:due:', 1, true) then events[#events + 1] = {'due', member, ''} end
+  return real.call('ZREM', key, member, ...)
+end
+
+local watched = {calls = true, groups = true, lanes = true, limits = true, ['set-aside'] = true}
 for _, name in ipairs({'HSET', 'HDEL'}) do
   special[name] = function(key, field, ...)
     local kind = string.match(key, '{scheduler}:([%a-]+)$')

@@ -20,7 +20,7 @@ return saved"""  # noqa: E501
 _LASTING_KEYS = """
 local lasting = {}
 for _, key in ipairs(redis.call('KEYS', 'lockable*')) do
-  if redis.call('TTL', key) < 0 then lasting[#lasting + 1] = key end
+  if redis.call('TTL', key) < 0 or string.find(key, '}:failed') then lasting[#lasting + 1] = key end
 end
 return lasting"""
 
@@ -70,7 +70,7 @@ class VirtualRedis:
             self.ask("RESTORE", key, ttl, value)
 
     def lasting_keys(self):
-        """Those that will never expire."""
+        """Those that will never expire, and those of kept calls, which last for long."""
         return sorted(key.decode() for key in self.ask("EVAL", _LASTING_KEYS, 0))
 
     def close(self):

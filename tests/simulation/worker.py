@@ -1,5 +1,6 @@
 """A worker. Its Taker, Turns, Starter, SchedulerJobs and limits are the real ones. Celery and the tasks are made up."""
 
+import json
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
@@ -7,20 +8,24 @@ from functools import partial
 
 from celery import states
 
+from celery_lockable.compat.requests import note_error
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.arriving import Arriving
 from celery_lockable.limits.in_place import InPlace
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
+from celery_lockable.locks.rate import correct_cost
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.verdicts import Drop, Ending, Room, Wait
 from celery_lockable.store.commands import Conversation
+from celery_lockable.store.rates import need_of_rate
 from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.worker.scheduler_jobs import SchedulerJobs
 from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.starter import Starter
 from celery_lockable.worker.taker import Taker
 from tests.simulation import clients
+from tests.simulation.blocking import blocking
 from tests.simulation.processes import Pause, Process
 
 
@@ -181,7 +186,7 @@ class Worker(Process):
     def _received(self, message):
         world, fields = self.world, message.headers
         header = Header.decode(fields[HEADER], fields["task"], fields["id"])
-        facts = (world.new_token(), None, message.delivery_info["redelivered"], False, lambda: world.broker)
+        facts = (world.new_token(), None, message.delivery_info.get("redelivered", False), False, lambda: world.broker)
         return Received(world.app, self.store, header, message, fields, *facts, self.queue_of(message), self.is_serial)
 
     def _add(self, message):
@@ -241,7 +246,7 @@ class Worker(Process):
         return mishap and Room(random.choice([0.05, 0.5]), "lock", "a lock" if mishap == "await" else None)
 
     async def _run_in_place(self, received):
-        if not received.header.lane:
+        if not (received.header.lane or received.header.call.ticket):
             received.header.call = None
         limit = InPlace(received)
         verdict = await limit.on_receive()
@@ -254,7 +259,7 @@ class Worker(Process):
         ending = await self._run_body(limit, received.header, received.message)
         await limit.release(ending)
         self.busy -= 1
-        received.message.reject(requeue=ending is not Ending.DONE and not received.header.lane)
+        received.message.reject(requeue=ending is not Ending.DONE and not received.header.call)
 
     async def _run_body(self, limit, header, message):
         world, call, leases = self.world, self.world.calls[header.id], []
@@ -265,31 +270,46 @@ class Worker(Process):
             message.ack()
         token = leases[0].token[1:]
         holder = world.checks.begin_body(self, header, token, lambda: all(it.valid for it in leases), leases[0].renewed)
+        items = json.loads(message.body)[0][0]
+        if call.batch:
+            world.checks.batches.on_body(header.id, items)
         work = self._bodies[token] = Pause(call.seconds)
         await work
         is_told_to_stop = not self._bodies.pop(token, None)
+        for rate in grant.rates if call.reports is not None else ():
+            need = need_of_rate(rate.name, rate.rate, rate.limit)
+            await blocking(self, correct_cost, self.store, need, rate.units * (call.reports - 1), grant.started_at)
         mishap = call.mishaps.pop(0) if call.mishaps else None
         if is_told_to_stop and await Scheduler(self.store).is_replaced(token, stops=True):
             outcome = "stopped"
         elif mishap in ("retry", "back off"):
             outcome = "retried"
-            await self._retry(call, header, token, backs_off=mishap == "back off")
+            await self._retry(call, header, token, items, backs_off=mishap == "back off")
         else:
-            outcome = {"again": "requeued", "die": "crashed"}.get(mishap, "succeeded")
-        world.checks.end_body(holder, header, outcome)
+            outcome = {"again": "requeued", "die": "crashed", "fail": "failed"}.get(mishap, "succeeded")
+        world.checks.end_body(holder, header, token, outcome)
         if outcome == "succeeded":
             world.backend.store(header.id, states.SUCCESS)
+        elif outcome == "failed":
+            note_error(message, error := ValueError("the body has failed"))
+            world.backend.store(header.id, states.FAILURE, error)
+            world.on_failure(call)
+            if world.strikes("kill", 0.15):  # before it can keep the call, or pause its lane
+                world.kill_and_replace(self)
+                await Pause(0)
         return {"requeued": Ending.AGAIN, "crashed": Ending.DIED}.get(outcome, Ending.DONE)
 
-    async def _retry(self, call, header, token, *, backs_off):
+    async def _retry(self, call, header, token, items, *, backs_off):
         world, delay = self.world, self.world.random.choice([0, 0.05, 0.5])
-        for limit in header.limits if backs_off else ():
-            if limit.rate:
-                await Scheduler(self.store).back_off(limit.name, 0.4)
+        rates = [limit for limit in header.limits if limit.rate]
+        for rate in rates if backs_off else ():
+            await Scheduler(self.store).back_off(rate.name, 0.4)
+        if backs_off and call.lane and not rates:
+            await Scheduler(self.store).back_off_lane(call.lane, 0.4)
         retry = replace(header, retries=header.retries + 1, back_offs=int(backs_off), replaces=None, debounce=None)
         retry.call = CallPart(f"{header.id}-{world.new_token()}")
-        world.checks.due_at[retry.call.id] = world.clock.now + delay
-        await clients.send(self, call, retry, after=token, delay=delay)
+        world.checks.expect_retry(header, retry, delay)
+        await clients.send(self, call, retry, items, after=token, delay=delay)
 
     def _stop_replaced(self, tokens):
         for token in sorted(tokens & self._bodies.keys()):

@@ -1,29 +1,22 @@
 """One run: it sets a plan's processes going, strikes them with its faults, and waits until all is done."""
 
-import logging
-import sys
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
 from random import Random
 from types import SimpleNamespace
-from unittest.mock import patch
 
-from celery import Celery
-
-from celery_lockable import runtime
-from celery_lockable.locks import rate
-from celery_lockable.model import routes
+from celery_lockable import operations
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
 from celery_lockable.store.keys import Keys
 from tests.simulation import clients
 from tests.simulation.backend import Backend
-from tests.simulation.blocking import BlockingServer, wait_for
+from tests.simulation.blocking import BlockingServer
+from tests.simulation.broken import Broken
 from tests.simulation.broker import Broker
-from tests.simulation.checks import Broken, Checks
+from tests.simulation.checks import Checks
 from tests.simulation.plan import LEASE, QUEUED_PERIOD, Plan
-from tests.simulation.processes import Clock, Pause, Process
+from tests.simulation.processes import Clock, Process
 from tests.simulation.worker import Worker
 
 _SETTINGS = Settings(lease=LEASE, queued_period=QUEUED_PERIOD, serial_queues=("serial",))
@@ -33,25 +26,39 @@ _LONGEST_RUN, _MOST_SCRIPTS = 60, 4000
 
 
 class World:
+    make_plan, make_checks, make_worker = Plan, Checks, Worker
+
     def __init__(self, seed, redis, app):
         self.seed, self.redis, self.app, self.random, self.clock = seed, redis, app, Random(seed), Clock()
-        self.plan, self.broker, self.checks = Plan(self.random), Broker(self), Checks(self)
+        self.plan, self.broker = self.make_plan(self.random), Broker(self)
+        self.checks = self.make_checks(self)
         self.backend, self.blocking_code = Backend(self), []
         self.calls = {call.id: call for call in self.plan.calls}
         self.workers, self._clients, self._numbers = [], [], count()
         #: The process whose code runs now, and by channel or wake list who listens there.
         self.running, self.listeners = None, {}
         self.trace, self.scripts, self._planned, self._empty_since = [], 0, 0, None
+        #: By operator: after how many more scripts it is killed.
+        self._scripts_to_live = {}
         self._faults_end_at = self.plan.seconds + 1
 
     def store_for(self, renewer):
         return Store(BlockingServer(), renewer, _KEYS, _SETTINGS)
+
+    def look(self, operation):
+        """Run an operation that changes nothing. It takes no time, and meets no fault."""
+        server = BlockingServer(lambda command: self.redis.run(command, self.clock.micros)[0])
+        self.running = SimpleNamespace(store=Store(server, None, _KEYS, _SETTINGS))
+        return operation(self.app)
 
     def new_token(self):
         return f"t{next(self._numbers)}"
 
     def latency(self):
         return 0.0002 + 0.004 * self.random.random() ** 4
+
+    def seconds_to_redeliver(self):
+        return 0.05
 
     def note(self, text):
         self.trace.append((self.clock.now, text))
@@ -62,13 +69,18 @@ class World:
 
     def fault(self, text, seconds=0):
         self.note(f"FAULT: {text}")
+        self.checks.faults += 1
         self.checks.calm_since = max(self.checks.calm_since, self.clock.now + seconds)
 
     def execute(self, process, command):
         self.scripts += 1
         self.note(f"{process.name}: {command.script}")
         reply, events = self.redis.run(command, self.clock.micros)
-        self.checks.after_script(command, reply, events)
+        self.checks.after_script(process, command, reply, events)
+        if process in self._scripts_to_live:
+            self._scripts_to_live[process] -= 1
+            if not self._scripts_to_live[process]:
+                process.kill()
         for kind, channel, text in events:
             if kind == "news" and channel in self.listeners:
                 listener, hear = self.listeners[channel]
@@ -95,15 +107,24 @@ class World:
             clock.step()
 
     def _is_over(self):
-        if self._planned or any(it.unfinished for it in self._clients if it.is_alive):
+        busy = [it.name for it in self._clients if it.is_alive and it.unfinished]
+        if self._planned or any(name.startswith("operator") for name in busy):
             return False
-        for name in sorted(self.checks.paused):  # its operator has died, or Redis has lost the resume
+        # A failure may have paused a lane. An operator may have died, or Redis may have lost its command.
+        for name in sorted(self.checks.paused):
             self._start_client("operator", clients.resume, name)
+        for name in sorted(self.checks.overrides):
+            self._start_client("operator", clients.reset_limit, name)
         is_at_work = any(it.unfinished or it.taker.has_reports for it in self.workers if it.is_alive)
-        if is_at_work or self.checks.paused or self.checks.records or not self.broker.is_empty:
+        is_held = self.checks.paused or self.checks.overrides
+        if busy or is_at_work or is_held or self.checks.records or not self.broker.is_empty:
+            return False
+        if "keep failed" in self.plan.features and self.look(operations.failed):
+            self._start_client("operator", clients.replay)
             return False
         # A limit's record may outlast its last call, until its timer is due.
-        self._empty_since = self._empty_since or self.clock.now
+        if not self._empty_since or self._empty_since < self.checks.last_change_at:
+            self._empty_since = self.clock.now
         return len(self.redis.lasting_keys()) <= 1 or self.clock.now > self._empty_since + 2 * LEASE
 
     def _at(self, moment, action, *arguments):
@@ -118,7 +139,7 @@ class World:
         return self.random.uniform(0, self.plan.seconds + 0.5)
 
     def _start_worker(self, queues, size):
-        self.workers.append(Worker(self, f"worker{len(self.workers)}({','.join(queues)})", queues, size))
+        self.workers.append(self.make_worker(self, f"worker{len(self.workers)}({','.join(queues)})", queues, size))
         self.clock.later(0.001, self.broker.deliver)
 
     def _start_client(self, role, work, *arguments):
@@ -130,6 +151,28 @@ class World:
             self.clock.later(self.random.choice([0.0005, 0.002, 0.005, 0.1]), process.kill)
         elif self.strikes("freeze", 0.1):
             self.clock.later(self.latency(), partial(process.freeze, self.random.choice([0.3, LEASE + 1])))
+        return process
+
+    def _start_two_operators(self, *work):
+        """They do the same, at once or one after the other. The first may be killed halfway."""
+        first = self._start_client("operator", *work)
+        if "killed operators" in self.plan.features:
+            self._scripts_to_live[first] = self.random.randint(1, 10)
+        if self.random.random() < 0.7:
+            self._at(self.clock.now + self.random.choice([0, 0, 0.003, 0.2]), self._start_client, "operator", *work)
+
+    def on_failure(self, call):
+        """A body has just failed. Operators may act at that instant, or once a few more have failed."""
+        random = self.random
+        moment = self.clock.now + random.choice([0, 0.001, 0.003, 0.01, 0.3, 1])
+        if call.is_kept and random.random() < 0.6:
+            self._at(moment, self._start_two_operators, clients.replay)
+        if call.is_kept and random.random() < 0.05:
+            self._at(moment, self._start_client, "operator", clients.discard, call.id)
+        if call.pauses and random.random() < 0.1:
+            self._at(moment, self._start_client, "operator", clients.cancel, call.id)
+        if call.pauses and random.random() < 0.6:
+            self._at(moment, self._start_client, "operator", clients.resume, call.lane)
 
     def _plan_clients(self):
         plan, random = self.plan, self.random
@@ -145,10 +188,11 @@ class World:
             name = random.choice([*plan.lanes, *(forms[0].id for forms in plan.limits)])
             self._at(moment, self._start_client, "operator", clients.pause, name, random.choice([0.05, 0.5, 1.5]))
         for moment in a_few("purge", 2):
-            self._at(moment, self._start_client, "operator", clients.purge, random.choice(list(plan.lanes)))
-        for moment in a_few("threads", 4):
-            limits = [random.choice(forms) for forms in plan.limits if random.random() < 0.6]
-            self._at(moment, self._start_client, "thread", clients.use_limits, limits, random.choice([0, 0.1, 0.5]))
+            self._at(moment, self._start_two_operators, clients.purge, plan.any_lane(), random.random() < 0.4)
+        for moment in a_few("set limit"):
+            self._at(moment, self._start_client, "operator", clients.set_limit, *plan.new_values())
+        for moment, limits, seconds in plan.threads:
+            self._at(moment, self._start_client, "thread", clients.use_limits, limits, seconds)
         for moment in a_few("plain tasks", 12):
             send = partial(self.broker.publish, b"", routing_key=random.choice(plan.queues), headers={})
             self._at(moment, send)
@@ -172,9 +216,15 @@ class World:
         if fault == "reconnect" and not worker.is_serial:
             return worker.post(partial(worker.on_the_loop, worker.reconnect))
         if fault == "kill" or worker.is_serial:
-            worker.kill()
-        else:
-            worker.post(partial(worker.on_the_loop, worker.shut_down))
+            return self.kill_and_replace(worker)
+        worker.post(partial(worker.on_the_loop, worker.shut_down))
+        self._replace(worker)
+
+    def kill_and_replace(self, worker):
+        worker.kill()
+        self._replace(worker)
+
+    def _replace(self, worker):
         self._at(self.clock.now + self.random.choice([0.05, 1]), self._start_worker, worker.queues, worker.size)
 
     def _kill_fleet(self):
@@ -202,62 +252,3 @@ class World:
         head = [f"seed {self.seed}: {sorted(plan.features)}, faults {sorted(plan.faults)}, workers {plan.workers}"]
         head += [f"  {forms[-1]!r}" for forms in plan.limits]
         return "\n".join(head + [f"{at:8.4f} {text}" for at, text in self.trace[-lines if lines else 0 :]])
-
-
-def _do_nothing():
-    """The worker makes up what a task does."""
-
-
-class Simulation:
-    """While it is open, the package takes its time, its tokens and its results from the world that runs."""
-
-    def __init__(self, redis):
-        self._redis, self.world = redis, None
-        self._app = Celery("simulation", broker="memory://", set_as_current=False)
-        for name in ("early", "late"):
-            self._app.task(name=name, acks_late=name == "late", shared=False, lazy=False)(_do_nothing)
-        routes._brokers[self._app] = (self._app.conf.broker_write_url, routes.Broker("broker", "redis", (0, 3, 6, 9)))
-
-    def run(self, seed):
-        """Return what went wrong, or None."""
-        self.world = World(seed, self._redis, self._app)
-        try:
-            self.world.run()
-        except Broken as error:
-            return str(error)
-        except Exception as error:
-            raise RuntimeError(self.world.describe(40)) from error
-        finally:
-            for code in self.world.blocking_code:
-                code.abandon()
-
-    @contextmanager
-    def opened(self):
-        requests = SimpleNamespace(
-            in_the_pool=lambda: list(self.world.running.requests),
-            is_in_the_pool=lambda request: request in self.world.running.requests,
-            on_finish=lambda request, then: self.world.running.requests.setdefault(request, []).append(then),
-            forget=lambda request: self.world.running.requests.pop(request, None),
-        )
-        stand_ins = {
-            "monotonic": lambda: self.world.clock.now,
-            "time": lambda: self.world.clock.now,
-            "new_token": lambda: self.world.new_token(),
-            "sleep": lambda seconds: wait_for(Pause(seconds)),
-            "backend_for": lambda app, request: self.world.backend,
-            "unix_time": lambda date_done: date_done,
-            "send_endings": lambda *_: None,
-            "requests": requests,
-            "Subscriber": lambda store, loop, channel, hear: SimpleNamespace(start=partial(loop.listen, channel, hear)),
-        }
-        parts = ("worker.", "limits.", "operations.", "outcome", "locks.rate", "store.lease", "store.scheduler")
-        packages = tuple(f"celery_lockable.{part}" for part in parts)
-        with ExitStack() as stack:
-            for module in [module for name, module in sys.modules.items() if name.startswith(packages)]:
-                for name in stand_ins.keys() & vars(module).keys():
-                    stack.enter_context(patch.object(module, name, stand_ins[name]))
-            stack.enter_context(patch.object(rate, "time", SimpleNamespace(**stand_ins)))
-            stack.enter_context(patch.object(runtime, "store_for", lambda *_: self.world.running.store))
-            logging.disable()
-            stack.callback(logging.disable, logging.NOTSET)
-            yield self
