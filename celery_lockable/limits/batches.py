@@ -90,7 +90,7 @@ def _readable_parts(app: App, first: StoredMessage, later: list[bytes]) -> list[
             expiry = payload.get("expires") if isinstance(payload, dict) else expires
             parts.append(_Part(payload, items_at, list(_arguments_with(payload, items_at)[items_at]), expiry))
         except Exception as error:
-            errors.append(type(error).__name__)
+            errors.append(f"{error!r:.200}")
     if parts and errors:
         batch, left_out = "{}[{}]".format(*first.task_and_id()), plural(len(errors), "call")
         logger.error("The batch %s runs without %s that this worker cannot read: %s", batch, left_out, errors[0])

@@ -366,7 +366,7 @@ from signing import app
 
 for key in sys.argv[2:]:
     for queue in ("celery", "ledger"):
-        app.tasks["batch"].apply_async((f"{key} in {queue}", [sys.argv[1]]), queue=queue)
+        app.tasks["batch"].apply_async((f"{key} in {queue}", [sys.argv[1]]), queue=queue, serializer="auth")
 """
 
 
@@ -384,7 +384,7 @@ def test_signed_calls_are_batched_without_the_items_of_a_caller_who_is_not_trust
     for queue in ("celery", "ledger"):
         assert site.history.labels(key=f"later in {queue}") == [["a", "b"]]
         assert site.history.labels(key=f"first in {queue}") == [["b"]]
-    assert worker.logs().count("runs without 1 call that this worker cannot read: SecurityError") == 4
+    assert worker.logs().count("runs without 1 call that this worker cannot read: DecodeError(SecurityError") == 4
     no_call_left(site)
 
 
