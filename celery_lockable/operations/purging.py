@@ -28,8 +28,8 @@ from celery_lockable.store.scheduler import Handed, Scheduler
 
 logger = logging.getLogger(__name__)
 
-#: The most calls that one script ends.
-_AT_ONCE = 40
+#: The most calls that one script ends. Redis serves nobody else meanwhile.
+_AT_ONCE = 10
 
 
 @closing_connections()

@@ -103,8 +103,8 @@ def test_a_purge_that_is_killed_loses_no_call_and_the_lane_goes_on(celery_setup)
     assert operations.lane(app, "a").state == "running"
     purge = celery_setup.spawn("purge", "-c", KILLED_PURGE)
     assert purge.wait() == -signal.SIGKILL, purge.logs()
-    assert operations.lanes(app).unfinished_purges == {"a": 40}  # it reports a page of calls at a time
-    assert 110 <= operations.purge(app, "a") <= 150  # the worker may record that page
+    assert operations.lanes(app).unfinished_purges == {"a": 10}
+    assert 110 <= operations.purge(app, "a") <= 120  # the worker may record those 10
     assert {result.state for result in waiting} == {"REVOKED"}
     with pytest.raises(TaskRevokedError):
         waiting[-1].get(5)
