@@ -85,8 +85,8 @@ def explain(app: App, task_id: str) -> CallInfo | None:
     if delayed := found.delayed:
         why, left = _before_its_eta(store, delayed), max(delayed.eta - time(), 0)
         return CallInfo(task_id, delayed.task, *why, delayed.lane, delayed.since, starts_in=left)
-    if found.lock and (info := _under_lock(app, store, task_id, found, found.lock)):
-        return info
+    if found.lock and (locked := _under_lock(app, store, task_id, found, found.lock)):
+        return locked
     # Of a serial queue's tasks, Redis knows only the one that is running, and one that keeps coming back.
     for worker in map(Member.from_record, workers):
         for queue, task in worker.running.items():
