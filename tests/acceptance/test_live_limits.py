@@ -126,6 +126,20 @@ def test_a_deploys_rate_applies_to_the_backlog_and_a_retry_of_an_old_call_does_n
     assert retried.get(60) == "old"
 
 
+def test_a_replay_pays_its_cost_again_and_brings_no_value_to_the_rate(site):
+    site.start_worker()
+    priced = site.tasks["priced_by_method"]
+    old = priced.delay("old", 30, rate="2/h", then=["raise"])
+    wait_for(lambda: operations.failed(site.app))
+    operations.set_limit(site.app, "rate", "tokens", 0)
+    priced.delay("new", 5)
+    assert operations.replay(site.app, old.id) == 1
+    assert operations.overrides(site.app)[0].shown_code_value == "1/h with a burst of 100"
+    operations.reset_limit(site.app, "rate", "tokens")
+    site.history.ended(count=3)
+    assert free_tokens() == 100 - 30 - 30 - 5
+
+
 def test_each_attempt_pays_and_reports_and_a_retry_keeps_its_head_start(site):
     site.start_worker()
     priced = site.tasks["priced"]

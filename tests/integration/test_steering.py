@@ -709,11 +709,8 @@ def test_demand_includes_a_call_that_fell_due_while_no_worker_ran(desk):
     stays(lambda: desk.demand == 2, 0.1)
 
 
-def test_the_gauge_has_an_explicit_zero_for_each_known_queue(desk):
-    @desk.app.task(base=LockableTask, concurrency_key="a", queue="mail", shared=False)
-    def routed():
-        pass
-
+def test_the_gauge_has_an_explicit_zero_for_each_known_queue(desk, site):
+    site.configure(task_routes={"laned": {"queue": "mail"}})
     read = gauge(desk.app)
     assert [read("demand", queue=queue) for queue in ("celery", "mail", "seen once")] == [0, 0, None]
     desk.send("a", "lock a", queue="seen once")

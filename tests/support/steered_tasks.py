@@ -26,4 +26,4 @@ def add_steered_tasks(app, directory):
     shared = {"bind": True, "shared": False, "lazy": False, "base": LockableTask, "head_start": for_paying}
     listed = [RateLimit("requests", "1000/s", burst=1000), RateLimit("tokens", "1/h", burst=100, cost="{estimate}")]
     app.task(name="priced", run_limits=listed, **shared)(priced)
-    app.task(name="priced_by_method", run_limits=own_rate, **shared)(priced)
+    app.task(name="priced_by_method", run_limits=own_rate, keep_failed=600, **shared)(priced)
