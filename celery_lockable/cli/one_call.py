@@ -15,7 +15,8 @@ from celery_lockable.errors import LockableError
 def _unknown(task_id: str) -> LockableError:
     return LockableError(
         f"Redis knows no call with the id {task_id!r}. It may have ended and left no result, or have no lock or "
-        "concurrency key, or be a plain send_task that no worker has had yet. For a serial queue, see `status`."
+        "concurrency key, or be a plain send_task that no worker has had yet. "
+        "Only the broker knows all of a serial queue's backlog: see `status`."
     )
 
 
