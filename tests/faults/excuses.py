@@ -48,13 +48,17 @@ class Excuses(Timeline):
     def lease_lost(self, at, process):
         """Why a live process may have lost a lease. It can take a lease to notice, or to be able to say so."""
         since = at - LEASE - GRACE
-        if self.struck({"hung loop"}, process, since, at):
+        if any(at >= fault.at + LEASE / 2 for fault in self._hangs(process, since, at)):
             return "its worker's loop hung"
         children = {stall.pid for stall in self._record.stalls if stall.process == process} | {None}
         long = (fault for child in children for fault in self.long_suspensions(process, 0, at, child))
         if any(at <= self.soon_after(process, fault.until) + LEASE for fault in long):
             return "held up past its lease"
         return self.failovers.lost(since, at)
+
+    def _hangs(self, process, start, end):
+        """Celery's cold shutdown can block the loop for half a minute, and the watchdog then lets go too."""
+        return self.struck({"hung loop", "cold restart"}, process, start, end)
 
     def held_up_anyone(self, moment):
         """Whether some worker's leases may have run out just before ``moment``."""
@@ -71,7 +75,7 @@ class Excuses(Timeline):
     def rejoined(self, call, moment):
         """Its lane had moved on by ``moment``, as the worker that was about to start it was held up for a lease."""
         at, worker = self._record.rejoined.get(call.id, (0, None))
-        for fault in self.long_suspensions(worker, call.began, at):
+        for fault in self.long_suspensions(worker, call.began, at) + self._hangs(worker, call.began, at):
             if moment >= fault.at + LEASE / 2 and at <= self.soon_after(worker, fault.until) + LEASE:
                 return "its worker lost its lease just before the start"
         return None

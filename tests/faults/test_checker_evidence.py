@@ -164,3 +164,22 @@ def test_a_plain_task_whose_result_was_refused_comes_back_when_the_run_stops_its
     story.add("closing", closed_at)
     story.run(call, 1.2, 1.3, on="w2")
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("at", "on", "violations"), [(31, "w1", []), (31, "w2", ["error"]), (1.5, "w1", ["error"]), (40, "w1", ["error"])]
+)
+def test_a_cold_shutdown_that_blocks_the_loop_may_cost_its_worker_a_lease(story, at, on, violations):
+    story.fault("cold restart", 1, 30, on)
+    story.add("lease_lost", at, key="lane-0", process="w1")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("on", "violations"), [("w1", []), ("w3", ["out of order"])])
+def test_a_lane_may_move_on_without_a_call_that_a_long_cold_shutdown_gives_back(story, on, violations):
+    first = story.call("lane", 0)
+    story.fault("cold restart", 1, 30, on)
+    story.run(story.call("lane", 0.1), 4, 25, on="w2")
+    story.add("rejoined", 30.5, id=first, process="w1")
+    story.run(first, 31, 32, on="w2")
+    assert story.violations() == violations
