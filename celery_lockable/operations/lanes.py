@@ -80,7 +80,7 @@ class LaneInfo:
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self.purgeable or self.admitted or self.paused)
+        return bool(self.purgeable or self.admitted or self.paused or self.back_off_until)
 
 
 @dataclass(frozen=True)

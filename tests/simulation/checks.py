@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from celery import states
 
-from celery_lockable.model.header import HEADER
 from celery_lockable.model.run_limits import RunLimit
 from tests.simulation.batch_checks import BatchChecks
 from tests.simulation.broken import Broken
@@ -62,6 +61,8 @@ class Checks:
         self._started_at, self._reported_costs = {}, set()
         #: By call: the replay or resume that it is an attempt of.
         self._runs, self._runs_of_retries, self._purges = {}, {}, []
+        #: The runs whose failure Redis has been told of.
+        self._settled = set()
         #: By task id, run and number of retries: what became of each attempt.
         self._accepted, self.outcomes, self._ended = set(), defaultdict(list), set()
         self._could_start_since, self._may_repeat = {}, set()
@@ -118,6 +119,8 @@ class Checks:
     def _on_command(self, process, command, arguments, reply):
         script, now = command.script, self._clock.now
         self._failures.on_command(command, arguments, reply)
+        if script == "scheduler/fail":
+            self._settled.add(self._run_of(arguments["start"]["id"]))
         if script == "scheduler/back_off":
             self._rates[f"rate:{arguments['name']}"].backs_off_until = now + arguments["ms"] / 1000
         elif script == "scheduler/change_lane" and ("back_off_ms" in arguments or arguments.get("paused") is False):
@@ -251,7 +254,7 @@ class Checks:
 
     def _on_start(self, record, before):
         name, call, now = record["name"], self._call(record), self._clock.now
-        self._started_at[record["token"]] = now
+        self._started_at[record["token"]], self._world.calls[record["task_id"]] = now, call
         self._first_started_at[name] = self._first_started_at.get(name) or now
         self._failures.on_start(record)
         self.batches.on_start(record["task_id"], self.records)
@@ -362,7 +365,10 @@ class Checks:
     # As bodies and threads come and go
 
     def _attempt(self, task_id, name, retries):
-        return task_id, self._runs.get(name) or self._runs_of_retries.get(name, ""), retries
+        return task_id, self._run_of(name), retries
+
+    def _run_of(self, name):
+        return self._runs.get(name) or self._runs_of_retries.get(name, "")
 
     def _attempt_of(self, header):
         return self._attempt(header.id, header.call and header.call.id, header.retries)
@@ -427,7 +433,7 @@ class Checks:
             self._failures.on_outcome(record, has_failed=outcome == "failed" and record["state"] == "running")
 
     def record_failure(self, request, error):
-        name = self._failures.stored_as(json.loads(request.get(HEADER))["call"]["id"])
+        name = request.call_name
         attempt = self._attempt(request.id, name, request.retries)
         has_run = any(it in ("succeeded", "retried") for it in self.outcomes[attempt])
         self._record(attempt, str(error))
@@ -572,6 +578,9 @@ class Checks:
         is_lost = len(endings) == len(self.outcomes[attempt]) and all("worker died" in it for it in endings)
         if is_lost and endings and not (call.is_kept or call.pauses) and all(it.is_alive for it in self._world.workers):
             raise Broken(f"{attempt[0]} has not run, though no worker has died. It has {endings}")
+        # A resume that comes as the lane pauses leaves the old failure stored. That then stands for a death too.
+        if not endings and attempt[1] in self._settled - {""}:
+            return
         if not endings and self.outcomes.get(
             (*attempt[:2], attempt[2] + 1)
         ):  # it was killed just after it sent a retry

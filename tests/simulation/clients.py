@@ -47,6 +47,9 @@ async def make_call(process, call):
 def _share(process, call):
     """As ``Call._share`` does, with Celery's part made up."""
     world, header = process.world, header_of(call)
+    if call.shares_id:  # its burst's task id may come to stand for another caller's call
+        header.call = CallPart(world.new_token())
+        world.calls[header.call.id] = call
     sending = Sending(world.app, process.store, header, {}, None, False, False, str, bool, bool)
     outgoing = OutgoingToShare(sending, call.batch or header.debounce)
     options = {"exchange": _exchange_of(call), "routing_key": call.queue, "priority": call.priority}

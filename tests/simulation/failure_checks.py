@@ -35,14 +35,6 @@ class FailureChecks:
         if "error" in record and (record["state"] != "parked" or record["lane"] not in checks.paused):
             raise Broken(f"{record['task_id']} has failed, and its lane is not paused")
 
-    def stored_as(self, name):
-        """The run that waits in a paused lane has the message of the kept call, which gives that call's name."""
-        if name not in self.failure_of or name in self._added:
-            return name
-        return next(
-            (it for it in self.failure_of if it in self._added and self.failure_of[it] == self.failure_of[name]), name
-        )
-
     def on_return(self, name, token):
         """A call that was recorded as dead is back, as its body had not begun. That is a next run too."""
         self.failure_of[name] = token

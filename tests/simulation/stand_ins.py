@@ -12,7 +12,7 @@ from unittest.mock import patch
 from celery import Celery
 
 from celery_lockable import LockableTask, runtime
-from celery_lockable.limits import shared_sending
+from celery_lockable.limits import jobs, shared_sending
 from celery_lockable.locks import rate
 from celery_lockable.model import routes
 from tests.simulation import clients
@@ -34,6 +34,13 @@ def seeds_with(features, first=0):
         plan = world_for(seed).make_plan(Random(seed))
         if plan.features | plan.faults >= set(features):
             yield seed
+
+
+def _request_of(app, job, real=jobs._request_of):
+    """Tell the checks which of a task id's calls an ending is recorded for."""
+    request = real(app, job)
+    request.call_name = job.id
+    return request
 
 
 def _do_nothing():
@@ -84,6 +91,7 @@ class Simulation:
             "send_endings": lambda *_: None,
             "ResultsLock": clients.OperatorsLock,
             "guarded_tasks": lambda app: {},
+            "_request_of": _request_of,
             "requests": requests,
             "Subscriber": lambda store, loop, channel, hear: SimpleNamespace(start=partial(loop.listen, channel, hear)),
         }

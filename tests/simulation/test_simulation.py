@@ -40,7 +40,7 @@ BREAKS = {
     "rate limit .* is exceeded": ("math.max(rate.burst - cost, 0) *", "rate.burst *", "rate"),
     "out of order": ("lane.name), call.place or call.order,", "lane.name), '-' .. call.order,", "lanes"),
     "in a paused lane": ("limit_of(lane) and not lane.paused)", "limit_of(lane))", "pause on failure"),
-    "has stalled": ("if has_work(queue) then wake_a_worker(queue) end", "", "send_task"),
+    "has stalled": ("if has_work(queue) then wake_a_worker(queue) end", "", "two queues", "lock"),
     "starves:": ("MOVES_TO_CLAIM = 3", "MOVES_TO_CLAIM = 300", "crowd"),
     "one ending": ("if args.records_endings then hand_job(call) else post_job(call) end", "remove(call)", "expiry"),
     "keys are left": ("redis.call('HDEL', base .. 'messages', call.name)", ""),

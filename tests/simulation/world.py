@@ -120,7 +120,7 @@ class World:
         if busy or is_at_work or is_held or self.checks.records or not self.broker.is_empty:
             return False
         if "keep failed" in self.plan.features and self.look(operations.failed):
-            self._start_client("operator", clients.replay)
+            self._replay_after_a_lull()
             return False
         # A limit's record may outlast its last call, until its timer is due.
         if not self._empty_since or self._empty_since < self.checks.last_change_at:
@@ -160,6 +160,13 @@ class World:
             self._scripts_to_live[first] = self.random.randint(1, 10)
         if self.random.random() < 0.7:
             self._at(self.clock.now + self.random.choice([0, 0, 0.003, 0.2]), self._start_client, "operator", *work)
+
+    def _replay_after_a_lull(self):
+        """By then Redis has forgotten the rates. An operator may first set a limit, to go gently."""
+        if "set limit" not in self.plan.features:
+            return self._start_client("operator", clients.replay)
+        self._at(self.clock.now + 2, self._start_client, "operator", clients.set_limit, *self.plan.new_values())
+        return self._at(self.clock.now + 2.01, self._start_client, "operator", clients.replay)
 
     def on_failure(self, call):
         """A body has just failed. Operators may act at that instant, or once a few more have failed."""

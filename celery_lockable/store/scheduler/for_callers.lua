@@ -50,6 +50,7 @@ if paused == false then
     if call and not call.due_at then delay(call, 'burst', 0) end
   end
 end
+set_timer('B' .. name, (lane.backs_off_until or 0) > now and lane.backs_off_until)
 lanes_to_fill[name] = true
 local has_more_slots_to_take = fit_to_limit(lane) and is_over_its_limit(lane)
 local is_unfinished = finish_pending_work() or has_more_slots_to_take

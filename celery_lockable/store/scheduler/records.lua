@@ -105,7 +105,10 @@ local function save_timers()
 end
 
 local function is_unused(kind, record)
-  if kind == 'lanes' then return record.used + record.parked + record.endings == 0 and not (record.paused or record.override or next(record.bursts)) end
+  if kind == 'lanes' then
+    local is_held = record.paused or record.override or (record.backs_off_until or 0) > now
+    return record.used + record.parked + record.endings == 0 and not (is_held or next(record.bursts))
+  end
   return kind == 'limits' and not (next(record.lines) or record.claim or record.entry or record.paused or record.groups)
 end
 

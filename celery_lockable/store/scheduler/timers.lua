@@ -76,6 +76,11 @@ function on_timer.K(name)
   if kept then keep_failed(kept, message) end
 end
 
+-- A lane's back-off is over. If the lane has no calls, reading it is enough to have it deleted as the script closes.
+function on_timer.B(lane)
+  open('lanes', lane)
+end
+
 -- A limit is due to be looked at again.
 function on_timer.L(name)
   local limit = open('limits', name)
