@@ -15,7 +15,7 @@ from celery_lockable.limits.running import Grant
 from celery_lockable.limits.started import Holds, after_report, how_it_ended
 from celery_lockable.model.header import CallPart
 from celery_lockable.model.routes import show_as_redelivered
-from celery_lockable.model.verdicts import GRANTED, Ending, Verdict, Wait
+from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Verdict, Wait
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.scheduler import Handed, Report, Scheduler
 
@@ -73,6 +73,9 @@ class InPlace(BaseLimit):
         if answer.status == "later":
             pause = answer.wait / 1000 if answer.waits_for.startswith("rate:") and answer.wait else _PERMIT_PAUSE
             return Wait(min(pause, _LONGEST_PAUSE), "its run limits")
+        if answer.status == "parked":  # it keeps its task lock, and gets a new message with its slot
+            self._is_in_redis = False
+            return Drop(Cause.PARKED, "it waits in its lane again")
         if self._has_message:
             return await self._without_call(answer.status)
         self._is_in_redis = False  # the call has lapsed, or Redis has forgotten it

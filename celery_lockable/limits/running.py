@@ -39,6 +39,7 @@ class SharedResult(NamedTuple):
 
     value: object  # an error is in the form in which the result backend stores it
     is_error: bool
+    is_of_a_success: bool = False  # the error only says that a success has left no result
 
 
 class Grant:
@@ -170,6 +171,8 @@ def run_body_or_hook(task: Task, run: Callable[[], T], *, is_body: bool) -> T:
         if grant.on_error:
             grant.on_error(error)
         grant.body_has_ended, grant.body_ending = True, "goes on" if isinstance(error, (Retry, Ignore)) else None
+        if grant.shared and grant.shared.is_of_a_success:  # so it is not kept, and no replay can run it again
+            grant.body_ending = "returned"
         if isinstance(error, LockLost) and _gives_in(task, grant):
             raise Ignore from error
         if isinstance(error, Retry) and task.request.is_eager:

@@ -88,7 +88,8 @@ def no_result_error(key: str, task_id: str) -> LockableError:
 
 
 def missing_result(app: App, part: LockPart, holder: Holder) -> BlockingCall[SharedResult]:
-    return shared_error(app, holder, no_result_error(part.key, holder.task_id))
+    work = shared_error(app, holder, no_result_error(part.key, holder.task_id))
+    return BlockingCall(work.service, lambda: work.do()._replace(is_of_a_success=True))
 
 
 def shared_error(app: App, holder: Holder, error: Exception) -> BlockingCall[SharedResult]:

@@ -41,7 +41,7 @@ end
 local function length_of(lane)
   local first, place = first_of(key('parked', lane.name))
   local call = first and lane.has_head_starts and open('calls', first)
-  place = call and place + (call.head_start or 0) or place
+  place = call and (call.place or call.order) + (call.head_start or 0) or place
   return {lane.name, lane.parked, place and math.max(micros - place, 0) / 1e6 or 0, lane.endings, lane.failure ~= nil}
 end
 

@@ -296,3 +296,46 @@ def test_an_eager_call_fails_to_its_caller_and_waits_out_its_own_back_off(site):
     assert site.tasks["entry_kept"].delay("a", "waits", back_off=[0.1]).get() == "waits"
     first, second = site.history.runs("waits")
     assert second.start - first.end >= 0.1 and not site.redis.our_keys()
+
+
+def test_a_failed_entry_goes_before_any_head_start(site):
+    site.start_worker(pool="threads")
+    entry = site.tasks["entry"]
+    ids = [entry.delay("k", "k 1", hold="fail", **ONCE).id]
+    site.history.started("k 1")
+    ids.append(entry.apply_async(("k", "k 2"), head_start=120).id)
+    site.history.release("fail")
+    failure_of(site.app, "k")
+    ids.append(entry.apply_async(("k", "k 3"), head_start=60).id)
+    assert [it.task_id for it in operations.waiting(site.app, "k")] == ids
+    assert operations.lane(site.app, "k").oldest_wait < 3600
+    operations.resume(site.app, lane="k")
+    results_of(site.app, ids)
+    assert numbers_in(site, "k") == [1, 1, 2, 3]
+
+
+def test_a_serial_call_keeps_its_task_lock_when_its_lane_takes_it_back(site):
+    site.start_worker(*with_a_serial_queue(site), pool="threads")
+    app, task = site.app, site.tasks["locked_and_limited"]
+    operations.pause(app, "database", kind="semaphore")
+    result = task.apply_async(queue="serial")
+    wait_for(lambda: [lock.state for lock in operations.list_locks(app)] == ["held"])
+    operations.set_limit(app, "lane", "k", 0)
+    wait_for(lambda: [lock.state for lock in operations.list_locks(app)] != ["held"])
+    assert task.apply_async(queue="serial").id == result.id
+    operations.reset_limit(app, "lane", "k"), operations.resume(app, "database", kind="semaphore")
+    assert result.get(30) == "k" and len(site.history.runs()) == 1
+
+
+def test_a_limit_that_is_set_before_a_replay_can_be_changed_and_reset(site):
+    site.start_worker(pool="threads")
+    app, task = site.app, site.tasks["kept_hourly"]
+    operations.set_limit(app, "rate", "hourly", "100/s")
+    ids = [task.delay("k", f"k {number}", **ONCE).id for number in range(2)]
+    kept(app, 2)
+    wait_for(lambda: not site.redis.redis.exists("lockable:v1:{rate:hourly}:state"))
+    operations.reset_limit(app, "rate", "hourly")
+    wait_for(lambda: not site.redis.redis.exists("lockable:v1:{rate:hourly}:state"))
+    operations.set_limit(app, "rate", "hourly", "100/s")
+    assert operations.replay(app, ids[0]) == 1 and results_of(app, ids[:1])
+    assert operations.overrides(app)[0].shown_code_value == "1/h"

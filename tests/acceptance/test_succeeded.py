@@ -179,6 +179,7 @@ def test_a_redelivery_shares_the_success_of_a_call_that_came_after_it(shop):
 @each_broker
 def test_a_kill_between_the_mark_and_the_stored_result_repeats_nothing(shop):
     redeliver_soon(shop)
+    shop.configure(lockable_keep_failed=600)
     doomed = shop.start_worker(concurrency=4)
     calls = {"early": ("charge", None), "late": ("charge_late", None), "laned": ("charge_laned", None)}
     calls["large"] = ("charge", "large")
@@ -205,6 +206,7 @@ def test_a_kill_between_the_mark_and_the_stored_result_repeats_nothing(shop):
         with pytest.raises(LockableError, match="has succeeded under the lock 'charge:large', but has no stored"):
             result.get(60)
     assert sorted(shop.history.labels()) == sorted(calls)
+    stays(lambda: "joined large" not in [call.task_id for call in operations.failed(shop.app)], 0.5)
 
 
 @pytest.mark.slow

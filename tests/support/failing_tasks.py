@@ -5,7 +5,7 @@ from functools import partial
 from celery.bin.base import CLIContext
 from click.testing import CliRunner
 
-from celery_lockable import LockableTask, Semaphore, operations
+from celery_lockable import LockableTask, RateLimit, Semaphore, operations
 from celery_lockable.cli import lockable
 from tests.support.history import History
 from tests.support.tasks import BY_KEY, LATE
@@ -22,6 +22,8 @@ TASKS = {
     "kept_period": BY_KEY | KEPT | {"lock_period": 600},
     "kept_limited": KEPT | {"run_limits": [Semaphore("database", 2)]},
     "kept_debounced": KEPT | {"debounce_period": 0.05, "debounce_key": "{key}"},
+    "kept_hourly": KEPT | {"run_limits": [RateLimit("hourly", "1/h")]},
+    "locked_and_limited": IN_A_LANE | {"lock_until": "finished", "run_limits": [Semaphore("database", 2)]},
     "never_kept": IN_A_LANE | {"keep_failed": 0},
     "hook": KEPT | IN_A_LANE,
     "hook_briefly": IN_A_LANE | {"keep_failed": 2},

@@ -166,9 +166,10 @@ local function take_slot(lane, call)
   redis.call('ZADD', key('slots', lane.name), next_number(), call.name)
 end
 
+-- Put a call in its lane's line. One whose failure has paused the lane goes two years ahead, before any head start.
 local function park(lane, call)
   call.state, call.rank, call.why, lane.parked = 'parked', nil, nil, lane.parked + 1
-  redis.call('ZADD', key('parked', lane.name), call.place or call.order, call.name)
+  redis.call('ZADD', key('parked', lane.name), digits((call.place or call.order) - (call.error and 6.4e13 or 0)), call.name)
 end
 
 -- The lanes that may have a free slot. Each is filled as the script closes, or before the script picks a call.

@@ -92,8 +92,11 @@ if kept then
 end
 if pauses then
   local lane = open_lane(pauses.lane)
-  lane.paused, lane.failure = true, pauses.failure
-  if args.call then add_call(message) end
+  lane.paused, lane.failure, lane.has_head_starts = true, pauses.failure, true
+  if args.call then
+    args.call.after_attempt = true
+    add_call(message)
+  end
 end
 finish_pending_work()
 return close({status = status})

@@ -113,7 +113,8 @@ end
 --script scheduler/start
 -- The owner of a serial queue asks to start the call `id` under `token`, which makes asking twice safe. The call waits
 -- in that worker, so a refusal leaves it in line, and the owner asks again.
--- Returns as `close` does. The `status` is 'started', 'later', 'ended' or 'forgotten', and 'later' comes with `wait`.
+-- Returns as `close` does. The `status` is 'started', 'later', 'ended', 'forgotten', or 'parked' if its lane has taken
+-- the call back. 'later' comes with `wait`.
 --include scheduler_runs
 --include scheduler_close
 local id, ticket, token = args.id, args.ticket, args.token
@@ -139,6 +140,7 @@ else
     if obstacle then reply.wait, reply.waits_for = math.min(wait_for_room(obstacle, call), args.lease), obstacle.name end
     if call.has_no_message then set_timer('C' .. id, now + args.lease) end
   end
+  if call and (call.state == 'parked' or call.state == 'delayed') then answer = 'parked' end
   if type(answer) == 'string' then reply.status = answer end
 end
 finish_pending_work()

@@ -67,7 +67,7 @@ local function open_shared(need)
   if need.interval then
     found = open_rate(rate_keys(start), micros)
     found.first_thread = redis.call('ZRANGE', found.threads, 0, 0)[1]
-    if not found.interval then set_rate(found, codes_value(found, need)) end
+    if not found.interval then take_codes_value(found, codes_value(found, need)) end
   else
     local limit = open_limit(need.name)
     found = open_semaphore({start .. 'leases', start .. 'records', start .. 'waiters', start .. 'line', start .. 'override',
