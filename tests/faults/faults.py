@@ -26,7 +26,6 @@ DECK = {
     "kill worker": 5,
     "kill child": 4,
     "kill producer": 3,
-    "kill operator": 2,
     "warm restart": 3,
     "cold restart": 3,
     "brief freeze": 2,
@@ -108,10 +107,11 @@ class Faults:
                     self._freeze(name, worker, BRIEF if name == "brief freeze" else LONG)
             case "cut off":
                 self._cut_off(name, list(cluster.links)[pick % len(cluster.links)])
-            case "kill producer" | "freeze producer":
+            case "kill producer":
                 self._strike_producer(name, pick % PRODUCERS)
-            case "kill operator":
-                self._replace_operator(name)
+                self._replace_operator()
+            case "freeze producer":
+                self._strike_producer(name, pick % PRODUCERS)
             case "hung loop":
                 with self._worker(pool) as worker, self._recorded(name, worker):
                     worker.kill("SIGUSR1")
@@ -254,10 +254,10 @@ class Faults:
             time.sleep(LONG)
             self._cluster.links[pool].mend()
 
-    def _replace_operator(self, name):
+    def _replace_operator(self):
         with self._busy["operator"]:
             if operator := self._cluster.operator:
-                with self._recorded(name, operator):
+                with self._recorded("kill operator", operator):
                     operator.teardown()
                 self._cluster.start_operator()
 

@@ -106,7 +106,7 @@ class SecondCalls:
                     is_slow_to_stop = self._excuses.calm(max(newer.answered, run.start), run.seen) > LEASE
                     is_unwanted = run.granted > newer.answered or is_slow_to_stop
                 if is_unwanted:
-                    yield what, excuse, run.call, newer
+                    yield what, excuse or self._excuses.rejoined(run.call, run.start), run.call, newer
 
     def _outdated(self):
         """A call with a countdown replaces the older ones at a time that we cannot see, but before it starts."""
@@ -114,7 +114,7 @@ class SecondCalls:
             newest = None
             for run in sorted((call.runs[0] for call in calls if call.runs), key=lambda run: run.start):
                 if newest and run.call.settled < newest.call.began:
-                    excuse = self._excuses.lapsed(run, newest.start)
+                    excuse = self._excuses.lapsed(run, newest.start) or self._excuses.rejoined(run.call, newest.start)
                     yield f"{run} ran after the newer {newest}", excuse, run.call, newest.call
                 elif run.call.kind.replaces and run.call.plan.countdown:
                     newest = run

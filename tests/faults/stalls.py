@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from itertools import accumulate, pairwise
+from math import sqrt
 from statistics import median
 
 from tests.faults.finding import Finding, grouped
@@ -15,7 +16,7 @@ STALL = 2 * LEASE + 2 * LEASE + 2 * LONGEST_BODY
 LOCK_STALL = 2 * LEASE + GRACE
 #: The longest that a worker with a free slot may leave a whole class of work alone. Most faults last longer.
 STANDSTILL = LEASE * 1.25
-#: How long Celery may take to be back after the broker is, as it pauses for longer after each failed try.
+#: How long Celery may take to be back after a short break of the broker.
 _RECONNECTING = 3 * LEASE
 _ENDS = DEATHS | {"warm restart"}
 
@@ -38,7 +39,13 @@ def _waits_of(run, since, record, excuses):
     plan = run.call.plan
     names = {"fleet outage"} if plan.second_fleet else {"plain backlog"} if plan.kind == "serial" else set()
     waits = excuses.spans(names, None, since, run.start, anyone=True) + stops(plan.key, record, excuses)
-    return waits + excuses.spans({"restart broker"}, None, since, run.start, _RECONNECTING)
+    return waits + _without_a_broker({"restart broker"}, excuses)
+
+
+def _without_a_broker(names, excuses):
+    """Those faults, each with the time to reconnect. Celery pauses for 2 s more after each try that fails."""
+    breaks = (fault for fault in excuses.faults if fault.name in names)
+    return [(it.at, it.until + max(_RECONNECTING, 2 * sqrt(it.until - it.at) + 2)) for it in breaks]
 
 
 def idle_limits(record, excuses):
@@ -69,7 +76,7 @@ def plain_tasks(record, excuses):
             ahead = next((it for it in earlier if not it.call.is_guarded or it.call.began < call.began), None)
             if ahead and not _may_have_come_again(run, record, excuses):
                 since = max(call.answered, ahead.start)
-                waits = excuses.spans(excuses.broker_breaks, None, since, run.start, _RECONNECTING)
+                waits = _without_a_broker(excuses.broker_breaks, excuses)
                 waits += excuses.pool_waits_for_redis(process, since, run.start)
                 if excuses.idle(process, since, run.start, excuses.plain_delays | _ENDS, waits) > STANDSTILL:
                     yield Finding("stuck", f"its worker had a free slot from {since:.3f} until {run}", plain=True)
@@ -87,7 +94,7 @@ def guarded_tasks(record, excuses):
             if len(passed) < 3 or (end := passed[-1]) - (start := passed[0]) <= STANDSTILL:
                 continue
             outages = excuses.spans(excuses.suspensions | {"slow redis"}, process, start, end, LEASE)
-            outages += excuses.spans({"restart broker"}, None, start, end)  # it starts nothing without its broker
+            outages += _without_a_broker({"restart broker"}, excuses)  # it starts nothing without its broker
             # A full Redis refuses new calls, so there may be no guarded work but a call that is on its way back.
             names = {"hung loop"} | ({"full redis"} if _may_have_come_again(run, record, excuses) else set())
             if excuses.idle(process, start, end, names, outages) > STANDSTILL:

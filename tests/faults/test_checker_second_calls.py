@@ -174,3 +174,13 @@ def test_only_the_bursts_of_one_task_have_an_order_in_their_lane(story, late, vi
     story.run(story.call("debounce in lane", 0, debounce=1), 5, 5.1)
     story.run(story.call("debounce in lane", 2, debounce=1, late=late), 4, 4.1)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("hung", "violations"), [("w1", set()), ("w3", {"unwanted"})])
+def test_an_older_call_may_only_run_after_a_newer_one_if_a_hung_worker_gave_it_back(story, hung, violations):
+    older = story.call("newest waiting", 0)
+    story.fault("hung loop", 0.1, 10, hung)
+    story.run(story.call("newest waiting", 4, countdown=0.3), 5, 6, on="w2")
+    story.add("rejoined", 10.2, id=older, process="w1")
+    story.run(older, 11, 12, on="w2")
+    assert set(story.violations()) == violations

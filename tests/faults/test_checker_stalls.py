@@ -131,7 +131,7 @@ def test_a_plain_task_may_only_wait_for_slots_that_are_documented_to_wait_for_re
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("start", "violations"), [(38, []), (41, ["stuck"])])
+@pytest.mark.parametrize(("start", "violations"), [(43, []), (46, ["stuck"])])
 def test_a_queue_may_wait_for_celery_to_reconnect_after_a_long_restart_of_the_broker(start, violations):
     story = Story("rabbitmq")
     story.run(story.call("serial", 0), start, start + 1)
