@@ -9,7 +9,7 @@ from typing import Any
 
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Reply
-from celery_lockable.store.lease import Lease, millis
+from celery_lockable.store.lease import Lease, millis, new_token
 from celery_lockable.store.scheduler import Addition, Answer, Group, Handed, Scheduler, read_answer
 
 
@@ -68,7 +68,7 @@ def fail(
         arguments["kept"] = _to_keep(call, keep_for, next_run.id if next_run else "", start.place if start else None)
     if start:
         arguments["start"] = _start(start) | {"is_waiting": is_waiting}
-    return Scheduler(store).command("fail", read_answer, message, **arguments, watch=watch)
+    return Scheduler(store).command("fail", read_answer, message, **arguments, watch=watch, request=new_token())
 
 
 def pause_lane(store: Store, job: Handed, error: str, *, is_waiting: bool) -> Command[Answer]:

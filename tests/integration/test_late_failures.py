@@ -12,6 +12,7 @@ from celery_lockable import operations, runtime
 from celery_lockable.limits import jobs, keeping
 from celery_lockable.limits.started import TakenMessage, after_report
 from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.store import failed_calls
 from celery_lockable.store.commands import BlockingCall, Conversation
 from celery_lockable.store.scheduler import Report, Scheduler, Step
 from tests.support.failing_tasks import add_failing_tasks
@@ -64,3 +65,26 @@ def test_a_slow_workers_call_is_left_to_run_once_whoever_speaks_first(site, redi
         calls = [json.loads(call) for call in redis.hvals(f"{store.keys.scheduler}calls")]
         assert sorted(call["task_id"] for call in calls) == sorted([result.id, behind.id]), turns
         assert operations.lane(app, "lane").task_id == result.id, turns
+
+
+@pytest.mark.parametrize("trouble", ["its reply is lost", "its watch lapses"])
+def test_a_call_outside_the_scheduler_is_not_kept_again_after_its_replay(site, redis_server, trouble):
+    add_failing_tasks(site.app, site.directory)
+    app, store, redis = site.app, runtime.store_for(site.app), redis_server.redis
+    result, _ = app.tasks["hook"].delay("lane"), app.tasks["laned"].delay("lane")
+    start, job = start_and_lapse(store, redis)
+    store.run(jobs.record(app, store, job))  # only to get a kept call and its message
+    call = store.run(failed_calls.find(store, result.id))
+    (message,) = failed_calls.messages_of(store, [call])
+    assert operations.discard(app, result) == 1
+
+    store.run(failed_calls.watch(store, "run", call, message, 60, may_be_replayed=False))
+    fail = failed_calls.fail(store, call, message, keep_for=60, next_run=None, start=None, watch="run")
+    if trouble == "its reply is lost":
+        store.run(fail)
+    else:
+        redis.zadd(f"{store.keys.scheduler}timers", {"Krun": 0})
+        store.run(Scheduler(store).step(Step("other", 2, broker=start.broker, brokers=[start.broker], queues=[])))
+    assert operations.replay(app, result) == 1
+    assert store.run(fail).status == "late"
+    assert operations.failed(app) == []

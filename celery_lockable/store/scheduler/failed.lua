@@ -75,10 +75,17 @@ local function is_unsettled(call)
   return call.state == 'running' or (call.state == 'ending' and call.why == 'died')
 end
 
+-- Return whether a call outside the scheduler has been kept for this failure already, and may have been replayed since.
+-- That is so if this `request` is sent twice, or if its watch lapsed and the call was replayed as one that had died.
+local function has_been_kept(name)
+  local has_lapsed = not stop_watching(name) and redis.call('EXISTS', key('replayed', name)) == 1
+  return not redis.call('SET', key('reported', args.request), 1, 'NX', 'PX', args.lease) or has_lapsed
+end
+
 even_if_full(base .. 'timers')
 local failed, status = failed_start and open('calls', failed_start.id), 'done'
-if args.watch then stop_watching(args.watch) end
-if failed_start and not is_unsettled(failed) then status, failed, kept, pauses = 'late', nil, nil, nil end
+local is_late = args.watch and has_been_kept(args.watch) or failed_start and not is_unsettled(failed)
+if is_late then status, failed, kept, pauses = 'late', nil, nil, nil end
 if kept and is_nearly_full() then status, kept = 'full', nil end
 if failed and failed_start.is_waiting then
   stop_waiting(failed)
