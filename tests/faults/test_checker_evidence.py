@@ -183,3 +183,13 @@ def test_a_lane_may_move_on_without_a_call_that_a_long_cold_shutdown_gives_back(
     story.add("rejoined", 30.5, id=first, process="w1")
     story.run(first, 31, 32, on="w2")
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("ending", "killed", "violations"), [("retry", 5, []), ("retry", 12, ["lost"]), ("return", 5, ["lost"])]
+)
+def test_a_body_that_sends_a_retry_may_be_killed_well_after_its_last_tick(story, ending, killed, violations):
+    story.fault("restart redis", 1)
+    story.run(story.call("lane", 0, ending=ending), 3, 3, None)
+    story.fault("kill child", killed, on="w1", pid=7)
+    assert story.violations() == violations

@@ -102,8 +102,15 @@ class Timeline:
         return full
 
     def died(self, run):
-        """Its process was killed while it ran, or just as it ended."""
-        return self.struck(DEATHS, run.process, run.granted, self.soon_after(run.process, run.busy_until), run.pid)
+        """Its process was killed while it ran, or just as it ended.
+
+        A body writes no ticks while it sends a retry or a report, and after a break that may have to reconnect first.
+        """
+        plan, until = run.call.plan, run.busy_until
+        was_sending = run.outcome is None and (plan.ending in ("retry", "back off") or plan.actual)
+        if was_sending and self.struck(self.breaks, None, 0, until + GRACE):
+            until += 2 * LEASE
+        return self.struck(DEATHS, run.process, run.granted, self.soon_after(run.process, until), run.pid)
 
     def soon_after(self, process, moment):
         """The time that a process spends frozen, or waiting for Redis, does not count towards its grace."""
