@@ -45,7 +45,9 @@ class Ownership:
         self._owned: dict[str, OwnedSerialQueue] = {}
         self._free_since: dict[str, float] = {}
         self._kept_until: dict[str, float] = {}
-        self._full_at: float | None = None
+        #: Whether other workers are told that the pool is full, and since when every look has found room in it.
+        self._says_full = False
+        self._room_since: float | None = None
         self._started = self._finishing = self._finished = False
         #: kombu's queues by name. Replaced, never changed, as two threads read it.
         self.wanted: dict[str, Queue] = {}
@@ -103,8 +105,7 @@ class Ownership:
     def _sync(self, wanted: dict[str, Queue], claims: set[str], news: bool) -> bool:
         running = {name: task for name, owned in self._owned.items() if (task := owned.running)}
         faults = {name: reason for name, owned in self._owned.items() if (reason := owned.fault.reason)}
-        owns, full = claims | set(self._owned), self._full_at is not None
-        return self._membership.sync(wanted, owns, full, running, news, faults)
+        return self._membership.sync(wanted, claims | set(self._owned), self._says_full, running, news, faults)
 
     def _claims(self, plan: dict[str, str], wanted: dict[str, Queue], now: float) -> set[str]:
         """The free queues to ask for: those planned for this worker, and those that another was slow to take."""
@@ -118,12 +119,11 @@ class Ownership:
     def _stalled(self, now: float) -> set[str]:
         """Return the queues that wait for room in the pool. Also note whether to tell others that the pool is full."""
         if not self._is_pool_full():
-            if self._full_at and now > self._full_at + _STALL:
-                self._full_at = None
+            self._room_since = self._room_since or now  # one look may fall between two tasks, however late it comes
+            self._says_full &= now < self._room_since + _STALL
             return set()
         stalled = {name for name, owned in self._owned.items() if now > (owned.waiting_since or now) + _STALL}
-        if stalled or self._full_at:
-            self._full_at = now
+        self._says_full, self._room_since = self._says_full or bool(stalled), None
         return stalled
 
     def _give_up(self, names: set[str]) -> None:
