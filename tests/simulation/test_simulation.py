@@ -3,9 +3,11 @@
 import re
 from contextlib import closing, contextmanager
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
+import celery_lockable
 from tests.simulation.stand_ins import Simulation, seeds_with
 from tests.simulation.virtual_redis import VirtualRedis
 
@@ -38,7 +40,11 @@ BREAKS = {
     "exceeds lane": ("lane.override and lane.override.value or lane.limit or 1", "9", "lanes"),
     "exceeds (lock|semaphore)": ("return taken < (tonumber(limit) or 1)", "return taken <= (tonumber(limit) or 1)"),
     "rate limit .* is exceeded": ("math.max(rate.burst - cost, 0) *", "rate.burst *", "rate"),
-    "out of order": ("lane.name), call.place or call.order,", "lane.name), '-' .. call.order,", "lanes"),
+    "out of order": (
+        "lane.name), digits((call.place or call.order) - (call.error and 6.4e13 or 0)), call.name",
+        "lane.name), '-' .. call.order, call.name",
+        "lanes",
+    ),
     "in a paused lane": ("limit_of(lane) and not lane.paused)", "limit_of(lane))", "pause on failure"),
     "has stalled": ("if has_work(queue) then wake_a_worker(queue) end", "", "two queues", "lock"),
     "starves:": ("MOVES_TO_CLAIM = 3", "MOVES_TO_CLAIM = 300", "crowd"),
@@ -54,7 +60,7 @@ BREAKS = {
     "the demand is 0": ("redis.call('ZCARD', waiting) + (group.published or 0)", "0", "demand", "long lane"),
     "is lost": ("redis.call('ZADD', base .. 'failed', 0, member)", "redis.call('DEL', entry)", "keep failed"),
     "again twice": ("if not (in_its_lane and", "if not (false and", "keep failed", "pause on failure"),
-    "lane is not paused": ("lane.paused, lane.failure = true,", "lane.paused, lane.failure = nil,", "pause on failure"),
+    "lane is not paused": ("= true, pauses.failure", "= nil, pauses.failure", "pause on failure"),
     "its lane backs off": ("ends_at and ends_at > now and ends_at - now or nil", "nil", "lane back-off"),
     "its lane may have": ("lane.parked >= args.most_parked", "lane.parked > args.most_parked", "max waiting"),
     "is recorded 2 times": (
@@ -74,6 +80,8 @@ BREAKS = {
 @pytest.mark.parametrize("complaint", BREAKS)
 def test_a_broken_script_is_caught(redis_server, complaint):
     right, wrong, *features = BREAKS[complaint]
+    scripts = Path(celery_lockable.__file__).with_name("store").rglob("*.lua")
+    assert any(right in path.read_text() for path in scripts), "the scripts no longer have this text; update BREAKS"
     with simulation_in(redis_server, lambda text: text.replace(right, wrong)) as simulation:
         failures = filter(None, map(simulation.run, islice(seeds_with(features), 300)))
         assert any(re.search(complaint, failure) for failure in failures)
