@@ -105,8 +105,9 @@ def test_after_a_429_everyone_backs_off_and_no_call_is_lost_or_retried(limited):
         results = [limited.tasks["limited_acks_late"].delay(["rate api 5/s"], n, url=api.url) for n in range(10)]
         assert finish(results) == list(range(10))
     assert api.refused
-    for refusal in api.refused:
-        assert not [it for it in api.accepted["/"] + api.refused if refusal + ALLOWANCE < it < refusal + 1]
+    # Others may start until the refused task has told Redis.
+    for refusal, told in zip(api.refused, limited.history.events("backed_off"), strict=True):
+        assert not [it for it in api.accepted["/"] + api.refused if told["at"] + ALLOWANCE < it < refusal + 1]
     assert sorted(limited.history.labels()) == list(range(10))
     assert {run.retries for run in limited.history.runs()} == {0}
     limited.no_keys_left()

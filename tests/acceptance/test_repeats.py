@@ -61,8 +61,9 @@ def test_without_a_limit_repeats_slow_down_and_operators_see_them(celery_setup):
         assert starts[6] - starts[5] > 3.5 and info.deliveries >= 7 and "max_deliveries" in info.reason
     assert {call.task_id for call in operations.repeating(app)} == {result.id for result in results.values()}
     assert "has started 3 times" in worker.logs()
-    assert operations.cancel(app, results["lane"].id) and operations.cancel(app, results["lock"].id)
-    assert [call.task_id for call in operations.repeating(app)] == [results["serial"].id]
+    for guard in ("lane", "lock"):
+        wait_for(lambda guard=guard: operations.cancel(app, results[guard].id))  # it may be in one of its runs
+    wait_for(lambda: [call.task_id for call in operations.repeating(app)] == [results["serial"].id], 60)
 
 
 def test_a_lane_does_not_keep_feeding_a_worker_that_lacks_the_package(celery_setup):

@@ -194,7 +194,7 @@ def stall(*args, **kwargs):
 """
 
 
-@pytest.mark.parametrize("step", ["submission.run_granted", "trace.Context"])
+@pytest.mark.parametrize("step", ["submission.run_traced", "trace.Context"])
 def test_a_cold_shutdown_that_breaks_in_just_before_the_body_does_not_lose_the_call(celery_setup, step):
     celery_setup.configure(lockable_serial_queues=["ledger"])
     (celery_setup.directory / "slow_start.py").write_text(SLOW_START.format(step=step))

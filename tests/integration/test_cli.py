@@ -57,7 +57,19 @@ def test_list_shows_each_field_as_a_table_or_json(run, hold):
     result = hold("report:1")
     hold("other")
     (row,) = json.loads(run("list", "report*", "--json").stdout)
-    assert list(row) == ["kind", "key", "task_name", "task_id", "state", "host", "age", "ttl", "alive", "hold"]
+    assert list(row) == [
+        "kind",
+        "key",
+        "task_name",
+        "task_id",
+        "state",
+        "host",
+        "age",
+        "ttl",
+        "alive",
+        "hold",
+        "attempt",
+    ]
     _, line = run("list", "report").stdout.splitlines()
     assert line.split()[:6] == ["report:1", "task", "job", result.id, "period", row["host"]]
     assert line.split()[7] in ("1h59m", "2h00m")

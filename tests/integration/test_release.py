@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from celery_lockable import Lock, ReadWriteLock, RLock, Semaphore, operations, runtime
 from celery_lockable.cli import changing, lockable
+from celery_lockable.operations.changes import recent_changes
 from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
 from celery_lockable.web import create_app
 from tests.support.pages import form_of, words
@@ -80,8 +81,9 @@ def by_dashboard(app, kind, monkeypatch, while_asked):
     address, auth = f"/release?kind={kind}&key=k", ("ann", "p")
     form = form_of(client.get(address, auth=auth))
     while_asked()
-    client.post(address, data=form, auth=auth)
-    return words(client.get(address, auth=auth))
+    outcome = client.post(address, data=form, auth=auth).location
+    wait_for(lambda: all(change.state != "running" for change in recent_changes(app)))
+    return words(client.get(outcome, auth=auth))
 
 
 @pytest.mark.parametrize("release", [by_command, by_dashboard])

@@ -55,7 +55,8 @@ class Desk:
     def one_by_one(self):
         """Run all that can run, one call at a time, and return the order."""
         order = []
-        while started := self.start(1, after=list(self.running)):
+        # The timer of even the quickest rate is due only in the next millisecond.
+        while started := self.start(1, after=list(self.running)) or time.sleep(0.005) or self.start(1):
             order += started
         return order
 

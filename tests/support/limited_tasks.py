@@ -35,7 +35,10 @@ def add_limited_tasks(app, directory):
             if url:
                 urllib.request.urlopen(url, timeout=20).close()
         except urllib.error.HTTPError as error:
-            raise self.back_off(error.headers["Retry-After"]) from None
+            try:
+                raise self.back_off(error.headers["Retry-After"]) from None
+            finally:
+                history.write(backed_off=self.request.id)
         result = work(self, key, label, **script)
         if earlier < len(back_off):
             raise self.back_off(*back_off[earlier])
