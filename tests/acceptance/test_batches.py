@@ -14,6 +14,7 @@ from kombu import Exchange, Queue
 
 from celery_lockable import ConfigurationError, RedisUnavailable, operations, send_task
 from tests.support.batch_tasks import SIZE, Shop, add_to_site, items_of, one_by_one
+from tests.support.failing_tasks import results_of
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker, each_pool_and_broker, each_transport, repeat
 from tests.support.waiting import wait_for
@@ -140,7 +141,7 @@ def test_when_a_worker_dies_an_acks_late_batch_runs_again_whole_and_any_other_fa
     assert all(isinstance(result.get(30, propagate=False), WorkerLostError) for result in early)
     wait_for(lambda: operations.failed(site.app))
     assert operations.replay(site.app, early[0].id) == 1
-    assert site.app.AsyncResult(early[0].id).get(30) == FULL and history.labels(key="early") == [FULL, FULL]
+    assert results_of(site.app, [early[0].id]) == [FULL] and history.labels(key="early") == [FULL, FULL]
     site.no_keys_left()
 
 
@@ -184,7 +185,8 @@ def test_a_batch_that_is_published_while_it_waits_for_a_pool_slot_still_fills_an
     site.history.release("end")
     assert values(results) == [[0, 1, 2], [0, 1, 2], ["only"], [0, 1, 2]]
     site.no_keys_left()
-    assert not count_messages(site, "celery") and len(site.history.runs()) == 3
+    wait_for(lambda: not count_messages(site, "celery"))
+    assert len(site.history.runs()) == 3
 
 
 @each_transport
@@ -287,7 +289,7 @@ def test_a_batch_retries_whole_and_is_kept_and_replayed_as_one_call(site):
     assert all(isinstance(result.get(30, propagate=False), ValueError) for result in results)
     assert [call.task_id for call in wait_for(lambda: operations.failed(site.app))] == [results[0].id]
     assert operations.replay(site.app, results[0].id) == 1
-    assert site.app.AsyncResult(results[0].id).get(30) == FULL
+    assert results_of(site.app, [results[0].id]) == [FULL]
     site.no_keys_left()
 
 

@@ -85,7 +85,7 @@ def test_every_way_of_failing_for_good_keeps_the_call(site):
     ways = {
         "MaxRetriesExceededError": ({"then": ["retry_now"] * 3}, {}),
         "TimeLimitExceeded": ({"hold": "never"}, {"time_limit": 0.3}),
-        "SoftTimeLimitExceeded": ({"hold": "never"}, {"soft_time_limit": 0.1}),
+        "SoftTimeLimitExceeded": ({"hold": "never"}, {"soft_time_limit": 2}),
         "WorkerLostError": ({"then": ["die"]}, {}),
         "Reject": ({"then": ["reject"]}, {}),
         "UnprintableError": ({"data": "unprintable"}, {}),
@@ -310,6 +310,7 @@ def test_operators_see_a_kept_call_everywhere_and_its_arguments_nowhere(site, ca
     worker = site.start_worker(pool="threads")
     first, second, third = (site.tasks["hook"].delay(f"t:{n}", f"no\x1b[2J {n}", data="SECRET", **ONCE) for n in "123")
     kept(app, 3)
+    wait_for(lambda: not operations.lanes(app).count)  # a call is kept just before its run is reported as over
 
     def run(*arguments, **keywords):
         seen.append(command(app, *arguments, **keywords))
