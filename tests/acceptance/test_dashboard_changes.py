@@ -91,6 +91,7 @@ def test_a_purge_shows_its_progress_and_then_its_failure_or_its_interruption(set
 
         page.goto(f"{url}purge?lane=a"), page.get_by_role("button", name="Purge").click()
         expect(outcome(page)).to_contain_text("5 calls so far")
+        wait_for(lambda: calls[5] in errbacks(setup))  # the result of the sixth is stored
         results.kill()
         setup.history.release("held")
         expect(outcome(page)).to_contain_text("stopped after 6 calls; purge it again to finish. ConnectionError")
@@ -146,6 +147,7 @@ def test_two_processes_behind_nginx_are_one_dashboard(setup, page, monkeypatch, 
         assert all("Someone paused" in text for text in from_each_process())
 
         page.get_by_role("link", name="Purge").click()
+        expect(page.get_by_role("button", name="Purge")).to_be_visible()  # a click does not wait for the page to load
         form = page.evaluate("Object.fromEntries(new FormData(document.querySelector('form[method=post]')))")
         page.get_by_role("button", name="Purge").click()
         expect(outcome(page)).to_contain_text("3 calls so far")
@@ -182,6 +184,7 @@ def test_failures_and_limits_are_dealt_with_by_keyboard_at_a_phone_s_width(setup
     go("/lane?key=books")
     expect(page.locator("#live")).to_contain_text(f"paused this lane. book {entry.id} has failed with ValueError.")
     go("/rerun", "Run the call again")
+    expect(outcome(page)).to_contain_text("The failed call runs again.")
     history.ended("SECRET entry", count=2)
     wait_for(lambda: operations.lane(app, "books:x").failure)
     expect(page.get_by_role("link", name="Skip it")).to_be_visible()
@@ -205,6 +208,7 @@ def test_failures_and_limits_are_dealt_with_by_keyboard_at_a_phone_s_width(setup
     page.goto(f"{url}limit?kind=semaphore&name=db")
     expect(page.locator(".tile").first).to_contain_text("Permits in use 2 of 2", use_inner_text=True)
     go("/set-limit")
+    expect(page.get_by_label("How many")).to_be_focused()
     page.keyboard.type("three"), go("Set the limit")
     expect(page.get_by_role("alert")).to_contain_text("must be a whole number")
     expect(page.get_by_label("How many")).to_be_focused()
@@ -215,6 +219,7 @@ def test_failures_and_limits_are_dealt_with_by_keyboard_at_a_phone_s_width(setup
     expect(page.locator(".dialog .id")).to_have_count(1)
     released = page.locator(".dialog .id").inner_text()
     go("Release this holder")
+    expect(outcome(page)).to_contain_text("Released that holder's place.")
     kept = {it.task_id for it in operations.holders(app, "db", kind="semaphore")}
     assert kept == {it.id for it in waiters} - {released}
     page.goto(f"{url}limit?kind=semaphore&name=db")

@@ -136,8 +136,9 @@ def test_the_pages_find_any_call_and_give_its_attempt_its_age_and_its_true_place
     for call in (locked, laned):
         page.goto(f"{url}cancel?id={call.id}")  # it leads to the call's page, as the call has started
         expect(fact(page, "Attempt")).to_have_text("3")
+        has_run = seconds_in(fact(page, "Has run for").inner_text())  # first, as a refresh makes both larger
         called = seconds_in(fact(page, "Called").inner_text().removesuffix("ago"))
-        assert seconds_in(fact(page, "Has run for").inner_text()) < called - first_attempt + 0.1
+        assert has_run < called - first_attempt + 0.1
         assert not page.get_by_role("link", name="Cancel").count()
     page.goto(f"{url}locks?q=locked")
     expect(page.locator("#locks")).to_contain_text("attempt 3")

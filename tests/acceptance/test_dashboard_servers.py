@@ -25,6 +25,7 @@ def exercise(site):
     site.configure(lockable_lease=60, lockable_serial_queues=["ledger"])
     site.queues.add("ledger")
     site.start_worker("-Q", "celery,ledger", pool="threads", concurrency=4, app=APP)
+    older = set(threading.enumerate())  # another test's threads may still seek its Redis
     client = create_app(app, allow_changes=True, is_allowed=lambda request: True).test_client()
 
     def change(address, **fields):
@@ -78,7 +79,7 @@ def exercise(site):
     for label, count in {"posted": 1, "endpoint": 2, "SECRET hook 0": 2, "SECRET x": 2, "after y": 1}.items():
         history.ended(label, count=count)
     assert history.labels(key="a") == ["SECRET 0"] and history.labels(key="y") == ["SECRET y", "after y"]
-    wait_for(lambda: not any(thread.name.startswith("lockable-web") for thread in threading.enumerate()))
+    wait_for(lambda: not any(it.name.startswith("lockable-web") for it in set(threading.enumerate()) - older))
 
 
 @pytest.mark.parametrize("broker", ["rabbitmq"])

@@ -32,8 +32,9 @@ def no_wait_for_workers(site, monkeypatch):
 @pytest.fixture
 def client(site, monkeypatch):
     monkeypatch.setattr(outcomes, "_WAIT", 30)  # so that a busy machine sends no quick change to the background
+    older = set(threading.enumerate())  # another test's threads may still seek its Redis
     yield create_app(site.app, allow_changes=True, is_allowed=lambda request: True).test_client()
-    wait_for(lambda: not any(thread.name.startswith("lockable-web") for thread in threading.enumerate()))
+    wait_for(lambda: not any(it.name.startswith("lockable-web") for it in set(threading.enumerate()) - older))
 
 
 @pytest.fixture
@@ -353,7 +354,8 @@ def test_ten_open_pages_cost_redis_about_as_much_as_one(site, redis_server, clie
             assert {response.status_code for response in responses} == {200}
         return redis_server.redis.info("commandstats")["cmdstat_evalsha"]["calls"]
 
-    assert scripts_run_for(10) < 1.5 * scripts_run_for(1)  # loading the scripts costs a few more
+    scripts_run_for(1)  # this loads the scripts, at a cost that depends on which threads ask at once
+    assert scripts_run_for(10) < 1.5 * scripts_run_for(1)
 
 
 def test_an_outage_of_redis_is_named_without_its_password_and_a_failed_change_is_logged(site, client, caplog):
