@@ -152,6 +152,7 @@ def test_a_resend_under_the_failed_calls_own_id_gets_its_own_result(steady):
     assert not again.duplicate and again.state == "PENDING"
     assert charge.apply_async(("a",), task_id="order-1").duplicate
     steady.history.release("end")
+    wait_for(again.ready)  # a waiting `get` could read Celery's leftover announcement of the first call's failure
     assert again.get(30) == "receipt"
 
 
@@ -306,7 +307,8 @@ def test_a_large_result_is_shared_and_one_that_cannot_be_stored_still_counts_as_
     wait_until_joined(steady, while_storing[1])
     steady.history.release("store")
     assert [each.get(30) for each in (*while_storing, charge.delay("a"))] == [["a", LARGE]] * 3
-    assert all(steady.redis.redis.memory_usage(key) < len(LARGE) for key in steady.redis.redis.keys("*charge:a*"))
+    sizes = [steady.redis.redis.memory_usage(key) for key in steady.redis.redis.keys("*charge:a*")]
+    assert max(size for size in sizes if size) < len(LARGE)  # a key that has just gone has no size
 
     with pytest.raises(EncodeError):
         charge.delay("b", returns="an object").get(30)
