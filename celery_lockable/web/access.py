@@ -72,6 +72,7 @@ def protect(
     )
     web.session_interface = _OwnCookie()
     web.before_request(_refuse_foreign_host)
+    web.before_request(_refuse_options)
     if password is not None:
         _ask_for(web, password)
     if is_allowed is not None:
@@ -101,9 +102,14 @@ def _refuse_foreign_host() -> None:
         raise request.routing_exception
 
 
+def _refuse_options() -> Response | None:
+    """Refuse the method OPTIONS, for which Flask-HTTPAuth asks no password."""
+    return Response(status=405, headers={"Allow": "GET, HEAD, POST"}) if request.method == "OPTIONS" else None
+
+
 def _note_admission() -> None:
-    """Note that the user may see the app's name. Flask-HTTPAuth asks no password for the method OPTIONS."""
-    g.is_admitted = request.method != "OPTIONS"
+    """Note that the user may see the app's name."""
+    g.is_admitted = True
 
 
 def _ask_for(web: Flask, password: str) -> None:

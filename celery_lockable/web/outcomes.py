@@ -66,7 +66,8 @@ def to_show(recent: list[ChangeInfo], subject: str | None) -> list[ChangeInfo]:
     for it in recent:
         is_notable = it.state in ("failed", "interrupted") or it.age - it.last_heard > _WAIT
         is_news = it.state == "running" or (is_notable and it.last_heard < _SHOWN_FOR and it.title not in repeated)
-        if is_news and subject in (None, it.subject) and not (own and own.id == it.id):
+        is_about_it = subject in (None, it.subject) or (subject == "locks" and it.title.startswith("release "))
+        if is_news and is_about_it and not (own and own.id == it.id):
             shown.append(it)
         repeated.add(it.title)
     return shown[:_MOST_SHOWN]

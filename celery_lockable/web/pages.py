@@ -33,7 +33,7 @@ from celery_lockable.web import outcomes
 from celery_lockable.web.dashboard import Dashboard, age_of_page, current
 from celery_lockable.web.filters import can_be_cancelled
 from celery_lockable.web.paging import PAGE_SIZE, wanted_page
-from celery_lockable.web.readings import Reading
+from celery_lockable.web.readings import NoAnswerYet, Reading
 
 T = TypeVar("T")
 
@@ -225,8 +225,10 @@ def _findings(
         found = check.value()
     except RedisUnavailable as error:  # Redis may answer this page, and still refuse to grant locks
         return [operations.Finding("fault", "redis", str(error))]
-    except LockableError:
+    except NoAnswerYet:
         return None
+    except LockableError as error:
+        return [operations.Finding("fault", "settings", f"The check has failed. {error}")]
     if limits is None or overrides is None:
         return found
     return [*(it for it in found if it.subject != "limits"), *findings_in(limits), *override_findings(overrides)]

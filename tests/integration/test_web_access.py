@@ -131,6 +131,7 @@ def test_no_error_page_shows_the_app_s_name_before_the_login(site):
         assert client.get("/unknown").status_code == status
         for method, address in product(("GET", "PUT", "OPTIONS"), ("/", "/unknown")):
             assert "payments" not in client.open(address, method=method).text
+    assert by_password.options("/").status_code == 405
     assert "payments" in (known := by_password.get("/unknown", auth=("ann", "p"))).text and known.status_code == 404
 
 

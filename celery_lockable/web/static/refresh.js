@@ -119,4 +119,6 @@ async function keepRefreshing() {
   }
 }
 
+// A page that the browser restores from its history has old figures, and a form that may have been used.
+addEventListener("pageshow", (event) => event.persisted && location.reload());
 if (live) keepRefreshing();
