@@ -15,9 +15,10 @@ settings.load_profile("seeded")
 
 #: These files start unusual servers, earlier releases or whole programs, or wait out many deaths.
 SLOW = """
-    batch_topologies dashboard_changes dashboard_freshness dashboard_servers failure_topologies
-    dashboard deadly_calls demo django_results examples fault_run hung_loop new_children packaging serial_scale
-    sharded_endpoint spawn sqs steering_topologies succeeded_topologies testing topologies two_beats typing upgrade
+    batch_topologies batches dashboard dashboard_changes dashboard_freshness dashboard_servers deadly_calls demo
+    django_results examples failure_topologies fault_run hung_loop kept_calls live_limits new_children packaging
+    paused_lanes serial_scale sharded_endpoint spawn sqs steering_topologies succeeded succeeded_topologies testing
+    topologies two_beats typing upgrade
 """.split()  # noqa: SIM905
 
 

@@ -81,7 +81,10 @@ def test_a_pattern_revokes_every_call_that_has_not_started_and_frees_its_lock(si
     assert not tasks["hook_locked"].is_locked("acme:busy") and not tasks["hook_locked"].is_locked("acme:later")
     assert operations.purge(app, task="limited_*", lane="*") == 0 and operations.purge(app, task="limited_*") == 2
     history.release("end")
-    assert running.get(30) == "acme:busy" and tasks["hook"].delay("acme:down", "new").get(30) == "new"
+    later = tasks["hook"].delay("acme:down", "new")
+    assert "backs off" in operations.explain(app, later).reason  # only a resume ends a lane's back-off
+    operations.resume(app, lane="acme:down")
+    assert running.get(30) == "acme:busy" and later.get(30) == "new"
     assert sorted(history.labels()) == ["acme:busy", "acme:down", "acme:retry", "new"]
 
 
