@@ -243,5 +243,5 @@ def test_cancelled_and_expired_calls_leave_the_line(limited):
         assert all(operations.cancel(limited.app, result.id) for result in cancelled)
         time.sleep(3)
     assert last.get(30) == "last"  # each that stayed in line would keep the lock for a second
-    assert {result.state for result in cancelled + expired} == {"REVOKED"}
+    wait_for(lambda: {result.state for result in cancelled + expired} == {"REVOKED"})  # recorded in the background
     assert limited.history.labels() == ["last"]
