@@ -23,7 +23,7 @@ from celery_lockable.locks.asyncio_tasks import TaskWaiter, of_this_task
 from celery_lockable.locks.generators import generator_id, note_entry, who_entered
 from celery_lockable.locks.holdings import Holdings, of_this_thread
 from celery_lockable.locks.rules import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
-from celery_lockable.store.semaphores import Kind
+from celery_lockable.locks.semaphores import Kind
 
 __all__ = ["Lock", "RLock", "ReadWriteLock", "Semaphore"]
 

@@ -5,7 +5,7 @@ from celery import Celery, _state
 from hypothesis import settings
 
 import celery_lockable
-from celery_lockable.calls import likely_duplicates
+from celery_lockable.task_locks import likely_duplicates
 from tests.support.fork_server import ForkServer
 from tests.support.processes import RedisServer
 from tests.support.site import ENVIRONMENT, Site

@@ -13,8 +13,8 @@ from celery_lockable.calls.class_mistakes import has_debounce_for_a_period, mist
 from celery_lockable.calls.options import CLASS_OPTIONS, check_task, mode_of
 from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.types import App, Task
-from celery_lockable.limits import success
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
+from celery_lockable.task_locks import success
 
 #: Another library, or the task itself, may have an attribute with one of these names.
 _MAYBE_OURS = {"lock_key", "on_locked", "debounce_key", "debounce_max_wait", "max_deliveries", "head_start"}

@@ -12,15 +12,15 @@ from typing import Any
 from celery import exceptions, states
 from celery.result import AsyncResult, EagerResult
 
+from celery_lockable.calls.whereabouts import claims_of
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import LockableError, TaskLocked
-from celery_lockable.limits.success import no_result_error
-from celery_lockable.limits.whereabouts import claims_of
+from celery_lockable.limits.call_notes import find_lock, is_replaced
 from celery_lockable.outcome import unpack_result
+from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store import Store
-from celery_lockable.store.call_notes import find_lock, is_replaced
-from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.store.task_locks import Holder, TaskLock
+from celery_lockable.task_locks.claims import Holder, TaskLock
+from celery_lockable.task_locks.success import no_result_error
 
 _IGNORED, _STORED = "-ignored", "-stored"
 

@@ -9,10 +9,10 @@ import logging
 from contextlib import suppress
 
 from celery_lockable import runtime
+from celery_lockable.calls.cancel import cancel_for_revoke
+from celery_lockable.calls.whereabouts import known_ids
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits.cancel import cancel_for_revoke
-from celery_lockable.limits.whereabouts import known_ids
 from celery_lockable.store.failures import describe
 
 logger = logging.getLogger(__name__)

@@ -12,13 +12,13 @@ from celery_lockable import runtime, values
 from celery_lockable.compat.requests import was_handed_back
 from celery_lockable.compat.types import App, Message, Task
 from celery_lockable.errors import TooManyDeliveries
+from celery_lockable.limits.delivery_counts import May, StartCount, count_of
 from celery_lockable.limits.failure import failure
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.message import fields_of, is_redelivered
 from celery_lockable.model.task_class import class_option
 from celery_lockable.model.verdicts import GRANTED, Ending, Room, Verdict, Wait
-from celery_lockable.store.delivery_counts import May, StartCount, count_of
 
 logger = logging.getLogger(__name__)
 

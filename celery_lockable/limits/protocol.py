@@ -10,9 +10,9 @@ from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import Header
 from celery_lockable.model.verdicts import Drop, Ending, Granted, Room, Verdict, Wait
+from celery_lockable.scheduler.scheduler_commands import Handed
 from celery_lockable.store import Store
-from celery_lockable.store.scheduler import Handed
-from celery_lockable.store.task_locks import Holder
+from celery_lockable.task_locks.claims import Holder
 
 
 @dataclass

@@ -20,13 +20,13 @@ from celery_lockable.compat.requests import BODY_ENDING
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
 from celery_lockable.locks import held_by_worker
+from celery_lockable.locks.semaphores import Wanted
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.outcome import pack_result
+from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, T
 from celery_lockable.store.lease import Lease
-from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.store.semaphores import Wanted
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ import weakref
 from functools import partial
 from typing import ClassVar
 
+from celery_lockable.locks.asyncio_sender import AsyncioSender, QueuedCommand, sender_for
+from celery_lockable.locks.asyncio_waiters import Sleeper
 from celery_lockable.locks.holdings import Holdings
+from celery_lockable.locks.semaphores import PermitRequest
+from celery_lockable.per_process import PerProcess
 from celery_lockable.store import Store
-from celery_lockable.store.asyncio_sender import AsyncioSender, QueuedCommand, sender_for
-from celery_lockable.store.asyncio_waiters import Sleeper
 from celery_lockable.store.commands import Command, T
-from celery_lockable.store.per_process import PerProcess
-from celery_lockable.store.semaphores import PermitRequest
 from celery_lockable.store.server import unwrap
 
 #: The longest that a cancellation waits for Redis to confirm that nothing is held. The command goes on without it.

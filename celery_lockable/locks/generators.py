@@ -9,7 +9,7 @@ import inspect
 from types import FrameType
 
 from celery_lockable.locks.holdings import Holdings
-from celery_lockable.store.per_process import PerProcess
+from celery_lockable.per_process import PerProcess
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from celery_lockable.locks.permit import Permit
+from celery_lockable.locks.semaphores import Wanted
+from celery_lockable.per_process import PerProcess
 from celery_lockable.store import Store
 from celery_lockable.store.lease import Lease
-from celery_lockable.store.per_process import PerProcess
-from celery_lockable.store.semaphores import Wanted
 
 _PRUNE_EVERY = 1024
 

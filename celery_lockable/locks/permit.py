@@ -14,10 +14,10 @@ from typing import ClassVar, Protocol
 
 from celery_lockable.compat.apps import current_call
 from celery_lockable.errors import LockableError, LockLost
+from celery_lockable.locks.semaphores import InLine, PermitRequest, Wanted
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import Lease
-from celery_lockable.store.semaphores import InLine, PermitRequest, Wanted
 
 
 class Waiter(Protocol):

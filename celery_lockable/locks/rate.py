@@ -19,13 +19,14 @@ from celery.local import Proxy
 
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockableError, LockTimeout, RedisUnavailable
+from celery_lockable.locks import asyncio_sender
+from celery_lockable.locks.rates import NotYet, RateLine, need_of_rate
 from celery_lockable.locks.retry_after import RetryAfter, seconds_to_back_off
 from celery_lockable.locks.rules import Timeout, seconds_to_wait
-from celery_lockable.store import Store, asyncio_sender
+from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.rates import NotYet, RateLine, need_of_rate
-from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.store.server import unwrap
 
 logger = logging.getLogger("celery_lockable.locks")

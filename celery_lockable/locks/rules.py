@@ -15,8 +15,8 @@ from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockableError, LockNotOwned, LockTimeout
 from celery_lockable.locks.holdings import Holdings, full_name
 from celery_lockable.locks.permit import Permit, Waiter
+from celery_lockable.locks.semaphores import Kind, PermitRequest, Wanted, new_waiter_token
 from celery_lockable.store import Store
-from celery_lockable.store.semaphores import Kind, PermitRequest, Wanted, new_waiter_token
 
 Timeout = values.Duration | EllipsisType | None
 

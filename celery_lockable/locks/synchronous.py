@@ -15,10 +15,10 @@ from celery_lockable.errors import LockableError
 from celery_lockable.locks.generators import generator_id, note_entry, who_entered
 from celery_lockable.locks.holdings import Holdings, of_this_thread
 from celery_lockable.locks.rules import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
+from celery_lockable.locks.semaphores import Kind, PermitRequest
 from celery_lockable.store import Store
 from celery_lockable.store.blocking import block
 from celery_lockable.store.commands import Command, T
-from celery_lockable.store.semaphores import Kind, PermitRequest
 
 logger = logging.getLogger("celery_lockable.locks")
 

@@ -9,12 +9,12 @@ from typing import TypeVar
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.objects.codec import Codec
+from celery_lockable.objects.once import run_once
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Reply
 from celery_lockable.store.connections import Words
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import millis
-from celery_lockable.store.once import run_once
 
 #: A duration from each write, a moment, or a function that gives either at each write.
 Expiry = values.Duration | datetime | Callable[[], values.Duration | datetime] | None

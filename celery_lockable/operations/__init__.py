@@ -1,5 +1,6 @@
 """What ``celery lockable`` does, for your own scripts and dashboards. Each function takes the Celery app first."""
 
+from celery_lockable.calls.survey import RepeatingCall
 from celery_lockable.operations.backlog import waiting
 from celery_lockable.operations.calls import CallInfo, cancel, explain
 from celery_lockable.operations.checks import check
@@ -13,7 +14,6 @@ from celery_lockable.operations.purging import purge
 from celery_lockable.operations.queues import QueueInfo, pause, resume, serial_queues
 from celery_lockable.operations.replaying import discard, failed, replay
 from celery_lockable.operations.troubled_calls import QuarantinedCall, quarantined, repeating
-from celery_lockable.store.survey import RepeatingCall
 
 __all__ = [
     "CallInfo",

@@ -11,7 +11,8 @@ from celery_lockable.operations.calls import CallInfo
 from celery_lockable.operations.lanes import lane
 from celery_lockable.operations.limits import KINDS as LIMIT_KINDS
 from celery_lockable.operations.limits import groups_that_need
-from celery_lockable.store import Store, scheduler_survey
+from celery_lockable.scheduler import scheduler_survey
+from celery_lockable.store import Store
 
 KINDS = ("lane", *LIMIT_KINDS)
 #: How many of a run limit's calls can be listed. They come from many groups, and all earlier ones must be read.

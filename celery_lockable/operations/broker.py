@@ -14,11 +14,11 @@ from kombu import Connection
 from celery_lockable import runtime
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.serial.redis_transport import BrokerKeys
+from celery_lockable.serial.saved import SavedMessages
 from celery_lockable.store.clients import TIMEOUT
 from celery_lockable.store.failures import describe
-from celery_lockable.store.saved import SavedMessages
 from celery_lockable.store.scan import scan
-from celery_lockable.worker.serial.redis_transport import BrokerKeys
 
 
 class Served(NamedTuple):

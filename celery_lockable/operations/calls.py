@@ -10,24 +10,26 @@ from threading import Event
 from time import time
 
 from celery_lockable import runtime, values
+from celery_lockable.calls import cancel as cancelling
+from celery_lockable.calls import survey
 from celery_lockable.calls.route import queue_for
+from celery_lockable.calls.whereabouts import Whereabouts, look_up
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
-from celery_lockable.limits import cancel as cancelling
-from celery_lockable.limits.whereabouts import Whereabouts, look_up
+from celery_lockable.limits.call_notes import Delayed, LockEntry
 from celery_lockable.model.header import MalformedHeader, NewerHeader
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations import broker, reasons
-from celery_lockable.store import Store, scheduler_survey, survey
-from celery_lockable.store.call_notes import Delayed, LockEntry
-from celery_lockable.store.failed_calls import KeptCall
+from celery_lockable.scheduler import scheduler_survey
+from celery_lockable.scheduler.failed_calls import KeptCall
+from celery_lockable.scheduler.scheduler_survey import CallView
+from celery_lockable.serial.owners import Member
+from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.lease import BEGUN, WITH_A_WORKER, new_token
-from celery_lockable.store.owners import Member
-from celery_lockable.store.scheduler_survey import CallView
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from celery_lockable import runtime, text
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
-from celery_lockable.store import Store, change_log
-from celery_lockable.store.change_log import ChangeRecord
+from celery_lockable.operations import change_log
+from celery_lockable.operations.change_log import ChangeRecord
+from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from celery_lockable import runtime
 from celery_lockable.compat.types import App
 from celery_lockable.operations.guarded_queues import guarded_tasks
-from celery_lockable.store import scheduler_survey
-from celery_lockable.store.scheduler_survey import GroupDemand
+from celery_lockable.scheduler import scheduler_survey
+from celery_lockable.scheduler.scheduler_survey import GroupDemand
 
 
 class Load(NamedTuple):

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from celery_lockable import runtime
 from celery_lockable.compat.types import App
 from celery_lockable.operations.patterns import CallFilter
-from celery_lockable.store import failed_calls
+from celery_lockable.scheduler import failed_calls
 
 #: How many of the oldest calls are counted.
 MOST_GROUPED = 1000

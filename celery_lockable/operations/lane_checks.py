@@ -13,7 +13,8 @@ from celery_lockable.model.task_class import class_option
 from celery_lockable.operations import broker, guarded_queues
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import Lanes, lanes
-from celery_lockable.store import Store, scheduler_survey
+from celery_lockable.scheduler import scheduler_survey
+from celery_lockable.store import Store
 
 #: How many of the longest lanes are read.
 _MOST_LANES = 1000

@@ -11,16 +11,17 @@ from celery_lockable import runtime, values
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits.jobs import record_all
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.reasons import state_of
 from celery_lockable.operations.results import ResultsLock, forget_failure, has_succeeded_since
 from celery_lockable.outcome import has_result
-from celery_lockable.store import Store, failed_calls, scheduler_survey
+from celery_lockable.scheduler import failed_calls, scheduler_survey
+from celery_lockable.scheduler.jobs import record_all
+from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler.scheduler_survey import LaneView
+from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.scan import pages
-from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.store.scheduler_survey import LaneView
 
 logger = logging.getLogger(__name__)
 

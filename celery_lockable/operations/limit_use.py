@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from celery_lockable import runtime
 from celery_lockable.compat.types import App
 from celery_lockable.model.run_limits import RATE
-from celery_lockable.store import scheduler_survey
+from celery_lockable.scheduler import scheduler_survey
 
 
 @dataclass(frozen=True)

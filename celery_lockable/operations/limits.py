@@ -11,12 +11,13 @@ from time import time
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
+from celery_lockable.locks.semaphores import READ_WRITE
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.operations.finding import Finding
-from celery_lockable.store import Store, scheduler_survey
-from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.store.scheduler_survey import GroupView
-from celery_lockable.store.semaphores import READ_WRITE
+from celery_lockable.scheduler import scheduler_survey
+from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler.scheduler_survey import GroupView
+from celery_lockable.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_lockable import runtime, values
+from celery_lockable.calls import survey
 from celery_lockable.compat.types import App
+from celery_lockable.limits.call_notes import find_lock
 from celery_lockable.operations.patterns import wildcard
-from celery_lockable.store import Store, survey
-from celery_lockable.store.call_notes import find_lock
+from celery_lockable.store import Store
 from celery_lockable.store.scan import pages
-from celery_lockable.store.task_locks import ttl_for_users
+from celery_lockable.task_locks.claims import ttl_for_users
 
 logger = logging.getLogger(__name__)
 

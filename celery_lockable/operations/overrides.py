@@ -10,13 +10,13 @@ from typing import Any
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits.jobs import record_all
+from celery_lockable.locks.rates import interval_of
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.limits import title_of
-from celery_lockable.store import scheduler_survey
-from celery_lockable.store.rates import interval_of
-from celery_lockable.store.scheduler import Scheduler
+from celery_lockable.scheduler import scheduler_survey
+from celery_lockable.scheduler.jobs import record_all
+from celery_lockable.scheduler.scheduler_commands import Scheduler
 
 logger = logging.getLogger(__name__)
 

@@ -8,23 +8,23 @@ from contextlib import suppress
 from time import monotonic, sleep
 
 from celery_lockable import runtime, text, values
+from celery_lockable.calls.cancel import cancel
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.limits import jobs
-from celery_lockable.limits.cancel import cancel
+from celery_lockable.limits.call_notes import all_delayed
 from celery_lockable.model.header import MalformedHeader
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.backlog import KINDS
 from celery_lockable.operations.lanes import lane as find_lane
 from celery_lockable.operations.limits import groups_that_need, title_of
 from celery_lockable.operations.patterns import CallFilter
-from celery_lockable.store import Store, scheduler_survey
-from celery_lockable.store.call_notes import all_delayed
+from celery_lockable.scheduler import jobs, scheduler_survey
+from celery_lockable.scheduler.scheduler_commands import Handed, Scheduler
+from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Command, Conversation
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.scheduler import Handed, Scheduler
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from time import gmtime, strftime, time
 from typing import NamedTuple
 
 from celery_lockable.model.run_limits import RunLimit
-from celery_lockable.store.scheduler_survey import CallView
+from celery_lockable.scheduler.scheduler_survey import CallView
 from celery_lockable.text import plural
 from celery_lockable.values import duration
 

@@ -13,17 +13,17 @@ from celery_lockable import runtime, text, values
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
-from celery_lockable.limits import jobs
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.calls import CallInfo, describe_kept, read_task_id
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.patterns import CallFilter
 from celery_lockable.operations.results import ResultsLock, forget_failure, has_succeeded_since
 from celery_lockable.outcome import stored_state
-from celery_lockable.store import Store, failed_calls
-from celery_lockable.store.failed_calls import KeptCall
+from celery_lockable.scheduler import failed_calls, jobs
+from celery_lockable.scheduler.failed_calls import KeptCall
+from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
-from celery_lockable.store.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 

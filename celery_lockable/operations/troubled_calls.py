@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from celery_lockable import runtime
+from celery_lockable.calls import survey
+from celery_lockable.calls.survey import RepeatingCall
 from celery_lockable.compat.types import App
 from celery_lockable.operations.finding import Finding
-from celery_lockable.store import survey
-from celery_lockable.store.survey import RepeatingCall
 
 ADVICE = "Upgrade or restart the worker. Its calls go back to the broker when it stops."
 

@@ -21,10 +21,10 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from celery_lockable.errors import ConfigurationError
+from celery_lockable.per_process import PerProcess
 from celery_lockable.store.addresses import read_options
 from celery_lockable.store.async_clients import BOUND_OPTIONS, cluster_options, synchronous_client
 from celery_lockable.store.cluster import Cluster
-from celery_lockable.store.per_process import PerProcess
 
 #: A ``redis.Redis`` or a ``RedisCluster``. redis-py's annotations say that each reply may be an awaitable.
 Client: TypeAlias = Any

@@ -8,7 +8,7 @@ import socket
 from dataclasses import dataclass, field
 from time import monotonic
 
-from celery_lockable.store.per_process import PerProcess
+from celery_lockable.per_process import PerProcess
 
 #: How long Redis remembers that a worker or the scheduler took a message, unless it is told that no copy can follow.
 DEDUP_SECONDS = 7 * 86400

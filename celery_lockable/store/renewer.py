@@ -10,12 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
-from celery_lockable import signals
+from celery_lockable import signals, threads
 from celery_lockable.errors import LockableError
-from celery_lockable.store import threads
+from celery_lockable.per_process import PerProcess
 from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import Lease, millis
-from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.server import Server
 
 logger = logging.getLogger(__name__)

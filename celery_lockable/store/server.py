@@ -11,14 +11,14 @@ from typing import cast
 import redis
 from redis.exceptions import AskError, NoScriptError, RedisClusterException, TryAgainError
 
+from celery_lockable.per_process import PerProcess
 from celery_lockable.store.clients import Client, ClientFactory, address_of, makes_clusters
 from celery_lockable.store.cluster import RUN_WHILE_MOVING, Cluster, for_cluster
 from celery_lockable.store.commands import Argument, Command, Reply, ignore, with_more_keys
 from celery_lockable.store.connections import Connection, Link, Unanswered, Words, new_connection
 from celery_lockable.store.failures import REDIS_ERRORS, translated, translating_errors
-from celery_lockable.store.per_process import PerProcess
 from celery_lockable.store.scripts import script
-from celery_lockable.store.threads import HubLocal
+from celery_lockable.threads import HubLocal
 
 
 class _Connected:

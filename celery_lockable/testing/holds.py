@@ -8,11 +8,11 @@ from uuid import uuid4
 from celery_lockable.errors import TaskLocked
 from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.rules import BaseLock
+from celery_lockable.locks.semaphores import PermitRequest
+from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token, process_name
-from celery_lockable.store.scheduler import Scheduler
-from celery_lockable.store.semaphores import PermitRequest
-from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
+from celery_lockable.task_locks.claims import Claim, ClaimState, TaskLock
 
 
 class HeldLock:

@@ -11,35 +11,35 @@ from typing import Any
 
 from celery import bootsteps
 
-from celery_lockable import runtime
+from celery_lockable import runtime, threads
+from celery_lockable.background.conversations import Conversations
+from celery_lockable.background.loop import Loop
+from celery_lockable.background.repeater import Repeater
+from celery_lockable.calls.cancel import cancel_known
 from celery_lockable.compat import control, requests, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.private_parts import probe, probe_started
 from celery_lockable.compat.types import App, Message
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.limits import joining, task_lock
-from celery_lockable.limits.cancel import cancel_known
-from celery_lockable.limits.migration import Migration
+from celery_lockable.fork_gate import FOREIGN_CODE, guard_forks
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.routes import broker_of
 from celery_lockable.model.task_class import class_option, is_lockable
-from celery_lockable.store import Store, threads
+from celery_lockable.scheduler.migration import Migration
+from celery_lockable.serial import SerialQueues
+from celery_lockable.store import Store
 from celery_lockable.store.commands import ignore
-from celery_lockable.store.fork_gate import FOREIGN_CODE, guard_forks
 from celery_lockable.store.lease import new_token
-from celery_lockable.worker.conversations import Conversations
+from celery_lockable.task_locks import joining, task_lock
 from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.dispatcher import Dispatcher, Kind
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.lookout import look_out
-from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.prefetch import Prefetch
 from celery_lockable.worker.publisher import Publisher
-from celery_lockable.worker.repeater import Repeater
 from celery_lockable.worker.scheduler_jobs import SchedulerJobs
-from celery_lockable.worker.serial import SerialQueues
 from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.slots import PoolSlots
 from celery_lockable.worker.slow_redis import SlowRedisMonitor

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 
+from celery_lockable.background.conversations import Conversations
+from celery_lockable.background.loop import Loop
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Pool
 from celery_lockable.errors import RedisUnavailable
@@ -19,11 +21,9 @@ from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
 from celery_lockable.worker import lifecycle
-from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.lifecycle import Effect, Event, State
 from celery_lockable.worker.limit_set import LimitSet
-from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.prefetch import Prefetch
 from celery_lockable.worker.slots import PoolSlots
 from celery_lockable.worker.slow_redis import SlowRedisMonitor

@@ -24,7 +24,7 @@ from time import monotonic
 
 import psutil
 
-from celery_lockable.store import threads
+from celery_lockable import threads
 
 logger = logging.getLogger(__name__)
 

@@ -11,20 +11,22 @@ from celery import signals
 from celery.app.task import Context
 
 from celery_lockable import runtime
+from celery_lockable.background.loop import Loop
 from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
-from celery_lockable.limits import deliveries, keeping
+from celery_lockable.limits import deliveries
 from celery_lockable.limits.failure import failure
-from celery_lockable.limits.migration import translate_header
 from celery_lockable.limits.protocol import Limit, Received
-from celery_lockable.limits.started import Started
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
 from celery_lockable.model.routes import certain_queue, route_of
 from celery_lockable.model.second_calls import Circumstances, group_of
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
+from celery_lockable.scheduler import keeping
+from celery_lockable.scheduler.migration import translate_header
+from celery_lockable.scheduler.started import Started
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import admission
 from celery_lockable.worker.admission import Arrival, CannotGuard, Fail, Guard, LeaveToCelery, Plan
@@ -32,7 +34,6 @@ from celery_lockable.worker.delivery import Delivery
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.lifecycle import AT_WORK, Event, State
 from celery_lockable.worker.limit_set import LimitSet
-from celery_lockable.worker.loop import Loop
 
 #: A kind of limit: a function that returns the limits of that kind that the message's header names.
 Kind = Callable[[Received], Sequence[Limit]]

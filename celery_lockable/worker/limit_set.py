@@ -7,8 +7,8 @@ from operator import attrgetter
 
 from celery_lockable.limits.protocol import Limit, Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.limits.started import Started
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room, Verdict, Wait
+from celery_lockable.scheduler.started import Started
 
 
 class LimitSet:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol
 
+from celery_lockable.background.loop import Loop
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
-from celery_lockable.worker.loop import Loop
 
 ALLOWANCE = 1000
 #: A message that has yet to join its lane could lose its place at the back of a queue, so it is kept this many leases.

@@ -1,4 +1,4 @@
-"""Does the jobs that the scheduler hands to this worker. See ``limits/jobs.py``."""
+"""Does the jobs that the scheduler hands to this worker. See ``scheduler/jobs.py``."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from celery_lockable.background.conversations import Conversations
 from celery_lockable.compat.types import App, Producer
-from celery_lockable.limits import jobs
+from celery_lockable.scheduler import jobs
+from celery_lockable.scheduler.scheduler_commands import Answer, Handed
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
-from celery_lockable.store.scheduler import Answer, Handed
-from celery_lockable.worker.conversations import Conversations
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
+from celery_lockable.background.conversations import Conversations
+from celery_lockable.background.loop import Loop
 from celery_lockable.compat.pool import Pool
-from celery_lockable.worker.conversations import Conversations
-from celery_lockable.worker.loop import Loop
 
 #: A plain task may be kept waiting for a round trip of up to this many seconds.
 _SHORT_ROUND_TRIP = 0.008

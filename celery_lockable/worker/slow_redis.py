@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from celery_lockable.background.conversations import Conversations
+from celery_lockable.background.loop import Loop
 from celery_lockable.compat.pool import Pool
-from celery_lockable.worker.conversations import Conversations
-from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.slots import PoolSlots
 
 #: The seconds between looks while Redis is in trouble, and while it is not.

@@ -11,22 +11,22 @@ from time import monotonic
 
 from kombu.serialization import prepare_accept_content
 
+from celery_lockable.background.conversations import Conversations
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import App, Message
-from celery_lockable.limits import jobs
-from celery_lockable.limits.batches import whole_message
-from celery_lockable.limits.started import Reporter, Started, TakenMessage, after_report
 from celery_lockable.model.header import HEADER, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.message import fields_of
 from celery_lockable.model.routes import band_of, show_as_redelivered
 from celery_lockable.model.stored_message import parts_of
+from celery_lockable.scheduler import jobs
+from celery_lockable.scheduler.batches import whole_message
+from celery_lockable.scheduler.scheduler_commands import Answer, Handed, Report
+from celery_lockable.scheduler.started import Reporter, Started, TakenMessage, after_report
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import millis
-from celery_lockable.store.scheduler import Answer, Handed, Report
-from celery_lockable.worker.conversations import Conversations
 from celery_lockable.worker.prefetch import Prefetch
 from celery_lockable.worker.publisher import Publisher
 from celery_lockable.worker.turns import Turns

@@ -12,15 +12,15 @@ from billiard.einfo import ExceptionInfo
 from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
 
+from celery_lockable import threads
+from celery_lockable.background.loop import Loop
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Job, Pool
 from celery_lockable.compat.requests import GuardedRequest
 from celery_lockable.limits.running import Grant, SharedResult, run_traced
-from celery_lockable.store import threads
 from celery_lockable.worker.child import run_in_child
 from celery_lockable.worker.descendants import GRACE_SECONDS, Descendants, new_mark
 from celery_lockable.worker.lifecycle import Event
-from celery_lockable.worker.loop import Loop
 
 logger = logging.getLogger(__name__)
 

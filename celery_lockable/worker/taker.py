@@ -14,22 +14,22 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
+from celery_lockable.background.conversations import Conversations
+from celery_lockable.background.loop import Loop
+from celery_lockable.background.subscriber import Subscriber
 from celery_lockable.compat import requests, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App, Message
 from celery_lockable.model.header import CallPart
 from celery_lockable.model.routes import band_of
+from celery_lockable.scheduler.scheduler_commands import Answer, Report, Scheduler, Step
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token, process_name
-from celery_lockable.store.scheduler import Answer, Report, Scheduler, Step
-from celery_lockable.worker.conversations import Conversations
-from celery_lockable.worker.loop import Loop
 from celery_lockable.worker.scheduler_jobs import SchedulerJobs
 from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.starter import Starter, TicketedMessage
-from celery_lockable.worker.subscriber import Subscriber
 from celery_lockable.worker.turns import Request, Share, Turns
 
 logger = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from time import monotonic
 
+from celery_lockable.background.loop import Loop
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Pool
 from celery_lockable.worker.dispatcher import Dispatcher
-from celery_lockable.worker.loop import Loop
 
 #: Added to the lease, so that a loop that is waiting out one socket timeout is not taken for hung.
 _ALLOWANCE = 5

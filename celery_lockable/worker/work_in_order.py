@@ -6,11 +6,11 @@ import logging
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from time import monotonic
 
+from celery_lockable.background.conversations import Conversations
+from celery_lockable.background.loop import Action
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.store.commands import Conversation, T
-from celery_lockable.store.threads import UNEXPECTED
-from celery_lockable.worker.conversations import Conversations
-from celery_lockable.worker.loop import Action
+from celery_lockable.threads import UNEXPECTED
 
 logger = logging.getLogger(__name__)
 

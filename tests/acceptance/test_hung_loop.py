@@ -108,7 +108,7 @@ def test_a_cold_shutdown_that_hangs_in_the_middle_of_a_start_keeps_no_lock(celer
 
 STUCK_IN_A_FETCH = """
 import time
-from celery_lockable.worker.serial.redis_transport import RedisReader
+from celery_lockable.serial.redis_transport import RedisReader
 from tests.support.history import History
 from tests.support.worker_app import app
 

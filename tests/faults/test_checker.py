@@ -324,7 +324,7 @@ def test_only_a_plain_task_may_crash_a_worker_when_its_result_is_refused(story, 
 
 
 def test_a_hung_shutdown_and_an_unexpected_error_are_violations(story):
-    story.add("hung", 1, process="w1", stacks=["in on_cold_shutdown ... celery_lockable/worker/loop.py"])
+    story.add("hung", 1, process="w1", stacks=["in on_cold_shutdown ... celery_lockable/background/loop.py"])
     story.add("hung", 1, process="w2", stacks=["in on_cold_shutdown ... gevent/pool.py", "celery_lockable/locks.py"])
     story.add(
         "hung", 1, process="w3", stacks=["in on_cold_shutdown ... celery_lockable/worker/dispatcher.py ... thread.py"]

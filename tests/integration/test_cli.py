@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from celery_lockable import Lock, operations, runtime, text
 from celery_lockable.cli import changing, common, lockable, looking
-from celery_lockable.store.delivery_counts import count_of
+from celery_lockable.limits.delivery_counts import count_of
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.processes import free_port
 

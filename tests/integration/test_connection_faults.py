@@ -12,8 +12,8 @@ from redis.sentinel import Sentinel
 
 from celery_lockable import Lock, LockableError, LockableTask, RedisUnavailable, Semaphore, objects, operations, runtime
 from celery_lockable.operations import broker
+from celery_lockable.serial.redis_watcher import QueueWatcher, Watch
 from celery_lockable.store.clients import TIMEOUT
-from celery_lockable.worker.serial.redis_watcher import QueueWatcher, Watch
 from tests.support import topologies
 from tests.support.processes import RedisServer, free_port
 from tests.support.topologies import PASSWORD

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from celery_lockable import runtime
-from celery_lockable.store import delivery_counts
-from celery_lockable.store.delivery_counts import May, count_of
+from celery_lockable.limits import delivery_counts
+from celery_lockable.limits.delivery_counts import May, count_of
 from tests.support.waiting import wait_for
 
 

@@ -9,12 +9,11 @@ import json
 import pytest
 
 from celery_lockable import operations, runtime
-from celery_lockable.limits import jobs, keeping
-from celery_lockable.limits.started import TakenMessage, after_report
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.store import failed_calls
+from celery_lockable.scheduler import failed_calls, jobs, keeping
+from celery_lockable.scheduler.scheduler_commands import Report, Scheduler, Step
+from celery_lockable.scheduler.started import TakenMessage, after_report
 from celery_lockable.store.commands import BlockingCall, Conversation
-from celery_lockable.store.scheduler import Report, Scheduler, Step
 from tests.support.failing_tasks import add_failing_tasks
 
 

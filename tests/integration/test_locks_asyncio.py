@@ -25,9 +25,8 @@ from celery_lockable import (
     aio,
     runtime,
 )
-from celery_lockable.locks import synchronous
+from celery_lockable.locks import asyncio_waiters, synchronous
 from celery_lockable.objects import Field
-from celery_lockable.store import asyncio_waiters
 from tests.support import topologies
 from tests.support.locks import as_in_a_task, hold_for_ever, pass_through, request, scripts_run, wait_for_waiters
 from tests.support.proxy import Proxy

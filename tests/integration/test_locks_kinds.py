@@ -17,7 +17,7 @@ from celery_lockable import (
     operations,
     runtime,
 )
-from celery_lockable.store.semaphores import InLine
+from celery_lockable.locks.semaphores import InLine
 from tests.support.locks import as_in_a_task, hold_for_ever, pass_through, request, scripts_run, wait_for_waiters
 from tests.support.waiting import stays, wait_for
 

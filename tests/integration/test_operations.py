@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from celery_lockable import ConfigurationError, Lock, LockableError, LockableTask, LockLost, Semaphore, runtime
 from celery_lockable import operations as ops
+from celery_lockable.serial.owners import Membership
 from celery_lockable.store.lease import process_name
-from celery_lockable.store.owners import Membership
 from tests.integration.test_locks_deployments import cluster
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.processes import RedisServer, free_port

@@ -6,7 +6,7 @@ from werkzeug.test import Client
 
 from celery_lockable import ConfigurationError, Lock, LockLost, operations, runtime, signals
 from celery_lockable.prometheus import LockableCollector, count_events
-from celery_lockable.store.owners import Membership
+from celery_lockable.serial.owners import Membership
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from celery_lockable import Lock, ReadWriteLock, RLock, Semaphore, operations, runtime
 from celery_lockable.cli import changing, lockable
 from celery_lockable.operations.changes import recent_changes
-from celery_lockable.store.task_locks import Claim, ClaimState, TaskLock
+from celery_lockable.task_locks.claims import Claim, ClaimState, TaskLock
 from celery_lockable.web import create_app
 from tests.support.pages import form_of, words
 from tests.support.waiting import wait_for

@@ -1,7 +1,7 @@
 """A serial queue's reader on a Redis broker, without a worker."""
 
 from celery_lockable import runtime
-from celery_lockable.worker.serial.redis_transport import RedisReader, RedisTransport
+from celery_lockable.serial.redis_transport import RedisReader, RedisTransport
 
 
 def test_a_message_is_kept_invisible_while_the_reply_that_brings_it_lies_unread(site, redis_server, monkeypatch):

@@ -11,8 +11,7 @@ from urllib.parse import urlencode
 import pytest
 
 from celery_lockable import Lock, RateLimit, ReadWriteLock, Semaphore, operations
-from celery_lockable.operations import broker
-from celery_lockable.store import change_log
+from celery_lockable.operations import broker, change_log
 from celery_lockable.web import create_app, outcomes, readings
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.pages import form_of, links, words

@@ -12,9 +12,9 @@ from unittest.mock import patch
 from celery import Celery
 
 from celery_lockable import LockableTask, runtime
-from celery_lockable.limits import jobs, shared_sending
 from celery_lockable.locks import rate
 from celery_lockable.model import routes
+from celery_lockable.scheduler import jobs, shared_sending
 from tests.simulation import clients
 from tests.simulation.blocking import wait_for
 from tests.simulation.broken import Broken

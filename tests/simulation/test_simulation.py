@@ -80,7 +80,7 @@ BREAKS = {
 @pytest.mark.parametrize("complaint", BREAKS)
 def test_a_broken_script_is_caught(redis_server, complaint):
     right, wrong, *features = BREAKS[complaint]
-    scripts = Path(celery_lockable.__file__).with_name("store").rglob("*.lua")
+    scripts = Path(celery_lockable.__file__).parent.rglob("*.lua")
     assert any(right in path.read_text() for path in scripts), "the scripts no longer have this text; update BREAKS"
     with simulation_in(redis_server, lambda text: text.replace(right, wrong)) as simulation:
         failures = filter(None, map(simulation.run, islice(seeds_with(features), 300)))

@@ -10,16 +10,16 @@ from celery import states
 
 from celery_lockable.compat.requests import note_error
 from celery_lockable.errors import RedisUnavailable
-from celery_lockable.limits.arriving import Arriving
-from celery_lockable.limits.in_place import InPlace
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.locks.rate import correct_cost
+from celery_lockable.locks.rates import need_of_rate
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.verdicts import Drop, Ending, Room, Wait
+from celery_lockable.scheduler.arriving import Arriving
+from celery_lockable.scheduler.in_place import InPlace
+from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store.commands import Conversation
-from celery_lockable.store.rates import need_of_rate
-from celery_lockable.store.scheduler import Scheduler
 from celery_lockable.worker.scheduler_jobs import SchedulerJobs
 from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.starter import Starter

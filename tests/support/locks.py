@@ -4,7 +4,7 @@ import time
 
 from celery_lockable import runtime
 from celery_lockable.locks import held_by_worker
-from celery_lockable.store.semaphores import PermitRequest
+from celery_lockable.locks.semaphores import PermitRequest
 from tests.support.waiting import wait_for
 
 

@@ -4,7 +4,7 @@ Twenty deaths would otherwise take over four minutes. The longest pause is still
 """
 
 from celery_lockable.limits import deliveries
-from celery_lockable.store import delivery_counts as commands
+from celery_lockable.limits import delivery_counts as commands
 from tests.support.worker_app import app
 
 commands.FIRST_PAUSE, commands.LONGEST_PAUSE, deliveries._LONG_PAUSE = 0.001, 0.3, 0.15

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_lockable.operations.demand import estimate
-from celery_lockable.store.scheduler_survey import GroupDemand
+from celery_lockable.scheduler.scheduler_survey import GroupDemand
 
 
 def group(wanting, *rooms, stands_for=1, running=0, is_serial=False):

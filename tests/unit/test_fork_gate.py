@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from celery_lockable.store import fork_gate
-from celery_lockable.store.fork_gate import Gate
+from celery_lockable import fork_gate
+from celery_lockable.fork_gate import Gate
 from tests.support.waiting import stays, wait_for
 
 
@@ -78,9 +78,9 @@ def test_no_thread_comes_in_until_the_fork_is_over():
 #: A runner and the clock each hold a lock nearly all of the time. Each child exits with the number that it finds held.
 FORKING = """
 import os, sys, threading, time
-from celery_lockable.store.fork_gate import guard_forks
-from celery_lockable.worker.clock import Clock
-from celery_lockable.worker.runners import Runner
+from celery_lockable.fork_gate import guard_forks
+from celery_lockable.background.clock import Clock
+from celery_lockable.background.runners import Runner
 
 locks, runner, clock = [threading.Lock(), threading.Lock()], Runner(), Clock()
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_lockable.store.owners import Member
-from celery_lockable.worker.serial.plan import assign
+from celery_lockable.serial.owners import Member
+from celery_lockable.serial.plan import assign
 
 QUEUES = tuple("abcdefghij")
 

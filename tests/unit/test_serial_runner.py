@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
+from celery_lockable.serial.owned_queue import OwnedSerialQueue
 from celery_lockable.store.lease import Lease
-from celery_lockable.worker.serial.owned_queue import OwnedSerialQueue
 
 
 def test_a_freeze_just_before_the_body_cannot_give_a_fence_above_the_next_owners():

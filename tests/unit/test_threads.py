@@ -3,14 +3,14 @@
 import subprocess
 import sys
 
-from celery_lockable.store import threads
+from celery_lockable import threads
 from tests.support.waiting import wait_for
 
 EXITING = """
 from gevent import monkey
 monkey.patch_all()
 import os, time
-from celery_lockable.store import threads
+from celery_lockable import threads
 
 class SlowToExit:
     def __del__(self, sleep=monkey.get_original("time", "sleep")):
@@ -52,7 +52,8 @@ from gevent import monkey
 monkey.patch_all()
 import gevent, logging, os, sys, time
 from celery_lockable import signals
-from celery_lockable.store import threads, renewer
+from celery_lockable import threads
+from celery_lockable.store import renewer
 from celery_lockable.store.lease import Lease
 
 logging.basicConfig(stream=sys.stdout, format="%(message).4s")
@@ -87,7 +88,7 @@ MODULE_LOCK = """
 from gevent import monkey
 monkey.patch_all()
 import logging, sys, time
-from celery_lockable.store import threads
+from celery_lockable import threads
 
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 go, done = threads.Alarm(), []
@@ -99,7 +100,7 @@ def work():
     threads.start(threads.Role.CLOCK, lambda: done.append(True))
 
 threads.start(threads.Role.CLOCK, work)
-loggers = [logging.getLogger(name) for name in ("celery_lockable.store.threads", "celery_lockable.late", "redis")]
+loggers = [logging.getLogger(name) for name in ("celery_lockable.threads", "celery_lockable.late", "redis")]
 logging.root.setLevel(logging.INFO)  # which makes every logger look its level up again
 with logging._lock:
     go.ring()

@@ -9,7 +9,7 @@ from celery import states
 
 from celery_lockable import runtime
 from celery_lockable.errors import TaskLocked
-from celery_lockable.store.task_locks import TaskLock
+from celery_lockable.task_locks.claims import TaskLock
 from tests.simulation.broken import Broken
 from tests.simulation.plan import LEASE
 

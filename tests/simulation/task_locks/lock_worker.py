@@ -10,12 +10,13 @@ from celery.exceptions import Reject, Retry, WorkerLostError
 
 from celery_lockable.compat.requests import note_error
 from celery_lockable.errors import LockableError
-from celery_lockable.limits import keeping, scheduled, task_lock
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import run_body_or_hook, run_granted
 from celery_lockable.model.header import HEADER, CallPart
 from celery_lockable.model.verdicts import Cause, Drop, Ending, Granted, Room, Wait
+from celery_lockable.scheduler import keeping, scheduled
 from celery_lockable.store.commands import BlockingCall, Service
+from celery_lockable.task_locks import task_lock
 from celery_lockable.worker.limit_set import LimitSet
 from tests.simulation.blocking import blocking, wait_for
 from tests.simulation.plan import LEASE

@@ -1,0 +1,215 @@
+"""Does the jobs that the scheduler cannot do in Redis: publishing a call's message, and recording its ending."""
+
+from __future__ import annotations
+
+import logging
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from time import time
+
+from amqp import FrameSyntaxError
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import NotRegistered, TaskRevokedError, WorkerLostError
+from celery.signals import task_revoked
+from kombu.utils.uuid import uuid
+
+from celery_lockable import signals
+from celery_lockable.compat.types import App, Producer
+from celery_lockable.limits.delivery_counts import count_of
+from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header, MalformedHeader, NewerHeader
+from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.outcome import backend_for, has_result, record_failure, result_time, stored_error, stored_state
+from celery_lockable.scheduler import keeping
+from celery_lockable.scheduler.batches import whole_message
+from celery_lockable.scheduler.scheduler_commands import Handed, Scheduler
+from celery_lockable.store import Store
+from celery_lockable.store.commands import BlockingCall, Service
+from celery_lockable.store.failures import describe
+from celery_lockable.task_locks.claims import TaskLock
+from celery_lockable.task_locks.task_lock_sending import claim_of
+
+logger = logging.getLogger(__name__)
+
+#: The errors with which AMQP refuses a header or a property. No later try would change that.
+UNSENDABLE = (FrameSyntaxError, struct.error)
+
+_REASONS = {"replaced": "replaced by a newer call", "stopped": "replaced by a newer call"}
+
+
+def with_ticket(message: StoredMessage, header: Header, call: Handed) -> StoredMessage:
+    """Copy the message, with the call's ticket in its header, for publishing.
+
+    Any message but the call's first is marked as a copy, as only the first may add the call again if Redis loses it.
+    """
+    part = CallPart(call.id, call.ticket, call.broker, is_copy=bool(call.copies or call.redeliveries))
+    return replace(message, headers=message.headers | {HEADER: replace(header, call=part).encode()})
+
+
+async def publish(app: App, store: Store, job: Handed, producer: Callable[[], Producer]) -> None:
+    """Publish a stored call's message, and report the job done. Fail an unusable call that only a message can start."""
+    try:
+        stored = StoredMessage.decode(job.message)
+        message = with_ticket(stored, stored.header(), job)
+        await BlockingCall(Service.BROKER, lambda: message.publish(producer()))
+    except (*UNSENDABLE, MalformedHeader, NewerHeader) as error:
+        if job.confirm and not isinstance(error, NewerHeader):  # no worker would ever take it from Redis
+            await fail_unusable(app, store, job, error)
+            await Scheduler(store).withdraw(job.id)
+            return
+    await Scheduler(store).job_done(job)
+
+
+async def fail_unusable(app: App, store: Store, job: Handed, error: Exception) -> None:
+    logger.error("Failed %s[%s], which cannot be sent or read: %r", job.task, job.task_id, error)
+    await free_lock(store, job)
+    await BlockingCall(Service.BACKEND, partial(record_failure, app, _request_of(app, job), error))
+    await keeping.settle_unusable(app, store, job, error)
+
+
+def nudge(app: App, producer: Producer, broker: str, routing_key: str, exchange: str = "") -> None:
+    """Put one message in a queue that has calls and no worker. Its task does nothing, even without this package.
+
+    Without an ``exchange``, the routing key is the queue's name.
+    """
+    task_id = uuid()
+    headers = {"lang": "py", "task": "celery.accumulate", "id": task_id, "ignore_result": True, NUDGE: broker}
+    declare = [app.amqp.queues[routing_key]] if not exchange and routing_key in app.amqp.queues else []
+    route = {"exchange": exchange, "routing_key": routing_key}
+    producer.publish(((), {}, {}), **route, headers=headers, declare=declare, serializer="json", delivery_mode=2)
+
+
+async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) -> None:
+    """Record an ending. If this raises, a worker takes the job up after a lease.
+
+    ``clock_ahead`` is how many seconds this process's clock is ahead of Redis's.
+    """
+    request = _request_of(app, job)
+    if job.why == "died":
+        return await _settle_death(app, store, job, request, job.started_at / 1000 + clock_ahead)
+    if job.why == "batched":
+        return await _share_batchs_result(app, store, job, request)
+    await free_lock(store, job)  # first, so that whoever sees the result may call again
+    await count_of(store, vars(request)).end()
+    if job.why == "expired":
+        await BlockingCall(Service.BACKEND, partial(_record_expiry, app, request))
+    elif not await BlockingCall(Service.BACKEND, partial(_has_its_ending, app, job, request)):
+        lane = job.lane or job.burst
+        reason = f"purged from the lane {lane!r}" if job.why == "purged" and lane else str(job.why)
+        error = TaskRevokedError(_REASONS.get(reason, reason))
+        await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
+        if job.why in _REASONS:
+            logger.info("Revoked %s[%s], as a newer call has replaced it", job.task, job.task_id)
+            signals.call_replaced.send(sender=job.task, key=job.lane or job.burst, task_id=job.task_id)
+    await Scheduler(store).job_done(job)
+
+
+async def _share_batchs_result(app: App, store: Store, job: Handed, request: Context) -> None:
+    """Give a call the result of the batch that has its items. Until that batch ends, the job comes back each lease."""
+    scheduler, batch_id = Scheduler(store), str(job.leader)
+    is_under_way = bool(await scheduler.known_ids([batch_id]))
+    state = await BlockingCall(Service.BACKEND, partial(_copy_result, app, batch_id, request))
+    if state is None or state in states.READY_STATES or (state == states.PENDING and not is_under_way):
+        await scheduler.job_done(job)
+
+
+def _copy_result(app: App, task_id: str, request: Context) -> str | None:
+    """Store another task's result as this call's, if it is ready. Return its state, or None if there is no telling."""
+    state = stored_state(app, Context(vars(request), id=task_id))
+    if state in states.READY_STATES:
+        backend = backend_for(app, request)
+        meta = backend.get_task_meta(task_id, cache=False)
+        backend.store_result(request.id, meta.get("result"), state, meta.get("traceback"), request=request)
+    return state
+
+
+def _has_its_ending(app: App, job: Handed, request: Context) -> bool:
+    """Whether the call keeps the result that it has: a stopped body's, or the failure that paused its lane."""
+    if job.has_failed:
+        return has_result(app, request) is not False
+    return job.why == "stopped" and bool(has_result(app, request))
+
+
+def _record_expiry(app: App, request: Context) -> None:
+    """Record an expired call as Celery does: with the signal ``task_revoked``, and without errbacks."""
+    record_failure(app, Context(vars(request), errbacks=None), TaskRevokedError("expired"), states.REVOKED)
+    task_revoked.send(app.tasks.get(request.task), request=request, terminated=False, signum=None, expired=True)
+
+
+async def record_all(app: App, store: Store, jobs: list[Handed]) -> None:
+    """Record the endings of the calls that a caller's call has replaced. After an error, leave the rest to workers."""
+    for index, job in enumerate(jobs):
+        try:
+            await record(app, store, job)
+        except Exception as error:
+            logger.warning("A worker will record %s[%s] as replaced: %s", job.task, job.task_id, describe(error))
+            with suppress(Exception):
+                for left in jobs[index:]:
+                    await Scheduler(store).job_done(left, failed=True)
+            return
+
+
+async def _settle_death(app: App, store: Store, job: Handed, request: Context, started_at: float) -> None:
+    """Settle a call whose worker died or gave it up: run it again if that is safe, or else record any loss."""
+    task, header = app.tasks.get(job.task), _header_of(job)
+    has_later_steps = bool(request.chain or request.callbacks or request.errbacks or request.chord)
+    may_repeat = (task.acks_late if task else job.acks_late) or (header and header.joined and not has_later_steps)
+    if header and header.lock and header.lock.keeps:  # after its own success, it would only store that result
+        holder = await TaskLock(store, header.lock.key).success()
+        may_repeat = may_repeat or (holder is not None and holder.task_id == job.task_id)
+    try:
+        stored_at = await BlockingCall(Service.BACKEND, partial(result_time, app, request))
+    except Exception:
+        if not may_repeat:
+            raise
+        stored_at = None
+    has_ended = stored_at is not None and (not may_repeat or stored_at >= started_at - 0.1)
+    # Celery tells a chord only after it has stored the result, so the chord may still be waiting.
+    if may_repeat and (request.chord or not has_ended):
+        return await Scheduler(store).job_done(job, again=True)
+    if header and header.lock and header.lock.mode != "period":
+        await free_lock(store, job)
+    error: BaseException | None = None
+    if not has_ended:
+        error = (
+            WorkerLostError("its worker died while it ran, and it is not acks_late")
+            if task
+            else NotRegistered(job.task)
+        )
+        await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error))
+        logger.warning("The worker of %s[%s] died, so the call has failed", job.task, job.task_id)
+    if any(keeping.what_to_do(app, store, job.task, job)):
+        if not error:
+            [error] = await BlockingCall(Service.BACKEND, lambda: [stored_error(app, request)])
+        if error:
+            try:
+                await keeping.settle(app, store, whole_message(app, job.message), error, start=job)
+            except (MalformedHeader, NewerHeader):
+                await keeping.settle_unusable(app, store, job, error)
+    await count_of(store, vars(request)).end()
+    await Scheduler(store).job_done(job)
+
+
+async def free_lock(store: Store, job: Handed) -> None:
+    if (header := _header_of(job)) and header.lock:
+        await TaskLock(store, header.lock.key).free(claim_of(header, header.lock))
+
+
+def _header_of(job: Handed) -> Header | None:
+    with suppress(MalformedHeader, NewerHeader):
+        return StoredMessage.decode(job.message).header()
+    return None
+
+
+def _request_of(app: App, job: Handed) -> Context:
+    """Return the job's call as the result backend needs it. With an unreadable message, the call has no workflow."""
+    with suppress(MalformedHeader):
+        return StoredMessage.decode(job.message).request(app)
+    return Context(id=job.task_id, task=job.task, delivery_info={})
+
+
+def clock_ahead_of(redis_ms: int) -> float:
+    return time() - redis_ms / 1000

@@ -1,0 +1,148 @@
+"""The caller's side of a scheduled call: adding it to the scheduler, and publishing it if it can start at once."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from time import monotonic, sleep, time
+
+from celery_lockable.compat.types import Producer
+from celery_lockable.errors import LockableError, RedisUnavailable
+from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
+from celery_lockable.limits.protocol import Sending
+from celery_lockable.model.header import HEADER
+from celery_lockable.model.stored_message import PUBLISH_OPTIONS, StoredMessage
+from celery_lockable.model.timing import delay_of
+from celery_lockable.model.verdicts import GRANTED, Granted
+from celery_lockable.scheduler import jobs
+from celery_lockable.scheduler.additions import add, check_size, describe_call, most_waiting
+from celery_lockable.scheduler.scheduler_commands import Addition, Answer, Handed, Scheduler
+from celery_lockable.store.failures import describe
+from celery_lockable.store.lease import millis
+
+logger = logging.getLogger(__name__)
+
+
+def for_call(call: Sending) -> OutgoingCall | None:
+    return OutgoingCall(call) if call.header.call else None
+
+
+def declare_queue(producer: Producer, options: PublishOptions) -> None:
+    """Declare the call's queue now, as whoever publishes a stored call later may not know that queue."""
+    for entity in options.get("declare") or ():
+        producer.maybe_declare(entity, retry=options.get("retry", False), **options.get("retry_policy") or {})
+
+
+def nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: StoredMessage, answer: Answer) -> None:
+    """Publish a nudge if the scheduler asks for one. A failure is only logged, as the call is already stored."""
+    if answer.nudge:
+        is_certain, queue = new.group.route != "published", new.group.queue.partition("/")[2]
+        exchange, routing_key = ("", queue) if is_certain else (message.exchange, message.routing_key)
+        try:
+            jobs.nudge(call.app, producer, new.group.broker, routing_key, exchange)
+        except Exception as error:
+            logger.warning("Could not show the broker that calls wait for a worker: %s", describe(error))
+
+
+class OutgoingCall:
+    """The ``Outgoing`` of a scheduled call. It intercepts the message that Celery makes, and stores it in Redis."""
+
+    def __init__(self, call: Sending) -> None:
+        self._call, self._store, self._scheduler = call, call.store, Scheduler(call.store)
+        # A retry follows the running attempt, in its slot. To change its lane or its limit, it comes as a new call.
+        earlier = call.earlier
+        self._after = earlier.call.token if earlier and earlier.call and earlier.lane == call.header.lane else None
+
+    def intercept(self, real: Producer) -> Producer:
+        return InterceptingProducer(real, self._take)
+
+    async def on_send(self) -> Granted:
+        return GRANTED
+
+    async def on_sent(self) -> None:
+        pass
+
+    async def undo(self) -> bool:
+        return False
+
+    def _take(self, producer: Producer, message: StoredMessage, options: PublishOptions) -> bool:
+        """Try to store the call in Redis. If this returns False, it is published with no ticket for a worker to add."""
+        call, header = self._call, self._call.header
+        check_size(self._store.settings, header, message)
+        delay = delay_of(call.app, call.options)
+        if delay and not self._after:
+            return False
+        declare_queue(producer, options)
+        new = describe_call(call.app, self._store.settings, header, message, options.get("expiration"))
+        new.publishes, new.accepted, new.after = True, call.is_already_accepted(), self._after
+        new.changes_lane = call.earlier is not None and call.earlier.lane != header.lane
+        new.delay = millis(delay) if delay else None
+        if not new.accepted:
+            new.most_parked = most_waiting(call.app, self._store.settings, header)
+        # If Redis's reply is lost, the call is published as well. This key then keeps that copy from being added.
+        new.copy_key = new.id if call.tolerates_outage() else None
+        try:
+            answer = self._add(new, message)
+        except RedisUnavailable:
+            if not call.tolerates_outage():
+                raise
+            if header.replaces and not header.order:  # our own clock is a better guess than its arrival at a worker
+                options["headers"][HEADER] = replace(header, order=int(time() * 1e6)).encode()
+            return False
+        call.is_stored = True
+        if new.copy_key:
+            with suppress(RedisUnavailable):  # the call is accepted, and this key expires by itself
+                self._store.run(self._scheduler.forget_copy(new.copy_key, after=0))
+        self._follow_up(producer, message, options, answer)
+        nudge_if_asked(call, producer, new, message, answer)
+        return True
+
+    def _add(self, new: Addition, message: StoredMessage) -> Answer:
+        """Add the call. A retry in a lane waits out an outage for one lease, as it would otherwise lose its slot."""
+        deadline = monotonic() + (self._store.settings.lease if self._after and self._call.header.lane else 0)
+        while True:
+            try:
+                return self._store.run(add(self._store, self._call.header, new, message))
+            except RedisUnavailable:
+                if monotonic() >= deadline:
+                    raise
+                sleep(0.1)
+
+    def _follow_up(self, producer: Producer, message: StoredMessage, options: PublishOptions, answer: Answer) -> None:
+        """Do the jobs that adding the call has caused: publish it, and record the calls that it has replaced."""
+        endings, lane = [job for job in answer.handed if job.kind == "record"], self._call.header.lane
+        for job in answer.handed:
+            if job.kind == "publish":
+                self._publish(producer, message, options, job, has_replaced_others=bool(endings))
+        with suppress(LockableError):  # the workers go on with what is left
+            self._store.run(jobs.record_all(self._call.app, self._store, endings))
+            while answer.unfinished and lane and self._call.header.replaces:
+                answer = self._store.run(self._scheduler.change_lane(lane.key))
+                self._store.run(jobs.record_all(self._call.app, self._store, answer.handed))
+
+    def _publish(
+        self,
+        producer: Producer,
+        message: StoredMessage,
+        options: PublishOptions,
+        job: Handed,
+        *,
+        has_replaced_others: bool,
+    ) -> None:
+        """Publish the stored call's message. If the broker fails, take the call back and raise.
+
+        A call that has replaced others, or that cannot be taken back, stays for the workers, and nothing is raised.
+        """
+        own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
+        try:
+            jobs.with_ticket(message, self._call.header, replace(job, copies=0)).publish(producer, **own)
+        except Exception:
+            with suppress(LockableError):
+                if has_replaced_others or self._store.run(self._scheduler.withdraw(job.id)).status != "cancelled":
+                    return
+            self._call.is_stored = False
+            raise
+        if job.confirm:
+            with suppress(LockableError):  # a worker would only publish it once more
+                self._store.run(self._scheduler.job_done(job))
