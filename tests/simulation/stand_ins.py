@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -12,7 +13,6 @@ from unittest.mock import patch
 from celery import Celery
 
 from celery_lockable import LockableTask, runtime
-from celery_lockable.locks import rate
 from celery_lockable.model import routes
 from celery_lockable.scheduler import jobs, shared_sending
 from tests.simulation import clients
@@ -95,13 +95,12 @@ class Simulation:
             "requests": requests,
             "Subscriber": lambda store, loop, channel, hear: SimpleNamespace(start=partial(loop.listen, channel, hear)),
         }
-        parts = ("worker.", "limits.", "operations.", "outcome", "locks.rate", "store.")
-        packages = tuple(f"celery_lockable.{part}" for part in parts)
+        time_module = SimpleNamespace(**vars(time) | stand_ins)
         with ExitStack() as stack:
-            for module in [module for name, module in sys.modules.items() if name.startswith(packages)]:
+            for module in [module for name, module in sys.modules.items() if name.startswith("celery_lockable.")]:
                 for name in stand_ins.keys() & vars(module).keys():
-                    stack.enter_context(patch.object(module, name, stand_ins[name]))
-            stack.enter_context(patch.object(rate, "time", SimpleNamespace(**stand_ins)))
+                    stand_in = time_module if getattr(module, name) is time else stand_ins[name]
+                    stack.enter_context(patch.object(module, name, stand_in))
             stack.enter_context(patch.object(runtime, "store_for", lambda *_: self.world.running.store))
             logging.disable()
             stack.callback(logging.disable, logging.NOTSET)
