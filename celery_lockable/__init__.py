@@ -24,8 +24,8 @@ from celery_lockable.errors import (
 )
 from celery_lockable.limits.running import current_lease
 from celery_lockable.locks import Lock, ReadWriteLock, RLock, Semaphore
-from celery_lockable.locks.rate import RateLimit
 from celery_lockable.outcome import Conflict
+from celery_lockable.rate_limit import RateLimit
 from celery_lockable.runtime import set_redis
 from celery_lockable.task import LockableTask
 from celery_lockable.worker import hooks as _hooks

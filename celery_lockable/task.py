@@ -24,9 +24,9 @@ from celery_lockable.compat.typed_task import P, R, Result, TypedTask
 from celery_lockable.errors import ConfigurationError, RedisUnavailable
 from celery_lockable.limits.call_notes import note_replaced
 from celery_lockable.limits.running import current_grant, holds, run_body_or_hook
-from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.retry_after import RetryAfter
 from celery_lockable.locks.rules import BaseLock
+from celery_lockable.rate_limit import RateLimit
 from celery_lockable.task_locks.claims import Holder, TaskLock
 
 Listed = BaseLock | RateLimit

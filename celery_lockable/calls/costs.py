@@ -9,9 +9,9 @@ from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import current_grant
-from celery_lockable.locks.rate import correct_cost
 from celery_lockable.locks.rates import need_of_rate
 from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.rate_limit import correct_cost
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from celery_lockable.calls.back_off import BackOff
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.locks import Lock, ReadWriteLock, RLock, Semaphore
-from celery_lockable.locks.rate import RateLimit
 from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.rate_limit import RateLimit
 from celery_lockable.store.commands import T
 
 

@@ -9,9 +9,9 @@ from itertools import islice
 from celery_lockable import values
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.rules import BaseLock, BaseReadWriteLock
 from celery_lockable.model.run_limits import MAX_RUN_LIMITS, RATE, RunLimit, in_order
+from celery_lockable.rate_limit import RateLimit
 
 _LISTABLE = (BaseLock, BaseReadWriteLock, RateLimit)
 #: A list may repeat a limit, so it may be longer than a call's limits are.

@@ -18,9 +18,9 @@ from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import override_lease
-from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.rules import BaseLock
 from celery_lockable.model.task_class import is_lockable
+from celery_lockable.rate_limit import RateLimit
 from celery_lockable.store import Store
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import new_token

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from uuid import uuid4
 
 from celery_lockable.errors import TaskLocked
-from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.rules import BaseLock
 from celery_lockable.locks.semaphores import PermitRequest
+from celery_lockable.rate_limit import RateLimit
 from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token, process_name

@@ -7,12 +7,12 @@ from json import dumps
 from celery_lockable import operations
 from celery_lockable.errors import LaneFull, LockableError, LockLost
 from celery_lockable.limits.protocol import Sending
-from celery_lockable.locks.rate import RateLimit
 from celery_lockable.locks.semaphores import InLine, Kind, PermitRequest, Wanted
 from celery_lockable.model.header import HEADER, CallPart, Header, LanePart
 from celery_lockable.model.second_calls import Debounce, Replace
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.lanes import set_paused
+from celery_lockable.rate_limit import RateLimit
 from celery_lockable.scheduler import jobs
 from celery_lockable.scheduler.additions import add, describe_call, most_waiting
 from celery_lockable.scheduler.scheduler_commands import Scheduler

@@ -12,10 +12,10 @@ from celery_lockable.compat.requests import note_error
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.protocol import Received, Start
 from celery_lockable.limits.running import Grant
-from celery_lockable.locks.rate import correct_cost
 from celery_lockable.locks.rates import need_of_rate
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.verdicts import Drop, Ending, Room, Wait
+from celery_lockable.rate_limit import correct_cost
 from celery_lockable.scheduler.arriving import Arriving
 from celery_lockable.scheduler.in_place import InPlace
 from celery_lockable.scheduler.scheduler_commands import Scheduler
