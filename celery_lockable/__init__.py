@@ -6,9 +6,9 @@ from celery_lockable import aio, signals
 from celery_lockable.calls.revoke import cancel_first as _cancel_first
 from celery_lockable.calls.send_task import send_task
 from celery_lockable.calls.unread_options import carry_options as _carry_options
-from celery_lockable.compat.consumed_queues import note_options as _note_options
-from celery_lockable.compat.control import before_revoke as _before_revoke
-from celery_lockable.compat.reports import hide_in_reports as _hide_in_reports
+from celery_lockable.compat.consumer import note_options as _note_options
+from celery_lockable.compat.hooks import before_revoke as _before_revoke
+from celery_lockable.compat.hooks import hide_in_reports as _hide_in_reports
 from celery_lockable.decorator import lockable_task
 from celery_lockable.errors import (
     ArgumentsDiffer,
@@ -28,7 +28,7 @@ from celery_lockable.outcome import Conflict
 from celery_lockable.rate_limit import RateLimit
 from celery_lockable.runtime import set_redis
 from celery_lockable.task import LockableTask
-from celery_lockable.worker import hooks as _hooks
+from celery_lockable.worker import add_step as _add_step
 
 __all__ = [
     "ArgumentsDiffer",
@@ -60,4 +60,4 @@ _hide_in_reports()
 _before_revoke(_cancel_first)
 _celery_signals.before_task_publish.connect(_carry_options)
 _celery_signals.celeryd_init.connect(_note_options)
-_celery_signals.worker_init.connect(_hooks.add_step)
+_celery_signals.worker_init.connect(_add_step)

@@ -22,7 +22,7 @@ from celery.utils.functional import maybe_list
 from kombu.utils.encoding import str_to_bytes
 
 from celery_lockable import signals
-from celery_lockable.compat.errbacks import call_errbacks_through
+from celery_lockable.compat.hooks import call_errbacks_through
 from celery_lockable.compat.types import App
 from celery_lockable.errors import TaskLocked
 from celery_lockable.events import send_endings

@@ -25,7 +25,7 @@ from celery_lockable.calls.options import check_task, take_call_options
 from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
 from celery_lockable.calls.route import queue_for, serial_queue_of
 from celery_lockable.calls.second_call_options import AllOptions
-from celery_lockable.compat.publish_batches import when_published
+from celery_lockable.compat.brokers import when_published
 from celery_lockable.compat.types import App, Producer, Task
 from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError, RedisUnavailable, TaskLocked
 from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start

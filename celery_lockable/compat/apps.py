@@ -7,12 +7,6 @@ from celery import _state
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
 
-NEEDS: list[tuple[str, str]] = [
-    ("celery._state", "get_current_app"),
-    ("celery._state", "get_current_task"),
-    ("celery._state", "_get_active_apps"),
-]
-
 
 def current_task_app() -> App:
     """The app of the task that is running here, or else the current app."""

@@ -1,4 +1,4 @@
-"""How kombu keeps messages in a Redis broker."""
+"""The brokers' side of kombu and py-amqp: how Redis keeps messages, how AMQP frames are read, and batches."""
 
 from __future__ import annotations
 
@@ -7,15 +7,20 @@ import os
 from bisect import bisect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
+from amqp import Channel, Connection, spec
 from kombu.transport import redis
 from kombu.utils import json
 
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import App
 
-_OPTIONS = ("global_keyprefix", "unacked_key", "unacked_index_key", "sep", "priority_steps")
-NEEDS = [("kombu.transport.redis", f"Channel.{name}") for name in _OPTIONS]
+KOMBU_OPTIONS = ("global_keyprefix", "unacked_key", "unacked_index_key", "sep", "priority_steps")
+
+#: A callback that is given None once the broker has the message, or else the reason why the message was not sent.
+OnOutcome = Callable[[BaseException | None], None]
+
 
 _encode: Callable[[object], str] = json.JSONEncoder().encode
 
@@ -28,7 +33,7 @@ class RedisLayout:
 
     def __init__(self, app: App) -> None:
         given = app.connection_for_read().transport_options
-        options = [getattr(redis.Channel, name) if given.get(name) is None else given[name] for name in _OPTIONS]
+        options = [getattr(redis.Channel, name) if given.get(name) is None else given[name] for name in KOMBU_OPTIONS]
         prefix, unacked, index, self._separator, self._steps = options
         self.prefix: str = prefix or ""
         self.unacked: str = self.prefix + unacked
@@ -83,3 +88,66 @@ def unacked_message(
         postencode="utf-8",
         accept=accept,
     )
+
+
+def has_unread_frames(connection: Connection) -> bool:
+    """Whether bytes have arrived that do not make the socket readable, because TLS or py-amqp buffers them."""
+    return bool(connection.transport._read_buffer or (connection.ssl and connection.sock.pending()))
+
+
+def read_frames(connection: Connection) -> None:
+    """Handle the frames that have arrived. It waits only for the rest of a frame that has begun."""
+    if not has_unread_frames(connection):
+        with suppress(TimeoutError):
+            connection.blocking_read(timeout=0)
+    while has_unread_frames(connection):
+        connection.blocking_read()
+
+
+def catch_channel_error(channel: Channel, on_error: Callable[[str], None]) -> None:
+    """Send this channel's errors to ``on_error``. py-amqp would raise them in whichever channel awaits a reply."""
+
+    def on_close(code: int, text: str, *method: int) -> None:
+        on_error(text)
+        channel.send_method(spec.Channel.CloseOk)
+        if not channel.is_closing:
+            channel.collect()  # which also ends any wait for a reply on it
+
+    channel._callbacks[spec.Channel.Close] = on_close
+
+
+class BatchDiscarded(Exception):
+    """The call was made inside a ``producer.batch()`` that was discarded."""
+
+
+def when_published(producer: object, on_outcome: OnOutcome) -> None:
+    """Report on the message that ``producer`` has just been given: at once, unless a batch is keeping it back."""
+    batch = getattr(getattr(producer, "_batch_local", None), "current", None)
+    if batch and batch.session and batch.session._buffered:
+        if not hasattr(batch.session, "lockable_awaiting"):
+            batch.session.lockable_awaiting = _hook(batch.session)
+        batch.session.lockable_awaiting.append(on_outcome)
+    else:
+        on_outcome(None)
+
+
+def _hook(session: Any) -> list[OnOutcome]:
+    """Wrap the batch's ``flush`` and ``close``, and return the list of callbacks that they report to."""
+    flush, close = session.flush, session.close
+    awaiting: list[OnOutcome] = []
+
+    def report(error: BaseException | None) -> None:
+        reported, awaiting[:] = list(awaiting), []
+        for on_outcome in reported:
+            on_outcome(error)
+
+    def flush_and_report() -> None:
+        flush()
+        report(None)
+
+    def close_and_report() -> None:
+        close()
+        report(BatchDiscarded("the batch that held this call was discarded, or could not be sent"))
+
+    session.flush, session.close = flush_and_report, close_and_report
+    return awaiting

@@ -10,27 +10,13 @@ from typing import Any
 
 from celery import bootsteps
 from celery.concurrency.thread import TaskPool as ThreadPool
+from celery.utils.text import str_to_list
+from kombu import Queue
 from kombu.utils import functional
 
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.requests import count_reserved
-from celery_lockable.compat.types import Message
-
-NEEDS = [("kombu.utils.functional", "sleep")]
-CONSUMER_NEEDS = (
-    *("create_task_handler", "on_task_request", "ensure_connected", "call_soon", "blueprint.state", "hub"),
-    *("task_buckets", "disable_rate_limits"),
-    *("_restore_prefetch_count_after_connection_restart", "conninfo.transport.driver_type"),
-)
-STARTED_CONSUMER_NEEDS = (
-    "max_prefetch_count",
-    "qos.callback",
-    "qos.increment_eventually",
-    "qos.decrement_eventually",
-    "task_consumer._active_tags",
-    "task_consumer._receive_callback",
-    "task_consumer._add_tag",
-)
+from celery_lockable.compat.types import App, Message
 
 #: How long a loop without a hub may block on the broker while one of our threads is about to wake it.
 _SHORT_WAIT = 0.01
@@ -199,3 +185,30 @@ class Consumer:
             # Celery calls this in a task's thread or greenlet, which then reads the loop's socket and may hang.
             restore = consumer._restore_prefetch_count_after_connection_restart
             consumer._restore_prefetch_count_after_connection_restart = partial(consumer.call_soon, restore)
+
+
+def note_options(instance: Any, options: dict[str, object], **_: object) -> None:
+    """On ``celeryd_init``: keep ``-Q`` and ``-X``, which Celery does not."""
+    instance._lockable_queue_options = (options.get("queues"), options.get("exclude_queues"))
+
+
+def may_add_queue(app: App, worker: object, name: str) -> bool:
+    """Whether the worker may also consume this queue: not if it was given an exact list, or told to leave it out."""
+    included, excluded = getattr(worker, "_lockable_queue_options", (None, None))
+    if included or (app.amqp.queues._consume_from is not None and not excluded):
+        return False
+    return name not in (str_to_list(excluded) or ())
+
+
+def divert(consumer: Any, on_consume: Callable[[Queue], bool], on_cancel: Callable[[str], None]) -> None:
+    """Make kombu's ``consumer`` read a queue only if ``on_consume`` returns False. It still lists and declares all."""
+    consume, cancel = consumer._basic_consume, consumer.cancel_by_queue
+
+    def basic_consume(queue: Queue, *args: object, **kwargs: object) -> object:
+        return None if on_consume(queue) else consume(queue, *args, **kwargs)
+
+    def cancel_by_queue(queue: Queue | str) -> None:
+        cancel(queue)
+        on_cancel(getattr(queue, "name", queue))
+
+    consumer._basic_consume, consumer.cancel_by_queue = basic_consume, cancel_by_queue

@@ -7,8 +7,6 @@ from typing import Any
 
 from kombu import Message
 
-NEEDS = [("kombu", "Message._state"), ("kombu", "Message._decoded_cache")]
-
 
 def set_body(message: Message, body: bytes, expires: object) -> None:
     """Give a received message another body and expiry, before Celery reads it."""

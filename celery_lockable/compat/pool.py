@@ -17,22 +17,6 @@ from celery_lockable.compat.requests import count_active
 
 logger = logging.getLogger(__name__)
 
-NEEDS = [("celery.concurrency.base", "BasePool.uses_semaphore"), ("celery.concurrency.base", "BasePool.is_green")]
-#: The attributes needed on the worker, a started prefork pool, its semaphore, each child and each job.
-WORKER_NEEDS = ("semaphore", "hub", "time_limit", "soft_time_limit", "max_concurrency", "task_events")
-PREFORK_NEEDS = ("_pool._pool", "_pool._cache", "_pool._maintain_pool", "_pool._state", "flush", "maintain_pool")
-SEMAPHORE_NEEDS = ("_waiting", "value")
-CHILD_NEEDS = ("_is_alive", "pid")
-PREFORK_NEEDS_WITH_A_HUB = (
-    "_pool.outbound_buffer",
-    "_pool.on_job_process_down",
-    "_pool.process_flush_queues",
-    "_pool._result_handler._recv_message",
-    "_pool._result_handler.fileno_to_outq",
-)
-CHILD_NEEDS_WITH_A_HUB = ("inq._reader",)
-JOB_NEEDS = ("_job", "_cache", "_write_to", "_worker_pid", "_accepted", "_time_accepted")
-
 
 class Pool:
     """Wraps the worker's pool, of whichever kind: prefork, threads, gevent or solo."""

@@ -16,22 +16,16 @@ from celery.worker.request import Request
 
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.messages import LocalMessage
-from celery_lockable.compat.types import App, Message
+from celery_lockable.compat.types import Message
 
-NEEDS = [
-    ("celery.worker.state", name)
-    for name in ("requests", "reserved_requests", "active_requests", "revoked", "task_ready", "task_reserved")
-]
 #: The attribute that tells how the body itself ended, on an error that came after it: see ``running.run_traced``.
 BODY_ENDING = "lockable_body_ending"
 _ENDINGS = ("on_success", "on_failure")
-REQUEST_NEEDS = ("_on_ack", "on_reject", "_already_cancelled", "request_dict", "execute_using_pool", "message")
 
 
-def sample_request(app: App) -> object:
-    """A request that is never run, for the probe to look at."""
-    message = LocalMessage(lambda *_: None, headers={"id": "probe", "task": "celery.map"})
-    return Request(message, app=app, body=((), {}, None), decoded=True)
+def is_revoked(task_id: str) -> bool:
+    """Whether this worker knows that the call is revoked or has expired."""
+    return task_id in state.revoked
 
 
 def count_reserved() -> int:

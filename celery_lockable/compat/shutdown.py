@@ -7,8 +7,6 @@ from celery import signals
 from celery.exceptions import Reject
 from celery.worker import state
 
-NEEDS = [("celery.worker.state", "should_stop"), ("celery.worker.state", "should_terminate")]
-
 _interrupted: set[str] = set()
 
 

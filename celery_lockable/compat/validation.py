@@ -9,8 +9,6 @@ from celery.app.base import pydantic_wrapper
 
 from celery_lockable.compat.types import Task
 
-NEEDS: list[tuple[str, str]] = [("celery.app.base", "pydantic_wrapper.__code__")]
-
 Arguments = tuple[Sequence[object], Mapping[str, object]]
 
 

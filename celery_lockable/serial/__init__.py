@@ -14,8 +14,8 @@ from kombu import Queue
 
 from celery_lockable import runtime
 from celery_lockable.background.loop import Loop
-from celery_lockable.compat import consumed_queues, shutdown
-from celery_lockable.compat.consumer import Consumer
+from celery_lockable.compat import shutdown
+from celery_lockable.compat.consumer import Consumer, divert, may_add_queue
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App, Message
@@ -63,7 +63,7 @@ class SerialQueues:
         """Add the queues that the setting names to those consumed, unless ``-Q`` or ``-X`` rules them out."""
         known = self._app.amqp.queues
         named = [name for name in self._settings.serial_queues if not glob.has_magic(name)]
-        for name in [name for name in named if consumed_queues.may_add_queue(self._app, worker, name)]:
+        for name in [name for name in named if may_add_queue(self._app, worker, name)]:
             if name not in known and not known.create_missing:
                 raise ConfigurationError(f"lockable_serial_queues names {name!r}, which is not in task_queues")
             known.select_add(known[name])
@@ -72,7 +72,7 @@ class SerialQueues:
                 self._transport.check(queue)
 
     def start(self, task_consumer: object) -> None:
-        consumed_queues.divert(task_consumer, self._on_consume, self._on_cancel)
+        divert(task_consumer, self._on_consume, self._on_cancel)
         self._ownership.start()
 
     @property

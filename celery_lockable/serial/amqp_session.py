@@ -10,7 +10,7 @@ from typing import Any
 from amqp import Channel
 from kombu.utils import json
 
-from celery_lockable.compat.amqp import catch_channel_error
+from celery_lockable.compat.brokers import catch_channel_error
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.store.lease import new_token
 

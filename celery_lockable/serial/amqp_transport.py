@@ -14,7 +14,7 @@ from time import monotonic
 from kombu import Connection, Queue
 
 from celery_lockable import threads
-from celery_lockable.compat.amqp import has_unread_frames, read_frames
+from celery_lockable.compat.brokers import has_unread_frames, read_frames
 from celery_lockable.compat.types import App
 from celery_lockable.serial.amqp_reader import AmqpReader
 from celery_lockable.store.lease import Lease

@@ -16,7 +16,7 @@ from celery_lockable.background.conversations import Conversations
 from celery_lockable.background.loop import Loop
 from celery_lockable.background.repeater import Repeater
 from celery_lockable.calls.cancel import cancel_known
-from celery_lockable.compat import control, requests, shutdown
+from celery_lockable.compat import hooks, requests, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.private_parts import probe, probe_started
@@ -125,7 +125,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._taker: Taker | None = None
         with suppress(ConfigurationError):  # no Redis, so no scheduler
             self._taker = self._make_taker(app, store(), publisher)
-            control.on_revoke(
+            hooks.on_revoke(
                 lambda ids: conversations.cancel_later(partial(cancel_known, app, store(), ids, new_token()))
             )
         self._serial: SerialQueues | None = None

@@ -13,7 +13,7 @@ from celery.exceptions import NotRegistered, TaskRevokedError
 from kombu.exceptions import DecodeError
 
 from celery_lockable import signals
-from celery_lockable.compat import control, shutdown
+from celery_lockable.compat import requests, shutdown
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.requests import GuardedRequest, note_error
@@ -105,7 +105,7 @@ class HeldMessage:
         if self.is_bound or self._is_forgotten:
             return None
         self._fail_later_steps()
-        if not control.is_revoked(self.task_id):  # which an expired call is too
+        if not requests.is_revoked(self.task_id):  # which an expired call is too
             is_known = self.task_name in self._app.tasks
             unreadable = DecodeError("Celery could not read its message; the worker's log says why")
             note_error(self._message, unreadable if is_known else NotRegistered(self.task_name))
@@ -140,7 +140,7 @@ class HeldMessage:
     def _fail_later_steps(self) -> None:
         """If the call is revoked, fail the later steps of its workflow. Celery itself fails only its chord."""
         header, request = self._header, request_in(self._message)
-        if header and request and control.is_revoked(self.task_id):
+        if header and request and requests.is_revoked(self.task_id):
             request.chord = None
             self._record_later(partial(record_failure, self._app, request, TaskRevokedError("revoked"), states.REVOKED))
 
