@@ -9,7 +9,8 @@ from benchmarks.figures import Row, interleave, sized
 from celery_lockable import operations, runtime
 from celery_lockable.model.header import HEADER, CallPart, LanePart
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.scheduler import failed_calls, keeping
+from celery_lockable.scheduled_calls import keeping
+from celery_lockable.scheduler import failed_calls
 from celery_lockable.store.scan import pages
 
 LANES = 100

@@ -6,8 +6,8 @@ from dataclasses import replace
 from celery_lockable import runtime
 from celery_lockable.model.header import HEADER, CallPart, LanePart
 from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.scheduler import Scheduler, Step
 from celery_lockable.scheduler.additions import describe_call
-from celery_lockable.scheduler.scheduler_commands import Scheduler, Step
 from celery_lockable.store.scripts import script
 
 # It writes what the script "add" writes for a call that waits behind others.

@@ -6,7 +6,7 @@ from benchmarks.bench import bench
 from benchmarks.figures import Row, interleave, sized
 from benchmarks.filling import add_copies, step
 from celery_lockable import operations
-from celery_lockable.scheduler.scheduler_commands import Report
+from celery_lockable.scheduler import Report
 
 FEW, TIMED = 1_000, 100
 PLACES = {"in a lane": ("lockable", {"concurrency_key": "long"}), "behind a limit": ("stacked", {})}

@@ -23,7 +23,7 @@ from celery_lockable.locks import asyncio_sender
 from celery_lockable.locks.rates import NotYet, RateLine, need_of_rate
 from celery_lockable.locks.retry_after import RetryAfter, seconds_to_back_off
 from celery_lockable.locks.rules import Timeout, seconds_to_wait
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import new_token

@@ -14,14 +14,13 @@ from celery_lockable.calls.costs import choose_rates
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import RedisUnavailable, TooManyDeliveries
-from celery_lockable.limits.deliveries import max_deliveries_of
-from celery_lockable.limits.delivery_counts import count_of
+from celery_lockable.limits.delivery_counts import count_of, max_deliveries_of
 from celery_lockable.limits.running import holds
 from celery_lockable.locks.retry_after import seconds_to_back_off
 from celery_lockable.model.header import HEADER, Header, LanePart
 from celery_lockable.model.run_limits import RunLimit
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.additions import FREE_BACK_OFFS
-from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store.commands import T
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits.call_notes import DelayedNote, LockEntry, find_lock
 from celery_lockable.outcome import record_failure, stored_state
-from celery_lockable.scheduler import jobs
-from celery_lockable.scheduler.scheduler_commands import Handed, Scheduler
+from celery_lockable.scheduled_calls import chores
+from celery_lockable.scheduler import Handed, Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.lease import BEGUN, new_token
 from celery_lockable.task_locks.claims import Claim, TaskLease, TaskLock
@@ -31,7 +31,7 @@ def cancel(app: App, store: Store, task_id: str, request_id: str, on_win: Callab
     If this raises, calling it again finishes the work. A repeat with the same ``request_id`` wins again.
     ``on_win`` is called once the call can no longer run, and before its ending is recorded.
     """
-    return _cancel(app, store, task_id, request_id, lambda job: record_now(app, store, job), on_win)
+    return _cancel(app, store, task_id, request_id, lambda chore: record_now(app, store, chore), on_win)
 
 
 def cancel_known(app: App, store: Store, task_ids: list[str], request_id: str) -> None:
@@ -40,13 +40,13 @@ def cancel_known(app: App, store: Store, task_ids: list[str], request_id: str) -
         cancel(app, store, task_id, request_id)
 
 
-def record_now(app: App, store: Store, job: Handed) -> None:
-    """Record an ending in this process. If that fails, a worker takes the job up at once."""
+def record_now(app: App, store: Store, chore: Handed) -> None:
+    """Record an ending in this process. If that fails, a worker takes the chore up at once."""
     try:
-        store.run(jobs.record(app, store, job))
+        store.run(chores.record(app, store, chore))
     except Exception:
         with suppress(LockableError):
-            store.run(Scheduler(store).job_done(job, failed=True))
+            store.run(Scheduler(store).chore_done(chore, failed=True))
         raise
 
 
@@ -56,9 +56,9 @@ def cancel_for_revoke(app: App, store: Store, task_id: str, *, terminate: bool) 
     A worker is left to record a stored call's ending, as the revoking process may lack the call's errbacks.
     """
 
-    def leave_to_a_worker(job: Handed) -> None:
-        store.run(jobs.free_lock(store, job))
-        store.run(Scheduler(store).job_done(job, failed=True))
+    def leave_to_a_worker(chore: Handed) -> None:
+        store.run(chores.free_lock(store, chore))
+        store.run(Scheduler(store).chore_done(chore, failed=True))
 
     if _cancel(app, store, task_id, new_token(), leave_to_a_worker) or not (
         lock := store.run(find_lock(store, task_id))
@@ -84,8 +84,8 @@ def _cancel(
     answer = store.run(Scheduler(store).cancel(task_id, request_id))
     if on_win and answer.status == "cancelled":
         on_win()
-    for job in answer.handed:
-        record(job)
+    for chore in answer.handed:
+        record(chore)
     if answer.status != "unknown":
         return answer.status == "cancelled"
     task = claims[0]["task"] if claims else found.delayed.task if found.delayed else None

@@ -16,10 +16,11 @@ from celery_lockable.calls.whereabouts import claims_of
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import LockableError, TaskLocked
 from celery_lockable.limits.call_notes import find_lock, is_replaced
+from celery_lockable.limits.protocol import Holder
 from celery_lockable.outcome import unpack_result
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
-from celery_lockable.task_locks.claims import Holder, TaskLock
+from celery_lockable.task_locks.claims import TaskLock
 from celery_lockable.task_locks.success import no_result_error
 
 _IGNORED, _STORED = "-ignored", "-stored"

@@ -28,23 +28,22 @@ from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.compat.brokers import when_published
 from celery_lockable.compat.types import App, Producer, Task
 from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError, RedisUnavailable, TaskLocked
-from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Outgoing, Sending, Start
+from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Holder, Outgoing, Sending, Start
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.model.header import HEADER, WORKFLOW_ORDER, CallPart, Header
+from celery_lockable.model.message import delay_of
 from celery_lockable.model.second_calls import Batch, Circumstances, Debounce, group_of
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
-from celery_lockable.scheduler import scheduled_sending
-from celery_lockable.scheduler.scheduler_commands import Scheduler
-from celery_lockable.scheduler.shared_sending import OutgoingToShare, WrongId
+from celery_lockable.scheduled_calls import scheduled_sending
+from celery_lockable.scheduled_calls.shared_sending import OutgoingToShare, WrongId
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.task_locks import joining, likely_duplicates, success, task_lock, task_lock_sending
-from celery_lockable.task_locks.claims import Holder
 
 logger = logging.getLogger(__name__)
 

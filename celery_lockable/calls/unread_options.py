@@ -14,7 +14,7 @@ from celery_lockable.calls.typos import warn_of_typos
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, LATER_CALL_OPTIONS, Header
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler import Scheduler
 
 #: The tasks whose newest call wins, each with its app. Workers may get their plain ``send_task`` calls out of order.
 ORDERED_BY_TIME: dict[str, App] = {}

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from celery_lockable.calls import survey
 from celery_lockable.limits.call_notes import Delayed, LockEntry, find_delayed, find_lock, find_notes
 from celery_lockable.limits.delivery_counts import count_starts
-from celery_lockable.scheduler import failed_calls
+from celery_lockable.scheduler import Scheduler, failed_calls
 from celery_lockable.scheduler.failed_calls import KeptCall
-from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.scheduler.scheduler_survey import CallView, find_call
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command

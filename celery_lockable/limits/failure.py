@@ -10,8 +10,7 @@ from celery.exceptions import TaskRevokedError
 from celery_lockable.compat.requests import note_error
 from celery_lockable.compat.types import App, Message
 from celery_lockable.limits.protocol import Received
-from celery_lockable.model.message import fields_of, request_in
-from celery_lockable.model.timing import delay_of
+from celery_lockable.model.message import delay_of, fields_of, request_in
 from celery_lockable.model.verdicts import Cause, Drop
 from celery_lockable.outcome import record_failure
 from celery_lockable.store.lease import DEDUP_SECONDS

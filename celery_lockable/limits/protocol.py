@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.header import Header
-from celery_lockable.model.verdicts import Drop, Ending, Granted, Room, Verdict, Wait
-from celery_lockable.scheduler.scheduler_commands import Handed
+from celery_lockable.model.header import HEADER, Header
+from celery_lockable.model.stored_message import StoredMessage
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room, Verdict, Wait
+from celery_lockable.scheduler import Addition, Handed
+from celery_lockable.scheduler.additions import describe_received
 from celery_lockable.store import Store
-from celery_lockable.task_locks.claims import Holder
+from celery_lockable.store.lease import Lease
 
 
 @dataclass
@@ -43,6 +46,23 @@ class Sending:
         return self.store.settings.on_redis_error == "publish" or self.is_already_accepted()
 
 
+class Holder(NamedTuple):
+    """The call that holds a task lock, and the seconds that its hold has left."""
+
+    task_id: str
+    ttl: float
+    # Only a rejected call is told the rest.
+    task_name: str = ""
+    ticket: str = ""
+    mode: str = ""
+    state: str = ""
+    since: float = 0  # when it was accepted, in seconds on Redis's clock
+    digest: str = ""  # of its arguments, under ``lock_until="succeeded"``
+    value: str = ""  # its result, if it has succeeded and that is small: see ``outcome.pack_result``
+    result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
+    stored_for: float = 0  # the seconds for which it has waited in the scheduler
+
+
 class Duplicate(NamedTuple):
     """The answer for a call that met a held lock. The call is not sent, and its caller gets ``holder``'s result."""
 
@@ -55,6 +75,26 @@ class FoundDuplicate(Exception):
 
     def __init__(self, duplicate: Duplicate) -> None:
         self.duplicate = duplicate
+
+
+#: The keyword arguments of kombu's ``Producer.publish``.
+PublishOptions = Mapping[str, Any]
+
+
+class InterceptingProducer:
+    """A producer that offers the call's message to ``take`` first, and publishes it if that returns False."""
+
+    def __init__(self, real: Producer, take: Callable[[Producer, StoredMessage, PublishOptions], bool]) -> None:
+        self._real, self._take = real, take
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def publish(self, body: object, **options: Any) -> object:
+        is_call = HEADER in (options.get("headers") or ())  # Celery also sends its task-sent event through here
+        if is_call and self._take(self._real, StoredMessage.from_publish(body, options), options):
+            return None
+        return self._real.publish(body, **options)
 
 
 class Outgoing(Protocol):
@@ -102,6 +142,10 @@ class Received:
     #: How many seconds this worker's clock is ahead of Redis's. It is known only with ``start``.
     clock_ahead: float = 0
 
+    def as_addition(self, header: Header) -> tuple[Addition, StoredMessage]:
+        """Describe the message for the scheduler, with ``header`` in the place of its own."""
+        return describe_received(self.app, self.store.settings, header, self.message, self.queue)
+
 
 class Start(NamedTuple):
     """A body that is about to start."""
@@ -110,26 +154,27 @@ class Start(NamedTuple):
     acks_late: bool
 
 
-class Limit(Protocol):
-    """One limit of one delivery, in a worker.
+class Limit:
+    """One limit of one delivery, in a worker. As it stands, it lets every call pass and holds nothing.
 
     The coroutines await Redis commands and blocking calls (see ``store.commands``), and need not handle an outage. They
     must not block, except in a blocking call, and may go on in another thread after each ``await``.
     """
 
     #: A delivery's limits are asked in these orders, lowest first: as the message arrives, and as the body starts.
-    arrival_order: int
-    start_order: int
+    arrival_order = start_order = 0
     #: The hard time limit that this limit puts on the body, in seconds.
-    time_limit: float | None
-    #: Messages with the same line, unless it is None, must be admitted in the order in which they arrive.
-    line: Hashable
+    time_limit: float | None = None
+    #: Messages with the same key, unless it is None, must be admitted in the order in which they arrive.
+    order_key: Hashable = None
 
     async def on_receive(self) -> Verdict:
         """Decide whether an arrived message may stay. After ``Wait`` this is called again, but not before any ETA."""
+        return GRANTED
 
     async def reserve(self, start: Start) -> Verdict:
         """Take what the body needs, so that nobody else can. A pool slot is free. Repeating this must be safe."""
+        return GRANTED
 
     def commit(self, grant: Grant) -> None:
         """Add this limit's lease and fence to ``grant``. Every limit is reserved by now, and the body starts."""
@@ -142,6 +187,7 @@ class Limit(Protocol):
 
         Return ``Drop`` if this limit moved it, ``wait`` if it must stay in the worker, or None to leave it to others.
         """
+        return None
 
     async def release(self, ending: Ending) -> None:
         """Let go, as the body has stopped or will not start. This is called once, even if ``on_receive`` never was."""
@@ -149,4 +195,45 @@ class Limit(Protocol):
     def suspend_renewal(self) -> None:
         """Stop renewing, so that other workers can take over. Any thread may call this, and it must not block."""
 
-    def resume_renewal(self) -> None: ...
+    def resume_renewal(self) -> None:
+        """Renew again, after ``suspend_renewal``."""
+
+
+class LeasedLimit(Limit):
+    """A limit that holds a lease of its own. It renews that lease, and gives it and its fence to the body's grant."""
+
+    def __init__(self, store: Store, lease: Lease) -> None:
+        self._store, self._lease = store, lease
+        #: The fence that ``reserve`` got.
+        self._fence = 0
+        self._renewed = self._committed = False
+
+    def commit(self, grant: Grant) -> None:
+        self._committed = True
+        grant.add(self._lease, self._fence)
+
+    def suspend_renewal(self) -> None:
+        self._store.renewer.drop(self._lease)
+
+    def resume_renewal(self) -> None:
+        if self._renewed:
+            self._store.renewer.keep(self._lease)
+
+    def _restart_lease(self) -> None:
+        """Count the lease from now. Call this just before asking Redis, so that our copy never outlasts Redis's."""
+        self._lease.renewed, self._lease.lost = monotonic(), False
+
+    def _note_renewal(self, asked_at: float) -> None:
+        """Note that a command made at ``asked_at`` has given the lease its full length again, and keep renewing it."""
+        self._lease.renewed, self._lease.lost = max(self._lease.renewed, asked_at), False
+        self._start_renewal()
+
+    def _start_renewal(self) -> None:
+        self._renewed = True
+        self._store.renewer.keep(self._lease)
+
+    def _stop_renewal(self) -> None:
+        self._renewed = False
+        self._store.renewer.drop(self._lease)
+        if self._committed and not self._lease.valid:  # after a freeze, the renewer may not have noticed yet
+            self._store.renewer.report_lost(self._lease)

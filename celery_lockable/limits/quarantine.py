@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 
-from celery_lockable.limits.leased import LeasedLimit
-from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.protocol import LeasedLimit, Start
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Verdict
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, ignore
@@ -14,8 +13,6 @@ from celery_lockable.store.lease import Lease, millis, new_token, process_name
 
 class Quarantine(LeasedLimit):
     """The limit that never lets a message start here, and lists it for operators for as long as it is held."""
-
-    arrival_order = start_order = 0
 
     def __init__(self, store: Store, task: str, task_id: str, reason: str) -> None:
         super().__init__(store, Lease("quarantine", task_id, store.keys.quarantine, new_token(), store.settings.lease))
@@ -30,9 +27,6 @@ class Quarantine(LeasedLimit):
 
     async def reserve(self, start: Start) -> Verdict:
         return Drop(Cause.NOT_OURS, "this worker cannot guard it")
-
-    async def undo(self) -> None:
-        pass
 
     async def release(self, ending: Ending) -> None:
         self._stop_renewal()

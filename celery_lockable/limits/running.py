@@ -23,7 +23,7 @@ from celery_lockable.locks import held_by_worker
 from celery_lockable.locks.semaphores import Wanted
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.outcome import pack_result
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, T
 from celery_lockable.store.lease import Lease

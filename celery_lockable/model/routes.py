@@ -11,7 +11,9 @@ from weakref import WeakKeyDictionary
 from kombu import Queue
 
 from celery_lockable.compat.types import App, Message
-from celery_lockable.scheduler.scheduler_commands import LEAST_URGENT
+
+#: Bands of priority go from 0, the most urgent, to this.
+LEAST_URGENT = 17
 
 #: Celery's native delayed delivery sends a call to this exchange, with its delay in front of its routing key.
 _DELAY_EXCHANGE, _DELAY = "celery_delayed_27", re.compile(r"^(?:[01]\.){28}")

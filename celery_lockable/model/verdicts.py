@@ -68,3 +68,5 @@ class Drop:
 
 Verdict = Granted | Wait | Drop
 GRANTED = Granted()
+#: The verdict for a message that is an old copy.
+STALE = Drop(Cause.STALE, "its call has started or ended")

@@ -22,7 +22,7 @@ from celery_lockable.operations.lanes import Lanes
 from celery_lockable.operations.limits import findings_in, limits
 from celery_lockable.operations.overrides import findings as override_findings
 from celery_lockable.operations.queues import QueueInfo, serial_queues
-from celery_lockable.scheduler.migration import has_old_calls
+from celery_lockable.scheduled_calls.migration import has_old_calls
 from celery_lockable.store import Store
 
 

@@ -13,7 +13,7 @@ from redis.cluster import RedisCluster
 from celery_lockable.errors import LockableError
 from celery_lockable.locks.rates import RateLine
 from celery_lockable.locks.semaphores import Kind, PermitRequest, Wanted
-from celery_lockable.scheduler.scheduler_commands import Addition, Group, Scheduler
+from celery_lockable.scheduler import Addition, Group, Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.clients import Client
 from celery_lockable.store.commands import Command, ignore

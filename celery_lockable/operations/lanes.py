@@ -15,9 +15,8 @@ from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.reasons import state_of
 from celery_lockable.operations.results import ResultsLock, forget_failure, has_succeeded_since
 from celery_lockable.outcome import has_result
-from celery_lockable.scheduler import failed_calls, scheduler_survey
-from celery_lockable.scheduler.jobs import record_all
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduled_calls.chores import record_all
+from celery_lockable.scheduler import Scheduler, failed_calls, scheduler_survey
 from celery_lockable.scheduler.scheduler_survey import LaneView
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe

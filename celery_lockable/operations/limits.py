@@ -14,8 +14,7 @@ from celery_lockable.compat.types import App
 from celery_lockable.locks.semaphores import READ_WRITE
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.operations.finding import Finding
-from celery_lockable.scheduler import scheduler_survey
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler import Scheduler, scheduler_survey
 from celery_lockable.scheduler.scheduler_survey import GroupView
 from celery_lockable.store import Store
 

@@ -14,9 +14,8 @@ from celery_lockable.locks.rates import interval_of
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.limits import title_of
-from celery_lockable.scheduler import scheduler_survey
-from celery_lockable.scheduler.jobs import record_all
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduled_calls.chores import record_all
+from celery_lockable.scheduler import Scheduler, scheduler_survey
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from celery_lockable.operations.backlog import KINDS
 from celery_lockable.operations.lanes import lane as find_lane
 from celery_lockable.operations.limits import groups_that_need, title_of
 from celery_lockable.operations.patterns import CallFilter
-from celery_lockable.scheduler import jobs, scheduler_survey
-from celery_lockable.scheduler.scheduler_commands import Handed, Scheduler
+from celery_lockable.scheduled_calls import chores
+from celery_lockable.scheduler import Handed, Scheduler, scheduler_survey
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Command, Conversation
 from celery_lockable.store.failures import describe
@@ -154,22 +154,22 @@ def _record(app: App, store: Store, endings: list[Handed]) -> Iterator[None]:
     Their commands to Redis are sent together. So after a kill some are recorded again, which changes nothing. That is
     not true of an errback, so a call that has one is reported as recorded at once.
     """
-    recordings, recorded = [Conversation(jobs.record(app, store, job)) for job in endings], 0
+    recordings, recorded = [Conversation(chores.record(app, store, chore)) for chore in endings], 0
     try:
         _send_together(store, recordings)
-        for job, recording in zip(endings, recordings, strict=True):
+        for chore, recording in zip(endings, recordings, strict=True):
             while isinstance(recording.awaited, BlockingCall):
                 recording.answer(recording.awaited.do())
             recorded += 1
-            if _may_call_errbacks(app, job):
+            if _may_call_errbacks(app, chore):
                 _send_together(store, [recording])
-            if job.why == "purged":
+            if chore.why == "purged":
                 yield
         _send_together(store, recordings)
     finally:
         with suppress(LockableError):
             _send_together(store, recordings[:recorded])
-            store.run_all([Scheduler(store).job_done(job, failed=True) for job in endings[recorded:]])
+            store.run_all([Scheduler(store).chore_done(chore, failed=True) for chore in endings[recorded:]])
 
 
 def _send_together(store: Store, recordings: list[Conversation[None]]) -> None:
@@ -179,8 +179,8 @@ def _send_together(store: Store, recordings: list[Conversation[None]]) -> None:
             recording.answer(reply)
 
 
-def _may_call_errbacks(app: App, job: Handed) -> bool:
+def _may_call_errbacks(app: App, chore: Handed) -> bool:
     with suppress(MalformedHeader):
-        request = StoredMessage.decode(job.message).request(app)
+        request = StoredMessage.decode(chore.message).request(app)
         return bool(request.errbacks or request.chord or request.chain)
     return False

@@ -19,9 +19,9 @@ from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.patterns import CallFilter
 from celery_lockable.operations.results import ResultsLock, forget_failure, has_succeeded_since
 from celery_lockable.outcome import stored_state
-from celery_lockable.scheduler import failed_calls, jobs
+from celery_lockable.scheduled_calls import chores
+from celery_lockable.scheduler import Scheduler, failed_calls
 from celery_lockable.scheduler.failed_calls import KeptCall
-from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 
@@ -156,6 +156,6 @@ def _replay_page(app: App, store: Store, calls: list[KeptCall], paused: set[str]
 def _nudge(app: App, call: KeptCall) -> None:
     try:
         with app.producer_or_acquire() as producer:
-            jobs.nudge(app, producer, call.group.broker, call.group.queue.partition("/")[2])
+            chores.nudge(app, producer, call.group.broker, call.group.queue.partition("/")[2])
     except Exception as error:
         logger.warning("Could not show the broker that calls wait for a worker: %s", describe(error))

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from celery_lockable import signals, values
-from celery_lockable.compat.types import App
+from celery_lockable.compat.types import App, Message
 from celery_lockable.errors import LaneFull
 from celery_lockable.locks.rates import need_of_rate
 from celery_lockable.model import routes
 from celery_lockable.model.header import Header
+from celery_lockable.model.message import fields_of, seconds_until
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import FailureRule, class_option, failure_rule
-from celery_lockable.model.timing import seconds_until
-from celery_lockable.scheduler.scheduler_commands import Addition, Answer, Group, Handed, Route, Scheduler
+from celery_lockable.scheduler import Addition, Answer, Group, Handed, Route, Scheduler
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
 from celery_lockable.store.lease import millis
@@ -81,6 +81,16 @@ def describe_call(
     if header.joined:
         new.why, new.awaits = "join", header.joined.awaits
     return new
+
+
+def describe_received(
+    app: App, settings: Settings, header: Header, message: Message, queue: str | None, earlier: Handed | None = None
+) -> tuple[Addition, StoredMessage]:
+    """Describe a message that a worker has received. Its call is already accepted, so Redis may not refuse it."""
+    stored = StoredMessage.from_delivery(message, header)
+    new = describe_call(app, settings, header, stored, fields_of(message).get("expires"), queue, earlier)
+    new.accepted = True
+    return new, stored
 
 
 def senders_rule(call: Handed | None) -> FailureRule:

@@ -17,10 +17,10 @@ from kombu import serialization
 
 from celery_lockable.compat.types import App
 from celery_lockable.model.header import HEADER, Header, MalformedHeader, parse
+from celery_lockable.model.message import seconds_until
 from celery_lockable.model.second_calls import Batch
 from celery_lockable.model.stored_message import StoredMessage, parts_of
-from celery_lockable.model.timing import seconds_until
-from celery_lockable.scheduler.scheduler_commands import Addition
+from celery_lockable.scheduler import Addition
 from celery_lockable.settings import Settings
 from celery_lockable.store.lease import millis
 from celery_lockable.text import plural

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from celery_lockable.scheduler.scheduler_commands import Addition, Answer, Group, Handed, Scheduler, read_answer
+from celery_lockable.scheduler import Addition, Answer, Group, Handed, Scheduler, read_answer
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Reply
 from celery_lockable.store.lease import Lease, millis, new_token
@@ -71,10 +71,10 @@ def fail(
     return Scheduler(store).command("fail", read_answer, message, **arguments, watch=watch, request=new_token())
 
 
-def pause_lane(store: Store, job: Handed, error: str, *, is_waiting: bool) -> Command[Answer]:
+def pause_lane(store: Store, chore: Handed, error: str, *, is_waiting: bool) -> Command[Answer]:
     """Pause the lane of a failed call that has no usable message, and so no next run."""
-    start = _start(job) | {"is_waiting": is_waiting}
-    return Scheduler(store).command("fail", read_answer, start=start, pauses=_pause_for(job, error))
+    start = _start(chore) | {"is_waiting": is_waiting}
+    return Scheduler(store).command("fail", read_answer, start=start, pauses=_pause_for(chore, error))
 
 
 def _start(start: Handed) -> dict[str, object]:

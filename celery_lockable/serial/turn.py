@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from celery_lockable.limits.base_limit import BaseLimit
-from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.protocol import Limit, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.store.lease import Lease
@@ -27,7 +26,7 @@ class OwnedQueue(Protocol):
     def end_turn(self, ending: Ending) -> None: ...
 
 
-class SerialTurn(BaseLimit):
+class SerialTurn(Limit):
     """The limit that lets a message run only while this worker owns its serial queue.
 
     It needs no ``line``, as the queue delivers one message at a time.

@@ -22,7 +22,7 @@ The scheduler's scripts make their own keys, which all start with ``{scheduler}:
     batches, batch:CALL             a hash: a batch's key -> the call that is filling; a string: its later messages
     failed:..., failed, failed-until, watched      the failed calls that are kept: see scheduler/failed.lua
     out:LIMIT                       sorted set: the calls that have a message in the broker
-    to-record:NAME, to-publish:NAME sorted sets: the calls with a job, for a queue's or a broker's workers
+    to-record:NAME, to-publish:NAME sorted sets: the calls with a chore, for a queue's or a broker's workers
     leaders, stopping, set-aside    whom joined calls follow; the replaced starts; what could not be read
     workers:...                     who serves each queue, who is idle, each one's last step, and names of brokers
     added:, ended:, reported:, replayed:, newest:, expected:, given-up, back-offs   notes that expire by themselves

@@ -9,7 +9,8 @@ from json.encoder import encode_basestring as _quote
 from typing import NamedTuple
 
 from celery_lockable.limits.call_notes import CANCELLED_SECONDS, LockEntry, LockIndex
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.limits.protocol import Holder
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, Reply, T, ignore, optional_text
 from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
@@ -29,23 +30,6 @@ class Followed(Enum):
     GONE = 0
     UNDER_WAY = 1
     IN_PERIOD = 2  # it holds the lock for a period, so it may have ended
-
-
-class Holder(NamedTuple):
-    """The call that holds a task lock, and the seconds that its hold has left."""
-
-    task_id: str
-    ttl: float
-    # Only a rejected call is told the rest.
-    task_name: str = ""
-    ticket: str = ""
-    mode: str = ""
-    state: str = ""
-    since: float = 0  # when it was accepted, in seconds on Redis's clock
-    digest: str = ""  # of its arguments, under ``lock_until="succeeded"``
-    value: str = ""  # its result, if it has succeeded and that is small: see ``outcome.pack_result``
-    result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
-    stored_for: float = 0  # the seconds for which it has waited in the scheduler
 
 
 class Claim(NamedTuple):

@@ -20,21 +20,20 @@ from celery.exceptions import WorkerLostError
 from celery_lockable import signals
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ArgumentsDiffer
-from celery_lockable.limits.base_limit import BaseLimit
-from celery_lockable.limits.protocol import Received, Start
+from celery_lockable.limits.protocol import Holder, Limit, Received, Start
 from celery_lockable.limits.running import Grant, SharedResult
 from celery_lockable.model.header import HEADER, CallPart, Header, LockPart
+from celery_lockable.model.message import longest_wait
 from celery_lockable.model.second_calls import Joined
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.model.timing import longest_wait
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.outcome import backend_for, unix_time
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import new_token
 from celery_lockable.task_locks import success
-from celery_lockable.task_locks.claims import ClaimState, Followed, Holder, TaskLock
+from celery_lockable.task_locks.claims import ClaimState, Followed, TaskLock
 from celery_lockable.task_locks.task_lock_sending import claim_of
 
 logger = logging.getLogger(__name__)
@@ -85,7 +84,7 @@ def for_message(received: Received) -> list[JoinedCall]:
     return []
 
 
-class JoinedCall(BaseLimit):
+class JoinedCall(Limit):
     """The limit of a joined call. It shares the holder's result, waits for that, or sends the call to run instead.
 
     The *leader* is the holder that the call follows. It changes if a holder leaves no result.

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from celery_lockable import runtime
 from celery_lockable.compat.brokers import RedisLayout, list_entry
 from celery_lockable.compat.types import App
-from celery_lockable.limits.intercepting_producer import PublishOptions
+from celery_lockable.limits.protocol import PublishOptions
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store import Store
 from celery_lockable.store.server import Server

@@ -16,11 +16,12 @@ from celery.app.task import Context
 from celery_lockable import values
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError
+from celery_lockable.limits.protocol import Holder
 from celery_lockable.limits.running import SharedResult
 from celery_lockable.model.header import LockPart
 from celery_lockable.outcome import backend_for, stored_state, unpack_result
 from celery_lockable.store.commands import BlockingCall, Command, Service, T
-from celery_lockable.task_locks.claims import Holder, TaskLock
+from celery_lockable.task_locks.claims import TaskLock
 
 #: The most failed holders that one call passes. A lock has more than one only in a race.
 _MOST_FAILED_HOLDERS = 3

@@ -13,18 +13,15 @@ from celery_lockable.compat.requests import before_a_kill_is_recorded, has_succe
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError, TaskLocked
 from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
-from celery_lockable.limits.leased import LeasedLimit
-from celery_lockable.limits.protocol import Received, Start
+from celery_lockable.limits.protocol import Holder, LeasedLimit, Received, Start
 from celery_lockable.limits.running import Grant, SharedResult
 from celery_lockable.model.header import CallPart, Header, LockPart
-from celery_lockable.model.message import request_in
+from celery_lockable.model.message import delay_of, has_expired, longest_wait, request_in
 from celery_lockable.model.task_class import class_option
-from celery_lockable.model.timing import delay_of, has_expired, longest_wait
-from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
+from celery_lockable.model.verdicts import GRANTED, STALE, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.additions import add
-from celery_lockable.scheduler.arriving import STALE, addition_for
-from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import millis, new_token
@@ -37,7 +34,6 @@ from celery_lockable.task_locks.claims import (
     Begun,
     ClaimState,
     Earlier,
-    Holder,
     TaskLease,
     TaskLock,
 )
@@ -213,7 +209,7 @@ class MessageLock(RunLock):
     async def _wait_in_redis(self, header: Header, room: Room | None = None) -> Drop | None:
         """Add the call to the scheduler and drop this delivery. Return None if the call is too large for Redis."""
         received = self._received
-        new, message = addition_for(received, header)
+        new, message = received.as_addition(header)
         new.copy_key, new.first_delivery = self._part.ticket, received.first_delivery
         new.call["redeliveries"] = int(received.redelivered) or None
         if room:

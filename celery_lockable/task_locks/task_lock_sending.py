@@ -9,11 +9,10 @@ from functools import partial
 
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import RedisUnavailable
-from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
-from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Sending
+from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, InterceptingProducer, PublishOptions, Sending
 from celery_lockable.model.header import Header, LockPart
+from celery_lockable.model.message import longest_wait
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.model.timing import longest_wait
 from celery_lockable.model.verdicts import GRANTED, Granted
 from celery_lockable.store.lease import Lease
 from celery_lockable.task_locks import success

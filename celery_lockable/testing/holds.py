@@ -9,7 +9,7 @@ from celery_lockable.errors import TaskLocked
 from celery_lockable.locks.rules import BaseLock
 from celery_lockable.locks.semaphores import PermitRequest
 from celery_lockable.rate_limit import RateLimit
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.task_locks.claims import Claim, ClaimState, TaskLock

@@ -26,7 +26,7 @@ from celery_lockable.fork_gate import FOREIGN_CODE, guard_forks
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.routes import broker_of
 from celery_lockable.model.task_class import class_option, is_lockable
-from celery_lockable.scheduler.migration import Migration
+from celery_lockable.scheduled_calls.migration import Migration
 from celery_lockable.serial import SerialQueues
 from celery_lockable.store import Store
 from celery_lockable.store.commands import ignore
@@ -39,7 +39,7 @@ from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.lookout import look_out
 from celery_lockable.worker.prefetch import Prefetch
 from celery_lockable.worker.publisher import Publisher
-from celery_lockable.worker.scheduler_jobs import SchedulerJobs
+from celery_lockable.worker.scheduler_chores import SchedulerChores
 from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.slots import PoolSlots
 from celery_lockable.worker.slow_redis import SlowRedisMonitor
@@ -232,7 +232,9 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             conversations,
             queues=self._queues,
             starter=starter,
-            jobs=SchedulerJobs(app, store, conversations, lambda: publisher.producer, lambda: taker.check_in_soon()),
+            chores=SchedulerChores(
+                app, store, conversations, lambda: publisher.producer, lambda: taker.check_in_soon()
+            ),
             expects_calls=any(class_option(task, it) is not None for task in app.tasks.values() for it in _SCHEDULED),
             may_start=self._migration.may_start,
             on_wait=self._slow_redis.watch,

@@ -91,7 +91,7 @@ class Delivery:
 
     @property
     def keeps_order(self) -> bool:
-        return self._limits.line is not None
+        return self._limits.order_key is not None
 
     def put_back(self, *, is_overdue: bool) -> None:
         """Republish the message at the back of its queue, if it is overdue or stuck.
@@ -244,7 +244,7 @@ class Delivery:
     # The effects
 
     def _admit(self) -> None:
-        self._work.take(self._limits.receive(), self._on_admitted, retry_in_outage=True, line=self._limits.line)
+        self._work.take(self._limits.receive(), self._on_admitted, retry_in_outage=True, line=self._limits.order_key)
         if self._slow_redis.is_needed or self._conversations.is_redis_down:
             self.handle(Event.HELD_UP)
 

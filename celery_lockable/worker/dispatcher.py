@@ -16,7 +16,7 @@ from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.types import App, Message, Producer
-from celery_lockable.limits import deliveries
+from celery_lockable.limits import delivery_counts
 from celery_lockable.limits.failure import failure
 from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, NUDGE, CallPart, Header
@@ -24,9 +24,9 @@ from celery_lockable.model.message import fields_of, is_redelivered, rejections_
 from celery_lockable.model.routes import certain_queue, route_of
 from celery_lockable.model.second_calls import Circumstances, group_of
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
-from celery_lockable.scheduler import keeping
-from celery_lockable.scheduler.migration import translate_header
-from celery_lockable.scheduler.started import Started
+from celery_lockable.scheduled_calls import keeping
+from celery_lockable.scheduled_calls.migration import translate_header
+from celery_lockable.scheduled_calls.started import Started
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker import admission
 from celery_lockable.worker.admission import Arrival, CannotGuard, Fail, Guard, LeaveToCelery, Plan
@@ -151,7 +151,7 @@ class Dispatcher:
                 watched := keeping.for_message(self._app, message, header, self._consumer.queue_of(message))
             ):
                 limits.append(watched)
-            if limits and (count := deliveries.for_message(self._app, message)):
+            if limits and (count := delivery_counts.for_message(self._app, message)):
                 limits.append(count)
         except Exception as error:  # this worker has no Redis, say
             plan, header = CannotGuard(f"{type(error).__name__}: {error}"), None

@@ -21,8 +21,7 @@ from celery_lockable.compat.types import App, Message
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import SharedResult
 from celery_lockable.model.header import HEADER, Header
-from celery_lockable.model.message import fields_of, request_in, was_just_returned
-from celery_lockable.model.timing import seconds_until
+from celery_lockable.model.message import fields_of, request_in, seconds_until, was_just_returned
 from celery_lockable.outcome import backend_for, has_result, record_failure
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import REDIS_ERRORS, describe

@@ -8,7 +8,7 @@ from operator import attrgetter
 from celery_lockable.limits.protocol import Limit, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room, Verdict, Wait
-from celery_lockable.scheduler.started import Started
+from celery_lockable.scheduled_calls.started import Started
 
 
 class LimitSet:
@@ -21,8 +21,8 @@ class LimitSet:
         self._suspended = False
 
     @property
-    def line(self) -> Hashable:
-        return next((limit.line for limit in self._limits if limit.line is not None), None)
+    def order_key(self) -> Hashable:
+        return next((limit.order_key for limit in self._limits if limit.order_key is not None), None)
 
     @property
     def time_limit(self) -> float | None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from celery_lockable import threads
-from celery_lockable.scheduler.migration import has_old_calls
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduled_calls.migration import has_old_calls
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.worker.served_queues import ServedQueues
 

@@ -20,10 +20,10 @@ from celery_lockable.model.header import HEADER, CallPart, Header, MalformedHead
 from celery_lockable.model.message import fields_of
 from celery_lockable.model.routes import band_of, show_as_redelivered
 from celery_lockable.model.stored_message import parts_of
-from celery_lockable.scheduler import jobs
+from celery_lockable.scheduled_calls import chores
+from celery_lockable.scheduled_calls.started import Reporter, Started, TakenMessage, after_report
+from celery_lockable.scheduler import Answer, Handed, Report
 from celery_lockable.scheduler.batches import whole_message
-from celery_lockable.scheduler.scheduler_commands import Answer, Handed, Report
-from celery_lockable.scheduler.started import Reporter, Started, TakenMessage, after_report
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import millis
@@ -120,7 +120,7 @@ class Starter:
                 ticketed.ack()
         for call in answer.handed:
             if call.kind == "start":
-                self._start(call, messages.get(call.id), jobs.clock_ahead_of(answer.now), asked_at, turns, report)
+                self._start(call, messages.get(call.id), chores.clock_ahead_of(answer.now), asked_at, turns, report)
 
     def _start(
         self,
@@ -178,7 +178,7 @@ class Starter:
         if not call.message:
             return end()
         self.conversations.run(
-            jobs.fail_unusable(self.app, self._store, call, error), lambda _: end(), retry_in_outage=True
+            chores.fail_unusable(self.app, self._store, call, error), lambda _: end(), retry_in_outage=True
         )
 
     def _message_of(self, call: Handed) -> TakenMessage:

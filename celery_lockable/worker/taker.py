@@ -23,11 +23,11 @@ from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App, Message
 from celery_lockable.model.header import CallPart
 from celery_lockable.model.routes import band_of
-from celery_lockable.scheduler.scheduler_commands import Answer, Report, Scheduler, Step
+from celery_lockable.scheduler import Answer, Report, Scheduler, Step
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token, process_name
-from celery_lockable.worker.scheduler_jobs import SchedulerJobs
+from celery_lockable.worker.scheduler_chores import SchedulerChores
 from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.starter import Starter, TicketedMessage
 from celery_lockable.worker.turns import Request, Share, Turns
@@ -59,7 +59,7 @@ class Taker:
         *,
         queues: ServedQueues,
         starter: Starter,
-        jobs: SchedulerJobs,
+        chores: SchedulerChores,
         expects_calls: bool,
         may_start: Callable[[], bool],
         on_wait: Callable[[], None],
@@ -68,7 +68,7 @@ class Taker:
         """``expects_calls`` says whether any task's class asks for the scheduler."""
         self._app, self._scheduler, self._consumer, self._pool = app, Scheduler(store), consumer, pool
         self._loop, self._conversations, self._queues, self._starter = loop, conversations, queues, starter
-        self._jobs, self._may_start, self._on_wait, self._stop_replaced = jobs, may_start, on_wait, stop_replaced
+        self._chores, self._may_start, self._on_wait, self._stop_replaced = chores, may_start, on_wait, stop_replaced
         self._expects_calls, self._lease = expects_calls, store.settings.lease
         self._name, self._number = f"{process_name()}:{new_token()}", 0
         self._turns: Turns[TicketedMessage] = Turns(lambda: pool.size)
@@ -180,7 +180,7 @@ class Taker:
         """Stop being woken. At the very end, leave a message in each queue that has calls and no other worker."""
         answer = await self._scheduler.leave(self._name, self._last_served, is_final=is_final)
         for name in answer.nudges:
-            await self._jobs.nudge(name)
+            await self._chores.nudge(name)
 
     # What comes from Redis
 
@@ -278,7 +278,7 @@ class Taker:
             step.queues, step.brokers = queues.to_take_from(), queues.brokers
             step.slots, step.least_urgent, step.free = share.calls, share.least_urgent, max(share.free, 0)
             step.serial_queues = sorted(queues.in_use.difference(step.queues))
-            step.may_record, step.may_publish = self._jobs.room
+            step.may_record, step.may_publish = self._chores.room
             step.blocks = self._pool.is_solo
             if now >= self._check_in_at:
                 step.serves = self._served = self._last_served = queues.all_names()
@@ -314,7 +314,7 @@ class Taker:
             return self._reports.extendleft(reversed(reports))
         for (_, then), status in zip(reports, answer.reports, strict=False):
             if status != "ok":
-                self._jobs.run(then(status))
+                self._chores.run(then(status))
 
     def _on_answer(self, step: Step, reports: list[tuple[Report, Then]], answer: Answer | Exception) -> None:
         asked_at, named, now = self._sent_at or 0, self._named, monotonic()
@@ -332,7 +332,7 @@ class Taker:
             self._on_checked_in(answer)
         if self._queues.in_use and answer.ready_band is None and self._turns.queue:
             self._ask_at = min(self._ask_at, now + _BUSY_PAUSE)
-        self._jobs.take(answer)
+        self._chores.take(answer)
         self._starter.start_all(answer, named, asked_at, self._turns, self.report)
 
     def _on_checked_in(self, answer: Answer) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from celery_lockable.scheduler.scheduler_commands import LEAST_URGENT
+from celery_lockable.model.routes import LEAST_URGENT
 
 #: The longest that a slot is kept free for a call whose rate is about to let it start.
 _LONGEST_HOLD = 0.25

@@ -3,7 +3,7 @@
 import pytest
 
 from celery_lockable import RedisUnavailable, TaskLocked, runtime
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store.scripts import script
 from tests.support.history import most_at_once
 from tests.support.matrix import each_transport

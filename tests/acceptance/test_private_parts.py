@@ -25,7 +25,7 @@ from celery_lockable.worker import dispatcher
 
 class Curfew:
     arrival_order = start_order = 50
-    time_limit = line = None
+    time_limit = order_key = None
 
     async def on_receive(self):
         return GRANTED

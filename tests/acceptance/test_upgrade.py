@@ -17,8 +17,8 @@ import pytest
 from celery.exceptions import WorkerLostError
 
 from celery_lockable import RateLimit, aio, runtime
-from celery_lockable.scheduler.migration import has_old_calls
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduled_calls.migration import has_old_calls
+from celery_lockable.scheduler import Scheduler
 from tests.support import topologies, upgrade_steps
 from tests.support.history import most_at_once
 from tests.support.matrix import each_broker, repeat

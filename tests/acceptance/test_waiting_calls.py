@@ -179,7 +179,7 @@ def test_a_lock_lasts_while_redis_has_its_call_and_is_freed_however_that_leaves(
 def test_a_lock_whose_call_redis_never_got_is_free_within_a_lease(site):
     program = """if True:
         import os
-        from celery_lockable.scheduler.scheduler_commands import Scheduler
+        from celery_lockable.scheduler import Scheduler
         from tests.support.worker_app import app
         Scheduler.add = lambda *args: os.kill(os.getpid(), 9)
         app.tasks["finished"].apply_async(concurrency_key="lane")

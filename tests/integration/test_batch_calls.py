@@ -24,8 +24,8 @@ from celery_lockable import (
 )
 from celery_lockable.model.header import MalformedHeader
 from celery_lockable.prometheus import count_events
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.batches import whole_message
-from celery_lockable.scheduler.scheduler_commands import Scheduler
 from tests.support.batch_tasks import SIZE, add_tasks, one_by_one
 from tests.support.waiting import wait_for
 

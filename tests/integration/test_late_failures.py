@@ -10,21 +10,21 @@ import pytest
 
 from celery_lockable import operations, runtime
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.scheduler import failed_calls, jobs, keeping
-from celery_lockable.scheduler.scheduler_commands import Report, Scheduler, Step
-from celery_lockable.scheduler.started import TakenMessage, after_report
+from celery_lockable.scheduled_calls import chores, keeping
+from celery_lockable.scheduled_calls.started import TakenMessage, after_report
+from celery_lockable.scheduler import Report, Scheduler, Step, failed_calls
 from celery_lockable.store.commands import BlockingCall, Conversation
 from tests.support.failing_tasks import add_failing_tasks
 
 
 def start_and_lapse(store, redis):
-    """Start the one waiting call, and end its lease. Return that start, and the job of settling its death."""
+    """Start the one waiting call, and end its lease. Return that start, and the chore of settling its death."""
     (group,) = map(json.loads, redis.hvals(f"{store.keys.scheduler}groups"))
     worker = {"broker": group["broker"], "brokers": [group["broker"]], "queues": [group["queue"]]}
     (start,) = store.run(Scheduler(store).step(Step("slow", 1, **worker, slots=1, free=1))).handed
     redis.zadd(f"{store.keys.scheduler}timers", {f"R{start.token}": 0})
-    (job,) = store.run(Scheduler(store).step(Step("other", 1, **worker, may_record=1))).handed
-    return start, job
+    (chore,) = store.run(Scheduler(store).step(Step("other", 1, **worker, may_record=1))).handed
+    return start, chore
 
 
 async def speak_up(app, store, start, how):
@@ -53,8 +53,8 @@ def test_a_slow_workers_call_is_left_to_run_once_whoever_speaks_first(site, redi
     for turns in itertools.combinations(range(5), 2):  # the slow worker's, among the other's
         redis.flushdb()
         result, behind = app.tasks[task].delay("lane"), app.tasks["laned"].delay("lane")
-        start, job = start_and_lapse(store, redis)
-        slow, other = Conversation(speak_up(app, store, start, how)), Conversation(jobs.record(app, store, job))
+        start, chore = start_and_lapse(store, redis)
+        slow, other = Conversation(speak_up(app, store, start, how)), Conversation(chores.record(app, store, chore))
         for turn in range(5):
             send_one_command(store, slow if turn in turns else other)
         for work in (slow, other):
@@ -71,8 +71,8 @@ def test_a_call_outside_the_scheduler_is_not_kept_again_after_its_replay(site, r
     add_failing_tasks(site.app, site.directory)
     app, store, redis = site.app, runtime.store_for(site.app), redis_server.redis
     result, _ = app.tasks["hook"].delay("lane"), app.tasks["laned"].delay("lane")
-    start, job = start_and_lapse(store, redis)
-    store.run(jobs.record(app, store, job))  # only to get a kept call and its message
+    start, chore = start_and_lapse(store, redis)
+    store.run(chores.record(app, store, chore))  # only to get a kept call and its message
     call = store.run(failed_calls.find(store, result.id))
     (message,) = failed_calls.messages_of(store, [call])
     assert operations.discard(app, result) == 1

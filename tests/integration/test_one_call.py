@@ -10,8 +10,7 @@ from celery.exceptions import ChordError, TaskRevokedError
 from celery_lockable import ConfigurationError, LockableError, operations, runtime
 from celery_lockable.model.routes import broker_of
 from celery_lockable.operations import calls
-from celery_lockable.scheduler import scheduler_survey
-from celery_lockable.scheduler.scheduler_commands import Report, Scheduler, Step
+from celery_lockable.scheduler import Report, Scheduler, Step, scheduler_survey
 from celery_lockable.store.connections import Link
 from tests.integration.test_operations import stored_calls
 from tests.support.long_lanes import PADDING, in_the_middle_of_a_long_lane

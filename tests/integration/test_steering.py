@@ -21,7 +21,7 @@ from celery_lockable.cli import lockable
 from celery_lockable.locks.rates import RateLine
 from celery_lockable.model.routes import broker_of
 from celery_lockable.prometheus import LockableCollector
-from celery_lockable.scheduler.scheduler_commands import Report, Scheduler, Step
+from celery_lockable.scheduler import Report, Scheduler, Step
 from tests.support.provider import worst_window
 from tests.support.steered_tasks import add_steered_tasks
 from tests.support.waiting import stays, wait_for

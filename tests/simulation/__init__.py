@@ -13,7 +13,7 @@ blocking.py         lets a process run the real operations, and other code that 
 virtual_redis.py    the real scripts, with virtual_redis.lua in front of each
 broker.py           a broker that delays, repeats and drops messages
 backend.py          a result backend
-worker.py           the real Taker, Starter, SchedulerJobs and limits, in a make-believe Celery
+worker.py           the real Taker, Starter, SchedulerChores and limits, in a make-believe Celery
 clients.py          callers, operators and threads
 task_locks/         the world of every fifth seed, for lock_until="succeeded"
 """

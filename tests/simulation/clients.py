@@ -13,10 +13,10 @@ from celery_lockable.model.second_calls import Debounce, Replace
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations.lanes import set_paused
 from celery_lockable.rate_limit import RateLimit
-from celery_lockable.scheduler import jobs
+from celery_lockable.scheduled_calls import chores
+from celery_lockable.scheduled_calls.shared_sending import OutgoingToShare, WrongId
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.additions import add, describe_call, most_waiting
-from celery_lockable.scheduler.scheduler_commands import Scheduler
-from celery_lockable.scheduler.shared_sending import OutgoingToShare, WrongId
 from celery_lockable.store.lease import millis
 from tests.simulation.blocking import blocking, wait_for
 from tests.simulation.plan import LEASE
@@ -83,18 +83,20 @@ async def send(process, call, header, items, *, after=None, delay=0):
         new.most_parked = most_waiting(world.app, store.settings, header)
     answer = await add(store, header, new, message)
     world.checks.accept(header)
-    for job in answer.handed:
-        if job.kind == "publish":
-            jobs.with_ticket(message, header, replace(job, copies=0)).publish(broker)
-            if job.confirm:
-                await Scheduler(store).job_done(job)
+    for chore in answer.handed:
+        if chore.kind == "publish":
+            chores.with_ticket(message, header, replace(chore, copies=0)).publish(broker)
+            if chore.confirm:
+                await Scheduler(store).chore_done(chore)
     await record(process, answer)
     if answer.nudge:
-        jobs.nudge(world.app, broker, new.group.broker, call.queue)
+        chores.nudge(world.app, broker, new.group.broker, call.queue)
 
 
 async def record(process, answer):
-    await jobs.record_all(process.world.app, process.store, [job for job in answer.handed if job.kind == "record"])
+    await chores.record_all(
+        process.world.app, process.store, [chore for chore in answer.handed if chore.kind == "record"]
+    )
 
 
 async def cancel(process, task_id):

@@ -14,7 +14,7 @@ from celery import Celery
 
 from celery_lockable import LockableTask, runtime
 from celery_lockable.model import routes
-from celery_lockable.scheduler import jobs, shared_sending
+from celery_lockable.scheduled_calls import chores, shared_sending
 from tests.simulation import clients
 from tests.simulation.blocking import wait_for
 from tests.simulation.broken import Broken
@@ -36,10 +36,10 @@ def seeds_with(features, first=0):
             yield seed
 
 
-def _request_of(app, job, real=jobs._request_of):
+def _request_of(app, chore, real=chores._request_of):
     """Tell the checks which of a task id's calls an ending is recorded for."""
-    request = real(app, job)
-    request.call_name = job.id
+    request = real(app, chore)
+    request.call_name = chore.id
     return request
 
 

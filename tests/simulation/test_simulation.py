@@ -48,7 +48,7 @@ BREAKS = {
     "in a paused lane": ("limit_of(lane) and not lane.paused)", "limit_of(lane))", "pause on failure"),
     "has stalled": ("if has_work(queue) then wake_a_worker(queue) end", "", "two queues", "lock"),
     "starves:": ("MOVES_TO_CLAIM = 3", "MOVES_TO_CLAIM = 300", "crowd"),
-    "one ending": ("if args.records_endings then hand_job(call) else post_job(call) end", "remove(call)", "expiry"),
+    "one ending": ("if args.records_endings then hand_chore(call) else post_chore(call) end", "remove(call)", "expiry"),
     "keys are left": ("redis.call('HDEL', base .. 'messages', call.name)", ""),
     "is set aside": ("function on_timer.L(name)", "function on_timer.L(name) error('broken')"),
     "exceeds lane.*whose value": ("return lane.used > limit_of(lane)", "return false", "set limit", "long lane"),
@@ -65,7 +65,7 @@ BREAKS = {
     "its lane may have": ("lane.parked >= args.most_parked", "lane.parked > args.most_parked", "max waiting"),
     "is recorded 2 times": (
         "end_unrun(call, 'purged')",
-        "end_unrun(call, 'purged') hand_job(call)",
+        "end_unrun(call, 'purged') hand_chore(call)",
         "purge",
         "long lane",
     ),

@@ -1,4 +1,4 @@
-"""A worker. Its Taker, Turns, Starter, SchedulerJobs and limits are the real ones. Celery and the tasks are made up."""
+"""A worker. Its Taker, Turns, Starter, SchedulerChores and limits are real. Celery and the tasks are made up."""
 
 import json
 from collections import deque
@@ -16,11 +16,11 @@ from celery_lockable.locks.rates import need_of_rate
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header
 from celery_lockable.model.verdicts import Drop, Ending, Room, Wait
 from celery_lockable.rate_limit import correct_cost
-from celery_lockable.scheduler.arriving import Arriving
-from celery_lockable.scheduler.in_place import InPlace
-from celery_lockable.scheduler.scheduler_commands import Scheduler
+from celery_lockable.scheduled_calls.arriving import Arriving
+from celery_lockable.scheduled_calls.in_place import InPlace
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.store.commands import Conversation
-from celery_lockable.worker.scheduler_jobs import SchedulerJobs
+from celery_lockable.worker.scheduler_chores import SchedulerChores
 from celery_lockable.worker.served_queues import ServedQueues
 from celery_lockable.worker.starter import Starter
 from celery_lockable.worker.taker import Taker
@@ -86,7 +86,7 @@ class Worker(Process):
             loop,
             queues=SortedQueues(self, "broker", lambda: queues if self.is_serial else ()),
             starter=Starter(app, store, self, loop, self, self, deliver=self._deliver, add_again=self._add),
-            jobs=SchedulerJobs(app, store, loop, lambda: world.broker, lambda: self.taker.check_in_soon()),
+            chores=SchedulerChores(app, store, loop, lambda: world.broker, lambda: self.taker.check_in_soon()),
             expects_calls=True,
             may_start=lambda: True,
             on_wait=lambda: None,

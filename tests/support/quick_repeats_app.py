@@ -3,10 +3,9 @@
 Twenty deaths would otherwise take over four minutes. The longest pause is still spent in Redis, as it normally is.
 """
 
-from celery_lockable.limits import deliveries
-from celery_lockable.limits import delivery_counts as commands
+from celery_lockable.limits import delivery_counts
 from tests.support.worker_app import app
 
-commands.FIRST_PAUSE, commands.LONGEST_PAUSE, deliveries._LONG_PAUSE = 0.001, 0.3, 0.15
+delivery_counts.FIRST_PAUSE, delivery_counts.LONGEST_PAUSE, delivery_counts._LONG_PAUSE = 0.001, 0.3, 0.15
 
 __all__ = ["app"]

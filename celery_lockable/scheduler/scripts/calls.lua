@@ -8,7 +8,7 @@
 --   ending       it will not run, and someone must record `why`
 -- A group's `route` says how its calls reach a worker: 'taken' from Redis, 'published' once ready, or 'serial'.
 --
--- A job is what Redis cannot do itself: publishing a call's message, or recording its ending. Whoever is handed one
+-- A chore is what Redis cannot do itself: publishing a call's message, or recording its ending. Whoever is handed one
 -- has a lease in which to report it done.
 --include scheduler_groups
 --include scheduler_failed
@@ -50,23 +50,23 @@ local function hand(call, kind, message)
   return handed[#handed]
 end
 
-local function hand_job(call)
+local function hand_chore(call)
   set_timer('J' .. call.name, now + args.lease)
   hand(call, call.state == 'ending' and 'record' or 'publish')
   if call.state ~= 'ending' then call.copies = (call.copies or 0) + 1 end
 end
 
-local function withdraw_job(call)
+local function withdraw_chore(call)
   if call.job then redis.call('ZREM', base .. call.job, call.name) end
   call.job = nil
   set_timer('J' .. call.name)
 end
 
--- Leave a call's job for any worker of its broker. An ending goes to its own queue's workers if it has any, as they
+-- Leave a call's chore for any worker of its broker. An ending goes to its own queue's workers if it has any, as they
 -- know the task.
-local function post_job(call)
+local function post_chore(call)
   local group = group_of(call)
-  withdraw_job(call)
+  withdraw_chore(call)
   local is_ending = call.state == 'ending'
   local workers = is_ending and has_workers(group.queue) and group.queue or group.broker
   call.job = (is_ending and 'to-record:' or 'to-publish:') .. workers
@@ -86,7 +86,7 @@ end
 local function uncount_message(call)
   if not call.out then return end
   call.out = nil
-  withdraw_job(call)
+  withdraw_chore(call)
   for _, need in ipairs(group_of(call).needs) do redis.call('ZREM', key('out', need.name), call.name) end
 end
 
@@ -99,7 +99,7 @@ end
 
 local function publish(call)
   count_message(call)
-  post_job(call)
+  post_chore(call)
 end
 
 local function join_group(call)
@@ -231,7 +231,7 @@ local function remove(call)
   local group = group_of(call)
   close_batch(call)
   if call.state == 'ending' then
-    withdraw_job(call)
+    withdraw_chore(call)
     local lane = call.purged_from and open_lane(call.purged_from)
     if lane then lane.endings = lane.endings - redis.call('ZREM', key('purged', lane.name), call.name) end
   end
@@ -272,7 +272,7 @@ local function end_unrun(call, why)
     call.purged_from, lane.endings = lane.name, lane.endings + redis.call('ZADD', key('purged', lane.name), call.order, call.name)
   end
   call.state, call.why = 'ending', why
-  if args.records_endings then hand_job(call) else post_job(call) end
+  if args.records_endings then hand_chore(call) else post_chore(call) end
 end
 
 -- Make some of the calls due that wait for a back-off which an operator has ended. `waking` is the cursor in the slots.

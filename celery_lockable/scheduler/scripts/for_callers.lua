@@ -13,9 +13,9 @@ local status = 'cancelled'
 if not call or call.has_no_message then
   status = 'unknown'
 elseif call.state == 'ending' and call.cancelled_by and (call.cancelled_by == request or call.job) then
-  withdraw_job(call)
+  withdraw_chore(call)
   call.cancelled_by = request
-  hand_job(call)
+  hand_chore(call)
 elseif call.state == 'running' or call.state == 'ending' or (earlier and earlier.state == 'running' and not args.withdraws) then
   status = 'started'
 elseif args.withdraws then
@@ -178,8 +178,8 @@ for _, id in ipairs(ids) do
     left[#left + 1] = id
   else
     if call.state == 'ending' then
-      withdraw_job(call)
-      hand_job(call)
+      withdraw_chore(call)
+      hand_chore(call)
     else
       end_unrun(call, 'purged')
     end

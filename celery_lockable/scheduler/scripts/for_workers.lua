@@ -33,9 +33,9 @@ save_records()
 return 1
 
 
---script scheduler/job_done
--- A job for the call `id` is done: its message is published, or its ending is recorded. For a call whose worker died
--- under `token`, `again` says that it must run again instead. `failed` leaves the job to a worker.
+--script scheduler/chore_done
+-- A chore for the call `id` is done: its message is published, or its ending is recorded. For a call whose worker died
+-- under `token`, `again` says that it must run again instead. `failed` leaves the chore to a worker.
 -- Returns as `close` does.
 --include scheduler_runs
 --include scheduler_close
@@ -43,19 +43,19 @@ local id, kind, token = args.id, args.kind, args.token
 
 even_if_full(base .. 'timers')
 local call = open('calls', id)
--- A message may be used up before its publisher reports, and by then the call may have a job for the next one.
+-- A message may be used up before its publisher reports, and by then the call may have a chore for the next one.
 local is_last_copy = call and call.out and not call.job and (call.copies or 0) <= args.copies + 1
 local is_current = call and call.token == token and (kind == 'record') == (call.state == 'ending') and (kind == 'record' or is_last_copy)
 if not is_current then
   -- The call has moved on.
 elseif args.failed then
-  post_job(call)
+  post_chore(call)
 elseif kind == 'publish' then
-  withdraw_job(call)
+  withdraw_chore(call)
   -- No worker takes such a call from Redis, so only another message makes up for one that is purged or lost.
   if group_of(call).route ~= 'taken' then set_timer('J' .. id, now + args.period + args.lease) end
 elseif args.again and call.why == 'died' then
-  withdraw_job(call)
+  withdraw_chore(call)
   call.state = 'delayed'
   count_redelivery(call)
   run_again(call)
@@ -94,7 +94,7 @@ return close({nudges = nudges})
 
 --script scheduler/needs_a_worker
 -- Returns 1 if a worker of this `broker`, which reads these `queues`, has anything to do. Otherwise it returns nil.
--- That is so if one of its queues has calls, if its broker has jobs, or if a timer is so late that nobody keeps time.
+-- That is so if one of its queues has calls, if its broker has chores, or if a timer is so late that nobody keeps time.
 --include scheduler_records
 local broker, queues = args.broker, args.queues
 

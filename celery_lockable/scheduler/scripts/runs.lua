@@ -105,7 +105,7 @@ local function end_start(report)
   local call, how = running_call(report.token), report.how
   local status = call and call.state == 'running' and 'ok' or 'late'
   if call and call.state == 'ending' and call.why == 'died' and how ~= 'died' then  -- its worker was only slow
-    withdraw_job(call)
+    withdraw_chore(call)
     call.state = 'delayed'
   elseif call and call.state == 'running' then
     stop_running(call, how == 'back')

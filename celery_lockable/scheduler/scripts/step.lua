@@ -53,23 +53,23 @@ local function start_ready_calls()
   return started
 end
 
-local function take_jobs(kind, names, most)
+local function take_chores(kind, names, most)
   for _, name in ipairs(names) do
     local ids = most > 0 and redis.call('ZPOPMIN', key(kind, name), most) or {}
     for i = 1, #ids, 2 do
       local call = open('calls', ids[i])
       if call then
         call.job, most = nil, most - 1
-        hand_job(call)
+        hand_chore(call)
       end
     end
-    reply.has_jobs = reply.has_jobs or (#ids > 0 and most == 0)
+    reply.has_chores = reply.has_chores or (#ids > 0 and most == 0)
   end
 end
 
--- Hand the worker any jobs. A woken worker cannot tell a job from a ready call, so each step looks, though most find
+-- Hand the worker any chores. A woken worker cannot tell a chore from a ready call, so each step looks, though most find
 -- none.
-local function take_any_jobs()
+local function take_any_chores()
   local names, keys = args.serves or {}, {}
   for _, list in ipairs(args.serves and {} or {args.queues, args.serial_queues, args.brokers}) do
     for _, name in ipairs(list) do names[#names + 1] = name end
@@ -77,8 +77,8 @@ local function take_any_jobs()
   for _, name in ipairs(names) do keys[#keys + 1] = key('to-record', name) end
   for _, broker in ipairs(args.brokers) do keys[#keys + 1] = key('to-publish', broker) end
   if not keys[1] or redis.call('EXISTS', unpack(keys)) == 0 then return end
-  take_jobs('to-record', names, args.may_record)
-  take_jobs('to-publish', args.brokers, args.may_publish)
+  take_chores('to-record', names, args.may_record)
+  take_chores('to-publish', args.brokers, args.may_publish)
 end
 
 -- Say that this worker serves its queues. Return those of them that have calls.
@@ -144,7 +144,7 @@ if args.serves then
   reply.in_use, reply.brokers = check_in(), redis.call('SMEMBERS', key('workers:brokers', args.broker))
   reply.stopping = redis.call('SMEMBERS', base .. 'stopping')
 end
-take_any_jobs()
+take_any_chores()
 finish_pending_work()
 note_idleness(free)
 reply.ready_band = select(2, first_ready())

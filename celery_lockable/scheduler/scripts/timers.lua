@@ -44,10 +44,10 @@ function on_timer.R(token)
   if call.has_no_message or call.is_settled then remove(call) else end_unrun(call, 'died') end
 end
 
--- Nobody has reported a call's job as done.
+-- Nobody has reported a call's chore as done.
 function on_timer.J(id)
   local call = open('calls', id)
-  if call and (call.state == 'ending' or call.out) then post_job(call) end
+  if call and (call.state == 'ending' or call.out) then post_chore(call) end
 end
 
 -- A group with run limits is ready, and no worker takes it. Publish as many of its calls as could start.

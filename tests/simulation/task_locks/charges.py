@@ -5,7 +5,7 @@ from functools import partial
 
 from celery_lockable.limits.protocol import Duplicate, Sending
 from celery_lockable.model.header import CallPart, Header, LanePart, LockPart
-from celery_lockable.scheduler import scheduled_sending
+from celery_lockable.scheduled_calls import scheduled_sending
 from celery_lockable.task_locks.task_lock_sending import OutgoingLock
 from tests.simulation import clients
 from tests.simulation.blocking import blocking

@@ -14,7 +14,7 @@ from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import run_body_or_hook, run_granted
 from celery_lockable.model.header import HEADER, CallPart
 from celery_lockable.model.verdicts import Cause, Drop, Ending, Granted, Room, Wait
-from celery_lockable.scheduler import keeping, scheduled
+from celery_lockable.scheduled_calls import keeping, scheduled
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.task_locks import task_lock
 from celery_lockable.worker.limit_set import LimitSet

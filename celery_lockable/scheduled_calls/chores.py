@@ -1,4 +1,4 @@
-"""Does the jobs that the scheduler cannot do in Redis: publishing a call's message, and recording its ending."""
+"""Does the chores that the scheduler cannot do in Redis: publishing a call's message, and recording its ending."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from celery_lockable.limits.delivery_counts import count_of
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.outcome import backend_for, has_result, record_failure, result_time, stored_error, stored_state
-from celery_lockable.scheduler import keeping
+from celery_lockable.scheduled_calls import keeping
+from celery_lockable.scheduler import Handed, Scheduler
 from celery_lockable.scheduler.batches import whole_message
-from celery_lockable.scheduler.scheduler_commands import Handed, Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
@@ -49,25 +49,25 @@ def with_ticket(message: StoredMessage, header: Header, call: Handed) -> StoredM
     return replace(message, headers=message.headers | {HEADER: replace(header, call=part).encode()})
 
 
-async def publish(app: App, store: Store, job: Handed, producer: Callable[[], Producer]) -> None:
-    """Publish a stored call's message, and report the job done. Fail an unusable call that only a message can start."""
+async def publish(app: App, store: Store, chore: Handed, producer: Callable[[], Producer]) -> None:
+    """Publish a stored call's message, and report that. Fail an unusable call that only a message can start."""
     try:
-        stored = StoredMessage.decode(job.message)
-        message = with_ticket(stored, stored.header(), job)
+        stored = StoredMessage.decode(chore.message)
+        message = with_ticket(stored, stored.header(), chore)
         await BlockingCall(Service.BROKER, lambda: message.publish(producer()))
     except (*UNSENDABLE, MalformedHeader, NewerHeader) as error:
-        if job.confirm and not isinstance(error, NewerHeader):  # no worker would ever take it from Redis
-            await fail_unusable(app, store, job, error)
-            await Scheduler(store).withdraw(job.id)
+        if chore.confirm and not isinstance(error, NewerHeader):  # no worker would ever take it from Redis
+            await fail_unusable(app, store, chore, error)
+            await Scheduler(store).withdraw(chore.id)
             return
-    await Scheduler(store).job_done(job)
+    await Scheduler(store).chore_done(chore)
 
 
-async def fail_unusable(app: App, store: Store, job: Handed, error: Exception) -> None:
-    logger.error("Failed %s[%s], which cannot be sent or read: %r", job.task, job.task_id, error)
-    await free_lock(store, job)
-    await BlockingCall(Service.BACKEND, partial(record_failure, app, _request_of(app, job), error))
-    await keeping.settle_unusable(app, store, job, error)
+async def fail_unusable(app: App, store: Store, chore: Handed, error: Exception) -> None:
+    logger.error("Failed %s[%s], which cannot be sent or read: %r", chore.task, chore.task_id, error)
+    await free_lock(store, chore)
+    await BlockingCall(Service.BACKEND, partial(record_failure, app, _request_of(app, chore), error))
+    await keeping.settle_unusable(app, store, chore, error)
 
 
 def nudge(app: App, producer: Producer, broker: str, routing_key: str, exchange: str = "") -> None:
@@ -82,38 +82,38 @@ def nudge(app: App, producer: Producer, broker: str, routing_key: str, exchange:
     producer.publish(((), {}, {}), **route, headers=headers, declare=declare, serializer="json", delivery_mode=2)
 
 
-async def record(app: App, store: Store, job: Handed, clock_ahead: float = 0) -> None:
-    """Record an ending. If this raises, a worker takes the job up after a lease.
+async def record(app: App, store: Store, chore: Handed, clock_ahead: float = 0) -> None:
+    """Record an ending. If this raises, a worker takes the chore up after a lease.
 
     ``clock_ahead`` is how many seconds this process's clock is ahead of Redis's.
     """
-    request = _request_of(app, job)
-    if job.why == "died":
-        return await _settle_death(app, store, job, request, job.started_at / 1000 + clock_ahead)
-    if job.why == "batched":
-        return await _share_batchs_result(app, store, job, request)
-    await free_lock(store, job)  # first, so that whoever sees the result may call again
+    request = _request_of(app, chore)
+    if chore.why == "died":
+        return await _settle_death(app, store, chore, request, chore.started_at / 1000 + clock_ahead)
+    if chore.why == "batched":
+        return await _share_batchs_result(app, store, chore, request)
+    await free_lock(store, chore)  # first, so that whoever sees the result may call again
     await count_of(store, vars(request)).end()
-    if job.why == "expired":
+    if chore.why == "expired":
         await BlockingCall(Service.BACKEND, partial(_record_expiry, app, request))
-    elif not await BlockingCall(Service.BACKEND, partial(_has_its_ending, app, job, request)):
-        lane = job.lane or job.burst
-        reason = f"purged from the lane {lane!r}" if job.why == "purged" and lane else str(job.why)
+    elif not await BlockingCall(Service.BACKEND, partial(_has_its_ending, app, chore, request)):
+        lane = chore.lane or chore.burst
+        reason = f"purged from the lane {lane!r}" if chore.why == "purged" and lane else str(chore.why)
         error = TaskRevokedError(_REASONS.get(reason, reason))
         await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
-        if job.why in _REASONS:
-            logger.info("Revoked %s[%s], as a newer call has replaced it", job.task, job.task_id)
-            signals.call_replaced.send(sender=job.task, key=job.lane or job.burst, task_id=job.task_id)
-    await Scheduler(store).job_done(job)
+        if chore.why in _REASONS:
+            logger.info("Revoked %s[%s], as a newer call has replaced it", chore.task, chore.task_id)
+            signals.call_replaced.send(sender=chore.task, key=chore.lane or chore.burst, task_id=chore.task_id)
+    await Scheduler(store).chore_done(chore)
 
 
-async def _share_batchs_result(app: App, store: Store, job: Handed, request: Context) -> None:
-    """Give a call the result of the batch that has its items. Until that batch ends, the job comes back each lease."""
-    scheduler, batch_id = Scheduler(store), str(job.leader)
+async def _share_batchs_result(app: App, store: Store, chore: Handed, request: Context) -> None:
+    """Give a call the result of the batch that has its items. The chore recurs each lease until that batch ends."""
+    scheduler, batch_id = Scheduler(store), str(chore.leader)
     is_under_way = bool(await scheduler.known_ids([batch_id]))
     state = await BlockingCall(Service.BACKEND, partial(_copy_result, app, batch_id, request))
     if state is None or state in states.READY_STATES or (state == states.PENDING and not is_under_way):
-        await scheduler.job_done(job)
+        await scheduler.chore_done(chore)
 
 
 def _copy_result(app: App, task_id: str, request: Context) -> str | None:
@@ -126,11 +126,11 @@ def _copy_result(app: App, task_id: str, request: Context) -> str | None:
     return state
 
 
-def _has_its_ending(app: App, job: Handed, request: Context) -> bool:
+def _has_its_ending(app: App, chore: Handed, request: Context) -> bool:
     """Whether the call keeps the result that it has: a stopped body's, or the failure that paused its lane."""
-    if job.has_failed:
+    if chore.has_failed:
         return has_result(app, request) is not False
-    return job.why == "stopped" and bool(has_result(app, request))
+    return chore.why == "stopped" and bool(has_result(app, request))
 
 
 def _record_expiry(app: App, request: Context) -> None:
@@ -139,27 +139,27 @@ def _record_expiry(app: App, request: Context) -> None:
     task_revoked.send(app.tasks.get(request.task), request=request, terminated=False, signum=None, expired=True)
 
 
-async def record_all(app: App, store: Store, jobs: list[Handed]) -> None:
+async def record_all(app: App, store: Store, chores: list[Handed]) -> None:
     """Record the endings of the calls that a caller's call has replaced. After an error, leave the rest to workers."""
-    for index, job in enumerate(jobs):
+    for index, chore in enumerate(chores):
         try:
-            await record(app, store, job)
+            await record(app, store, chore)
         except Exception as error:
-            logger.warning("A worker will record %s[%s] as replaced: %s", job.task, job.task_id, describe(error))
+            logger.warning("A worker will record %s[%s] as replaced: %s", chore.task, chore.task_id, describe(error))
             with suppress(Exception):
-                for left in jobs[index:]:
-                    await Scheduler(store).job_done(left, failed=True)
+                for left in chores[index:]:
+                    await Scheduler(store).chore_done(left, failed=True)
             return
 
 
-async def _settle_death(app: App, store: Store, job: Handed, request: Context, started_at: float) -> None:
+async def _settle_death(app: App, store: Store, chore: Handed, request: Context, started_at: float) -> None:
     """Settle a call whose worker died or gave it up: run it again if that is safe, or else record any loss."""
-    task, header = app.tasks.get(job.task), _header_of(job)
+    task, header = app.tasks.get(chore.task), _header_of(chore)
     has_later_steps = bool(request.chain or request.callbacks or request.errbacks or request.chord)
-    may_repeat = (task.acks_late if task else job.acks_late) or (header and header.joined and not has_later_steps)
+    may_repeat = (task.acks_late if task else chore.acks_late) or (header and header.joined and not has_later_steps)
     if header and header.lock and header.lock.keeps:  # after its own success, it would only store that result
         holder = await TaskLock(store, header.lock.key).success()
-        may_repeat = may_repeat or (holder is not None and holder.task_id == job.task_id)
+        may_repeat = may_repeat or (holder is not None and holder.task_id == chore.task_id)
     try:
         stored_at = await BlockingCall(Service.BACKEND, partial(result_time, app, request))
     except Exception:
@@ -169,46 +169,46 @@ async def _settle_death(app: App, store: Store, job: Handed, request: Context, s
     has_ended = stored_at is not None and (not may_repeat or stored_at >= started_at - 0.1)
     # Celery tells a chord only after it has stored the result, so the chord may still be waiting.
     if may_repeat and (request.chord or not has_ended):
-        return await Scheduler(store).job_done(job, again=True)
+        return await Scheduler(store).chore_done(chore, again=True)
     if header and header.lock and header.lock.mode != "period":
-        await free_lock(store, job)
+        await free_lock(store, chore)
     error: BaseException | None = None
     if not has_ended:
         error = (
             WorkerLostError("its worker died while it ran, and it is not acks_late")
             if task
-            else NotRegistered(job.task)
+            else NotRegistered(chore.task)
         )
         await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error))
-        logger.warning("The worker of %s[%s] died, so the call has failed", job.task, job.task_id)
-    if any(keeping.what_to_do(app, store, job.task, job)):
+        logger.warning("The worker of %s[%s] died, so the call has failed", chore.task, chore.task_id)
+    if any(keeping.what_to_do(app, store, chore.task, chore)):
         if not error:
             [error] = await BlockingCall(Service.BACKEND, lambda: [stored_error(app, request)])
         if error:
             try:
-                await keeping.settle(app, store, whole_message(app, job.message), error, start=job)
+                await keeping.settle(app, store, whole_message(app, chore.message), error, start=chore)
             except (MalformedHeader, NewerHeader):
-                await keeping.settle_unusable(app, store, job, error)
+                await keeping.settle_unusable(app, store, chore, error)
     await count_of(store, vars(request)).end()
-    await Scheduler(store).job_done(job)
+    await Scheduler(store).chore_done(chore)
 
 
-async def free_lock(store: Store, job: Handed) -> None:
-    if (header := _header_of(job)) and header.lock:
+async def free_lock(store: Store, chore: Handed) -> None:
+    if (header := _header_of(chore)) and header.lock:
         await TaskLock(store, header.lock.key).free(claim_of(header, header.lock))
 
 
-def _header_of(job: Handed) -> Header | None:
+def _header_of(chore: Handed) -> Header | None:
     with suppress(MalformedHeader, NewerHeader):
-        return StoredMessage.decode(job.message).header()
+        return StoredMessage.decode(chore.message).header()
     return None
 
 
-def _request_of(app: App, job: Handed) -> Context:
-    """Return the job's call as the result backend needs it. With an unreadable message, the call has no workflow."""
+def _request_of(app: App, chore: Handed) -> Context:
+    """Return the chore's call as the result backend needs it. With an unreadable message, the call has no workflow."""
     with suppress(MalformedHeader):
-        return StoredMessage.decode(job.message).request(app)
-    return Context(id=job.task_id, task=job.task, delivery_info={})
+        return StoredMessage.decode(chore.message).request(app)
+    return Context(id=chore.task_id, task=chore.task, delivery_info={})
 
 
 def clock_ahead_of(redis_ms: int) -> float:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from celery_lockable.limits.protocol import Limit, Received
-from celery_lockable.scheduler.arriving import AddingLimits, Arriving
-from celery_lockable.scheduler.in_place import InPlace
+from celery_lockable.scheduled_calls.arriving import AddingLimits, Arriving
+from celery_lockable.scheduled_calls.in_place import InPlace
 
 
 def for_message(received: Received) -> list[Limit]:

@@ -20,7 +20,7 @@ return found
 -- but its own worker has it to itself for a while, unless this one is `in_a_hurry`.
 -- `cursor` says where the search for lanes goes on. Without it, only lanes that are half moved are looked at.
 -- `tasks` are the names that the worker knows, and `age` is the ms since it started.
--- Returns {the reply as JSON, then for each item of the batch its JSON and its message}. scheduler/migration.py has the fields.
+-- Returns {the reply as JSON, then for each item of the batch its JSON and its message}. scheduled_calls/migration.py has the fields.
 --include clock
 --include even_if_full
 local shard, args = KEYS[1], cjson.decode(ARGV[1])

@@ -9,15 +9,14 @@ from time import monotonic, sleep, time
 
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import LockableError, RedisUnavailable
-from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
-from celery_lockable.limits.protocol import Sending
+from celery_lockable.limits.protocol import InterceptingProducer, PublishOptions, Sending
 from celery_lockable.model.header import HEADER
+from celery_lockable.model.message import delay_of
 from celery_lockable.model.stored_message import PUBLISH_OPTIONS, StoredMessage
-from celery_lockable.model.timing import delay_of
 from celery_lockable.model.verdicts import GRANTED, Granted
-from celery_lockable.scheduler import jobs
+from celery_lockable.scheduled_calls import chores
+from celery_lockable.scheduler import Addition, Answer, Handed, Scheduler
 from celery_lockable.scheduler.additions import add, check_size, describe_call, most_waiting
-from celery_lockable.scheduler.scheduler_commands import Addition, Answer, Handed, Scheduler
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import millis
 
@@ -40,7 +39,7 @@ def nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: St
         is_certain, queue = new.group.route != "published", new.group.queue.partition("/")[2]
         exchange, routing_key = ("", queue) if is_certain else (message.exchange, message.routing_key)
         try:
-            jobs.nudge(call.app, producer, new.group.broker, routing_key, exchange)
+            chores.nudge(call.app, producer, new.group.broker, routing_key, exchange)
         except Exception as error:
             logger.warning("Could not show the broker that calls wait for a worker: %s", describe(error))
 
@@ -110,23 +109,23 @@ class OutgoingCall:
                 sleep(0.1)
 
     def _follow_up(self, producer: Producer, message: StoredMessage, options: PublishOptions, answer: Answer) -> None:
-        """Do the jobs that adding the call has caused: publish it, and record the calls that it has replaced."""
-        endings, lane = [job for job in answer.handed if job.kind == "record"], self._call.header.lane
-        for job in answer.handed:
-            if job.kind == "publish":
-                self._publish(producer, message, options, job, has_replaced_others=bool(endings))
+        """Do the chores that adding the call has caused: publish it, and record the calls that it has replaced."""
+        endings, lane = [chore for chore in answer.handed if chore.kind == "record"], self._call.header.lane
+        for chore in answer.handed:
+            if chore.kind == "publish":
+                self._publish(producer, message, options, chore, has_replaced_others=bool(endings))
         with suppress(LockableError):  # the workers go on with what is left
-            self._store.run(jobs.record_all(self._call.app, self._store, endings))
+            self._store.run(chores.record_all(self._call.app, self._store, endings))
             while answer.unfinished and lane and self._call.header.replaces:
                 answer = self._store.run(self._scheduler.change_lane(lane.key))
-                self._store.run(jobs.record_all(self._call.app, self._store, answer.handed))
+                self._store.run(chores.record_all(self._call.app, self._store, answer.handed))
 
     def _publish(
         self,
         producer: Producer,
         message: StoredMessage,
         options: PublishOptions,
-        job: Handed,
+        chore: Handed,
         *,
         has_replaced_others: bool,
     ) -> None:
@@ -136,13 +135,13 @@ class OutgoingCall:
         """
         own = {name: options[name] for name in PUBLISH_OPTIONS if name in options}
         try:
-            jobs.with_ticket(message, self._call.header, replace(job, copies=0)).publish(producer, **own)
+            chores.with_ticket(message, self._call.header, replace(chore, copies=0)).publish(producer, **own)
         except Exception:
             with suppress(LockableError):
-                if has_replaced_others or self._store.run(self._scheduler.withdraw(job.id)).status != "cancelled":
+                if has_replaced_others or self._store.run(self._scheduler.withdraw(chore.id)).status != "cancelled":
                     return
             self._call.is_stored = False
             raise
-        if job.confirm:
+        if chore.confirm:
             with suppress(LockableError):  # a worker would only publish it once more
-                self._store.run(self._scheduler.job_done(job))
+                self._store.run(self._scheduler.chore_done(chore))

@@ -14,35 +14,21 @@ from time import monotonic, time
 
 from celery_lockable import signals
 from celery_lockable.errors import LaneFull
-from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.call_notes import Delayed, DelayedNote
 from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
-from celery_lockable.limits.protocol import Received
+from celery_lockable.limits.protocol import Limit, Received
 from celery_lockable.model.header import CallPart, Header
-from celery_lockable.model.message import request_in
+from celery_lockable.model.message import delay_of, request_in
 from celery_lockable.model.routes import broker_of
-from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.model.timing import delay_of
-from celery_lockable.model.verdicts import Cause, Drop, Ending, Verdict, Wait
+from celery_lockable.model.verdicts import STALE, Cause, Drop, Ending, Verdict, Wait
 from celery_lockable.outcome import has_result
-from celery_lockable.scheduler.additions import add, describe_call, most_waiting
-from celery_lockable.scheduler.scheduler_commands import Addition, Scheduler
+from celery_lockable.scheduler import Scheduler
+from celery_lockable.scheduler.additions import add, most_waiting
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.refusals import MessageTooLarge
 
 logger = logging.getLogger(__name__)
-
-STALE = Drop(Cause.STALE, "its call has started or ended")
-
-
-def addition_for(received: Received, header: Header) -> tuple[Addition, StoredMessage]:
-    """Describe a received message for the scheduler. The call is already accepted, and any worker may take it."""
-    message = StoredMessage.from_delivery(received.message, header)
-    expires = received.fields.get("expires")
-    new = describe_call(received.app, received.store.settings, header, message, expires, received.queue)
-    new.accepted = True
-    return new, message
 
 
 def report_forgotten(task: str, lane: str | None) -> None:
@@ -54,7 +40,7 @@ def report_forgotten(task: str, lane: str | None) -> None:
     signals.lane_lost.send(sender=task, key=lane or task)
 
 
-class Arriving(BaseLimit):
+class Arriving(Limit):
     """The limit that moves a received call to the scheduler once its ETA has come. The delivery is then dropped."""
 
     # After the task lock, which drops a duplicate.
@@ -65,7 +51,7 @@ class Arriving(BaseLimit):
         self._scheduler = Scheduler(received.store)
         self._call = header.call or CallPart(received.delivery_id)
         self._is_forgotten, self._copy_key = self._call.ticket is not None, received.attempt or self._call.id
-        self.line = (
+        self.order_key = (
             (header.debounce and header.debounce.key) or (header.lane and header.lane.key) or header.limits or None
         )
         # Until a call with an ETA is added, a purge finds it through this note. So does a cancel, if it has no lock.
@@ -83,7 +69,7 @@ class Arriving(BaseLimit):
         if self._note and await self._note.take():
             return cancelled(received.app, received.message)
         header.call, header.sent_at = CallPart(self._call.id), header.sent_at or time()
-        new, message = addition_for(received, header)
+        new, message = received.as_addition(header)
         new.copy_key, new.first_delivery = self._copy_key, received.first_delivery
         if received.attempt and not header.retries:
             new.most_parked = most_waiting(received.app, received.store.settings, header)
@@ -150,7 +136,7 @@ class Arriving(BaseLimit):
         return self._is_forgotten or (bool(self._received.fields.get("eta")) and was_sent_again)
 
 
-class AddingLimits(BaseLimit):
+class AddingLimits(Limit):
     """Sends a started call back to the scheduler, to wait for the limits that its task declares.
 
     The call was stored without those limits because its sender lacked the task's code.
@@ -165,7 +151,7 @@ class AddingLimits(BaseLimit):
         received, call = self._received, self._stored.call
         assert call
         header = replace(received.header, call=CallPart(received.delivery_id), replaces=None, debounce=None)
-        new, message = addition_for(received, header)
+        new, message = received.as_addition(header)
         new.after = call.token if header.lane == self._stored.lane else None
         await add(received.store, header, new, message)
         return Drop(Cause.PARKED, "it waits for its task's limits")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.requests import error_of
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.errors import RedisUnavailable
-from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.protocol import Limit, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.locks.semaphores import Kind, PermitRequest, Wanted
 from celery_lockable.model.header import HEADER, CallPart, Header
@@ -23,10 +23,10 @@ from celery_lockable.model.routes import broker_of
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import class_option
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
-from celery_lockable.scheduler import keeping
+from celery_lockable.scheduled_calls import keeping
+from celery_lockable.scheduled_calls.arriving import report_forgotten
+from celery_lockable.scheduler import Handed, Report, Scheduler
 from celery_lockable.scheduler.additions import add, describe_call, in_schedulers_order
-from celery_lockable.scheduler.arriving import report_forgotten
-from celery_lockable.scheduler.scheduler_commands import Handed, Report, Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import Lease, millis
@@ -135,13 +135,11 @@ async def after_report(
     await Scheduler(store).forget_copy(str(new.copy_key), after=store.settings.lease)
 
 
-class Started:
+class Started(Limit):
     """The ``Limit`` of a started call. ``header`` is None if this worker cannot read it."""
 
     # Last but for a serial queue, so that it is the first to be asked to park the call.
     arrival_order = start_order = 40
-    time_limit: float | None = None
-    line: Hashable = None
 
     def __init__(
         self,
@@ -172,9 +170,6 @@ class Started:
         """
         return self._has_body or monotonic() < self._stale_at
 
-    async def on_receive(self) -> Verdict:
-        return GRANTED
-
     async def reserve(self, start: Start) -> Verdict:
         has_rate = self.header is not None and any(limit.rate for limit in self.header.limits)
         if self._holds.are_valid and not (has_rate and monotonic() > self._stale_at):
@@ -184,9 +179,6 @@ class Started:
     def commit(self, grant: Grant) -> None:
         self._has_run, self._has_body = True, grant.shared is None  # a joined call only stores its holder's result
         self._holds.add_to(grant)
-
-    async def undo(self) -> None:
-        pass
 
     async def park(self, wait: Wait, room: Room) -> Drop:
         """Give the call back to the scheduler, as another limit makes it wait. It keeps its rank and lane slot."""

@@ -12,15 +12,13 @@ from typing import NamedTuple
 
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import RedisUnavailable
-from celery_lockable.limits.intercepting_producer import InterceptingProducer, PublishOptions
-from celery_lockable.limits.protocol import Sending
+from celery_lockable.limits.protocol import InterceptingProducer, PublishOptions, Sending
 from celery_lockable.model.header import Header
 from celery_lockable.model.second_calls import Batch, Debounce
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.scheduler import batches
+from celery_lockable.scheduled_calls.scheduled_sending import declare_queue, nudge_if_asked
+from celery_lockable.scheduler import Addition, Scheduler, batches
 from celery_lockable.scheduler.additions import add, describe_call, most_waiting
-from celery_lockable.scheduler.scheduled_sending import declare_queue, nudge_if_asked
-from celery_lockable.scheduler.scheduler_commands import Addition, Scheduler
 from celery_lockable.store.lease import millis
 
 _MOST_KEYS = 1000

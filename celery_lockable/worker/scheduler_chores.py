@@ -1,4 +1,4 @@
-"""Does the jobs that the scheduler hands to this worker. See ``scheduler/jobs.py``."""
+"""Does the chores that the scheduler hands to this worker. See ``scheduled_calls/chores.py``."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ from functools import partial
 
 from celery_lockable.background.conversations import Conversations
 from celery_lockable.compat.types import App, Producer
-from celery_lockable.scheduler import jobs
-from celery_lockable.scheduler.scheduler_commands import Answer, Handed
+from celery_lockable.scheduled_calls import chores
+from celery_lockable.scheduler import Answer, Handed
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
 
 logger = logging.getLogger(__name__)
 
-#: The most jobs of each kind under way. If this worker's broker or result backend is silent, others get the rest.
+#: The most chores of each kind under way. If this worker's broker or result backend is silent, others get the rest.
 _MOST_AT_ONCE = 20
 
 
-def _name_of(job: Handed) -> tuple[str, str, str | None, int]:
-    """Identify a job. The call's id is not enough, as a call may get a new job before its last one is answered."""
-    return job.kind, job.id, job.token, job.copies
+def _name_of(chore: Handed) -> tuple[str, str, str | None, int]:
+    """Identify a chore. The call's id is not enough, as a call may get a new chore before its last one is answered."""
+    return chore.kind, chore.id, chore.token, chore.copies
 
 
-class SchedulerJobs:
+class SchedulerChores:
     """Publishes calls and records their endings for the scheduler. Use it from the loop.
 
-    ``ask_for_more`` is called when Redis has jobs left, and there is room for them.
+    ``ask_for_more`` is called when Redis has chores left, and there is room for them.
     """
 
     def __init__(
@@ -51,30 +51,30 @@ class SchedulerJobs:
         return _MOST_AT_ONCE - self._counts["record"], _MOST_AT_ONCE - self._counts["publish"]
 
     def take(self, answer: Answer) -> None:
-        self._has_more |= answer.has_jobs
-        for job in answer.handed:
-            if job.kind == "start" or _name_of(job) in self._under_way:  # a slow job's lease has lapsed
+        self._has_more |= answer.has_chores
+        for chore in answer.handed:
+            if chore.kind == "start" or _name_of(chore) in self._under_way:  # a slow chore's lease has lapsed
                 continue
-            self._under_way.add(_name_of(job))
-            self._counts[job.kind] += 1
-            if job.kind == "record":
-                work = jobs.record(self._app, self._store, job, jobs.clock_ahead_of(answer.now))
+            self._under_way.add(_name_of(chore))
+            self._counts[chore.kind] += 1
+            if chore.kind == "record":
+                work = chores.record(self._app, self._store, chore, chores.clock_ahead_of(answer.now))
             else:
-                work = jobs.publish(self._app, self._store, job, self._producer)
-            self._conversations.run(work, partial(self._on_done, job), retry_in_outage=True)
+                work = chores.publish(self._app, self._store, chore, self._producer)
+            self._conversations.run(work, partial(self._on_done, chore), retry_in_outage=True)
 
     def run(self, work: Awaitable[None]) -> None:
         self._conversations.run(work, partial(self._log, "add a call again"), retry_in_outage=True)
 
     def nudge(self, name: str) -> BlockingCall[None]:
         broker, _, queue = name.partition("/")
-        return BlockingCall(Service.BROKER, lambda: jobs.nudge(self._app, self._producer(), broker, queue))
+        return BlockingCall(Service.BROKER, lambda: chores.nudge(self._app, self._producer(), broker, queue))
 
-    def _on_done(self, job: Handed, error: Exception | None) -> None:
-        self._under_way.discard(_name_of(job))
-        self._counts[job.kind] -= 1
-        self._log(f"{job.kind} {job.task}[{job.task_id}]; a worker will try again", error)
-        if self._has_more and not error and self._counts[job.kind] <= _MOST_AT_ONCE // 2:
+    def _on_done(self, chore: Handed, error: Exception | None) -> None:
+        self._under_way.discard(_name_of(chore))
+        self._counts[chore.kind] -= 1
+        self._log(f"{chore.kind} {chore.task}[{chore.task_id}]; a worker will try again", error)
+        if self._has_more and not error and self._counts[chore.kind] <= _MOST_AT_ONCE // 2:
             self._has_more = False
             self._ask_for_more()
 

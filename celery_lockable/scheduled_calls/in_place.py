@@ -6,24 +6,23 @@ from dataclasses import replace
 from time import monotonic
 
 from celery_lockable.compat.messages import set_body
-from celery_lockable.limits.base_limit import BaseLimit
-from celery_lockable.limits.protocol import Received, Start
+from celery_lockable.limits.protocol import Limit, Received, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import CallPart
 from celery_lockable.model.routes import show_as_redelivered
-from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Verdict, Wait
-from celery_lockable.scheduler import keeping
-from celery_lockable.scheduler.arriving import STALE, Arriving, addition_for
+from celery_lockable.model.verdicts import GRANTED, STALE, Cause, Drop, Ending, Verdict, Wait
+from celery_lockable.scheduled_calls import keeping
+from celery_lockable.scheduled_calls.arriving import Arriving
+from celery_lockable.scheduled_calls.started import Holds, after_report, how_it_ended
+from celery_lockable.scheduler import Handed, Report, Scheduler
 from celery_lockable.scheduler.batches import whole_message
-from celery_lockable.scheduler.scheduler_commands import Handed, Report, Scheduler
-from celery_lockable.scheduler.started import Holds, after_report, how_it_ended
 from celery_lockable.store.lease import new_token
 
 #: The seconds before a call asks again for a permit, and the most seconds before it asks again for a rate.
 _PERMIT_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 
 
-class InPlace(BaseLimit):
+class InPlace(Limit):
     """The limit that asks the scheduler to start a serial queue's call, again and again until the call may start.
 
     A call with a concurrency key already has its lane's slot. Redis knows any other call only while it is here.
@@ -83,7 +82,7 @@ class InPlace(BaseLimit):
 
     async def _add_without_message(self) -> None:
         self._call = CallPart(new_token())
-        new, _ = addition_for(self._received, replace(self._received.header, call=self._call))
+        new, _ = self._received.as_addition(replace(self._received.header, call=self._call))
         new.call["has_no_message"], new.expires_in = True, None
         self._is_in_redis = True
         await self._scheduler.add(new, b"")

@@ -31,18 +31,16 @@ from typing import Any, cast
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.fork_gate import FOREIGN_CODE
-from celery_lockable.limits.base_limit import BaseLimit
 from celery_lockable.limits.protocol import Limit, Received, Start
 from celery_lockable.model.header import HEADER, VERSION, CallPart, LanePart, MalformedHeader, NewerHeader, parse
+from celery_lockable.model.message import delay_of
 from celery_lockable.model.routes import broker_of
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.model.timing import delay_of
-from celery_lockable.model.verdicts import GRANTED, Verdict, Wait
+from celery_lockable.model.verdicts import GRANTED, STALE, Verdict, Wait
 from celery_lockable.outcome import has_result, record_failure
-from celery_lockable.scheduler import scheduled
+from celery_lockable.scheduled_calls import scheduled
+from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.additions import describe_call
-from celery_lockable.scheduler.arriving import STALE
-from celery_lockable.scheduler.scheduler_commands import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Command, Service, ignore
 from celery_lockable.store.failures import describe
@@ -404,7 +402,7 @@ class Migration:
         self._sees_old_worker = sees_one
 
 
-class _Ticketed(BaseLimit):
+class _Ticketed(Limit):
     """The limit for a message that an old lane sent. The lane has the call too, so the message is normally dropped.
 
     The message counts if Redis has lost the call. On a serial queue it also starts the moved call, so that the call
@@ -431,7 +429,7 @@ class _Ticketed(BaseLimit):
         return GRANTED if keeps_its_place else STALE
 
 
-class _Unticketed(BaseLimit):
+class _Unticketed(Limit):
     """The limit for a message on its way to its lane. It drops the message if a copy has joined the old lane."""
 
     arrival_order = -10
@@ -443,7 +441,7 @@ class _Unticketed(BaseLimit):
         return STALE if await self._has_joined() else GRANTED
 
 
-class _OnSerialQueue(BaseLimit):
+class _OnSerialQueue(Limit):
     """The limit that holds a serial queue's call until ``may_start``, as such a queue starts its own calls."""
 
     def __init__(self, migration: Migration) -> None:

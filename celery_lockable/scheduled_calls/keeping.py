@@ -20,8 +20,7 @@ from kombu.serialization import prepare_accept_content
 from celery_lockable import runtime, signals
 from celery_lockable.compat.requests import error_of
 from celery_lockable.compat.types import App, Message
-from celery_lockable.limits.base_limit import BaseLimit
-from celery_lockable.limits.protocol import Start
+from celery_lockable.limits.protocol import Limit, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.message import RETURNED, fields_of, is_redelivered
@@ -29,10 +28,9 @@ from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import FailureRule, failure_rule
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Verdict
 from celery_lockable.outcome import stored_state
-from celery_lockable.scheduler import failed_calls
+from celery_lockable.scheduler import Addition, Handed, failed_calls
 from celery_lockable.scheduler.additions import check_size, describe_call, senders_rule
 from celery_lockable.scheduler.failed_calls import KeptCall
-from celery_lockable.scheduler.scheduler_commands import Addition, Handed
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
@@ -97,12 +95,12 @@ async def settle(
     return True
 
 
-async def settle_unusable(app: App, store: Store, job: Handed, error: BaseException) -> None:
+async def settle_unusable(app: App, store: Store, chore: Handed, error: BaseException) -> None:
     """Pause the lane of a call whose message cannot be read or sent, if its task asks for that. It cannot be kept."""
-    if what_to_do(app, store, job.task, job).pauses:
-        answer = await failed_calls.pause_lane(store, job, _text_of(error), is_waiting=job.kind == "publish")
+    if what_to_do(app, store, chore.task, chore).pauses:
+        answer = await failed_calls.pause_lane(store, chore, _text_of(error), is_waiting=chore.kind == "publish")
         if answer.status != "late":
-            _announce_pause(job, "its message is unusable, so `resume --lane` goes on without it")
+            _announce_pause(chore, "its message is unusable, so `resume --lane` goes on without it")
 
 
 def _announce_pause(call: Handed, cure: str) -> None:
@@ -195,7 +193,7 @@ def for_message(app: App, message: Message, header: Header | None, queue: str | 
     return Watched(app, message, header, queue, keep_for) if keep_for else None
 
 
-class Watched(BaseLimit):
+class Watched(Limit):
     """The limit that keeps a failed call which the scheduler does not have.
 
     The broker forgets a call that is not ``acks_late`` as it starts. So Redis gets a copy first, under a lease, and

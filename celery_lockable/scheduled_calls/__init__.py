@@ -1,0 +1,1 @@
+"""What callers and workers do with a call that the scheduler stores: add it, start it, and record how it ends."""
