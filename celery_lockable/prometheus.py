@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from time import time
 
 from celery_lockable import operations, signals, values
-from celery_lockable.calls.survey import KINDS
 from celery_lockable.compat.types import App
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.operations.demand import loads
 from celery_lockable.operations.limits import KINDS as LIMIT_KINDS
 from celery_lockable.operations.replaying import count_failed
+from celery_lockable.operations.survey import KINDS
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from celery_lockable.calls import survey
 from celery_lockable.limits.call_notes import Delayed, LockEntry, find_delayed, find_lock, find_notes
 from celery_lockable.limits.delivery_counts import count_starts
 from celery_lockable.scheduler import Scheduler, failed_calls
@@ -15,6 +14,7 @@ from celery_lockable.scheduler.scheduler_survey import CallView, find_call
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command
 from celery_lockable.store.keys import LeaseSet
+from celery_lockable.store.lease_sets import Entry, read_lease_sets
 from celery_lockable.store.scan import pages
 
 
@@ -26,11 +26,11 @@ class Whereabouts(NamedTuple):
     kept: KeptCall | None
     lock: LockEntry | None
     #: Every claim under that lock, other calls' too.
-    claims: list[survey.Entry]
+    claims: list[Entry]
     delayed: Delayed | None
     starts: int
     #: The leases of each of the other sets that were asked for.
-    also: list[list[survey.Entry]]
+    also: list[list[Entry]]
 
 
 def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = (), *, with_call: bool = False) -> Whereabouts:
@@ -39,13 +39,13 @@ def look_up(store: Store, task_id: str, also: Sequence[LeaseSet] = (), *, with_c
     lock, delayed, starts, *more = store.run_all(commands)
     call, kept = more or (None, None)
     sets = _sets_of(store, lock) if lock else []
-    leases = survey.read_lease_sets(store, [*sets, *also])
+    leases = read_lease_sets(store, [*sets, *also])
     claims = [claim for each in leases[: len(sets)] for claim in each]
     return Whereabouts(call, kept, lock, claims, delayed, starts, leases[len(sets) :])
 
 
-def claims_of(store: Store, lock: LockEntry) -> list[survey.Entry]:
-    return [claim for each in survey.read_lease_sets(store, _sets_of(store, lock)) for claim in each]
+def claims_of(store: Store, lock: LockEntry) -> list[Entry]:
+    return [claim for each in read_lease_sets(store, _sets_of(store, lock)) for claim in each]
 
 
 def known_ids(store: Store, task_ids: Iterable[str]) -> Iterator[str]:

@@ -33,7 +33,7 @@ def _noun(kind: str) -> str:
 def release(cli: CLIContext, key: str, kind: str, yes: bool, as_json: bool) -> None:
     """Free a lock by force. Its holder is not stopped."""
     from celery_lockable import operations
-    from celery_lockable.calls.survey import KINDS
+    from celery_lockable.operations.survey import KINDS
 
     key, kind = text.typed(key), values.choice(kind, "--kind", KINDS)
     what, holders = f"{_noun(kind)} {key!r}", operations.holders(cli.app, key, kind=kind)

@@ -1,6 +1,5 @@
 """What ``celery lockable`` does, for your own scripts and dashboards. Each function takes the Celery app first."""
 
-from celery_lockable.calls.survey import RepeatingCall
 from celery_lockable.operations.backlog import waiting
 from celery_lockable.operations.calls import CallInfo, cancel, explain
 from celery_lockable.operations.checks import check
@@ -13,6 +12,7 @@ from celery_lockable.operations.overrides import OverrideInfo, overrides, reset_
 from celery_lockable.operations.purging import purge
 from celery_lockable.operations.queues import QueueInfo, pause, resume, serial_queues
 from celery_lockable.operations.replaying import discard, failed, replay
+from celery_lockable.operations.survey import RepeatingCall
 from celery_lockable.operations.troubled_calls import QuarantinedCall, quarantined, repeating
 
 __all__ = [

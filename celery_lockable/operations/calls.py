@@ -11,7 +11,6 @@ from time import time
 
 from celery_lockable import runtime, values
 from celery_lockable.calls import cancel as cancelling
-from celery_lockable.calls import survey
 from celery_lockable.calls.route import queue_for
 from celery_lockable.calls.whereabouts import Whereabouts, look_up
 from celery_lockable.compat.django_connections import closing_connections
@@ -21,7 +20,7 @@ from celery_lockable.limits.call_notes import Delayed, LockEntry
 from celery_lockable.model.header import MalformedHeader, NewerHeader
 from celery_lockable.model.run_limits import RATE
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.operations import broker, reasons
+from celery_lockable.operations import broker, reasons, survey
 from celery_lockable.scheduler import scheduler_survey
 from celery_lockable.scheduler.failed_calls import KeptCall
 from celery_lockable.scheduler.scheduler_survey import CallView
@@ -30,6 +29,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.lease import BEGUN, WITH_A_WORKER, new_token
+from celery_lockable.store.lease_sets import Entry
 
 logger = logging.getLogger(__name__)
 
@@ -238,7 +238,7 @@ def _with_its_history(info: CallInfo, attempt: int, running_for: float | None) -
     return replace(info, reason=reason, attempt=attempt, running_for=running_for)
 
 
-def _by_claim(app: App, store: Store, claim: survey.Entry, delay: float, starts: int) -> reasons.Why:
+def _by_claim(app: App, store: Store, claim: Entry, delay: float, starts: int) -> reasons.Why:
     lease, record, ttl, queue = store.settings.lease, claim.record, claim.ttl, None
     state, host = record["state"], record["host"]
     if state in WITH_A_WORKER and reasons.is_silent(ttl, lease):

@@ -10,13 +10,12 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from celery_lockable import runtime, values
-from celery_lockable.calls import survey
 from celery_lockable.calls.audit import check_for_workers, task_faults, task_warnings
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.operations import broker, health, lane_checks, rabbit_checks, replaying, troubled_calls
+from celery_lockable.operations import broker, health, lane_checks, rabbit_checks, replaying, survey, troubled_calls
 from celery_lockable.operations.finding import Finding
 from celery_lockable.operations.lanes import Lanes
 from celery_lockable.operations.limits import findings_in, limits

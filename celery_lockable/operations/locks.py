@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_lockable import runtime, values
-from celery_lockable.calls import survey
 from celery_lockable.compat.types import App
 from celery_lockable.limits.call_notes import find_lock
+from celery_lockable.operations import survey
 from celery_lockable.operations.patterns import wildcard
 from celery_lockable.store import Store
+from celery_lockable.store.lease_sets import Entry
 from celery_lockable.store.scan import pages
 from celery_lockable.task_locks.claims import ttl_for_users
 
@@ -87,7 +88,7 @@ def _keeps_others_out(record: dict[str, Any]) -> bool:
     return bool(record.get("locks", True) or (record["mode"], record["state"]) == ("finished", "running"))
 
 
-def _info(store: Store, name: survey.Name, entry: survey.Entry) -> LockInfo:
+def _info(store: Store, name: survey.Name, entry: Entry) -> LockInfo:
     record = entry.record
     state, age = record.get("state", "held"), max(entry.read_at_ms - record.get("first", record["since"]), 0) / 1000
     alive = state not in ("queued", "period", "succeeded")

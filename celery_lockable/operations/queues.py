@@ -8,10 +8,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from celery_lockable import runtime, values
-from celery_lockable.calls import survey
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.operations import broker
+from celery_lockable.operations import broker, survey
 from celery_lockable.operations.lanes import set_paused as set_lane_paused
 from celery_lockable.operations.limits import set_paused as set_limit_paused
 from celery_lockable.serial.owners import Member

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from celery_lockable import runtime
-from celery_lockable.calls import survey
-from celery_lockable.calls.survey import RepeatingCall
 from celery_lockable.compat.types import App
+from celery_lockable.operations import survey
 from celery_lockable.operations.finding import Finding
+from celery_lockable.operations.survey import RepeatingCall
+from celery_lockable.store.lease_sets import read_lease_sets
 
 ADVICE = "Upgrade or restart the worker. Its calls go back to the broker when it stops."
 
@@ -28,7 +29,7 @@ class QuarantinedCall:
 def quarantined(app: App) -> list[QuarantinedCall]:
     """The calls that live workers hold unacknowledged, usually because a later release sent them."""
     store = runtime.store_for(app)
-    records = [entry.record for entry in survey.read_lease_sets(store, [store.keys.quarantine])[0]]
+    records = [entry.record for entry in read_lease_sets(store, [store.keys.quarantine])[0]]
     calls = [QuarantinedCall(*(str(record[name]) for name in ("task", "id", "host", "reason"))) for record in records]
     return sorted(calls, key=lambda call: (call.host, call.task_name, call.task_id))
 

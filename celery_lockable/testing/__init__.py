@@ -13,7 +13,7 @@ from celery import Celery
 from celery.contrib.testing.worker import test_worker_started, test_worker_stopped
 
 from celery_lockable import locks, runtime, values
-from celery_lockable.calls import survey
+from celery_lockable.operations import survey
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError

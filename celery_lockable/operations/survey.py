@@ -6,13 +6,13 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from celery_lockable.locks.semaphores import READ_WRITE
 from celery_lockable.serial.owners import Member
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, Reply
 from celery_lockable.store.lease import process_name
+from celery_lockable.store.lease_sets import Entry, read_lease_sets
 from celery_lockable.store.scan import scan
 
 KINDS = ("task", "lock", "semaphore", READ_WRITE)
@@ -24,20 +24,6 @@ class Name(NamedTuple):
 
     kind: str
     key: str
-
-
-class Entry(NamedTuple):
-    """One live lease."""
-
-    token: str
-    ttl: float
-    record: dict[str, Any]
-    read_at_ms: int
-
-    @property
-    def hold(self) -> str:
-        """A name for this one hold. The token would not do, as calls that share a task id can share a token."""
-        return f"{int(self.record['since'])}:{self.token}"
 
 
 def lock_names(store: Store) -> Iterator[Name]:
@@ -97,29 +83,3 @@ def read_paused(store: Store) -> set[str]:
 def set_paused(store: Store, queue: str, paused: bool) -> bool:
     arguments = ("SADD" if paused else "SREM", queue, store.keys.serial_channel)
     return bool(store.server.run("serial/pause", [store.keys.serial.paused], *arguments))
-
-
-def first_page(lease_set: tuple[str, ...]) -> Command[Reply]:
-    return _page(lease_set, "0")
-
-
-def read_lease_sets(
-    store: Store, lease_sets: Sequence[tuple[str, ...]], first_pages: Sequence[Reply] | None = None
-) -> list[list[Entry]]:
-    """Read each set's live leases. Pass ``first_pages`` if they are already read; most sets have only one."""
-    found: list[dict[str, Entry]] = [{} for _ in lease_sets]
-    if first_pages is None:
-        first_pages = store.run_all([first_page(lease_set) for lease_set in lease_sets])
-    pages = dict(enumerate(first_pages))
-    while pages:
-        unread = {}
-        for index, (cursor, now, *entries) in pages.items():
-            found[index] |= {token: Entry(token, left / 1000, record, now) for token, left, record in entries}
-            if cursor != "0":
-                unread[index] = _page(lease_sets[index], cursor)
-        pages = dict(zip(unread, store.run_all(list(unread.values())), strict=True))
-    return [list(entries.values()) for entries in found]
-
-
-def _page(lease_set: tuple[str, ...], cursor: str) -> Command[Reply]:
-    return Command("lease/list", lease_set[:2], (cursor,), json.loads)
