@@ -13,13 +13,13 @@ from celery import Celery
 from celery.contrib.testing.worker import test_worker_started, test_worker_stopped
 
 from celery_lockable import locks, runtime, values
-from celery_lockable.operations import survey
 from celery_lockable.calls.options import CallOptions, check_task
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import override_lease
 from celery_lockable.locks.rules import BaseLock
 from celery_lockable.model.task_class import is_lockable
+from celery_lockable.operations import survey
 from celery_lockable.rate_limit import RateLimit
 from celery_lockable.store import Store
 from celery_lockable.store.failures import translating_errors
