@@ -47,7 +47,7 @@ def set_redis(redis: RedisSource | None) -> None:
     """Name the Redis for code without a Celery app. An app's ``lockable_redis`` wins; ``None`` unsets it."""
     global _default
     if redis is not None:
-        _connect(redis, "the argument of set_redis")
+        _connect(redis, "the argument of set_redis", Settings())
     _default = redis
     for state in list(_apps.values()):
         state.stores.pop(None, None)
@@ -73,7 +73,7 @@ def store_for(app: App | None = None, redis: RedisSource | None = None) -> Store
     store = state.stores.get(identity)
     if store is None:
         source, name, outer_prefix = (given, "redis=", "") if given is not None else _choose(app, state.settings)
-        server, renewer = _connect(source, name)
+        server, renewer = _connect(source, name, state.settings)
         keys = Keys(outer_prefix + state.settings.key_prefix, server.is_named_as_a_cluster)
         store = state.stores[identity] = Store(server, renewer, keys, state.settings)
     return store
@@ -81,7 +81,7 @@ def store_for(app: App | None = None, redis: RedisSource | None = None) -> Store
 
 def broker_server(app: App) -> Server:
     """The broker of ``app``, which must be Redis."""
-    return _connect(celery_redis.broker_options(app.connection_for_read), "broker_url")[0]
+    return _connect(celery_redis.broker_options(app.connection_for_read), "broker_url", settings_for(app))[0]
 
 
 def forget(app: App) -> None:
@@ -107,16 +107,16 @@ def _state(app: App) -> _AppState:
         settings = read_settings(app.conf)
         settings = _override(settings) if _override else settings
         if settings.enabled and settings.redis is not None:
-            _connect(settings.redis, "lockable_redis")  # a wrong one is refused with the other settings
+            _connect(settings.redis, "lockable_redis", settings)  # a wrong one is refused with the other settings
         state = _apps[app] = _AppState(settings)
     return state
 
 
-def _connect(source: object, name: str) -> tuple[Server, LeaseRenewer]:
+def _connect(source: object, name: str, settings: Settings) -> tuple[Server, LeaseRenewer]:
     """The process's one server and lease renewer for this Redis, made on first use."""
-    identity = identity_of(source)
+    identity = identity_of(source), settings.wait_for_replica
     if identity not in _servers:
-        server = Server(client_factory(source, name))
+        server = Server(client_factory(source, name), waits_for_replica=settings.wait_for_replica)
         _servers.setdefault(identity, (server, LeaseRenewer(server), source))  # kept alive, so its id is not reused
     return _servers[identity][:2]
 

@@ -33,6 +33,7 @@ class Settings:
     max_deliveries: int | None = None
     keep_failed: float | None = None
     on_redis_error: str = "raise"
+    wait_for_replica: bool = True
     enabled: bool = True
 
     def is_serial(self, queue: str) -> bool:
@@ -61,6 +62,7 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "max_deliveries": values.count,
     "keep_failed": values.seconds,
     "on_redis_error": partial(values.choice, choices=("raise", "publish")),
+    "wait_for_replica": values.flag,
     "enabled": values.flag,
 }
 _FULL_NAMES = [f"lockable_{name}" for name in _READERS]

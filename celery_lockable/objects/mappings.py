@@ -13,8 +13,7 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.objects.codec import JSON, Member
 from celery_lockable.objects.positions import inclusive
 from celery_lockable.objects.shared_object import SerializedObject, in_batches, several
-from celery_lockable.store.commands import Argument
-from celery_lockable.store.connections import Words
+from celery_lockable.store.commands import Argument, Words
 
 _MISSING = object()
 

@@ -11,8 +11,7 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.objects.codec import Codec
 from celery_lockable.objects.once import run_once
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Argument, Reply
-from celery_lockable.store.connections import Words
+from celery_lockable.store.commands import Argument, Reply, Words
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import millis
 

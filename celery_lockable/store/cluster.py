@@ -64,11 +64,11 @@ def for_cluster(name: str, keys: Sequence[str]) -> tuple[Script, Sequence[str]]:
     """
     if name in RUN_WHILE_MOVING:
         return script(name), keys
-    return script(name, first_line="table.remove(KEYS)"), (*keys, _absent_key(keys[0]))
+    return script(name, first_line="table.remove(KEYS)"), (*keys, absent_key(keys[0]))
 
 
 @lru_cache(1024)
-def _absent_key(key: str) -> str:
+def absent_key(key: str) -> str:
     """Name a key that never exists. It has the slot of ``key``, and starts with ``key`` so that an ACL allows it."""
     # The first ending suits a key with a hash tag, and the second a key without braces. Any other key needs a search.
     endings = chain([":~absent", f"{{{key}}}"], (f":~absent{number}" for number in count()))

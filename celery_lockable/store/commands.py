@@ -22,6 +22,8 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 Argument = str | bytes | int | float
+#: A command's name and arguments, as Redis takes them.
+Words = Sequence[Argument]
 #: What Redis answered: bytes, a number, None or a list of these. Only the command knows which.
 Reply: TypeAlias = Any
 

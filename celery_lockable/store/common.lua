@@ -52,8 +52,11 @@ end
 
 
 --script probe
--- Make a write that changes nothing, to learn whether Redis takes writes. Returns nil.
+-- Make a write that leaves nothing behind, to learn whether Redis takes writes, or whether a replica gets them.
+-- Returns nil.
 --include even_if_full
 local unused = KEYS[1]
 
 even_if_full(unused)
+redis.call('ZADD', unused, 0, '')
+redis.call('DEL', unused)

@@ -1,4 +1,4 @@
-"""The connections to one Redis server, which we keep beside redis-py's pool because taking one from it is slow."""
+"""The connections to one Redis server, which we keep beside redis-py's pool as that makes each command slower."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ import redis
 
 from celery_lockable.store.clients import Client
 from celery_lockable.store.cluster import Cluster
-from celery_lockable.store.commands import Argument
+from celery_lockable.store.commands import Words
 from celery_lockable.store.failures import REDIS_ERRORS
+from celery_lockable.store.replica import Replica
 
 #: One of redis-py's connection classes, whose methods have no annotations.
 Connection: TypeAlias = Any
-#: A command's name and arguments, as Redis takes them.
-Words = Sequence[Argument]
 
 #: How a server says that it is no longer the primary, or soon will not be.
 _DEMOTIONS = ("READONLY", "NOREPLICAS")
@@ -47,19 +46,22 @@ class Unanswered:
 class Link:
     """A client of one server or Cluster node, and its idle connections."""
 
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, replica: Replica) -> None:
+        self.client, self.replica = client, replica
         self.is_cluster = isinstance(client, Cluster)  # asked once, as that class makes `isinstance` slow
         self._idle: list[Connection] = []
         #: Idle connections for blocking commands.
         self.spare: list[Connection] = []
 
-    def ask(self, commands: Sequence[Words]) -> list[object]:
-        """Make one round trip. Return the replies, with Redis's refusals among them as exceptions."""
+    def ask(self, commands: Sequence[Words], key: str | None = None) -> list[object]:
+        """Make one round trip. Return the replies, with Redis's refusals among them as exceptions.
+
+        Give any ``key`` that the commands may write, to have this wait until a replica has their writes.
+        """
         try:
-            return self._ask_on(self._idle.pop(), commands)
+            return self._ask_on(self._idle.pop(), commands, key)
         except (IndexError, redis.ConnectionError):  # none was idle, or it died while it was
-            return self._ask_on(new_connection(self.client), commands)
+            return self._ask_on(new_connection(self.client), commands, key)
 
     def send_ahead(self, command: Words) -> Unanswered | None:
         """Send a command without blocking, if a connection is ready for that."""
@@ -69,28 +71,32 @@ class Link:
             return None
         packed = connection.pack_commands([command])
         is_shareable = isinstance(connection._sock, SocketType)  # unlike gevent's and fakeredis's
-        if not is_shareable or connection.health_check_interval or sum(map(len, packed)) > _SOCKET_BUFFER:
+        has_more_to_send = connection.health_check_interval or self.replica.question(connection.socket_timeout)
+        if not is_shareable or has_more_to_send or sum(map(len, packed)) > _SOCKET_BUFFER:
             self._idle.append(connection)
             return None
         try:
             connection.send_packed_command(packed)
         except REDIS_ERRORS:  # redis-py has closed the connection
             return None
-        return Unanswered(connection, partial(self._ask_on, connection, [command], True))
+        return Unanswered(connection, lambda wait: self._use(connection, _read_one, wait))
 
-    def _ask_on(
-        self, connection: Connection, commands: Sequence[Words], is_sent: bool = False, wait: bool = True
+    def _ask_on(self, connection: Connection, commands: Sequence[Words], key: str | None) -> list[object]:
+        if key and (question := self.replica.question(connection.socket_timeout)):
+            return self._use(connection, self._ask_with_replica, commands, key, question)
+        return self._use(connection, _round_trip, commands)
+
+    def _ask_with_replica(
+        self, connection: Connection, commands: Sequence[Words], key: str, question: Words
     ) -> list[object]:
+        *replies, answer = _round_trip(connection, [*commands, question])
+        self.replica.hear(question, answer, key, connection.socket_timeout, partial(_round_trip, connection))
+        return replies
+
+    def _use(self, connection: Connection, get_replies: Callable[..., list[object]], *args: object) -> list[object]:
+        """Get replies on a connection. Then keep it for later, unless it has failed or its server was demoted."""
         try:
-            if not is_sent:
-                is_one = len(commands) == 1  # that is quicker to pack
-                packed = connection.pack_command(*commands[0]) if is_one else connection.pack_commands(commands)
-                connection.send_packed_command(packed)
-            if not wait:
-                connection._sock.settimeout(0)
-            replies = [_read(connection) for _ in commands]
-            if not wait and connection._sock:  # a Sentinel connection closes itself when its server is demoted
-                connection._sock.settimeout(connection.socket_timeout)
+            replies = get_replies(connection, *args)
         except BaseException as error:
             connection.disconnect()
             if isinstance(error, REDIS_ERRORS):
@@ -107,12 +113,30 @@ class Link:
 
     def _drop_idle(self) -> None:
         """Close every idle connection. What broke one has likely broken all, and each would cost a timeout."""
+        self.replica.forget()
         with suppress(IndexError):
             while True:
                 self._idle.pop().disconnect()
         with suppress(IndexError):
             while True:
                 self.spare.pop().disconnect()
+
+
+def _round_trip(connection: Connection, commands: Sequence[Words]) -> list[object]:
+    is_one = len(commands) == 1  # that is quicker to pack
+    connection.send_packed_command(
+        connection.pack_command(*commands[0]) if is_one else connection.pack_commands(commands)
+    )
+    return [_read(connection) for _ in commands]
+
+
+def _read_one(connection: Connection, wait: bool) -> list[object]:
+    if not wait:
+        connection._sock.settimeout(0)
+    reply = _read(connection)
+    if not wait and connection._sock:  # a Sentinel connection closes itself when its server is demoted
+        connection._sock.settimeout(connection.socket_timeout)
+    return [reply]
 
 
 def _read(connection: Connection) -> object:

@@ -7,7 +7,7 @@ deadline.
 
 The scheduler's scripts make their own keys, which all start with ``{scheduler}:``. That is stored format 2.
 
-    calls, groups, lanes, limits    hashes of JSON records: see scheduler/records.lua
+    calls, groups, lanes, limits    hashes of JSON records: see scheduler/scripts/records.lua
     messages                        hash: a call -> its message
     ids                             hash: a task id -> its newest call
     queues, nudged                  hashes: a queue -> how many calls it has, and when it was last given a nudge
@@ -20,7 +20,7 @@ The scheduler's scripts make their own keys, which all start with ``{scheduler}:
     groups:QUEUE, due:GROUP         for `demand`: a set of groups, and a sorted set of calls by when they are due
     overrides                       set: the limits and lanes that an operator has given a value
     batches, batch:CALL             a hash: a batch's key -> the call that is filling; a string: its later messages
-    failed:..., failed, failed-until, watched      the failed calls that are kept: see scheduler/failed.lua
+    failed:..., failed, failed-until, watched      the failed calls that are kept: see scheduler/scripts/failed.lua
     out:LIMIT                       sorted set: the calls that have a message in the broker
     to-record:NAME, to-publish:NAME sorted sets: the calls with a chore, for a queue's or a broker's workers
     leaders, stopping, set-aside    whom joined calls follow; the replaced starts; what could not be read
@@ -105,7 +105,7 @@ class Keys:
         self.changes = ChangeKeys(*(f"{self.root}{{changes}}:{name}" for name in names))
 
     def probe(self, number: int) -> str:
-        """A key that is never written. On a Cluster, the number picks its hash slot."""
+        """A key that holds nothing between scripts. On a Cluster, the number picks its hash slot."""
         return f"{self.root}{{probe:{number}}}"
 
     def _lease_set(self, tag: str) -> LeaseSet:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import redis
@@ -14,9 +14,10 @@ from redis.exceptions import AskError, NoScriptError, RedisClusterException, Try
 from celery_lockable.per_process import PerProcess
 from celery_lockable.store.clients import Client, ClientFactory, address_of, makes_clusters
 from celery_lockable.store.cluster import RUN_WHILE_MOVING, Cluster, for_cluster
-from celery_lockable.store.commands import Argument, Command, Reply, ignore, with_more_keys
-from celery_lockable.store.connections import Connection, Link, Unanswered, Words, new_connection
+from celery_lockable.store.commands import Argument, Command, Reply, Words, ignore, with_more_keys
+from celery_lockable.store.connections import Connection, Link, Unanswered, new_connection
 from celery_lockable.store.failures import REDIS_ERRORS, translated, translating_errors
+from celery_lockable.store.replica import Replica
 from celery_lockable.store.scripts import script
 from celery_lockable.threads import HubLocal
 
@@ -35,11 +36,14 @@ class Server:
 
     A command is sent again if its connection turns out to be dead, so everything given to :meth:`execute` or
     :meth:`run` must be safe to run twice. Other commands go through :attr:`client`.
+
+    A script's reply is returned only once a replica has its writes, if there is one: see replica.py.
     """
 
-    def __init__(self, make_client: ClientFactory) -> None:
+    def __init__(self, make_client: ClientFactory, *, waits_for_replica: bool = True) -> None:
         self._make_client = make_client
         self._connected = PerProcess(_Connected)
+        self._replicas: dict[str | None, Replica] = defaultdict(partial(Replica, is_wanted=waits_for_replica))
         #: Whether this Redis is a Cluster. That is known only once this process, or its parent, has connected.
         self.is_cluster = False
 
@@ -66,6 +70,10 @@ class Server:
             with suppress(KeyError, RedisClusterException):
                 return str(cluster.get_node_from_key(key).name)
         return None
+
+    def awaits_a_replica(self, key: str) -> bool:
+        """Whether the scripts for ``key`` now wait for a replica. This does no I/O."""
+        return self._replicas[self.node_of(key)].is_awaited
 
     def connect(self, key: str | None = None, **overrides: object) -> Connection:
         """Open a connection for blocking or subscribing, to the node of any ``key``. The caller disconnects it."""
@@ -143,7 +151,7 @@ class Server:
         client = self._make_client()
         if isinstance(client, Cluster):
             self._connected.get().cluster, self.is_cluster = client, True
-        return links.setdefault(None, Link(client))
+        return links.setdefault(None, Link(client, self._replicas[None]))
 
     def _link_to(self, key: str) -> Link:
         """The link to the server, or to the Cluster's node for ``key``. Trouble on another node cannot delay it."""
@@ -151,7 +159,9 @@ class Server:
             link = self._link()
             return self._link_to(key) if link.is_cluster else link
         node, links = cluster.get_node_from_key(key), self._links()
-        return links.get(node.name) or links.setdefault(node.name, Link(cluster.get_redis_connection(node)))
+        return links.get(node.name) or links.setdefault(
+            node.name, Link(cluster.get_redis_connection(node), self._replicas[node.name])
+        )
 
     def _words(self, verb: bytes, command: Command[object]) -> Words:
         name, keys, is_cluster = command.script, command.keys, self.is_cluster
@@ -163,20 +173,23 @@ class Server:
 
     def _run_on(self, link: Link, verb: bytes, commands: Sequence[Command[object]]) -> list[object]:
         """Send commands to one server or node. Return the replies, with every failure among them as an exception."""
-        words, key = [self._words(verb, command) for command in commands], commands[0].keys[0]
+        words, keys = [self._words(verb, command) for command in commands], [command.keys[0] for command in commands]
+        key = keys[0]
         wait, node = any(command.script not in RUN_WHILE_MOVING for command in commands), self.node_of(key)
         try:
-            replies = link.ask(words)
+            replies = link.ask(words, key)
         except REDIS_ERRORS as error:
             self._look_for_slots()
             if self.node_of(key) == node:
                 return [error] * len(commands)
-            return [self._follow(each, wait) for each in words]  # a replica has taken over
+            return [self._follow(*pair, wait=wait) for pair in zip(words, keys, strict=True)]  # a replica took over
         if node is None:
             return replies
         elsewhere = (AskError, TryAgainError) if wait else AskError  # MOVED is a kind of ASK
-        pairs = zip(words, replies, strict=True)
-        return [self._follow(each, wait) if isinstance(reply, elsewhere) else reply for each, reply in pairs]
+        return [
+            self._follow(each, its_key, wait=wait) if isinstance(reply, elsewhere) else reply
+            for each, its_key, reply in zip(words, keys, replies, strict=True)
+        ]
 
     def _look_for_slots(self) -> None:
         """On a Cluster, ask again which node has each slot."""
@@ -187,18 +200,27 @@ class Server:
             except REDIS_ERRORS:  # the client may have struck off every node that it knew
                 self._links().pop(None, None)
 
-    def _follow(self, command: Words, wait: bool) -> object:
-        """Let the Cluster's client find the command's node. Return the reply, or the exception."""
+    def _follow(self, command: Words, key: str | None = None, *, wait: bool) -> object:
+        """Let the Cluster's client find the command's node. Return the reply, or the exception.
+
+        ``key`` is as in :meth:`Link.ask`.
+        """
         name = command[0].decode() if isinstance(command[0], bytes) else command[0]
         try:
             client = self._connected.get().cluster = self.client
-            with suppress(redis.ConnectionError):  # the client then looks the node up again
-                return client.follow(name, *command[1:], wait=wait)
-            return client.follow(name, *command[1:], wait=wait)
+            try:
+                reply = client.follow(name, *command[1:], wait=wait)
+            except redis.ConnectionError:  # the client then looks the node up again
+                reply = client.follow(name, *command[1:], wait=wait)
+            if key:  # the command went over the client's own connection, so wait as after a broken one
+                link = self._link_to(key)
+                link.replica.forget()
+                link.ask([], key)
         except REDIS_ERRORS as error:
             if isinstance(error, RedisClusterException):  # the client may have struck off every node that it knew
                 self._links().pop(None, None)
             return error
+        return reply
 
 
 def unwrap(reply: object) -> Reply:

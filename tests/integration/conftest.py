@@ -51,10 +51,10 @@ def round_trips(monkeypatch):
     """The commands of each round trip that the test made. Another thread may be renewing an earlier test's lease."""
     made, ask, caller = [], Link.ask, threading.get_ident()
 
-    def counted(link, commands):
+    def counted(link, commands, *key):
         if threading.get_ident() == caller:
             made.append(commands)
-        return ask(link, commands)
+        return ask(link, commands, *key)
 
     monkeypatch.setattr(Link, "ask", counted)
     return made

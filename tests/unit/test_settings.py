@@ -16,11 +16,14 @@ CLEAN = {
     "lockable_serial_lock_timeout": 0.5,
     "lockable_lane_max_length": 100,
     "lockable_on_redis_error": "publish",
+    "lockable_wait_for_replica": False,
     "lockable_enabled": False,
 }
 STRINGS = dict(
     zip(
-        CLEAN, ["redis://h.invalid", " shop: ", "10", "ledger, tenant-*", "0.5", "100", "Publish", "false"], strict=True
+        CLEAN,
+        ["redis://h.invalid", " shop: ", "10", "ledger, tenant-*", "0.5", "100", "Publish", "No", "false"],
+        strict=True,
     )
 )
 EXPECTED = Settings(
@@ -31,6 +34,7 @@ EXPECTED = Settings(
     serial_lock_timeout=0.5,
     lane_max_length=100,
     on_redis_error="publish",
+    wait_for_replica=False,
     enabled=False,
 )
 
