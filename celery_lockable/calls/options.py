@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 from celery_lockable import values
 from celery_lockable.calls import listed_limits
@@ -25,6 +25,7 @@ from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.model.second_calls import REPLACE_MODES
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable, pauses_on_failure
 from celery_lockable.outcome import Conflict
+from celery_lockable.scheduler import batches, debounce
 from celery_lockable.settings import Settings
 from celery_lockable.text import probably_meant
 
@@ -38,11 +39,6 @@ LATER_CLASS_OPTIONS: tuple[str, ...] = (
     "concurrency_max_waiting",
 )
 LATER_CLASS_OPTIONS += ("batch_arg", "batch_size", "batch_wait")
-
-DEBOUNCE_WITH_A_LOCK = (
-    "debounce_period cannot go with a task lock (lock, lock_period or lock_until), which would reject the newest "
-    "call; to keep runs from overlapping, use a concurrency_key"
-)
 
 T = TypeVar("T")
 LockUntil = Literal["period", "started", "finished", "succeeded"]
@@ -115,52 +111,21 @@ def always_locks(task: Task) -> bool:
 
 def _check_combinations(task: Task) -> None:
     if class_option(task, "debounce_period") and always_locks(task):
-        raise ConfigurationError(DEBOUNCE_WITH_A_LOCK)
+        raise ConfigurationError(debounce.NOT_WITH_A_LOCK)
     mode, limit = class_option(task, "concurrency_replace"), class_option(task, "concurrency_limit")
     if mode is not None and limit is not None and not callable(limit):
         replace_mode(mode, values.count(limit, "concurrency_limit"))
 
 
 def _check_batches(task: Task) -> None:
-    if (name := batch_arg_of(task)) is None:
-        if idle := [option for option in ("batch_size", "batch_wait") if class_option(task, option) is not None]:
-            raise ConfigurationError(
-                f"{' and '.join(idle)} batches nothing without batch_arg; if it is the task's own, rename it"
-            )
+    if (name := batches.check_class(task, always_locks=always_locks(task))) is None:
         return
     parameters_of(task).check_takes_one_value(name, "batch_arg")
-    others = {"a task lock": always_locks(task)}
-    others |= {option: bool(class_option(task, option)) for option in ("debounce_period", "concurrency_replace")}
-    for other in filter(others.get, others):
-        raise ConfigurationError(f"batch_arg cannot go with {other}, which would drop calls and their items")
     templates = [("concurrency_key", class_option(task, "concurrency_key"))]
     templates += [("run_limits", text) for limit in _listed_limits(task) for text in (limit.name, limit.cost)]
     for option, text in templates:
         if isinstance(text, str) and name in placeholders(text, option):
-            raise _uses_the_items(option, name)
-
-
-def batch_arg_of(task: Task | None) -> str | None:
-    given = class_option(task, "batch_arg")
-    if not (given is None or isinstance(given, str)):
-        raise values.wrong("batch_arg", "the name of one parameter", given)
-    return given if given is None else given.strip()
-
-
-def _uses_the_items(option: str, name: str) -> ConfigurationError:
-    return ConfigurationError(f"{option} cannot use {name!r}, the batch_arg, as a batch has the items of many calls")
-
-
-class _HiddenItems:
-    """What an option's method gets in place of the ``batch_arg``. Any use of it raises ``error``."""
-
-    def __init__(self, error: ConfigurationError) -> None:
-        self._error = error
-
-    def _refuse(self, *_: object) -> Any:
-        raise self._error
-
-    __len__ = __iter__ = __getitem__ = __format__ = __str__ = __repr__ = _refuse
+            raise batches.uses_the_items(option, name)
 
 
 def replace_mode(given: object, limit: int) -> str:
@@ -386,12 +351,15 @@ class CallOptions:
     def _call_method(
         self, option: str, method: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
-        if name := batch_arg_of(self._class):
-            hidden, place = _HiddenItems(_uses_the_items(option, name)), self._parameters.place_of(name, args, kwargs)
+        if name := batches.batch_arg_of(self._class):
+            hidden, place = (
+                batches.HiddenItems(batches.uses_the_items(option, name)),
+                self._parameters.place_of(name, args, kwargs),
+            )
             args = [hidden if index == place else value for index, value in enumerate(args)]
             kwargs = {key: hidden if key == place else value for key, value in kwargs.items()}
-        if isinstance(result := method(*args, **kwargs), _HiddenItems):
-            raise _uses_the_items(option, str(name))
+        if isinstance(result := method(*args, **kwargs), batches.HiddenItems):
+            raise batches.uses_the_items(option, str(name))
         return result
 
     @property

@@ -9,13 +9,12 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
 from celery_lockable import values
-from celery_lockable.calls.options import DEBOUNCE_WITH_A_LOCK, CallOptions, batch_arg_of, replace_mode
+from celery_lockable.calls.options import CallOptions, replace_mode
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.model.header import LATER_CALL_OPTIONS, Header, LanePart
-from celery_lockable.model.second_calls import Batch, Circumstances, Debounce, Replace
-from celery_lockable.model.task_class import class_option
-
-_BATCH_SIZE, _BATCH_WAIT = 100, 1.0
+from celery_lockable.model.header import LATER_CALL_OPTIONS, Header
+from celery_lockable.model.second_calls import Circumstances, Debounce, Replace
+from celery_lockable.scheduler.batches import Batch, batch_arg_of, batch_for
+from celery_lockable.scheduler.debounce import debounce_for
 
 
 class AllOptions(CallOptions):
@@ -49,40 +48,15 @@ class AllOptions(CallOptions):
         return place
 
     def batch(self, header: Header, place: int | str, call: Circumstances) -> Batch | None:
-        """Return the call's part in a batch, or None if the call runs alone. Its items are at ``place``.
+        """Return the batch that the call adds to, or None if it runs alone. Its items are at ``place``."""
+        assert self._class
+        return batch_for(self._class, header, call, len(self._argument_at(place)), self._batch_key)
 
-        On a serial queue, this gives ``header`` a lane if it has none.
-        """
-        name = str(batch_arg_of(self._class))
-        for other, is_given in {
-            "lock": header.lock,
-            "debounce_period": header.debounce,
-            "concurrency_replace": header.replaces,
-        }.items():
-            if is_given:
-                raise ConfigurationError(f"batch_arg cannot go with {other}, which would drop calls and their items")
-        if call.is_in_a_workflow or call.is_delayed or call.is_eager:
-            return None
-        if not call.ignores_result and isinstance(call.backend(), RPCBackend):
-            raise ConfigurationError(
-                f"{self.name}: the callers of a batch share its result, and rpc:// gives a result to only one. "
-                "Set ignore_result=True on the task, or use another result_backend."
-            )
+    def _batch_key(self, batch_arg: str) -> str:
         try:
-            key = self.default_key("batch_key", ignore=[name])
+            return self.default_key("batch_key", ignore=[batch_arg])
         except ConfigurationError:
-            key = f"{self.name}:{self._parameters.pickled_digest(self._args, self._kwargs, name)}"
-        if header.lane:
-            key = f"{key} in {header.lane.key}"
-        elif call.serial_queue():  # several workers publish batches at once, so only a lane keeps them in order
-            header.lane = LanePart(key, 1)
-        size, wait = class_option(self._class, "batch_size"), class_option(self._class, "batch_wait")
-        return Batch(
-            key,
-            len(self._argument_at(place)),
-            _BATCH_SIZE if size is None else values.count(size, "batch_size"),
-            _BATCH_WAIT if wait is None else values.seconds(wait, "batch_wait"),
-        )
+            return f"{self.name}:{self._parameters.pickled_digest(self._args, self._kwargs, batch_arg)}"
 
     def _argument_at(self, place: int | str) -> Any:
         return self._args[place] if isinstance(place, int) else self._kwargs[place]
@@ -93,21 +67,10 @@ class AllOptions(CallOptions):
             if alone := {"debounce_key", "debounce_max_wait"} & self.given.keys():
                 raise ConfigurationError(f"{' and '.join(sorted(alone))} alone debounces nothing: pass debounce_period")
             return None
-        if not (period := values.seconds(given, "debounce_period")):
-            return None
-        if header.lock:
-            raise ConfigurationError(DEBOUNCE_WITH_A_LOCK)
-        if queue := call.serial_queue():
-            raise ConfigurationError(
-                f"debounce_period cannot go with the serial queue {queue!r}; use a concurrency_key"
-            )
-        if call.is_in_a_workflow:
-            return None
-        if call.is_delayed:
-            raise ConfigurationError("debounce_period cannot go with a countdown or an eta, as it sets the time itself")
         most = self._call_or_class("debounce_max_wait")
-        max_wait = values.MAX_SECONDS if most is None else values.seconds(most, "debounce_max_wait")
-        return Debounce(self.key("debounce_key") or self.default_key("debounce_key"), period, max_wait)
+        return debounce_for(
+            header, call, given, most, lambda: self.key("debounce_key") or self.default_key("debounce_key")
+        )
 
     def _replace(self, header: Header, call: Circumstances) -> Replace | None:
         if (given := self._call_or_class("concurrency_replace")) is None:

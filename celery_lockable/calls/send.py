@@ -32,13 +32,14 @@ from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Holder, O
 from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.model.header import HEADER, WORKFLOW_ORDER, CallPart, Header
 from celery_lockable.model.message import delay_of
-from celery_lockable.model.second_calls import Batch, Circumstances, Debounce, group_of
+from celery_lockable.model.second_calls import Circumstances, Debounce, group_of
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
 from celery_lockable.scheduled_calls import scheduled_sending
 from celery_lockable.scheduled_calls.shared_sending import OutgoingToShare, WrongId
 from celery_lockable.scheduler import Scheduler
+from celery_lockable.scheduler.batches import Batch
 from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token

@@ -40,16 +40,6 @@ class Debounce:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """One call's part in a batch: the batch's key, how many items the call brings, and when a batch is due."""
-
-    key: str
-    items: int
-    size: int
-    wait: float
-
-
-@dataclass(frozen=True)
 class Replace:
     """Which earlier calls a call replaces: only those that wait, or those that run too."""
 

@@ -56,15 +56,18 @@ def _decompress(line: bytes) -> bytes:
     return line if line.startswith(b"[") else zlib.decompressobj(zdict=_COMMON_TEXT).decompress(b64decode(line))
 
 
-def parts_of(data: bytes) -> list[bytes]:
-    """Split what the scheduler stores for a call. A batch has several parts: a star, then each "<length>:<part>"."""
-    parts, start = [], 1
+def split_batch(data: bytes) -> list[bytes]:
+    """Split what the scheduler stores for a batch: a star, then "<length>:<text>" for each caller.
+
+    Any other call gives a list of one.
+    """
+    texts, start = [], 1
     with suppress(ValueError):
         while data.startswith(b"*") and start < len(data):
             colon = data.index(b":", start)
             start = colon + 1 + abs(int(data[start:colon]))
-            parts.append(data[colon + 1 : start])
-    return parts or [data]
+            texts.append(data[colon + 1 : start])
+    return texts or [data]
 
 
 def _headers(given: Mapping[str, object]) -> dict[str, object]:
@@ -136,7 +139,7 @@ class StoredMessage:
     @classmethod
     def decode(cls, data: bytes) -> StoredMessage:
         """Read a stored message, or raise MalformedHeader. Of a batch, read only the first caller's."""
-        fields, _, body = parts_of(data)[0].partition(b"\n")
+        fields, _, body = split_batch(data)[0].partition(b"\n")
         try:
             exchange, routing_key, content_type, encoding, headers, properties = _decode(_decompress(fields).decode())
         except (ValueError, TypeError, zlib.error):

@@ -14,11 +14,12 @@ from celery_lockable.compat.types import Producer
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.protocol import InterceptingProducer, PublishOptions, Sending
 from celery_lockable.model.header import Header
-from celery_lockable.model.second_calls import Batch, Debounce
+from celery_lockable.model.second_calls import Debounce
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.scheduled_calls.scheduled_sending import declare_queue, nudge_if_asked
-from celery_lockable.scheduler import Addition, Scheduler, batches
+from celery_lockable.scheduler import Addition, Scheduler, batches, debounce
 from celery_lockable.scheduler.additions import add, describe_call, most_waiting
+from celery_lockable.scheduler.batches import Batch
 from celery_lockable.store.lease import millis
 
 _MOST_KEYS = 1000
@@ -48,9 +49,9 @@ class OutgoingToShare:
     Redis refuses the message, and the caller tries again.
     """
 
-    def __init__(self, call: Sending, part: Debounce | Batch) -> None:
-        self._call, self._part, self._store = call, part, call.store
-        self._key = (call.store.server, call.store.keys.root, part.key, call.header.task)
+    def __init__(self, call: Sending, shared: Debounce | Batch) -> None:
+        self._call, self._shared, self._store = call, shared, call.store
+        self._key = (call.store.server, call.store.keys.root, shared.key, call.header.task)
         #: Once the call is added: the task id that its caller gets.
         self.task_id = ""
 
@@ -59,12 +60,13 @@ class OutgoingToShare:
 
         A batch does not keep a later caller's id. So on the last try a call joins it whatever its id is.
         """
-        is_batch, own = isinstance(self._part, Batch), self._call.header
+        is_batch, own = isinstance(self._shared, Batch), self._call.header
         known, until, self._declared = _seen.pop(self._key, _Seen())
         self._expects = None if is_batch and is_last else known
         if self._expects is not None and monotonic() >= until:
-            self._declared, ask = None, Scheduler(self._store).burst_id(self._part.key, None if is_batch else own.task)
-            self._expects = self._store.run(ask) or ""
+            store, key = self._store, self._shared.key
+            ask = batches.id_of_open_batch(store, key) if is_batch else debounce.id_of_open_burst(store, key, own.task)
+            self._expects, self._declared = store.run(ask) or "", None
         self._header = replace(own, id=self._expects or own.id)
         return self._header
 
@@ -77,8 +79,8 @@ class OutgoingToShare:
             declare_queue(producer, options)
         new = describe_call(app, store.settings, self._header, message, options.get("expiration"))
         new.publishes, new.expects = True, self._expects
-        if isinstance(self._part, Batch):
-            self._describe_batch(new, self._part, message)
+        if isinstance(self._shared, Batch):
+            self._describe_batch(new, self._shared, message)
         answer = store.run(add(store, self._header, new, message))
         if len(_seen) >= _MOST_KEYS:
             _seen.clear()
@@ -96,7 +98,7 @@ class OutgoingToShare:
     def _describe_batch(self, new: Addition, batch: Batch, message: StoredMessage) -> None:
         """Complete ``new``. Its ``copy_key`` keeps the items from being added twice if Redis's reply is lost."""
         settings = self._store.settings
-        new.batch = batches.describe_part(settings, self._header, batch, new, message)
+        new.batch = batches.describe_contribution(settings, self._header, batch, new, message)
         new.most_parked, new.copy_key = most_waiting(self._call.app, settings, self._header), new.id
         if not self._call.tolerates_outage():  # otherwise a copy may yet come through the broker
             new.copy_ms = millis(settings.lease)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from celery_lockable.model.routes import LEAST_URGENT
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, Reply, T, ignore, optional_text
+from celery_lockable.store.commands import Command, Reply, T, ignore
 from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
 from celery_lockable.values import MAX_COUNT
 
@@ -139,9 +139,9 @@ class Addition:
     #: The call waits for ``delay``, or until what it ``awaits`` has ended. ``why`` is what operators are told.
     why: str | None = None
     awaits: str | None = None
-    #: A debounce's ``key``, ``period`` and ``max_wait``.
+    #: The call's debounce: see ``debounce.py``.
     burst: dict[str, object] | None = None
-    #: The call's part in a batch: see ``scheduler/batches.py``.
+    #: The call's contribution to a batch: see ``batches.py``.
     batch: dict[str, object] | None = None
     #: The task id of the burst or batch that the call will join, or "" if it will begin one.
     expects: str | None = None
@@ -280,10 +280,6 @@ class Scheduler:
 
     def stop_expecting(self, lane: str, task_id: str) -> Command[None]:
         return self.command("expect", ignore, lane=lane, task_id=task_id, ms=0)
-
-    def burst_id(self, key: str, task: str | None) -> Command[str | None]:
-        """Return the task id of the task's open burst under this key, or without a task that of the open batch."""
-        return self.command("burst_id", optional_text, key=key, task=task)
 
     def known_ids(self, task_ids: Sequence[str]) -> Command[list[str]]:
         """Return the task ids, among these, that have a call in the scheduler."""

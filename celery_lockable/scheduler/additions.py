@@ -17,6 +17,7 @@ from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import FailureRule, class_option, failure_rule
 from celery_lockable.scheduler import Addition, Answer, Group, Handed, Route, Scheduler
+from celery_lockable.scheduler.debounce import describe_burst
 from celery_lockable.settings import Settings
 from celery_lockable.store import Store
 from celery_lockable.store.lease import millis
@@ -76,8 +77,8 @@ def describe_call(
     new = Addition(header.call.id, group, call, is_new=not (header.retries or header.back_offs))
     if (seconds := seconds_until(app, expires)) is not None:
         new.expires_in = millis(seconds)
-    if burst := header.debounce:
-        new.burst = {"key": burst.key, "period": millis(burst.period), "max_wait": millis(burst.max_wait)}
+    if header.debounce:
+        new.burst = describe_burst(header.debounce)
     if header.joined:
         new.why, new.awaits = "join", header.joined.awaits
     return new

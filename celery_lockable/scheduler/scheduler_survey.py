@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from redis import ResponseError
 from redis.cluster import RedisCluster
 
-from celery_lockable.scheduler.scheduler_commands import Route, Scheduler
+from celery_lockable.scheduler import Route, Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Reply, T
 from celery_lockable.store.failures import translating_errors

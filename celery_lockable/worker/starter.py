@@ -19,7 +19,7 @@ from celery_lockable.compat.types import App, Message
 from celery_lockable.model.header import HEADER, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.message import fields_of
 from celery_lockable.model.routes import band_of, show_as_redelivered
-from celery_lockable.model.stored_message import parts_of
+from celery_lockable.model.stored_message import split_batch
 from celery_lockable.scheduled_calls import chores
 from celery_lockable.scheduled_calls.started import Reporter, Started, TakenMessage, after_report
 from celery_lockable.scheduler import Answer, Handed, Report
@@ -131,7 +131,7 @@ class Starter:
         turns: Turns[TicketedMessage],
         report: Reporter,
     ) -> None:
-        if received and len(parts_of(call.message)) > 1:  # a batch, whose published message has only its first items
+        if received and len(split_batch(call.message)) > 1:  # a batch, whose published message has only its first items
             with suppress(Exception):
                 if call.why != "late":
                     received.ack()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from celery_lockable.model.run_limits import RunLimit, in_order
-from celery_lockable.model.second_calls import Batch
+from celery_lockable.scheduler.batches import Batch
 
 LEASE, QUEUED_PERIOD = 3.0, 6.0
 #: Of a burst, a retry's countdown, or the wait for a task lock.

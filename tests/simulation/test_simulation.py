@@ -71,7 +71,7 @@ BREAKS = {
     ),
     "over its size": ("call.items + batch.items <= batch.size", "true", "batches"),
     "wrong items": ("redis.call('APPEND', key('batch'", "redis.call('SET', key('batch'", "batches"),
-    "in two batches": ("note_for_copies('batch ' .. call.task_id)", "", "batches", "network"),
+    "in two batches": ("note_for_copies('batch ' .. joins.task_id)", "", "batches", "network"),
     "has succeeded in this period": ("shares and find_success(lock)", "false", "task locks", "broker"),
     "the resend .* is refused": ("not (for_new_call and claim.revoked)", "true", "task locks", "killed children"),
 }

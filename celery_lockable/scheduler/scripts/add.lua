@@ -14,6 +14,8 @@ end
 -- How a call is added. `Addition` in __init__.py describes the arguments.
 --include scheduler_runs
 --include scheduler_close
+--include scheduler_debounce
+--include scheduler_batches
 --include nearly_full
 local copy_key = args.copy_key and key('added', args.copy_key)
 local NO_ROOM = 'OOM no more calls can wait in Redis, as over 90% of maxmemory is in use'
@@ -50,11 +52,6 @@ local function take_value(need)
   end
   open_limit(need.name).value = {interval = need.interval, burst = need.burst}
   take_codes_value(it, need.interval, need.burst)
-end
-
-local function set_expiry_of(call, expires_at)
-  call.expires_at = expires_at
-  set_timer('E' .. call.name, expires_at)
 end
 
 local function store(id, call, spec)
@@ -107,60 +104,6 @@ local function wait_behind_published_calls(group, call)
   give_turn(call)
 end
 
--- Make the call its debounce key's burst, in place of the `earlier` call. The burst keeps its first call's time. A call
--- with an id of its own ends the one before it, or is itself too late.
-local function join_burst(call, burst, earlier)
-  call.why, call.burst, call.opened_at = nil, burst.key, earlier and earlier.opened_at or now
-  local sent = call.sent or call.order
-  if is_late(burst.key .. ' of ' .. call.task, sent, '') or (earlier and tonumber(sent) < tonumber(earlier.sent or earlier.order)) then
-    if earlier and earlier.task_id == call.task_id then remove(call) else end_unrun(call, 'replaced') end
-    return 'known'
-  end
-  if earlier and earlier.task_id == call.task_id then
-    stop_waiting(earlier)
-    remove(earlier)
-    call.earlier = earlier.earlier
-  elseif earlier then
-    end_unrun(earlier, 'replaced')
-  end
-  open_lane(burst.key).bursts[call.task] = call.name
-  delay(call, 'burst', math.max(math.min(burst.period + 1, call.opened_at + burst.max_wait - now), 0))
-  return earlier and 'later' or 'added'
-end
-
--- A batch is full, or the next call does not fit in it. It takes no more items, and is due now.
-local function end_batch(call)
-  close_batch(call)
-  if call.why == 'batch' then stop_gathering(call) end
-end
-
--- Return the reply to the caller that has put the latest items in a batch. End the batch if they have filled it.
-local function answer_for_batch(call, status)
-  if call.items >= args.batch.size then end_batch(call) end
-  return {status = status, burst_id = call.task_id, is_closed = not call.batch, due_in = call.why == 'batch' and call.due_at - now or 0}
-end
-
-local function fits_in(call, batch)
-  return call.batch.kind == batch.kind and call.items + batch.items <= batch.size and call.batch.bytes + batch.bytes <= batch.most_bytes
-end
-
-local function join_batch(call, batch, message)
-  local part = batch.label .. string.sub(message, (string.find(message, '\n', 1, true)))
-  redis.call('APPEND', key('batch', call.name), #part .. ':' .. part)
-  note_for_copies('batch ' .. call.task_id)
-  call.items, call.batch.bytes = call.items + batch.items, call.batch.bytes + batch.bytes
-  if call.expires_at then set_expiry_of(call, args.expires_in and math.max(call.expires_at, now + args.expires_in)) end
-  return answer_for_batch(call, 'later')
-end
-
-local function begin_batch(call, batch, earlier)
-  if earlier then end_batch(earlier) end
-  call.items, call.batch = batch.items, {key = batch.key, kind = batch.kind, bytes = batch.bytes}
-  redis.call('HSET', base .. 'batches', batch.key, call.name)
-  delay(call, 'batch', batch.wait)
-  return answer_for_batch(call, 'added')
-end
-
 -- A caller has added its items to a batch, lost the reply, and published its call too. That call must not run, but its
 -- caller waits on its task id. So it ends, and whoever records that gives it the batch's result.
 local function follow_batch(id, call, batch_id, message)
@@ -201,13 +144,16 @@ local function add_call(message)
   end
 
   local lane, attempt = call.lane and open_lane(call.lane), args.after and running_call(args.after)
-  local earlier = burst and open('calls', open_lane(burst.key).bursts[call.task] or '')
-    or batch and open('calls', redis.call('HGET', base .. 'batches', batch.key) or '')
+  local earlier = burst and find_burst(burst.key, call.task) or batch and find_batch(batch.key)
   local joins = (burst or batch and earlier and fits_in(earlier, batch)) and earlier or nil
   if args.expects and args.expects ~= (joins and joins.task_id or '') then
     return {status = 'wrong', burst_id = joins and joins.task_id}
   end
-  if batch and joins then return not is_nearly_full() and join_batch(joins, batch, message) or nil end
+  if batch and joins then
+    if is_nearly_full() then return nil end
+    note_for_copies('batch ' .. joins.task_id)
+    return join_batch(joins, batch, message)
+  end
   if attempt and (attempt.state ~= 'running' or attempt.retry or attempt.lane ~= call.lane) then attempt = nil end
   local lane_is_busy = lane and (lane.used >= limit_of(lane) or lane.paused)
   if not (attempt or burst or call.replaces) and is_too_long(lane, spec, lane_is_busy) then return {status = 'full'} end

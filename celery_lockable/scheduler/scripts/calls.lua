@@ -12,8 +12,14 @@
 -- has a lease in which to report it done.
 --include scheduler_groups
 --include scheduler_failed
+--include open_batches
 -- What the script hands to its caller: calls, and their messages in the same order.
 local handed, handed_messages = {}, {}
+
+local function set_expiry_of(call, expires_at)
+  call.expires_at = expires_at
+  set_timer('E' .. call.name, expires_at)
+end
 
 local function group_of(call)
   return open('groups', call.group)
@@ -145,20 +151,6 @@ local function give_turn(call)
   if group_of(call).route ~= 'serial' then return join_group(call) end
   call.state = 'published'
   if call.has_no_message then set_timer('C' .. call.name, now + args.lease) else publish(call) end
-end
-
--- Let no more items into a call that is a `batch`. Its stored message becomes a star, and then as "<length>:<text>"
--- its first caller's message and each later caller's part: see scheduler/batches.py.
-local function close_batch(call)
-  if not call.batch then return end
-  redis.call('HDEL', base .. 'batches', call.batch.key)
-  local later = redis.call('GET', key('batch', call.name))
-  if later then
-    local first = redis.call('HGET', base .. 'messages', call.name) or ''
-    redis.call('HSET', base .. 'messages', call.name, '*' .. #first .. ':' .. first .. later)
-    redis.call('DEL', key('batch', call.name))
-  end
-  call.batch = nil
 end
 
 local function take_slot(lane, call)

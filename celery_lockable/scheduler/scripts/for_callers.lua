@@ -33,7 +33,7 @@ return close({status = status})
 -- Pause a lane or resume it, if `paused` is given. A resume also ends a back-off, and `back_off_ms` begins one. Then go
 -- on with the lane's work: see `fill` and `fit_to_limit`.
 -- Returns as `close` does. The `status` is 'changed' or 'same', and `unfinished` says that more is left to do.
---include scheduler_lanes
+--include scheduler_debounce
 --include scheduler_close
 local name, paused, back_off_ms = args.lane, args.paused, args.back_off_ms
 
@@ -45,10 +45,7 @@ if has_changed then lane.paused = paused or nil end
 if paused == false then
   has_changed = has_changed or (lane.backs_off_until or 0) > now
   lane.failure, lane.backs_off_until, lane.waking = nil, nil, '0'
-  for _, id in pairs(lane.bursts) do
-    local call = open('calls', id)
-    if call and not call.due_at then delay(call, 'burst', 0) end
-  end
+  resume_bursts(lane)
 end
 set_timer('B' .. name, (lane.backs_off_until or 0) > now and lane.backs_off_until)
 lanes_to_fill[name] = true
@@ -226,15 +223,6 @@ local limit = open('limits', 'rate:' .. name)
 if limit and limit.need then look_again(limit.need) end
 finish_pending_work()
 return close({status = (ms or was_backing_off) and 'changed' or 'same'})
-
-
---script scheduler/burst_id
--- Returns the task id of the burst that `task` has open under `name`, or without a task that of the batch, or nil.
---include scheduler_records
-local name, task = args.key, args.task
-
-local call = open('calls', task and open_lane(name).bursts[task] or not task and redis.call('HGET', base .. 'batches', name) or '')
-return call and call.task_id or false
 
 
 --script scheduler/expect

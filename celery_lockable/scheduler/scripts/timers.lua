@@ -1,6 +1,7 @@
 --library scheduler_timers
 -- One sorted set holds every timer, and any worker's step may run the due ones. A name's first letter is its kind.
 --include scheduler_runs
+--include scheduler_debounce
 local on_timer = {}
 
 -- A call's wait is over. What that means depends on its state.
@@ -14,9 +15,9 @@ function on_timer.C(id)
     join_group(call)
   elseif call.state == 'waiting' then
     publish(call)
-  elseif call.why == 'burst' and open_lane(call.burst).paused then
-    call.due_at = nil  -- it stays open, and a resume makes it due again
-  elseif call.why == 'burst' or call.why == 'batch' then
+  elseif call.why == 'burst' then
+    on_burst_due(call)
+  elseif call.why == 'batch' then
     stop_gathering(call)
   elseif call.state == 'delayed' and not (call.awaits and first_of(key('awaiting', call.awaits)) ~= id) then
     stop_waiting(call)
