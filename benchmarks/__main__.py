@@ -20,6 +20,7 @@ GROUPS = {
         "plain_tasks",
         "recovery",
     ],
+    "replica": ["replica.rows"],
     "run_limits": [
         f"run_limits.{it}" for it in ("rates", "rates_with_keys", "other_ways", "full_use", "names", "light")
     ],
@@ -43,17 +44,12 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print
 parser.add_argument("--only", choices=[*GROUPS, *PARTS], action="append", help="a group or a part; may be repeated")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--size", type=float, default=1, help="scale the large counts, as by 0.02 to see that a part works")
-parser.add_argument("--chart", metavar="FILE", help="also draw a chart, as .svg or .png")
 arguments = parser.parse_args()
 figures.size = arguments.size
 
 print(figures.HEADING, flush=True)
-rows = []
 for part in [part for name in arguments.only or GROUPS for part in GROUPS.get(name, [name])]:
     # A process for each part, as the peers keep their first Redis client for ever.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         measured = process.submit(measure, part, arguments.rounds).result()
     print(*measured, sep="\n", flush=True)
-    rows += measured
-if arguments.chart:
-    import_module("benchmarks.chart").draw(rows, arguments.chart)

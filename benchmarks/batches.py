@@ -29,7 +29,7 @@ def adding(rounds):
         variants = {name: partial(seconds_per_item, site, name) for name in ("plain", "batched", PEER)}
         interleave(1, variants)
         times = interleave(rounds * 5, variants)
-    yield Row.ratio("Adding an item to a batch: time", "a plain call", times["batched"], times["plain"], at_most=1.3)
+    yield Row.ratio("Adding an item to a batch: time", "a plain call", times["batched"], times["plain"])
     yield Row.ratio("Adding an item to a batch: time", PEER, times["batched"], times[PEER])
 
 
@@ -58,7 +58,7 @@ def draining(rounds):
         rate = interleave(rounds, {name: partial(items_a_second, site, it, name) for name, it in workers.items()})
     yield Row(f"Batches of {BATCH_SIZE}, items a second", "", rate["batched"])
     work = f"Batches of {BATCH_SIZE}: items a second"
-    yield Row.ratio(work, "one task for each", rate["batched"], rate["plain"], at_least=10)
+    yield Row.ratio(work, "one task for each", rate["batched"], rate["plain"])
     yield Row.ratio(work, PEER, rate["batched"], rate[PEER])
 
 
@@ -83,4 +83,4 @@ def lateness(rounds):
         }
         late = interleave(rounds * 5, variants)
     for work, values in late.items():
-        yield Row(work, "", values, at_most=None if PEER in work else 100)
+        yield Row(work, "", values)

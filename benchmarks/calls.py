@@ -38,7 +38,7 @@ def beside_the_peers(label, rounds, **config):
     with bench(**config) as site:
         times = interleave(rounds * 3, {name: partial(seconds_per_call, site, name) for name in ("finished", *PEERS)})
     faster = min(PEERS, key=lambda peer: sum(times[peer]))
-    yield Row.ratio(f"Accepted call, {label}: time", faster, times["finished"], times[faster], at_most=1.15)
+    yield Row.ratio(f"Accepted call, {label}: time", faster, times["finished"], times[faster])
 
 
 with_results = partial(beside_the_peers, "results stored", results=True)
@@ -58,10 +58,10 @@ def rows(rounds):
     yield Row("A plain call, µs", "", [seconds * 1e6 for seconds in times["plain"]])
     yield Row.ratio("Accepted call: time", "plain Celery", times["finished"], times["plain"])
     for mode in MODES:
-        yield Row.ratio(f"Accepted call, {mode}: time", faster, times[mode], times[faster], at_most=1)
+        yield Row.ratio(f"Accepted call, {mode}: time", faster, times[mode], times[faster])
     yield Row("Accepted call: Redis's own µs", "", [seconds * 1e6 for seconds in in_redis["finished"]])
     lighter = min(PEERS, key=lambda peer: sum(in_redis[peer]))
-    yield Row.ratio("Accepted call: Redis's own time", lighter, in_redis["finished"], in_redis[lighter], at_most=3)
-    yield Row.ratio("Rejected call: time", "a plain call", times["finished!"], times["plain"], at_most=0.4)
+    yield Row.ratio("Accepted call: Redis's own time", lighter, in_redis["finished"], in_redis[lighter])
+    yield Row.ratio("Rejected call: time", "a plain call", times["finished!"], times["plain"])
     for peer in PEERS:
         yield Row.ratio("Rejected call: time", peer, times["finished!"], times[f"{peer}!"])

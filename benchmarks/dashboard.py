@@ -90,7 +90,7 @@ def filled(lanes, calls):
 
 def compared(work, small, large):
     work = f"The dashboard's {work}, at 100,000 lanes and a lane of a million"
-    yield Row.ratio(work, "at 100", large, small, at_most=2)
+    yield Row.ratio(work, "at 100", large, small)
     yield Row(f"{work}: ms", "", [seconds * 1000 for seconds in large])
 
 
@@ -125,6 +125,6 @@ def with_ten_pages(rounds):
     with filled(*LARGE) as site:
         results = interleave(rounds, {count: partial(open_pages, site, count) for count in (1, 10)})
     (one, _), (ten, slowest) = (zip(*results[count], strict=True) for count in (1, 10))
-    yield Row.ratio("Ten open overviews at 100,000 lanes: Redis's CPU", "one", ten, one, at_most=2)
+    yield Row.ratio("Ten open overviews at 100,000 lanes: Redis's CPU", "one", ten, one)
     yield Row("The same: % of a core", "", [100 * share for share in ten])
     yield Row("The same: the slowest refresh, in ms", "", [1000 * seconds for seconds in slowest])

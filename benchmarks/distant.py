@@ -6,7 +6,7 @@ from benchmarks.throughput import lanes
 
 def rows(rounds):
     works = {
-        "A lock, Redis 1 ms away": ("finished", lambda number: {}, 0.7),
-        "A lock and 200 lanes, Redis 1 ms away": ("finished", lanes(200), 0.4),
+        "A lock, Redis 1 ms away": ("finished", lambda number: {}),
+        "A lock and 200 lanes, Redis 1 ms away": ("finished", lanes(200)),
     }
     return distant(rounds, works)

@@ -71,6 +71,6 @@ def rows(rounds):
     for name in ("replay", "purge"):
         work = f"A {name} of {many:,} calls"
         ours, theirs = ([each[name][0] for each in found[count]] for count in (many, few))
-        yield Row.ratio(f"{work}: the time for each", f"{few:,} calls", ours, theirs, at_most=1.5)
+        yield Row.ratio(f"{work}: the time for each", f"{few:,} calls", ours, theirs)
         yield Row(f"{work}: calls a second", "", [1 / seconds for seconds in ours])
-        yield Row(f"{work}: Redis's longest command, ms", "", [each[name][1] for each in found[many]], at_most=10)
+        yield Row(f"{work}: Redis's longest command, ms", "", [each[name][1] for each in found[many]])

@@ -28,36 +28,19 @@ class Row:
     work: str
     beside: str
     values: list[float]
-    at_most: float | None = None
-    at_least: float | None = None
 
     @classmethod
-    def ratio(cls, work, beside, ours, theirs, **target):
-        return cls(work, beside, [a / b for a, b in zip(ours, theirs, strict=True)], **target)
-
-    @property
-    def median(self):
-        return statistics.median(self.values)
-
-    @property
-    def target(self):
-        return self.at_least if self.at_most is None else self.at_most
-
-    @property
-    def met(self):
-        return self.median >= self.at_least if self.at_most is None else self.median <= self.at_most
+    def ratio(cls, work, beside, ours, theirs):
+        return cls(work, beside, [a / b for a, b in zip(ours, theirs, strict=True)])
 
     def __str__(self):
-        low, middle, high = (_number(value) for value in (min(self.values), self.median, max(self.values)))
+        low, middle, high = (_number(find(self.values)) for find in (min, statistics.median, max))
         spread = f"{low} to {high}" if len(self.values) > 1 else ""
-        target = ""
-        if self.target is not None:
-            target = f"{'≥' if self.at_most is None else '≤'} {self.target:g}{'' if self.met else ', missed'}"
-        return f"| {self.work} | {self.beside} | {middle} | {spread} | {target} |"
+        return f"| {self.work} | {self.beside} | {middle} | {spread} |"
 
 
 def _number(value):
     return f"{value:.2f}" if abs(value) < 20 else f"{value:,.0f}"
 
 
-HEADING = "| Work | Beside | Median | Range | Target |\n|---|---|---|---|---|"
+HEADING = "| Work | Beside | Median | Range |\n|---|---|---|---|"

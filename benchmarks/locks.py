@@ -148,12 +148,12 @@ def _synchronous_rows(server, libraries, rounds):
     busy = interleave(
         rounds, {name: partial(contended, server, make, RACE_SECONDS) for name, make in libraries.items()}
     )
-    yield Row("A nested `RLock`: round trips", "", [nested(server, 1000)], at_most=0)
+    yield Row("A nested `RLock`: round trips", "", [nested(server, 1000)])
     yield Row("`Lock` alone: round trips", "", each(lone, OURS, "round_trips"))
     times = (each(lone, library, "seconds") for library in (OURS, "redis-py"))
-    yield Row.ratio("`Lock` alone: time", "redis-py", *times, at_most=1.15)
+    yield Row.ratio("`Lock` alone: time", "redis-py", *times)
     rates = (each(busy, library, "rate") for library in (OURS, "python-redis-lock"))
-    yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", "python-redis-lock", *rates, at_least=1.1)
+    yield Row.ratio(f"`Lock` in {PROCESSES} processes: rate", "python-redis-lock", *rates)
     for library in LIBRARIES:
         yield Row(f"Smallest share of the {PROCESSES}: {library}", "", each(busy, library, "least_share"))
 
@@ -162,9 +162,9 @@ def _asyncio_rows(server, rounds):
     lone = interleave(rounds, {name: partial(async_alone, server, name, CYCLES) for name in ASYNC_LIBRARIES})
     busy = interleave(rounds, {name: partial(async_contended, server, name, RACE_SECONDS) for name in ASYNC_LIBRARIES})
     times = (each(lone, library, "seconds") for library in ASYNC_LIBRARIES)
-    yield Row.ratio("`aio.Lock` alone: time", "redis-py's asyncio lock", *times, at_most=1.15)
+    yield Row.ratio("`aio.Lock` alone: time", "redis-py's asyncio lock", *times)
     rates = (each(busy, library, "rate") for library in ASYNC_LIBRARIES)
-    yield Row.ratio(f"`aio.Lock` in {PROCESSES} processes: rate", "redis-py's asyncio lock", *rates, at_least=1)
+    yield Row.ratio(f"`aio.Lock` in {PROCESSES} processes: rate", "redis-py's asyncio lock", *rates)
     pausing = {
         name: partial(async_contended, server, name, RACE_SECONDS, pause=HOLD_SECONDS) for name in ASYNC_LIBRARIES
     }

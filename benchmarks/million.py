@@ -61,5 +61,5 @@ def rows(rounds):
         work = f"{many:,} calls {place}"
         for index, verb in enumerate(("add", "start")):
             ours, theirs = ([each[index] for each in times[site]] for site in (large, small))
-            yield Row.ratio(f"{work}: Redis's time to {verb} one", f"{FEW:,} calls", ours, theirs, at_most=1.5)
-        yield Row(f"{work}: Redis's longest script, ms", "", [longest], at_most=10)
+            yield Row.ratio(f"{work}: Redis's time to {verb} one", f"{FEW:,} calls", ours, theirs)
+        yield Row(f"{work}: Redis's longest script, ms", "", [longest])

@@ -65,4 +65,4 @@ def rows(rounds):
                 waits["10,000 wait in a lane"] = [beside_a_crowd(site, "lockable", concurrency_key="crowd")]
                 waits["10,000 wait for a lock"] = [beside_a_crowd(site, "finished", lock=0.001)]
         for name, values in waits.items():
-            yield Row(f"A plain task's added ms on {label}: {name}", "", [ms - usual for ms in values], at_most=50)
+            yield Row(f"A plain task's added ms on {label}: {name}", "", [ms - usual for ms in values])

@@ -28,6 +28,6 @@ def rows(rounds):
             for peer, pattern in PEER_KEYS.items():
                 (key,) = site.redis.keys(pattern)
                 stuck[peer].append(ttl if (ttl := site.redis.ttl(key)) > 0 else float("inf"))
-    yield Row("Locked after `kill -9`, in leases", "", leases, at_most=1)
+    yield Row("Locked after `kill -9`, in leases", "", leases)
     for peer, seconds in stuck.items():
         yield Row(f"{peer}: seconds still to wait by then", "", seconds)

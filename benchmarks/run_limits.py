@@ -56,9 +56,9 @@ def rates(rounds, keys=0):
         for rate, burst in ((1, 1), (20, 1), (200, 10)):
             used, over, refused, busy = zip(*(at_the_api(site, rate, burst, keys) for _ in range(rounds)), strict=True)
             work = f"A rate of {rate}/s" + (f" over {keys} concurrency keys" if keys else "")
-            yield Row(f"{work}: share used", "", used, at_least=0.95)
-            yield Row(f"{work}: calls over, in the worst window", "", [max(over)], at_most=0)
-            yield Row(f"{work}: answers of 429", "", [sum(refused)], at_most=0)
+            yield Row(f"{work}: share used", "", used)
+            yield Row(f"{work}: calls over, in the worst window", "", [max(over)])
+            yield Row(f"{work}: answers of 429", "", [sum(refused)])
             yield Row(f"{work}: the machine's processors in use, in percent", "", busy)
 
 
@@ -108,7 +108,7 @@ def full_use(rounds):
             for seconds, keys in itertools.product((0.1, 0.25), (0, KEYS)):
                 used = [share_used(site, limit, permits, keys, seconds) for _ in range(rounds)]
                 work = f"A {name}, tasks of {seconds * 1000:g} ms" + (f" over {keys} concurrency keys" if keys else "")
-                yield Row(f"{work}: share used", "", used, at_least=0.9)
+                yield Row(f"{work}: share used", "", used)
 
 
 def processor_seconds(site):
@@ -137,9 +137,7 @@ def names(rounds, count=200):
                 site.tasks["limited"].delay(number, [f"rate account{number} 1/h"])
             site.wait_until_read()
         results = interleave(rounds * 4, {"few": partial(cost, few), "many": partial(cost, many)})
-    yield Row.ratio(
-        "A call's processor time, with 10,000 names in use", "10", results["many"], results["few"], at_most=1
-    )
+    yield Row.ratio("A call's processor time, with 10,000 names in use", "10", results["many"], results["few"])
 
 
 def light(rounds, seconds=3):

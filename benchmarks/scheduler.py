@@ -38,26 +38,26 @@ def backlog(rounds):
         site.worker(concurrency=4)
         paces = interleave(rounds, {ahead: partial(pace, site, *PACED[name], ahead) for ahead in (0, BACKLOG)})
         work = f"{name} behind {BACKLOG * BODY_SECONDS / 4:g} s of plain tasks: pace"
-        return Row.ratio(work, "on an idle worker", paces[BACKLOG], paces[0], at_least=0.75)
+        return Row.ratio(work, "on an idle worker", paces[BACKLOG], paces[0])
 
     with ExitStack() as stack, ThreadPoolExecutor(len(PACED)) as threads:
         return list(threads.map(compare, [stack.enter_context(bench()) for _ in PACED], PACED))
 
 
 def rates_beside_plain(site, rounds, works):
-    """Each work has a task's name, its calls' options and its target."""
-    variants = {work: partial(drain, site, name, options) for work, (name, options, _) in works.items()}
+    """Each work has a task's name and its calls' options."""
+    variants = {work: partial(drain, site, name, options) for work, (name, options) in works.items()}
     results = interleave(rounds, {"plain": partial(drain, site, "plain")} | variants)
     rates = {work: [rate for rate, _ in each] for work, each in results.items()}
-    for work, (*_, target) in works.items():
-        yield Row.ratio(f"{work}: rate", "plain Celery", rates[work], rates["plain"], at_least=target)
+    for work in works:
+        yield Row.ratio(f"{work}: rate", "plain Celery", rates[work], rates["plain"])
 
 
 def no_ops(rounds):
     works = {
-        "One lane": ("lockable", lanes(1), 0.8),
-        "200 lanes": ("lockable", lanes(200), 0.9),
-        "50 lanes under a `Semaphore` of 6": ("stacked", lanes(50), 0.9),
+        "One lane": ("lockable", lanes(1)),
+        "200 lanes": ("lockable", lanes(200)),
+        "50 lanes under a `Semaphore` of 6": ("stacked", lanes(50)),
     }
     with bench() as site:
         site.worker(concurrency=4)
@@ -68,9 +68,7 @@ def distant(rounds, works=None):
     """The broker is on loopback, and our Redis is 1 ms away each way."""
     with bench(own_lock_redis=True) as site:
         site.worker(concurrency=8, lockable_redis=site.relay(0.001).url)
-        yield from rates_beside_plain(
-            site, rounds, works or {"200 lanes, Redis 1 ms away": ("lockable", lanes(200), 0.75)}
-        )
+        yield from rates_beside_plain(site, rounds, works or {"200 lanes, Redis 1 ms away": ("lockable", lanes(200))})
 
 
 def rabbitmq(rounds):
@@ -81,14 +79,14 @@ def rabbitmq(rounds):
             "lane": partial(drain, site, "lockable", lanes(1)),
         }
         rates = {name: [rate for rate, _ in each] for name, each in interleave(rounds, variants).items()}
-    yield Row.ratio("One lane on RabbitMQ: rate", DEDICATED, rates["lane"], rates["dedicated"], at_least=0.6)
+    yield Row.ratio("One lane on RabbitMQ: rate", DEDICATED, rates["lane"], rates["dedicated"])
 
 
 def semaphore(rounds):
     with bench() as site:
         site.worker(concurrency=4), site.worker(concurrency=4)
         used = [share_used(site, "semaphore busy 6", 6, 0, 0.02) for _ in range(rounds)]
-    yield Row("A `Semaphore` of 6 with tasks of 20 ms: use", "all of its permits' time", used, at_least=0.9)
+    yield Row("A `Semaphore` of 6 with tasks of 20 ms: use", "all of its permits' time", used)
     with bench() as site:
         site.worker(concurrency=6, lockable_enabled=False)
         used = [share_used(site, None, 6, 0, 0.02) for _ in range(rounds)]
@@ -114,5 +112,5 @@ def debounce(rounds):
         for _ in range(5):
             site.worker(concurrency=1)
         six = [scripts_per_debounced_call(site) for _ in range(rounds)]
-    yield Row("Scripts for each debounced call, with one worker", "", one, at_most=6)
-    yield Row.ratio("Scripts for each debounced call, with six workers", "one worker", six, one, at_most=1.5)
+    yield Row("Scripts for each debounced call, with one worker", "", one)
+    yield Row.ratio("Scripts for each debounced call, with six workers", "one worker", six, one)

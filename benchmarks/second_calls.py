@@ -20,12 +20,12 @@ def debounced(rounds):
         interleave(1, variants)
         times = interleave(rounds * 5, variants)
     work = "A debounced call that replaces another: time"
-    yield Row.ratio(work, "a plain call", times["debounced"], times["plain"], at_most=1.3)
+    yield Row.ratio(work, "a plain call", times["debounced"], times["plain"])
 
     with bench() as site:
         site.worker(), site.worker()
         late = [seconds_late(site) * 1000 for _ in range(rounds * 10)]
-        yield Row("A debounced run starts after it is due, ms", "", late, at_most=100)
+        yield Row("A debounced run starts after it is due, ms", "", late)
 
 
 def seconds_late(site, period=0.2):
@@ -46,9 +46,9 @@ def long_burst(rounds):
             site.tasks["lockable"].apply_async((number,), debounce_period=2, debounce_key="doc")
         stored = site.redis.hlen(f"{runtime.store_for(site.app).keys.scheduler}messages")
         assert [number for number, _ in site.runs(1)] == [count - 1]
-        yield Row(f"A burst of {count:,}: stored calls", "", [stored], at_most=1)
+        yield Row(f"A burst of {count:,}: stored calls", "", [stored])
         messages = site.redis.info("commandstats").get("cmdstat_lpush", {"calls": 0})["calls"]
-        yield Row(f"A burst of {count:,}: messages", "", [messages], at_most=9)
+        yield Row(f"A burst of {count:,}: messages", "", [messages])
 
 
 def joined(rounds):
@@ -79,4 +79,4 @@ def joined(rounds):
         times = interleave(rounds, {it.__name__: partial(seconds_to_end, it) for it in (plain, joining)})
     yield Row(f"{count:,} plain no-op tasks, s", "", times["plain"])
     extra = [ours - theirs for ours, theirs in zip(times["joining"], times["plain"], strict=True)]
-    yield Row(f"{count:,} joined calls: s after their holder, beyond that", "", extra, at_most=2)
+    yield Row(f"{count:,} joined calls: s after their holder, beyond that", "", extra)

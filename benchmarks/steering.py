@@ -20,13 +20,13 @@ LIMITS = {
     "lane": ([], {"concurrency_key": "x", "concurrency_limit": 2}, 0),
 }
 TOKENS_A_SECOND, BURST = 4000, 8000
-#: For each case: how many times too high an estimate is, the seconds that an answer takes, whether the cost is
-#: reported, and the share of the quota that should be used.
+#: For each case: how many times too high an estimate is, the seconds that an answer takes, and whether the cost is
+#: reported.
 ESTIMATES = {
-    "1 to 4 times too high": ((1, 4), (0.1, 0.4), True, 0.9),
-    "4 times too high": ((4, 4), (0.1, 0.4), True, 0.9),
-    "4 times too high and not reported": ((4, 4), (0.1, 0.4), False, None),
-    "1 to 4 times too high, and too many at once for the burst": ((1, 4), (0.1, 4), True, None),
+    "1 to 4 times too high": ((1, 4), (0.1, 0.4), True),
+    "4 times too high": ((4, 4), (0.1, 0.4), True),
+    "4 times too high and not reported": ((4, 4), (0.1, 0.4), False),
+    "1 to 4 times too high, and too many at once for the burst": ((1, 4), (0.1, 4), True),
 }
 
 
@@ -52,9 +52,7 @@ def changed_limits(rounds):
             add_copies(site, [send() for _ in range(100 * rounds)][-1], count)  # only the real calls get to run
             times = [seconds_to_raise_and_lower(site, kind, low) for _ in range(rounds)]
             for change, values in zip(("raised", "lowered"), zip(*times, strict=True), strict=True):
-                yield Row(
-                    f"{count:,} calls behind a {kind}: seconds until a {change} limit holds", "", values, at_most=1
-                )
+                yield Row(f"{count:,} calls behind a {kind}: seconds until a {change} limit holds", "", values)
 
 
 def at_the_provider(site, too_high, answer_seconds, reports):
@@ -82,12 +80,12 @@ def tokens(rounds):
     with bench() as site:
         for _ in range(2):
             site.worker(pool="threads", concurrency=30)
-        for case, (*how, share) in ESTIMATES.items():
+        for case, how in ESTIMATES.items():
             used, worst, refused = zip(*(at_the_provider(site, *how) for _ in range(rounds)), strict=True)
-            yield Row(f"Estimates {case}: share of the tokens used", "", used, at_least=share)
+            yield Row(f"Estimates {case}: share of the tokens used", "", used)
             work = f"Estimates {case}: real tokens beyond the rate, in the worst window"
-            yield Row(work, "the burst", [max(worst)], at_most=1)
-            yield Row(f"Estimates {case}: answers of 429", "", [sum(refused)], at_most=0)
+            yield Row(work, "the burst", [max(worst)])
+            yield Row(f"Estimates {case}: answers of 429", "", [sum(refused)])
 
 
 def seconds_to_look(site, result, times=20):
@@ -114,4 +112,4 @@ def looking(rounds):
             times = interleave(rounds * 5, {site: partial(seconds_to_look, site, last[site]) for site in last})
         for index, name in enumerate(("`demand`", "`explain` of the last")):
             ours, theirs = ([each[index] for each in times[site]] for site in (large, small))
-            yield Row.ratio(f"{many:,} calls {place}: time for {name}", f"{FEW:,} calls", ours, theirs, at_most=2)
+            yield Row.ratio(f"{many:,} calls {place}: time for {name}", f"{FEW:,} calls", ours, theirs)

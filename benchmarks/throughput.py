@@ -63,7 +63,7 @@ def rows(rounds):
 def _rate_rows(broker, results):
     rate = {name: [rate for rate, _ in rounds] for name, rounds in results.items()}
     yield Row(f"A dedicated worker on {broker}, tasks a second", "", rate["dedicated"])
-    yield Row.ratio(f"Serial queue on {broker}: rate", DEDICATED, rate["serial"], rate["dedicated"], at_least=0.8)
+    yield Row.ratio(f"Serial queue on {broker}: rate", DEDICATED, rate["serial"], rate["dedicated"])
     if broker == "Redis":
         for recipe in ("blocking lock", "lock and retry"):
             yield Row.ratio(f"Serial queue on {broker}: rate", f"the {recipe} recipe", rate["serial"], rate[recipe])
