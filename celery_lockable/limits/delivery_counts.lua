@@ -2,12 +2,12 @@
 -- Count a start of one attempt, unless the attempt has reached its limit or has been repeating too fast.
 -- The limit is `most` of what `limited` names, which is 'starts' or 'deaths'. A dead worker cannot report its death, so
 -- each start stays in the count's `unsurvived` until deliveries/survived takes it out.
--- `earlier` is 1 if the attempt may have started once before anything was counted. A call that repeats is listed in a
+-- `assumed` is 1 if the attempt may have started once before anything was counted. A call that repeats is listed in a
 -- lease set. Returns {'start' or 'wait', the starts before this one, ms to wait}, or {'refuse', starts or deaths, 0}.
 --include lease_set
 local count_key, leases, records = unpack(KEYS)
-local token, attempt, task_id, task, limited, most, earlier = unpack(ARGV)
-local first_pause_ms, longest_pause_ms, remember_ms = unpack(ARGV, 8)
+local args = cjson.decode(ARGV[1])
+local token, attempt, task_id = args.token, args.attempt, args.task_id
 
 local QUICK_STARTS, LISTED_MS = 3, 120000
 
@@ -15,29 +15,29 @@ local set = open_lease_set(leases, records)
 even_if_full(leases)
 local count = cjson.decode(redis.call('GET', count_key) or '{}')
 if count.attempt ~= attempt then
-  count = {attempt = attempt, starts = tonumber(earlier), assumed = tonumber(earlier), last = 0}
+  count = {attempt = attempt, starts = args.assumed, assumed = args.assumed, last = 0}
   if count.starts > 0 then count.unsurvived = {uncounted = true} end
 end
 if count.token == token then return {'start', count.starts - 1, 0} end
 
 local so_far = count.starts
-if limited == 'deaths' then
+if args.limited == 'deaths' then
   so_far, count.unsurvived = 0, count.unsurvived or {}
   for _ in pairs(count.unsurvived) do so_far = so_far + 1 end
   count.unsurvived[token] = true
 end
-if so_far >= tonumber(most) then return {'refuse', so_far, 0} end
+if so_far >= args.most then return {'refuse', so_far, 0} end
 
 if count.starts >= QUICK_STARTS then
   live_leases(set)
-  put_lease(set, task_id, {id = task_id, task = task, starts = count.starts}, set.now + LISTED_MS)
+  put_lease(set, task_id, {id = task_id, task = args.task, starts = count.starts}, set.now + LISTED_MS)
   set_expiry(set)
-  local pause_ms = math.min(first_pause_ms * 2 ^ (count.starts - QUICK_STARTS), tonumber(longest_pause_ms))
+  local pause_ms = math.min(args.first_pause_ms * 2 ^ (count.starts - QUICK_STARTS), args.longest_pause_ms)
   local wait = count.last + pause_ms - set.now
   if wait > 0 then return {'wait', count.starts, wait} end
 end
 count.token, count.starts, count.last = token, count.starts + 1, set.now
-redis.call('SET', count_key, cjson.encode(count), 'PX', remember_ms)
+redis.call('SET', count_key, cjson.encode(count), 'PX', args.remember_ms)
 return {'start', count.starts - 1, 0}
 
 

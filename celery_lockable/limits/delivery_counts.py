@@ -69,9 +69,19 @@ class StartCount:
 
         ``assumed`` is the number of earlier starts if none has been counted.
         """
-        limit = ("starts", most) if most else ("deaths", MOST_DEATHS)
-        times = millis(FIRST_PAUSE), millis(LONGEST_PAUSE), millis(_REMEMBER_SECONDS)
-        arguments = (self._token, self._attempt, self._id, self._task, *limit, assumed, *times)
+        inputs = {
+            "token": self._token,
+            "attempt": self._attempt,
+            "task": self._task,
+            "task_id": self._id,
+            "limited": "starts" if most else "deaths",
+            "most": most or MOST_DEATHS,
+            "assumed": assumed,
+            "first_pause_ms": millis(FIRST_PAUSE),
+            "longest_pause_ms": millis(LONGEST_PAUSE),
+            "remember_ms": millis(_REMEMBER_SECONDS),
+        }
+        arguments = [json.dumps(inputs, ensure_ascii=False)]
         return Command("deliveries/begin", self._keys, arguments, lambda it: Counted(May(it[0]), it[1], it[2] / 1000))
 
     def undo(self) -> Command[None]:

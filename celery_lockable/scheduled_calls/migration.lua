@@ -323,5 +323,4 @@ else
   stop_waiting(call)
   park(open_lane(call.lane), call)
 end
-finish_pending_work()
 return close({})

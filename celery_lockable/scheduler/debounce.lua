@@ -16,8 +16,7 @@ local function join_burst(call, burst, earlier)
     return 'known'
   end
   if earlier and earlier.task_id == call.task_id then
-    stop_waiting(earlier)
-    remove(earlier)
+    withdraw(earlier)
     call.earlier = earlier.earlier
   elseif earlier then
     end_unrun(earlier, 'replaced')

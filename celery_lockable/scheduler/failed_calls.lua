@@ -7,7 +7,7 @@
 -- A worker that dies takes its message with it, unless the scheduler has the call. So any other call that must be kept is
 -- *watched* while it runs. The hash `watched` has its record and its message, and its worker renews a timer.
 -- If that worker dies before the broker has its acknowledgement, the call is both kept and delivered again. Whichever
--- comes first runs: a redelivery forgets the kept call, and a replay leaves the mark `replayed:NAME`.
+-- comes first runs: a redelivery forgets the kept call, and a replay leaves the note `replayed:NAME`.
 --include scheduler_records
 local function unlist_failed(member)
   redis.call('ZREM', base .. 'failed', member)
@@ -53,8 +53,8 @@ local function stop_watching(name)
   set_timer('K' .. name)
   if not text then return end
   redis.call('HDEL', base .. 'watched', name)
-  local line_end = string.find(text, '\n', 1, true)
-  return cjson.decode(string.sub(text, 1, line_end - 1)), string.sub(text, line_end + 1)
+  local newline = string.find(text, '\n', 1, true)
+  return cjson.decode(string.sub(text, 1, newline - 1)), string.sub(text, newline + 1)
 end
 
 
@@ -88,8 +88,7 @@ local is_late = args.watch and has_been_kept(args.watch) or failed_start and not
 if is_late then status, failed, kept, pauses = 'late', nil, nil, nil end
 if kept and is_nearly_full() then status, kept = 'full', nil end
 if failed and failed_start.is_waiting then
-  stop_waiting(failed)
-  remove(failed)
+  withdraw(failed)
 elseif failed and (kept or pauses) then
   failed.is_settled = true
 end
@@ -105,7 +104,6 @@ if pauses then
     add_call(message)
   end
 end
-finish_pending_work()
 return close({status = status})
 
 
@@ -152,7 +150,6 @@ if failed_at == at then
   if not (in_its_lane and in_its_lane.state == 'parked') then reply.nudge = add_call(message).nudge end
   reply.state = args.call.lane and open_lane(args.call.lane).paused and 'paused' or nil
 end
-finish_pending_work()
 return close(reply)
 
 

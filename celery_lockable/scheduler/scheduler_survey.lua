@@ -125,7 +125,7 @@ local function time_at_rates(call, group, position, in_its_group)
   if group.waits_for and not string.find(group.waits_for, '^rate:') then return end
   local longest
   for _, need in ipairs(group.needs) do
-    local rate = need.interval and read_rate(rate_keys(args.limits .. '{' .. need.name .. '}:'), micros)
+    local rate = need.interval and read_rate(rate_keys(keys_of_limit(need.name)), micros)
     if open_limit(need.name).paused then return end
     if rate then
       if not rate.interval then set_rate(rate, codes_value(rate, need)) end
@@ -217,7 +217,7 @@ return cjson.encode(found)
 --include override
 local name = args.name
 
-local start, limit = args.limits .. '{' .. name .. '}:', open_limit(name)
+local start, limit = keys_of_limit(name), open_limit(name)
 local threads, backs_off_until = 0, 0
 if string.find(name, '^rate:') then
   threads = redis.call('ZCOUNT', start .. 'deadlines', digits(micros), '+inf')
@@ -237,7 +237,7 @@ return {threads, backs_off_until > micros and backs_off_until or 0, limit.paused
 --include rate_value
 local name = args.name
 
-local start, limit = args.limits .. '{' .. name .. '}:', open_limit(name)
+local start, limit = keys_of_limit(name), open_limit(name)
 local override, value = read_override(start .. 'override'), nil
 if string.find(name, '^rate:') then
   local rate = read_rate(rate_keys(start), micros)
@@ -276,7 +276,7 @@ local names = args.names
 local found = {}
 for _, name in ipairs(names) do
   local lane = string.match(name, '^lane:(.*)')
-  local override = lane and open_lane(lane).override or not lane and read_override(args.limits .. '{' .. name .. '}:override')
+  local override = lane and open_lane(lane).override or not lane and read_override(keys_of_limit(name) .. 'override')
   if override then
     override.name, override.age, override.at = name, (now - override.at) / 1000, nil
     if lane then override.code = open_lane(lane).limit end
@@ -298,7 +298,7 @@ local nobody_keeps_time = first_due and now > first_due + 2 * GRACE_MS
 
 -- Return the units that a limit has free, or nothing if there is no end to them. Also return what the call takes.
 local function room_at(need, call)
-  local start = args.limits .. '{' .. need.name .. '}:'
+  local start = keys_of_limit(need.name)
   if open_limit(need.name).paused then return 0, 1 end
   if need.interval then
     local rate = read_rate(rate_keys(start), micros)

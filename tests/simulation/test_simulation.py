@@ -47,7 +47,7 @@ BREAKS = {
     ),
     "in a paused lane": ("limit_of(lane) and not lane.paused)", "limit_of(lane))", "pause on failure"),
     "has stalled": ("if has_work(queue) then wake_a_worker(queue) end", "", "two queues", "lock"),
-    "starves:": ("MOVES_TO_CLAIM = 3", "MOVES_TO_CLAIM = 300", "crowd"),
+    "starves:": ("MOVES_FOR_PRECEDENCE = 3", "MOVES_FOR_PRECEDENCE = 300", "crowd"),
     "one ending": ("if args.records_endings then hand_chore(call) else post_chore(call) end", "remove(call)", "expiry"),
     "keys are left": ("redis.call('HDEL', base .. 'messages', call.name)", ""),
     "is set aside": ("function on_timer.L(name)", "function on_timer.L(name) error('broken')"),

@@ -11,14 +11,12 @@ end
 
 
 --library scheduler_add
--- How a call is added. `Addition` in __init__.py describes the arguments.
---include scheduler_runs
+-- How a call is added. `Addition` in scheduler/__init__.py describes the arguments.
 --include scheduler_close
 --include scheduler_debounce
 --include scheduler_batches
 --include nearly_full
 local copy_key = args.copy_key and key('added', args.copy_key)
-local NO_ROOM = 'OOM no more calls can wait in Redis, as over 90% of maxmemory is in use'
 
 -- Note what has become of the call, for any copy of it: it is the call `id`, or "batch <task id>" has its items.
 local function note_for_copies(id)
@@ -48,7 +46,7 @@ end
 local function take_value(need)
   local it = open_shared(need)
   if not need.interval then
-    return note_codes_value(args.limits .. '{' .. need.name .. '}:override', it.override, tonumber(need.permits))
+    return note_codes_value(keys_of_limit(need.name) .. 'override', it.override, tonumber(need.permits))
   end
   open_limit(need.name).value = {interval = need.interval, burst = need.burst}
   take_codes_value(it, need.interval, need.burst)
@@ -130,22 +128,56 @@ local function is_too_long(lane, spec, lane_is_busy)
   return spec.needs[1] and redis.call('ZCARD', key('group', spec.name)) >= args.most_parked
 end
 
+-- Return the reply for a call that Redis has seen before, or nothing if the call is new.
+local function answer_for_copy(id, call, message)
+  local copy, batch_id = find_copy(id)
+  if not copy then return end
+  if args.batch then return {status = 'known', burst_id = batch_id or call.task_id} end
+  if batch_id then return follow_batch(id, call, batch_id, message) end
+  local known = open('calls', id)
+  if known and known.state == 'published' and args.publishes then hand(known, 'publish', '') end
+  return {status = copy}
+end
+
+-- Return the running attempt whose slot the call takes over, if the call is its first retry in the same lane.
+local function attempt_before(call)
+  local attempt = args.after and call_started_as(args.after)
+  return attempt and attempt.state == 'running' and not attempt.retry and attempt.lane == call.lane and attempt or nil
+end
+
+-- Give a call that has just been stored its first state, and return the fields of the reply. `gathering` is any burst
+-- or batch that is open under its key.
+local function begin_waiting(group, call, attempt, gathering)
+  if attempt then
+    attempt.retry, call.after, call.after_attempt, call.why = call.name, attempt.name, true, 'retry'
+  elseif args.burst then
+    local status = join_burst(call, args.burst, gathering)
+    return {status = status, burst_id = call.task_id, due_in = call.why == 'burst' and call.due_at - now or nil}
+  elseif args.batch then
+    return begin_batch(call, args.batch, gathering)
+  elseif args.why then
+    delay(call, args.why, args.delay or 0, args.awaits)
+  elseif not enter_lane(call) then
+    if call.state == 'ending' then return {status = 'late'} end
+  elseif args.delay then
+    delay(call, 'retry', args.delay)
+  elseif args.publishes and goes_through_the_broker(group, call) then
+    leave_to_its_message(group, call)
+  else
+    wait_behind_published_calls(group, call)
+  end
+  return {status = 'added'}
+end
+
 -- Add the call, and return the fields of the reply, or nothing if Redis has no room for it.
 local function add_call(message)
   local id, call, spec, burst, batch = args.id, args.call, args.group, args.burst, args.batch
   if args.accepted then even_if_full(base .. 'timers') end
-  local copy, batch_id = find_copy(id)
-  if copy and batch then return {status = 'known', burst_id = batch_id or call.task_id} end
-  if batch_id then return follow_batch(id, call, batch_id, message) end
-  if copy then
-    local known = open('calls', id)
-    if known and known.state == 'published' and args.publishes then hand(known, 'publish', '') end
-    return {status = copy}
-  end
+  local answer = answer_for_copy(id, call, message)
+  if answer then return answer end
 
-  local lane, attempt = call.lane and open_lane(call.lane), args.after and running_call(args.after)
-  local earlier = burst and find_burst(burst.key, call.task) or batch and find_batch(batch.key)
-  local joins = (burst or batch and earlier and fits_in(earlier, batch)) and earlier or nil
+  local gathering = burst and find_burst(burst.key, call.task) or batch and find_batch(batch.key)
+  local joins = (burst or batch and gathering and fits_in(gathering, batch)) and gathering or nil
   if args.expects and args.expects ~= (joins and joins.task_id or '') then
     return {status = 'wrong', burst_id = joins and joins.task_id}
   end
@@ -154,7 +186,8 @@ local function add_call(message)
     note_for_copies('batch ' .. joins.task_id)
     return join_batch(joins, batch, message)
   end
-  if attempt and (attempt.state ~= 'running' or attempt.retry or attempt.lane ~= call.lane) then attempt = nil end
+
+  local lane, attempt = call.lane and open_lane(call.lane), attempt_before(call)
   local lane_is_busy = lane and (lane.used >= limit_of(lane) or lane.paused)
   if not (attempt or burst or call.replaces) and is_too_long(lane, spec, lane_is_busy) then return {status = 'full'} end
 
@@ -166,27 +199,10 @@ local function add_call(message)
     return nil
   end
 
-  local group, answer = store(id, call, spec), {status = 'added'}
+  local group = store(id, call, spec)
   call.due_at = (attempt or args.delay) and now + (args.delay or 0) or nil
   if lane and lane.limit and not (args.is_new or args.changes_lane) then call.lane_limit = nil end
-  if attempt then
-    attempt.retry, call.after, call.after_attempt, call.why = id, attempt.name, true, 'retry'
-  elseif burst then
-    answer.status = join_burst(call, burst, earlier)
-    answer.burst_id, answer.due_in = call.task_id, call.why == 'burst' and call.due_at - now or nil
-  elseif batch then
-    answer = begin_batch(call, batch, earlier)
-  elseif args.why then
-    delay(call, args.why, args.delay or 0, args.awaits)
-  elseif not enter_lane(call) then
-    answer.status = call.state == 'ending' and 'late' or answer.status
-  elseif args.delay then
-    delay(call, 'retry', args.delay)
-  elseif args.publishes and goes_through_the_broker(group, call) then
-    leave_to_its_message(group, call)
-  else
-    wait_behind_published_calls(group, call)
-  end
+  answer = begin_waiting(group, call, attempt, gathering)
   answer.unfinished = fill_lanes()
   answer.state = call.state == 'waiting' and group.waits_for and 'blocked' or call.state
   answer.nudge = needs_nudge(group, call.state == 'published' and call.copies)
@@ -203,6 +219,5 @@ end
 local message = ARGV[2]
 
 local answer = add_call(message)
-if not answer then return redis.error_reply(NO_ROOM) end
-answer.unfinished = finish_pending_work() or answer.unfinished
+if not answer then return redis.error_reply('OOM no more calls can wait in Redis, as over 90% of maxmemory is in use') end
 return close(answer)

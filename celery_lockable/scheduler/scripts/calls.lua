@@ -9,7 +9,7 @@
 -- A group's `route` says how its calls reach a worker: 'taken' from Redis, 'published' once ready, or 'serial'.
 --
 -- A chore is what Redis cannot do itself: publishing a call's message, or recording its ending. Whoever is handed one
--- has a lease in which to report it done.
+-- has a lease in which to report it done. Until then, the field `job` names the sorted set in which the chore waits.
 --include scheduler_groups
 --include scheduler_failed
 --include open_batches
@@ -23,6 +23,12 @@ end
 
 local function group_of(call)
   return open('groups', call.group)
+end
+
+-- Return the call whose latest start is `token`. It may have stopped running since.
+local function call_started_as(token)
+  local call = open('calls', string.match(token, '^(.*)%.') or '')
+  return call and call.token == token and call or nil
 end
 
 local function ticket_of(call)
@@ -51,21 +57,25 @@ local function hand(call, kind, message)
     task_id = call.task_id, queue = group.queue, broker = group.broker, lane = call.lane, burst = call.burst,
     why = call.why, copies = call.copies, redeliveries = call.redeliveries, acks_late = call.acks_late,
     started_at = call.started_at, awaited = call.awaited, leader = call.leader, place = call.place or call.order,
-    keep_ms = call.keep_ms, pauses = call.pauses, has_failed = call.error and true, confirm = group.route ~= 'taken' or nil}
+    keep_ms = call.keep_ms, pauses = call.pauses, has_failed = call.error and true, confirm = group.route ~= 'taken' or nil,
+    taken = call.taken, fence = call.taken and call.fence}
   handed_messages[#handed] = message or redis.call('HGET', base .. 'messages', call.name) or ''
   return handed[#handed]
 end
 
-local function hand_chore(call)
-  set_timer('J' .. call.name, now + args.lease)
-  hand(call, call.state == 'ending' and 'record' or 'publish')
-  if call.state ~= 'ending' then call.copies = (call.copies or 0) + 1 end
-end
-
+-- Take back a call's chore, whoever has it.
 local function withdraw_chore(call)
   if call.job then redis.call('ZREM', base .. call.job, call.name) end
   call.job = nil
   set_timer('J' .. call.name)
+end
+
+-- Give a call's chore to the script's caller.
+local function hand_chore(call)
+  withdraw_chore(call)
+  set_timer('J' .. call.name, now + args.lease)
+  hand(call, call.state == 'ending' and 'record' or 'publish')
+  if call.state ~= 'ending' then call.copies = (call.copies or 0) + 1 end
 end
 
 -- Leave a call's chore for any worker of its broker. An ending goes to its own queue's workers if it has any, as they
@@ -158,7 +168,7 @@ local function take_slot(lane, call)
   redis.call('ZADD', key('slots', lane.name), next_number(), call.name)
 end
 
--- Put a call in its lane's line. One whose failure has paused the lane goes two years ahead, before any head start.
+-- Make a call wait for a slot of its lane. One whose failure has paused the lane goes two years ahead, before any head start.
 local function park(lane, call)
   call.state, call.rank, call.why, lane.parked = 'parked', nil, nil, lane.parked + 1
   redis.call('ZADD', key('parked', lane.name), digits((call.place or call.order) - (call.error and 6.4e13 or 0)), call.name)
@@ -251,6 +261,12 @@ local function remove(call)
     redis.call('HDEL', base .. 'queues', group.queue)
     redis.call('HDEL', base .. 'nudged', group.queue)
   end
+end
+
+-- Remove a call that has not started, and record no ending for it.
+local function withdraw(call)
+  stop_waiting(call)
+  remove(call)
 end
 
 -- End a call that will not run. It keeps its slot if its worker `died`, as it may have to run again before the others.

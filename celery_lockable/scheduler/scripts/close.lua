@@ -50,15 +50,13 @@ local function choose_timekeeper(can_keep_time, queue)
 end
 
 local function finish_pending_work()
-  local is_unfinished = fill_lanes()
+  fill_lanes()
   close_limits()
   save_timers()
-  return is_unfinished
 end
 
--- Wake workers and write the records back. Return {the reply as JSON, then the message of each call in its `handed`}.
--- Call `finish_pending_work` first.
-local function close(reply, can_keep_time)
+-- Wake workers and write the records back. Call `finish_pending_work` first.
+local function write_back(reply, can_keep_time)
   local any_queue = args.queues and args.queues[1]
   for queue in pairs(queues_to_wake) do
     if has_work(queue) then wake_a_worker(queue) end
@@ -69,4 +67,10 @@ local function close(reply, can_keep_time)
   reply.handed, reply.now = handed, now
   table.insert(handed_messages, 1, cjson.encode(reply))
   return handed_messages
+end
+
+-- End the script. Return {the reply as JSON, then the message of each call in its `handed`}.
+local function close(reply)
+  finish_pending_work()
+  return write_back(reply)
 end

@@ -2,7 +2,6 @@
 -- End the call with this `task_id`, unless it has started. A repeat with the same `request` succeeds again.
 -- With `withdraws`, the call `id` is removed unrecorded, as its caller could not publish it.
 -- Returns as `close` does. The `status` is 'cancelled', 'started' or 'unknown'.
---include scheduler_runs
 --include scheduler_close
 local task_id, request = args.task_id, args.request
 
@@ -13,19 +12,16 @@ local status = 'cancelled'
 if not call or call.has_no_message then
   status = 'unknown'
 elseif call.state == 'ending' and call.cancelled_by and (call.cancelled_by == request or call.job) then
-  withdraw_chore(call)
   call.cancelled_by = request
   hand_chore(call)
 elseif call.state == 'running' or call.state == 'ending' or (earlier and earlier.state == 'running' and not args.withdraws) then
   status = 'started'
 elseif args.withdraws then
-  stop_waiting(call)
-  remove(call)
+  withdraw(call)
 else
   call.cancelled_by = request
   end_unrun(call, 'cancelled')
 end
-finish_pending_work()
 return close({status = status})
 
 
@@ -50,7 +46,7 @@ end
 set_timer('B' .. name, (lane.backs_off_until or 0) > now and lane.backs_off_until)
 lanes_to_fill[name] = true
 local has_more_slots_to_take = fit_to_limit(lane) and is_over_its_limit(lane)
-local is_unfinished = finish_pending_work() or has_more_slots_to_take
+local is_unfinished = fill_lanes() or has_more_slots_to_take
 return close({status = has_changed and 'changed' or 'same', unfinished = is_unfinished})
 
 
@@ -64,8 +60,7 @@ even_if_full(base .. 'timers')
 local limit = open_limit(name)
 local has_changed = paused ~= (limit.paused or false)
 limit.paused = paused or nil
-if limit.need then look_again(limit.need) end
-finish_pending_work()
+look_again_at(name)
 return close({status = has_changed and 'changed' or 'same'})
 
 
@@ -119,9 +114,8 @@ local is_unfinished
 if kind == 'lane' then
   is_unfinished = change_lane(open_lane(string.sub(name, #'lane:' + 1)))
 else
-  change_run_limit(open_limit(name), args.limits .. '{' .. name .. '}:')
+  change_run_limit(open_limit(name), keys_of_limit(name))
 end
-finish_pending_work()
 return close({status = has_changed and 'changed' or 'same', unfinished = is_unfinished})
 
 
@@ -137,7 +131,6 @@ if redis.call('SET', key('reported', request), 1, 'NX', 'PX', args.lease) then
   correct_cost(rate, units, started_at)
   rate.has_changed = true
 end
-finish_pending_work()
 return close({})
 
 
@@ -145,7 +138,6 @@ return close({})
 -- End those of the calls `ids` that came `before` the purge began and have not started. `spares_ready` leaves the calls
 -- that wait only for a worker. A purged call that nobody is recording is handed out again. `lane` has listed the ids.
 -- Returns as `close` does. `left` has the ids to ask about again: another process has them, or they were too large.
---include scheduler_lanes
 --include scheduler_close
 local ids, before, spares_ready, lane_name = args.ids, tonumber(args.before), args.spares_ready, args.lane
 
@@ -174,16 +166,10 @@ for _, id in ipairs(ids) do
   elseif bytes >= 1000000 or is_being_recorded(call) or (call.after and call.state ~= 'ending') then
     left[#left + 1] = id
   else
-    if call.state == 'ending' then
-      withdraw_chore(call)
-      hand_chore(call)
-    else
-      end_unrun(call, 'purged')
-    end
+    if call.state == 'ending' then hand_chore(call) else end_unrun(call, 'purged') end
     bytes = bytes + #handed_messages[#handed_messages]
   end
 end
-finish_pending_work()
 return close({left = left})
 
 
@@ -206,8 +192,7 @@ return known
 local name, ms = args.name, args.ms
 
 even_if_full(base .. 'timers')
-local start = args.limits .. '{rate:' .. name .. '}:'
-local rate = open_rate(rate_keys(start), micros)
+local rate = open_rate(rate_keys(keys_of_limit('rate:' .. name)), micros)
 local was_backing_off = rate.backs_off_until > micros
 rate.backs_off_until = ms and math.max(rate.backs_off_until, micros + ms * 1000) or 0
 if ms or was_backing_off then save_rate(rate) end
@@ -219,31 +204,5 @@ redis.call('ZREMRANGEBYSCORE', listed, '-inf', digits(now))
 local last = redis.call('ZRANGE', listed, -1, -1, 'WITHSCORES')[2]
 if last then redis.call('PEXPIREAT', listed, digits(tonumber(last))) end
 
-local limit = open('limits', 'rate:' .. name)
-if limit and limit.need then look_again(limit.need) end
-finish_pending_work()
+look_again_at('rate:' .. name)
 return close({status = (ms or was_backing_off) and 'changed' or 'same'})
-
-
---script scheduler/expect
--- Remember which call of a lane is the newest for `ms`, as a call that replaces others may take that long to come.
--- An `ms` of 0 says that it has come. Without a `lane`, nothing is noted. Returns a time of sending, on Redis's clock.
---include scheduler_records
-local lane, task_id, ms = args.lane, args.task_id, args.ms
-
-even_if_full(base .. 'timers')
-if lane then
-  local newest, expected = key('newest', lane), key('expected', lane)
-  if ms > 0 then
-    redis.call('SADD', expected, task_id)
-    redis.call('SET', newest, '0 ', 'NX')
-    for _, each in ipairs({newest, expected}) do
-      if redis.call('PTTL', each) < ms then redis.call('PEXPIRE', each, digits(ms)) end
-    end
-  elseif redis.call('SREM', expected, task_id) == 1 and redis.call('EXISTS', expected) == 0 then
-    redis.call('PEXPIRE', newest, args.lease)
-  end
-end
-local sent = next_number()
-save_records()
-return sent

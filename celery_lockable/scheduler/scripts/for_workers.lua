@@ -6,7 +6,7 @@
 local report, message = args.report, ARGV[2]
 
 even_if_full(base .. 'timers')
-local call = running_call(report.token)
+local call = call_started_as(report.token)
 if call and call.state == 'running' then
   if message ~= '' then redis.call('HSET', base .. 'messages', call.name, message) end
   if report.leader then redis.call('HSET', base .. 'leaders', report.awaits, report.leader) end
@@ -15,22 +15,7 @@ local status = end_start(report)
 if report.leader and redis.call('EXISTS', key('awaiting', report.awaits)) == 0 then
   redis.call('HDEL', base .. 'leaders', report.awaits)
 end
-finish_pending_work()
 return close({status = status})
-
-
---script scheduler/give_in
--- Ask whether a newer call has replaced the one that runs under `token`. With `stops`, its body stops for that reason.
--- Returns 1 if it has, else 0.
---include scheduler_runs
-local token, stops = args.token, args.stops
-
-local call = running_call(token)
-if not (call and call.replaced) then return 0 end
-even_if_full(base .. 'timers')
-call.gave_in = stops or call.gave_in
-save_records()
-return 1
 
 
 --script scheduler/chore_done
@@ -67,7 +52,6 @@ elseif not args.again then
   end
   remove(call)
 end
-finish_pending_work()
 return close({})
 
 
@@ -122,8 +106,7 @@ local id, ticket, token = args.id, args.ticket, args.token
 even_if_full(base .. 'timers')
 local call, reply = open('calls', id), {status = 'started'}
 if call and call.state == 'running' and call.token == token then
-  local entry = hand(call, 'start', '')
-  entry.fence, entry.taken = call.fence, call.taken
+  hand(call, 'start', '')
 elseif not token then  -- it only asks whether its message is still good
   local is_waiting = call and (call.state == 'published' or call.state == 'waiting')
   reply.status = is_waiting and 'later' or not call and is_forgotten(ticket) and 'forgotten' or 'ended'
@@ -136,14 +119,13 @@ else
   if call then group_of(call).route = 'serial' end  -- its sender may lack the setting
   local answer = start_by_message(id, ticket, token)
   if answer == 'later' then
-    local obstacle = find_obstacle(group_of(call), call)  -- none, if the refusal has won it a claim
+    local obstacle = find_obstacle(group_of(call), call)  -- none, if the refusal has won it precedence
     if obstacle then reply.wait, reply.waits_for = math.min(wait_for_room(obstacle, call), args.lease), obstacle.name end
     if call.has_no_message then set_timer('C' .. id, now + args.lease) end
   end
   if call and (call.state == 'parked' or call.state == 'delayed') then answer = 'parked' end
   if type(answer) == 'string' then reply.status = answer end
 end
-finish_pending_work()
 return close(reply)
 
 
@@ -156,5 +138,4 @@ local awaits, all, leader = args.awaits, args.all, args.leader
 even_if_full(base .. 'timers')
 if leader and redis.call('EXISTS', key('awaiting', awaits)) == 1 then redis.call('HSET', base .. 'leaders', awaits, leader) end
 wake_awaiting(awaits, all)
-finish_pending_work()
 return close({})

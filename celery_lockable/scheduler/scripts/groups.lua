@@ -5,8 +5,9 @@
 -- A limit has a line for each queue. When it has room, a line's first group becomes ready, and stays in the line.
 -- `limit.lines[queue]` is when that happened, or 0. If no worker comes within a second, other queues may pass it.
 --include scheduler_limits
--- A group that has changed lines this often claims its limits, and younger groups then wait for it.
-local MOVES_TO_CLAIM = 3
+-- A group that has changed lines this often takes *precedence* at its limits, and younger groups then wait for it.
+-- A limit's record has that in its field `claim`: the `group`, and its first `call` with that call's `rank`.
+local MOVES_FOR_PRECEDENCE = 3
 -- A call that has been ready for this long is published too, so that its queue's length shows the work.
 local PUBLISH_AFTER_MS = 2000
 -- By name: the limits that have changed since they were looked at, and when each that was looked at is next due.
@@ -47,11 +48,17 @@ local function look_again(need)
   limits_to_look_at[need.name] = need
 end
 
--- Return the limit's claim. It ends when its call has left or waits for an operator, or when no worker comes for it.
-local function claim_on(limit)
-  local claim = limit.claim
-  if not claim then return end
-  local call = open('calls', claim.call)
+-- As `look_again`, for a limit's name. A limit that no call has needed has nothing to look at.
+local function look_again_at(name)
+  local limit = open('limits', name)
+  if limit and limit.need then look_again(limit.need) end
+end
+
+-- Return who has precedence. That ends when its call has left or waits for an operator, or when no worker comes for it.
+local function precedence_at(limit)
+  local precedence = limit.claim
+  if not precedence then return end
+  local call = open('calls', precedence.call)
   local group = call and call.state == 'waiting' and open('groups', call.group)
   local is_abandoned = not group or now >= (group.ready_at or now) + GRACE_MS or not has_workers(group.served_by)
   if is_abandoned or (group.waits_for and is_stopped(need_of(group, group.waits_for))) then limit.claim = nil end
@@ -63,12 +70,12 @@ local function has_had_its_second(ready_at)
   return ready_at ~= 0 and now >= ready_at + GRACE_MS
 end
 
--- Return whether an older group, or its claim, goes before this group at the limit. A serial queue's calls go in the
--- order of its messages, so one of them never waits for another in a limit's line.
+-- Return whether an older group, or one with precedence, goes before this group at the limit. A serial queue's calls
+-- go in the order of its messages, so one of them never waits for another in a limit's line.
 local function must_let_another_go_first(limit, group, rank)
-  local claim = claim_on(limit)
-  if claim and claim.group == group.name then return false end
-  if claim and tonumber(claim.rank) < rank then return true end
+  local precedence = precedence_at(limit)
+  if precedence and precedence.group == group.name then return false end
+  if precedence and tonumber(precedence.rank) < rank then return true end
   for queue, ready_at in pairs(limit.lines) do
     local is_own = queue == group.queue
     if (is_own and group.route ~= 'serial') or not (is_own or has_had_its_second(ready_at)) then
@@ -115,19 +122,19 @@ local function leave_limits_line(group)
   group.waits_for = nil
 end
 
--- Claim the group's limits, so that younger groups wait for it. During a long wait for a rate, a group claims only the
+-- Make younger groups wait for this one at each of its limits. During a long wait for a rate, that goes only for the
 -- rates that are as slow. Any other limit would stand idle.
-local function claim_limits(group, call, obstacle)
+local function take_precedence(group, call, obstacle)
   local function time_per_start(need)
     return need.interval and open_shared(need).interval * cost_of(call, need) or 0
   end
   local is_long = obstacle.interval and wait_for_room(obstacle, call) > 250
   for _, need in ipairs(group.needs) do
     local limit = open_limit(need.name)
-    local claim = claim_on(limit)
+    local precedence = precedence_at(limit)
     if is_long and (time_per_start(need) < time_per_start(obstacle) or open_shared(obstacle).backs_off_until > micros) then
-      if claim and claim.group == group.name then limit.claim = nil end
-    elseif not claim or tonumber(call.rank) < tonumber(claim.rank) then
+      if precedence and precedence.group == group.name then limit.claim = nil end
+    elseif not precedence or tonumber(call.rank) < tonumber(precedence.rank) then
       limit.claim = {group = group.name, call = call.name, rank = call.rank}
     end
     look_again(need)
@@ -153,18 +160,18 @@ local function place_group(group)
   redis.call('ZADD', line_of(limit, group.queue), call.rank, group.name)
   if not limit.lines[group.queue] or first_of(line_of(limit, group.queue)) == group.name then limit.lines[group.queue] = 0 end
   look_again(obstacle)
-  if (group.moves or 0) >= MOVES_TO_CLAIM then claim_limits(group, call, obstacle) end
+  if (group.moves or 0) >= MOVES_FOR_PRECEDENCE then take_precedence(group, call, obstacle) end
 end
 
 -- Make ready the first group of each line that the limit has room for, and note when to look again.
 local function look_at(limit)
-  local look_at_ms, highest_cost = claim_on(limit) and now + GRACE_MS / 2 or math.huge, 0
+  local look_at_ms, highest_cost = precedence_at(limit) and now + GRACE_MS / 2 or math.huge, 0
   for queue, ready_at in pairs(limit.lines) do
     local group, rank, call = first_in_line(limit, queue)
-    local claim = limit.claim
-    if claim and open('groups', claim.group).queue == queue and open('groups', claim.group).waits_for == limit.name then
-      group, rank = open('groups', claim.group), tonumber(claim.rank)
-      call = first_call(group)
+    local precedence = limit.claim
+    local ahead = precedence and open('groups', precedence.group)
+    if ahead and ahead.queue == queue and ahead.waits_for == limit.name then
+      group, rank, call = ahead, tonumber(precedence.rank), first_call(ahead)
     end
     local need = group and need_of(group, limit.name)
     local wait = group and wait_for_room(need, call)
@@ -192,7 +199,7 @@ local function look_at_changed_limits()
   end
 end
 
--- Write back each limit that this script has read, and set its timer. Looking at one limit's claim may read another.
+-- Write back each limit that this script has read, and set its timer. Looking at one limit may read another.
 local function close_limits()
   repeat
     look_at_changed_limits()

@@ -148,3 +148,41 @@ local function stop_gathering(call)
   call.why, call.place = nil, number_for(call)
   if enter_lane(call) then give_turn(call) end
 end
+
+
+--script scheduler/give_in
+-- Ask whether a newer call has replaced the one that runs under `token`. With `stops`, its body stops for that reason.
+-- Returns 1 if it has, else 0.
+--include scheduler_calls
+local token, stops = args.token, args.stops
+
+local call = call_started_as(token)
+if not (call and call.replaced) then return 0 end
+even_if_full(base .. 'timers')
+call.gave_in = stops or call.gave_in
+save_records()
+return 1
+
+
+--script scheduler/expect
+-- Remember which call of a lane is the newest for `ms`, as a call that replaces others may take that long to come.
+-- An `ms` of 0 says that it has come. Without a `lane`, nothing is noted. Returns a time of sending, on Redis's clock.
+--include scheduler_records
+local lane, task_id, ms = args.lane, args.task_id, args.ms
+
+even_if_full(base .. 'timers')
+if lane then
+  local newest, expected = key('newest', lane), key('expected', lane)
+  if ms > 0 then
+    redis.call('SADD', expected, task_id)
+    redis.call('SET', newest, '0 ', 'NX')
+    for _, each in ipairs({newest, expected}) do
+      if redis.call('PTTL', each) < ms then redis.call('PEXPIRE', each, digits(ms)) end
+    end
+  elseif redis.call('SREM', expected, task_id) == 1 and redis.call('EXISTS', expected) == 0 then
+    redis.call('PEXPIRE', newest, args.lease)
+  end
+end
+local sent = next_number()
+save_records()
+return sent

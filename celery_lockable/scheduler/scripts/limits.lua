@@ -62,7 +62,7 @@ local function let_a_thread_go_first(limit, permits)
 end
 
 local function open_shared(need)
-  local found, start = shared[need.name], args.limits .. '{' .. need.name .. '}:'
+  local found, start = shared[need.name], keys_of_limit(need.name)
   if found then return found end
   if need.interval then
     found = open_rate(rate_keys(start), micros)

@@ -7,8 +7,8 @@
 --              those that are `published`, `running` and `ending`.
 --   a lane     its `limit` and any `override`, how many slots are `used`, how many calls are `parked`, `paused` and the
 --              `failure` that paused it, when it `backs_off_until`, and its key's `bursts`
---   a limit    its `lines`, one for each queue, any `claim`, and `paused`. A rate also counts the `groups` that need it,
---              and keeps the newest call's `value` for as long as there is one.
+--   a limit    its `lines`, one for each queue, any group's precedence (`claim`), and `paused`. A rate also counts the
+--              `groups` that need it, and keeps the newest call's `value` for as long as there is one.
 --include clock
 --include even_if_full
 local base, args = KEYS[1], cjson.decode(ARGV[1])
@@ -24,6 +24,11 @@ local queues_to_wake = {}
 
 local function key(kind, name)
   return base .. kind .. ':' .. name
+end
+
+-- Return the start of the keys that a lock, a semaphore or a rate shares with threads. `name` has its kind in front.
+local function keys_of_limit(name)
+  return args.limits .. '{' .. name .. '}:'
 end
 
 -- Return the first member of a sorted set, and its score.
@@ -84,7 +89,7 @@ local function open_limit(name)
 end
 
 -- Set a timer, or remove it if no time is given. A timer's name is a letter for its kind, and then the name of a
--- record: see timers.lua.
+-- record: see step.lua.
 local function set_timer(name, at)
   new_timers[name] = at or false
 end

@@ -23,9 +23,7 @@ local function start(call, token, message)
   if call.expires_at then set_timer('E' .. call.name) end
   call.state, call.worker, call.host, call.started_at, call.fence = 'running', args.worker, args.host, now, fence
   set_timer('R' .. call.token, now + args.lease)
-  local entry = hand(call, 'start', message)
-  entry.fence, entry.taken = fence, call.taken
-  return entry
+  return hand(call, 'start', message)
 end
 
 -- Try to start the call that a message names. Return its entry, or else 'later', 'ended' or 'forgotten'.
@@ -43,11 +41,6 @@ local function start_by_message(id, ticket, token)
   end
   if not would_pass_others then place_group(group) end
   return 'later'
-end
-
-local function running_call(token)
-  local call = open('calls', string.match(token, '^(.*)%.') or '')
-  return call and call.token == token and call or nil
 end
 
 -- End a running call's lease, and free its limits. `refund` says that the body never began. A dead worker's permits are
@@ -94,6 +87,7 @@ local function run_again(call, ms, awaits, why)
   if ms then delay(call, why, ms, awaits) else resume(call) end
 end
 
+-- Note that a call which has begun must run again, and so may get a message anew.
 local function count_redelivery(call)
   call.redeliveries, call.copies = (call.redeliveries or 0) + 1, nil
 end
@@ -102,7 +96,7 @@ end
 -- Return 'ok', or else 'late' if the start had ended already, 'lapsed' if the call has also been recorded as lost with
 -- its worker, or 'forgotten' if Redis has lost the call. After any of these, the worker releases the permits itself.
 local function end_start(report)
-  local call, how = running_call(report.token), report.how
+  local call, how = call_started_as(report.token), report.how
   local status = call and call.state == 'running' and 'ok' or 'late'
   if call and call.state == 'ending' and call.why == 'died' and how ~= 'died' then  -- its worker was only slow
     withdraw_chore(call)
