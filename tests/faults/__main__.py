@@ -5,7 +5,6 @@ import itertools
 import json
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,7 +15,7 @@ from tests.faults.faults import DECK, deck_for
 from tests.faults.report import added, count, report, summary
 from tests.faults.run import run
 from tests.faults.setups import SETUPS
-from tests.support.site import ROOT
+from tests.support.commit import current_commit
 
 
 def at_least(least):
@@ -52,7 +51,7 @@ def parse(arguments):
 def run_part(options):
     """``options`` has one seed and one set-up."""
     directory, began = Path(tempfile.mkdtemp(prefix="fault-run-")), time.monotonic()
-    commit = _commit()
+    commit = current_commit()
     print(f"\n{options.setup}, seed {options.seed}, at {commit}. History and logs: {directory}", flush=True)
     record = run(directory, options)
     part = summary(record, check(record)) | {"commit": commit, "seconds": round(time.monotonic() - began)}
@@ -60,14 +59,6 @@ def run_part(options):
     if not (count(part, "violations") or options.keep):
         shutil.rmtree(directory)
     return part
-
-
-def _commit():
-    command = ["git", "describe", "--always", "--dirty"]
-    found = (
-        shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout
-    )
-    return (found or "an unknown commit").strip()
 
 
 def main(arguments=None):

@@ -11,6 +11,7 @@ checks.py           the promises, with those of rates, demand, failures and batc
 processes.py        the clock, and processes that reach Redis over a bad network
 blocking.py         lets a process run the real operations, and other code that blocks
 virtual_redis.py    the real scripts, with virtual_redis.lua in front of each
+redis_socket.py     a Redis, and a quick client for it
 broker.py           a broker that delays, repeats and drops messages
 backend.py          a result backend
 worker.py           the real Taker, Starter, SchedulerChores and limits, in a make-believe Celery

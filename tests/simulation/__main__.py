@@ -1,38 +1,44 @@
-"""Runs many seeds, and prints the end of the trace of those that fail."""
+"""Runs a range of seeds, and prints the end of the trace of those that fail. A long run can be made in such parts."""
 
 import argparse
+import gc
+import os
 import sys
-import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 from tests.simulation.plan import ADDITIONS, FAULTS, FEATURES
 from tests.simulation.stand_ins import Simulation, seeds_with
 from tests.simulation.virtual_redis import VirtualRedis
-from tests.support.processes import RedisServer
+from tests.support.commit import current_commit
 
 NAMES = {*FEATURES, *ADDITIONS, *FAULTS, "task locks"}
 
 
 def run(seeds, lines, shows_all):
-    """Return how many failed. Only the first of them gets a trace."""
-    failures = 0
-    with tempfile.TemporaryDirectory() as directory:
-        server = RedisServer(Path(directory))
-        try:
-            with Simulation(VirtualRedis(server.port)).opened() as simulation:
-                for seed in seeds:
-                    failure = simulation.run(seed)
-                    if shows_all or (failure and not failures):
-                        print(simulation.world.describe(None if shows_all else lines))
-                    if failure:
-                        failures += 1
-                        print(f"seed {seed} FAILED {sorted(simulation.world.plan.faults)}: {failure}", flush=True)
-        finally:
-            server.teardown()
-    return failures
+    """Return the seeds that failed. Only the first of them gets a trace."""
+    failed = []
+    with VirtualRedis() as redis, Simulation(redis).opened() as simulation:
+        gc.freeze()  # the collector need not look at all that was imported
+        gc.set_threshold(20_000)
+        for seed in seeds:
+            try:
+                failure = simulation.run(seed)
+            except RuntimeError as error:
+                failure = "".join(traceback.format_exception(error.__cause__ or error))
+            if shows_all or (failure and not failed):
+                print(simulation.world.describe(None if shows_all else lines))
+            if failure:
+                failed.append(seed)
+                print(f"seed {seed} FAILED {sorted(simulation.world.plan.faults)}: {failure}", flush=True)
+    return failed
+
+
+def _processor_seconds():
+    """Of this process, and of the jobs and servers that have ended."""
+    return sum(os.times()[:4])
 
 
 def main():
@@ -46,15 +52,22 @@ def main():
         "--with", dest="features", action="append", default=[], choices=sorted(NAMES), help="a feature or a fault"
     )
     options = parser.parse_args()
+    if min(options.seeds, options.jobs) < 1:
+        parser.error("--seeds and --jobs must be at least 1")
     seeds = list(islice(seeds_with(options.features, options.first), options.seeds))
+    commit, began = current_commit(), _processor_seconds()
     work = partial(run, lines=options.lines, shows_all=options.trace)
     if options.jobs == 1:
-        failures = work(seeds)
+        failed = work(seeds)
     else:
         with ProcessPoolExecutor(options.jobs) as pool:
-            failures = sum(pool.map(work, [seeds[job :: options.jobs] for job in range(options.jobs)]))
-    print(f"{len(seeds) - failures} seeds passed, {failures} failed")
-    return 1 if failures else 0
+            shares = pool.map(work, [seeds[job :: options.jobs] for job in range(options.jobs)])
+            failed = [seed for share in shares for seed in share]
+    print(
+        f"Seeds {seeds[0]} to {seeds[-1]}, at {commit}: {len(seeds) - len(failed)} passed, {len(failed)} failed. "
+        f"Each took {(_processor_seconds() - began) / len(seeds):.3f} s of processor time."
+    )
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

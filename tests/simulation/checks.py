@@ -487,10 +487,11 @@ class Checks:
         if "demand" in self._world.plan.features:
             self._check_demand(waiters, blocked)
         for name, (call, limits) in waiters.items():
+            if name in blocked or (call and not self._has_a_free_worker(call)):
+                continue
             ids = {limit.id for limit in limits}
             rivals = {it for it, (_, its) in waiters.items() if it != name and any(each.id in ids for each in its)}
-            # A rival that waits for another limit may have claimed this one.
-            if name in blocked or (call and (rivals & blocked or not self._has_a_free_worker(call))):
+            if call and rivals & blocked:  # a rival that waits for another limit may have claimed this one
                 continue
             if call and self._is_behind_other_messages(call, self.records[name]):
                 continue

@@ -31,8 +31,8 @@ def world_for(seed):
 def seeds_with(features, first=0):
     """Yield the seeds whose plans have all of these features and faults."""
     for seed in count(first):
-        plan = world_for(seed).make_plan(Random(seed))
-        if plan.features | plan.faults >= set(features):
+        plan = features and world_for(seed).make_plan(Random(seed))
+        if not features or plan.features | plan.faults >= set(features):
             yield seed
 
 

@@ -1,7 +1,7 @@
 """A quick set of seeds, and proof that the checks can fail. ``python -m tests.simulation`` runs any number."""
 
 import re
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -13,21 +13,21 @@ from tests.simulation.virtual_redis import VirtualRedis
 
 
 @contextmanager
-def simulation_in(server, change=lambda text: text):
-    with closing(VirtualRedis(server.port, change)) as redis, Simulation(redis).opened() as simulation:
+def simulation_with(change=lambda text: text):
+    with VirtualRedis(change) as redis, Simulation(redis).opened() as simulation:
         yield simulation
 
 
 @pytest.mark.parametrize("first", [0, 40, 80])
-def test_the_scheduler_keeps_its_promises_through_any_order_and_any_fault(redis_server, first):
-    with simulation_in(redis_server) as simulation:
+def test_the_scheduler_keeps_its_promises_through_any_order_and_any_fault(first):
+    with simulation_with() as simulation:
         for seed in range(first, first + 40):
             failure = simulation.run(seed)
             assert not failure, f"{failure}\n{simulation.world.describe(40)}"
 
 
-def test_a_seed_always_does_the_same(redis_server):
-    with simulation_in(redis_server) as simulation:
+def test_a_seed_always_does_the_same():
+    with simulation_with() as simulation:
         traces = []
         for seed in (3, 4, 3, 4):
             simulation.run(seed)
@@ -78,10 +78,10 @@ BREAKS = {
 
 
 @pytest.mark.parametrize("complaint", BREAKS)
-def test_a_broken_script_is_caught(redis_server, complaint):
+def test_a_broken_script_is_caught(complaint):
     right, wrong, *features = BREAKS[complaint]
     scripts = Path(celery_lockable.__file__).parent.rglob("*.lua")
     assert any(right in path.read_text() for path in scripts), "the scripts no longer have this text; update BREAKS"
-    with simulation_in(redis_server, lambda text: text.replace(right, wrong)) as simulation:
+    with simulation_with(lambda text: text.replace(right, wrong)) as simulation:
         failures = filter(None, map(simulation.run, islice(seeds_with(features), 300)))
         assert any(re.search(complaint, failure) for failure in failures)

@@ -4,11 +4,10 @@ import json
 import re
 from pathlib import Path
 
-import redis
-
 from celery_lockable.store.commands import with_more_keys
 from celery_lockable.store.scripts import script
 from tests.simulation.blocking import PLAIN
+from tests.simulation.redis_socket import RedisSocket
 
 _WRAPPER = Path(__file__).with_suffix(".lua").read_text()
 _SAVE = """
@@ -25,16 +24,13 @@ end
 return lasting"""
 
 
-class VirtualRedis:
+class VirtualRedis(RedisSocket):
     """``change`` may rewrite the text of each script, to break it on purpose."""
 
-    def __init__(self, port, change=lambda text: text):
-        self._connection, self._change, self._shas = redis.Connection(host="127.0.0.1", port=port), change, {}
+    def __init__(self, change=lambda text: text):
+        super().__init__()
+        self._change, self._shas = change, {}
         self._life = self._batch = 0
-
-    def ask(self, *words):
-        self._connection.send_command(*words, check_health=False)
-        return self._connection.read_response()
 
     def empty(self, batch):
         """With a small ``batch``, even a small world has work that is too much for one script."""
@@ -53,7 +49,7 @@ class VirtualRedis:
         events, reply = self.ask("EVALSHA", sha, len(keys), *keys, *arguments)
         if again := with_more_keys(command, reply):
             return self.run(again, micros)
-        return reply, json.loads(events)
+        return reply, () if events == b"{}" else json.loads(events.decode())
 
     def listen(self, channel, *, is_listening):
         self.ask("SADD" if is_listening else "SREM", "simulation:channels", channel)
@@ -72,6 +68,3 @@ class VirtualRedis:
     def lasting_keys(self):
         """Those that will never expire, and those of kept calls, which last for long."""
         return sorted(key.decode() for key in self.ask("EVAL", _LASTING_KEYS, 0))
-
-    def close(self):
-        self._connection.disconnect()
