@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from tests.faults.excuse_kinds import Excuse
 from tests.faults.finding import Finding, grouped
 from tests.faults.workload import BATCH_SIZE
 
@@ -34,24 +35,21 @@ def items(record, excuses):
     for batch_id, runs in batches.items():
         for first, again in pairwise(runs):
             if first.items != again.items:
-                excuse = excuses.failovers.write_lost(*_calls_in(first, record), *_calls_in(again, record))
-                yield Finding("lost", f"{again} had other items than {first}", excuse)
+                yield Finding("lost", f"{again} had other items than {first}")
         for call in {call: None for run in runs for call in _calls_in(run, record)}:
             if batch_of.setdefault(call, batch_id) != batch_id:
                 yield Finding("repeat", f"{call} was in two batches", _added_twice(call, excuses))
     for batch_id, calls in _accepted_by_batch(record).items():
         numbers = {number for run in batches.get(batch_id, ()) for number, _ in run.items}
         for call in (call for call in calls if numbers and call.number not in numbers):
-            yield Finding(
-                "lost", f"{call} was not in its batch, {batches[batch_id][0]}", excuses.failovers.entry_lost(call)
-            )
+            yield Finding("lost", f"{call} was not in its batch, {batches[batch_id][0]}")
 
 
 def _added_twice(call, excuses):
     """Redis remembers a call for a lease, in case its caller gets no reply and adds it again."""
     was_held_up = excuses.long_suspensions(call.process, call.began, call.answered)
     is_retried = was_held_up and excuses.struck(excuses.breaks, None, call.began, call.answered)
-    return "held up past its lease" if is_retried else excuses.failovers.write_lost(call)
+    return Excuse.HELD_UP if is_retried else None
 
 
 def contents(record, excuses):
@@ -79,8 +77,7 @@ def one_at_a_time(record, excuses):
         for pair in pairwise(sorted(runs, key=lambda run: run.call.began)):
             one, other = (_calls_in(run, record) for run in pair)
             if _has_an_earlier(one, other) and _has_an_earlier(other, one) and set(one).isdisjoint(other):
-                what = f"the calls of {pair[0]} and of {pair[1]} were made by turns"
-                yield Finding("out of order", what, excuses.failovers.write_lost(*one, *other))
+                yield Finding("out of order", f"the calls of {pair[0]} and of {pair[1]} were made by turns")
 
 
 def _has_an_earlier(calls, others):

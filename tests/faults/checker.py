@@ -5,9 +5,9 @@ from itertools import accumulate, pairwise
 from math import inf
 
 from tests.faults import batches, failures, rates, stalls, steering, successes
-from tests.faults.excuses import CELERYS_OWN, Excuses
+from tests.faults.excuse_kinds import Excuse
+from tests.faults.excuses import Excuses
 from tests.faults.finding import Finding, grouped
-from tests.faults.leftovers import Leftovers
 from tests.faults.second_calls import SecondCalls
 from tests.faults.timeline import GRACE
 from tests.faults.workload import LEASE, LONGEST_BODY, QUEUED
@@ -22,7 +22,7 @@ def check(record):
 
 def _about(call, kind, what, excuse):
     plain = not (call.is_guarded or call.plan.is_local)
-    return Finding(kind, what, excuse if not plain or excuse in CELERYS_OWN else None, plain)
+    return Finding(kind, what, excuse if excuse and (excuse.is_celerys_own or not plain) else None, plain)
 
 
 def overlaps(record, excuses):
@@ -33,8 +33,6 @@ def overlaps(record, excuses):
             running = [other for other in running if other.seen > run.start] + [run]
             while len(running) > min(other.holds[name] for other in running):
                 stale, excuse = _first_excused(running, lambda other: excuses.lapsed(other, run.start))  # noqa: B023
-                if not excuse:
-                    stale, excuse = _first_excused(running, excuses.failovers.grant_lost)
                 running.remove(stale)
                 yield Finding("overlap", f"{stale} and {run if stale is not run else running[0]}, in {name}", excuse)
                 if excuse and not (excuses.reported_losses(stale) or excuses.died(stale)):
@@ -51,7 +49,7 @@ def fences(record, excuses):
             if before_it_asked and (other := highest[before_it_asked - 1]).fence >= run.fence:
                 excuse = None
             elif index and run.holds[name] == 1 and (other := highest[index - 1]).fence >= run.fence:
-                excuse = excuses.lapsed(run, other.start) or excuses.failovers.grant_lost(run)
+                excuse = excuses.lapsed(run, other.start)
             else:
                 continue
             yield Finding("fence", f"{run} had the fence {run.fence} in {name}, after {other.fence}", excuse)
@@ -101,7 +99,7 @@ def ranks(record, excuses):
                 if is_new and (is_made_later or (before and came_at < before.seen)) and _outranks(late.call, run.call):
                     excuse = _overtaken(late, run, excuses)
                     if not (excuse or is_made_later):
-                        excuse = excuses.lapsed(before, run.start) or excuses.failovers.write_lost(before.call)
+                        excuse = excuses.lapsed(before, run.start)
                     yield Finding("out of order", f"{late} ranked before {run}, and came after it", excuse)
                     break
 
@@ -129,12 +127,10 @@ def _overtaken(late, by, excuses):
     if excuse := excuses.passed_an_old_callers(late.call, by.call):
         return excuse
     if excuses.sent_unchecked(late.call):
-        return "a step that was sent in an outage joined its lane later"
+        return Excuse.STEP_JOINED_LATE
     # An interrupted task runs again first, but the copy of a finished one comes when the broker sends it.
     done = [run for run in earlier if run.attempt == late.attempt and not run.interrupted]
-    if done and late.call.plan.kind == "serial" and excuses.repeat(done[-1], late):
-        return "the broker delivered a finished call again"
-    return excuses.failovers.write_lost(late.call, before=late.start)
+    return excuses.repeat(done[-1], late) if done and late.call.plan.kind == "serial" else None
 
 
 def losses(record, excuses):
@@ -150,7 +146,7 @@ def losses(record, excuses):
         if is_owed and not any(run.outcome in ("done", "gave in") for run in call.runs):  # noqa: SIM102
             if not (second_calls.gave_way(call) or successes.shared_a_success(call, record, excuses)):
                 what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
-                yield _about(call, "lost", what, _why_unfinished(call, excuses) or excuses.failovers.entry_lost(call))
+                yield _about(call, "lost", what, _why_unfinished(call, excuses))
 
 
 def _last_step_lost(call, record, excuses):
@@ -159,7 +155,7 @@ def _last_step_lost(call, record, excuses):
         return
     excuse = excuses.step_unsent(call)
     if call.answer == "accepted":
-        excuse = excuse or excuses.not_started(call, 0, call.began) or excuses.failovers.entry_lost(call)
+        excuse = excuse or excuses.not_started(call, 0, call.began)
     yield _about(call, "lost", f"{call}, due at {call.began:.3f} in a {call.plan.workflow}, never ran", excuse)
 
 
@@ -182,7 +178,7 @@ def _why_unfinished(call, excuses):
         return None
     if call.plan.late:
         return excuses.acked_when_cut(last) or excuses.not_started(call, last.attempt, deaths[0].at)
-    return "an interrupted early-ack task was not run again"
+    return Excuse.DIED_AFTER_THE_ACK
 
 
 def repeats(record, excuses):
@@ -190,7 +186,7 @@ def repeats(record, excuses):
     for call in record.calls.values():
         for runs in grouped(call.runs, lambda run: run.attempt).values():
             for first, again in pairwise(sorted(runs, key=lambda run: run.granted)):
-                excuse = excuses.repeat(first, again) or excuses.failovers.write_lost(call, before=again.start)
+                excuse = excuses.repeat(first, again)
                 yield _about(call, "repeat", f"{first}, again at {again.start:.3f}", excuse)
 
 
@@ -208,9 +204,7 @@ def duplicates(record, excuses):
                     if call.answered < end:
                         what = f"{call} was accepted at {call.answered:.3f} under the lock of {run or holder}"
                         lapse = excuses.lapsed(run, call.answered) if run else None
-                        lapse = lapse or excuses.period_cut_short(holder, call.began)
-                        excuse = lapse or excuses.failovers.write_lost(holder, before=call.answered)
-                        yield Finding("duplicate", what, excuse)
+                        yield Finding("duplicate", what, lapse or excuses.period_cut_short(holder, call.began))
                         break
 
 
@@ -253,20 +247,16 @@ def stale_locks(record, excuses):
         if call.began - since > allowed and excuses.calm(since, call.began) > allowed + GRACE:
             blamed.add(holder)
             what = f"{holder}, last heard of at {since:.3f}, held its lock at {call.began:.3f}"
-            is_in_period = call.began < holder.answered + QUEUED + GRACE  # to Redis it is still in the broker
-            excuse = excuses.failovers.write_lost(holder, before=call.answered) if is_in_period else None
-            yield Finding("stuck", what, excuse)
+            yield Finding("stuck", what)
 
 
 def aftermath(record, excuses):
     """Once the work is over and the workers have stopped, no key of ours is left."""
-    leftovers = Leftovers(record, excuses, excuses.failovers)
     for key in record.keys_left:
         holds = key.endswith((":leases", "{scheduler}:calls")) or ":waiting:" in key
-        yield Finding("stuck" if holds else "leftover", f"the key {key}", leftovers.excuse(key))
+        yield Finding("stuck" if holds else "leftover", f"the key {key}", excuses.count_left(key))
     for at, name in record.lost_lanes:
-        if not excuses.failovers.lane_lost(name, at):
-            yield Finding("error", f"lane_lost was sent for {name} at {at:.3f}, though Redis lost nothing of it")
+        yield Finding("error", f"lane_lost was sent for {name} at {at:.3f}, though Redis lost nothing of it")
     for at, keys, process in record.lost_leases:
         if not excuses.lease_lost(at, process):
             yield Finding("error", f"{process} lost its lease on {keys[0]} at {at:.3f}, though nothing held it up")
@@ -275,7 +265,7 @@ def aftermath(record, excuses):
     for process, stacks, aborted in record.hung:
         yield Finding("stuck", f"{process} did not shut down", excuses.hung(process, stacks, aborted))
     for process, entry in record.logged:
-        yield Finding("error", f"{process} logged {entry.splitlines()[0]}", excuses.logged(process, entry))
+        yield Finding("error", f"{process} logged {entry.splitlines()[0]}", excuses.logged(entry))
     for fault in record.faults.values():
         if fault.name == "crash":
             yield Finding("error", f"{fault.process} exited unasked: {fault.cause[:150]!r}", excuses.crash(fault))

@@ -127,8 +127,6 @@ class Cluster(Servers):
             self.workers[place] = worker = self.site.start_worker(
                 *options, pool=pool, concurrency=POOL_SIZE, app="tests.faults.app", wait=False, release=release, **link
             )
-            if release and not self.options.control:
-                self.history.write(event="old", process=worker.name)
             self.history.write(event="worker", process=worker.name, pool=pool, second_fleet=is_second)
             return worker
 

@@ -1,6 +1,6 @@
 """What each fault excuses. An excuse needs a fault that struck that process, in that window of time.
 
-Each method returns the excuse's name, or None.
+Each method returns an ``Excuse``, or None.
 """
 
 import re
@@ -8,34 +8,11 @@ from collections import Counter
 from dataclasses import replace
 from math import inf
 
-from tests.faults.failovers import Failovers
+from tests.faults.excuse_kinds import Excuse
 from tests.faults.faults import LONG
 from tests.faults.timeline import BACKEND_DOWN, DEATHS, FREEZES, GRACE, Timeline
 from tests.faults.workload import LEASE, POOL_SIZE, VISIBILITY
 
-#: All that may excuse a finding among plain tasks. A control run or test_plain_celery.py has shown each of them.
-CELERYS_OWN = {
-    "an interrupted early-ack task was not run again",
-    "an interrupted acks_late task ran again",
-    "killed between the early ack and the body",
-    "killed between the body's end and the ack",
-    "killed before the ack",
-    "the ack was lost with the broker's connection",
-    "held past the visibility timeout",
-    "Celery ran it again as its result was refused",
-    "each run of a repeated attempt sent a retry",
-    "lost in kombu's fetch window",
-    "Celery could not send a retry",
-    "Celery could not send the next step",
-    "the step before it died as it ended",
-    "each run of a repeated step sent the next",
-    "Celery repeated a publish whose reply was lost",
-    "Celery's cold shutdown acknowledged a task that it had cut",
-    "its producer was killed mid-send",
-    "its producer got an error in an outage",
-}
-
-_FIRST_RELEASE_HUNG = "a worker of version 0.1 hung"
 #: A line of ours in a stack. Our dispatcher is in that of every plain message too, which it only passes on.
 _OURS = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
 
@@ -43,18 +20,18 @@ _OURS = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
 class Excuses(Timeline):
     def __init__(self, record):
         super().__init__(record)
-        self.failovers, self._on_redis, self._spent = Failovers(record, self), record.broker == "redis", Counter()
+        self._on_redis, self._spent = record.broker == "redis", Counter()
 
     def lease_lost(self, at, process):
         """Why a live process may have lost a lease. It can take a lease to notice, or to be able to say so."""
         since = at - LEASE - GRACE
         if any(at >= fault.at + LEASE / 2 for fault in self._hangs(process, since, at)):
-            return "its worker's loop hung"
+            return Excuse.HELD_UP
         children = {stall.pid for stall in self._record.stalls if stall.process == process} | {None}
         long = (fault for child in children for fault in self.long_suspensions(process, 0, at, child))
         if any(at <= self.soon_after(process, fault.until) + LEASE for fault in long):
-            return "held up past its lease"
-        return self.failovers.lost(since, at)
+            return Excuse.HELD_UP
+        return None
 
     def _hangs(self, process, start, end):
         """Celery's cold shutdown can block the loop for half a minute, and the watchdog then lets go too."""
@@ -77,14 +54,14 @@ class Excuses(Timeline):
         at, worker = self._record.rejoined.get(call.id, (0, None))
         for fault in self.long_suspensions(worker, call.began, at) + self._hangs(worker, call.began, at):
             if moment >= fault.at + LEASE / 2 and at <= self.soon_after(worker, fault.until) + LEASE:
-                return "its worker lost its lease just before the start"
+                return Excuse.HELD_UP
         return None
 
     def passed_an_old_callers(self, late, by):
         """Workers look every second for the calls that a caller with version 0.1 has stored."""
         old = self._record.old_processes
         if late.process in old and by.process not in old and self.calm(late.answered, by.began) <= 1 + GRACE:
-            return "a new call passed one that version 0.1 had just stored"
+            return Excuse.PASSED_AN_OLD_CALL
         return None
 
     def counted_from(self, run):
@@ -95,13 +72,7 @@ class Excuses(Timeline):
 
     def forgot_its_start(self, run, moment):
         """Redis took the run for one that had yet to start."""
-        return "killed between the body's end and the ack" if self.died(run) else self.lapsed(run, moment)
-
-    def result_was_late(self, run, moment):
-        """A holder's lock is freed just before its result is stored."""
-        if self.struck(BACKEND_DOWN | FREEZES, run.process, run.seen, min(run.seen + GRACE, moment)):
-            return "the holder's result was stored late"
-        return self.lapsed(run, moment)
+        return Excuse.DIED_BEFORE_THE_ACK if self.died(run) else self.lapsed(run, moment)
 
     def failed_at(self, call):
         return self._record.failed_at.get(call.id)
@@ -115,18 +86,16 @@ class Excuses(Timeline):
     def repeat(self, first, again):
         """Why one attempt may have run twice."""
         call = first.call
-        if first.interrupted and call.plan.late and self.died(first):
-            return "an interrupted acks_late task ran again"
-        if sum(run.attempt == first.attempt - 1 and run.outcome != "done" for run in call.runs) > 1:
-            return "each run of a repeated attempt sent a retry"
         if call.plan.late and self.died(first):
-            return "killed between the body's end and the ack"
+            return Excuse.DIED_BEFORE_THE_ACK
+        if sum(run.attempt == first.attempt - 1 and run.outcome != "done" for run in call.runs) > 1:
+            return Excuse.REPEAT_SENT_MORE
         if excuse := self.step_repeated(call) or self._later_copy(first, again) or self._taken_for_dead(first, again):
             return excuse
         if call.plan.late and call.is_guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
         if call.is_in_lane(first.attempt):
-            return self._forgotten_by_first_release(first, again)
+            return None
         remembered = first.outcome and first.start < again.received < first.seen + LEASE - GRACE / 2
         if call.kind.until and remembered and not (self.died(first) or self._forgotten(first, again)):
             return None
@@ -143,24 +112,12 @@ class Excuses(Timeline):
         if not again.repair:
             return None
         if self.died(first):
-            return "the operator ran again a call whose worker had died"
+            return Excuse.DIED_BEFORE_THE_ACK
         # Outside the scheduler a run has no fence, so its lease may have begun at any time since its receipt.
         for run in (first, again) if not first.call.kind.lane else ():
             if self.long_suspensions(run.process, run.received, run.start):
-                return "held up past its lease"
+                return Excuse.HELD_UP
         return self.lapsed(first, again.granted) or self.rejoined(first.call, again.start)
-
-    def _forgotten_by_first_release(self, first, again):
-        """Version 0.1 forgets after a lease that a delayed call has joined its lane, so a later copy runs."""
-        call, old = first.call, self._record.old_processes
-        if not call.joins_at_a_worker(first.attempt):
-            return None
-        at, _, process = next(each for each in call.receipts if each.attempt == first.attempt)
-        was_held_up = self.struck(self.delays, process, at, first.start) and at + VISIBILITY - GRACE <= first.start
-        old_joined_it = any(each.process in old and each.at <= again.start for each in call.receipts)
-        if self._on_redis and was_held_up and old_joined_it:
-            return "version 0.1 ran a late copy of a delayed call"
-        return None
 
     def _forgotten(self, first, copy):
         """A lease that lapsed, the first run's or the waiting copy's, took the news of the first's end with it."""
@@ -180,26 +137,26 @@ class Excuses(Timeline):
         """Why the broker may have delivered it again."""
         acked, serial = self._acked_by(first), first.call.plan.kind == "serial"
         if self.struck(DEATHS - {"kill child"}, first.process, first.granted, acked):
-            return "killed before the ack"
+            return Excuse.DIED_BEFORE_THE_ACK
         if self.struck({"kill child"}, first.process, first.granted, acked, first.pid):
-            return "killed before the ack"
+            return Excuse.DIED_BEFORE_THE_ACK
         if serial and (lapse := self.lapsed(first, again.granted)):
             return lapse
         if serial and self._on_redis:  # it keeps an ack until it can send it, and its message invisible
             return None
         if self.struck(self.broker_breaks, first.process, first.received - GRACE, acked):
-            return "the ack was lost with the broker's connection"
+            return Excuse.REPLY_LOST
         for held, other in ((first, again), (again, first)) if self._on_redis else ():
             if self._fetched(held) + VISIBILITY <= min(other.received, self._acked_by(held)) and self._had_to_hold(
                 held
             ):
-                return "held past the visibility timeout"
+                return Excuse.PAST_THE_VISIBILITY_TIMEOUT
         received = min(first.received, again.received)
         for at, attempt, process in first.call.receipts if self._on_redis else ():  # by a worker that never ran it
             is_overdue = attempt == first.attempt and at + VISIBILITY - GRACE <= received
             delays = self.delays if first.call.is_guarded else self.plain_delays
             if is_overdue and self.struck(delays, process, at, received):
-                return "held past the visibility timeout"
+                return Excuse.PAST_THE_VISIBILITY_TIMEOUT
         return None
 
     def _had_to_hold(self, run):
@@ -220,12 +177,12 @@ class Excuses(Timeline):
         is_dropped = is_dropped or again.received >= self._record.closed_at
         is_back = is_overdue or is_dropped or self._record.pools.get(first.process) == "solo"
         if refused and is_back and first.call.plan.late and not first.call.is_guarded:
-            return "Celery ran it again as its result was refused"
+            return Excuse.RESULT_REFUSED
         return None
 
     def _sent_twice(self, run):
         if self.struck(self.broker_breaks, None, *self._publish_of(run.call, run.attempt)):
-            return "Celery repeated a publish whose reply was lost"
+            return Excuse.REPLY_LOST
         return None
 
     def _publish_of(self, call, attempt):
@@ -238,64 +195,57 @@ class Excuses(Timeline):
         """Why its producer died in it, or got an error."""
         if call.answer is None:
             died = self.struck({"kill producer"}, call.process, call.began, inf)
-            return "its producer was killed mid-send" if died else None
+            return Excuse.CALLER_KILLED if died else None
         steps = call.next_step.after if call.next_step else [call]  # a chord's members are sent in one call
         uses_redis = any(each.is_guarded for each in steps) or call.plan.is_local or self._record.broker_holds_locks
         names = FREEZES | (self.breaks | {"full redis"} if uses_redis else self.broker_breaks)
         names |= BACKEND_DOWN if call.plan.kind in ("join", "succeeded") or call.plan.workflow == "chord" else set()
         broken = self.struck(names, call.process, call.began - GRACE, call.answered)
-        return "its producer got an error in an outage" if broken else None
+        return Excuse.OUTAGE if broken else None
 
     def command_failed(self, command, process, start, end):
         """A full Redis refuses the lock under which a replay or a resume removes the old result."""
         names = FREEZES | self.breaks | ({"full redis"} | BACKEND_DOWN if command in ("replay", "resume") else set())
-        return "the operator got an error in an outage" if self.struck(names, process, start - GRACE, end) else None
+        return Excuse.OUTAGE if self.struck(names, process, start - GRACE, end) else None
 
     def crash(self, fault):
         """Its traceback must have no line of ours."""
         theirs = fault.cause and "celery_lockable/" not in fault.cause
         if theirs and self.struck(self.broker_breaks, None, fault.at - 3 * LONG, fault.at):
-            return "Celery or kombu crashed as the broker's connection broke"
+            return Excuse.CELERY_CRASHED
         is_plain = "OutOfMemoryError" in fault.cause and not _OURS.search(fault.cause)
         if is_plain and self.struck({"full backend"}, None, fault.at - 3 * LONG, fault.at):
-            return "Celery crashed as a plain task's result was refused"
+            return Excuse.CELERY_CRASHED
         return None
 
     def hung(self, process, stacks, aborted):
         """It does blocking work in a signal handler, which may have interrupted the holder of a lock."""
-        if process in self._record.old_processes:
-            return _FIRST_RELEASE_HUNG
         if aborted and self._record.pools.get(process) == "solo":
-            return "Celery's solo pool survived a cold shutdown"
+            return Excuse.COLD_SHUTDOWN_FAILED
         deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
         theirs = any(deeper) and not any(map(_OURS.search, deeper))
-        return "Celery's cold shutdown deadlocked" if theirs else None
+        return Excuse.COLD_SHUTDOWN_FAILED if theirs else None
 
     def kept_by_a_deadlock(self, key, start, end, allowed):
         """A worker that hangs keeps the key of each task in its pool, as it cannot tell that the task has stopped."""
         receipts = [each for call in self._record.calls.values() if call.plan.key == key for each in call.receipts]
-        last = max((each for each in receipts if each.at < end - GRACE), default=None)
         for process in (each[0] for each in self._record.hung if self.hung(*each)):
-            if process in self._record.old_processes and last and last.process == process:
-                return _FIRST_RELEASE_HUNG
             for fault in self.struck({"cold restart"}, process, start, end):
                 had_one = any(each.process == process and each.at > fault.at - 2 * LEASE for each in receipts)
                 if had_one and self.calm(start, end, [(fault.at, fault.until)]) <= allowed:
-                    return "its worker deadlocked in Celery's cold shutdown"
+                    return Excuse.COLD_SHUTDOWN_FAILED
         return None
 
-    def logged(self, process, entry):
+    def logged(self, entry):
         """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""
-        if process in self._record.old_processes:
-            return "a process of version 0.1 logged it"
-        return "Celery's cold shutdown raised into a step of ours" if "in on_cold_shutdown" in entry else None
+        return Excuse.COLD_SHUTDOWN_FAILED if "in on_cold_shutdown" in entry else None
 
     def acked_when_cut(self, run):
         kind = run.call.kind
         unguarded = not (kind.until or kind.limit or kind.on_failure or run.call.is_in_lane(run.attempt))
         cold = any(fault.name == "cold restart" for fault in self.died(run))
         if unguarded and cold and self._record.pools.get(run.process) in ("gevent", "solo"):
-            return "Celery's cold shutdown acknowledged a task that it had cut"
+            return Excuse.ACKED_WHEN_CUT
         return None
 
     def period_cut_short(self, holder, moment):
@@ -304,7 +254,7 @@ class Excuses(Timeline):
         names = self.breaks | FREEZES | {"kill producer", "full redis"}
         cut = self.struck(names, holder.process, holder.began, min(holder.answered, moment) + GRACE / 2)
         if holder.kind.until == "period" and cut and holder.began + LEASE <= moment <= restored:
-            return "its caller was cut off, and no worker had yet restored its period"
+            return Excuse.PERIOD_CUT_SHORT
         return None
 
     def sent_unchecked(self, call):
@@ -316,7 +266,7 @@ class Excuses(Timeline):
     def step_repeated(self, call):
         sent = max((len(step.returns) for step in call.after), default=0)
         if sent > 1 and sum(not run.attempt and not run.interrupted for run in call.runs) <= sent:
-            return "each run of a repeated step sent the next"
+            return Excuse.REPEAT_SENT_MORE
         return None
 
     def step_unsent(self, call):
@@ -327,21 +277,21 @@ class Excuses(Timeline):
             if is_chord or not step.has_succeeded:
                 names = self.broker_breaks | (BACKEND_DOWN if is_chord else set())
                 if self.struck(names, run.process, run.seen, self.soon_after(run.process, run.seen)):
-                    return "Celery could not send the next step"
+                    return Excuse.CELERY_COULD_NOT_SEND
             # If the backend refuses a member's result, Celery fails the chord, whatever a later run of it does.
             if is_chord and any(self.struck(BACKEND_DOWN, None, each.seen, each.seen + GRACE) for each in step.returns):
-                return "Celery could not send the next step"
+                return Excuse.CELERY_COULD_NOT_SEND
             # Celery lets only the member that completes a chord send its body, and not a second run of that member.
             if is_chord and any(self.died(each) for each in step.returns[:-1] if each.seen >= call.began - GRACE / 2):
-                return "the step before it died as it ended"
+                return Excuse.STEP_DIED_AT_ITS_END
             if not step.has_succeeded and (deaths := self.died(run)):  # noqa: SIM102
                 if not step.plan.late or self.acked_when_cut(run) or self.not_started(step, run.attempt, deaths[0].at):
-                    return "the step before it died as it ended"
+                    return Excuse.STEP_DIED_AT_ITS_END
         return None
 
     def unsent_retry(self, run):
         if self.struck(self.broker_breaks, run.process, run.start - GRACE, run.seen):
-            return "Celery could not send a retry"
+            return Excuse.CELERY_COULD_NOT_SEND
         return None
 
     def not_started(self, call, attempt, since):
@@ -353,7 +303,7 @@ class Excuses(Timeline):
             at, _, process = receipts[-1]
             for fault in self.struck(DEATHS, process, at, self.soon_after(process, at + VISIBILITY)):
                 if self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
-                    return "killed between the early ack and the body"
+                    return Excuse.DIED_AFTER_THE_ACK
         has_run = any(run.attempt == attempt for run in call.runs)
         joins_later = call.joins_at_a_worker(attempt) or (not attempt and self.sent_unchecked(call))
         in_lane = call.is_in_lane(attempt) and (has_run or receipts or not joins_later)
@@ -369,7 +319,7 @@ class Excuses(Timeline):
         for fault in reversed(self.struck(DEATHS - {"kill producer"}, None, since, failed, anyone=True)):
             is_recent = self.calm(min(fault.until, failed), failed) <= 2 * LEASE
             if is_recent and self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
-                return "killed between the early ack and the body"
+                return Excuse.DIED_AFTER_THE_ACK
         return None
 
     def _fetched_and_dropped(self, earliest, queued):
@@ -380,8 +330,17 @@ class Excuses(Timeline):
             if fault.name in self.losing:
                 met = fault.meets(earliest, read)
                 if met and self._spend(("fetch", fault), 1 if fault.process else POOL_SIZE):
-                    return "lost in kombu's fetch window"
+                    return Excuse.FETCH_WINDOW
         return None
+
+    def count_left(self, key):
+        """A redelivered call's starts are counted. Any worker with a copy may count one, and the last removes them."""
+        call = self._record.by_id.get(key.partition(":starts:")[2])
+        if not (call and call.plan.late and call.runs):
+            return None
+        first, last = call.receipts[0].at - GRACE, max(run.seen for run in call.runs) + GRACE
+        cut = self.struck(DEATHS | self.breaks | self.suspensions, None, first, last, anyone=True)
+        return Excuse.COUNT_LEFT if cut else None
 
     def _spend(self, allowance, most):
         self._spent[allowance] += 1

@@ -5,11 +5,12 @@ The operator puts each such call right, also one that has died. So a death is no
 
 from math import inf
 
+from tests.faults.excuse_kinds import Excuse
 from tests.faults.workload import LEASE
 
 
 def why_never_put_right(call, excuses):
-    """Return the excuse's name, or None. Nothing but a failover may lose the call that has paused a lane."""
+    """Return an ``Excuse``, or None. Nothing may lose the call that has paused a lane."""
     if call.kind.on_failure == "pause":
         return None
     last = max(call.runs, key=lambda run: run.start, default=None)
@@ -23,7 +24,7 @@ def _had_no_room(call, last, excuses):
     has_failed = last or excuses.failed_at(call)
     for fault in excuses.struck({"full redis"}, None, since, inf) if has_failed else ():
         if excuses.calm(until, fault.at) <= 2 * LEASE:
-            return "a full Redis had no room to keep it"
+            return Excuse.NO_ROOM_TO_KEEP
     return None
 
 
@@ -34,6 +35,6 @@ def _lost_by_the_broker(call, last, excuses):
     if not call.plan.late or last.repair:
         return None
     if last.outcome == "failed" and excuses.left_unreported(last):
-        return "its worker went between the ack and keeping the call"
+        return Excuse.GONE_BEFORE_KEEPING
     deaths = excuses.died(last)
     return excuses.not_started(call, last.attempt, deaths[0].at) if deaths else None

@@ -50,6 +50,7 @@ DECK = {
 #: Under Sentinel these would be failovers too, or cannot be aimed at one worker.
 _NOT_UNDER_SENTINEL = {"restart redis", "redis outage", "silent redis", "cut off"}
 _BALLAST = 50_000_000
+_LONGEST_STOP = 120
 
 
 def deck_for(setup, only=DECK):
@@ -90,8 +91,13 @@ class Faults:
     def __init__(self, cluster):
         self._cluster, self._numbers = cluster, itertools.count()
         self._busy = defaultdict(threading.Lock)
+        self._has_no_old_workers = threading.Event()
+        if cluster.options.setup != "upgrade":
+            self._has_no_old_workers.set()
 
     def strike(self, name, pick):
+        """It waits until any workers of version 0.1 have stopped, as their own faults are not ours to find."""
+        self._has_no_old_workers.wait(_LONGEST_STOP)
         cluster, pool = self._cluster, POOLS[pick % len(POOLS)]
         match name:
             case "kill worker" | "warm restart" | "cold restart":
@@ -128,7 +134,7 @@ class Faults:
             case "failover":
                 with self._busy["redis"]:
                     with self._recorded(name):
-                        cluster.history.write(event="writes_lost", **cluster.fail_over())
+                        cluster.fail_over()
                     cluster.replace_replica()
             case _:
                 with self._busy["redis"], self._recorded(name):
@@ -161,6 +167,7 @@ class Faults:
             with self._recorded("upgrade"):
                 list(threads.map(partial(self._stop, "warm restart"), workers))
                 cluster.old_releases.pop("worker")
+                self._has_no_old_workers.set()
                 for worker in [cluster.start_worker(place) for place in WORKERS]:
                     worker.wait_for_log(" ready.")
 

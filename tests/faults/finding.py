@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from tests.faults.excuse_kinds import Excuse
+
 FINDINGS = (
     *("overlap", "over the rate", "fence", "out of order", "lost", "repeat", "duplicate", "unwanted"),
     *("stuck", "leftover", "silent", "error"),
@@ -12,12 +14,12 @@ FINDINGS = (
 class Finding(NamedTuple):
     kind: str
     what: str
-    excuse: str | None = None
+    excuse: Excuse | None = None
     plain: bool = False  # it befell a task that nothing of ours guards
 
     @property
     def is_violation(self):
-        return not self.excuse
+        return not isinstance(self.excuse, Excuse)
 
 
 def grouped(items, key):

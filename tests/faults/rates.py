@@ -5,6 +5,7 @@ from dataclasses import astuple
 from itertools import accumulate
 from math import inf
 
+from tests.faults.excuse_kinds import Excuse
 from tests.faults.finding import Finding
 from tests.faults.timeline import FREEZES, GRACE
 from tests.faults.workload import BACK_OFF
@@ -33,11 +34,9 @@ def over_the_rate(runs, rate, excuses, corrections=()):
         for count, costs in enumerate(accumulate(runs[n].call.plan.units for n in inside), start=1):
             last = runs[inside[count - 1]]
             used, burst = costs + _corrected(nearby, since, last.granted), last.call.plan.burst
-            if (excess := used - max(burst, last.call.plan.units) - rate * (last.granted - since + _EARLY)) > 0:
-                lost = {n: excuses.failovers.lost(earliest[n], runs[n].start) for n in inside[:count]}
-                is_explained = sum(runs[n].call.plan.units for n in lost if lost[n]) >= excess
+            if used > max(burst, last.call.plan.units) + rate * (last.granted - since + _EARLY):
                 what, blamed = f"{used:g} units at {rate:g} a second, from {since:.3f} to {last}", inside[count - 1] + 1
-                yield Finding("over the rate", what, next(filter(None, lost.values())) if is_explained else None)
+                yield Finding("over the rate", what)
                 break
 
 
@@ -48,7 +47,7 @@ def _least_effect(correction, excuses):
     """
     units, process, began, answered = astuple(correction)
     troubles = excuses.struck(excuses.breaks | excuses.delays, process, began - GRACE, answered)
-    if answered < inf and not (troubles or excuses.failovers.command_lost(correction)):
+    if answered < inf and not troubles:
         return units, began, answered
     return (units, began, excuses.soon_after(process, began if answered == inf else answered)) if units < 0 else None
 
@@ -80,7 +79,7 @@ def back_offs(record, excuses):
             # Ordinary code gets an error if it cannot tell Redis. A task logs that, and backs off alone.
             names = excuses.breaks | FREEZES - {"starved", "brief freeze"} | {"cut off", "full redis"}
             is_alone = not call.plan.is_local and excuses.struck(names, process, since, answered)
-            excuse = "Redis could not be told of the back-off" if is_alone else excuses.failovers.lost(since, answered)
+            excuse = Excuse.OUTAGE if is_alone else None
             yield Finding("over the rate", f"{early[0]}, though {call} had backed off at {answered:.3f}", excuse)
 
 

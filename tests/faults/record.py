@@ -105,10 +105,6 @@ class Call:
         """Whether the package has a part in its delivery. A task that only takes a Lock in its body is plain."""
         return bool(self.kind.until or self.kind.limit or self.kind.lane or self.kind.on_failure)
 
-    def may_use_lane(self, name):
-        """Without a concurrency key, ``lane_lost`` names the task."""
-        return name == (self.plan.key if self.kind.lane and self.kind.limit else self.plan.task)
-
     @property
     def probes_the_queue(self):
         """A producer sent it straight to the ordinary queue, so its receipt shows how far the workers have got."""
@@ -238,8 +234,6 @@ class Record:
         self.failed_at = {}
         #: What heartbeats saw, as faults named "starved".
         self.stalls = []
-        #: For each failover, from when until when the old primary took writes that the new one never got.
-        self.lost_windows = []
         #: By task id, when a call that had been recorded as failed was added again, and by which worker.
         self.rejoined = {}
         #: When each plain call began that was accepted after the newest that a worker has received.
@@ -419,9 +413,6 @@ class Record:
 
     def _stall(self, at, process, since, until, pid=None):
         self.stalls.append(Fault("starved", process, pid, since, until))
-
-    def _writes_lost(self, at, since, until):
-        self.lost_windows.append((since, until))
 
     def _hung(self, at, process, stacks, aborted=False):
         self.hung.append((process, stacks, aborted))

@@ -14,7 +14,7 @@ def summary(record, findings):
     """Plain data, for JSON."""
     calls = record.calls.values()
     violations = grouped((finding for finding in findings if finding.is_violation), lambda finding: finding.kind)
-    rows = Counter((each.kind, each.excuse or "", _column(each)) for each in findings)
+    rows = Counter((each.kind, "" if each.is_violation else each.excuse.text, _column(each)) for each in findings)
     return {
         "calls": Counter(call.answer or "unanswered" for call in calls if isinstance(call.number, int)),
         "runs": Counter(run.call.plan.kind for run in record.runs.values()),
@@ -27,9 +27,9 @@ def summary(record, findings):
 
 
 def _column(finding):
-    if finding.excuse:
-        return "plain" if finding.plain else "excused"
-    return "violations"
+    if finding.is_violation:
+        return "violations"
+    return "plain" if finding.plain else "excused"
 
 
 def _ending(call, record):

@@ -14,6 +14,8 @@ from tests.support.waiting import wait_for
 #: With nothing happening for this long, whatever is left will stay.
 _PATIENCE = QUEUED + 6 * LEASE
 _LONGEST_SILENCE = 180
+#: The share of the calls that are made before an upgrade stops the old workers.
+_WORKERS_UPGRADED = 0.15
 _ALARMS = (
     *("met an unexpected error", "Cannot guard", "Could not start", "Celery could not take", "Dropped an item"),
     *("this worker's step fails", "message cannot be read", "which cannot be sent", "Could not add a call again"),
@@ -45,9 +47,11 @@ def _disturb(cluster, faults, options):
     with ThreadPoolExecutor(32) as threads:
         deck = deck_for(options.setup, options.only)
         faults_in_order = enumerate(schedule(f"{options.setup}:{options.seed}", options.faults, deck), start=1)
-        steps = [(n / (options.faults + 1), partial(faults.strike, *fault)) for n, fault in faults_in_order]
-        if options.setup == "upgrade":
-            steps += [(0.15, faults.upgrade_workers), (0.55, faults.upgrade_producers)]
+        is_upgrade = options.setup == "upgrade"
+        steps = [(_WORKERS_UPGRADED, faults.upgrade_workers), (0.55, faults.upgrade_producers)] * is_upgrade
+        first = _WORKERS_UPGRADED * is_upgrade
+        gap = (1 - first) / (options.faults + 1)
+        steps += [(first + n * gap, partial(faults.strike, *fault)) for n, fault in faults_in_order]
         struck = []
         for share, step in sorted(steps, key=lambda step: step[0]):
             while cluster.record().made < int(options.calls * share):

@@ -55,8 +55,8 @@ class SecondCalls:
 
     def unwanted(self):
         for check in (self._too_early, self._debounced, self._replaced, self._outdated, self._joined, self._cancelled):
-            for what, excuse, *calls in check():
-                yield Finding("unwanted", what, excuse or self._excuses.failovers.write_lost(*calls))
+            for what, excuse in check():
+                yield Finding("unwanted", what, excuse)
 
     def _next_accepted(self, call):
         """The first call of its key to be accepted, of those that were made after it had been, with no countdown."""
@@ -83,11 +83,11 @@ class SecondCalls:
             for call in ran:
                 due, newer = call.began + call.plan.debounce - 0.002, self._next_accepted(call)
                 if call.runs[0].start < due:
-                    yield f"{call.runs[0]} began before its debounce period was over", None, call
+                    yield f"{call.runs[0]} began before its debounce period was over", None
                 elif newer and newer.answered < due:
-                    yield f"{call.runs[0]} ran, though {newer} came within its debounce period", None, call, newer
+                    yield f"{call.runs[0]} ran, though {newer} came within its debounce period", None
                 elif call is not ran[0]:
-                    yield f"{call} and {ran[0]} were one burst, and both ran", None, call, ran[0]
+                    yield f"{call} and {ran[0]} were one burst, and both ran", None
 
     def _replaced(self):
         for calls in self._by_key.values():
@@ -106,7 +106,7 @@ class SecondCalls:
                     is_slow_to_stop = self._excuses.calm(max(newer.answered, run.start), run.seen) > LEASE
                     is_unwanted = run.granted > newer.answered or is_slow_to_stop
                 if is_unwanted:
-                    yield what, excuse or self._excuses.rejoined(run.call, run.start), run.call, newer
+                    yield what, excuse or self._excuses.rejoined(run.call, run.start)
 
     def _outdated(self):
         """A call with a countdown replaces the older ones at a time that we cannot see, but before it starts."""
@@ -115,7 +115,7 @@ class SecondCalls:
             for run in sorted((call.runs[0] for call in calls if call.runs), key=lambda run: run.start):
                 if newest and run.call.settled < newest.call.began:
                     excuse = self._excuses.lapsed(run, newest.start) or self._excuses.rejoined(run.call, newest.start)
-                    yield f"{run} ran after the newer {newest}", excuse, run.call, newest.call
+                    yield f"{run} ran after the newer {newest}", excuse
                 elif run.call.kind.replaces and run.call.plan.countdown:
                     newest = run
 
@@ -126,8 +126,8 @@ class SecondCalls:
             has_result = holder and self._record.results.get(holder.id) == holder.number and len(holder.runs) == 1
             # The lock of a holder that waits for longer than a lease may lapse, and it then has no result yet.
             if has_result and holder.runs[0].start < max(holder.began + LEASE, call.began):
-                excuse = self._excuses.result_was_late(holder.runs[0], call.runs[0].start)
-                yield f"{call.runs[0]} ran, though it had joined {holder.runs[0]}", excuse, call, holder
+                excuse = self._excuses.lapsed(holder.runs[0], call.runs[0].start)
+                yield f"{call.runs[0]} ran, though it had joined {holder.runs[0]}", excuse
 
     def _cancelled(self):
         """A cancel that wins found the call before its start, or between two attempts. It never starts after that."""
@@ -135,6 +135,6 @@ class SecondCalls:
             for run in call.runs if call.was_cancelled else ():
                 what = f"{run} ran, though its cancel won at {call.cancel_answered:.3f}"
                 if run.granted > call.cancel_answered:
-                    yield what, None, call
+                    yield what, None
                 elif run.outcome == "done" or run.seen > call.cancel_answered:
-                    yield what, self._excuses.forgot_its_start(run, call.cancel_answered), call
+                    yield what, self._excuses.forgot_its_start(run, call.cancel_answered)

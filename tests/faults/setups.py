@@ -17,6 +17,10 @@ from tests.support.waiting import wait_for
 QUEUES = ["celery", *SERIAL_QUEUES, SECOND_FLEET]
 #: For how many seconds a replica gets no writes before its primary dies.
 LAG = 0.3
+#: The package waits for a replica for a second. After that, or while it has seen none, it may go on alone for a few.
+_TOO_LONG, _UNTIL_IT_WAITS_AGAIN = 0.8, 4
+#: More bytes than the sockets between a primary and its replica can hold.
+_CLOG = 16_000_000
 
 _DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-min-size", "8mb")
 
@@ -81,23 +85,28 @@ class Servers(contextlib.ExitStack):
         self._redis_broker(self._redis("broker"))
 
     def fail_over(self):
-        """Kill the primary after its replica has missed some writes, and wait until the replica is the primary.
-
-        Return from when until when the writes were lost.
-        """
-        old, new, since = self.redis, self._replica, time.time()
-        new.freeze()
-        old.redis.client_kill_filter(_type="replica")
-        old.redis.set("missed", self._failovers)
-        time.sleep(LAG)
+        """Kill the primary after its replica has missed some writes, and wait until the replica is the primary."""
+        old, new = self.redis, self._replica
+        while not self._let_the_replica_fall_behind():  # the machine has held this process up
+            new.thaw()
+            old.redis.delete("clog", "missed")
+            time.sleep(_UNTIL_IT_WAITS_AGAIN)
+        old.kill()
         old.teardown()
-        until = time.time()
         new.thaw()
         self._failovers += 1
         self._group.sentinel.wait_for_log("+switch-master", self._failovers)
         assert not new.redis.exists("missed"), "the failover lost no write"
         self.redis, self._replica = new, old
-        return {"since": since, "until": until}
+
+    def _let_the_replica_fall_behind(self):
+        """It stays connected, and writes wait in the primary behind a large one. Return whether that was quick."""
+        since = time.monotonic()
+        self._replica.freeze()
+        self.redis.redis.set("clog", bytes(_CLOG))
+        self.redis.redis.set("missed", self._failovers)
+        time.sleep(LAG)
+        return time.monotonic() < since + _TOO_LONG
 
     def replace_replica(self):
         replica = self._replica
@@ -113,6 +122,7 @@ class Servers(contextlib.ExitStack):
                 return is_in_step and seen["flags"] == "slave" and seen["master-link-status"] == "ok"
 
             wait_for(is_ready, 60, what="Sentinel to see the new replica")
+        time.sleep(_UNTIL_IT_WAITS_AGAIN / 2)  # each process looks for it once a second
 
 
 SETUPS = {

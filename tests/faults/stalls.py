@@ -38,7 +38,7 @@ def _waits_of(run, since, record, excuses):
     """The times in which it had to wait. A serial queue's message waits behind those that its owner has fetched."""
     plan = run.call.plan
     names = {"fleet outage"} if plan.second_fleet else {"plain backlog"} if plan.kind == "serial" else set()
-    waits = excuses.spans(names, None, since, run.start, anyone=True) + stops(plan.key, record, excuses)
+    waits = excuses.spans(names, None, since, run.start, anyone=True) + stops(plan.key, record)
     return waits + _without_a_broker({"restart broker"}, excuses)
 
 

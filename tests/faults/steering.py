@@ -11,23 +11,22 @@ from tests.faults.rates import over_the_rate
 _MARGIN = 0.05
 
 
-def _known_values(name, record, excuses):
+def _known_values(name, record):
     """Yield each change that certainly gave the limit its value, with the times between which it did.
 
     A change that raised may reach Redis at any time, even just after the next one.
     """
     changes = record.changes.get(name, [])
     for before, change, after in zip([None, *changes], changes, [*changes[1:], None], strict=False):
-        is_answered = all(each.answered < inf for each in filter(None, (before, change)))
-        if is_answered and not excuses.failovers.command_lost(change):
+        if all(each.answered < inf for each in filter(None, (before, change))):
             yield change, change.answered + _MARGIN, after.began if after else inf
 
 
-def stops(name, record, excuses):
+def stops(name, record):
     """The times in which the operator may have had the limit at 0."""
     if not (changes := record.changes.get(name)):
         return []
-    moving = [(start, end) for change, start, end in _known_values(name, record, excuses) if change.value != 0]
+    moving = [(start, end) for change, start, end in _known_values(name, record) if change.value != 0]
     return [(a[1], b[0]) for a, b in pairwise([(0, changes[0].began), *moving, (inf, inf)])]
 
 
@@ -36,7 +35,7 @@ def changed_limits(record, excuses):
     for name, runs in record.runs_by_key(lambda run: run.call.kind.steered).items():
         runs = sorted(runs, key=lambda run: run.granted)
         grants = [run.granted for run in runs]
-        for change, start, end in _known_values(name, record, excuses):
+        for change, start, end in _known_values(name, record):
             under_it = runs[bisect_left(grants, start) : bisect_left(grants, end)] if change.value is not None else []
             if change.kind == "rate" and change.value:
                 yield from over_the_rate(under_it, change.value, excuses)
@@ -44,14 +43,10 @@ def changed_limits(record, excuses):
             for run in under_it:
                 beside = [other for other in runs if other.start < run.granted < other.seen] if change.value else []
                 if (excess := len(beside) + 1 - change.value) > 0:
-                    gone = [*filter(None, (_had_let_go(other, run.granted, excuses) for other in beside))]
+                    gone = [*filter(None, (excuses.lapsed(other, run.granted) for other in beside))]
                     what = f"{run} started beside {len(beside)} others, with the limit set to {change.value}"
                     kind = "over the rate" if change.kind == "rate" else "overlap"
                     yield Finding(kind, what, gone[0] if len(gone) >= excess else None)
-
-
-def _had_let_go(run, moment, excuses):
-    return excuses.lapsed(run, moment) or excuses.failovers.grant_lost(run)
 
 
 def commands(record, excuses):

@@ -2,7 +2,6 @@
 
 from tests.faults.checker import check
 from tests.faults.record import Record
-from tests.faults.setups import LAG
 from tests.faults.workload import Plan
 
 
@@ -58,14 +57,9 @@ class Story:
         number = len(self.record.faults)
         self.add("fault", at, fault=number, name=name, process=on, **details)
         self.add("mended", at + seconds, fault=number)
-        if name == "failover":
-            self.add("writes_lost", at + LAG, since=at, until=at + LAG)
 
     def stall(self, at, seconds, on=None, pid=None):
         self.add("stall", at + seconds, process=on, since=at, until=at + seconds, pid=pid)
 
     def violations(self):
         return [finding.kind for finding in check(self.record) if finding.is_violation]
-
-    def excuses(self):
-        return [finding.excuse for finding in check(self.record) if finding.excuse]

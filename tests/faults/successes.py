@@ -1,5 +1,6 @@
 """The checks of ``lock_until="succeeded"``: one success in a period, and a failure shuts nobody out."""
 
+from tests.faults.excuse_kinds import Excuse
 from tests.faults.finding import Finding
 from tests.faults.timeline import BACKEND_DOWN, GRACE
 from tests.faults.workload import SUCCESS_PERIOD, VISIBILITY
@@ -24,9 +25,9 @@ def once_in_a_period(record, excuses):
 def _why_unmarked(first, successes, again, excuses):
     """A key has one mark. So an older success that is marked late can stand in the place of the one that followed."""
     for run in (each for each in reversed(successes) if each.start + SUCCESS_PERIOD >= first.granted):
-        if excuse := excuses.lapsed(run, again.start) or excuses.failovers.write_lost(run.call, before=again.start):
+        if excuse := excuses.lapsed(run, again.start):
             return excuse
-    return "killed between the body's end and the ack" if excuses.died(first) else None
+    return Excuse.DIED_BEFORE_THE_ACK if excuses.died(first) else None
 
 
 def open_after_a_failure(record, excuses):

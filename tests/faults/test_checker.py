@@ -348,7 +348,7 @@ def test_the_report_counts_violations_excuses_and_plain_celery_apart(story):
     story.fault("kill worker", 1.15, on="w1")
     story.call("lane", 5)
     rows = [" ".join(line.split()) for line in report(summary(story.record, check(story.record))).splitlines()]
-    assert {"lost 1 1 1", "an interrupted early-ack task was not run again 1 1"} <= set(rows)
+    assert {"lost 1 1 1", "an early-ack task died with its worker 1 1"} <= set(rows)
     assert "1 violations" in rows
 
 
@@ -366,18 +366,6 @@ def test_saved_parts_add_up(story):
         "2 violations",
     } <= rows
     assert "Redis 1.5 3.5 5.5 7.5 over 7 s" in rows
-
-
-@pytest.mark.parametrize(
-    ("old", "hung", "violations"), [("w2", "w1", []), ("w9", "w1", ["repeat"]), ("w2", "w3", ["repeat"])]
-)
-def test_only_version_0_1_may_run_a_late_copy_of_a_delayed_call(story, old, hung, violations):
-    story.add("old", 0, process=old)
-    story.receive(call := story.call("lane", 0, countdown=0.3), 0.1)
-    story.fault("hung loop", 0.1, 10, on=hung)
-    story.run(call, 7, 7.1, on="w2")
-    story.run(call, 11, 11.1)
-    assert story.violations() == violations
 
 
 @pytest.mark.parametrize(
@@ -400,15 +388,6 @@ def test_a_deadlocked_worker_may_keep_a_queue_until_it_is_killed(story, taker, s
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("old", "owner", "violations"), [("w1", "w1", 0), ("w1", "w3", 1), ("w9", "w1", 2)])
-def test_only_version_0_1_may_hang_and_keep_its_queue(story, old, owner, violations):
-    story.add("old", 0, process=old)
-    story.run(story.call("serial", 0), 1, 1.1, on=owner)
-    story.run(story.call("serial", 0.1), 50, 50.1, on="w2")
-    story.add("hung", 48, process="w1", stacks=[])
-    assert story.violations() == ["stuck"] * violations
-
-
 @pytest.mark.parametrize(("hung", "violations"), [("w2", []), ("w3", ["repeat"])])
 def test_a_worker_may_hang_with_a_message_that_it_has_yet_to_report(story, hung, violations):
     call = story.call("finished", 0)
@@ -418,11 +397,11 @@ def test_a_worker_may_hang_with_a_message_that_it_has_yet_to_report(story, hung,
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("old", "violations"), [("w1", []), ("w2", ["error"])])
-def test_only_version_0_1_may_log_an_unexpected_error(story, old, violations):
-    story.add("old", 0, process=old)
-    story.add("logged", 1, process="w1", entry="Celery could not take a message")
-    assert story.violations() == violations
+def test_a_process_of_version_0_1_may_neither_hang_nor_log_an_error(story):
+    story.add("old", 0, process="p1")
+    story.add("hung", 48, process="p1", stacks=[])
+    story.add("logged", 1, process="p1", entry="Celery could not take a message")
+    assert story.violations() == ["stuck", "error"]
 
 
 @pytest.mark.parametrize(("hung", "violations"), [("w1", []), ("w3", ["repeat"])])

@@ -85,11 +85,10 @@ def test_a_batch_that_never_ran_is_one_loss(story):
     assert story.violations() == ["lost"]
 
 
-@pytest.mark.parametrize(("failover", "violations"), [(0.1, []), (1, ["lost"])])
-def test_a_failover_may_only_lose_the_items_that_were_added_in_its_window(story, failover, violations):
+def test_a_failover_may_lose_no_item(story):
     story.run_batch(gather(story, 1, 1)[:1], 2, 3)
-    story.fault("failover", failover)
-    assert story.violations() == violations
+    story.fault("failover", 0.1)
+    assert story.violations() == ["lost"]
 
 
 @pytest.mark.parametrize(("second_at", "violations"), [(0.05, ["out of order"]), (0.5, [])])

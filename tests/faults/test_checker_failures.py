@@ -19,8 +19,7 @@ from tests.faults.workload import SUCCESS_PERIOD
         ("return", 2.5, ("drop redis", 0.2), ["duplicate"]),
         ("return", 2.5, ("full redis", 0.15, LONG), ["duplicate"]),
         ("return", 2.5, ("backend outage", 0.15, LONG), ["duplicate"]),
-        ("return", 2.5, ("failover", 0.15), []),
-        ("return", 2.5, ("failover", 1), ["duplicate"]),
+        ("return", 2.5, ("failover", 0.15), ["duplicate"]),
     ],
 )
 def test_nothing_runs_in_the_period_of_a_success_that_could_be_marked(story, ending, start, fault, violations):

@@ -60,14 +60,14 @@ def test_starts_keep_to_a_lowered_rate(story, gap, violations):
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize("doubt", [None, "it raised", "the one before it raised", "it was lost", "an earlier loss"])
+@pytest.mark.parametrize("doubt", [None, "it raised", "the one before it raised", "a failover"])
 def test_only_a_change_that_certainly_holds_binds_the_starts(story, doubt):
     set_limit(story, "lane", 2, 1, raises=doubt == "the one before it raised")
     set_limit(story, "lane", 0, 3, raises=doubt == "it raised")
-    if at := {"it was lost": 2.9, "an earlier loss": 2}.get(doubt):
-        story.fault("failover", at)
+    if doubt == "a failover":
+        story.fault("failover", 2.9, 0.3)
     run_under(story, "lane", 5, 6)
-    assert story.violations() == ["overlap"] * (doubt in (None, "an earlier loss"))
+    assert story.violations() == ["overlap"] * (doubt in (None, "a failover"))
 
 
 @pytest.mark.parametrize(("value", "violations"), [(0, []), (1, ["stuck"])])

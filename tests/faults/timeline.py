@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from math import inf
 
+from tests.faults.excuse_kinds import Excuse
 from tests.faults.finding import grouped
 from tests.faults.workload import LEASE, POOL_SIZE
 
@@ -126,8 +127,7 @@ class Timeline:
         end = self.soon_after(run.process, run.busy_until)
         for fault in self.long_suspensions(run.process, run.granted, end, holder):
             if run.granted <= fault.at + LEASE and moment >= fault.at + LEASE / 2:
-                how = "starved" if fault.name == "starved" else "frozen" if fault.name in FREEZES else None
-                return f"{how or 'cut off from Redis'} past its lease"
+                return Excuse.HELD_UP
         return None
 
     def long_suspensions(self, process, start, end, child=None):
@@ -143,8 +143,7 @@ class Timeline:
                     joined[-1].until = max(joined[-1].until, fault.until)
                 else:
                     joined.append(replace(fault))
-        injected_first = sorted([*alone, *joined], key=lambda fault: fault.name == "starved")
-        return [fault for fault in injected_first if fault.until - fault.at >= LEASE / 2 and fault.meets(start, end)]
+        return [fault for fault in (*alone, *joined) if fault.until - fault.at >= LEASE / 2 and fault.meets(start, end)]
 
     def first_plain_fetch(self, since):
         """When a worker first took a plain call that was made after ``since``."""
