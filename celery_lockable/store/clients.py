@@ -1,7 +1,7 @@
 """Turns each way of naming a Redis into a factory for clients of our own.
 
-A user's client is copied, not shared, so that ours always has timeouts, returns bytes, speaks RESP2 and never
-repeats a command unasked.
+A user's client is copied, not shared, so that ours is synchronous, always has timeouts, returns bytes, speaks RESP2 and
+never repeats a command unasked.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ from weakref import WeakKeyDictionary
 
 import redis
 import redis.asyncio
+import redis.asyncio.sentinel
 from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode, RedisCluster
 from redis.retry import Retry
-from redis.sentinel import Sentinel, SentinelConnectionPool
+from redis.sentinel import Sentinel, SentinelConnectionPool, SentinelManagedConnection, SentinelManagedSSLConnection
 
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.per_process import PerProcess
 from celery_lockable.store.addresses import read_options
-from celery_lockable.store.async_clients import BOUND_OPTIONS, cluster_options, synchronous_client
 from celery_lockable.store.cluster import Cluster
 
 #: A ``redis.Redis`` or a ``RedisCluster``. redis-py's annotations say that each reply may be an awaitable.
@@ -40,6 +40,18 @@ _MAX_CONNECTIONS = 2**31  # redis-py's default is a limit that raises, and a gev
 
 #: Options that tell one server, or one way to reach it, from another. fakeredis has ``server``.
 _NAMING_OPTIONS = ("host", "port", "path", "db", "username", "password", "credential_", "server", "socket_", "ssl")
+#: Options that redis-py adds to tie a connection to the pool or client that made it, or that reshape replies.
+_BOUND_OPTIONS = ("maint_notifications", "oss_cluster", "orig_", "himport_", "connection_pool", "cache", "legacy_")
+#: The options of an asyncio client that would not suit a synchronous one, and the twin of each of its connections.
+_ASYNC_OPTIONS = ("parser_class", "retry", "response_callbacks", "connection_class")
+_SYNCHRONOUS_TWINS: dict[type, type] = {
+    redis.asyncio.Connection: redis.Connection,
+    redis.asyncio.SSLConnection: redis.SSLConnection,
+    redis.asyncio.UnixDomainSocketConnection: redis.UnixDomainSocketConnection,
+    redis.asyncio.sentinel.SentinelManagedConnection: SentinelManagedConnection,
+    redis.asyncio.sentinel.SentinelManagedSSLConnection: SentinelManagedSSLConnection,
+}
+_SENTINEL_POOLS = (SentinelConnectionPool, redis.asyncio.SentinelConnectionPool)
 
 _pool_identities: WeakKeyDictionary[object, Hashable] = WeakKeyDictionary()
 
@@ -51,9 +63,9 @@ def client_factory(source: object, name: str) -> ClientFactory:
     if isinstance(source, redis.Redis):
         return partial(copy_client, source)
     if isinstance(source, redis.asyncio.RedisCluster):
-        return partial(_cluster, cluster_options(source, name))
+        return partial(_cluster, _asyncio_cluster_options(source, name))
     if isinstance(source, redis.asyncio.Redis):
-        return partial(copy_client, synchronous_client(source, name))
+        return partial(copy_client, copy_client(source, name))
     if callable(source):
         return _FromFunction(source, name)
     if not isinstance(source, (str, Mapping)):
@@ -114,7 +126,7 @@ def address_of(factory: ClientFactory) -> Hashable:
 
 def _pool_identity(pool: Any) -> Hashable:
     options = {option: value for option, value in pool.connection_kwargs.items() if option.startswith(_NAMING_OPTIONS)}
-    if isinstance(pool, (SentinelConnectionPool, redis.asyncio.SentinelConnectionPool)):
+    if isinstance(pool, _SENTINEL_POOLS):
         options["sentinels"] = pool.service_name, frozenset(map(identity_of, pool.sentinel_manager.sentinels))
     return pool.connection_class, identity_of(options)
 
@@ -184,7 +196,7 @@ def _with_defaults(options: Options) -> dict[str, Any]:
 
 
 def _our_options(theirs: Options, overrides: Options) -> dict[str, Any]:
-    options = {option: value for option, value in theirs.items() if not option.startswith(BOUND_OPTIONS)}
+    options = {option: value for option, value in theirs.items() if not option.startswith(_BOUND_OPTIONS)}
     return _with_defaults(options) | {
         "decode_responses": False,
         "encoding": "utf-8",
@@ -204,16 +216,40 @@ class _Client(redis.Redis):
         return f"<Redis {' '.join(str(options[part]) for part in ('host', 'port', 'path') if part in options)}>"
 
 
-def copy_client(client: Client, **overrides: object) -> redis.Redis:
+def copy_client(client: Client, name: str = "", /, **overrides: object) -> redis.Redis:
+    """Make a client of our own with another's settings, without connecting. ``name`` is what an error calls it."""
     pool = client.connection_pool
-    options = _our_options(pool.connection_kwargs, overrides) | {"connection_class": pool.connection_class}
-    if not isinstance(pool, SentinelConnectionPool):
+    options = {**pool.connection_kwargs, "connection_class": pool.connection_class}
+    if isinstance(client, redis.asyncio.Redis):
+        options = _synchronous_options(options, name)
+    options = _our_options(options, overrides)
+    if not isinstance(pool, _SENTINEL_POOLS):
         return _Client(connection_pool=redis.ConnectionPool(**options))
     theirs = pool.sentinel_manager
     ours = Sentinel([], min_other_sentinels=theirs.min_other_sentinels)
-    ours.sentinels = [copy_client(sentinel) for sentinel in theirs.sentinels]
+    ours.sentinels = [copy_client(sentinel, name) for sentinel in theirs.sentinels]
     ours._force_master_ip = getattr(theirs, "_force_master_ip", None)
     return _Client(connection_pool=SentinelConnectionPool(pool.service_name, ours, **options))
+
+
+def _synchronous_options(theirs: Options, name: str) -> dict[str, Any]:
+    """Turn an asyncio client's connection options into a synchronous client's."""
+    if theirs["connection_class"] not in _SYNCHRONOUS_TWINS or theirs.get("redis_connect_func"):
+        raise ConfigurationError(
+            f"{name} is an asyncio client with its own connection class or connect function, which the thread that "
+            "renews leases cannot use; give a URL or a synchronous client, which also work with celery_lockable.aio"
+        )
+    options = {option: value for option, value in theirs.items() if not option.startswith(_ASYNC_OPTIONS)}
+    return options | {"connection_class": _SYNCHRONOUS_TWINS[theirs["connection_class"]]}
+
+
+def _asyncio_cluster_options(client: Client, name: str) -> dict[str, Any]:
+    options, nodes = _synchronous_options(client.connection_kwargs, name), client.nodes_manager
+    return options | {
+        "ssl": options.pop("connection_class") is redis.SSLConnection,
+        "startup_nodes": [(node.host, node.port) for node in (*nodes.startup_nodes.values(), *client.get_nodes())],
+        "address_remap": nodes.address_remap,
+    }
 
 
 def _copy_cluster(client: Client, **overrides: object) -> Cluster:
