@@ -19,17 +19,16 @@ from time import monotonic, time
 import amqp
 from amqp.exceptions import IrrecoverableConnectionError
 from kombu import Queue
-from kombu.serialization import prepare_accept_content
 
 from celery_lockable import runtime
+from celery_lockable.compat.brokers import catch_channel_error
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.model.header import HEADER
 from celery_lockable.model.message import due_at, fields_of
-from celery_lockable.serial.amqp_session import Held, Session
-from celery_lockable.serial.saved import SavedMessages
-from celery_lockable.serial.transport import Fault
+from celery_lockable.serial.saved import AmqpMessage, SavedMessages
+from celery_lockable.serial.transport import QueueReader
 from celery_lockable.store.lease import Lease
 
 logger = logging.getLogger(__name__)
@@ -41,7 +40,34 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10
 _DELIVERY_LIMIT = 20
 
 
-class AmqpReader:
+class _Session:
+    """One channel and its unacknowledged messages. All of this state is void once the channel is gone."""
+
+    def __init__(self, channel: amqp.Channel) -> None:
+        self.channel = channel
+        catch_channel_error(channel, self._on_close)
+        #: Why the broker closed the channel or cancelled its consumer.
+        self.error: str | None = None
+        self.ready: deque[LocalMessage] = deque()
+        self.deferred: list[tuple[float, int, LocalMessage]] = []
+        self.settling: deque[tuple[AmqpMessage, LocalMessage, str]] = deque()
+        #: The messages that have come back before, in order. They are moved to Redis if the queue changes hands.
+        self.to_save: list[AmqpMessage] = []
+        #: The identities of the messages read from Redis. If their last owner died at once, the broker has them too.
+        self.saved: list[tuple[object, ...]] = []
+        self.tag: str | None = None
+        self.deferred_on_tag = 0
+        self.opened = self.next_try = monotonic()
+        self.warned = False
+
+    def on_cancel(self, tag: str) -> None:
+        self.error = "The broker cancelled the consumer, as it does when a queue is deleted"
+
+    def _on_close(self, text: str) -> None:
+        self.error = f"The broker closed the channel: {text}"
+
+
+class AmqpReader(QueueReader):
     """Reads one owned queue on RabbitMQ.
 
     ``unconfirmed`` names the messages settled here whose acknowledgements the broker may not have.
@@ -56,20 +82,18 @@ class AmqpReader:
         wake_transport: Callable[[], None],
         unconfirmed: deque[object],
     ) -> None:
-        self._app, self._queue, self._lease, self._unconfirmed = app, queue, lease, unconfirmed
-        self._notify, self._wake_transport = notify, wake_transport
-        self._saved = SavedMessages(runtime.store_for(app), queue.name)
-        self._accept = prepare_accept_content(app.conf.accept_content)
+        super().__init__(app, queue.name, notify)
+        self._queue, self._lease, self._saved = queue, lease, SavedMessages(runtime.store_for(app), queue.name)
+        self._wake_transport, self._unconfirmed = wake_transport, unconfirmed
         arguments = queue.queue_arguments or {}
         one_at_a_time = queue.max_priority or "x-max-priority" in arguments or arguments.get("x-queue-type") == "quorum"
         self._prefetch = 1 if one_at_a_time else _PREFETCH
         limit = arguments.get("x-delivery-limit")
         self._most_returns = max((limit if isinstance(limit, int) and limit >= 0 else _DELIVERY_LIMIT) // 2, 1)
-        self._session: Session | None = None
+        self._session: _Session | None = None
         self._arrivals = itertools.count()
         self._pause, self._paused_until = _FIRST_PAUSE, 0.0
         self._awaited = self._closing = self.closed = False
-        self.fault = Fault(queue.name)
 
     def take(self) -> LocalMessage | None:
         """Return the next due message, but only once the broker has the last message's acknowledgement.
@@ -103,7 +127,7 @@ class AmqpReader:
             elif monotonic() >= self._paused_until and not (self._session and self._session.error):
                 self._advance(connection)
         except LockableError as error:
-            logger.debug("The saved messages of the serial queue %r must wait. %s", self._queue.name, error)
+            logger.debug("The saved messages of the serial queue %r must wait. %s", self._name, error)
             self._paused_until = monotonic() + _FIRST_PAUSE
         except IrrecoverableConnectionError as error:  # the broker answers some requests by closing the connection
             self._back_off(f"The broker closed the connection: {error}")
@@ -117,7 +141,7 @@ class AmqpReader:
             session.channel.close()
 
     def _back_off(self, reason: str) -> None:
-        self.fault.report(reason)
+        self._set_fault(reason)
         if self._session and monotonic() > self._session.opened + _LONGEST_PAUSE:
             self._pause = _FIRST_PAUSE
         self._paused_until = monotonic() + self._pause
@@ -125,7 +149,7 @@ class AmqpReader:
 
     def _advance(self, connection: amqp.Connection) -> None:
         if (session := self._session) is None:
-            session = self._session = Session(connection.channel())
+            session = self._session = _Session(connection.channel())
             self._queue(session.channel).declare()
             session.channel.basic_qos(0, self._prefetch, False)
         self._confirm(session)
@@ -137,14 +161,14 @@ class AmqpReader:
         while session.deferred and session.deferred[0][0] <= time():
             session.ready.append(heapq.heappop(session.deferred)[2])
         self._notify_if_awaited(session)
-        self._save(session, session.save_now)
+        self._save(session, least_returns=self._most_returns)
 
-    def _notify_if_awaited(self, session: Session) -> None:
+    def _notify_if_awaited(self, session: _Session) -> None:
         if self._awaited and session.ready and not session.settling:
             self._awaited = False
             self._notify()
 
-    def _confirm(self, session: Session) -> None:
+    def _confirm(self, session: _Session) -> None:
         """Pass each acknowledgement or rejection to the broker, or to Redis for a message that was saved there."""
         while session.settling:
             held, message, outcome = session.settling[0]
@@ -161,20 +185,18 @@ class AmqpReader:
                 else:
                     session.channel.basic_reject(held.tag, requeue=False)
                 session.channel.basic_qos(0, self._prefetch, False)  # its reply confirms the ack or reject
-            session.save_now.pop(held, None)
-            session.save_on_close.pop(held, None)
+            if held in session.to_save:
+                session.to_save.remove(held)
             with suppress(ValueError):
                 self._unconfirmed.remove(_identity(message))
             session.settling.popleft()
 
-    def _save(self, session: Session, messages: dict[Held, None]) -> None:
-        """Move messages to Redis. Each is acknowledged to the broker only once Redis has it."""
-        for held in list(messages):
-            if not self._saved.add(entry := held.encode(), self._lease):
+    def _save(self, session: _Session, least_returns: int) -> None:
+        """Move to Redis the messages that have come back so often. Each is acknowledged only once Redis has it."""
+        for held in [held for held in session.to_save if held.returns >= least_returns]:
+            if not self._saved.add(held, self._lease):
                 return
-            held.entry = entry
-            session.save_now.pop(held, None)
-            session.save_on_close.pop(held, None)
+            session.to_save.remove(held)
             session.channel.basic_ack(held.tag)
 
     def _is_settled_copy(self, message: LocalMessage) -> bool:
@@ -184,41 +206,41 @@ class AmqpReader:
         self._unconfirmed.remove(identity)
         return bool(message.delivery_info.get("redelivered"))
 
-    def _consume_if_alone(self, session: Session) -> None:
+    def _consume_if_alone(self, session: _Session) -> None:
         """Start consuming once no other consumer is left, as the last owner may still hold the first messages."""
         now = monotonic()
         if now < session.next_try:
             return
         saved = self._saved.read() if self._is_alone(session) else None
         if saved is not None and self._is_alone(session):  # again, as Redis may have kept this thread waiting
-            for entry in saved:
-                message = self._message(session, Held.decode(entry))
+            for held in saved:
+                message = self._message(session, held)
                 session.saved.append(_identity(message))
                 self._line_up(session, message)
             self._consume(session)
-            return self.fault.clear()
+            return self._set_fault(None)
         session.next_try = now + min((now - session.opened) / 10, 1)
         if now > session.opened + _WARN_AFTER and not session.warned:
             session.warned = True
-            logger.warning("The serial queue %r waits for a consumer without the lock to leave", self._queue.name)
+            logger.warning("The serial queue %r waits for a consumer without the lock to leave", self._name)
 
-    def _is_alone(self, session: Session) -> bool:
+    def _is_alone(self, session: _Session) -> bool:
         """Whether the queue has no consumer, and this worker's lease is still valid.
 
         A worker whose lease has run out must not fetch, or it would keep the next messages from the new owner.
         """
-        return not session.channel.queue_declare(self._queue.name, passive=True).consumer_count and self._lease.valid
+        return not session.channel.queue_declare(self._name, passive=True).consumer_count and self._lease.valid
 
-    def _consume(self, session: Session) -> None:
+    def _consume(self, session: _Session) -> None:
         session.deferred_on_tag = 0
         session.tag = session.channel.basic_consume(
-            self._queue.name,
+            self._name,
             callback=partial(self._receive, session),
             on_cancel=session.on_cancel,
             arguments=self._queue.consumer_arguments,
         )
 
-    def _message(self, session: Session, held: Held) -> LocalMessage:
+    def _message(self, session: _Session, held: AmqpMessage) -> LocalMessage:
         properties = held.properties
         return LocalMessage(
             partial(self._settle, session, held),
@@ -232,22 +254,20 @@ class AmqpReader:
             accept=self._accept,
         )
 
-    def _receive(self, session: Session, raw: amqp.Message) -> None:
-        held = Held(raw.body, raw.properties, raw.delivery_info)
+    def _receive(self, session: _Session, raw: amqp.Message) -> None:
+        held = AmqpMessage(raw.body, raw.properties, raw.delivery_info)
         message = self._message(session, held)
         if held.returns and (identity := _identity(message)) in session.saved:
             session.saved.remove(identity)
             session.channel.basic_ack(held.tag)
             return
-        if held.returns >= self._most_returns:
-            session.save_now[held] = None
-        if not self._line_up(session, message):
+        if not (is_ready := self._line_up(session, message)):
             session.deferred_on_tag += 1
-        elif held.returns:
-            session.save_on_close[held] = None
+        if held.returns >= (1 if is_ready else self._most_returns):  # a deferred one has no place to lose
+            session.to_save.append(held)
         self._notify_if_awaited(session)
 
-    def _line_up(self, session: Session, message: LocalMessage) -> bool:
+    def _line_up(self, session: _Session, message: LocalMessage) -> bool:
         """Add the message to ``ready``, or to ``deferred`` until it is due. Return whether it is ready."""
         if due := due_at(self._app, message):
             heapq.heappush(session.deferred, (due, next(self._arrivals), message))
@@ -255,7 +275,7 @@ class AmqpReader:
             session.ready.append(message)
         return not due
 
-    def _settle(self, session: Session, held: Held, message: LocalMessage, outcome: str) -> None:
+    def _settle(self, session: _Session, held: AmqpMessage, message: LocalMessage, outcome: str) -> None:
         if outcome == "REQUEUED":
             held.delivery_info["redelivered"] = True
             session.ready.appendleft(self._message(session, held))
@@ -266,14 +286,14 @@ class AmqpReader:
 
     def _close(self) -> None:
         if session := self._session:
-            if session.save_on_close:  # or each acknowledgement would fetch another message
+            if session.to_save:  # or each acknowledgement would fetch another message
                 session.channel.basic_cancel(session.tag)
             with suppress(LockableError):  # the next owner must not have to wait for this worker's Redis
                 self._confirm(session)
                 for message in filter(self._is_settled_copy, list(session.ready)):
                     message.ack()
                 self._confirm(session)
-                self._save(session, session.save_on_close)
+                self._save(session, least_returns=0)
             session.channel.close()
         self.reset()
 

@@ -17,6 +17,7 @@ from celery_lockable import threads
 from celery_lockable.compat.brokers import has_unread_frames, read_frames
 from celery_lockable.compat.types import App
 from celery_lockable.serial.amqp_reader import AmqpReader
+from celery_lockable.serial.transport import SerialTransport
 from celery_lockable.store.lease import Lease
 from celery_lockable.threads import Waker
 
@@ -25,8 +26,8 @@ logger = logging.getLogger(__name__)
 _TICK = 0.1
 
 
-class AmqpTransport:
-    """The ``SerialTransport`` for RabbitMQ. Its one thread polls every reader, and reconnects after a failure."""
+class AmqpTransport(SerialTransport):
+    """Opens the serial queues of RabbitMQ. Its one thread polls every reader, and reconnects after a failure."""
 
     def __init__(self, app: App, lease: float) -> None:
         self._app = app
@@ -36,9 +37,6 @@ class AmqpTransport:
         self._unconfirmed: dict[str, deque[object]] = {}
         self._waker, self._stopped = Waker(), False
         self._thread = threads.OnFirstNeed(threads.Role.SERIAL_READER, self._run)
-
-    def check(self, queue: Queue) -> None:
-        """Any queue will do."""
 
     def open(self, queue: Queue, lease: Lease, notify: Callable[[], None]) -> AmqpReader:
         unconfirmed = self._unconfirmed.setdefault(queue.name, deque(maxlen=16))
@@ -65,7 +63,7 @@ class AmqpTransport:
                 failing = True
                 for reader in list(self._readers.values()):
                     reader.reset()
-                    reader.fault.reason = reader.fault.reason or f"Its connection to the broker failed: {error!r}"
+                    reader.fault = reader.fault or f"Its connection to the broker failed: {error!r}"
                 with suppress(Exception):
                     broker.collect()
                 broker.maybe_switch_next()

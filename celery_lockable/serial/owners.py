@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from time import monotonic
+from typing import NamedTuple
 
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Reply
@@ -17,14 +18,14 @@ _RUNNING_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Member:
-    """One worker, as the others see it."""
+    """One worker, as the others see it. A change is announced to them only if it makes two of these unequal."""
 
     host: str
     wants: tuple[str, ...] = ()
     owns: tuple[str, ...] = ()
-    full: bool = False  # its pool has no room
+    full: bool = field(default=False, compare=False)  # its pool has no room
     running: dict[str, str] = field(default_factory=dict, compare=False)  # queue -> task; for operators
-    faults: dict[str, str] = field(default_factory=dict)  # queue -> why it cannot be read; older workers omit it
+    faults: dict[str, str] = field(default_factory=dict)  # queue -> why it cannot be read
 
     @classmethod
     def from_record(cls, record: Reply) -> Member:
@@ -32,26 +33,11 @@ class Member:
         return cls(record["host"], wants, owns, record["full"], record["running"], record.get("faults", {}))
 
 
-@dataclass(frozen=True)
-class Roster:
+class Roster(NamedTuple):
     """One reading of every worker that serves serial queues, and of which queues are paused."""
 
     members: dict[str, Member]  # by token
-    deadlines: dict[str, float]  # by token, on the monotonic clock
     paused: frozenset[str]
-    redis_micros: int
-    read_at: float
-
-    @classmethod
-    def decode(cls, reply: Reply) -> Roster:
-        (micros, paused, listed), now = reply, monotonic()
-        return cls(
-            members={token.decode(): Member.from_record(json.loads(record)) for token, _, record in listed},
-            deadlines={token.decode(): now + left / 1000 for token, left, _ in listed},
-            paused=frozenset(queue.decode() for queue in paused),
-            redis_micros=int(micros),
-            read_at=now,
-        )
 
 
 class Membership:
@@ -59,32 +45,32 @@ class Membership:
 
     def __init__(self, store: Store, host: str) -> None:
         self._store, self._host = store, host
-        self._written = self._asked = Member(host)
-        self._due = self._synced = 0.0
+        self._asked, self._due = Member(host), 0.0
+        #: Redis's clock in microseconds, and our own as that reading arrived. One value, as other threads read it.
+        self._clocks = (0, 0.0)
         self._cooling_off: dict[str, float] = {}
         self._replacing = ""
         self.lease = self._new_lease()
         #: Whether Redis is known to have this lease.
         self.listed = False
-        self.roster: Roster | None = None
+        self.owns: tuple[str, ...] = ()
+        self.roster = Roster({}, frozenset())
 
     @property
     def token(self) -> str:
         return self.lease.token
 
     @property
-    def owns(self) -> tuple[str, ...]:
-        return self._written.owns
+    def read_at(self) -> float:
+        return self._clocks[1]
 
     def clock(self) -> int:
         """Estimate Redis's clock in microseconds. It errs low for drift, to stay below any later owner's fences."""
-        roster = self.roster
-        assert roster is not None
-        return roster.redis_micros + int((monotonic() - roster.read_at) * 990_000)
+        redis_micros, read_at = self._clocks
+        return redis_micros + int((monotonic() - read_at) * 990_000)
 
     def free(self, queues: Iterable[str]) -> set[str]:
         """Return the queues that nobody owns, and whose last owner cannot still be at work."""
-        assert self.roster is not None
         owned = {queue for member in self.roster.members.values() for queue in member.owns}
         self._cooling_off = {
             queue: end for queue, end in self._cooling_off.items() if queue not in owned and monotonic() < end
@@ -99,7 +85,7 @@ class Membership:
         if self.owns:
             self._store.renewer.report_lost(self.lease)
         self._replacing, self.lease = self.token, self._new_lease()
-        self.listed, self._written = False, Member(self._host)
+        self.listed, self.owns = False, ()
         return True
 
     def sync(
@@ -120,8 +106,8 @@ class Membership:
         if not (self.listed or member.wants or member.owns):
             return True
         changed = member != self._asked or not self.listed
-        outdated = running != self._asked.running and now > self._synced + _RUNNING_SECONDS
-        if not (changed or outdated or news or now >= self._due):
+        outdated = running != self._asked.running and now > self.read_at + _RUNNING_SECONDS
+        if not (changed or outdated or news or full != self._asked.full or now >= self._due):
             return True
         self._due = now  # until it succeeds
         channel = self._store.keys.serial_channel if changed else ""
@@ -130,21 +116,24 @@ class Membership:
         if not reply:
             self.lease.renewed = float("-inf")
             return False
-        self._adopt(Roster.decode(reply), member, now)
+        self._asked, self.lease.renewed = member, now
+        self._adopt(reply)
         return True
 
-    def _adopt(self, roster: Roster, asked: Member, now: float) -> None:
-        if self._replacing and self.roster:
+    def _adopt(self, reply: Reply) -> None:
+        """Take in the roster that a sync has read, and renew the lease for as long as this worker owns a queue."""
+        (micros, paused, listed), now = reply, monotonic()
+        if self._replacing:
             # Redis may have forgotten the other workers too, and their tasks may still be running.
             others = (member for token, member in self.roster.members.items() if token != self._replacing)
-            self._cooling_off |= {
-                queue: roster.read_at + self.lease.seconds for other in others for queue in other.owns
-            }
-        self.roster, self._asked, self._synced, self._replacing = roster, asked, now, ""
-        self.listed = self.token in roster.members
-        self._written = roster.members.get(self.token, Member(self._host))
-        self._due = min([now + self.lease.seconds / 4, *roster.deadlines.values()])
-        self.lease.renewed = now
+            self._cooling_off |= {queue: now + self.lease.seconds for other in others for queue in other.owns}
+        members = {token.decode(): Member.from_record(json.loads(record)) for token, _, record in listed}
+        self.roster = Roster(members, frozenset(queue.decode() for queue in paused))
+        self._clocks, self._replacing = (int(micros), now), ""
+        self.listed = self.token in members
+        self.owns = members[self.token].owns if self.listed else ()
+        # A death is not announced, so read again when the first lease could have run out.
+        self._due = min([self.lease.renewed + self.lease.seconds / 4, *(now + ms / 1000 for _, ms, _ in listed)])
         if self.owns:
             self.lease.key = ", ".join(self.owns)
             self._store.renewer.keep(self.lease)

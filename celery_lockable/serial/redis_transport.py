@@ -10,7 +10,6 @@ from contextlib import suppress
 from time import monotonic, time
 
 from kombu import Queue
-from kombu.serialization import prepare_accept_content
 
 from celery_lockable import runtime
 from celery_lockable.compat import shutdown
@@ -20,7 +19,7 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.model.message import due_at
 from celery_lockable.serial.redis_watcher import QueueWatcher, Watch
-from celery_lockable.serial.transport import Fault
+from celery_lockable.serial.transport import QueueReader, SerialTransport
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Reply
 from celery_lockable.store.keys import Keys
@@ -40,13 +39,12 @@ class BrokerKeys(RedisLayout):
         self.taken = Keys(self.prefix + runtime.settings_for(app).key_prefix).serial_taken
 
 
-class RedisTransport:
-    """The ``SerialTransport`` for a Redis broker. Its readers share one watcher."""
+class RedisTransport(SerialTransport):
+    """Opens the serial queues of a Redis broker. Its readers share one watcher."""
 
     def __init__(self, app: App, store: Store) -> None:
         self.app, self.lease = app, store.settings.lease
         self.server, self.keys = runtime.broker_server(app), BrokerKeys(app)
-        self.accept = prepare_accept_content(app.conf.accept_content)
         #: The tags of unacknowledged messages.
         self.at_work: set[str] = set()
         self.watcher = QueueWatcher(self.server, self.lease / 3, self._keep_invisible)
@@ -71,24 +69,24 @@ class RedisTransport:
             self.server.execute(("ZADD", self.keys.unacked_index, "XX", *pairs))
 
 
-class RedisReader:
+class RedisReader(QueueReader):
     """Reads one owned queue of a Redis broker."""
 
     def __init__(self, transport: RedisTransport, name: str, notify: Callable[[], None]) -> None:
-        self._transport, self._name, self._notify = transport, name, notify
+        super().__init__(transport.app, name, notify)
+        self._transport = transport
         self._keys = (transport.keys.taken(name), transport.keys.unacked, transport.keys.unacked_index)
         self._watch = Watch(transport.keys.lists(name), self._keys[0], notify)
         self._take_keys, self._quoted = (*self._keys, *self._watch.lists), json.dumps(name)
         self._unsent_acks: deque[str] = deque()
         self._tag, self._closed_at = "", 0.0
-        self.fault = Fault(name)
 
     def take(self) -> LocalMessage | None:
         try:
             self._send_acks()
             for _ in range(_BATCH):
                 reply = self._take_next()
-                self.fault.clear()
+                self._set_fault(None)
                 if self._closed_at:  # the queue has passed on meanwhile, and its new owner looks in `taken`
                     return None
                 if len(reply) < 3:
@@ -97,7 +95,7 @@ class RedisReader:
                 if message := self._if_due(reply[0].decode(), reply[1], redelivered=bool(reply[2])):
                     return message
         except LockableError as error:
-            self.fault.report(f"The broker failed: {str(error).removeprefix('Redis is unavailable: ')}")
+            self._set_fault(f"The broker failed: {str(error).removeprefix('Redis is unavailable: ')}")
             self._transport.watcher.watch(self._watch, time() + 0.5, only_then=True)
         else:
             self._notify()
@@ -129,14 +127,14 @@ class RedisReader:
     def _if_due(self, tag: str, entry: bytes, *, redelivered: bool) -> LocalMessage | None:
         """Return the entry as a message if it is due. Otherwise defer it, or drop it if it cannot be read."""
         try:
-            message = unacked_message(tag, entry, self._transport.accept, self._settle)
+            message = unacked_message(tag, entry, self._accept, self._settle)
         except Exception as error:
             if shutdown.is_cold():
                 raise
             logger.error("Dropped an item of the serial queue %r that is no message: %r", self._name, error)
             self._transport.server.run("serial/settle", self._keys, tag)
             return None
-        if due := due_at(self._transport.app, message):
+        if due := due_at(self._app, message):
             self._transport.server.run("serial/settle", self._keys, tag, due, due + self._transport.lease)
             return None
         if redelivered:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_lockable.serial.owners import Member
-from celery_lockable.serial.plan import assign
+from celery_lockable.serial.plan import PoolGauge, assign
 
 QUEUES = tuple("abcdefghij")
 
@@ -20,9 +20,9 @@ def rosters(draw, wants=st.sets(st.sampled_from(QUEUES)), full=st.booleans()):  
     }
 
 
-def settle(members):
+def settle(members, stalled=()):
     for _ in range(10):
-        plan = assign(members, ())
+        plan = assign(members, (), stalled)
         after = {t: replace(m, owns=tuple(sorted(q for q in plan if plan[q] == t))) for t, m in members.items()}
         if after == members:
             return plan
@@ -38,14 +38,14 @@ def test_every_wanted_queue_that_is_not_paused_goes_to_a_worker_that_wants_it(me
     assert plan == assign(dict(reversed(members.items())), paused)
 
 
-@given(rosters())
-def test_queues_stop_moving(members):
-    assert settle(members).keys() == assign(members, ()).keys()
+@given(rosters(), st.sets(st.sampled_from(QUEUES)))
+def test_queues_stop_moving(members, stalled):
+    assert settle(members, stalled).keys() == assign(members, ()).keys()
 
 
-@given(rosters(wants=st.just(QUEUES), full=st.just(False)))
-def test_like_workers_end_with_even_shares(members):
-    shares = Counter(settle(members).values())
+@given(st.booleans().flatmap(lambda full: rosters(wants=st.just(QUEUES), full=st.just(full))))
+def test_like_workers_end_with_even_shares_whether_all_are_idle_or_all_are_full(members):
+    shares = Counter(settle(members, stalled=QUEUES).values())
     assert max(shares.values()) - min(shares[token] for token in members) <= 1
 
 
@@ -54,3 +54,11 @@ def test_only_a_stalled_queue_leaves_a_full_worker_and_only_for_one_with_room():
     assert assign(members, (), {"b"}) == {"a": "busy", "b": "idle", "c": "idle"}
     members["idle"] = replace(members["idle"], full=True)
     assert assign(members, (), {"b"}) == {"a": "busy", "b": "busy", "c": "idle"}
+
+
+def test_one_look_at_a_pool_does_not_change_what_its_worker_says_however_late_it_comes():
+    gauge, said = PoolGauge(), []
+    for second, look in enumerate("F.FF.F..F."):
+        gauge.note(look == "F", second)
+        said.append("F" if gauge.is_full else ".")
+    assert "".join(said) == "...FFFF..."
