@@ -1,21 +1,25 @@
-"""Does the worker's blocking calls to one service, such as the result backend, and repeats those that fail."""
+"""Does the worker's blocking calls to one service, such as the result backend, and repeats those that fail.
+
+A blocking call may trigger the user's callbacks: ``on_locked`` and errbacks. Those run in other threads, so that a slow
+one does not hold up the service's next call.
+"""
 
 from __future__ import annotations
 
 import logging
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import cast
 
-from celery_lockable.background import callbacks
-from celery_lockable.background.clock import Clock
-from celery_lockable.background.command_sender import Answer
+from celery_lockable.background.command_sender import OnReply
+from celery_lockable.background.loop import Clock
 from celery_lockable.background.runners import Runner
-from celery_lockable.outcome import Callback
+from celery_lockable.compat.django_connections import closing_connections
+from celery_lockable.outcome import Callback, collecting_callbacks
 from celery_lockable.store.commands import BlockingCall, Conversation, Service
 from celery_lockable.store.failures import describe
 
@@ -23,18 +27,48 @@ logger = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
 _SLOW_SECONDS = 0.1
+#: The most threads for one callback. There are few, as each thread may hold a connection to the user's database.
+_MOST_THREADS = 8
+
+
+class CallbackRunners:
+    """Runs the user's callbacks. Each callback has its own runner, so a slow one delays only its own later calls."""
+
+    def __init__(self) -> None:
+        self._runners: dict[Hashable, Runner] = {}
+
+    @property
+    def are_at_work(self) -> bool:
+        return any(runner.unfinished for runner in self._runners.copy().values())
+
+    @property
+    def are_backed_up(self) -> bool:
+        """Whether any callback waits for a thread."""
+        return any(runner.is_backed_up for runner in self._runners.copy().values())
+
+    def start(self, callbacks: Sequence[Callback], then: Callable[[], object] = lambda: None) -> None:
+        """Call the callbacks in order in another thread, and ``then`` after them."""
+
+        def call() -> None:
+            for callback in callbacks:
+                try:
+                    with closing_connections():
+                        callback.call()
+                except (Exception, SystemExit):
+                    logger.exception("The callback %s failed", callback.name)
+            with closing_connections():
+                then()
+
+        if callbacks:
+            names = tuple(callback.name for callback in callbacks)
+            self._runners.setdefault(names, Runner(_MOST_THREADS)).submit(call)
 
 
 class BlockingCalls:
-    """The queue of blocking calls to one service. One runner does them, one at a time.
+    """The queue of blocking calls to one service. One runner does them, one at a time."""
 
-    ``note_under_way`` is called for callbacks that nothing waits for. It returns what to call at their end.
-    """
-
-    def __init__(
-        self, service: Service, clock: Clock, answer: Answer, note_under_way: Callable[[], Callable[[], None]]
-    ) -> None:
-        self._service, self._clock, self._answer, self._note_under_way = service, clock, answer, note_under_way
+    def __init__(self, service: Service, clock: Clock, callbacks: CallbackRunners, on_reply: OnReply) -> None:
+        self._service, self._clock, self._callbacks, self._on_reply = service, clock, callbacks, on_reply
         # A thread has its own connections to the broker and to the result backend, so those two threads stay.
         self._runner = Runner(idle_seconds=math.inf if service in (Service.BROKER, Service.BACKEND) else 10)
         self._queue: deque[Conversation[object]] = deque()
@@ -55,7 +89,7 @@ class BlockingCalls:
             for waiting in (self._queue, self._failed):
                 with suppress(ValueError):
                     waiting.remove(conversation)
-                    self._answer(conversation, TimeoutError(f"the {self._service.value} is not answering"))
+                    self._on_reply(conversation, TimeoutError(f"the {self._service.value} is not answering"))
 
     def _do_next(self) -> None:
         """Do a new blocking call, or if there is none, one that has failed and whose pause is over."""
@@ -64,12 +98,12 @@ class BlockingCalls:
             conversation = (self._failed if is_retry_due else self._queue).popleft()
         except IndexError:
             return
-        with callbacks.background_job() as collected:
-            self._do(conversation, collected)
+        with closing_connections(), collecting_callbacks() as callbacks:
+            self._do(conversation, callbacks)
         if self._failed and monotonic() >= self._retry_at:
             self._runner.submit(self._do_next)
 
-    def _do(self, conversation: Conversation[object], collected: list[Callback]) -> None:
+    def _do(self, conversation: Conversation[object], callbacks: list[Callback]) -> None:
         """Do one blocking call and answer it. One that must be retried goes to the back, in case it is at fault."""
         call = cast(BlockingCall[object], conversation.awaited)
         self._late_at = monotonic() + _SLOW_SECONDS
@@ -77,21 +111,18 @@ class BlockingCalls:
             reply = call.do()
         except Exception as error:
             if call.until_it_works and conversation.retries_in_outage:
-                return self._try_later(conversation, error)
+                self._try_later(conversation, error)
+                return self._callbacks.start(callbacks)
             reply = error
         finally:
             self._late_at = math.inf
         if not self._failed:
             self._pause = _FIRST_PAUSE
-        answer = partial(self._answer, conversation, reply)
-        if not collected:
-            answer()
-        elif call.until_it_works:  # the message stays unacknowledged, so the callbacks survive this worker's death
-            callbacks.start(collected, then=answer)
-        else:  # a lane's other calls are waiting for this blocking call
-            callbacks.start(collected, then=self._note_under_way())
-            answer()
-        collected.clear()
+        if callbacks and call.until_it_works:  # the message stays unacknowledged, so they survive this worker's death
+            self._callbacks.start(callbacks, then=partial(self._on_reply, conversation, reply))
+        else:  # a lane's other calls may be waiting for this reply
+            self._callbacks.start(callbacks.copy())
+            self._on_reply(conversation, reply)
 
     def _try_later(self, conversation: Conversation[object], error: Exception) -> None:
         if self._pause == _FIRST_PAUSE:

@@ -30,14 +30,14 @@ _SECONDS_PER_COMMAND = 0.0002
 #: Redis counts as silent once a reply is this much later than three round trips. The first needs time to connect.
 _PATIENCE, _FIRST_PATIENCE = 0.025, 0.25
 
-Answer = Callable[[Conversation[object], object], None]
+OnReply = Callable[[Conversation[object], object], None]
 
 
 class CommandSender:
-    """Sends conversations' commands to one Redis server in batches, and gives each reply to ``answer``."""
+    """Sends conversations' commands to one Redis server in batches, and gives each reply to ``on_reply``."""
 
-    def __init__(self, store: Store, node: str | None, answer: Answer) -> None:
-        self._server, self._keys, self._node, self._answer = store.server, store.keys, node, answer
+    def __init__(self, store: Store, node: str | None, on_reply: OnReply) -> None:
+        self._server, self._keys, self._node, self._on_reply = store.server, store.keys, node, on_reply
         self._queue: deque[Conversation[object]] = deque()
         self._refused: deque[Conversation[object]] = deque()
         self._retry_at, self._last_refusal = 0.0, ""
@@ -71,7 +71,7 @@ class CommandSender:
             self._refuse(conversation)
 
     def _refuse(self, conversation: Conversation[object]) -> None:
-        self._answer(conversation, RedisUnavailable("Redis is unavailable"))
+        self._on_reply(conversation, RedisUnavailable("Redis is unavailable"))
 
     def _run(self) -> None:
         while True:
@@ -109,7 +109,7 @@ class CommandSender:
             if conversation.retries_in_outage and isinstance(reply, RedisUnavailable):
                 again.append(conversation)
             else:
-                self._answer(conversation, reply)
+                self._on_reply(conversation, reply)
         if self.is_down:
             self._queue.extendleft(reversed(again))
         elif again:

@@ -1,18 +1,19 @@
-"""Runs the worker's own actions one at a time, on Celery's event loop if it has one."""
+"""Runs the worker's own actions one at a time, on Celery's event loop if it has one, and keeps their timers."""
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from time import sleep
+from time import monotonic, sleep
 
 from kombu.asynchronous import Hub
 
 from celery_lockable import signals, threads
-from celery_lockable.background.clock import Clock
 from celery_lockable.compat.pool import Pool
 from celery_lockable.store.failures import describe
 from celery_lockable.threads import UNEXPECTED, Role, Waker
@@ -20,6 +21,39 @@ from celery_lockable.threads import UNEXPECTED, Role, Waker
 logger = logging.getLogger(__name__)
 
 Action = Callable[[], object]
+_Timer = tuple[float, int, Action]
+
+
+class Clock:
+    """Calls functions at set times, in a thread that goes on while the worker's loop hangs or is busy.
+
+    Celery's timers will not do: a reconnect may clear them, and not all can be set from a thread.
+    """
+
+    def __init__(self) -> None:
+        self._new: deque[_Timer] = deque()
+        self._timers: list[_Timer] = []
+        self._order, self._alarm = itertools.count(), threads.Alarm()
+        self._thread, self._is_stopped = threads.OnFirstNeed(Role.CLOCK, self._run), False
+
+    def call_later(self, seconds: float, function: Action) -> None:
+        """Call ``function`` after ``seconds``. Any thread may ask. The function must not block, or others run late."""
+        self._new.append((monotonic() + seconds, next(self._order), function))
+        self._thread.ensure()
+        self._alarm.ring()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._alarm.ring()
+
+    def _run(self) -> None:
+        timers = self._timers
+        while not self._is_stopped:
+            while self._new:
+                heapq.heappush(timers, self._new.popleft())
+            while timers and timers[0][0] <= monotonic():
+                heapq.heappop(timers)[2]()
+            self._alarm.wait(timers[0][0] - monotonic() if timers else 60)
 
 
 class Loop:

@@ -26,19 +26,19 @@ class Runner:
         self._most_threads, self._idle_seconds, self._mutex = most_threads, idle_seconds, threads.new_lock()
         self._queue: deque[Work] = deque()
         self._idle: list[Waker] = []
-        self._count = self._unfinished = 0
+        self._count = self.unfinished = 0
 
     @property
     def is_backed_up(self) -> bool:
         """Whether any work waits for a thread."""
-        return self._unfinished > self._count
+        return self.unfinished > self._count
 
     def submit(self, work: Work) -> None:
         with self._mutex:
             self._queue.append(work)
-            self._unfinished += 1
+            self.unfinished += 1
             idle = self._idle.pop() if self._idle else None
-            needs_a_thread = idle is None and self._count < min(self._unfinished, self._most_threads)
+            needs_a_thread = idle is None and self._count < min(self.unfinished, self._most_threads)
             self._count += needs_a_thread
         if idle:
             idle.wake()
@@ -63,7 +63,7 @@ class Runner:
                     logger.exception(UNEXPECTED)
                 del work  # it may hold a large message
             with self._mutex:
-                self._unfinished -= 1
+                self.unfinished -= 1
 
     def _next(self, waker: Waker) -> Work | None:
         """Wait for work. Return None if this thread must end."""

@@ -19,13 +19,7 @@ DEAF_PAUSE = 0.2
 class Subscriber:
     """Calls ``hear`` in a thread of its own: with each message on a channel, and with "" if one may be lost."""
 
-    def __init__(
-        self,
-        store: Store,
-        loop: Loop,
-        channel: str,
-        hear: Callable[[str], None],
-    ) -> None:
+    def __init__(self, store: Store, loop: Loop, channel: str, hear: Callable[[str], None]) -> None:
         self._store, self._loop, self._channel, self._hear = store, loop, channel, hear
 
     def start(self) -> None:

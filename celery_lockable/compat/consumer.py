@@ -37,7 +37,7 @@ class Consumer:
         self._consumer = consumer
         self._handler: Callable[[Message], object] | None = None
         #: Celery's own way of giving a request that is due to the pool.
-        self.to_pool: Callable[[object], object] = consumer.on_task_request
+        self.to_pool: Callable[[object], None] = consumer.on_task_request
         self.hostname: str = consumer.hostname
         #: "amqp", "redis", "sqs" and so on.
         self.broker_type: str = consumer.conninfo.transport.driver_type

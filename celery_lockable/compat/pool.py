@@ -91,33 +91,40 @@ class Pool:
         with suppress(NotImplementedError):
             self._pool.terminate_job(pid, TERM_SIGNAL)
 
-    def announce_signals(self) -> None:
-        """Call a job's listener before its child is signalled for a revocation, a newer call or a cold shutdown."""
-        if self.is_prefork:
-            jobs, send = self._pool._pool._cache, self._pool.terminate_job
-
-            def announce_and_send(pid: int, signal: int | None = None) -> None:
-                for result in list(jobs.values()):
-                    if result._worker_pid == pid and hasattr(result, "lockable_before_signal"):
-                        result.lockable_before_signal(signal in (None, TERM_SIGNAL))
-                send(pid, signal)
-
-            self._pool.terminate_job = announce_and_send
-
     def reap(self) -> None:
         """Look for dead children. Prefork's own search can come a moment too soon, and the next is 5 s later."""
         if self.has_slots:
             self._pool.maintain_pool()
 
-    def reap_in_turn(self) -> None:
+    def patch(self) -> None:
+        """Make the changes to prefork that guarded tasks need."""
+        if self.is_prefork:
+            self._announce_signals()
+        if self.has_slots:
+            self._reap_in_turn()
+            self._reap_before_flushing()
+            if self.reports_on_the_loop:
+                self._read_before_resending()
+
+    def _announce_signals(self) -> None:
+        """Call a job's listener before its child is signalled for a revocation, a newer call or a cold shutdown."""
+        jobs, send = self._pool._pool._cache, self._pool.terminate_job
+
+        def announce_and_send(pid: int, signal: int | None = None) -> None:
+            for result in list(jobs.values()):
+                if result._worker_pid == pid and hasattr(result, "lockable_before_signal"):
+                    result.lockable_before_signal(signal in (None, TERM_SIGNAL))
+            send(pid, signal)
+
+        self._pool.terminate_job = announce_and_send
+
+    def _reap_in_turn(self) -> None:
         """Let only one search for dead children run at a time, and let a cold shutdown cut it short.
 
         billiard walks its list of children by index, so it removes the wrong child, or raises, if the list changes
         meanwhile. Two things can change it. A dead child's last result calls us back, and we may then :meth:`reap`.
         And a cold shutdown's signal handler closes the pool, and removes the children itself.
         """
-        if not self.has_slots:
-            return
         pool, search, requests = self._pool._pool, self._pool._pool._maintain_pool, 0
 
         def search_in_turn() -> None:
@@ -137,38 +144,38 @@ class Pool:
 
         pool._maintain_pool = search_in_turn
 
-    def reap_before_flushing(self) -> None:
+    def _reap_before_flushing(self) -> None:
         """Make the pool look for dead children before each flush.
 
         A flush forgets jobs before it looks, and so leaves a dead child's job in its pipe. The next child would then
         run that job unknown to anyone, or crash on half of it.
         """
-        if self.has_slots and (flush := self._pool.flush):
+        if not (flush := self._pool.flush):
+            return
 
-            def reap_and_flush() -> None:
-                with suppress(Exception):  # the flush does this too, and reports what goes wrong
-                    self._pool.maintain_pool()
-                    for job in self._pool._pool.outbound_buffer:
-                        job._write_to = None  # it was taken back from a dead child, and is in no pipe
-                flush()
+        def reap_and_flush() -> None:
+            with suppress(Exception):  # the flush does this too, and reports what goes wrong
+                self._pool.maintain_pool()
+                for job in self._pool._pool.outbound_buffer:
+                    job._write_to = None  # it was taken back from a dead child, and is in no pipe
+            flush()
 
-            self._pool.flush = reap_and_flush
+        self._pool.flush = reap_and_flush
 
-    def read_before_resending(self) -> None:
+    def _read_before_resending(self) -> None:
         """Make the pool read a dead child's last reports before it sends that child's job to another.
 
         If a child dies while the pool is replacing another, its report that it began a job is still unread. Celery
         would give that job to a new child, and so run it twice as one delivery.
         """
-        if self.has_slots and self.reports_on_the_loop:
-            pool, on_down = self._pool._pool, self._pool._pool.on_job_process_down
+        pool, on_down = self._pool._pool, self._pool._pool.on_job_process_down
 
-            def read_first(job: Any, pid: int) -> None:
-                if not job._accepted and job._write_to and not job._write_to._is_alive():
-                    pool.process_flush_queues(job._write_to)
-                on_down(job, pid)
+        def read_first(job: Any, pid: int) -> None:
+            if not job._accepted and job._write_to and not job._write_to._is_alive():
+                pool.process_flush_queues(job._write_to)
+            on_down(job, pid)
 
-            pool.on_job_process_down = read_first
+        pool.on_job_process_down = read_first
 
     def resume_partial_reads(self) -> None:
         if self.has_slots and self.reports_on_the_loop:
@@ -219,7 +226,7 @@ class Job:
         return time() - monotonic() + float(self.result._time_accepted)
 
     def before_signal(self, listener: Callable[[bool], None]) -> None:
-        """Set the listener for :meth:`Pool.announce_signals`. It is told whether the signal asks the child to exit."""
+        """Set the listener for a signal to the job's child. It is told whether the signal asks the child to exit."""
         self.result.lockable_before_signal = listener
 
     @property

@@ -1,37 +1,19 @@
-"""Decides what to do with a guarded message that has just arrived. It does no I/O: facts go in, a plan comes out."""
+"""Decides what to do with a message that has just arrived. It does no I/O: the message goes in, a plan comes out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
 
-from celery_lockable.model.header import CALL_OPTIONS, Header, LanePart, LockPart, MalformedHeader, NewerHeader
-from celery_lockable.model.run_limits import RunLimit
-from celery_lockable.model.second_calls import Circumstances
+from celery.app.task import Context
+
+from celery_lockable.calls.second_call_options import AllOptions
+from celery_lockable.compat.types import App, Message, Task
+from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header, MalformedHeader, NewerHeader
+from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
+from celery_lockable.model.second_calls import Circumstances, group_of
+from celery_lockable.model.task_class import class_option, guards_itself, is_lockable
+from celery_lockable.scheduled_calls.migration import translate_header
 from celery_lockable.settings import Settings
-
-
-class Arrival(NamedTuple):
-    """The facts about a received message that :func:`plan` needs."""
-
-    task: str
-    id: str
-    #: Our header or its text, which a message from plain ``send_task`` may lack.
-    header: object
-    #: The message's properties. A producer without this package leaves its call options there.
-    properties: Mapping[str, object]
-    retries: int = 0
-    #: How many tasks have replaced themselves under this id.
-    replacements: int = 0
-    #: How often it has been rejected, and sent back from a dead-letter queue.
-    rejections: int = 0
-    redelivered: bool = False
-    has_eta: bool = False
-    #: Whether its task's class lists run limits, which a sender without that code could not put in the header.
-    has_run_limits: bool = False
-    #: Returns the call's circumstances. That reads the message's body, so it is called only if the options need it.
-    circumstances: Callable[[], Circumstances] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,90 +39,106 @@ class CannotGuard:
     reason: str
 
 
-@dataclass(frozen=True)
-class LeaveToCelery:
-    """The plan when no limit applies. Celery runs the call, or reports an unknown task or an unreadable body."""
+#: None leaves the call to Celery, which runs it, or reports an unknown task or an unreadable body.
+Plan = Guard | Fail | CannotGuard | None
 
 
-Plan = Guard | Fail | CannotGuard | LeaveToCelery
+def is_guarded(app: App, message: Message) -> bool:
+    """Whether the message's header, its call options or its task's class asks for a limit."""
+    fields = fields_of(message)
+    name = fields.get("task")
+    if not isinstance(name, str) or "id" not in fields:
+        return False
+    if HEADER in message.headers or not CALL_OPTIONS.isdisjoint(message.properties):
+        return True
+    task = app.tasks.get(name)
+    return is_lockable(task) and guards_itself(task)
 
 
-class Options(Protocol):
-    """One call's options: see ``calls.options.CallOptions``."""
-
-    def lock(self, settings: Settings, ticket: str) -> LockPart | None: ...
-
-    def lane(self) -> LanePart | None: ...
-
-    def run_limits(self) -> tuple[RunLimit, ...]: ...
-
-    def head_start(self, header: Header) -> float: ...
-
-    def check_items(self) -> int | str | None: ...
-
-    @property
-    def answers_second_calls(self) -> bool: ...
-
-    def answer_second_calls(self, header: Header, call: Circumstances) -> None: ...
-
-
-#: Lays call options over the task's own, or returns None if the task is unknown or the body unreadable.
-ReadOptions = Callable[[Mapping[str, object]], Options | None]
-
-
-def plan(arrival: Arrival, settings: Settings, read_options: ReadOptions) -> Plan:
+def plan_for(
+    app: App, settings: Settings, message: Message, header: Header | None = None, *, is_serial: bool = False
+) -> Plan:
+    """Make the plan for a guarded message. Pass ``header`` if it has been read already."""
     try:
-        given = arrival.header
-        header = given if isinstance(given, Header) else Header.decode(given, arrival.task, arrival.id)
-    except NewerHeader as error:
-        return CannotGuard(str(error))
+        return _Arrival(app, settings, message, is_serial).plan(header)
     except MalformedHeader as error:
         return Fail(error)
-    header = header and header.for_attempt(arrival.retries, arrival.rejections)
-    if header and header.options is None and (header.limits or header.joined or not arrival.has_run_limits):
-        return _guard(arrival, header, None)
-    try:
-        return _from_options(arrival, header, settings, read_options)
-    except Exception as error:  # a wrong option, or an error in the task's own key method
-        return Fail(error)
+    except NewerHeader as error:
+        return CannotGuard(str(error))
+    except Exception as error:
+        return CannotGuard(f"{type(error).__name__}: {error}")
 
 
-def _from_options(arrival: Arrival, header: Header | None, settings: Settings, read_options: ReadOptions) -> Plan:
-    """Make the plan from the call's options, working out the limits that its sender did not."""
-    given = header.options if header else {name: arrival.properties.get(name) for name in CALL_OPTIONS}
-    options = read_options({name: value for name, value in (given or {}).items() if value is not None})
-    if options is None:
-        return LeaveToCelery()
-    lacks_only_run_limits = header is not None and header.options is None
-    header = header or Header(arrival.task, arrival.id, arrival.retries)
-    lock, lane = header.lock, header.lane
-    ticket = lock.ticket if lock else header.call.id if header.call else None
-    attempt = f"{arrival.id}.{arrival.retries}.{arrival.replacements}"
-    limits = header.limits or options.run_limits()
-    if not lacks_only_run_limits:
-        lock = lock or options.lock(settings, ticket or attempt)
-        lane = lane or options.lane()
-    header = replace(header, lock=lock, lane=lane, options=None, limits=limits)
-    is_first_attempt = not (
-        arrival.retries or arrival.rejections or lacks_only_run_limits or (header.call and header.call.ticket)
-    )
-    if is_first_attempt and options.answers_second_calls and arrival.circumstances:
-        has_no_time = header.order is None
-        options.answer_second_calls(header, arrival.circumstances())
-        if has_no_time and arrival.redelivered:  # it may be far older than the calls that it would replace
-            header.replaces = None
-            header.debounce = header.debounce and replace(header.debounce, key=f"{header.debounce.key} (redelivered)")
-    options.check_items()
-    header.head_start = header.head_start or options.head_start(header)
-    return _guard(arrival, header, None if ticket else attempt)
+class _Arrival:
+    """The facts about one message from which its plan follows."""
 
+    def __init__(self, app: App, settings: Settings, message: Message, is_serial: bool) -> None:
+        self._app, self._settings, self._message, self._is_serial = app, settings, message, is_serial
+        self._fields = fields = fields_of(message)
+        self._name, self._id, self._retries = fields["task"], fields["id"], fields.get("retries") or 0
+        self._rejections, self._is_redelivered = rejections_of(message), is_redelivered(message)
 
-def _guard(arrival: Arrival, header: Header, attempt: str | None) -> Guard:
-    """Make the ``Guard`` plan, deciding whether this message is a new call or the broker's copy of an earlier one.
+    def plan(self, header: Header | None) -> Plan:
+        header = header or Header.decode(translate_header(self._message.headers.get(HEADER)), self._name, self._id)
+        header = header and header.for_attempt(self._retries, self._rejections)
+        task = self._app.tasks.get(self._name)
+        # A sender that lacks the task's code cannot put its run limits in the header.
+        has_run_limits = class_option(task, "run_limits") is not None
+        if header and header.options is None and (header.limits or header.joined or not has_run_limits):
+            return self._guard(header, None)
+        request = request_in(self._message)
+        try:
+            return self._from_options(task, request, header) if task and request else None
+        except Exception as error:  # a wrong option, or an error in the task's own key method
+            return Fail(error)
 
-    The ticket cannot tell: plain calls may share a task id, and a dead letter may be sent back twice. The second call
-    must run, so it counts as new unless it may be a copy. A Redis broker copies a message that waits for its ETA past
-    the visibility timeout, and the original then lacks the ``redelivered`` flag.
-    """
-    may_share_name = (attempt is not None and not arrival.has_eta) or arrival.rejections > 0
-    return Guard(header, attempt, first_delivery=may_share_name and not arrival.redelivered)
+    def _from_options(self, task: Task, request: Context, header: Header | None) -> Guard:
+        """Make the plan from the call's options, working out the limits that its sender did not."""
+        # A sender without this package leaves its call options in the message's properties.
+        given = header.options if header else {name: self._message.properties.get(name) for name in CALL_OPTIONS}
+        given = {name: value for name, value in (given or {}).items() if value is not None}
+        options = AllOptions(self._name, task, request.args, request.kwargs, given)
+        lacks_only_run_limits = header is not None and header.options is None
+        header = header or Header(self._name, self._id, self._retries)
+        lock, lane = header.lock, header.lane
+        ticket = lock.ticket if lock else header.call.id if header.call else None
+        attempt = f"{self._id}.{self._retries}.{self._fields.get('replaced_task_nesting') or 0}"
+        limits = header.limits or options.run_limits()
+        if not lacks_only_run_limits:
+            lock = lock or options.lock(self._settings, ticket or attempt)
+            lane = lane or options.lane()
+        header = replace(header, lock=lock, lane=lane, options=None, limits=limits)
+        is_first_attempt = not (
+            self._retries or self._rejections or lacks_only_run_limits or (header.call and header.call.ticket)
+        )
+        if is_first_attempt and options.answers_second_calls:
+            has_no_time = header.order is None
+            options.answer_second_calls(header, self._circumstances(task, request))
+            if has_no_time and self._is_redelivered:  # it may be far older than the calls that it would replace
+                header.replaces, debounce = None, header.debounce
+                header.debounce = debounce and replace(debounce, key=f"{debounce.key} (redelivered)")
+        options.check_items()
+        header.head_start = header.head_start or options.head_start(header)
+        return self._guard(header, None if ticket else attempt)
+
+    def _circumstances(self, task: Task, request: Context) -> Circumstances:
+        return Circumstances(
+            is_in_a_workflow=any((request.callbacks, request.errbacks, request.chain, request.chord, request.group)),
+            is_delayed=bool(request.eta),
+            is_eager=False,
+            ignores_result=bool(request.ignore_result or getattr(task, "ignore_result", False)),
+            group=group_of(request.group, request.chain),
+            parent=str(request.parent_id or ""),
+            serial_queue=lambda: self._message.delivery_info.get("routing_key") if self._is_serial else None,
+            backend=lambda: task.backend,
+        )
+
+    def _guard(self, header: Header, attempt: str | None) -> Guard:
+        """Make the ``Guard`` plan, deciding whether this message is a new call or the broker's copy of an earlier one.
+
+        The ticket cannot tell: plain calls may share a task id, and a dead letter may be sent back twice. The second
+        call must run, so it counts as new unless it may be a copy. A Redis broker copies a message that waits for its
+        ETA past the visibility timeout, and the original then lacks the ``redelivered`` flag.
+        """
+        may_share_name = (attempt is not None and not self._fields.get("eta")) or self._rejections > 0
+        return Guard(header, attempt, first_delivery=may_share_name and not self._is_redelivered)

@@ -9,26 +9,20 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 
-from celery_lockable.background.conversations import Conversations
-from celery_lockable.background.loop import Loop
 from celery_lockable.compat import shutdown
-from celery_lockable.compat.pool import Pool
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.quarantine import Quarantine
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.verdicts import Cause, Drop, Ending, Granted, Room, Verdict, Wait
-from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
 from celery_lockable.worker import lifecycle
 from celery_lockable.worker.held_message import HeldMessage
 from celery_lockable.worker.lifecycle import Effect, Event, State
 from celery_lockable.worker.limit_set import LimitSet
-from celery_lockable.worker.prefetch import Prefetch
-from celery_lockable.worker.slots import PoolSlots
-from celery_lockable.worker.slow_redis import SlowRedisMonitor
 from celery_lockable.worker.submission import PoolSubmission
 from celery_lockable.worker.work_in_order import WorkInOrder
+from celery_lockable.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -42,29 +36,17 @@ _NOT_OURS = Drop(Cause.NOT_OURS, "")
 class Delivery:
     """One guarded call in one worker, from its arrival until its limits are released.
 
-    The loop handles every event, with three exceptions. A pool's thread may call :meth:`start` and report
+    The loop handles every event, with three exceptions. A pool's thread may call :meth:`_start` and report
     POOL_ACCEPTED, and the watchdog calls :meth:`loop_hung`.
     """
 
     def __init__(
-        self,
-        message: HeldMessage,
-        limits: LimitSet,
-        on_end: Callable[[Delivery], object],
-        *,
-        loop: Loop,
-        pool: Pool,
-        store: Callable[[], Store],
-        conversations: Conversations,
-        slots: PoolSlots,
-        prefetch: Prefetch,
-        slow_redis: SlowRedisMonitor,
+        self, worker: Worker, message: HeldMessage, limits: LimitSet, on_end: Callable[[Delivery], object]
     ) -> None:
         self.state = State.ADMITTING
-        self._message, self._limits, self._on_end = message, limits, on_end
-        self._loop, self._pool, self._store, self._conversations = loop, pool, store, conversations
-        self._slots, self._prefetch, self._slow_redis = slots, prefetch, slow_redis
-        self._work = WorkInOrder(conversations, slow_redis.watch)
+        self._worker, self._message, self._limits, self._on_end = worker, message, limits, on_end
+        self._loop, self._slots, self._conversations = worker.loop, worker.slots, worker.conversations
+        self._work = WorkInOrder(worker.conversations)
         # Held for one change of state, never across I/O. It is re-entrant, as a signal handler may report an event.
         self._mutex = RLock()
         self._submission: PoolSubmission | None = None
@@ -101,36 +83,6 @@ class Delivery:
         is_stuck = self.state is not State.ADMITTING or self._conversations.is_redis_down
         if is_overdue or (is_stuck and not self.keeps_order):
             self.handle(Event.MUST_BE_PUT_BACK)
-
-    def start(self) -> Grant | Event:
-        """Start the call, which has a pool slot. Return the right to run the body, or else the event to report."""
-        if not self._is_reserved:  # a pool's thread waits for the limits itself
-            if event := self._begin_start():
-                return event
-            answer: Verdict | Exception
-            asked_at = monotonic()
-            try:
-                answer = self._conversations.run_now(self._limits.reserve(self._message.start))
-            except Exception as error:
-                answer = error
-            if event := self._obstacle_in(answer):
-                return event
-            if not self._is_fresh(asked_at):
-                return self._event_for(_FOR_A_SLOT)
-        self._is_reserved = False
-        if Effect.RUN_BODY not in self._change_state(Event.GRANTED):
-            return Event.MUST_WAIT  # the delivery is LEAVING
-        if self._pool.has_slots:
-            self._slots.leave(self)
-        else:
-            self._loop.post(partial(self._slots.leave, self))
-        grant, self._started_at = self._limits.commit(self._message.task_id), monotonic()
-        if grant.leases:
-            held, store = " and ".join([f"{kind} {key!r}" for kind, key, _, _ in grant.leases]), self._store()
-            store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
-        self._message.show_header()
-        self._message.announce_start()
-        return grant
 
     def stop_if_among(self, replaced: frozenset[str]) -> None:
         if self._message.start_token in replaced:
@@ -198,14 +150,44 @@ class Delivery:
     def _on_pool_slot(self) -> None:
         """Begin a try to start the call, at the moment when Celery would give its request to the pool."""
         if self.state is not State.WAITING:  # it was released while it queued
-            return self._loop.post(self._pool.give_slot_back)
-        if not self._pool.has_slots:
+            return self._loop.post(self._worker.pool.give_slot_back)
+        if not self._worker.pool.has_slots:
             return self._submit()
         self._slots.hold(self, will_lend=not self._lost_a_start)
         if event := self._begin_start():
             return self.handle(event)
         on_answer = partial(self._on_reserved, monotonic())
         self._work.take(self._limits.reserve(self._message.start), on_answer, retry_in_outage=False)
+
+    def _start(self) -> Grant | Event:
+        """Start the call, which has a pool slot. Return the right to run the body, or else the event to report."""
+        if not self._is_reserved:  # a pool's thread waits for the limits itself
+            if event := self._begin_start():
+                return event
+            answer: Verdict | Exception
+            asked_at = monotonic()
+            try:
+                answer = self._conversations.run_now(self._limits.reserve(self._message.start))
+            except Exception as error:
+                answer = error
+            if event := self._obstacle_in(answer):
+                return event
+            if not self._is_fresh(asked_at):
+                return self._event_for(_FOR_A_SLOT)
+        self._is_reserved = False
+        if Effect.RUN_BODY not in self._change_state(Event.GRANTED):
+            return Event.MUST_WAIT  # the delivery is LEAVING
+        if self._worker.pool.has_slots:
+            self._slots.leave(self)
+        else:
+            self._loop.post(partial(self._slots.leave, self))
+        grant, self._started_at = self._limits.commit(self._message.task_id), monotonic()
+        if grant.leases:
+            held, store = " and ".join([f"{kind} {key!r}" for kind, key, _, _ in grant.leases]), self._worker.store
+            store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
+        self._message.show_header()
+        self._message.announce_start()
+        return grant
 
     def _begin_start(self) -> Event | None:
         """Return the event that ends this try before any limit is asked, if there is one."""
@@ -226,7 +208,7 @@ class Delivery:
 
     def _is_fresh(self, asked_at: float) -> bool:
         """Whether limits granted to a request made at ``asked_at`` are still ours. They lapse after one lease."""
-        return monotonic() < asked_at + self._store().settings.lease
+        return monotonic() < asked_at + self._worker.settings.lease
 
     def _on_reserved(self, asked_at: float, answer: Verdict | Exception) -> None:
         if event := self._obstacle_in(answer):
@@ -238,14 +220,16 @@ class Delivery:
         self.handle(self._event_for(_FOR_A_SLOT))
 
     def _submit(self) -> None:
-        self._submission = PoolSubmission(self, self._message.request, self._pool, self._loop, self._limits.time_limit)
+        request = self._message.request
+        self._submission = PoolSubmission(self._worker, request, self._limits.time_limit, self._start, self.handle)
         self._submission.submit()
 
     # The effects
 
     def _admit(self) -> None:
-        self._work.take(self._limits.receive(), self._on_admitted, retry_in_outage=True, line=self._limits.order_key)
-        if self._slow_redis.is_needed or self._conversations.is_redis_down:
+        limits = self._limits
+        self._work.take(limits.receive(), self._on_admitted, retry_in_outage=True, order_key=limits.order_key)
+        if self._worker.slow_redis.is_held_up or self._conversations.is_redis_down:
             self.handle(Event.HELD_UP)
 
     def _on_admitted(self, answer: Verdict | Exception) -> None:
@@ -259,7 +243,7 @@ class Delivery:
         logger.error("Cannot guard %s[%s], so it waits for a worker that can: %s", task, task_id, reason)
 
         async def show_to_operators() -> None:
-            self._limits.add(listing := Quarantine(self._store(), task, task_id, reason))
+            self._limits.add(listing := Quarantine(self._worker.store, task, task_id, reason))
             await listing.on_receive()
 
         self._work.take(show_to_operators(), lambda _: None, retry_in_outage=True)  # there may be no usable Redis
@@ -290,7 +274,7 @@ class Delivery:
         elif event := self._message.give_to_celery():
             self.handle(event)
         if self not in self._slots:
-            self._prefetch.lower_for(self)
+            self._worker.prefetch.lower_for(self)
 
     def _give_to_pool(self) -> None:
         self._slots.ask(self, self._message.give_to_pool, is_started=self._message.is_started)
@@ -300,7 +284,7 @@ class Delivery:
         if not self._message.takes_prefetch or (self.state is State.WAITING and self not in self._slots):
             return
         self._message.stop_counting()
-        if not self._prefetch.raise_for(self) and not self._message.was_just_returned:
+        if not self._worker.prefetch.raise_for(self) and not self._message.was_just_returned:
             self._loop.post(partial(self.put_back, is_overdue=False))
 
     def _check_revoked(self) -> None:
@@ -344,18 +328,6 @@ class Delivery:
 
         self._work.after_current(publish)
 
-    def _keep_job(self) -> None:
-        assert self._submission
-        self._submission.survive_flush()
-
-    def _await_death(self) -> None:
-        assert self._submission
-        self._submission.await_death()
-
-    def _terminate(self) -> None:
-        assert self._submission
-        self._submission.terminate()
-
     def _ack(self) -> None:
         if self._drop.why in (Cause.COMPLETED, Cause.STALE):
             logger.info("Discarded a copy of task %r: %s", self._message.task_id, self._drop.reason)
@@ -369,11 +341,11 @@ class Delivery:
         else:
             limits.suspend_renewal()
         self._slots.leave(self)
-        self._prefetch.lower_for(self)
+        self._worker.prefetch.lower_for(self)
         if self._started_at is not None:
-            self._slow_redis.note_run(seconds := monotonic() - self._started_at)
+            self._worker.slow_redis.note_run(seconds := monotonic() - self._started_at)
             self._message.announce_end(seconds)
-            self._store().renewer.unwatch(self)
+            self._worker.store.renewer.unwatch(self)
         # Each of these points back here, and would keep the message's body in memory.
         self._message.forget()
         self._submission, self._wait, self._drop = None, _AFTER_ERROR, _NOT_OURS
@@ -395,9 +367,9 @@ _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.PARK: Delivery._park,
     Effect.STOP_RETRYING: lambda self: self._work.stop_retrying(),
     Effect.RETURN: Delivery._return,
-    Effect.KEEP_JOB: Delivery._keep_job,
-    Effect.AWAIT_DEATH: Delivery._await_death,
-    Effect.TERMINATE: Delivery._terminate,
+    Effect.KEEP_JOB: lambda self: self._submission.survive_flush() if self._submission else None,
+    Effect.AWAIT_DEATH: lambda self: self._submission.await_death() if self._submission else None,
+    Effect.TERMINATE: lambda self: self._submission.terminate() if self._submission else None,
     Effect.ACK: Delivery._ack,
     Effect.REQUEUE: lambda self: self._message.reject(requeue=True),
     Effect.REJECT: lambda self: self._message.reject(requeue=False),

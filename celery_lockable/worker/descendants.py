@@ -1,4 +1,4 @@
-"""Finding and stopping the processes that one guarded body has started in a prefork child.
+"""Runs a guarded body in a prefork child, and finds and stops the processes that it has started.
 
 The tree of processes cannot say which those are. A process leaves the tree when its parent dies, and the child may
 also have processes that earlier tasks left running. A process group for each body would hide it from Ctrl-C.
@@ -18,13 +18,18 @@ import secrets
 import signal
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from time import monotonic
+from types import FrameType
 
 import psutil
+from billiard.common import TERM_SIGNAL
+from billiard.exceptions import SoftTimeLimitExceeded
 
 from celery_lockable import threads
+from celery_lockable.limits.running import Grant, run_traced
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +44,50 @@ def new_mark() -> int:
     hard = resource.getrlimit(resource.RLIMIT_RSS)[1]
     highest = sys.maxsize if hard == resource.RLIM_INFINITY else hard
     return (highest - 1 - secrets.randbelow(highest // 2 + 1)) | 1
+
+
+def run_in_child(grant: Grant, mark: int, target: Callable[..., object], *args: object) -> object:
+    """Run the task, and put ``mark`` on each process that it starts."""
+    descendants = Descendants(mark)
+    grant.on_error = partial(_stop_if_interrupted, descendants)
+    with descendants.marking(), _finishing_first(grant, descendants) if grant.is_replaceable else nullcontext():
+        return run_traced(grant, target, *args)
+
+
+def _stop_if_interrupted(descendants: Descendants, error: BaseException) -> None:
+    """Stop the body's processes if ``error`` comes from a soft time limit or from termination.
+
+    The child frees a ``"finished"`` lock itself, so it cannot leave these processes to the main process.
+    """
+    if isinstance(error, (SoftTimeLimitExceeded, SystemExit)):
+        descendants.stop()
+    elif error.__context__:  # the body may have answered the signal with a retry, or an error of its own
+        _stop_if_interrupted(descendants, error.__context__)
+
+
+@contextmanager
+def _finishing_first(grant: Grant, descendants: Descendants) -> Iterator[None]:
+    """Put off a termination signal that comes after the body's end, or a chord might never hear of the result."""
+    usual, put_off = signal.getsignal(TERM_SIGNAL), []
+    if not callable(usual):
+        yield
+        return
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        if grant.body_has_ended:
+            put_off.append(number)
+            descendants.unmark()  # the main process will think that it has stopped the body
+        else:
+            usual(number, frame)
+
+    signal.signal(TERM_SIGNAL, on_signal)
+    try:
+        yield
+    finally:
+        if signal.getsignal(TERM_SIGNAL) is on_signal:
+            signal.signal(TERM_SIGNAL, usual)
+        if put_off:
+            signal.raise_signal(TERM_SIGNAL)
 
 
 class Descendants:

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from time import time
-from typing import Protocol
 
 from celery import states
 from celery.exceptions import NotRegistered, TaskRevokedError
@@ -14,10 +13,9 @@ from kombu.exceptions import DecodeError
 
 from celery_lockable import signals
 from celery_lockable.compat import requests, shutdown
-from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
 from celery_lockable.compat.requests import GuardedRequest, note_error
-from celery_lockable.compat.types import App, Message
+from celery_lockable.compat.types import Message
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import SharedResult
 from celery_lockable.model.header import HEADER, Header
@@ -26,43 +24,27 @@ from celery_lockable.outcome import backend_for, has_result, record_failure
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import REDIS_ERRORS, describe
 from celery_lockable.worker.lifecycle import Event
-from celery_lockable.worker.publisher import Publisher
+from celery_lockable.worker.publisher import settle
+from celery_lockable.worker.taker import Taker
+from celery_lockable.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 
-class PoolTurns(Protocol):
-    """How requests take turns with the scheduler's calls: see ``taker``."""
-
-    def queue_request(self, request: object, message: Message) -> bool: ...
-
-    def on_request_end(self, request: object) -> None: ...
-
-
 class HeldMessage:
-    """A delivery's message and its Celery request, with all that the delivery asks of Celery or the broker.
-
-    ``record_later`` retries a write to the result backend until it works. Any thread may call it.
-    """
+    """A delivery's message and its Celery request, with all that the delivery asks of Celery or the broker."""
 
     request: GuardedRequest
     start: Start
 
     def __init__(
-        self,
-        message: Message,
-        header: Header | None,
-        receive: Callable[[Message], None],
-        *,
-        app: App,
-        consumer: Consumer,
-        publisher: Publisher,
-        record_later: Callable[[Callable[[], object]], None],
-        turns: PoolTurns,
+        self, worker: Worker, taker: Taker, message: Message, header: Header | None, receive: Callable[[Message], None]
     ) -> None:
-        self._app, self._message, self._header, self._receive = app, message, header, receive
-        self._consumer, self._publisher, self._record_later = consumer, publisher, record_later
-        self._turns, self.is_started = turns, bool(self.start_token)
+        self._worker, self._app, self._consumer, self._taker = worker, worker.app, worker.consumer, taker
+        self._message, self._header, self._receive = message, header, receive
+        #: The token that names this start of the call, or None if the scheduler has not started it.
+        self.start_token = header.call.token if header and header.call else None
+        self.is_started = bool(self.start_token)
         fields = fields_of(message)
         self.task_name, self.task_id = str(fields.get("task")), str(fields.get("id"))
         #: False for a message of a serial queue, or one that skipped the broker.
@@ -70,15 +52,10 @@ class HeldMessage:
         self.is_bound = self._is_forgotten = False
         self._arrived_at, self._waited = time(), 0.0
         #: Count the message as reserved: until Celery has a request, it does not know that a pool slot is needed.
-        self._stop_counting = consumer.count_as_reserved()
+        self._stop_counting = worker.consumer.count_as_reserved()
 
     def __str__(self) -> str:
         return f"{self.task_name}[{self.task_id}]"
-
-    @property
-    def start_token(self) -> str | None:
-        """The token that names this start of the call, or None if the scheduler has not started it."""
-        return self._header.call.token if self._header and self._header.call else None
 
     def bind(self, request: object, on_pool_slot: Callable[[], None]) -> None:
         if not (self.is_bound or self._is_forgotten):
@@ -112,13 +89,14 @@ class HeldMessage:
 
     def give_to_pool(self) -> None:
         self.request.count_as_reserved(True)
-        # A call that the scheduler has started has had its turn.
-        if self.is_started or not self._turns.queue_request(self.request.raw, self._message):
+        if self.is_started:  # it has had its turn
             self._consumer.to_pool(self.request.raw)
+        else:
+            self._taker.give_to_pool(self.request.raw, self._message)
 
     def leave_pool(self) -> None:
         if self.is_bound and not self.is_started:
-            self._turns.on_request_end(self.request.raw)
+            self._taker.on_request_end(self.request.raw)
 
     def stop_counting(self) -> None:
         """With ``worker_disable_prefetch``, let the worker fetch another message while this one waits."""
@@ -174,7 +152,7 @@ class HeldMessage:
         return was_just_returned(self._message)
 
     def publish_again(self) -> BlockingCall[None]:
-        return self._publisher.publish_again(self._message, self._consumer.queue_of(self._message))
+        return self._worker.publisher.publish_again(self._message, self._consumer.queue_of(self._message))
 
     def after_failed_return(self, error: Exception) -> Callable[[], None]:
         """Return what makes a new delivery of this same message. A requeue would count towards its delivery limit."""
@@ -182,10 +160,10 @@ class HeldMessage:
         return partial(self._receive, self._message)
 
     def ack(self) -> None:
-        self._settle(self._message.ack)
+        settle(self._message.ack)
 
     def reject(self, *, requeue: bool) -> None:
-        self._settle(partial(self._message.reject, requeue=requeue))
+        settle(partial(self._message.reject, requeue=requeue))
 
     def forget(self) -> None:
         self._stop_counting()
@@ -196,10 +174,5 @@ class HeldMessage:
         self.is_bound, self._is_forgotten = False, True
         del self._message
 
-    def _settle(self, settle: Callable[[], None]) -> None:
-        try:
-            settle()
-        except Exception as error:
-            logger.warning(
-                "Could not settle a message with the broker, which will deliver it again: %s", describe(error)
-            )
+    def _record_later(self, record: Callable[[], object]) -> None:
+        self._worker.conversations.call_until_it_works(Service.BACKEND, record)

@@ -1,8 +1,10 @@
-"""The worker's own connections for publishing."""
+"""The worker's own connections for publishing, and its way of settling a message."""
 
 from __future__ import annotations
 
+import logging
 import threading
+from collections.abc import Callable
 from functools import cached_property, partial
 from time import time
 
@@ -10,6 +12,17 @@ from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.model.message import RETURNED
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.store.commands import BlockingCall, Service
+from celery_lockable.store.failures import describe
+
+logger = logging.getLogger(__name__)
+
+
+def settle(ack_or_reject: Callable[[], None]) -> None:
+    """Acknowledge or reject a message. A broken connection is only logged, as Celery will find it too."""
+    try:
+        ack_or_reject()
+    except Exception as error:
+        logger.warning("Could not settle a message with the broker, which will deliver it again: %s", describe(error))
 
 
 class Publisher:
@@ -18,7 +31,6 @@ class Publisher:
     def __init__(self, app: App) -> None:
         self._app, self._local = app, threading.local()
 
-    @property
     def producer(self) -> Producer:
         """The calling thread's own producer."""
         if not hasattr(self._local, "producer"):

@@ -7,13 +7,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from celery_lockable.background.conversations import Conversations
-from celery_lockable.compat.types import App, Producer
 from celery_lockable.scheduled_calls import chores
 from celery_lockable.scheduler import Answer, Handed
-from celery_lockable.store import Store
-from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
+from celery_lockable.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -32,16 +29,8 @@ class SchedulerChores:
     ``ask_for_more`` is called when Redis has chores left, and there is room for them.
     """
 
-    def __init__(
-        self,
-        app: App,
-        store: Store,
-        conversations: Conversations,
-        producer: Callable[[], Producer],
-        ask_for_more: Callable[[], None],
-    ) -> None:
-        self._app, self._store, self._conversations, self._producer = app, store, conversations, producer
-        self._ask_for_more, self._has_more = ask_for_more, False
+    def __init__(self, worker: Worker, ask_for_more: Callable[[], None]) -> None:
+        self._worker, self._ask_for_more, self._has_more = worker, ask_for_more, False
         self._counts: Counter[str] = Counter()
         self._under_way: set[tuple[str, str, str | None, int]] = set()
 
@@ -51,6 +40,7 @@ class SchedulerChores:
         return _MOST_AT_ONCE - self._counts["record"], _MOST_AT_ONCE - self._counts["publish"]
 
     def take(self, answer: Answer) -> None:
+        worker = self._worker
         self._has_more |= answer.has_chores
         for chore in answer.handed:
             if chore.kind == "start" or _name_of(chore) in self._under_way:  # a slow chore's lease has lapsed
@@ -58,17 +48,13 @@ class SchedulerChores:
             self._under_way.add(_name_of(chore))
             self._counts[chore.kind] += 1
             if chore.kind == "record":
-                work = chores.record(self._app, self._store, chore, chores.clock_ahead_of(answer.now))
+                work = chores.record(worker.app, worker.store, chore, chores.clock_ahead_of(answer.now))
             else:
-                work = chores.publish(self._app, self._store, chore, self._producer)
-            self._conversations.run(work, partial(self._on_done, chore), retry_in_outage=True)
+                work = chores.publish(worker.app, worker.store, chore, worker.publisher.producer)
+            worker.conversations.run(work, partial(self._on_done, chore), retry_in_outage=True)
 
     def run(self, work: Awaitable[None]) -> None:
-        self._conversations.run(work, partial(self._log, "add a call again"), retry_in_outage=True)
-
-    def nudge(self, name: str) -> BlockingCall[None]:
-        broker, _, queue = name.partition("/")
-        return BlockingCall(Service.BROKER, lambda: chores.nudge(self._app, self._producer(), broker, queue))
+        self._worker.conversations.run(work, partial(self._log, "add a call again"), retry_in_outage=True)
 
     def _on_done(self, chore: Handed, error: Exception | None) -> None:
         self._under_way.discard(_name_of(chore))

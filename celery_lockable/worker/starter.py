@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,66 +10,24 @@ from time import monotonic
 
 from kombu.serialization import prepare_accept_content
 
-from celery_lockable.background.conversations import Conversations
 from celery_lockable.compat import shutdown
-from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.messages import LocalMessage
-from celery_lockable.compat.types import App, Message
+from celery_lockable.compat.types import Message
 from celery_lockable.model.header import HEADER, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.message import fields_of
-from celery_lockable.model.routes import band_of, show_as_redelivered
+from celery_lockable.model.routes import show_as_redelivered
 from celery_lockable.model.stored_message import split_batch
 from celery_lockable.scheduled_calls import chores
 from celery_lockable.scheduled_calls.started import Reporter, Started, TakenMessage, after_report
 from celery_lockable.scheduler import Answer, Handed, Report
 from celery_lockable.scheduler.batches import whole_message
-from celery_lockable.store import Store
-from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import millis
-from celery_lockable.worker.prefetch import Prefetch
-from celery_lockable.worker.publisher import Publisher
-from celery_lockable.worker.turns import Turns
-
-logger = logging.getLogger(__name__)
+from celery_lockable.worker.publisher import settle
+from celery_lockable.worker.turns import TicketedMessage, Turns
+from celery_lockable.worker.worker import Worker
 
 #: A call that Celery's ``rate_limit`` turns away comes back after at most this many seconds.
 _LONGEST_RATE_LIMIT_WAIT = 10
-
-
-class TicketedMessage:
-    """The message of a call that the scheduler has. Celery hears of it only if it turns out to start that call."""
-
-    keeps_order = False
-
-    def __init__(self, starter: Starter, message: Message, call: CallPart) -> None:
-        self.message, self.call, self._starter = message, call, starter
-        self.queue = starter.consumer.queue_of(message)
-        self.band = band_of(starter.app, self.queue, message.properties.get("priority"))
-        self.is_held, self._stop_counting = True, starter.consumer.count_as_reserved()
-
-    def wait_outside_the_prefetch(self) -> None:
-        self._stop_counting()
-        if self.is_held and not self._starter.prefetch.raise_for(self):
-            self.put_back(is_overdue=False)
-
-    def put_back(self, *, is_overdue: bool) -> None:
-        """Republish the message at the back of its queue. It is the call's backup in case Redis comes back empty."""
-        self.forget()
-        work = self._starter.publisher.publish_again(self.message, self.queue)
-        self._starter.conversations.run(work, lambda _: self.ack(), retry_in_outage=False)
-
-    def forget(self) -> None:
-        self.is_held = False
-        self._stop_counting()
-        self._starter.prefetch.lower_for(self)
-
-    def ack(self) -> None:
-        try:
-            self.message.ack()
-        except Exception as error:
-            logger.warning(
-                "Could not settle a message with the broker, which will deliver it again: %s", describe(error)
-            )
 
 
 class Starter:
@@ -81,31 +38,19 @@ class Starter:
 
     def __init__(
         self,
-        app: App,
-        store: Store,
-        consumer: Consumer,
-        conversations: Conversations,
-        prefetch: Prefetch,
-        publisher: Publisher,
-        *,
+        worker: Worker,
+        turns: Turns,
+        report: Reporter,
         deliver: Callable[[Message, Started, float], None],
-        add_again: Callable[[Message], None],
+        add_again: Callable[[Message], object],
     ) -> None:
-        self.app, self.consumer, self.conversations = app, consumer, conversations
-        self.prefetch, self.publisher = prefetch, publisher
-        self._store, self._deliver, self._add_again = store, deliver, add_again
-        self._accept = prepare_accept_content(app.conf.accept_content)
+        self._worker, self._app, self._consumer, self._turns = worker, worker.app, worker.consumer, turns
+        self._report, self._deliver, self._add_again = report, deliver, add_again
+        self._accept = prepare_accept_content(worker.app.conf.accept_content)
         #: By task: when the last call that its ``rate_limit`` turned away will be back.
         self._turned_away_until: dict[str, float] = {}
 
-    def start_all(
-        self,
-        answer: Answer,
-        named: list[TicketedMessage],
-        asked_at: float,
-        turns: Turns[TicketedMessage],
-        report: Reporter,
-    ) -> None:
+    def start_all(self, answer: Answer, named: list[TicketedMessage], asked_at: float) -> None:
         messages: dict[str, Message] = {}
         for ticketed, outcome in zip(named, answer.messages, strict=True):
             was_held = ticketed.is_held
@@ -117,74 +62,65 @@ class Starter:
             elif was_held and outcome == "forgotten" and not ticketed.call.is_copy:
                 self._add_again(ticketed.message)
             elif was_held:
-                ticketed.ack()
+                settle(ticketed.message.ack)
         for call in answer.handed:
             if call.kind == "start":
-                self._start(call, messages.get(call.id), chores.clock_ahead_of(answer.now), asked_at, turns, report)
+                self._start(call, messages.get(call.id), chores.clock_ahead_of(answer.now), asked_at)
 
-    def _start(
-        self,
-        call: Handed,
-        received: Message | None,
-        clock_ahead: float,
-        asked_at: float,
-        turns: Turns[TicketedMessage],
-        report: Reporter,
-    ) -> None:
-        if received and len(split_batch(call.message)) > 1:  # a batch, whose published message has only its first items
-            with suppress(Exception):
-                if call.why != "late":
-                    received.ack()
+    def _start(self, call: Handed, received: Message | None, clock_ahead: float, asked_at: float) -> None:
+        worker, turns = self._worker, self._turns
+        if received and len(split_batch(call.message)) > 1:  # a published batch has only its first items
+            if call.why != "late":
+                settle(received.ack)
             received = None
         try:
             message = received or self._message_of(call)
         except MalformedHeader as error:
-            return self._drop(call, error, report)
+            return self._drop(call, error)
         header = _header_of(message, call)
-        is_open = self.consumer.is_open and not shutdown.has_begun() and call.why != "late"
-        is_in_time = monotonic() < asked_at + self._store.settings.lease
+        is_open = self._consumer.is_open and not shutdown.has_begun() and call.why != "late"
+        is_in_time = monotonic() < asked_at + worker.settings.lease
         wait = self._wait_for_rate_limit(call.task)
         if wait or not (is_open and is_in_time and turns.count_free() > 0):
             back = Report(str(call.token), call.ticket, "back", millis(wait) if wait else None, why="rate_limit")
-            report(back, partial(after_report, self.app, self._store, call, message, header, "back"))
+            self._report(back, partial(after_report, self._app, self._worker.store, call, message, header, "back"))
             if received and is_open:  # the call now waits in Redis
-                with suppress(Exception):
-                    received.ack()
+                settle(received.ack)
             return
         if call.redeliveries:
-            show_as_redelivered(self.app, message, call.queue.partition("/")[2], call.redeliveries)
+            show_as_redelivered(self._app, message, call.queue.partition("/")[2], call.redeliveries)
         started = Started(
-            self.app,
-            self._store,
+            self._app,
+            self._worker.store,
             call,
             message,
             header,
             asked_at=asked_at,
-            round_trip=self.conversations.round_trip,
-            report=report,
-            producer=lambda: self.publisher.producer,
+            round_trip=worker.conversations.round_trip,
+            report=self._report,
+            producer=worker.publisher.producer,
             on_end=turns.calls.discard,
         )
         turns.calls.add(started)
         self._deliver(message, started, clock_ahead)
 
-    def _drop(self, call: Handed, error: Exception, report: Reporter) -> None:
+    def _drop(self, call: Handed, error: Exception) -> None:
         """Fail a call whose stored message is unusable, and report it as done.
 
         An empty message records no failure: its call has gone elsewhere, and the reply came too late.
         """
-        then = partial(after_report, self.app, self._store, call, None, None, "done")
-        end = partial(report, Report(str(call.token), call.ticket, "done"), then)
+        then = partial(after_report, self._app, self._worker.store, call, None, None, "done")
+        end = partial(self._report, Report(str(call.token), call.ticket, "done"), then)
         if not call.message:
             return end()
-        self.conversations.run(
-            chores.fail_unusable(self.app, self._store, call, error), lambda _: end(), retry_in_outage=True
+        self._worker.conversations.run(
+            chores.fail_unusable(self._app, self._worker.store, call, error), lambda _: end(), retry_in_outage=True
         )
 
     def _message_of(self, call: Handed) -> TakenMessage:
-        stored = whole_message(self.app, call.message)
+        stored = whole_message(self._app, call.message)
         delivery_info: dict[str, object] = {"exchange": stored.exchange, "routing_key": stored.routing_key}
-        if self.consumer.broker_type == "amqp":
+        if self._consumer.broker_type == "amqp":
             delivery_info["redelivered"] = False
         return TakenMessage(
             _note_outcome,
@@ -199,7 +135,7 @@ class Starter:
 
     def _wait_for_rate_limit(self, task: str) -> float:
         """The seconds for which Celery's own ``rate_limit`` would hold a call. Each further one waits a turn more."""
-        wait, interval = self.consumer.wait_for_rate_limit(task)
+        wait, interval = self._consumer.wait_for_rate_limit(task)
         if not wait:
             return 0
         now = monotonic()

@@ -6,21 +6,20 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
 
 from celery_lockable import threads
-from celery_lockable.background.loop import Loop
 from celery_lockable.compat import shutdown
-from celery_lockable.compat.pool import Job, Pool
+from celery_lockable.compat.pool import Job
 from celery_lockable.compat.requests import GuardedRequest
 from celery_lockable.limits.running import Grant, SharedResult, run_traced
-from celery_lockable.worker.child import run_in_child
-from celery_lockable.worker.descendants import GRACE_SECONDS, Descendants, new_mark
+from celery_lockable.worker.descendants import GRACE_SECONDS, Descendants, new_mark, run_in_child
 from celery_lockable.worker.lifecycle import Event
+from celery_lockable.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -34,20 +33,23 @@ _DEATHS = (Terminated, TimeLimitExceeded, WorkerLostError, SystemExit)
 Callback = Callable[..., object]
 
 
-class Owner(Protocol):
-    """The delivery that is being run."""
-
-    def start(self) -> Grant | Event:
-        """Start the call, which has a pool slot. Return the right to run the body, or else the event to report."""
-
-    def handle(self, event: Event) -> None: ...
-
-
 class PoolSubmission:
-    """One try to run a request. Celery uses it as the pool, and it reports events to its owner on the loop."""
+    """One try to run a request. Celery uses it as the pool.
 
-    def __init__(self, owner: Owner, request: GuardedRequest, pool: Pool, loop: Loop, time_limit: float | None) -> None:
-        self._owner, self._request, self._pool, self._loop, self._time_limit = owner, request, pool, loop, time_limit
+    ``start`` is called with a pool slot in hand. It returns the right to run the body, or else the event that ends this
+    try. ``handle`` gets each event, on the loop.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        request: GuardedRequest,
+        time_limit: float | None,
+        start: Callable[[], Grant | Event],
+        handle: Callable[[Event], None],
+    ) -> None:
+        self._pool, self._loop, self._request, self._time_limit = worker.pool, worker.loop, request, time_limit
+        self._start, self._handle = start, handle
         self._job: Job | None = None
         self._grant: Grant | None = None  # under prefork the child has a copy, so the body does not change this one
         #: A joined call's result, if the pool has failed and so may not have stored it.
@@ -58,7 +60,7 @@ class PoolSubmission:
         self._was_signalled = self._is_stopping_descendants = False
         self._submitted = self._over = self._is_terminating = self._was_terminated = False
         # Whether to report without waiting for the loop's next turn, which under solo may follow another task.
-        self._on_loop = pool.is_solo
+        self._on_loop = worker.pool.is_solo
 
     def submit(self) -> None:
         try:
@@ -67,7 +69,7 @@ class PoolSubmission:
             self._decline(Event.REVOKED)
         except Exception:
             if shutdown.is_cold():  # it has closed the pool
-                return self._owner.handle(Event.HAND_BACK)
+                return self._handle(Event.HAND_BACK)
             if self._submitted:
                 raise
             logger.exception("Could not start %s; trying again", self._request)
@@ -122,20 +124,17 @@ class PoolSubmission:
         if not (self._is_terminating or self.is_over() or has_ended):
             self._is_terminating = True
             self._pool.terminate(self._request.pool_pid)
-            self._reap_when_dead()
-
-    def _reap_when_dead(self) -> None:
-        if self._job and self._job.is_in_a_live_child():
-            self._loop.later(0.05, self._reap_when_dead)
-        elif self._job:
-            self._pool.reap()
+            self._when_dead(self._pool.reap)
 
     def await_death(self) -> None:
         """Report the body's end once its child is dead. Prefork reports a time limit before it kills the child."""
+        self._when_dead(self._stopped)
+
+    def _when_dead(self, action: Callable[[], None]) -> None:
         if self._job and self._job.is_in_a_live_child():
-            self._loop.later(0.01, self.await_death)
+            self._loop.later(0.01, partial(self._when_dead, action))
         else:
-            self._stopped()
+            action()
 
     def notice_death(self, *, final: bool) -> None:
         """Report the body's end if its child has died. A closed pool no longer reports that itself."""
@@ -189,15 +188,15 @@ class PoolSubmission:
         if self._was_terminated:
             self._request.acknowledge()
         if self._request.will_be_redelivered or self._was_terminated:
-            self._owner.handle(Event.REQUEUED)
+            self._handle(Event.REQUEUED)
         else:
-            self._owner.handle(Event.CUT_SHORT if cut_short or self._request.was_cancelled else Event.FINISHED)
+            self._handle(Event.CUT_SHORT if cut_short or self._request.was_cancelled else Event.FINISHED)
 
     def _decline(self, event: Event) -> None:
         self._over = True
         if self._pool.is_prefork:  # not at once, as that would run the next request inside this one
             self._loop.post(self._pool.give_slot_back)
-        self._report(partial(self._owner.handle, event))
+        self._report(partial(self._handle, event))
 
     def _report(self, action: Callable[[], None]) -> None:
         if self._on_loop and self._pool.is_prefork:
@@ -218,11 +217,11 @@ class PoolSubmission:
             self._report(self._stopped)
 
     def _accepted(self, callback: Callback, *args: object) -> None:
-        self._owner.handle(Event.POOL_ACCEPTED)  # it has no effects, so any thread may report it
+        self._handle(Event.POOL_ACCEPTED)  # it has no effects, so any thread may report it
         callback(*args)
 
     def _in_child(self, target: Callback, args: tuple[object, ...], options: dict[str, Any]) -> object:
-        grant = self._owner.start()
+        grant = self._start()
         if isinstance(grant, Event):
             self._decline(grant)
             return None
@@ -259,7 +258,7 @@ class PoolSubmission:
         try:
             callback(info)
         finally:
-            self._loop.post(partial(self._owner.handle, Event.TIME_LIMIT))
+            self._loop.post(partial(self._handle, Event.TIME_LIMIT))
 
     def _in_process(self, target: Callback, args: tuple[object, ...], options: dict[str, Any]) -> None:
         """Run the request in a threads, gevent or solo pool.
@@ -273,7 +272,7 @@ class PoolSubmission:
 
         def run() -> object:
             nonlocal grant
-            if isinstance(grant := self._owner.start(), Event):
+            if isinstance(grant := self._start(), Event):
                 return None
             try:
                 self._accepted(options["accept_callback"], *accepted[0])

@@ -14,23 +14,22 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from celery_lockable.background.conversations import Conversations
-from celery_lockable.background.loop import Loop
 from celery_lockable.background.subscriber import Subscriber
 from celery_lockable.compat import requests, shutdown
-from celery_lockable.compat.consumer import Consumer
-from celery_lockable.compat.pool import Pool
-from celery_lockable.compat.types import App, Message
+from celery_lockable.compat.types import Message
 from celery_lockable.model.header import CallPart
 from celery_lockable.model.routes import band_of
+from celery_lockable.model.task_class import class_option
+from celery_lockable.scheduled_calls import chores
+from celery_lockable.scheduled_calls.started import Started
 from celery_lockable.scheduler import Answer, Report, Scheduler, Step
-from celery_lockable.store import Store
+from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.worker.scheduler_chores import SchedulerChores
-from celery_lockable.worker.served_queues import ServedQueues
-from celery_lockable.worker.starter import Starter, TicketedMessage
-from celery_lockable.worker.turns import Request, Share, Turns
+from celery_lockable.worker.starter import Starter
+from celery_lockable.worker.turns import QueuedRequest, Share, TicketedMessage, Turns
+from celery_lockable.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +37,8 @@ logger = logging.getLogger(__name__)
 _IDLE_PAUSE, _BUSY_PAUSE = 1.0, 0.25
 #: A step that Redis keeps refusing counts as silence after this long.
 _PATIENCE = 0.5
+#: The class options with which a task's calls go through the scheduler.
+_SCHEDULED = ("concurrency_key", "run_limits", "debounce_period", "batch_arg")
 
 Then = Callable[[str], Awaitable[None]]
 
@@ -50,28 +51,26 @@ class Taker:
 
     def __init__(
         self,
-        app: App,
-        store: Store,
-        consumer: Consumer,
-        pool: Pool,
-        loop: Loop,
-        conversations: Conversations,
+        worker: Worker,
         *,
-        queues: ServedQueues,
-        starter: Starter,
-        chores: SchedulerChores,
-        expects_calls: bool,
-        may_start: Callable[[], bool],
-        on_wait: Callable[[], None],
+        deliver: Callable[[Message, Started, float], None],
+        add_again: Callable[[Message], object],
         stop_replaced: Callable[[frozenset[str]], None],
+        may_start: Callable[[], bool],
     ) -> None:
-        """``expects_calls`` says whether any task's class asks for the scheduler."""
-        self._app, self._scheduler, self._consumer, self._pool = app, Scheduler(store), consumer, pool
-        self._loop, self._conversations, self._queues, self._starter = loop, conversations, queues, starter
-        self._chores, self._may_start, self._on_wait, self._stop_replaced = chores, may_start, on_wait, stop_replaced
-        self._expects_calls, self._lease = expects_calls, store.settings.lease
+        self._worker, self._consumer, self._pool, self._loop = worker, worker.consumer, worker.pool, worker.loop
+        self._conversations, self._may_start, self._stop_replaced = worker.conversations, may_start, stop_replaced
+        self._turns = turns = Turns(lambda: worker.pool.size)
+        self._starter = Starter(worker, turns, self.report, deliver, add_again)
+        self._chores = SchedulerChores(worker, self.check_in_soon)
+        worker.consumer.runs_taken_calls = lambda: any(call.is_taken for call in turns.calls)
+        #: The names of this worker's broker. It can have several URLs, so a worker adopts each name that reaches it.
+        self._brokers = [worker.broker]
+        #: The queues that have calls in Redis, as far as this worker has heard. Each is named "<broker>/<queue>".
+        self._in_use: set[str] = set()
+        tasks = worker.app.tasks.values()
+        self._expects_calls = any(class_option(task, option) is not None for task in tasks for option in _SCHEDULED)
         self._name, self._number = f"{process_name()}:{new_token()}", 0
-        self._turns: Turns[TicketedMessage] = Turns(lambda: pool.size)
         #: The messages that wait out an outage, and those that the step on its way has named.
         self._held_up: list[TicketedMessage] = []
         self._named: list[TicketedMessage] = []
@@ -85,15 +84,17 @@ class Taker:
         #: The names that this worker has checked in under: since the consumer was last opened, and ever.
         self._served: list[str] = []
         self._last_served: list[str] = []
-        self._is_posted = self._is_counting = False
+        self.is_started = self._is_posted = self._is_counting = False
         self._last_failure = ""
 
     def start(self) -> None:
-        Subscriber(self._scheduler.store, self._loop, self._scheduler.wake_channel(self._name), self._hear).start()
+        """Begin to send steps. A worker that has no Redis, or has met nothing guarded, never does."""
+        self._scheduler, self.is_started = Scheduler(self._worker.store), True
+        Subscriber(self._worker.store, self._loop, self._scheduler.wake_channel(self._name), self._hear).start()
         self._loop.later(0.05, self.tick)
 
     def tick(self) -> None:
-        if self._queues.all_names() != self._served:
+        if self._all_names() != self._served:
             self._check_in_at = 0
         for request in list(self._turns.requests):
             if not requests.is_in_the_pool(request):  # it was revoked there, say
@@ -109,47 +110,45 @@ class Taker:
         """From any thread: whether anything waits here for a pool slot or for Redis."""
         return bool(self._turns.queue or self._reports) or self._sent_at is not None
 
-    @property
-    def count_taken(self) -> int:
-        return sum(call.is_taken for call in self._turns.calls)
+    def _all_names(self) -> list[str]:
+        queues = self._worker.queue_names
+        return [*self._brokers, *(f"{broker}/{queue}" for broker in self._brokers for queue in queues)]
 
     # What comes from the broker
 
     def receive(self, received: Message, call: CallPart) -> None:
-        message = TicketedMessage(self._starter, received, call)
+        message = TicketedMessage(self._worker, received, call)
         self.adopt(call.broker)
         if message.queue:  # the calls behind it will be taken from Redis
-            self._queues.in_use.add(f"{message.call.broker}/{message.queue}")
-        self._expects_calls = True
-        self._begin_counting()
+            self._in_use.add(f"{call.broker}/{message.queue}")
+        self._expect_calls()
         self._turns.queue.append(message)
         self.advance_soon()
 
     def adopt(self, broker: str) -> None:
         """Accept a sender's name for our broker, and check in if the name is new."""
-        if self._queues.adopt([broker]):
+        if broker and broker not in self._brokers:
+            self._brokers.append(broker)
             self.check_in_soon()
 
     def on_nudge(self, broker: str) -> None:
-        self._queues.adopt([broker])
-        self._check_in_at = 0
-        self.advance_soon()
+        self.adopt(broker)
+        self.check_in_soon()
 
-    def queue_request(self, request: object, message: Message) -> bool:
-        """From any thread: give a request to the pool in its turn. Return False if the caller must do so now."""
-        if "lockable_delivery" not in vars(message):  # a delivery reports its own end
-            if not self._is_counting:
-                return False
+    def give_to_pool(self, request: object, message: Message) -> None:
+        """From any thread: give a request to the pool, in its turn if any scheduled calls compete with it."""
+        is_plain = "lockable_delivery" not in vars(message)
+        if is_plain and not self._is_counting:
+            return self._consumer.to_pool(request)
+        if is_plain:  # a delivery reports its own end
             requests.on_finish(request, self.on_request_end)
-        if not (self._queues.in_use or self._turns.queue or self._turns.calls):
+        if self._in_use or self._turns.queue or self._turns.calls:
+            band = band_of(self._worker.app, self._consumer.queue_of(message), message.properties.get("priority"))
+            self._turns.queue.append(QueuedRequest(request, band))
+            self.advance_soon()
+        else:
             self._turns.requests[request] = monotonic()
-            return False
-        band = band_of(self._app, self._consumer.queue_of(message), message.properties.get("priority"))
-        self._turns.queue.append(
-            Request(request, band, partial(self._pool.without_blocking, self._consumer.to_pool, request))
-        )
-        self.advance_soon()
-        return True
+            self._consumer.to_pool(request)
 
     def on_request_end(self, request: object) -> None:
         """From any thread: note that the request no longer needs a pool slot."""
@@ -157,8 +156,9 @@ class Taker:
         if self._turns.queue or self._ready_band is not None:
             self.advance_soon()
 
-    def _begin_counting(self) -> None:
-        """Start counting the plain tasks in the pool. A worker that never meets a scheduled call does not need to."""
+    def _expect_calls(self) -> None:
+        """Check in often, and count the plain tasks in the pool. A worker that meets no scheduled call does neither."""
+        self._expects_calls = True
         if not self._is_counting:
             self._is_counting = True
             for request in requests.in_the_pool():
@@ -180,7 +180,11 @@ class Taker:
         """Stop being woken. At the very end, leave a message in each queue that has calls and no other worker."""
         answer = await self._scheduler.leave(self._name, self._last_served, is_final=is_final)
         for name in answer.nudges:
-            await self._chores.nudge(name)
+            broker, _, queue = name.partition("/")
+            await BlockingCall(Service.BROKER, partial(self._nudge, broker, queue))
+
+    def _nudge(self, broker: str, queue: str) -> None:
+        chores.nudge(self._worker.app, self._worker.publisher.producer(), broker, queue)
 
     # What comes from Redis
 
@@ -188,7 +192,7 @@ class Taker:
         """Post a wake-up from the subscriber to the loop. ``queue`` has a ready call, or is "" for other news."""
 
         def act() -> None:
-            if "/" in queue and queue in self._queues.in_use:
+            if "/" in queue and queue in self._in_use:
                 self._ask_at = 0
             else:
                 self._check_in_at = 0
@@ -213,10 +217,12 @@ class Taker:
     def _advance(self) -> None:
         """Share out the free slots, and send a step if there is anything to say or to ask."""
         self._is_posted, now, turns = False, monotonic(), self._turns
+        if not self.is_started:
+            return
         is_open = self._consumer.is_open and not shutdown.has_begun()
         can_ask = self._sent_at is None and now >= self._failed_until
         is_due = is_open and now >= min(self._ask_at, self._ready_at, self._timer_at, self._check_in_at)
-        share: Share[TicketedMessage] = Share()
+        share = Share()
         if is_open and (self._is_silent(now) or not self._may_start()):
             share = turns.let_requests_pass()
             self._held_up += share.messages
@@ -226,7 +232,7 @@ class Taker:
         elif is_open:
             turns.queue.extendleft(reversed([message for message in self._held_up if message.is_held]))
             self._held_up = []
-            may_be_ready = self._queues.in_use and (is_due or self._reports)
+            may_be_ready = self._in_use and (is_due or self._reports)
             band = self._ready_band if self._ready_band is not None or not may_be_ready else self._first_band()
             share = turns.share_out(band, self._ready_at - now, can_ask=can_ask)
         if can_ask and (share.calls or share.messages or self._reports or is_due):
@@ -234,7 +240,7 @@ class Taker:
         elif self._reports and share.requests and self._pool.is_solo:  # the next step would wait for a whole task
             self._report_apart()
         for request in share.requests:
-            request.start()
+            self._pool.without_blocking(self._consumer.to_pool, request.raw)
             if not requests.is_in_the_pool(request.raw):
                 self.on_request_end(request.raw)
         self._set_alarm()
@@ -269,33 +275,31 @@ class Taker:
                 taken.append(self._reports.popleft())
         return taken
 
-    def _send(self, share: Share[TicketedMessage], now: float, *, is_open: bool) -> None:
-        queues, reports, self._number = self._queues, self._take_reports(), self._number + 1
-        step = Step(self._name, self._number, queues.broker, reports=[report for report, _ in reports])
-        step.blocks = not is_open
+    def _send(self, share: Share, now: float, *, is_open: bool) -> None:
+        reports, self._number = self._take_reports(), self._number + 1
+        step = Step(self._name, self._number, self._worker.broker, reports=[report for report, _ in reports])
+        step.blocks, lease = not is_open or self._pool.is_solo, self._worker.settings.lease
         if is_open:
             step.messages = [{"id": each.call.id, "ticket": each.call.ticket} for each in share.messages]
-            step.queues, step.brokers = queues.to_take_from(), queues.brokers
+            # A serial queue runs only what it reads from the broker, so no calls are taken from Redis for it.
+            step.queues = sorted(name for name in self._in_use if self._consumer.consumes(name.partition("/")[2]))
+            step.brokers = self._brokers
             step.slots, step.least_urgent, step.free = share.calls, share.least_urgent, max(share.free, 0)
-            step.serial_queues = sorted(queues.in_use.difference(step.queues))
+            step.serial_queues = sorted(self._in_use.difference(step.queues))
             step.may_record, step.may_publish = self._chores.room
-            step.blocks = self._pool.is_solo
             if now >= self._check_in_at:
-                step.serves = self._served = self._last_served = queues.all_names()
-                step.adopts = queues.brokers[1:] or None
-                self._check_in_at = now + min(_IDLE_PAUSE if self._expects_calls else math.inf, self._lease / 3)
+                step.serves = self._served = self._last_served = self._all_names()
+                step.adopts = self._brokers[1:] or None
+                self._check_in_at = now + min(_IDLE_PAUSE if self._expects_calls else math.inf, lease / 3)
         self._sent_at, self._named, self._turns.asked = now, share.messages, share.calls + len(share.messages)
         self._ask_at = self._timer_at = math.inf
         self._ready_at = self._ready_at if self._ready_at > now else math.inf
-        if self._conversations.run(
-            self._scheduler.step(step), partial(self._on_answer, step, reports), retry_in_outage=True
-        ):
-            self._on_wait()
+        self._conversations.run(self._scheduler.step(step), partial(self._on_answer, reports), retry_in_outage=True)
 
     def _report_apart(self) -> None:
         """From any thread: send a step that only reports."""
         reports = self._take_reports()
-        step = Step(self._name, None, self._queues.broker, reports=[report for report, _ in reports], blocks=True)
+        step = Step(self._name, None, self._worker.broker, reports=[report for report, _ in reports], blocks=True)
         self._conversations.run(
             self._scheduler.step(step), partial(self._follow_reports, reports), retry_in_outage=True
         )
@@ -316,7 +320,7 @@ class Taker:
             if status != "ok":
                 self._chores.run(then(status))
 
-    def _on_answer(self, step: Step, reports: list[tuple[Report, Then]], answer: Answer | Exception) -> None:
+    def _on_answer(self, reports: list[tuple[Report, Then]], answer: Answer | Exception) -> None:
         asked_at, named, now = self._sent_at or 0, self._named, monotonic()
         self._sent_at, self._named, self._turns.asked = None, [], 0
         self._follow_reports(reports, answer)
@@ -330,21 +334,21 @@ class Taker:
             self._ready_at = now + answer.ready_in / 1000
         if answer.in_use is not None:
             self._on_checked_in(answer)
-        if self._queues.in_use and answer.ready_band is None and self._turns.queue:
+        if self._in_use and answer.ready_band is None and self._turns.queue:
             self._ask_at = min(self._ask_at, now + _BUSY_PAUSE)
         self._chores.take(answer)
-        self._starter.start_all(answer, named, asked_at, self._turns, self.report)
+        self._starter.start_all(answer, named, asked_at)
 
     def _on_checked_in(self, answer: Answer) -> None:
         assert answer.in_use is not None
-        if set(answer.in_use) - self._queues.in_use:
-            self._ask_at, self._expects_calls = 0, True
-            self._begin_counting()
-        if self._ask_at == 0 and self._queues.in_use.difference(answer.in_use):  # news may have overtaken this answer
+        if set(answer.in_use) - self._in_use:
+            self._ask_at = 0
+            self._expect_calls()
+        if self._ask_at == 0 and self._in_use.difference(answer.in_use):  # news may have overtaken this answer
             self._check_in_at = 0
-        self._queues.in_use = set(answer.in_use)
-        if self._queues.adopt(answer.brokers):
-            self._check_in_at = 0
+        self._in_use = set(answer.in_use)
+        for broker in answer.brokers:
+            self.adopt(broker)
         if answer.stopping:
             self._stop_replaced(frozenset(answer.stopping))
 

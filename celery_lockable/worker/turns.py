@@ -10,62 +10,75 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
-from celery_lockable.model.routes import LEAST_URGENT
+from celery_lockable.compat.types import Message
+from celery_lockable.model.header import CallPart
+from celery_lockable.model.routes import LEAST_URGENT, band_of
+from celery_lockable.scheduled_calls.started import Started
+from celery_lockable.worker.publisher import settle
+from celery_lockable.worker.worker import Worker
 
 #: The longest that a slot is kept free for a call whose rate is about to let it start.
 _LONGEST_HOLD = 0.25
 
 
-class Queued(Protocol):
-    """Something from the broker that needs a pool slot."""
-
-    @property
-    def band(self) -> int: ...
-
-
-class Running(Protocol):
-    """A call that the scheduler has started."""
-
-    is_taken: bool
-
-    @property
-    def needs_its_pool_slot(self) -> bool: ...
-
-
-class Request(NamedTuple):
-    """One of Celery's requests. ``start`` gives it to the pool."""
+class QueuedRequest(NamedTuple):
+    """One of Celery's requests, and its priority."""
 
     raw: Hashable
     band: int
-    start: Callable[[], object]
 
 
-Q = TypeVar("Q", bound=Queued)
+class TicketedMessage:
+    """The message of a call that the scheduler has. Celery hears of it only if it turns out to start that call."""
+
+    keeps_order = False
+
+    def __init__(self, worker: Worker, message: Message, call: CallPart) -> None:
+        self._worker, self.message, self.call = worker, message, call
+        self.queue = worker.consumer.queue_of(message)
+        self.band = band_of(worker.app, self.queue, message.properties.get("priority"))
+        self.is_held, self._stop_counting = True, worker.consumer.count_as_reserved()
+
+    def wait_outside_the_prefetch(self) -> None:
+        self._stop_counting()
+        if self.is_held and not self._worker.prefetch.raise_for(self):
+            self.put_back(is_overdue=False)
+
+    def put_back(self, *, is_overdue: bool) -> None:
+        """Republish the message at the back of its queue. It is the call's backup in case Redis comes back empty."""
+        self.forget()
+        work = self._worker.publisher.publish_again(self.message, self.queue)
+        self._worker.conversations.run(work, lambda _: settle(self.message.ack), retry_in_outage=False)
+
+    def forget(self) -> None:
+        self.is_held = False
+        self._stop_counting()
+        self._worker.prefetch.lower_for(self)
 
 
 @dataclass
-class Share(Generic[Q]):
+class Share:
     """Who gets the free slots: these requests, these messages of scheduled calls, and so many calls from Redis."""
 
-    requests: list[Request] = field(default_factory=list)
-    messages: list[Q] = field(default_factory=list)
+    requests: list[QueuedRequest] = field(default_factory=list)
+    messages: list[TicketedMessage] = field(default_factory=list)
     calls: int = 0
     least_urgent: int = LEAST_URGENT
     #: The slots that no request has got.
     free: int = 0
 
 
-class Turns(Generic[Q]):
+class Turns:
     """The queue for pool slots, and a count of who has them. No I/O. Use it from the loop, except :meth:`leave`."""
 
     def __init__(self, size: Callable[[], int]) -> None:
         self._size = size
-        self.queue: deque[Request | Q] = deque()
+        self.queue: deque[QueuedRequest | TicketedMessage] = deque()
         #: The requests that the pool has, each with the time at which the pool got it.
         self.requests: dict[Hashable, float] = {}
-        self.calls: set[Running] = set()
+        self.calls: set[Started] = set()
         #: The slots that are kept for a step that is on its way.
         self.asked = 0
         self._was_calls_turn, self._usual_run = False, 0.0
@@ -77,13 +90,13 @@ class Turns(Generic[Q]):
     def count_free(self) -> int:
         return self._size() - len(self.requests) - self.asked - sum(call.needs_its_pool_slot for call in self.calls)
 
-    def share_out(self, ready_band: int | None, ready_in: float | None, *, can_ask: bool) -> Share[Q]:
+    def share_out(self, ready_band: int | None, ready_in: float | None, *, can_ask: bool) -> Share:
         """Decide who gets each free slot.
 
         ``ready_band`` is the priority of a call that may be ready, or None. ``ready_in`` is the seconds until a rate
         lets one start. Unless the worker ``can_ask`` Redis now, the slots for scheduled calls are only kept free.
         """
-        share: Share[Q] = Share(free=self.count_free())
+        share = Share(free=self.count_free())
         taken = sum(call.is_taken for call in self.calls)
         calls, others = taken + self.asked, len(self.requests) + len(self.calls) - taken
         # A plain task that got the slot would probably still be running when the rate's next call is due.
@@ -99,24 +112,24 @@ class Turns(Generic[Q]):
                 self._was_calls_turn |= can_ask
             elif holds_one and is_calls_turn:
                 holds_one, calls = False, calls + 1
-            elif first is None or not (can_ask or isinstance(first, Request)):
+            elif first is None or not (can_ask or isinstance(first, QueuedRequest)):
                 break
             else:
                 self._give(self.queue.popleft(), share)
                 others, self._was_calls_turn = others + 1, False
         return share
 
-    def _give(self, queued: Request | Q, share: Share[Q]) -> None:
-        if isinstance(queued, Request):
+    def _give(self, queued: QueuedRequest | TicketedMessage, share: Share) -> None:
+        if isinstance(queued, QueuedRequest):
             self.requests[queued.raw] = monotonic()
             share.requests.append(queued)
             share.free -= 1
         else:
             share.messages.append(queued)
 
-    def let_requests_pass(self) -> Share[Q]:
+    def let_requests_pass(self) -> Share:
         """Empty the queue, so that a silent Redis keeps no slot from a plain task. The pool queues what has no room."""
-        share: Share[Q] = Share()
+        share = Share()
         while self.queue:
             self._give(self.queue.popleft(), share)
         return share

@@ -18,10 +18,10 @@ _SLOW_SECONDS = 0.5
 
 
 class WorkInOrder:
-    """One delivery's work under way. Use it from the loop. ``on_wait`` is called when work must await an answer."""
+    """One delivery's work under way. Use it from the loop."""
 
-    def __init__(self, conversations: Conversations, on_wait: Action) -> None:
-        self._conversations, self._on_wait = conversations, on_wait
+    def __init__(self, conversations: Conversations) -> None:
+        self._conversations = conversations
         self._current: Conversation[object] | None = None
         self._began_at, self._clean_ups = 0.0, 0
         self._after_current: Action | None = None
@@ -35,7 +35,7 @@ class WorkInOrder:
         then: Callable[[T | Exception], object],
         *,
         retry_in_outage: bool,
-        line: Hashable = None,
+        order_key: Hashable = None,
     ) -> None:
         """Start one piece of work, and give ``then`` its result or exception."""
 
@@ -47,12 +47,11 @@ class WorkInOrder:
                 conversation is not None and conversation.has_reached_redis
             )
             then(answer)
-            if self._after_current or self._after_all:
-                self._go_on()
+            self._go_on()
 
-        if conversation := self._conversations.run(work, on_answer, retry_in_outage=retry_in_outage, line=line):
+        conversation = self._conversations.run(work, on_answer, retry_in_outage=retry_in_outage, order_key=order_key)
+        if conversation:
             self._current, self._began_at = conversation, monotonic()
-            self._on_wait()
 
     @property
     def is_slow(self) -> bool:
@@ -92,8 +91,7 @@ class WorkInOrder:
         if error and not isinstance(error, RedisUnavailable):
             logger.error(UNEXPECTED, exc_info=error)
         self._clean_ups -= 1
-        if self._after_all:
-            self._go_on()
+        self._go_on()
 
     def _go_on(self) -> None:
         if not self._current and (then := self._after_current):

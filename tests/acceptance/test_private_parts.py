@@ -44,8 +44,9 @@ class Curfew:
     def resume_renewal(self): ...
 
 
-def with_curfew(self, app, consumer, loop, kinds, build=dispatcher.Dispatcher.__init__, **others):
-    build(self, app, consumer, loop, [*kinds, lambda received: [Curfew()]], **others)
+def with_curfew(self, *args, build=dispatcher.Dispatcher.__init__, **others):
+    build(self, *args, **others)
+    self._kinds.append(lambda received: [Curfew()])
 
 
 dispatcher.Dispatcher.__init__ = with_curfew

@@ -5,6 +5,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 from celery import states
 
@@ -20,9 +21,6 @@ from celery_lockable.scheduled_calls.arriving import Arriving
 from celery_lockable.scheduled_calls.in_place import InPlace
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.store.commands import Conversation
-from celery_lockable.worker.scheduler_chores import SchedulerChores
-from celery_lockable.worker.served_queues import ServedQueues
-from celery_lockable.worker.starter import Starter
 from celery_lockable.worker.taker import Taker
 from tests.simulation import clients
 from tests.simulation.blocking import blocking
@@ -33,13 +31,6 @@ def _without_redis(work):
     """As when a worker that has lost its broker stops waiting for Redis too."""
     with suppress(RedisUnavailable):
         Conversation(work).finish(lambda _: RedisUnavailable("the worker no longer waits"))
-
-
-class SortedQueues(ServedQueues):
-    """The order of a set differs between runs of Python, and a seed must always do the same."""
-
-    def to_take_from(self):
-        return sorted(super().to_take_from())
 
 
 class Loop:
@@ -61,13 +52,13 @@ class Loop:
 
 
 class Worker(Process):
-    """It also stands in for the ``Consumer``, the ``Pool``, the ``Prefetch`` and the ``Publisher``."""
+    """It also stands in for the ``Consumer``, the ``Pool`` and the ``Prefetch``."""
 
     broker_type = "redis"
 
     def __init__(self, world, name, queues, size):
         super().__init__(world, name)
-        self.queues, self.size, self.is_open, self.producer = queues, size, True, world.broker
+        self.queues, self.size, self.is_open = queues, size, True
         self.is_serial = queues == ["serial"]
         self.is_solo = size == 1 and not self.is_serial and "solo pool" in world.plan.features
         self._for_the_loop = deque()
@@ -76,22 +67,28 @@ class Worker(Process):
         #: The pool: how many slots are in use, what waits for one, and each plain request with who awaits its end.
         self.busy, self._backlog, self.requests = 0, deque(), {}
         self._bodies, self._is_leaving, self._has_shut_down = {}, False, False
-        app, store, loop = world.app, self.store, Loop(self)
-        self.taker = Taker(
-            app,
-            store,
-            self,
-            self,
-            loop,
-            loop,
-            queues=SortedQueues(self, "broker", lambda: queues if self.is_serial else ()),
-            starter=Starter(app, store, self, loop, self, self, deliver=self._deliver, add_again=self._add),
-            chores=SchedulerChores(app, store, loop, lambda: world.broker, lambda: self.taker.check_in_soon()),
-            expects_calls=True,
-            may_start=lambda: True,
-            on_wait=lambda: None,
-            stop_replaced=self._stop_replaced,
+        loop = Loop(self)
+        shared = SimpleNamespace(
+            app=world.app,
+            store=self.store,
+            settings=self.store.settings,
+            broker="broker",
+            queue_names=queues,
+            consumer=self,
+            pool=self,
+            prefetch=self,
+            publisher=SimpleNamespace(producer=lambda: world.broker),
+            loop=loop,
+            conversations=loop,
         )
+        self.taker = Taker(
+            shared,
+            deliver=self._deliver,
+            add_again=self._add,
+            stop_replaced=self._stop_replaced,
+            may_start=lambda: True,
+        )
+        self.taker._expects_calls = True  # the simulation gives its options to calls, and not to classes
         self.channel = None
         self.post(self.taker.start)
         self.later(0.5, self._tick)
@@ -173,9 +170,7 @@ class Worker(Process):
             message.ack()
             self.taker.on_nudge(message.headers[NUDGE])
         elif HEADER not in message.headers:
-            request = message  # Celery would make a request of it
-            if not self.taker.queue_request(request, message):
-                self.to_pool(request)
+            self.taker.give_to_pool(message, message)  # Celery would make a request of it
         elif self.is_serial:
             self.run(self._run_in_place(self._received(message)))
         elif (call := self._received(message).header.call).ticket:

@@ -1,31 +1,37 @@
 """What a worker plans for a message, from the message alone."""
 
+from types import SimpleNamespace
+
 import pytest
 from celery import Celery
 
 from celery_lockable import ConfigurationError, LockableTask
-from celery_lockable.calls.second_call_options import AllOptions
-from celery_lockable.model.header import CallPart, Header, LanePart, LockPart
+from celery_lockable.model.header import HEADER, CallPart, Header, LanePart, LockPart
 from celery_lockable.settings import Settings
-from celery_lockable.worker.admission import Arrival, CannotGuard, Fail, Guard, LeaveToCelery, plan
+from celery_lockable.worker import admission
+from celery_lockable.worker.admission import CannotGuard, Fail, Guard
 
 LOCK, LANE = LockPart("key", "finished", 60, "ticket", admitted=True), LanePart("lane", 1)
 SENT = Header("job", "id", 0, LOCK, LANE, call=CallPart("call", "123"))
 
 
-def plan_for(header=None, properties=None, *, known=True, task_options=None, **facts):
-    @Celery(set_as_current=False).task(name="job", base=LockableTask, shared=False, **task_options or {})
+def plan_for(header=None, properties=None, *, known=True, task_options=None, redelivered=False, **fields):
+    app = Celery(set_as_current=False)
+
+    @app.task(name="job" if known else "other", base=LockableTask, shared=False, **task_options or {})
     def job(account): ...
 
-    arrival = Arrival("job", "id", header, properties or {}, **facts)
-    return plan(arrival, Settings(), lambda given: AllOptions("job", job, (7,), {}, given) if known else None)
+    headers = {"task": "job", "id": "id", HEADER: header, **fields}
+    info = {"redelivered": redelivered}
+    message = SimpleNamespace(headers=headers, properties=properties or {}, delivery_info=info, payload=((7,), {}, {}))
+    return admission.plan_for(app, Settings(), message)
 
 
 def test_a_senders_header_is_obeyed_without_the_tasks_code():
     assert plan_for(SENT.encode(), known=False) == Guard(SENT, None, first_delivery=False)
 
 
-@pytest.mark.parametrize("facts", [{"retries": 1}, {"rejections": 1}])
+@pytest.mark.parametrize("facts", [{"retries": 1}, {"x-death": [{"reason": "rejected"}]}])
 def test_a_new_attempt_with_the_old_header_is_accepted_under_new_names_and_joins_its_lane_again(facts):
     header = plan_for(SENT.encode(), **facts).header
     assert header.lock.admitted and header.lock.ticket != LOCK.ticket
@@ -38,7 +44,9 @@ def test_a_plain_message_gets_its_classs_limits_under_a_name_that_its_copies_sha
     assert found.header.lane == LanePart("account:7", 1)
 
 
-@pytest.mark.parametrize(("facts", "first"), [({}, True), ({"redelivered": True}, False), ({"has_eta": True}, False)])
+@pytest.mark.parametrize(
+    ("facts", "first"), [({}, True), ({"redelivered": True}, False), ({"eta": "2030-01-01"}, False)]
+)
 def test_a_plain_message_counts_as_a_new_call_unless_it_may_be_a_copy(facts, first):
     found = plan_for(properties={"lock": "10"}, **facts)
     assert (found.header.lock.period, found.first_delivery) == (10, first)
@@ -49,7 +57,7 @@ def test_another_calls_header_is_not_this_ones():
 
 
 def test_an_unknown_task_is_left_to_celery():
-    assert plan_for(properties={"lock": 10}, known=False) == LeaveToCelery()
+    assert plan_for(properties={"lock": 10}, known=False) is None
 
 
 @pytest.mark.parametrize("message", [{"properties": {"lock": "soon"}}, {"header": "not JSON"}])

@@ -79,7 +79,7 @@ def test_no_thread_comes_in_until_the_fork_is_over():
 FORKING = """
 import os, sys, threading, time
 from celery_lockable.fork_gate import guard_forks
-from celery_lockable.background.clock import Clock
+from celery_lockable.background.loop import Clock
 from celery_lockable.background.runners import Runner
 
 locks, runner, clock = [threading.Lock(), threading.Lock()], Runner(), Clock()

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from celery import Celery
@@ -14,10 +15,11 @@ from celery_lockable.calls import listed_limits
 from celery_lockable.calls.audit import task_warnings
 from celery_lockable.calls.options import check_task
 from celery_lockable.calls.second_call_options import AllOptions
-from celery_lockable.model.header import CallPart, Header, LanePart, MalformedHeader
+from celery_lockable.model.header import HEADER, CallPart, Header, LanePart, MalformedHeader
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.settings import Settings
-from celery_lockable.worker.admission import Arrival, Fail, plan
+from celery_lockable.worker import admission
+from celery_lockable.worker.admission import Fail
 
 
 def task_with(**options):
@@ -136,8 +138,9 @@ def test_limits_that_no_caller_could_have_written_are_malformed(fields):
 
 def plan_for(header=None, args=(7,)):
     task = task_with(run_limits=[Lock("a:{account}")])
-    arrival = Arrival("job", "1", header and header.encode(), {}, has_run_limits=True)
-    return plan(arrival, Settings(), lambda given: AllOptions("job", task, args, {}, given))
+    headers = {"task": "job", "id": "1", HEADER: header and header.encode()}
+    message = SimpleNamespace(headers=headers, properties={}, delivery_info={}, payload=(args, {}, {}))
+    return admission.plan_for(task.app, Settings(), message)
 
 
 def test_a_worker_adds_the_limits_that_a_sender_did_not_know():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from celery_lockable.worker.turns import Request, Turns
+from celery_lockable.worker.turns import QueuedRequest, Turns
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Call:
 
 
 def request(name, band=0):
-    return Request(name, band, start=lambda: None)
+    return QueuedRequest(name, band)
 
 
 def turns_with(slots, *queued):
