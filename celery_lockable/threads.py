@@ -38,9 +38,9 @@ class Role(Enum):
     ASYNCIO_COMMANDS = auto()  #: sends the commands of asyncio code to Redis: locks/asyncio_sender.py
     ASYNCIO_WAITERS = auto()  #: wakes the asyncio tasks that wait for a lock: locks/asyncio_waiters.py
     # In a worker that has no guarded task, until it meets one
-    LOOKOUT = auto()  #: asks Redis whether there is work after all: worker/lookout.py
+    LOOKOUT = auto()  #: asks Redis whether there is work after all: worker/bootstep.py
     # In any other worker
-    CLOCK = auto()  #: runs timers, and watches for a hung loop: background/clock.py
+    CLOCK = auto()  #: runs timers, and watches for a hung loop: background/loop.py
     COMMANDS = auto()  #: sends the worker's commands to Redis: background/command_sender.py
     SUBSCRIBER = auto()  #: hears from Redis that a call is ready: background/subscriber.py
     STOPPER = auto()  #: stops one body's processes. A signal handler may start it: worker/submission.py
