@@ -37,14 +37,16 @@ class Subscriber:
         connection = self._store.server.connect()
         try:
             connection.send_command("SUBSCRIBE", self._channel, check_health=False)
-            reply = connection.read_response(push_request=True)
+            connection.read_response(push_request=True)
+            self._hear("")
             while not self._loop.closed:
-                self._hear(reply[2].decode() if reply[0] == b"message" else "")
                 with OWN_CODE.outside():
                     has_news = connection.can_read(self._store.settings.lease / 3)
                 if not has_news:  # a dead connection is silent too
                     connection.send_command("SUBSCRIBE", self._channel, check_health=False)
-                reply = connection.read_response(push_request=True)
+                kind, _, text = connection.read_response(push_request=True)
+                if kind == b"message":
+                    self._hear(text.decode())
         finally:
             with suppress(*REDIS_ERRORS):
                 connection.disconnect()
