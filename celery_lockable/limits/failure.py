@@ -1,7 +1,8 @@
-"""The verdict for a message whose call must fail without running."""
+"""What becomes of a message that does not run here: its call fails, has been cancelled, or is put in quarantine."""
 
 from __future__ import annotations
 
+import json
 import logging
 
 from celery import states
@@ -9,11 +10,13 @@ from celery.exceptions import TaskRevokedError
 
 from celery_lockable.compat.requests import note_error
 from celery_lockable.compat.types import App, Message
-from celery_lockable.limits.protocol import Received
+from celery_lockable.limits.protocol import LeasedLimit, Received, Start
 from celery_lockable.model.message import delay_of, fields_of, request_in
-from celery_lockable.model.verdicts import Cause, Drop
+from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Verdict
 from celery_lockable.outcome import record_failure
-from celery_lockable.store.lease import DEDUP_SECONDS
+from celery_lockable.store import Store
+from celery_lockable.store.commands import Command, ignore
+from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
 
 logger = logging.getLogger(__name__)
 
@@ -51,3 +54,25 @@ def seconds_to_remember_cancel(received: Received) -> float:
     """
     delay = delay_of(received.app, received.fields)
     return delay + DEDUP_SECONDS if delay or received.attempt is None else received.store.settings.lease
+
+
+class Quarantine(LeasedLimit):
+    """The limit that never lets a message start here, and lists it for operators for as long as it is held."""
+
+    def __init__(self, store: Store, task: str, task_id: str, reason: str) -> None:
+        super().__init__(store, Lease("quarantine", task_id, store.keys.quarantine, new_token(), store.settings.lease))
+        self._record = json.dumps({"task": task, "id": task_id, "host": process_name(), "reason": reason})
+
+    async def on_receive(self) -> Verdict:
+        self._restart_lease()
+        lease = self._lease
+        await Command("lease/put", lease.keys, (lease.token, self._record, millis(lease.seconds)), ignore)
+        self._start_renewal()
+        return GRANTED
+
+    async def reserve(self, start: Start) -> Verdict:
+        return Drop(Cause.NOT_OURS, "this worker cannot guard it")
+
+    async def release(self, ending: Ending) -> None:
+        self._stop_renewal()
+        await Command("lease/remove", self._lease.keys, (self._lease.token,), ignore)

@@ -142,32 +142,23 @@ class Header:
         record = {"v": version, "task": self.task, "id": self.id, "retries": self.retries, **self.unknown}
         if self.limits:
             record["limits"] = [limit.encode() for limit in self.limits] + cast(list[object], record.get("limits", []))
-        if version > 1:
-            parts = {"debounce": self.debounce, "replaces": self.replaces, "joined": self.joined}
-            record |= {name: vars(part) for name, part in parts.items() if part}
-        if self.call:
-            record["call"] = {name: value for name, value in vars(self.call).items() if value}
-        if self.order:
-            record["order"] = self.order
-        if self.back_offs:
-            record["back_offs"] = self.back_offs
-        if self.head_start:
-            record["head_start"] = self.head_start
-        if self.items_at is not None:
-            record["items_at"] = self.items_at
-        if self.then:
-            record["then"] = self.then._record()
-        if self.joins:
-            record["joins"] = True
-        if self.sent_at:
-            record["at"] = self.sent_at
-        if self.lock:
-            record["lock"] = self.lock.encode()
-        if self.lane:
-            record["lane"] = vars(self.lane)
-        if self.options is not None:
-            record["options"] = self.options
-        return record
+        optional = {
+            "debounce": self.debounce and vars(self.debounce),
+            "replaces": self.replaces and vars(self.replaces),
+            "joined": vars(self.joined) if self.joined and version > 1 else None,
+            "call": self.call and {name: value for name, value in vars(self.call).items() if value},
+            "order": self.order or None,
+            "back_offs": self.back_offs or None,
+            "head_start": self.head_start or None,
+            "items_at": self.items_at,
+            "then": self.then and self.then._record(),
+            "joins": self.joins or None,
+            "at": self.sent_at or None,
+            "lock": self.lock and self.lock.encode(),
+            "lane": self.lane and vars(self.lane),
+            "options": self.options,
+        }
+        return record | {name: value for name, value in optional.items() if value is not None}
 
     @classmethod
     def decode(cls, text: object, task: str, task_id: str | None) -> Header | None:
@@ -225,23 +216,28 @@ def _read(record: dict[str, object], task: str, task_id: str | None) -> Header:
     retries, options = record.get("retries"), record.get("options")
     if not isinstance(retries, int):
         raise values.wrong("retries", "a whole number", retries)
-    lock = _read_lock(record["lock"], task, task_id) if "lock" in record else None
-    lane = _read_lane(record["lane"]) if "lane" in record else None
     unknown = {name: value for name, value in record.items() if name not in _KNOWN_FIELDS}
     if optional:
         unknown["limits"] = optional
     if (options or unknown) and _is_deeper(record, _MAX_DEPTH):  # `encode` could run out of stack
         raise ConfigurationError("it is nested too deeply")
-    given = None if options is None else _object(options, "options")
-    sent_at = at if isinstance(at := record.get("at"), float) and 0 < at < math.inf else None
-    limits = in_order(map(RunLimit.decode, known)) if known else ()
-    call = _read_call(record["call"], task_id) if "call" in record else None
-    header = Header(task, task_id, retries, lock, lane, given, unknown, sent_at, limits, call)
-    header.order = order if type(order := record.get("order")) is int and 0 < order < 2**53 else None
-    header.back_offs = values.count(record.get("back_offs", 0), "back_offs", least=0)
-    header.head_start = values.head_start(record.get("head_start", 0), "head_start")
-    header.items_at = place if isinstance(place := record.get("items_at"), (int, str)) else None
-    header.joins = record.get("joins") is True
+    header = Header(
+        task,
+        task_id,
+        retries,
+        lock=_read_lock(record["lock"], task, task_id) if "lock" in record else None,
+        lane=_read_lane(record["lane"]) if "lane" in record else None,
+        options=None if options is None else _object(options, "options"),
+        unknown=unknown,
+        sent_at=at if isinstance(at := record.get("at"), float) and 0 < at < math.inf else None,
+        limits=in_order(map(RunLimit.decode, known)) if known else (),
+        call=_read_call(record["call"], task_id) if "call" in record else None,
+        order=order if type(order := record.get("order")) is int and 0 < order < 2**53 else None,
+        back_offs=values.count(record.get("back_offs", 0), "back_offs", least=0),
+        joins=record.get("joins") is True,
+        head_start=values.head_start(record.get("head_start", 0), "head_start"),
+        items_at=place if isinstance(place := record.get("items_at"), (int, str)) else None,
+    )
     if record["v"] != 1:
         _read_second_call(record, header)
     return header

@@ -98,7 +98,7 @@ def band_of(app: App, queue: str | None, priority: object, broker: Broker | None
 
 
 def show_as_redelivered(app: App, message: Message, queue: str, count: int) -> None:
-    """Mark a message as the broker would mark a redelivery, for a call that runs again from its stored message."""
+    """Make a message look as the broker's redelivery would, for a call that runs again from its stored message."""
     message.delivery_info["redelivered"] = True
     if queue in app.amqp.queues and (app.amqp.queues[queue].queue_arguments or {}).get("x-queue-type") == "quorum":
         message.headers["x-delivery-count"] = count

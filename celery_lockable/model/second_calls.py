@@ -70,11 +70,13 @@ class Joined:
 
     @classmethod
     def decode(cls, fields: Mapping[str, object]) -> Joined:
-        names = (values.as_text(fields.get(name)) for name in ("task", "awaits"))
-        since, retrying_since = (
-            values.seconds(fields.get(name), f"joined.{name}") for name in ("since", "retrying_since")
+        return cls(
+            values.key(fields.get("id"), "joined.id"),
+            values.as_text(fields.get("task")),
+            values.as_text(fields.get("awaits")),
+            values.seconds(fields.get("since"), "joined.since"),
+            values.seconds(fields.get("retrying_since"), "joined.retrying_since"),
         )
-        return cls(values.key(fields.get("id"), "joined.id"), next(names), next(names), since, retrying_since)
 
 
 def group_of(group_id: object, later_steps: Sequence[Mapping[str, Any]] | None) -> str:

@@ -1,6 +1,6 @@
-"""A finished message, as the scheduler keeps it: one line with its route and headers, then the body's bytes.
+"""A finished message, as the scheduler keeps it: a head with its route and headers, a newline, and the body's bytes.
 
-That line is JSON. It is compressed and written in base64, as it would otherwise be most of a waiting call's memory.
+The head is JSON. It is compressed and written in base64, as it would otherwise be most of a waiting call's memory.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _BROKER_HEADERS = ("x-death", "x-first-death", "x-last-death", "x-delivery-count
 _encode: Callable[[object], str] = json.JSONEncoder(separators=(",", ":")).encode
 _decode = JSONDecoder(object_hook=json.object_hook).decode
 _ONE_RETRY = {"retry": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
-#: The text that most first lines have, as zlib's dictionary. Never change it: stored calls cannot be read without it.
+#: The text that most heads have, as zlib's dictionary. Never change it: stored calls cannot be read without it.
 _COMMON_TEXT = (
     rb'["","celery","application/json","utf-8",{"lang":"py","task":"","id":"","shadow":null,"eta":null,"expires":null,'
     rb'"group":null,"group_index":null,"retries":0,"timelimit":[null,null],"root_id":"","parent_id":null,'
@@ -46,14 +46,14 @@ _COMMON_TEXT = (
 )
 
 
-def _compress(line: bytes) -> bytes:
+def _compress(head: bytes) -> bytes:
     packer = zlib.compressobj(1, wbits=12, memLevel=4, zdict=_COMMON_TEXT)  # small tables are quicker to set up
-    return b64encode(packer.compress(line) + packer.flush())
+    return b64encode(packer.compress(head) + packer.flush())
 
 
-def _decompress(line: bytes) -> bytes:
-    """Return the first line's JSON. A line that an earlier release stored is not compressed."""
-    return line if line.startswith(b"[") else zlib.decompressobj(zdict=_COMMON_TEXT).decompress(b64decode(line))
+def _decompress(head: bytes) -> bytes:
+    """Return the head's JSON. A head that version 0.1 or 0.2 stored is not compressed."""
+    return head if head.startswith(b"[") else zlib.decompressobj(zdict=_COMMON_TEXT).decompress(b64decode(head))
 
 
 def split_batch(data: bytes) -> list[bytes]:

@@ -107,9 +107,8 @@ class InPlace(Limit):
         if self._forgotten:
             return await self._forgotten.release(ending)
         if ending is Ending.DONE and self._start and self._has_message:
-            received = self._received
-            parts = (self._start, received.message, received.header)
-            await keeping.settle_start(received.app, received.store, *parts, is_waiting=not self._token)
+            it = self._received
+            await keeping.settle_start(it.app, it.store, self._start, it.message, it.header, is_waiting=not self._token)
         if self._token:
             return await self._end(ending)
         # The call never started. Unless its message comes back, it is over: it was revoked, say, or has expired.
@@ -126,8 +125,10 @@ class InPlace(Limit):
             answer = await self._scheduler.end(Report(token, self._call.ticket or "", how))
             self._is_in_redis = self._has_message
             if holds:
-                parts = (holds.call, received.message if self._has_message else None, received.header)
-                await after_report(received.app, received.store, *parts, how, answer.status)
+                message = received.message if self._has_message else None
+                await after_report(
+                    received.app, received.store, holds.call, message, received.header, how, answer.status
+                )
 
     def suspend_renewal(self) -> None:
         if self._holds:

@@ -75,10 +75,8 @@ async def settle(
     keep_for, pauses = what_to_do(app, store, task, start)
     if not (keep_for or pauses) or await _has_succeeded_after_all(app, message, error):
         return False
-    if start and not start.confirm:
-        queue = start.queue.partition("/")[2]
     try:
-        call, new, data = _next_run(app, store, message, error, queue, start)
+        call, new, data = _next_run(app, store, message, error, start.queue_name if start else queue, start)
     except MessageTooLarge as cause:
         logger.error("%s[%s] has failed, and was not kept: %s", task, task_id, cause)
         return False
@@ -95,12 +93,12 @@ async def settle(
     return True
 
 
-async def settle_unusable(app: App, store: Store, chore: Handed, error: BaseException) -> None:
+async def settle_unusable(app: App, store: Store, call: Handed, error: BaseException) -> None:
     """Pause the lane of a call whose message cannot be read or sent, if its task asks for that. It cannot be kept."""
-    if what_to_do(app, store, chore.task, chore).pauses:
-        answer = await failed_calls.pause_lane(store, chore, _text_of(error), is_waiting=chore.kind == "publish")
+    if what_to_do(app, store, call.task, call).pauses:
+        answer = await failed_calls.pause_lane(store, call, _text_of(error), is_waiting=call.kind == "publish")
         if answer.status != "late":
-            _announce_pause(chore, "its message is unusable, so `resume --lane` goes on without it")
+            _announce_pause(call, "its message is unusable, so `resume --lane` goes on without it")
 
 
 def _announce_pause(call: Handed, cure: str) -> None:
@@ -151,10 +149,13 @@ def _next_run(
     own = failed.then or failed
     # The call was accepted, so it is never skipped. But one that shared its holder's failure may share again.
     lock = own.lock and replace(own.lock, ticket=new_token(), admitted=not failed.joined, since=0)
-    header = Header(
-        own.task, own.id, 0, lock, own.lane, own.options, own.unknown, None, own.limits, CallPart(new_token())
+    header = Header(own.task, own.id, lock=lock, lane=own.lane, limits=own.limits, call=CallPart(new_token()))
+    header.options, header.unknown, header.joins, header.head_start = (
+        own.options,
+        own.unknown,
+        own.joins,
+        own.head_start,
     )
-    header.joins, header.head_start = own.joins, own.head_start
     again = _as_first_attempt(app, message)
     again.headers[HEADER] = header.encode()
     if not start:  # otherwise Redis has accepted the message already
@@ -162,7 +163,8 @@ def _next_run(
     new = describe_call(app, store.settings, header, again, None, queue, start)
     new.accepted, new.is_new = True, False
     keys = (header.lane.key if header.lane else None, lock.key if lock else None)
-    addition, burst = failed_calls.describe_addition(new), start.burst if start else None
+    addition = {name: value for name, value in new.arguments().items() if name in ("id", "group", "call")}
+    burst = start.burst if start else None
     return KeptCall(own.task, own.id, *keys, _text_of(error), time(), addition, burst), new, again.encode()
 
 

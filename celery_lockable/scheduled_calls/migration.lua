@@ -15,12 +15,12 @@ return found
 
 
 --script migration/take
--- Take a batch of calls out of one shard's old lanes. It stays in the list `moving:BROKER`, where no old process can
--- change it, until a later run names it as `done`. A batch that is there already is returned first,
+-- Take a chunk of calls out of one shard's old lanes. It stays in the list `moving:BROKER`, where no old process can
+-- change it, until a later run names it as `done`. A chunk that is there already is returned first,
 -- but its own worker has it to itself for a while, unless this one is `in_a_hurry`.
 -- `cursor` says where the search for lanes goes on. Without it, only lanes that are half moved are looked at.
 -- `tasks` are the names that the worker knows, and `age` is the ms since it started.
--- Returns {the reply as JSON, then for each item of the batch its JSON and its message}. scheduled_calls/migration.py has the fields.
+-- Returns {the reply as JSON, then for each item of the chunk its JSON and its message}. scheduled_calls/migration.py has the fields.
 --include clock
 --include even_if_full
 local shard, args = KEYS[1], cjson.decode(ARGV[1])
@@ -29,7 +29,7 @@ local MOST_ITEMS, MOST_BYTES, MICROS_ALONE = 200, 2000000, 2000000
 local now, micros = read_clock()
 local due, tickets, purged = shard .. 'due', shard .. 'tickets', shard .. 'purged'
 local movers, half_moved = shard .. 'movers', shard .. 'half-moved'
-local reply, batch, bytes, first_task, seen = {cursor = args.cursor}, {}, 0, nil, {}
+local reply, chunk, bytes, first_task, seen = {cursor = args.cursor}, {}, 0, nil, {}
 
 local function decoded(text)
   local is_json, value = pcall(cjson.decode, text or '')
@@ -53,12 +53,12 @@ local function is_ours(message)
 end
 
 local function is_full()
-  return #batch >= 2 * MOST_ITEMS or bytes >= MOST_BYTES
+  return #chunk >= 2 * MOST_ITEMS or bytes >= MOST_BYTES
 end
 
 local function put(item, message)
-  batch[#batch + 1] = cjson.encode(item)
-  batch[#batch + 1] = message
+  chunk[#chunk + 1] = cjson.encode(item)
+  chunk[#chunk + 1] = message
   bytes = bytes + #message
 end
 
@@ -109,7 +109,7 @@ local function open_slots(lane)
   return found
 end
 
--- Move a call to the batch. Its place is its arrival in microseconds. Places rise along the lane, even within one ms.
+-- Move a call to the chunk. Its place is its arrival in microseconds. Places rise along the lane, even within one ms.
 local function take_call(lane, call, arrival, slot)
   local message = redis.call('HGET', lane.calls, call)
   local is_cancelled = redis.call('HDEL', lane.calls, 'cancelled:' .. call) == 1  -- `purged` has its real message
@@ -208,17 +208,17 @@ local function search_for_lanes()
     reply.cursor = page[1]
     return
   end
-  local size, pauses = #batch, redis.call('HSCAN', tickets, 0, 'MATCH', 'paused:*', 'COUNT', 1000)[2]
+  local size, pauses = #chunk, redis.call('HSCAN', tickets, 0, 'MATCH', 'paused:*', 'COUNT', 1000)[2]
   for i = 1, #pauses, 2 do take_lane(string.sub(pauses[i], 8)) end
   take_purged()
-  if #batch == size then reply.cursor = nil end
+  if #chunk == size then reply.cursor = nil end
 end
 
-local function batch_of(broker, name)
-  local parts = redis.call('LRANGE', shard .. 'moving:' .. broker, 0, -1)
-  reply.batch = {broker, name}
-  table.insert(parts, 1, cjson.encode(reply))
-  return parts
+local function chunk_of(broker, name)
+  local items = redis.call('LRANGE', shard .. 'moving:' .. broker, 0, -1)
+  reply.chunk = {broker, name}
+  table.insert(items, 1, cjson.encode(reply))
+  return items
 end
 
 even_if_full(due)
@@ -231,7 +231,7 @@ for i = 1, #left, 2 do
   local earlier = decoded(left[i + 1])
   if left[i] == args.broker or args.tasks[earlier.task or ''] then
     reply.has_more = earlier.has_more
-    if args.in_a_hurry or micros > tonumber(earlier.name) + MICROS_ALONE then return batch_of(left[i], earlier.name) end
+    if args.in_a_hurry or micros > tonumber(earlier.name) + MICROS_ALONE then return chunk_of(left[i], earlier.name) end
     return {cjson.encode({is_busy = true, must_wait = earlier.has_more, due_in = 250})}
   end
 end
@@ -239,18 +239,18 @@ end
 local unfinished = some_of(half_moved, 100)
 for i = 1, #unfinished, 2 do take_lane(unfinished[i]) end
 if args.cursor and not reply.has_more then search_for_lanes() end
-if not batch[1] then
+if not chunk[1] then
   if redis.call('EXISTS', due, purged, half_moved) == 0 then redis.call('UNLINK', shard .. 'ids') end
   return {cjson.encode(reply)}
 end
 local name = digits(micros)
-redis.call('RPUSH', shard .. 'moving:' .. args.broker, unpack(batch))
+redis.call('RPUSH', shard .. 'moving:' .. args.broker, unpack(chunk))
 redis.call('HSET', movers, args.broker, cjson.encode({name = name, task = first_task, has_more = reply.has_more}))
-return batch_of(args.broker, name)
+return chunk_of(args.broker, name)
 
 
 --script migration/receive
--- Check the `ticket` that an old `lane` gave a message, and mark that lane as moving to this worker's `broker`.
+-- Check the `ticket` that an old `lane` gave a message, and note that the lane moves to this worker's `broker`.
 -- Returns 'stored' if the old lane still has calls, 'forgotten' if Redis has lost the ticket, or else 'moved'.
 --include even_if_full
 local shard = KEYS[1]

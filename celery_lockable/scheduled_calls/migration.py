@@ -3,7 +3,7 @@
 Format 1 spread its lanes over 16 shards, whose keys start with ``{lane:NUMBER}:``. Every waiting call was in a lane.
 If it had no concurrency key, the name of that lane started with a word in brackets.
 
-    calls:LANE      hash: a call -> its message; also the lane's "limit", and a mark for each cancelled call
+    calls:LANE      hash: a call -> its message; also the lane's "limit", and a field for each cancelled call
     waiting:LANE    list: "<ms when parked>:<call>", oldest first
     slots:LANE      hash: a ticket, or a worker's token -> the JSON record of a call that has a slot
     due, sent       sorted sets: "<token>:<lane>" of each slot, by its deadline
@@ -11,8 +11,8 @@ If it had no concurrency key, the name of that lane started with a word in brack
     tickets         hash: the pauses, and which tickets Redis has given out. It stays, as an old message may yet come.
     joined:CALL:LANE    a string that keeps a copy of a message from joining its lane too
 
-A call moves in three stages, as on a Cluster its old and new keys are in different hash slots. It is taken into a batch
-beside its lane, it is added to the scheduler, and the batch is deleted. Any worker may repeat a batch that it finds.
+A call moves in three stages, as on a Cluster its old and new keys are in different hash slots. It is taken into a chunk
+beside its lane, it is added to the scheduler, and the chunk is deleted. Any worker may repeat a chunk that it finds.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from math import inf
 from time import monotonic
 from typing import Any, cast
 
+from celery_lockable import scheduled_calls
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError, RedisUnavailable
 from celery_lockable.fork_gate import FOREIGN_CODE
@@ -38,7 +39,6 @@ from celery_lockable.model.routes import broker_of
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.verdicts import GRANTED, STALE, Verdict, Wait
 from celery_lockable.outcome import has_result, record_failure
-from celery_lockable.scheduled_calls import scheduled
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.additions import describe_call
 from celery_lockable.store import Store
@@ -134,17 +134,17 @@ class _Taken:
     """The reply of the script ``migration/take``."""
 
     cursor: str | None = None  #: None once the search has been through the whole shard
-    batch: list[str] | None = None  #: the name of the batch, if there is one
+    chunk: list[str] | None = None  #: the name of the chunk, if there is one
     has_more: bool = False  #: a lane is only half moved
     must_wait: bool = False  #: a new call could pass an old one that cannot be moved yet
-    is_busy: bool = False  #: another worker is moving a batch
+    is_busy: bool = False  #: another worker is moving a chunk
     has_old_worker: bool = False
     due_in: float = inf  #: the ms until a slot that was left is due
 
 
 @dataclass
 class _Item:
-    """One call of a batch, or its lane's pause."""
+    """One call of a chunk, or its lane's pause."""
 
     message: bytes
     lane: str
@@ -232,10 +232,10 @@ def _has_nothing_to_report(app: App, message: StoredMessage) -> bool:
     return False
 
 
-def _add_batch(app: App, store: Store, parts: Sequence[bytes]) -> None:
-    """Add a batch's calls to the scheduler. To keep their order, a call that takes two scripts ends a round trip."""
+def _add_chunk(app: App, store: Store, items: Sequence[bytes]) -> None:
+    """Add a chunk's calls to the scheduler. To keep their order, a call that takes two scripts ends a round trip."""
     commands: list[Command[object]] = []
-    for fields, message in zip(parts[::2], parts[1::2], strict=True):
+    for fields, message in zip(items[::2], items[1::2], strict=True):
         item = _Item(message, **json.loads(fields))
         try:
             its_own = _commands_for(app, store, item)
@@ -314,7 +314,7 @@ class Migration:
         return not (self._is_behind or self._is_held_for_message)
 
     def for_message(self, received: Received) -> list[Limit]:
-        """Return the limits of ``scheduled.for_message``, after any that the migration needs for this message."""
+        """Return the limits of ``scheduled_calls.for_message``, after any that the migration needs for this message."""
         header, first = received.header, list[Limit]()
         match header.unknown.pop(_OLD, None):
             case [str(lane), str(call), ticket, call_id] if header.call and header.call.id == call_id:
@@ -329,7 +329,7 @@ class Migration:
                 first.append(_Unticketed(received.store, header.lane.key, received.attempt))
         if received.is_serial and header.is_scheduled:
             first.append(_OnSerialQueue(self))
-        return [*first, *scheduled.for_message(received)]
+        return [*first, *scheduled_calls.for_message(received)]
 
     async def look(self) -> float:
         """Look for old calls and old workers, and move what can be moved. Return the seconds until the next look."""
@@ -374,20 +374,20 @@ class Migration:
     def _move_shard(self, number: int, in_a_hurry: bool) -> list[_Taken]:
         app, store, replies = self._app, self._store(), [_Taken("0")]
         always = {"broker": broker_of(app).name, "tasks": dict.fromkeys(app.tasks, True), "in_a_hurry": in_a_hurry}
-        while (last := replies[-1]).cursor or last.batch or last.has_more:
+        while (last := replies[-1]).cursor or last.chunk or last.has_more:
             with FOREIGN_CODE.outside():  # or a fork would wait for the whole move
                 if self._is_stopping():
                     return [_Taken(must_wait=True)]
-            step = {"cursor": last.cursor, "done": last.batch, "age": millis(monotonic() - self._started_at)}
+            step = {"cursor": last.cursor, "done": last.chunk, "age": millis(monotonic() - self._started_at)}
             arguments = json.dumps(always | {name: value for name, value in step.items() if value is not None})
-            fields, *parts = store.server.run("migration/take", [_shard(store, number)], arguments)
+            fields, *items = store.server.run("migration/take", [_shard(store, number)], arguments)
             replies.append(_Taken(**json.loads(fields)))
             self._is_behind |= replies[-1].has_more
-            if parts:
+            if items:
                 if monotonic() > self._met_old_call_at + _WATCHFUL_SECONDS:
                     logger.info("Moving the calls that an earlier version of celery_lockable stored")
                 self._met_old_call_at = monotonic()
-                _add_batch(app, store, parts)
+                _add_chunk(app, store, items)
         return replies
 
     def _note_old_worker(self, sees_one: bool) -> None:

@@ -57,6 +57,11 @@ class Handed:
     pauses: bool = False
     has_failed: bool = False  #: whether it is a failed call that has paused its lane
 
+    @property
+    def queue_name(self) -> str | None:
+        """The queue that workers take the call from. None if only a message starts it, as on a serial queue."""
+        return None if self.confirm else self.queue.partition("/")[2]
+
 
 @dataclass
 class Answer:

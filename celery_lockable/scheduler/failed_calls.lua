@@ -1,6 +1,6 @@
 --library scheduler_failed
 -- The failed calls that are kept. Each is a hash `failed:TASK_ID`, which expires by itself: its `message`, its JSON
--- `record` (see KeptCall in scheduler/failed_calls.py), when it failed (`at`), what it was kept from (`origin`), and its
+-- `record` (see KeptCall in failed_calls.py), when it failed (`at`), what it was kept from (`origin`), and its
 -- `member` in two sorted sets. That member is "<its place> <its task id>". `failed` has the members in that order, and
 -- `failed-until` by when they expire.
 --
@@ -16,7 +16,7 @@ end
 
 -- Take some expired calls out of the sorted sets, and make those expire with their last call.
 local function tidy_failed()
-  for _, member in ipairs(redis.call('ZRANGEBYSCORE', base .. 'failed-until', '-inf', digits(now), 'LIMIT', 0, BATCH)) do
+  for _, member in ipairs(redis.call('ZRANGEBYSCORE', base .. 'failed-until', '-inf', digits(now), 'LIMIT', 0, AT_ONCE)) do
     unlist_failed(member)
   end
   local last = redis.call('ZRANGE', base .. 'failed-until', -1, -1, 'WITHSCORES')[2]

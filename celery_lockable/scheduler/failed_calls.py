@@ -1,4 +1,4 @@
-"""The commands for the failed calls that are kept. ``scheduler/failed.lua`` describes how they are stored."""
+"""The commands for the failed calls that are kept. ``failed_calls.lua`` describes how they are stored."""
 
 from __future__ import annotations
 
@@ -36,10 +36,6 @@ class KeptCall:
         return Group(**self.addition["group"])
 
 
-def describe_addition(new: Addition) -> dict[str, Any]:
-    return {name: value for name, value in new.arguments().items() if name in ("id", "group", "call")}
-
-
 def _to_keep(call: KeptCall, seconds: float, origin: str, place: str | None) -> dict[str, object]:
     fields = {"task_id": call.task_id, "record": json.dumps(vars(call)), "ms": millis(seconds), "origin": origin}
     return fields | {"place": place} if place else fields
@@ -62,27 +58,23 @@ def fail(
     ``is_waiting`` says that the call has failed before it could start.
     """
     arguments: dict[str, Any] = next_run.arguments() if next_run else {}
-    if next_run and start:
-        arguments["pauses"] = _pause_for(start, call.error)
     if keep_for:
         arguments["kept"] = _to_keep(call, keep_for, next_run.id if next_run else "", start.place if start else None)
     if start:
-        arguments["start"] = _start(start) | {"is_waiting": is_waiting}
+        arguments |= _about_start(start, call.error, pauses=next_run is not None, is_waiting=is_waiting)
     return Scheduler(store).command("fail", read_answer, message, **arguments, watch=watch, request=new_token())
 
 
-def pause_lane(store: Store, chore: Handed, error: str, *, is_waiting: bool) -> Command[Answer]:
+def pause_lane(store: Store, start: Handed, error: str, *, is_waiting: bool) -> Command[Answer]:
     """Pause the lane of a failed call that has no usable message, and so no next run."""
-    start = _start(chore) | {"is_waiting": is_waiting}
-    return Scheduler(store).command("fail", read_answer, start=start, pauses=_pause_for(chore, error))
+    arguments = _about_start(start, error, pauses=True, is_waiting=is_waiting)
+    return Scheduler(store).command("fail", read_answer, **arguments)
 
 
-def _start(start: Handed) -> dict[str, object]:
-    return {"id": start.id, "ticket": start.ticket} | ({"token": start.token} if start.token else {})
-
-
-def _pause_for(start: Handed, error: str) -> dict[str, object]:
-    return {"lane": start.lane, "failure": {"task": start.task, "task_id": start.task_id, "error": error}}
+def _about_start(start: Handed, error: str, *, pauses: bool, is_waiting: bool) -> dict[str, Any]:
+    which = {"id": start.id, "ticket": start.ticket, "is_waiting": is_waiting}
+    pause = {"lane": start.lane, "failure": {"task": start.task, "task_id": start.task_id, "error": error}}
+    return {"start": which | {"token": start.token} if start.token else which, "pauses": pause if pauses else None}
 
 
 def watch(

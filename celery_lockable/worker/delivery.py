@@ -11,7 +11,7 @@ from time import monotonic
 
 from celery_lockable.compat import shutdown
 from celery_lockable.errors import RedisUnavailable
-from celery_lockable.limits.quarantine import Quarantine
+from celery_lockable.limits.failure import Quarantine
 from celery_lockable.limits.running import Grant
 from celery_lockable.model.verdicts import Cause, Drop, Ending, Granted, Room, Verdict, Wait
 from celery_lockable.store.commands import BlockingCall, Service

@@ -52,7 +52,7 @@ local function take_value(need)
   take_codes_value(it, need.interval, need.burst)
 end
 
-local function store(id, call, spec)
+local function store_call(id, call, spec)
   local group = open('groups', spec.name)
   if not group then
     group = create('groups', spec.name, spec)
@@ -94,7 +94,7 @@ end
 local function wait_behind_published_calls(group, call)
   for _, need in ipairs(group.needs) do
     local calls = {}
-    for _, other in ipairs(redis.call('ZRANGEBYSCORE', key('out', need.name), 1, 1, 'LIMIT', 0, BATCH)) do
+    for _, other in ipairs(redis.call('ZRANGEBYSCORE', key('out', need.name), 1, 1, 'LIMIT', 0, AT_ONCE)) do
       calls[#calls + 1] = open('calls', other)
     end
     stop_waiting_for_messages(calls)
@@ -106,7 +106,7 @@ end
 -- caller waits on its task id. So it ends, and whoever records that gives it the batch's result.
 local function follow_batch(id, call, batch_id, message)
   redis.call('HSET', base .. 'messages', id, message)
-  store(id, call, args.group)
+  store_call(id, call, args.group)
   call.leader = batch_id
   end_unrun(call, 'batched')
   return {status = 'known'}
@@ -199,7 +199,7 @@ local function add_call(message)
     return nil
   end
 
-  local group = store(id, call, spec)
+  local group = store_call(id, call, spec)
   call.due_at = (attempt or args.delay) and now + (args.delay or 0) or nil
   if lane and lane.limit and not (args.is_new or args.changes_lane) then call.lane_limit = nil end
   answer = begin_waiting(group, call, attempt, gathering)

@@ -285,7 +285,7 @@ end
 
 -- Make some of the calls due that wait for a back-off which an operator has ended. `waking` is the cursor in the slots.
 local function wake_from_back_off(lane)
-  local cursor, slots = unpack(redis.call('ZSCAN', key('slots', lane.name), lane.waking, 'COUNT', BATCH))
+  local cursor, slots = unpack(redis.call('ZSCAN', key('slots', lane.name), lane.waking, 'COUNT', AT_ONCE))
   for i = 1, #slots, 2 do
     local call = open('calls', slots[i])
     if not call then  -- its record has been set aside
@@ -300,7 +300,7 @@ end
 -- Give the free slots to parked calls, after ending those that are `outdated`. Return whether more is left to do.
 local function fill(lane)
   if lane.waking then wake_from_back_off(lane) end
-  for _ = 1, lane.waking and 0 or BATCH do
+  for _ = 1, lane.waking and 0 or AT_ONCE do
     if lane.parked == 0 or not (lane.outdated or (lane.used < limit_of(lane) and not lane.paused)) then
       lane.outdated = nil
       return false
@@ -344,7 +344,7 @@ end
 
 -- Wake the first call that awaits this, or with `all` every one.
 local function wake_awaiting(awaits, all)
-  for _ = 1, all and BATCH or 1 do
+  for _ = 1, all and AT_ONCE or 1 do
     local id = first_of(key('awaiting', awaits))
     if not id then return end
     local call = open('calls', id)

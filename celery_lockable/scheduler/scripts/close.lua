@@ -17,7 +17,7 @@ end
 -- it had a free pool slot, else 1.
 local function wake_a_worker(queue, must_be_free)
   local idle = key('workers:idle', queue)
-  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', idle, 0, must_be_free and 0 or 1, 'LIMIT', 0, BATCH)) do
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', idle, 0, must_be_free and 0 or 1, 'LIMIT', 0, AT_ONCE)) do
     if worker ~= args.worker or not is_in_the_reply(queue) then
       redis.call('ZREM', idle, worker)
       local listeners = redis.pcall('PUBLISH', key('wake', worker), queue)

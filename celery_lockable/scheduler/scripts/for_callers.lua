@@ -206,3 +206,15 @@ if last then redis.call('PEXPIREAT', listed, digits(tonumber(last))) end
 
 look_again_at('rate:' .. name)
 return close({status = (ms or was_backing_off) and 'changed' or 'same'})
+
+
+--script scheduler/wake
+-- Wake the first of the calls that await what has ended, or `all`. `leader` says whom joined calls now follow.
+-- Returns as `close` does.
+--include scheduler_close
+local awaits, all, leader = args.awaits, args.all, args.leader
+
+even_if_full(base .. 'timers')
+if leader and redis.call('EXISTS', key('awaiting', awaits)) == 1 then redis.call('HSET', base .. 'leaders', awaits, leader) end
+wake_awaiting(awaits, all)
+return close({})

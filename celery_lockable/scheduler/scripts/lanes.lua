@@ -21,7 +21,7 @@ end
 
 local function calls_in_slots(lane)
   local found = {}
-  for _, id in ipairs(redis.call('ZREVRANGE', key('slots', lane.name), 0, BATCH - 1)) do
+  for _, id in ipairs(redis.call('ZREVRANGE', key('slots', lane.name), 0, AT_ONCE - 1)) do
     found[#found + 1] = open('calls', id)
     if not open('calls', id) then lane.used = lane.used - redis.call('ZREM', key('slots', lane.name), id) end
   end
@@ -94,7 +94,7 @@ local function is_over_its_limit(lane)
 end
 
 -- Take back the slots of the youngest calls that wait to start, as the lane's limit has been lowered. It handles
--- one batch, and returns whether it took any.
+-- only so many at once, and returns whether it took any.
 local function fit_to_limit(lane)
   local used = lane.used
   for _, call in ipairs(is_over_its_limit(lane) and waiting_in_slots(lane) or {}) do

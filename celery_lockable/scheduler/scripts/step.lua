@@ -10,11 +10,11 @@ local last_step = key('workers:last-step', args.worker)
 local reply = {reports = {}, messages = {}}
 
 local function repeat_reply(text)
-  local parts = {text}
+  local texts = {text}
   for index, entry in ipairs(cjson.decode(text).handed) do
-    parts[index + 1] = redis.call('HGET', base .. 'messages', entry.id) or redis.call('HGET', last_step, entry.id) or ''
+    texts[index + 1] = redis.call('HGET', base .. 'messages', entry.id) or redis.call('HGET', last_step, entry.id) or ''
   end
-  return parts
+  return texts
 end
 
 -- Return the ready group that comes first in any of the worker's queues, and its band.
@@ -29,8 +29,8 @@ end
 
 -- Start ready calls for the worker's free `slots`. Return how many were started.
 local function start_ready_calls()
-  local started, slots = 0, math.min(args.slots, 5 * BATCH)  -- a pool of greenlets may have thousands
-  for _ = 1, slots > 0 and slots + BATCH or 0 do
+  local started, slots = 0, math.min(args.slots, 5 * AT_ONCE)  -- a pool of greenlets may have thousands
+  for _ = 1, slots > 0 and slots + AT_ONCE or 0 do
     fill_lanes()
     look_at_changed_limits()
     local name, band, queue = first_ready()
@@ -43,7 +43,7 @@ local function start_ready_calls()
     elseif find_obstacle(group, call) then
       place_group(group)
     elseif not lane_lets_start(call, true) then
-      break  -- that may have been a whole batch of work
+      break  -- that may have been as much work as one script should do
     else
       start(call)
       started = started + 1
@@ -86,7 +86,7 @@ local function check_in()
   local in_use = {}
   for _, name in ipairs(args.serves) do
     local workers = key('workers', name)
-    for _, dead in ipairs(redis.call('ZRANGEBYSCORE', workers, '-inf', digits(now), 'LIMIT', 0, BATCH)) do
+    for _, dead in ipairs(redis.call('ZRANGEBYSCORE', workers, '-inf', digits(now), 'LIMIT', 0, AT_ONCE)) do
       redis.call('ZREM', workers, dead)
       redis.call('ZREM', key('workers:idle', name), dead)
     end
@@ -152,13 +152,13 @@ for _, queue in ipairs(handed[1] and args.queues or {}) do
   if ready_in[queue] and ready_in[queue] < (reply.ready_in or GRACE_MS) then reply.ready_in = math.ceil(ready_in[queue]) end
 end
 
-local parts = write_back(reply, not (args.blocks and free < args.free))
+local texts = write_back(reply, not (args.blocks and free < args.free))
 if args.number then
   redis.call('DEL', last_step)
-  redis.call('HSET', last_step, 'number', args.number, 'reply', parts[1])
+  redis.call('HSET', last_step, 'number', args.number, 'reply', texts[1])
   redis.call('PEXPIRE', last_step, (handed[1] or args.reports[1]) and math.max(args.period, args.lease) or args.lease)
 end
-return parts
+return texts
 
 
 --library scheduler_timers
@@ -219,7 +219,7 @@ end
 function on_timer.G(name)
   local group = open('groups', name)
   if not (group and group.ready_at) then return end
-  for place, id in ipairs(redis.call('ZRANGE', key('group', name), 0, BATCH - 1)) do
+  for place, id in ipairs(redis.call('ZRANGE', key('group', name), 0, AT_ONCE - 1)) do
     local call = open('calls', id)
     if call and group.route == 'serial' then
       if not (call.out or call.has_no_message) then publish(call) end
@@ -268,11 +268,50 @@ end
 
 local function run_due_timers()
   save_timers()
-  for _, timer in ipairs(redis.call('ZRANGEBYSCORE', base .. 'timers', '-inf', digits(now), 'LIMIT', 0, BATCH)) do
+  for _, timer in ipairs(redis.call('ZRANGEBYSCORE', base .. 'timers', '-inf', digits(now), 'LIMIT', 0, AT_ONCE)) do
     if new_timers[timer] == nil then
       set_timer(timer)
       or_set_aside('timers:' .. timer, on_timer[string.sub(timer, 1, 1)], string.sub(timer, 2))
-      if string.find('FW', string.sub(timer, 1, 1), 1, true) then return end  -- that was a whole batch
+      if string.find('FW', string.sub(timer, 1, 1), 1, true) then return end  -- that is enough work for one script
     end
+  end
+end
+
+
+--script scheduler/leave
+-- Take a worker off the lists of the `queues` that it stops serving.
+-- Returns as `close` does. `nudges` lists the queues that have calls and now no worker, and so need a message.
+--include scheduler_close
+local queues = args.serves
+
+even_if_full(base .. 'timers')
+local nudges = {}
+for _, queue in ipairs(queues) do
+  redis.call('ZREM', key('workers', queue), args.worker)
+  redis.call('ZREM', key('workers:idle', queue), args.worker)
+  if args.is_final and redis.call('HEXISTS', base .. 'queues', queue) == 1 and not has_workers(queue) then
+    redis.call('HSET', base .. 'nudged', queue, digits(now))
+    nudges[#nudges + 1] = queue
+  end
+  queues_to_wake[queue] = true
+end
+if args.is_final then redis.call('PEXPIRE', key('workers:last-step', args.worker), args.lease) end
+return close({nudges = nudges})
+
+
+--script scheduler/needs_a_worker
+-- Returns 1 if a worker of this `broker`, which reads these `queues`, has anything to do. Otherwise it returns nil.
+-- That is so if one of its queues has calls, if its broker has chores, or if a timer is so late that nobody keeps time.
+--include scheduler_records
+local broker, queues = args.broker, args.queues
+
+local _, due = first_of(base .. 'timers')
+if due and now > due + 2 * GRACE_MS then return 1 end
+local brokers = redis.call('SMEMBERS', key('workers:brokers', broker))
+table.insert(brokers, broker)
+for _, name in ipairs(brokers) do
+  if redis.call('EXISTS', key('to-record', name), key('to-publish', name)) > 0 then return 1 end
+  for _, queue in ipairs(queues) do
+    if redis.call('HEXISTS', base .. 'queues', name .. '/' .. queue) == 1 then return 1 end
   end
 end

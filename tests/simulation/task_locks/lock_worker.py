@@ -8,13 +8,14 @@ from celery import states
 from celery.app.task import Context
 from celery.exceptions import Reject, Retry, WorkerLostError
 
+from celery_lockable import scheduled_calls
 from celery_lockable.compat.requests import note_error
 from celery_lockable.errors import LockableError
 from celery_lockable.limits.protocol import Start
 from celery_lockable.limits.running import run_body_or_hook, run_granted
 from celery_lockable.model.header import HEADER, CallPart
 from celery_lockable.model.verdicts import Cause, Drop, Ending, Granted, Room, Wait
-from celery_lockable.scheduled_calls import keeping, scheduled
+from celery_lockable.scheduled_calls import keeping
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.task_locks import task_lock
 from celery_lockable.worker.limit_set import LimitSet
@@ -49,7 +50,7 @@ class LockWorker(Worker):
     def _admit(self, received, started=None):
         watched = None if started else keeping.for_message(self.world.app, received.message, received.header, "a")
         locks = task_lock.for_message(received, is_reconnecting=bool)
-        limits = LimitSet(filter(None, [started, watched, *locks, *scheduled.for_message(received)]))
+        limits = LimitSet(filter(None, [started, watched, *locks, *scheduled_calls.for_message(received)]))
 
         async def admit():
             if isinstance(verdict := await limits.receive(), Drop):
