@@ -3,8 +3,7 @@
 from celery import signals as _celery_signals
 
 from celery_lockable import aio, signals
-from celery_lockable.calls.revoke import cancel_first as _cancel_first
-from celery_lockable.calls.send_task import send_task
+from celery_lockable.calls.cancel import cancel_first as _cancel_first
 from celery_lockable.calls.unread_options import carry_options as _carry_options
 from celery_lockable.compat.consumer import note_options as _note_options
 from celery_lockable.compat.hooks import before_revoke as _before_revoke
@@ -27,7 +26,7 @@ from celery_lockable.locks import Lock, ReadWriteLock, RLock, Semaphore
 from celery_lockable.outcome import Conflict
 from celery_lockable.rate_limit import RateLimit
 from celery_lockable.runtime import set_redis
-from celery_lockable.task import LockableTask
+from celery_lockable.task import LockableTask, send_task
 from celery_lockable.worker import add_step as _add_step
 
 __all__ = [

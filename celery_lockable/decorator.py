@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, TypedDict, overload
 from celery import Celery, shared_task
 
 from celery_lockable import values
-from celery_lockable.calls.options import LockUntil, Replace
+from celery_lockable.calls.options import LockUntil, ReplaceMode
 from celery_lockable.compat.typed_task import P, R
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
@@ -31,7 +31,7 @@ class TaskOptions(TypedDict, total=False):
     on_locked: Literal["raise", "join"] | Callable[..., object] | None
     concurrency_key: str | Callable[..., object] | None
     concurrency_limit: int | Callable[..., int] | None
-    concurrency_replace: Replace | None
+    concurrency_replace: ReplaceMode | None
     concurrency_on_failure: Literal["continue", "pause"] | None
     concurrency_max_waiting: int | None
     head_start: values.Duration | Callable[..., values.Duration | None] | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from datetime import datetime, timezone
 from functools import partial
 from time import time
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from celery import states
 from celery.app.task import Context
@@ -25,7 +26,7 @@ from celery_lockable import signals
 from celery_lockable.compat.hooks import call_errbacks_through
 from celery_lockable.compat.types import App
 from celery_lockable.errors import TaskLocked
-from celery_lockable.events import send_endings
+from celery_lockable.store.failures import describe
 
 logger = logging.getLogger(__name__)
 
@@ -191,7 +192,7 @@ def record_failure(app: App, request: Context, error: BaseException, state: str 
             ended.append(follower)
     if body_id := (body.get("options") or {}).get("task_id"):
         ended.append(Context(id=body_id, task=body["task"]))
-    send_endings(app, ended, error, state)
+    _send_endings(app, ended, error, state)
     if request.errbacks:
         alone = Context(vars(request), chord=None, chain=None)
         try:
@@ -215,3 +216,35 @@ def _each(signatures: object) -> Iterator[Signature]:
             yield from _each(_inside(signature))
         else:
             yield from _each(signature)
+
+
+#: For an app that runs a worker: that worker's name, and whether it sends task events, which monitors can turn on.
+_workers: WeakKeyDictionary[App, tuple[str, Callable[[], bool]]] = WeakKeyDictionary()
+
+
+def follow_worker(app: App, hostname: str, sends_events: Callable[[], bool]) -> None:
+    """Note that this app runs a worker, so that our events carry its name and follow its setting for task events."""
+    _workers[app] = (hostname, sends_events)
+
+
+def _send_endings(app: App, requests: Sequence[Context], error: BaseException, state: str) -> None:
+    """Send Celery's event for each call, so that monitors show its ending, if this worker or app sends task events.
+
+    An operator's revocation is always sent, as that process cannot see whether workers were started with ``-E``.
+    """
+    hostname, sends_events = _workers.get(app, (None, lambda: app.conf.worker_send_task_events))
+    revoked = state == states.REVOKED
+    if not (revoked or sends_events() or app.conf.task_send_sent_event):
+        return
+    fields: dict[str, object]
+    if revoked:
+        kind, fields = "task-revoked", {"terminated": False, "signum": None, "expired": str(error) == "expired"}
+    else:
+        kind, fields = "task-failed", {"exception": repr(error), "traceback": ""}
+    try:
+        with app.events.default_dispatcher(hostname) as dispatcher:
+            for request in requests:
+                if getattr(app.tasks.get(request.task), "send_events", True):
+                    dispatcher.send(kind, uuid=request.id, name=request.task, **fields)
+    except Exception as failure:
+        logger.warning("Could not send the event %s for task %r: %s", kind, requests[0].id, describe(failure))

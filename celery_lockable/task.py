@@ -1,4 +1,4 @@
-"""The task base class."""
+"""The two ways to make a guarded call: the base class ``LockableTask``, and ``send_task``."""
 
 from __future__ import annotations
 
@@ -10,25 +10,24 @@ from typing import TYPE_CHECKING, Any, overload
 
 from celery import Task
 from celery.exceptions import Reject
+from celery.result import AsyncResult
 
 from celery_lockable import runtime, values
-from celery_lockable.calls.back_off import back_off, requeue_after_back_off
-from celery_lockable.calls.class_mistakes import warn_if_unguarded
-from celery_lockable.calls.costs import report_cost
-from celery_lockable.calls.eager import run_under_limits
-from celery_lockable.calls.options import CallOptions, LockUntil, OnLocked, Replace, check_task
+from celery_lockable.calls.class_checks import check_task, warn_if_unguarded
+from celery_lockable.calls.in_body import back_off, report_cost, requeue_after_back_off, run_under_limits
+from celery_lockable.calls.options import CallOptions, LockUntil, OnLocked, ReplaceMode
 from celery_lockable.calls.send import Call
-from celery_lockable.calls.typos import warn_of_typos
-from celery_lockable.calls.unread_options import ORDERED_BY_TIME
+from celery_lockable.calls.unread_options import ORDERED_BY_TIME, warn_of_typos
 from celery_lockable.compat.typed_task import P, R, Result, TypedTask
+from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, RedisUnavailable
 from celery_lockable.limits.call_notes import note_replaced
-from celery_lockable.limits.protocol import Holder
 from celery_lockable.limits.running import current_grant, holds, run_body_or_hook
 from celery_lockable.locks.retry_after import RetryAfter
 from celery_lockable.locks.rules import BaseLock
+from celery_lockable.model.task_class import is_lockable
 from celery_lockable.rate_limit import RateLimit
-from celery_lockable.task_locks.claims import TaskLock
+from celery_lockable.task_locks.claims import Holder, TaskLock
 
 Listed = BaseLock | RateLimit
 
@@ -118,7 +117,7 @@ class LockableTask(TypedTask[P, R]):
         on_locked: OnLocked | None = ...,
         concurrency_key: values.Key | None = ...,
         concurrency_limit: int | None = ...,
-        concurrency_replace: Replace | None = ...,
+        concurrency_replace: ReplaceMode | None = ...,
         debounce_period: values.Duration | None = ...,
         debounce_key: values.Key | None = ...,
         debounce_max_wait: values.Duration | None = ...,
@@ -146,9 +145,10 @@ class LockableTask(TypedTask[P, R]):
         warn_if_unguarded(self, options)
         named = {"task_id": task_id, "producer": producer, "link": link, "link_error": link_error, "shadow": shadow}
         options.update((name, value) for name, value in named.items() if value is not None)
-        publish = super().apply_async
-        call = Call(self.app, self.name, self, args, kwargs, options, partial(publish, args, kwargs))
-        return call.send(may_be_eager=True, publishes_plainly=getattr(publish, "__func__", None) is Task.apply_async)
+        base, is_eager = super().apply_async, self.app.conf.task_always_eager
+        publish, is_plain = partial(base, args, kwargs), getattr(base, "__func__", None) is Task.apply_async
+        call = Call(self.app, self.name, self, args, kwargs, options, publish, is_eager=is_eager, is_plain=is_plain)
+        return call.send()
 
     @overload  # type: ignore[misc]
     def retry(
@@ -161,7 +161,7 @@ class LockableTask(TypedTask[P, R]):
         on_locked: OnLocked | None = ...,
         concurrency_key: values.Key | None = ...,
         concurrency_limit: int | None = ...,
-        concurrency_replace: Replace | None = ...,
+        concurrency_replace: ReplaceMode | None = ...,
         debounce_period: values.Duration | None = ...,
         debounce_key: values.Key | None = ...,
         debounce_max_wait: values.Duration | None = ...,
@@ -240,6 +240,45 @@ class LockableTask(TypedTask[P, R]):
         from celery.contrib.django.task import DjangoTask
 
         return getattr(super(), name, None) or partial(getattr(DjangoTask, name), self)
+
+
+# Type checkers see only this signature. A TypedDict for `**options` would refuse Celery's options and the user's.
+@overload  # type: ignore[misc]
+def send_task(
+    app: App,
+    name: str,
+    args: Sequence[object] | None = None,
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    lock: values.Duration | None = ...,
+    lock_until: LockUntil | None = ...,
+    lock_key: values.Key | None = ...,
+    lock_bypass: bool | None = ...,
+    on_locked: OnLocked | None = ...,
+    concurrency_key: values.Key | None = ...,
+    concurrency_limit: int | None = ...,
+    concurrency_replace: ReplaceMode | None = ...,
+    debounce_period: values.Duration | None = ...,
+    debounce_key: values.Key | None = ...,
+    debounce_max_wait: values.Duration | None = ...,
+    head_start: values.Duration | None = ...,
+    **options: Any,
+) -> AsyncResult: ...
+def send_task(
+    app: App,
+    name: str,
+    args: Sequence[object] | None = None,
+    kwargs: Mapping[str, object] | None = None,
+    **options: Any,
+) -> AsyncResult:
+    """``app.send_task`` with the call options of a LockableTask, for a producer without the task's code.
+
+    Without that code, a lock needs ``lock_key``.
+    """
+    if is_lockable(task := app.tasks.get(name)):
+        warn_if_unguarded(task, options)
+    publish = partial(app.send_task, name, args, kwargs)
+    return Call(app, name, task, args, kwargs, options, publish).send()
 
 
 def _wrap(cls: type[LockableTask], name: str, *, is_body: bool) -> None:

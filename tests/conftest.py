@@ -5,7 +5,7 @@ from celery import Celery, _state
 from hypothesis import settings
 
 import celery_lockable
-from celery_lockable.task_locks import likely_duplicates
+from celery_lockable.task_locks import task_lock_sending
 from tests.support.fork_server import ForkServer
 from tests.support.processes import RedisServer
 from tests.support.site import ENVIRONMENT, Site
@@ -60,7 +60,7 @@ def redis_server(tmp_path):
 def no_leaked_defaults():
     """No test inherits another's current app, default Redis or recent rejections, which are known by port."""
     yield
-    likely_duplicates._until.clear()
+    task_lock_sending._rejected_until.clear()
     celery_lockable.set_redis(None)
     _state._tls.current_app = None
     _state._apps.clear()

@@ -5,6 +5,7 @@ That script is the scheduler's if the scheduler has the call, and otherwise the 
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from time import time
@@ -13,16 +14,20 @@ from celery import states
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError
 
+from celery_lockable import runtime
 from celery_lockable.calls.whereabouts import known_ids, look_up
 from celery_lockable.compat.types import App
-from celery_lockable.errors import LockableError
+from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.limits.call_notes import DelayedNote, LockEntry, find_lock
 from celery_lockable.outcome import record_failure, stored_state
 from celery_lockable.scheduled_calls import chores
 from celery_lockable.scheduler import Handed, Scheduler
 from celery_lockable.store import Store
+from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import BEGUN, new_token
 from celery_lockable.task_locks.claims import Claim, TaskLease, TaskLock
+
+logger = logging.getLogger(__name__)
 
 
 def cancel(app: App, store: Store, task_id: str, request_id: str, on_win: Callable[[], object] | None = None) -> bool:
@@ -50,7 +55,23 @@ def record_now(app: App, store: Store, chore: Handed) -> None:
         raise
 
 
-def cancel_for_revoke(app: App, store: Store, task_id: str, *, terminate: bool) -> None:
+def cancel_first(app: App, task_ids: list[str], *, terminate: bool) -> None:
+    """Make ``result.revoke()`` free the call's lock or burst before it returns.
+
+    Celery only broadcasts a revoke. Until a worker had heard it, a new call would be given the revoked call's id.
+    This never raises: the revoke must still reach the workers, which then cancel the calls.
+    """
+    try:
+        with suppress(ConfigurationError):  # the app has no Redis, and so no guarded calls
+            if runtime.settings_for(app).enabled:
+                store = runtime.store_for(app)
+                for task_id in known_ids(store, task_ids):
+                    _cancel_for_revoke(app, store, task_id, terminate=terminate)
+    except Exception as error:
+        logger.warning("A revoked call keeps its lock until a worker hears the revoke: %s", describe(error))
+
+
+def _cancel_for_revoke(app: App, store: Store, task_id: str, *, terminate: bool) -> None:
     """Cancel the call or mark its lock as revoked, so that a new call gets in at once.
 
     A worker is left to record a stored call's ending, as the revoking process may lack the call's errbacks.
@@ -60,12 +81,11 @@ def cancel_for_revoke(app: App, store: Store, task_id: str, *, terminate: bool) 
         store.run(chores.free_lock(store, chore))
         store.run(Scheduler(store).chore_done(chore, failed=True))
 
-    if _cancel(app, store, task_id, new_token(), leave_to_a_worker) or not (
-        lock := store.run(find_lock(store, task_id))
-    ):
+    if _cancel(app, store, task_id, new_token(), leave_to_a_worker):
         return
+    lock = store.run(find_lock(store, task_id))
     # A body that is left to run to its end keeps its period, and so does one that has ended.
-    if lock.mode != "period" or (terminate and not _has_run(app, None, task_id)):
+    if lock and (lock.mode != "period" or (terminate and not _has_run(app, None, task_id))):
         store.run(TaskLock(store, lock.key).mark_revoked(task_id))
 
 

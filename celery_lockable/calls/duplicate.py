@@ -16,11 +16,11 @@ from celery_lockable.calls.whereabouts import claims_of
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import LockableError, TaskLocked
 from celery_lockable.limits.call_notes import find_lock, is_replaced
-from celery_lockable.limits.protocol import Holder
+from celery_lockable.model.header import LockPart
 from celery_lockable.outcome import unpack_result
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
-from celery_lockable.task_locks.claims import TaskLock
+from celery_lockable.task_locks.claims import Holder, TaskLock
 from celery_lockable.task_locks.success import no_result_error
 
 _IGNORED, _STORED = "-ignored", "-stored"
@@ -37,13 +37,8 @@ def ticket_suffix(task: Task | None, options: Mapping[str, object]) -> str:
     return _IGNORED if ignored else _STORED
 
 
-def holders_result(
-    app: App, store: Store, result: AsyncResult, key: str, holder: Holder, *, may_be_marked: bool
-) -> AsyncResult:
-    """Make the result that a duplicate's caller gets, from ``result``, a new AsyncResult with the holder's id.
-
-    ``may_be_marked`` says that the holder's success would leave a mark on the lock.
-    """
+def holders_result(app: App, store: Store, result: AsyncResult, lock: LockPart, holder: Holder) -> AsyncResult:
+    """Make the result that a duplicate's caller gets, from ``result``, a new AsyncResult with the holder's id."""
     task = app.tasks.get(holder.task_name)
     by_default = getattr(task, "ignore_result", False)
     result.ignored = holder.ticket.endswith(_IGNORED) or (bool(by_default) and not holder.ticket.endswith(_STORED))
@@ -51,10 +46,9 @@ def holders_result(
     if not result.ignored and holder.result_ttl is not None and holder.result_ttl < _NEARLY_GONE:
         with suppress(Exception):  # the call does not need the backend; `get` will report its trouble
             if result.state == states.PENDING:  # else `result` has kept what it fetched
-                return EagerResult(holder.task_id, TaskLocked(key, holder.task_id), states.FAILURE)
+                return EagerResult(holder.task_id, TaskLocked(lock.key, holder.task_id), states.FAILURE)
     result.__class__ = _watching(result.__class__)
-    acks_late = bool(task and task.acks_late)
-    result.holder_watch = HolderWatch(store, key, holder, acks_late=acks_late, may_be_marked=may_be_marked)
+    result.holder_watch = HolderWatch(store, lock, holder, acks_late=bool(task and task.acks_late))
     return result
 
 
@@ -72,9 +66,9 @@ class HolderWatch:
     A holder that Redis no longer knows may be dead, or may wait in the broker. Its last known state tells which.
     """
 
-    def __init__(self, store: Store, key: str, holder: Holder, *, acks_late: bool, may_be_marked: bool) -> None:
+    def __init__(self, store: Store, lock: LockPart, holder: Holder, *, acks_late: bool) -> None:
         self._store, self._id, self._mode, self._acks_late = store, holder.task_id, holder.mode, acks_late
-        self._key, self._may_be_marked, self._has_succeeded = key, may_be_marked, holder.state == "succeeded"
+        self._key, self._may_be_marked, self._has_succeeded = lock.key, bool(lock.keeps), holder.state == "succeeded"
         #: The seconds between looks. A dead worker's claim stays for long enough to be seen in its last state.
         self.interval = min(store.settings.lease / 3, 1)
         #: Whether the broker would still deliver the call if its claim were to vanish now.

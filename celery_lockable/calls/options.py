@@ -1,49 +1,49 @@
-"""Check a task's options and one call's, and work out the call's lock and lane from them."""
+"""Reads one call's options, laid over its task's, and works out the call's lock, lane and other limits from them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
+
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 
 from celery_lockable import values
 from celery_lockable.calls import listed_limits
-from celery_lockable.calls.key import Parameters, placeholders
-from celery_lockable.calls.models import as_dict, convert_models, key_data
+from celery_lockable.calls.key import Parameters, as_dict, convert_models, key_data
 from celery_lockable.compat.types import Task
 from celery_lockable.compat.validation import Arguments
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import (
     CALL_OPTIONS,
     FIRST_CALL_OPTIONS,
+    LATER_CALL_OPTIONS,
     Header,
     LanePart,
     LockPart,
 )
 from celery_lockable.model.run_limits import RunLimit
-from celery_lockable.model.second_calls import REPLACE_MODES
+from celery_lockable.model.second_calls import REPLACE_MODES, Circumstances, Debounce, Replace
 from celery_lockable.model.task_class import class_option, guards_itself, is_lockable, pauses_on_failure
 from celery_lockable.outcome import Conflict
-from celery_lockable.scheduler import batches, debounce
+from celery_lockable.scheduler import batches
+from celery_lockable.scheduler.batches import Batch, batch_arg_of, batch_for
+from celery_lockable.scheduler.debounce import debounce_for
 from celery_lockable.settings import Settings
 from celery_lockable.text import probably_meant
 
 CLASS_OPTIONS = FIRST_CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
 
 #: These are options of a class too, which a call cannot have. A near miss of one may be the task's own attribute.
-LATER_CLASS_OPTIONS: tuple[str, ...] = (
-    "run_limits",
-    "keep_failed",
-    "concurrency_on_failure",
-    "concurrency_max_waiting",
-)
-LATER_CLASS_OPTIONS += ("batch_arg", "batch_size", "batch_wait")
+LATER_CLASS_OPTIONS = frozenset({"run_limits", "keep_failed", "concurrency_on_failure", "concurrency_max_waiting"})
+LATER_CLASS_OPTIONS |= {"batch_arg", "batch_size", "batch_wait"}
 
 T = TypeVar("T")
 LockUntil = Literal["period", "started", "finished", "succeeded"]
 OnLocked = Literal["raise", "join"] | Callable[[Conflict], object]
-Replace = Literal["waiting", "running"]
+ReplaceMode = Literal["waiting", "running"]
 
 _MODES = get_args(LockUntil)
 _OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
@@ -69,63 +69,14 @@ def take_call_options(options: dict[str, object]) -> dict[str, object]:
 
 @lru_cache(maxsize=1024)
 def _looks_like_ours(name: str) -> bool:
-    return name in CALL_OPTIONS or name.startswith(_OUR_PREFIXES) or _meant(name) is not None
+    return name in CALL_OPTIONS or name.startswith(_OUR_PREFIXES) or option_meant_by(name) is not None
 
 
 @lru_cache(maxsize=1024)
-def _meant(name: str) -> str | None:
+def option_meant_by(name: str) -> str | None:
     """The option of which ``name`` is likely a misspelling."""
     close = probably_meant(name, CLASS_OPTIONS | {"lock_bypass"}, 0.85)
     return close if close and close[0] == name[0] else None
-
-
-def check_task(task: Task) -> None:
-    """Refuse, once for each task, a class whose options no call could use."""
-    if "_lockable_checked" in vars(task):
-        return
-    try:
-        _check_names(task)
-        _check_values(task)
-        _check_combinations(task)
-        _check_batches(task)
-        if listed_limits.is_in_rate_limit(task):
-            raise ConfigurationError(listed_limits.NOT_IN_RATE_LIMIT)
-    except ConfigurationError as error:
-        raise ConfigurationError(f"task {task.name}: {error}") from None
-    vars(task)["_lockable_checked"] = True
-
-
-def _check_names(task: Task) -> None:
-    if getattr(task, "lock", None) is not None:
-        raise ConfigurationError("lock is a call option; on a class, set lock_period")
-    if getattr(task, "lock_bypass", None) is not None:
-        raise ConfigurationError("lock_bypass is a call option, not one of a class")
-    for name in set(dir(task)) - CLASS_OPTIONS:
-        if (meant := _meant(name)) and meant != name:
-            raise ConfigurationError(f"{name} is not an option; did you mean {meant}?")
-
-
-def always_locks(task: Task) -> bool:
-    return bool(class_option(task, "lock_period")) or mode_of(class_option(task, "lock_until")) != "period"
-
-
-def _check_combinations(task: Task) -> None:
-    if class_option(task, "debounce_period") and always_locks(task):
-        raise ConfigurationError(debounce.NOT_WITH_A_LOCK)
-    mode, limit = class_option(task, "concurrency_replace"), class_option(task, "concurrency_limit")
-    if mode is not None and limit is not None and not callable(limit):
-        replace_mode(mode, values.count(limit, "concurrency_limit"))
-
-
-def _check_batches(task: Task) -> None:
-    if (name := batches.check_class(task, always_locks=always_locks(task))) is None:
-        return
-    parameters_of(task).check_takes_one_value(name, "batch_arg")
-    templates = [("concurrency_key", class_option(task, "concurrency_key"))]
-    templates += [("run_limits", text) for limit in _listed_limits(task) for text in (limit.name, limit.cost)]
-    for option, text in templates:
-        if isinstance(text, str) and name in placeholders(text, option):
-            raise batches.uses_the_items(option, name)
 
 
 def replace_mode(given: object, limit: int) -> str:
@@ -136,37 +87,7 @@ def replace_mode(given: object, limit: int) -> str:
     return mode
 
 
-def _check_values(task: Task) -> None:
-    readers: dict[str, Callable[[object, str], object]] = {
-        "lock_period": values.seconds,
-        "debounce_period": values.seconds,
-        "concurrency_limit": values.count,
-        "head_start": values.head_start,
-    }
-    may_be_methods = set(readers)
-    readers |= dict.fromkeys(("debounce_max_wait", "batch_wait", "keep_failed"), values.seconds)
-    readers |= dict.fromkeys(("max_deliveries", "batch_size"), values.count)
-    readers["concurrency_max_waiting"] = partial(values.count, least=0)
-    readers["concurrency_replace"] = partial(values.choice, choices=REPLACE_MODES)
-    for option, read in readers.items():
-        if (value := getattr(task, option)) is not None and not (callable(value) and option in may_be_methods):
-            read(value, option)
-    pauses_on_failure(task)
-    mode_of(class_option(task, "lock_until"))
-    _callback(class_option(task, "on_locked"))
-    for option in ("lock_args", "lock_ignore"):
-        if (value := getattr(task, option)) is not None:
-            parameters_of(task).check(values.names(value, option), option)
-    for option in ("lock_key", "concurrency_key", "debounce_key"):
-        if (value := getattr(task, option)) is not None and not callable(value):
-            parameters_of(task).check(placeholders(values.key(value, option), option), option)
-    for limit in _listed_limits(task):
-        parameters_of(task).check(placeholders(limit.name, "run_limits"), "run_limits")
-        if isinstance(limit.cost, str):
-            parameters_of(task).check(placeholders(limit.cost, "cost"), f"the cost of the {limit}")
-
-
-def _listed_limits(task: Task) -> tuple[RunLimit, ...]:
+def limits_listed_by(task: Task) -> tuple[RunLimit, ...]:
     """The task's ``run_limits``, with their names not yet filled in. Empty if ``run_limits`` is a method."""
     if "_lockable_limits" not in vars(task):
         listed = class_option(task, "run_limits")
@@ -186,7 +107,7 @@ def mode_of(value: object) -> str:
     return "period" if value is None else values.choice(value, "lock_until", _MODES)
 
 
-def _callback(value: object) -> Callable[..., object] | str | None:
+def on_locked_of(value: object) -> Callable[..., object] | str | None:
     """Check a value of ``on_locked``, and return it."""
     if value is None or callable(value):
         return value
@@ -209,7 +130,12 @@ class CallOptions:
         self.name, self._task, self.given = name, task, given
         self._class = task if is_lockable(task) else None
         self._args, self._kwargs = args, kwargs
-        self.on_locked = _callback(self._call_or_class("on_locked"))
+        self.on_locked = on_locked_of(self._call_or_class("on_locked"))
+
+    @classmethod
+    def of_running(cls, task: Task) -> CallOptions:
+        """The task's own options, with the arguments of the call that it is running."""
+        return cls(task.name, task, task.request.args or (), task.request.kwargs or {}, {})
 
     @property
     def asks_for_guard(self) -> bool:
@@ -308,7 +234,88 @@ class CallOptions:
                         f"the run_limits method of {self.name} gave the {limit} the cost {limit.cost!r}; give a number"
                     )
             return limits
-        return listed_limits.filled_in(_listed_limits(self._class), self.filled_in)
+        return listed_limits.filled_in(limits_listed_by(self._class), self.filled_in)
+
+    @property
+    def answers_second_calls(self) -> bool:
+        """Whether the call may debounce, replace or join. This quick test spares other calls the full checks."""
+        own = self._class and (self._call_or_class("debounce_period"), self._call_or_class("concurrency_replace"))
+        may_join = self.on_locked == "join" or self.locks_until_success
+        return may_join or own not in (None, (None, None)) or not LATER_CALL_OPTIONS.isdisjoint(self.given)
+
+    def answer_second_calls(self, header: Header, call: Circumstances) -> None:
+        """Add debounce, replace and join to a first attempt's header, which must have its lock and lane already."""
+        header.debounce, header.replaces = self._debounce(header, call), self._replace(header, call)
+        header.joins = self.on_locked == "join" and self._may_join(header, call)
+        if header.lock and header.lock.keeps and self.on_locked != "raise":
+            with suppress(ConfigurationError):  # without stored results, say, a duplicate is skipped as usual
+                header.joins = self._may_join(header, call)
+
+    def check_items(self) -> int | str | None:
+        """Refuse a ``batch_arg`` that is no list. Return its place among the arguments, or None if it has none."""
+        if (name := batch_arg_of(self._class)) is None:
+            return None
+        place = self._parameters.place_of(name, self._args, self._kwargs)
+        if place is not None and not isinstance(items := self._argument_at(place), (list, tuple)):
+            raise ConfigurationError(
+                f"{self.name}: {name!r} is its batch_arg, so it must be a list, not a {type(items).__name__}; "
+                "put a single item in brackets"
+            )
+        return place
+
+    def batch(self, header: Header, place: int | str, call: Circumstances) -> Batch | None:
+        """Return the batch that the call adds to, or None if it runs alone. Its items are at ``place``."""
+        assert self._class
+        return batch_for(self._class, header, call, len(self._argument_at(place)), self._batch_key)
+
+    def _batch_key(self, batch_arg: str) -> str:
+        try:
+            return self.default_key("batch_key", ignore=[batch_arg])
+        except ConfigurationError:
+            return f"{self.name}:{self._parameters.pickled_digest(self._args, self._kwargs, batch_arg)}"
+
+    def _argument_at(self, place: int | str) -> Any:
+        return self._args[place] if isinstance(place, int) else self._kwargs[place]
+
+    def _debounce(self, header: Header, call: Circumstances) -> Debounce | None:
+        given = self.given["debounce_period"] if "debounce_period" in self.given else self._computed("debounce_period")
+        if given is None:
+            if alone := {"debounce_key", "debounce_max_wait"} & self.given.keys():
+                raise ConfigurationError(f"{' and '.join(sorted(alone))} alone debounces nothing: pass debounce_period")
+            return None
+        most = self._call_or_class("debounce_max_wait")
+        return debounce_for(
+            header, call, given, most, lambda: self.key("debounce_key") or self.default_key("debounce_key")
+        )
+
+    def _replace(self, header: Header, call: Circumstances) -> Replace | None:
+        if (given := self._call_or_class("concurrency_replace")) is None:
+            return None
+        lane = header.lane
+        if lane is None:
+            if callable(self._call_or_class("concurrency_key")) and "concurrency_replace" not in self.given:
+                return None  # the method gives this call no key
+            raise ConfigurationError("concurrency_replace needs a concurrency_key")
+        return Replace(replace_mode(given, lane.limit), call.group, call.parent)
+
+    def _may_join(self, header: Header, call: Circumstances) -> bool:
+        if header.lock is None and values.flag(self.given.get("lock_bypass", False), "lock_bypass"):
+            return False
+        if header.lock is None or header.lock.mode == "period":
+            raise ConfigurationError("on_locked='join' needs lock_until='started' or 'finished'")
+        if self._task is not None and self._class is None:
+            raise ConfigurationError(f"on_locked='join' needs a LockableTask, which {self.name} is not")
+        if queue := call.serial_queue():
+            raise ConfigurationError(f"on_locked='join' cannot go with the serial queue {queue!r}")
+        if call.is_eager:
+            return False
+        backend = call.backend()
+        if isinstance(backend, (DisabledBackend, RPCBackend)):
+            has = "there is none" if isinstance(backend, DisabledBackend) else "only the caller can read rpc://"
+            raise ConfigurationError(f"on_locked='join' needs a result_backend that every worker can read, and {has}")
+        if call.ignores_result:
+            raise ConfigurationError("on_locked='join' needs stored results, so it cannot go with ignore_result")
+        return True
 
     def filled_in(self, text: str) -> str:
         """A run limit's name or cost, with its placeholders filled in from this call's arguments."""
@@ -351,11 +358,9 @@ class CallOptions:
     def _call_method(
         self, option: str, method: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
-        if name := batches.batch_arg_of(self._class):
-            hidden, place = (
-                batches.HiddenItems(batches.uses_the_items(option, name)),
-                self._parameters.place_of(name, args, kwargs),
-            )
+        if name := batch_arg_of(self._class):
+            hidden = batches.HiddenItems(batches.uses_the_items(option, name))
+            place = self._parameters.place_of(name, args, kwargs)
             args = [hidden if index == place else value for index, value in enumerate(args)]
             kwargs = {key: hidden if key == place else value for key, value in kwargs.items()}
         if isinstance(result := method(*args, **kwargs), batches.HiddenItems):

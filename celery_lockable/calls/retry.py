@@ -4,16 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from celery_lockable.calls.options import CallOptions
 from celery_lockable.compat.types import Task
-from celery_lockable.model.header import Header
+from celery_lockable.model.header import HEADER, Header
 from celery_lockable.model.task_class import is_lockable
+from celery_lockable.settings import Settings
 from celery_lockable.values import as_text
 
 LOCK_OPTIONS = frozenset({"lock", "lock_until", "lock_key", "lock_bypass"})
 LANE_OPTIONS = frozenset({"concurrency_key", "concurrency_limit"})
+
+
+def earlier_header(name: str, task: Task | None, options: Mapping[str, Any]) -> Header | None:
+    """The header of the attempt that a call retries, if any. A retry that was given new headers lacks it."""
+    text = (options.get("headers") or {}).get(HEADER)
+    if text is None and options.get("retries") and task is not None:
+        text = task.request.get(HEADER)
+    header = Header.decode(text, name, options.get("task_id")) if text else None
+    return header if header and (header.has_limits or header.options is None) else None
+
+
+def carry_over(earlier: Header, header: Header, retry: CallOptions, settings: Settings, ticket: str) -> None:
+    """Give a retry's header the earlier attempt's lock, lane and head start, or those that its options name."""
+    if LOCK_OPTIONS.isdisjoint(retry.given):
+        header.lock = earlier.lock and replace(earlier.lock, ticket=ticket)
+    elif lock := retry.lock(settings, ticket):
+        header.lock = lock
+        if earlier.lock and earlier.lock.key == lock.key:  # it is still the accepted call
+            lock.since, lock.digest = earlier.lock.since, earlier.lock.digest
+    header.lane = earlier.lane if LANE_OPTIONS.isdisjoint(retry.given) else retry.lane()
+    header.head_start = retry.head_start(header) if "head_start" in retry.given else earlier.head_start
+    if earlier.retries == header.retries:  # a back-off is the same attempt again
+        header.back_offs = earlier.back_offs + 1
 
 
 def moved_keys(task: Task | None, earlier: Header, retry: CallOptions) -> dict[str, str]:
@@ -25,7 +50,7 @@ def moved_keys(task: Task | None, earlier: Header, retry: CallOptions) -> dict[s
     moved: dict[str, str] = {}
     if task is None or not is_lockable(task) or task.request.id != earlier.id:
         return moved
-    first = CallOptions(task.name, task, task.request.args or (), task.request.kwargs or {}, {})
+    first = CallOptions.of_running(task)
     for option, part in (("lock_key", earlier.lock), ("concurrency_key", earlier.lane)):
         follows_arguments = False
         with suppress(Exception):

@@ -1,42 +1,36 @@
-"""Sending one call: work out its lock and lane, take the lock, publish."""
+"""Sends one call: writes its header, takes its task lock, and publishes it or gives it to the scheduler."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from time import time
 from typing import Any
 
-from celery import Celery
 from celery.app.task import Context
-from celery.backends.base import Backend
 from celery.backends.rpc import RPCBackend
 from celery.result import AsyncResult
-from celery.signals import before_task_publish
 from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
 from celery_lockable import runtime
+from celery_lockable.calls import retry
+from celery_lockable.calls.class_checks import check_task
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
-from celery_lockable.calls.options import check_task, take_call_options
-from celery_lockable.calls.retry import LANE_OPTIONS, LOCK_OPTIONS, completed, moved_keys
+from celery_lockable.calls.options import CallOptions, take_call_options
 from celery_lockable.calls.route import queue_for, serial_queue_of
-from celery_lockable.calls.second_call_options import AllOptions
 from celery_lockable.compat.brokers import when_published
 from celery_lockable.compat.types import App, Producer, Task
-from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError, RedisUnavailable, TaskLocked
-from celery_lockable.limits.protocol import Duplicate, FoundDuplicate, Holder, Outgoing, Sending, Start
+from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, RedisUnavailable, TaskLocked
 from celery_lockable.limits.running import Grant, run_granted
+from celery_lockable.limits.sending import Sending, continues_workflow
 from celery_lockable.model.header import HEADER, WORKFLOW_ORDER, CallPart, Header
 from celery_lockable.model.message import delay_of
 from celery_lockable.model.second_calls import Circumstances, Debounce, group_of
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.model.verdicts import Ending, Granted
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
-from celery_lockable.scheduled_calls import scheduled_sending
+from celery_lockable.scheduled_calls.scheduled_sending import OutgoingCall
 from celery_lockable.scheduled_calls.shared_sending import OutgoingToShare, WrongId
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.batches import Batch
@@ -44,7 +38,9 @@ from celery_lockable.store import Store
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.refusals import MessageTooLarge
-from celery_lockable.task_locks import joining, likely_duplicates, success, task_lock, task_lock_sending
+from celery_lockable.task_locks import joining, success
+from celery_lockable.task_locks.claims import Holder
+from celery_lockable.task_locks.task_lock_sending import FoundDuplicate, OutgoingLock, note_rejection, reject_again
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +51,13 @@ _WORKFLOW_OPTIONS = ("task_id", "link", "link_error", "chain", "chord", "group_i
 _FOLLOW_UP_OPTIONS = frozenset({"task_id", "retries", "parent_id", "replaced_task_nesting"})
 #: If a burst changes this often while a call is being added to it, a worker adds the call instead.
 _TRIES_AT_AN_ID = 5
-_OWN_CONNECTION = frozenset({"producer", "publisher", "connection"})
-
-#: The kinds of limit, in the order in which they see a call. Each returns the call's limit of its kind, if it has one.
-_KINDS: Sequence[Callable[[Sending], Outgoing | None]] = (task_lock_sending.for_call, scheduled_sending.for_call)
 
 
 class Call:
-    """One call that is being sent. ``publish`` is Celery's own way of sending it, and takes Celery's options."""
+    """One call that is being sent. ``publish`` is Celery's own way of sending it, and takes Celery's options.
+
+    ``is_plain`` says that ``publish`` is Celery's own ``apply_async``, and no other base class's.
+    """
 
     def __init__(
         self,
@@ -73,191 +68,131 @@ class Call:
         kwargs: Mapping[str, object] | None,
         options: dict[str, Any],
         publish: Callable[..., AsyncResult],
+        *,
+        is_eager: bool = False,
+        is_plain: bool = False,
     ) -> None:
-        self._app, self._name, self._task, self._publish = app, name, task, publish
-        self._args, self._kwargs = args or (), kwargs or {}
-        self._options = options
+        self._app, self._name, self._task, self._args, self._kwargs = app, name, task, args or (), kwargs or {}
+        self._options, self._publish, self._is_eager, self._is_plain = options, publish, is_eager, is_plain
         self._settings = runtime.settings_for(app)
         self._retries: int = options.get("retries") or 0
+        self._ignores_result = bool(options.get("ignore_result", getattr(task, "ignore_result", False)))
+        #: The header of the attempt that this call retries.
+        self._earlier: Header | None = None
         self._batch: Batch | None = None
 
-    def send(self, *, may_be_eager: bool = False, publishes_plainly: bool = False) -> AsyncResult:
-        """Send the call, and return its AsyncResult, or the holder's if the call is a duplicate.
-
-        ``publishes_plainly`` says that ``publish`` is Celery's own ``apply_async``, and no other base class's.
-        """
-        self._publishes_plainly = publishes_plainly
+    def send(self) -> AsyncResult:
+        """Send the call, and return its AsyncResult, or the holder's if the call is a duplicate."""
         try:
-            earlier = self._earlier_header()
-            options = self._read_options(earlier)
-            guarded = self._settings.enabled and (earlier or options.asks_for_guard)
-            if guarded and self._task is None and options.locks_until_success:  # only a worker can compare arguments
-                return _marked(self._publish(**self._options, **options.given), duplicate=False)
-            header = self._header(options, earlier) if guarded else None
+            ours = self._read_options()
+            is_guarded = self._settings.enabled and (self._earlier or ours.asks_for_guard)
+            if is_guarded and self._task is None and ours.locks_until_success:  # only a worker can compare arguments
+                return _marked(self._publish(**self._options, **ours.given))
+            header = self._header(ours) if is_guarded else None
         except Exception as error:
             return self._refuse(error)
         if header is None:
-            return _marked(self._publish(**self._options), duplicate=False)
-
-        is_eager = may_be_eager and self._app.conf.task_always_eager
-        if header.replaces and not is_eager:
+            return _marked(self._publish(**self._options))
+        if not header.has_limits:
+            return _marked(self._run_here(header) if self._is_eager else self._publish_under(header))
+        if header.replaces and not self._is_eager:
             self._note_order(header)
-        if not is_eager and (shared := header.debounce or self._batch):
-            return self._share(self._sending(header, earlier, options), shared)
-        return self._send_under_limits(header, earlier, options, is_eager=is_eager)
+        if not self._is_eager and (shared := header.debounce or self._batch):
+            return self._share(self._sending(header), shared)
+        if holder := self._holder_just_seen(header):
+            return self._reject(header, holder, ours)
+        return self._send_guarded(header, ours)
 
-    def _send_under_limits(
-        self, header: Header, earlier: Header | None, options: AllOptions, *, is_eager: bool
-    ) -> AsyncResult:
-        """Ask each of the call's limits, and then publish, run eagerly or reject the call. Undo a failed send."""
-        is_ordinary = self._settings.on_redis_error == "raise" and _FOLLOW_UP_OPTIONS.isdisjoint(self._options)
-        may_ask_first = header.lock and is_ordinary and not header.lock.keeps
-        if header.lock and may_ask_first and (duplicate := likely_duplicates.check(self._store, header.lock.key)):
-            return self._reject(header, duplicate, options, is_eager=is_eager)
-        sending = self._sending(header, earlier, options) if header.has_limits else None
-        limits = [limit for kind in _KINDS if sending and (limit := kind(sending))]
-        asked: list[Outgoing] = []
+    def _send_guarded(self, header: Header, ours: CallOptions) -> AsyncResult:
+        """Take any task lock, and then publish, run eagerly or reject the call. Undo a failed send."""
+        call = self._sending(header)
+        lock = header.lock and OutgoingLock(call, header.lock, is_plain=self._is_plain and not self._is_eager)
         try:
-            duplicate = self._store.run(_ask(limits, asked)) if limits else None
-            if duplicate is None and self._may_reuse_a_failed_id(header):
+            if lock:
+                lock.take(is_named=not retry.LOCK_OPTIONS.isdisjoint(ours.given))
+            if (
+                (part := (header.then or header).lock)
+                and part.keeps
+                and self._options.get("task_id")
+                and not self._retries
+            ):
                 success.forget_failure(self._app, self._request(header.id))
-            if duplicate is None and is_eager:
-                return _marked(self._run_eagerly(header, asked), duplicate=False)
-            result = None if duplicate else self._publish_under(header, [it.intercept for it in limits if it.intercept])
+            if self._is_eager:  # no lane holds back an eager call
+                run = partial(self._run_here, header)
+                return _marked(lock.run_eagerly(run) if lock else run())
+            interceptor = OutgoingCall(call) if header.call else lock if lock and lock.layout else None
+            result = self._publish_under(header, interceptor.intercept if interceptor else None)
         except FoundDuplicate as found:
-            duplicate = found.duplicate
+            return self._reject(header, found.holder, ours)
         except BaseException as error:
-            self._undo(header, asked, error)
+            if lock:
+                self._on_published(header, lock, error)
             if isinstance(error, MessageTooLarge):
                 return self._refuse(error)
             raise
-        if duplicate:
-            if asked:
-                self._undo(header, asked, TaskLocked(duplicate.key, duplicate.holder.task_id))
-            return self._reject(header, duplicate, options, is_eager=is_eager)
-        producer = (
-            None if sending and sending.is_stored else self._options.get("producer") or self._options.get("publisher")
-        )
-        when_published(producer, partial(self._on_published, header, asked))
-        return _marked(result, duplicate=False)
+        if lock:
+            producer = None if call.is_stored else self._options.get("producer") or self._options.get("publisher")
+            when_published(producer, partial(self._on_published, header, lock))
+        return _marked(result)
 
-    def _may_reuse_a_failed_id(self, header: Header) -> bool:
-        lock = (header.then or header).lock
-        return bool(lock and lock.keeps and self._options.get("task_id") and not self._retries)
+    def _publish_under(self, header: Header, intercept: Callable[[Producer], Producer] | None = None) -> AsyncResult:
+        """Publish the call with this header, through a producer that any ``intercept`` has wrapped."""
+        headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
+        options: dict[str, Any] = self._options | {"task_id": header.id, "headers": headers}
+        if not intercept:
+            return self._publish(**options)
+        given = options.pop("producer", None) or options.pop("publisher", None)
+        if connection := options.pop("connection", None):
+            given = self._app.amqp.Producer(connection, auto_declare=False)
+        with self._app.producer_or_acquire(given) as producer:
+            return self._publish(**options, producer=intercept(producer))
 
-    def _on_published(self, header: Header, limits: list[Outgoing], error: BaseException | None) -> None:
-        """Tell each limit that the call was sent, or undo them all if the publish failed."""
-        if error:
-            return self._undo(header, limits, error)
-        for limit in limits:
-            self._store.run(limit.on_sent())
+    def _run_here(self, header: Header) -> AsyncResult:
+        """Have Celery run an eager call. It needs no header, as no worker sees it."""
+        return self._publish(**self._options | {"task_id": header.id})
 
-    def _note_order(self, header: Header) -> None:
-        """Write the time of sending, on Redis's clock, into the header of a call that replaces others.
-
-        Such a call may reach Redis late: after a countdown, or as a later step of a workflow. Every step of a workflow
-        gets the time of the first.
-        """
-        options, store = self._options, self._store
-        header.order = (options.get("headers") or {}).get(WORKFLOW_ORDER)
-        later_steps, delay = (
-            [*(options.get("chain") or ()), *filter(None, [options.get("chord")])],
-            delay_of(self._app, options),
-        )
-        if delay or (later_steps and not header.order):
-            try:
-                lane = header.lane.key if delay and header.lane else None
-                sent = store.run(Scheduler(store).time_of_sending(lane, header.id, delay))
-            except RedisUnavailable:
-                if not (self._settings.on_redis_error == "publish" or self._continues_workflow()):
-                    raise
-                sent = int(time() * 1e6)
-            header.order = header.order or sent
-        for step in later_steps:
-            step_options = step.setdefault("options", {})
-            step_options["headers"] = {**(step_options.get("headers") or {}), WORKFLOW_ORDER: header.order}
-
-    def _share(self, sending: Sending, part: Debounce | Batch) -> AsyncResult:
-        """Add the call to its burst or its batch. Failing that, as in a tolerated outage, publish it for a worker."""
-        outgoing = OutgoingToShare(sending, part)
+    def _on_published(self, header: Header, lock: OutgoingLock, error: BaseException | None) -> None:
+        """Confirm the lock. After an error, free it, and fail the call's id if a duplicate was given that."""
+        if not error:
+            return lock.confirm()
         try:
-            for tries_left in reversed(range(_TRIES_AT_AN_ID)):
-                header = outgoing.next_try(is_last=not tries_left)
-                try:
-                    result = self._publish_under(header, [outgoing.intercept])
-                except WrongId:
-                    self._result(header.id)  # dropping this ends the subscription that Celery has made for that id
-                    continue
-                result = result if outgoing.task_id == header.id else self._result(outgoing.task_id)
-                return _marked(result, duplicate=outgoing.task_id != sending.header.id)
-        except RedisUnavailable:
-            if not sending.tolerates_outage():
-                raise
-        return _marked(self._publish_under(sending.header, []), duplicate=False)
+            if lock.undo():
+                backend_for(self._app, self._request(header.id)).mark_as_failure(header.id, error)
+        except Exception as second:
+            cause = describe(second)
+            logger.warning("Could not clean up after the failed publish of %s[%s]: %s", self._name, header.id, cause)
 
-    @property
-    def _store(self) -> Store:
-        return runtime.store_for(self._app)
+    # The header
 
-    @property
-    def _ignores_result(self) -> bool:
-        return bool(self._options.get("ignore_result", getattr(self._task, "ignore_result", False)))
-
-    def _read_options(self, earlier: Header | None) -> AllOptions:
+    def _read_options(self) -> CallOptions:
+        """Take our options out of Celery's, and lay them over the task's and any earlier attempt's."""
+        self._earlier = retry.earlier_header(self._name, self._task, self._options)
         given = take_call_options(self._options)
         if is_lockable(self._task):
             check_task(self._task)
-        read = partial(AllOptions, self._name, self._task, self._args, self._kwargs)
-        if earlier and self._settings.enabled:
-            given = completed(given | moved_keys(self._task, earlier, read(given)), earlier)
+        read = partial(CallOptions, self._name, self._task, self._args, self._kwargs)
+        if self._earlier and self._settings.enabled:
+            given = retry.completed(given | retry.moved_keys(self._task, self._earlier, read(given)), self._earlier)
         return read(given)
 
-    def _refuse(self, error: Exception) -> AsyncResult:
-        """Raise the error, but record it for a step of a workflow, where Celery would blame the step before."""
-        if self._retries and not isinstance(error, ConfigurationError):  # LockableTask.retry lets only this kind out
-            raise ConfigurationError(f"the retry of {self._name} cannot be keyed: {error!r}") from error
-        if not self._continues_workflow():
-            raise error
-        task_id = str(self._options.get("task_id") or uuid())
-        logger.error("Failed %s[%s] without sending it: %s: %s", self._name, task_id, type(error).__name__, error)
-        record_failure(self._app, self._awaited_request(task_id), error)
-        return _marked(self._result(task_id), duplicate=False)
-
-    def _earlier_header(self) -> Header | None:
-        """The header of the attempt that this call retries. A retry that was given new headers lacks it."""
-        text = (self._options.get("headers") or {}).get(HEADER)
-        if text is None and self._retries and self._task is not None:
-            text = self._task.request.get(HEADER)
-        header = Header.decode(text, self._name, self._options.get("task_id")) if text else None
-        return header if header and (header.has_limits or header.options is None) else None
-
-    def _header(self, options: AllOptions, earlier: Header | None) -> Header:
-        token, limits = new_token(), options.run_limits()
+    def _header(self, ours: CallOptions) -> Header:
+        token, task_id = new_token(), str(self._options.get("task_id") or uuid())
         ticket = token + ticket_suffix(self._task, self._options)
-        if earlier and LOCK_OPTIONS.isdisjoint(options.given):
-            lock = earlier.lock and replace(earlier.lock, ticket=ticket)
+        header = Header(self._name, task_id, self._retries, sent_at=round(time(), 6), limits=ours.run_limits())
+        is_first_attempt = not (self._earlier or self._retries)
+        if self._earlier:
+            retry.carry_over(self._earlier, header, ours, self._settings, ticket)
         else:
-            lock = options.lock(self._settings, ticket)
-            if lock and earlier and earlier.lock and earlier.lock.key == lock.key:  # it is still the accepted call
-                lock.since, lock.digest = earlier.lock.since, earlier.lock.digest
-        lane = earlier.lane if earlier and LANE_OPTIONS.isdisjoint(options.given) else options.lane()
-        task_id = str(self._options.get("task_id") or uuid())
-        header = Header(self._name, task_id, self._retries, lock, lane, sent_at=round(time(), 6), limits=limits)
-        if earlier and earlier.retries == self._retries:  # a back-off is the same attempt again
-            header.back_offs = earlier.back_offs + 1
-        if not (earlier or self._retries) and options.answers_second_calls:
-            options.answer_second_calls(header, self._circumstances())
-        keeps_head_start = earlier and "head_start" not in options.given
-        header.head_start = earlier.head_start if earlier and keeps_head_start else options.head_start(header)
-        if (items_at := options.check_items()) is not None and not (earlier or self._retries):
-            self._batch = options.batch(header, items_at, self._circumstances())
+            header.lock, header.lane = ours.lock(self._settings, ticket), ours.lane()
+            if is_first_attempt and ours.answers_second_calls:
+                ours.answer_second_calls(header, self._circumstances())
+            header.head_start = ours.head_start(header)
+        if (items_at := ours.check_items()) is not None and is_first_attempt:
+            self._batch = ours.batch(header, items_at, self._circumstances())
             header.items_at = items_at if self._batch else None
-        if (
-            lane
-            or header.debounce
-            or self._batch
-            or (limits and not (self._task and serial_queue_of(self._task, self._args, self._options)))
-        ):
+        # A serial queue's owner waits for run limits itself, so there they need no scheduler.
+        waits_for_limits = header.limits and self._task and not serial_queue_of(self._task, self._args, self._options)
+        if header.lane or header.debounce or self._batch or waits_for_limits:
             header.call = CallPart(token)
         return header
 
@@ -280,121 +215,109 @@ class Call:
             backend=lambda: task.backend if task else app.backend,
         )
 
-    def _sending(self, header: Header, earlier: Header | None, options: AllOptions) -> Sending:
-        return Sending(
-            self._app,
-            self._store,
-            header,
-            {"expires": getattr(self._task, "expires", None), **self._options},
-            earlier,
-            is_retry=bool(earlier or self._retries),
-            names_lock=not LOCK_OPTIONS.isdisjoint(options.given),
-            replaces=self._replaced_id,
-            is_already_accepted=lambda: self._retries > 0 or earlier is not None or self._continues_workflow(),
-            may_be_made_first=self._may_be_made_first,
-        )
+    def _note_order(self, header: Header) -> None:
+        """Write the time of sending, on Redis's clock, into the header of a call that replaces others.
 
-    def _may_be_made_first(self) -> bool:
-        """Whether Celery may make the message before the lock is taken. No user's code may see a rejected call.
-
-        Nor may a result backend be told to expect the result first. In an outage, Celery would then block for 20 s and
-        raise an error of its own, where the lock raises RedisUnavailable at once.
+        Such a call may reach Redis late: after a countdown, or as a later step of a workflow. Every step of a workflow
+        gets the time of the first.
         """
-        app, options = self._app, self._options
-        return (
-            self._publishes_plainly
-            and len(before_task_publish.receivers) == 1  # our own
-            and type(app).send_task is Celery.send_task
-            and _OWN_CONNECTION.isdisjoint(options)
-            and (self._ignores_result or type(app.backend).on_task_call is Backend.on_task_call)
-            and not app.conf.task_always_eager
-        )
-
-    def _replaced_id(self) -> str:
-        """The id of the running task, if this call replaces it and so may share its lock."""
-        nesting = self._options.get("replaced_task_nesting")
-        running = nesting and self._app.current_worker_task
-        return running.request.id if running and nesting > running.request.replaced_task_nesting else ""
-
-    def _continues_workflow(self) -> bool:
-        """Whether Celery is sending a workflow's next step. An error here would fail the task that has just ended."""
-        running = self._app.current_worker_task
-        if not running:
-            return False
-        body = running.request.chord or {}
-        chord_body_id = (body.get("options") or {}).get("task_id")
-        return bool(
-            self._options.get("parent_id") == running.request.id
-            or (chord_body_id and chord_body_id == self._options.get("task_id"))
-        )
-
-    def _publish_under(self, header: Header, intercepts: list[Callable[[Producer], Producer]]) -> AsyncResult:
-        """Publish the call with this header, through a producer that each of ``intercepts`` has wrapped."""
-        headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
-        options: dict[str, Any] = self._options | {"task_id": header.id, "headers": headers}
-        if not intercepts:
-            return self._publish(**options)
-        given = options.pop("producer", None) or options.pop("publisher", None)
-        if connection := options.pop("connection", None):
-            given = self._app.amqp.Producer(connection, auto_declare=False)
-        with self._app.producer_or_acquire(given) as producer:
-            for intercept in intercepts:
-                producer = intercept(producer)
-            return self._publish(**options, producer=producer)
-
-    def _undo(self, header: Header, asked: list[Outgoing], error: BaseException) -> None:
-        """Give back what an unsent call took. Fail its id if a duplicate's caller was given that id meanwhile."""
-        while asked:
+        options, store = self._options, self._store
+        header.order = (options.get("headers") or {}).get(WORKFLOW_ORDER)
+        later_steps = [*(options.get("chain") or ()), *filter(None, [options.get("chord")])]
+        delay = delay_of(self._app, options)
+        if delay or (later_steps and not header.order):
             try:
-                if self._store.run(asked.pop().undo()):
-                    backend_for(self._app, self._request(header.id)).mark_as_failure(header.id, error)
-            except Exception as second:
-                cause = describe(second)
-                logger.warning(
-                    "Could not clean up after the failed publish of %s[%s]: %s", self._name, header.id, cause
-                )
+                lane = header.lane.key if delay and header.lane else None
+                sent = store.run(Scheduler(store).time_of_sending(lane, header.id, delay))
+            except RedisUnavailable:
+                if not (self._settings.on_redis_error == "publish" or continues_workflow(self._app, options)):
+                    raise
+                sent = int(time() * 1e6)
+            header.order = header.order or sent
+        for step in later_steps:
+            step_options = step.setdefault("options", {})
+            step_options["headers"] = {**(step_options.get("headers") or {}), WORKFLOW_ORDER: header.order}
 
-    def _reject(self, header: Header, duplicate: Duplicate, options: AllOptions, *, is_eager: bool) -> AsyncResult:
+    # A call that is not sent as itself
+
+    def _share(self, sending: Sending, part: Debounce | Batch) -> AsyncResult:
+        """Add the call to its burst or its batch. Failing that, as in a tolerated outage, publish it for a worker."""
+        outgoing = OutgoingToShare(sending, part)
+        try:
+            for tries_left in reversed(range(_TRIES_AT_AN_ID)):
+                header = outgoing.next_try(is_last=not tries_left)
+                try:
+                    result = self._publish_under(header, outgoing.intercept)
+                except WrongId:
+                    self._result(header.id)  # dropping this ends the subscription that Celery has made for that id
+                    continue
+                result = result if outgoing.task_id == header.id else self._result(outgoing.task_id)
+                return _marked(result, duplicate=outgoing.task_id != sending.header.id)
+        except RedisUnavailable:
+            if not sending.tolerates_outage():
+                raise
+        return _marked(self._publish_under(sending.header))
+
+    def _holder_just_seen(self, header: Header) -> Holder | None:
+        """Return the holder of a lock that has just rejected another call, if it must reject this one too."""
+        is_ordinary = self._settings.on_redis_error == "raise" and _FOLLOW_UP_OPTIONS.isdisjoint(self._options)
+        lock = header.lock
+        return reject_again(self._store, lock.key) if lock and is_ordinary and not lock.keeps else None
+
+    def _reject(self, header: Header, holder: Holder, ours: CallOptions) -> AsyncResult:
         """Report a duplicate and return its holder's result. A joining call whose own id is awaited is sent instead."""
-        key, holder = duplicate
-        likely_duplicates.note(self._store, duplicate)
-        conflict = Conflict(key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
-        awaited = header.id != holder.task_id and any(map(self._options.get, _WORKFLOW_OPTIONS))
-        if header.lock and success.has_other_arguments(header.lock, holder):
-            request = self._awaited_request(header.id) if awaited else None
-            report_rejection(self._app, self._name, conflict, request, ArgumentsDiffer)
-            if not self._continues_workflow():
-                raise ArgumentsDiffer(key, holder.task_id)
-            return _marked(self._result(header.id), duplicate=True)
-        if awaited and header.joins and joining.may_wait_for(holder, self._senders()):
-            result = self._send_under_limits(
-                joining.header_for(header, holder, new_token()), None, options, is_eager=False
-            )
-            joining.announce(header, key, holder)
-            call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
+        app, lock, has_caller = self._app, header.lock, not continues_workflow(self._app, self._options)
+        assert lock
+        note_rejection(self._store, lock.key, holder)
+        conflict = Conflict(lock.key, holder.task_id, holder.ttl, tuple(self._args), dict(self._kwargs))
+        is_awaited = header.id != holder.task_id and any(map(self._options.get, _WORKFLOW_OPTIONS))
+        differs = success.has_other_arguments(lock, holder)
+        if is_awaited and not differs and header.joins and joining.may_wait_for(holder, self._senders()):
+            result = self._send_guarded(joining.header_for(header, holder, new_token()), ours)
+            joining.announce(header, lock.key, holder)
+            call_on_locked(ours.on_locked, conflict, has_caller=has_caller)
             return _marked(result, duplicate=True)
-        if awaited and is_eager and holder.state == "succeeded" and options.on_locked != "raise":
-            return _marked(self._share_eagerly(header, holder, conflict, options), duplicate=True)
-        report_rejection(self._app, self._name, conflict, self._awaited_request(header.id) if awaited else None)
-        if options.on_locked:
-            call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
-        result, keeps = self._result(holder.task_id), bool(header.lock and header.lock.keeps)
-        return _marked(holders_result(self._app, self._store, result, key, holder, may_be_marked=keeps), duplicate=True)
-
-    def _share_eagerly(self, header: Header, holder: Holder, conflict: Conflict, options: AllOptions) -> AsyncResult:
-        """End an eager call with the result of the holder's success, as a worker ends a joined call."""
-        assert header.lock
-        joining.announce(header, conflict.key, holder)
-        call_on_locked(options.on_locked, conflict, has_caller=not self._continues_workflow())
-        grant = Grant(header.id)
-        grant.shared = self._store.run(success.share(self._app, header.lock, holder))
-        return run_granted(grant, self._publish, **self._options | {"task_id": header.id})
+        if is_awaited and not differs and self._is_eager and holder.state == "succeeded" and ours.on_locked != "raise":
+            joining.announce(header, lock.key, holder)  # it ends with the holder's result, as a joined call would
+            call_on_locked(ours.on_locked, conflict, has_caller=has_caller)
+            grant = Grant(header.id)
+            grant.shared = success.result_of(app, lock, holder)
+            return _marked(run_granted(grant, self._run_here, header), duplicate=True)
+        skipped = self._awaited_request(header.id) if is_awaited else None
+        report_rejection(app, self._name, conflict, skipped, ArgumentsDiffer if differs else TaskLocked)
+        if differs and has_caller:
+            raise ArgumentsDiffer(lock.key, holder.task_id)
+        if differs:
+            return _marked(self._result(header.id), duplicate=True)
+        call_on_locked(ours.on_locked, conflict, has_caller=has_caller)
+        return _marked(holders_result(app, self._store, self._result(holder.task_id), lock, holder), duplicate=True)
 
     def _senders(self) -> tuple[object, ...]:
         """The ids of the task that sends this call, and of its root."""
         running = self._app.current_worker_task
         senders = (running.request.id, running.request.root_id) if running else ()
         return (*senders, self._options.get("parent_id"), self._options.get("root_id"))
+
+    def _refuse(self, error: Exception) -> AsyncResult:
+        """Raise the error, but record it for a step of a workflow, where Celery would blame the step before."""
+        if self._retries and not isinstance(error, ConfigurationError):  # LockableTask.retry lets only this kind out
+            raise ConfigurationError(f"the retry of {self._name} cannot be keyed: {error!r}") from error
+        if not continues_workflow(self._app, self._options):
+            raise error
+        task_id = str(self._options.get("task_id") or uuid())
+        logger.error("Failed %s[%s] without sending it: %s: %s", self._name, task_id, type(error).__name__, error)
+        record_failure(self._app, self._awaited_request(task_id), error)
+        return _marked(self._result(task_id))
+
+    # The call as others need to see it
+
+    @property
+    def _store(self) -> Store:
+        return runtime.store_for(self._app)
+
+    def _sending(self, header: Header) -> Sending:
+        own = {"expires": getattr(self._task, "expires", None), "ignore_result": self._ignores_result}
+        return Sending(self._app, self._store, header, own | self._options, self._earlier)
 
     def _result(self, task_id: str) -> AsyncResult:
         return (self._app if self._task is None else self._task).AsyncResult(task_id)
@@ -423,44 +346,8 @@ class Call:
             delivery_info={},
         )
 
-    def _run_eagerly(self, header: Header, asked: list[Outgoing]) -> AsyncResult:
-        """Run the call here, and hold its lock as a worker would. No lane holds back an eager call."""
-        run = partial(self._publish, **self._options | {"task_id": header.id})
-        if not (
-            header.lock and any(isinstance(limit, task_lock_sending.OutgoingLock) and limit.taken for limit in asked)
-        ):
-            return run()
-        store, lock, grant = (
-            self._store,
-            task_lock.RunLock(self._app, self._store, header, header.lock),
-            Grant(header.id),
-        )
-        for limit in asked:
-            store.run(limit.on_sent())
-        try:
-            store.run(lock.take_over())
-            if isinstance(store.run(lock.reserve(Start(self._name, acks_late=False))), Granted):
-                lock.commit(grant)
-            if not header.lock.keeps:  # any other lock is held through the hooks too
-                grant.after_body.clear()
-            return run_granted(grant, run)
-        finally:
-            if grant.entered:  # an error from the body is no failed send
-                asked.clear()
-            with suppress(LockableError):
-                store.run(lock.release(Ending.DIED))  # as no copy can follow, nothing is remembered
 
-
-async def _ask(limits: list[Outgoing], asked: list[Outgoing]) -> Duplicate | None:
-    """Ask each limit in turn, and add those that let the call through to ``asked``."""
-    for limit in limits:
-        if isinstance(answer := await limit.on_send(), Duplicate):
-            return answer
-        asked.append(limit)
-    return None
-
-
-def _marked(result: AsyncResult, *, duplicate: bool) -> AsyncResult:
+def _marked(result: AsyncResult, *, duplicate: bool = False) -> AsyncResult:
     """Set the result's ``duplicate`` attribute, and return the result."""
     if result is not None:  # another base class may return nothing
         result.duplicate = duplicate

@@ -1,116 +1,21 @@
-"""What every kind of limit offers: ``Outgoing`` to the caller that sends a call, and ``Limit`` to the worker."""
+"""What every kind of limit offers to the worker."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from celery_lockable.compat.types import App, Message, Producer
 from celery_lockable.limits.running import Grant
-from celery_lockable.model.header import HEADER, Header
+from celery_lockable.model.header import Header
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Granted, Room, Verdict, Wait
+from celery_lockable.model.verdicts import GRANTED, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.scheduler import Addition, Handed
 from celery_lockable.scheduler.additions import describe_received
 from celery_lockable.store import Store
 from celery_lockable.store.lease import Lease
-
-
-@dataclass
-class Sending:
-    """A call that is about to be sent."""
-
-    app: App
-    store: Store
-    header: Header
-    #: Celery's options for the call.
-    options: Mapping[str, object]
-    #: The header of the attempt that this call retries, if that attempt had one.
-    earlier: Header | None
-    is_retry: bool
-    #: Whether the call's own options name a lock. A retry otherwise keeps the lock of the attempt before it.
-    names_lock: bool
-    #: The id of the running task that this call replaces, or "".
-    replaces: Callable[[], str]
-    #: Retries and later steps of a workflow are already accepted, so no limit may refuse them for lack of room.
-    is_already_accepted: Callable[[], bool]
-    #: Whether Celery may make the message before the lock is taken, as no user's code could notice if it is dropped.
-    may_be_made_first: Callable[[], bool]
-    #: Whether the scheduler has stored the call, which then runs whatever becomes of any message.
-    is_stored: bool = False
-
-    def tolerates_outage(self) -> bool:
-        """Whether to send the call when Redis does not answer, and leave the checks to the worker."""
-        return self.store.settings.on_redis_error == "publish" or self.is_already_accepted()
-
-
-class Holder(NamedTuple):
-    """The call that holds a task lock, and the seconds that its hold has left."""
-
-    task_id: str
-    ttl: float
-    # Only a rejected call is told the rest.
-    task_name: str = ""
-    ticket: str = ""
-    mode: str = ""
-    state: str = ""
-    since: float = 0  # when it was accepted, in seconds on Redis's clock
-    digest: str = ""  # of its arguments, under ``lock_until="succeeded"``
-    value: str = ""  # its result, if it has succeeded and that is small: see ``outcome.pack_result``
-    result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
-    stored_for: float = 0  # the seconds for which it has waited in the scheduler
-
-
-class Duplicate(NamedTuple):
-    """The answer for a call that met a held lock. The call is not sent, and its caller gets ``holder``'s result."""
-
-    key: str
-    holder: Holder
-
-
-class FoundDuplicate(Exception):
-    """Stops a duplicate. An intercepting producer raises it through Celery, which then sends no signal or event."""
-
-    def __init__(self, duplicate: Duplicate) -> None:
-        self.duplicate = duplicate
-
-
-#: The keyword arguments of kombu's ``Producer.publish``.
-PublishOptions = Mapping[str, Any]
-
-
-class InterceptingProducer:
-    """A producer that offers the call's message to ``take`` first, and publishes it if that returns False."""
-
-    def __init__(self, real: Producer, take: Callable[[Producer, StoredMessage, PublishOptions], bool]) -> None:
-        self._real, self._take = real, take
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
-
-    def publish(self, body: object, **options: Any) -> object:
-        is_call = HEADER in (options.get("headers") or ())  # Celery also sends its task-sent event through here
-        if is_call and self._take(self._real, StoredMessage.from_publish(body, options), options):
-            return None
-        return self._real.publish(body, **options)
-
-
-class Outgoing(Protocol):
-    """One limit of one call, in the process that sends it."""
-
-    @property
-    def intercept(self) -> Callable[[Producer], Producer] | None:
-        """None, or a function that wraps kombu's producer to take the finished message before the broker gets it."""
-
-    async def on_send(self) -> Granted | Duplicate:
-        """Accept the call, or find it a duplicate. This is called before anything is published."""
-
-    async def on_sent(self) -> None: ...
-
-    async def undo(self) -> bool:
-        """Undo ``on_send`` for an unsent call. Return True if a duplicate's caller has been given its id meanwhile."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from celery_lockable import runtime, values
-from celery_lockable.calls.audit import check_for_workers, task_faults, task_warnings
+from celery_lockable.calls.class_checks import check_for_workers, task_faults, task_warnings
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.model.header import GENERATION

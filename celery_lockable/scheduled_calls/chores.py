@@ -29,8 +29,7 @@ from celery_lockable.scheduler.batches import whole_message
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
-from celery_lockable.task_locks.claims import TaskLock
-from celery_lockable.task_locks.task_lock_sending import claim_of
+from celery_lockable.task_locks.claims import TaskLock, claim_of
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,10 @@ from time import monotonic, sleep, time
 
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import LockableError, RedisUnavailable
-from celery_lockable.limits.protocol import InterceptingProducer, PublishOptions, Sending
+from celery_lockable.limits.sending import InterceptingProducer, PublishOptions, Sending
 from celery_lockable.model.header import HEADER
 from celery_lockable.model.message import delay_of
 from celery_lockable.model.stored_message import PUBLISH_OPTIONS, StoredMessage
-from celery_lockable.model.verdicts import GRANTED, Granted
 from celery_lockable.scheduled_calls import chores
 from celery_lockable.scheduler import Addition, Answer, Handed, Scheduler
 from celery_lockable.scheduler.additions import add, check_size, describe_call, most_waiting
@@ -21,10 +20,6 @@ from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import millis
 
 logger = logging.getLogger(__name__)
-
-
-def for_call(call: Sending) -> OutgoingCall | None:
-    return OutgoingCall(call) if call.header.call else None
 
 
 def declare_queue(producer: Producer, options: PublishOptions) -> None:
@@ -45,7 +40,7 @@ def nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: St
 
 
 class OutgoingCall:
-    """The ``Outgoing`` of a scheduled call. It intercepts the message that Celery makes, and stores it in Redis."""
+    """A scheduled call that is being sent. It intercepts the message that Celery makes, and stores it in Redis."""
 
     def __init__(self, call: Sending) -> None:
         self._call, self._store, self._scheduler = call, call.store, Scheduler(call.store)
@@ -55,15 +50,6 @@ class OutgoingCall:
 
     def intercept(self, real: Producer) -> Producer:
         return InterceptingProducer(real, self._take)
-
-    async def on_send(self) -> Granted:
-        return GRANTED
-
-    async def on_sent(self) -> None:
-        pass
-
-    async def undo(self) -> bool:
-        return False
 
     def _take(self, producer: Producer, message: StoredMessage, options: PublishOptions) -> bool:
         """Try to store the call in Redis. If this returns False, it is published with no ticket for a worker to add."""

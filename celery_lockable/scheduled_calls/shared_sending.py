@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import RedisUnavailable
-from celery_lockable.limits.protocol import InterceptingProducer, PublishOptions, Sending
+from celery_lockable.limits.sending import InterceptingProducer, PublishOptions, Sending
 from celery_lockable.model.header import Header
 from celery_lockable.model.second_calls import Debounce
 from celery_lockable.model.stored_message import StoredMessage

@@ -30,8 +30,7 @@ from celery_lockable.scheduler.additions import add, describe_call, in_scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import Lease, millis
-from celery_lockable.task_locks.claims import TaskLock
-from celery_lockable.task_locks.task_lock_sending import claim_of
+from celery_lockable.task_locks.claims import TaskLock, claim_of
 
 logger = logging.getLogger(__name__)
 

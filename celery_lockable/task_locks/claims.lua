@@ -11,10 +11,16 @@
 -- A claim is `revived` if its message reached a worker after the call's `queued` claim had gone.
 --include lease_set
 
-local function open_task_lock(leases, records)
+local function read_task_lock(leases, records)
   local lock = open_lease_set(leases, records)
   lock.claims, lock.deadlines = live_leases(lock)
   return lock
+end
+
+-- Read the lock in order to change it for a call that is already accepted. That must work even if Redis is full.
+local function open_task_lock(leases, records)
+  even_if_full(leases)
+  return read_task_lock(leases, records)
 end
 
 local function is_with_worker(claim)
@@ -37,7 +43,7 @@ local function find_success(lock)
   end
 end
 
--- Return what another call is told of the holder with this token: see `Holder` in task_locks.py.
+-- Return what another call is told of the holder with this token: see `Holder` in claims.py.
 local function describe_holder(lock, token)
   local claim = lock.claims[token]
   return cjson.encode({claim.id, lock.deadlines[token] - lock.now, claim.task, claim.ticket, claim.mode, claim.state,
@@ -62,6 +68,43 @@ local function stop_locking(lock, ticket)
       put_lease(lock, token, claim)
     end
   end
+end
+
+-- The body under this token has ended: free the lock. The claim stays until the result is stored, in case the worker
+-- dies first.
+local function finish_body(lock, token)
+  local mine = lock.claims[token]
+  if not mine then return end
+  mine.state = 'finishing'
+  put_lease(lock, token, mine)
+  stop_locking(lock, mine.ticket)
+end
+
+-- Return whether the call with this ticket is past being sent. A script that publishes may be run a second time.
+local function is_published(lock, ticket)
+  for _, claim in pairs(lock.claims) do
+    if claim.ticket == ticket and claim.state ~= 'sending' then return true end
+  end
+end
+
+-- A sleeper is a name that calls await in the scheduler. The end of a run wakes the one with the lowest `score`.
+local function add_sleeper(lock, sleepers, sleeper, score, lease_ms)
+  if sleeper == '' then return end
+  -- A sleeper also wakes by itself within a lease, and then leaves its entry behind.
+  redis.call('ZREMRANGEBYSCORE', sleepers, '-inf', digits(lock.now - lease_ms))
+  redis.call('ZADD', sleepers, digits(score), sleeper)
+  redis.call('PEXPIRE', sleepers, lease_ms)
+end
+
+-- The key `index` leads from a task id to its lock, and lasts as long as the call's claim.
+-- On a Cluster it is in another hash slot. The script is then given `leases` in its place, and leaves it to the caller.
+local function index_call(lock, index, entry, ms)
+  if index ~= lock.leases then redis.call('SET', index, entry, 'PX', ms) end
+end
+
+-- Return whether the index still names this call. A retry has the same id, and may have taken the key over.
+local function is_indexed(lock, index, entry)
+  return index ~= lock.leases and redis.call('GET', index) == entry
 end
 
 
@@ -122,56 +165,23 @@ local function add_claim(lock, call)
 end
 
 
---library call_index
--- The key `index` leads from a task id to its lock, and lasts as long as the call's claim.
--- On a Cluster it is in another hash slot. The script is then given `leases` in its place, and leaves it to the caller.
-local function index_call(lock, index, entry, ms)
-  if index ~= lock.leases then redis.call('SET', index, entry, 'PX', ms) end
-end
-
--- Return whether the index still names this call. A retry has the same id, and may have taken the key over.
-local function is_indexed(lock, index, entry)
-  return index ~= lock.leases and redis.call('GET', index) == entry
-end
-
-
 --script task_lock/admit
--- A caller takes the lock, unless it is held. Given a broker's list and an entry, it also publishes the call.
+-- A caller takes the lock, unless it is held. Given a broker's `queue` and an `entry`, it also publishes the call.
+-- `period_ms` is not 0 if a period is first taken for one lease. The key `unconfirmed` then keeps a copy of the claim
+-- for the whole period, so that task_lock/sent can tell a claim that has lapsed from one that someone has unlocked.
 -- Returns nil if it is admitted, else what `describe_holder` does.
---include call_index
 --include task_admission
-local leases, records, index, queue = unpack(KEYS)
-local call, index_entry, entry = read_call(ARGV), ARGV[6], ARGV[7]
+local leases, records, index, unconfirmed, queue = unpack(KEYS)
+local call, index_entry, period_ms, entry = read_call(ARGV), ARGV[6], ARGV[7], ARGV[8]
 
-local lock = open_task_lock(leases, records)
-if queue then
-  for _, claim in pairs(lock.claims) do
-    if claim.ticket == call.ticket then return false end  -- the first reply was lost, and the call is on its way
-  end
-end
+local lock = read_task_lock(leases, records)
+if queue and is_published(lock, call.ticket) then return false end
 local obstacle = find_obstacle(lock, call)
 if obstacle then return reject(lock, obstacle) end
 if queue then redis.call('LPUSH', queue, entry) end
 add_claim(lock, call)
 index_call(lock, index, index_entry, call.ms)
-return false
-
-
---script task_lock/admit_period
--- As task_lock/admit, for a period that is first taken for one lease. The key `unconfirmed` keeps a copy of the claim
--- for the whole period. So task_lock/sent can tell a claim that has lapsed from one that someone has unlocked.
--- Returns what task_lock/admit does.
---include call_index
---include task_admission
-local leases, records, index, unconfirmed = unpack(KEYS)
-local call, index_entry, period_ms = read_call(ARGV), ARGV[6], ARGV[7]
-
-local lock = open_task_lock(leases, records)
-local obstacle = find_obstacle(lock, call)
-if obstacle then return reject(lock, obstacle) end
-add_claim(lock, call)
-index_call(lock, index, index_entry, call.ms)
-redis.call('SET', unconfirmed, redis.call('HGET', records, call.ticket), 'PX', period_ms)
+if period_ms ~= '0' then redis.call('SET', unconfirmed, redis.call('HGET', records, call.ticket), 'PX', period_ms) end
 return false
 
 
@@ -180,21 +190,22 @@ return false
 --include task_admission
 local leases, records = unpack(KEYS)
 
-local lock = open_task_lock(leases, records)
+local lock = read_task_lock(leases, records)
 local holder = find_holder(lock, true)
 return holder and reject(lock, holder) or false
 
 
 --script task_lock/sent
 -- Make the claim of a call that is now in the broker last `ms` from when it was taken, unless that is done already.
--- A period's claim that has lapsed meanwhile is put back, if the lock is still free: see task_lock/admit_period.
--- Returns nil.
+-- Given a broker's `queue` and an `entry`, first publish the call.
+-- A period's claim that has lapsed meanwhile is put back, if the lock is still free: see task_lock/admit. Returns nil.
 --include task_lock
-local leases, records, index, unconfirmed = unpack(KEYS)
-local ticket, state, ms, lease_ms = unpack(ARGV)
+local leases, records, index, unconfirmed, queue = unpack(KEYS)
+local ticket, state, ms, lease_ms, entry = unpack(ARGV)
 
+local lock, copy = read_task_lock(leases, records), redis.call('GET', unconfirmed)
+if queue and not is_published(lock, ticket) then redis.call('LPUSH', queue, entry) end
 even_if_full(leases)
-local lock, copy = open_task_lock(leases, records), redis.call('GET', unconfirmed)
 local claim = lock.claims[ticket]
 if copy then
   redis.call('DEL', unconfirmed)
@@ -211,7 +222,6 @@ if index ~= leases then redis.call('PEXPIREAT', index, digits(claim.since + ms))
 --script task_lock/withdraw
 -- The call will never reach a worker: remove its claim.
 -- Returns 1 if a duplicate was given its id while it was being sent, else 0.
---include call_index
 --include task_lock
 local leases, records, index, unconfirmed = unpack(KEYS)
 local ticket, index_entry = unpack(ARGV)
@@ -235,7 +245,6 @@ local call = read_call(ARGV)
 local delivery, redelivered, remember_ms = ARGV[6], ARGV[7] == '1', ARGV[8]
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 local earlier = redis.call('GET', accepted)
 if earlier == 'done' and redelivered then return 'completed' end
 
@@ -243,7 +252,7 @@ local was_accepted
 if earlier then
   was_accepted = earlier ~= 'done' and not own_claim(lock, call) and (redelivered or find_obstacle(lock, call))
 else
-  -- A worker of version 0.1 leaves only its claim.
+  -- Version 0.1 stored no `accepted` key, so there only the claim shows an earlier delivery.
   for _, claim in pairs(lock.claims) do
     was_accepted = was_accepted or (redelivered and claim.ticket == call.ticket)
   end
@@ -260,7 +269,6 @@ return was_accepted and 'accepted'
 -- A worker takes over an admitted call, whoever else holds the lock by now.
 -- `first_delivery` says that the message cannot be a copy, so all else under its ticket is an earlier call's.
 -- Returns 'completed' if another delivery has completed this attempt, or 'cancelled', or else when the call was accepted.
---include call_index
 --include task_lock
 local leases, records, done, index = unpack(KEYS)
 local ticket, token, id, task, mode, host, lease_ms = unpack(ARGV)
@@ -269,7 +277,6 @@ local index_entry, eta, digest = ARGV[10], tonumber(ARGV[11]), ARGV[12] ~= '' an
 local attempt = ARGV[13] ~= '1' and tonumber(ARGV[13]) or nil
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 local ended = redis.call('GET', done)
 local cancelled = ended and string.find(ended, '^cancelled')
 if first_delivery and not cancelled then
@@ -315,7 +322,6 @@ local leases, records = unpack(KEYS)
 local token, lease_ms, shares = ARGV[1], ARGV[2], ARGV[3] == '1'
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 local mine = lock.claims[token]
 if not mine then return 'lost' end
 if mine.state == 'completed' then return mine.cancelled and 'cancelled' or 'completed' end
@@ -345,7 +351,6 @@ local leases, records = unpack(KEYS)
 local token, relock = ARGV[1], ARGV[2] == '1'
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 local mine = lock.claims[token]
 if not mine or mine.state ~= 'running' then return end
 mine.state, mine.locks = 'held', mine.locks or relock
@@ -353,19 +358,12 @@ put_lease(lock, token, mine)
 
 
 --script task_lock/finish
--- The body has ended: free the lock. The claim stays until the result is stored, in case the worker dies first.
--- Returns nil.
+-- The body has ended: see `finish_body`. Returns nil.
 --include task_lock
 local leases, records = unpack(KEYS)
 local token = ARGV[1]
 
-local lock = open_task_lock(leases, records)
-even_if_full(leases)
-local mine = lock.claims[token]
-if not mine then return end
-mine.state = 'finishing'
-put_lease(lock, token, mine)
-stop_locking(lock, mine.ticket)
+finish_body(open_task_lock(leases, records), token)
 
 
 --script task_lock/succeed
@@ -376,7 +374,6 @@ local leases, records = unpack(KEYS)
 local token, record, ends_at, value = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 local mine = lock.claims[token]
 if mine and mine.state == 'finishing' then return end
 if ends_at > lock.now and not find_success(lock) then
@@ -384,20 +381,7 @@ if ends_at > lock.now and not find_success(lock) then
   put_lease(lock, record.ticket, record, ends_at)
   set_expiry(lock)
 end
-if not mine then return end
-mine.state = 'finishing'
-put_lease(lock, token, mine)
-stop_locking(lock, mine.ticket)
-
-
---script task_lock/success
--- Returns what `describe_holder` does for the mark of a success, or nil.
---include task_lock
-local leases, records = unpack(KEYS)
-
-local lock = open_task_lock(leases, records)
-local token = find_success(lock)
-return token and describe_holder(lock, token) or false
+finish_body(lock, token)
 
 
 --script task_lock/end
@@ -408,7 +392,6 @@ return token and describe_holder(lock, token) or false
 --   parked  As `again`, but the call waits in the scheduler. If it waits for a run to end, `sleeper` is what it awaits.
 --   copy    As `parked`, and what it waits for may be another delivery of the same message.
 --   died    The work is left to another delivery of the message.
---include call_index
 --include task_lock
 local leases, records, done, sleepers, index = unpack(KEYS)
 local message_ticket, token, ending, ms, cancel_ms, sleeper, lease_ms, index_entry = unpack(ARGV)
@@ -417,7 +400,6 @@ local message_ticket, token, ending, ms, cancel_ms, sleeper, lease_ms, index_ent
 local MOST_PARKED_CLAIMS = 8
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 local mine, has_duplicates, holders, is_running = lock.claims[token], false, 0, false
 -- The two tickets differ once a later call has reused the task id: see task_lock/receive.
 local ticket = mine and mine.ticket or message_ticket
@@ -465,12 +447,7 @@ if is_indexed(lock, index, index_entry) and not (has_duplicates and ending ~= 'd
   redis.call('PEXPIRE', index, (ending == 'done' or ending == 'died') and 0 or ms)
 end
 
-if sleeper ~= '' then
-  -- A sleeper also wakes by itself within a lease, and then leaves its entry behind.
-  redis.call('ZREMRANGEBYSCORE', sleepers, '-inf', digits(lock.now - lease_ms))
-  redis.call('ZADD', sleepers, digits(lock.now), sleeper)
-  redis.call('PEXPIRE', sleepers, lease_ms)
-end
+add_sleeper(lock, sleepers, sleeper, lock.now, lease_ms)
 if not is_running or (mine and has_begun(mine)) then return redis.call('ZPOPMIN', sleepers)[1] end
 
 
@@ -494,7 +471,6 @@ local leases, records, done = unpack(KEYS)
 local ticket, task_id, request, ms, must_be_here = unpack(ARGV)
 
 local lock, receipt = open_task_lock(leases, records), 'cancelled ' .. request
-even_if_full(leases)
 if ms ~= '0' then
   local earlier, is_here = redis.call('GET', done), false
   if earlier then return earlier == receipt and 1 or 0 end
@@ -511,7 +487,6 @@ for token, claim in pairs(lock.claims) do
     remove_lease(lock, token)
   elseif claim.ticket == ticket then
     claim.locks = false
-    -- A worker of version 0.1 knows only the state, and discards the call.
     if ms ~= '0' then claim.state, claim.cancelled = 'completed', true end
     put_lease(lock, token, claim)
   end
@@ -529,7 +504,6 @@ local leases, records = unpack(KEYS)
 local holds = ARGV
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 local is_named = {}
 for _, hold in ipairs(holds) do is_named[hold] = true end
 for token, claim in pairs(lock.claims) do
@@ -549,16 +523,11 @@ local leases, records, sleepers = unpack(KEYS)
 local task_id, sleeper, lease_ms = unpack(ARGV)
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 for _, claim in pairs(lock.claims) do
   if claim.id == task_id and claim.state ~= 'completed' and claim.state ~= 'succeeded' then
     if claim.state == 'period' then return 2 end
-    if sleeper ~= '' then
-      -- This sleeper goes before those that wait to run, of which an end wakes only one: see task_lock/end.
-      redis.call('ZREMRANGEBYSCORE', sleepers, '-inf', digits(lock.now - lease_ms))
-      redis.call('ZADD', sleepers, digits(lock.now - lease_ms / 2), sleeper)
-      redis.call('PEXPIRE', sleepers, lease_ms)
-    end
+    -- This sleeper goes before those that wait to run, of which an end wakes only one.
+    add_sleeper(lock, sleepers, sleeper, lock.now - lease_ms / 2, lease_ms)
     return 1
   end
 end
@@ -566,13 +535,13 @@ return 0
 
 
 --script task_lock/holder
--- Look at the lock. Returns nil if it is free, else as JSON [the holder's id, ms left].
+-- Look at the lock. Returns nil if it is free, else what `describe_holder` does.
 --include task_lock
 local leases, records = unpack(KEYS)
 
-local lock = open_task_lock(leases, records)
+local lock = read_task_lock(leases, records)
 local token = find_holder(lock)
-return token and cjson.encode({lock.claims[token].id, lock.deadlines[token] - lock.now}) or false
+return token and describe_holder(lock, token) or false
 
 
 --script task_lock/mark_revoked
@@ -583,7 +552,6 @@ local leases, records = unpack(KEYS)
 local task_id = ARGV[1]
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 for token, claim in pairs(lock.claims) do
   if claim.id == task_id and claim.state == 'period' then
     remove_lease(lock, token)
@@ -610,7 +578,6 @@ local leases, records = unpack(KEYS)
 local holder_id, ms = unpack(ARGV)
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 for token, claim in pairs(lock.claims) do
   if claim.id == holder_id and claim.mode == 'period' then
     claim.result_expires = lock.now + ms
@@ -626,7 +593,6 @@ end
 local leases, records = unpack(KEYS)
 
 local lock = open_task_lock(leases, records)
-even_if_full(leases)
 local held = find_holder(lock)
 for token, claim in pairs(lock.claims) do
   if not is_with_worker(claim) then

@@ -1,4 +1,4 @@
-"""The commands of a task lock. ``task_locks.lua`` describes its claims and their states."""
+"""The commands of a task lock. ``claims.lua`` describes its claims and their states."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from json.encoder import encode_basestring as _quote
 from typing import NamedTuple
 
 from celery_lockable.limits.call_notes import CANCELLED_SECONDS, LockEntry, LockIndex
-from celery_lockable.limits.protocol import Holder
+from celery_lockable.model.header import Header, LockPart
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, Reply, T, ignore, optional_text
@@ -32,6 +32,22 @@ class Followed(Enum):
     IN_PERIOD = 2  # it holds the lock for a period, so it may have ended
 
 
+class Holder(NamedTuple):
+    """The call that holds a task lock, and the seconds that its hold has left."""
+
+    task_id: str
+    ttl: float
+    task_name: str
+    ticket: str
+    mode: str
+    state: str
+    since: float  # when it was accepted, in seconds on Redis's clock
+    digest: str  # of its arguments, under ``lock_until="succeeded"``
+    value: str  # its result, if it has succeeded and that is small: see ``outcome.pack_result``
+    result_ttl: float | None = None  # seconds until its result expires, if a worker has noted that
+    stored_for: float = 0  # the seconds for which it has waited in the scheduler
+
+
 class Claim(NamedTuple):
     """One attempt's hold on a lock. Each copy of its message carries the same ticket."""
 
@@ -41,6 +57,17 @@ class Claim(NamedTuple):
     mode: str  # "period", "started" or "finished"
     digest: str = ""
     attempt: int = 1
+
+
+def claim_of(header: Header, part: LockPart) -> Claim:
+    return Claim(part.ticket, header.id, header.task, part.mode, part.digest, header.retries + 1)
+
+
+class Push(NamedTuple):
+    """One publish to a broker that is also the lock's Redis: the key of the queue's list, and the entry to add."""
+
+    key: str
+    entry: str
 
 
 class Begun(NamedTuple):
@@ -97,6 +124,10 @@ def _read_holder(reply: bytes) -> Holder:
     return Holder(*parts)
 
 
+def _read_success(reply: bytes | None) -> Holder | None:
+    return holder if reply and (holder := _read_holder(reply)).state == "succeeded" else None
+
+
 def _read_begin(reply: Reply) -> Begun | Begin:
     if isinstance(reply, list):
         return Begun(int(reply[0]), _read_holder(reply[1]))
@@ -113,9 +144,8 @@ class TaskLock:
         if not reply:
             return None
         holder = _read_holder(reply)
-        if (ttl := ttl_for_users(self._store, holder.ttl)) == holder.ttl:
-            return holder
-        return holder._replace(ttl=ttl, stored_for=WHILE_STORED - holder.ttl)
+        ttl = ttl_for_users(self._store, holder.ttl)
+        return holder if ttl == holder.ttl else holder._replace(ttl=ttl, stored_for=WHILE_STORED - holder.ttl)
 
     async def past_lost_holders(self, command: Command[T], period: float) -> T:
         """Send a command that may return the holder. If the scheduler has lost that call, free its lock and try again.
@@ -132,44 +162,39 @@ class TaskLock:
     def index_of(self, claim: Claim) -> LockIndex:
         return LockIndex(self._store, claim.task_id, LockEntry(claim.ticket, claim.mode, self._key))
 
-    def _indexed(
-        self, script: str, claim: Claim, arguments: Sequence[Argument], decode: Callable[[Reply], T]
+    def _for_caller(
+        self, script: str, claim: Claim, arguments: Sequence[Argument], decode: Callable[[Reply], T], push: Push | None
     ) -> Command[T]:
-        index = self.index_of(claim)
-        return Command(script, (*self._keys, index.key), (*arguments, index.entry), decode, outside_key=index.key)
+        """Make a command for one of the scripts that admit a call, note that it was sent, or withdraw it."""
+        index = self._store.keys.call_lock(claim.task_id)
+        keys: Sequence[str] = (*self._keys, index, self._store.keys.task_unconfirmed(self._keys, claim.ticket))
+        if push:
+            keys, arguments = (*keys, push.key), (*arguments, push.entry)
+        return Command(script, keys, arguments, decode, outside_key=index)
 
     def admit(
-        self, claim: Claim, state: ClaimState, seconds: float, request_id: str, shares_with: str = ""
+        self,
+        claim: Claim,
+        state: ClaimState,
+        seconds: float,
+        request_id: str,
+        shares_with: str = "",
+        *,
+        period: float = 0,
+        push: Push | None = None,
     ) -> Command[Holder | None]:
-        """Take the lock, or return its holder.
+        """Take the lock, or return its holder. With ``push``, also publish the call if it is accepted.
 
         A repeat with the same ``request_id`` is no conflict. Neither is a holder whose task id is ``shares_with``.
+        For ``period`` seconds, :meth:`sent` can put the claim back if it has lapsed.
         """
-        return self._indexed(
-            "task_lock/admit", claim, _admission(claim, state, seconds, request_id, shares_with), self._holder
-        )
-
-    def admit_period(self, claim: Claim, period: float, shares_with: str) -> Command[Holder | None]:
-        """As :meth:`admit`, for one lease. :meth:`sent` gives the claim its whole period, even after it has lapsed."""
-        command = self.admit(claim, ClaimState.SENDING, self._store.settings.lease, claim.ticket, shares_with)
-        command.script, command.args = "task_lock/admit_period", (*command.args, millis(period))
-        command.keys = (*command.keys, self._unconfirmed(claim))
-        return command
-
-    def _unconfirmed(self, claim: Claim) -> str:
-        return self._store.keys.task_unconfirmed(self._keys, claim.ticket)
+        arguments = _admission(claim, state, seconds, request_id, shares_with)
+        arguments += self.index_of(claim).entry, millis(period) if period else 0
+        return self._for_caller("task_lock/admit", claim, arguments, self._holder, push)
 
     def reject(self) -> Command[Holder | None]:
         """Return the holder as :meth:`admit` does, but do not take a lock that is free."""
         return Command("task_lock/reject", self._keys, (), self._holder)
-
-    def admit_and_push(
-        self, claim: Claim, state: ClaimState, seconds: float, queue_key: str, entry: str
-    ) -> Command[Holder | None]:
-        """As :meth:`admit`. In the same script, publish the call to a broker in this same Redis."""
-        command = self.admit(claim, state, seconds, claim.ticket)
-        command.keys, command.args = (*command.keys, queue_key), (*command.args, entry)
-        return command
 
     def admit_message(
         self,
@@ -200,12 +225,10 @@ class TaskLock:
         index, seconds = self._store.keys.call_lock(claim.task_id), self._store.settings.lease
         return Lease("task lock", claim.task_id, self._keys, claim.ticket, seconds, index=index, is_sending=True)
 
-    def sent(self, claim: Claim, state: ClaimState, seconds: float) -> Command[None]:
-        """Note that the call is in the broker, and make its claim last ``seconds`` from when it was taken."""
-        index = self._store.keys.call_lock(claim.task_id)
+    def sent(self, claim: Claim, state: ClaimState, seconds: float, push: Push | None = None) -> Command[None]:
+        """Note that the call is in the broker, or ``push`` it there. Its claim lasts ``seconds`` in all."""
         arguments = (claim.ticket, state.value, millis(seconds), millis(self._store.settings.lease))
-        keys = (*self._keys, index, self._unconfirmed(claim))
-        return Command("task_lock/sent", keys, arguments, ignore, outside_key=index)
+        return self._for_caller("task_lock/sent", claim, arguments, ignore, push)
 
     def mark_revoked(self, task_id: str) -> Command[None]:
         return Command("task_lock/mark_revoked", self._keys, (task_id,), ignore)
@@ -215,10 +238,9 @@ class TaskLock:
 
     async def withdraw(self, claim: Claim) -> bool:
         """Free the lock of a call that will reach no worker. Return whether a duplicate was given its id meanwhile."""
-        command = self._indexed("task_lock/withdraw", claim, (claim.ticket,), bool)
-        command.keys = (*command.keys, self._unconfirmed(claim))
-        was_seen = await command
-        if (index := self.index_of(claim)).is_apart:
+        index = self.index_of(claim)
+        was_seen = await self._for_caller("task_lock/withdraw", claim, (claim.ticket, index.entry), bool, None)
+        if index.is_apart:
             await index.forget()
         return was_seen
 
@@ -238,7 +260,7 @@ class TaskLock:
 
     def success(self) -> Command[Holder | None]:
         """Return the holder whose success keeps the lock, if there is one."""
-        return Command("task_lock/success", self._keys, (), self._holder)
+        return Command("task_lock/holder", self._keys, (), _read_success)
 
     def unlock(self) -> Command[bool]:
         return Command("task_lock/unlock", self._keys, (), bool)

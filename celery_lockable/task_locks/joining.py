@@ -19,8 +19,7 @@ from celery.exceptions import WorkerLostError
 
 from celery_lockable import signals
 from celery_lockable.compat.types import App
-from celery_lockable.errors import ArgumentsDiffer
-from celery_lockable.limits.protocol import Holder, Limit, Received, Start
+from celery_lockable.limits.protocol import Limit, Received, Start
 from celery_lockable.limits.running import Grant, SharedResult
 from celery_lockable.model.header import HEADER, CallPart, Header, LockPart
 from celery_lockable.model.message import longest_wait
@@ -33,8 +32,7 @@ from celery_lockable.scheduler import Scheduler
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import new_token
 from celery_lockable.task_locks import success
-from celery_lockable.task_locks.claims import ClaimState, Followed, TaskLock
-from celery_lockable.task_locks.task_lock_sending import claim_of
+from celery_lockable.task_locks.claims import ClaimState, Followed, Holder, TaskLock, claim_of
 
 logger = logging.getLogger(__name__)
 
@@ -136,9 +134,8 @@ class JoinedCall(Limit):
         if not (part.keeps and (holder := await self._lock.success())):
             return False
         is_storing = not holder.value and await self._lock.follow(holder.task_id) is Followed.UNDER_WAY
-        self._shared = await replace(success.result_of(app, part, holder), until_it_works=True)
-        if not (self._shared or is_storing):
-            self._shared = await success.missing_result(app, part, holder)
+        read = partial(success.result_of, app, part, holder, may_yet_be_stored=is_storing)
+        self._shared = await BlockingCall(Service.BACKEND, read, until_it_works=True)
         if self._shared:
             await self._scheduler.wake(self._leader.awaits, everyone=True)
         return self._shared is not None
@@ -183,8 +180,8 @@ class JoinedCall(Limit):
         claim, lease = claim_of(own, part), received.store.settings.lease
         if holder := await self._lock.admit(claim, ClaimState.SENDING, lease, received.delivery_id):
             if success.has_other_arguments(part, holder):
-                refusal = success.shared_error(received.app, holder, ArgumentsDiffer(part.key, holder.task_id))
-                self._shared = await refusal
+                refuse = partial(success.result_of, received.app, part, holder)
+                self._shared = await BlockingCall(Service.BACKEND, refuse)
                 await self._scheduler.wake(self._leader.awaits)  # the next joined call must find that out too
             else:
                 self._follow(holder.task_id, holder.task_name)

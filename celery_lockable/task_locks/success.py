@@ -16,12 +16,11 @@ from celery.app.task import Context
 from celery_lockable import values
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError
-from celery_lockable.limits.protocol import Holder
 from celery_lockable.limits.running import SharedResult
 from celery_lockable.model.header import LockPart
 from celery_lockable.outcome import backend_for, stored_state, unpack_result
 from celery_lockable.store.commands import BlockingCall, Command, Service, T
-from celery_lockable.task_locks.claims import TaskLock
+from celery_lockable.task_locks.claims import Holder, TaskLock
 
 #: The most failed holders that one call passes. A lock has more than one only in a race.
 _MOST_FAILED_HOLDERS = 3
@@ -59,28 +58,21 @@ def forget_failure(app: App, request: Context) -> None:
             backend_for(app, request).forget(request.id)
 
 
-def result_of(app: App, part: LockPart, holder: Holder) -> BlockingCall[SharedResult | None]:
-    """Return the work that finds what a call gets from the holder's success. None is a result that is not stored."""
-
+def result_of(app: App, part: LockPart, holder: Holder, *, may_yet_be_stored: bool = False) -> SharedResult | None:
+    """Return what a call gets from the holder's success, or None if it must wait for that. This blocks."""
+    request = Context(id=holder.task_id, task=holder.task_name)
+    backend = backend_for(app, request)
     if has_other_arguments(part, holder):
-        return shared_error(app, holder, ArgumentsDiffer(part.key, holder.task_id))
-
-    def read() -> SharedResult | None:
-        request = Context(id=holder.task_id, task=holder.task_name)
-        backend = backend_for(app, request)
-        if holder.value:
-            with suppress(Exception):  # a deploy may have changed the serializer
-                return SharedResult(unpack_result(backend, holder.value), is_error=False)
-        if stored_state(app, request) == states.SUCCESS:
-            return SharedResult(backend.get_task_meta(holder.task_id)["result"], is_error=False)
+        return SharedResult(backend.prepare_exception(ArgumentsDiffer(part.key, holder.task_id)), is_error=True)
+    if holder.value:
+        with suppress(Exception):  # a deploy may have changed the serializer
+            return SharedResult(unpack_result(backend, holder.value), is_error=False)
+    if stored_state(app, request) == states.SUCCESS:
+        return SharedResult(backend.get_task_meta(holder.task_id)["result"], is_error=False)
+    if may_yet_be_stored:
         return None
-
-    return BlockingCall(Service.BACKEND, read)
-
-
-async def share(app: App, part: LockPart, holder: Holder) -> SharedResult:
-    """Return what a call gets from a success whose holder has nothing left to store."""
-    return await result_of(app, part, holder) or await missing_result(app, part, holder)
+    error = backend.prepare_exception(no_result_error(part.key, holder.task_id))
+    return SharedResult(error, is_error=True, is_of_a_success=True)
 
 
 def no_result_error(key: str, task_id: str) -> LockableError:
@@ -88,25 +80,16 @@ def no_result_error(key: str, task_id: str) -> LockableError:
     return LockableError(f"task {task_id!r} has succeeded under the lock {key!r}, but has no stored result")
 
 
-def missing_result(app: App, part: LockPart, holder: Holder) -> BlockingCall[SharedResult]:
-    work = shared_error(app, holder, no_result_error(part.key, holder.task_id))
-    return BlockingCall(work.service, lambda: work.do()._replace(is_of_a_success=True))
-
-
-def shared_error(app: App, holder: Holder, error: Exception) -> BlockingCall[SharedResult]:
-    """Return the work that makes the result of a call which raises ``error`` in place of running."""
-    request = Context(task=holder.task_name)
-    return BlockingCall(
-        Service.BACKEND, lambda: SharedResult(backend_for(app, request).prepare_exception(error), is_error=True)
-    )
+def result_lifetime(app: App, setting: str = "result_expires") -> float:
+    """The seconds for which results are kept, or 0 for ever. It asks no backend, as making one may block."""
+    given = app.conf.get(setting)
+    return given.total_seconds() if isinstance(given, timedelta) else float(given or 0)
 
 
 def check_period(task: Task, seconds: float) -> None:
     """Refuse a period that is longer than results last, as a late duplicate would then find none."""
-    conf = task.app.conf  # not the backend: making one may block
-    expires = conf.result_expires
-    lasts = expires.total_seconds() if isinstance(expires, timedelta) else float(expires or 0)
-    if conf.result_backend and not getattr(task, "ignore_result", False) and 0 < lasts < seconds:
+    lasts = result_lifetime(task.app)
+    if task.app.conf.result_backend and not getattr(task, "ignore_result", False) and 0 < lasts < seconds:
         raise ConfigurationError(
             f"task {task.name}: with lock_until='succeeded' its period is {values.duration(seconds)}, but "
             f"result_expires is {values.duration(lasts)}; raise result_expires, or shorten the period"

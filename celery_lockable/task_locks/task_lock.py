@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from time import monotonic, time
 
@@ -13,7 +12,7 @@ from celery_lockable.compat.requests import before_a_kill_is_recorded, has_succe
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError, TaskLocked
 from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
-from celery_lockable.limits.protocol import Holder, LeasedLimit, Received, Start
+from celery_lockable.limits.protocol import LeasedLimit, Received, Start
 from celery_lockable.limits.running import Grant, SharedResult
 from celery_lockable.model.header import CallPart, Header, LockPart
 from celery_lockable.model.message import delay_of, has_expired, longest_wait, request_in
@@ -23,7 +22,7 @@ from celery_lockable.outcome import Conflict, call_on_locked, report_rejection
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.additions import add
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command
+from celery_lockable.store.commands import BlockingCall, Command, Service
 from celery_lockable.store.lease import millis, new_token
 from celery_lockable.store.refusals import MessageTooLarge
 from celery_lockable.task_locks import joining, success
@@ -34,10 +33,11 @@ from celery_lockable.task_locks.claims import (
     Begun,
     ClaimState,
     Earlier,
+    Holder,
     TaskLease,
     TaskLock,
+    claim_of,
 )
-from celery_lockable.task_locks.task_lock_sending import claim_of
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _COMPLETED = Drop(Cause.COMPLETED, "another delivery of it has run")
@@ -97,7 +97,8 @@ class RunLock(LeasedLimit):
             self._note_renewal(asked_at)
             self._fence, self._shared = answer.fence, None
             if holder := answer.success:
-                self._shared = await success.share(self._app, self._part, holder)
+                read = partial(success.result_of, self._app, self._part, holder)
+                self._shared = await BlockingCall(Service.BACKEND, read)
             return GRANTED
         if answer is Begin.LOST:  # an accepted call is never skipped, so it asks for the lock again
             self._store.renewer.report_lost(self._lease)
@@ -279,14 +280,9 @@ class MessageLock(RunLock):
 
     async def _note_result_expiry(self) -> None:
         """If the period will outlast the call's result, tell later duplicates not to wait for that result."""
-        conf, header = self._received.app.conf, self._received.header  # not the backend: making one may block
-        lives = [conf.get("result_expires"), conf.get("result_failure_expires")]
-        seconds = min(
-            (life.total_seconds() if isinstance(life, timedelta) else float(life) for life in lives if life),
-            default=self._part.period,
-        )
-        if seconds < self._part.period:
-            await self._lock.note_result_expiry(header.id, seconds)
+        lifetimes = (success.result_lifetime(self._app, it) for it in ("result_expires", "result_failure_expires"))
+        if (seconds := min(filter(None, lifetimes), default=self._part.period)) < self._part.period:
+            await self._lock.note_result_expiry(self._received.header.id, seconds)
 
     def _seconds_to_keep_a_cancel(self) -> float:
         return seconds_to_remember_cancel(self._received)

@@ -13,7 +13,8 @@ from celery import Celery
 from celery.contrib.testing.worker import test_worker_started, test_worker_stopped
 
 from celery_lockable import locks, runtime, values
-from celery_lockable.calls.options import CallOptions, check_task
+from celery_lockable.calls.class_checks import check_task
+from celery_lockable.calls.options import CallOptions
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import override_lease

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from celery.app.task import Context
 
-from celery_lockable.calls.second_call_options import AllOptions
+from celery_lockable.calls.options import CallOptions
 from celery_lockable.compat.types import App, Message, Task
 from celery_lockable.model.header import CALL_OPTIONS, HEADER, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.message import fields_of, is_redelivered, rejections_of, request_in
@@ -97,7 +97,7 @@ class _Arrival:
         # A sender without this package leaves its call options in the message's properties.
         given = header.options if header else {name: self._message.properties.get(name) for name in CALL_OPTIONS}
         given = {name: value for name, value in (given or {}).items() if value is not None}
-        options = AllOptions(self._name, task, request.args, request.kwargs, given)
+        options = CallOptions(self._name, task, request.args, request.kwargs, given)
         lacks_only_run_limits = header is not None and header.options is None
         header = header or Header(self._name, self._id, self._retries)
         lock, lane = header.lock, header.lane

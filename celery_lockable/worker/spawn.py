@@ -21,7 +21,7 @@ from billiard.reduction import ForkingPickler
 from celery import Celery, signals
 from celery.utils.imports import import_from_cwd
 
-from celery_lockable import events, runtime
+from celery_lockable import outcome, runtime
 from celery_lockable.calls.maps import refuse_guarded_maps
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
@@ -31,7 +31,7 @@ from celery_lockable.settings import Settings, read_settings
 def equip(app: App, hostname: str, sends_events: Callable[[], bool]) -> None:
     """Set up what each process of a worker needs, as it may run tasks."""
     refuse_guarded_maps(app)
-    events.follow_worker(app, hostname, sends_events)
+    outcome.follow_worker(app, hostname, sends_events)
 
 
 def prepare_for_spawning(app: App, hostname: str, sends_events: Callable[[], bool]) -> None:

@@ -10,7 +10,7 @@ from celery import bootsteps
 
 from celery_lockable import runtime
 from celery_lockable.calls import listed_limits
-from celery_lockable.calls.audit import check_for_workers, task_faults, task_warnings
+from celery_lockable.calls.class_checks import check_for_workers, task_faults, task_warnings
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError

@@ -12,7 +12,8 @@ from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
 from celery_lockable import LockableTask, errors, operations, prometheus, runtime, signals
-from celery_lockable.calls.options import CLASS_OPTIONS, LATER_CLASS_OPTIONS, check_task
+from celery_lockable.calls.class_checks import check_task
+from celery_lockable.calls.options import CLASS_OPTIONS, LATER_CLASS_OPTIONS
 from celery_lockable.cli import lockable
 from celery_lockable.model.header import CALL_OPTIONS
 from celery_lockable.settings import Settings

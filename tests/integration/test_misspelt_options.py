@@ -9,7 +9,7 @@ from celery import Celery
 from kombu import Producer
 
 from celery_lockable import LockableTask, send_task
-from celery_lockable.calls.typos import warn_of_typos
+from celery_lockable.calls.unread_options import warn_of_typos
 
 
 def nothing():

@@ -10,7 +10,7 @@ from kombu.exceptions import OperationalError
 from prometheus_client import CollectorRegistry
 
 from celery_lockable import ConfigurationError, LockableTask, RedisUnavailable, operations, send_task, signals
-from celery_lockable.calls.options import check_task
+from celery_lockable.calls.class_checks import check_task
 from celery_lockable.prometheus import count_events
 from tests.support import second_call_tasks
 

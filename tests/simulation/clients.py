@@ -6,7 +6,7 @@ from json import dumps
 
 from celery_lockable import operations
 from celery_lockable.errors import LaneFull, LockableError, LockLost
-from celery_lockable.limits.protocol import Sending
+from celery_lockable.limits.sending import Sending
 from celery_lockable.locks.semaphores import InLine, Kind, PermitRequest, Wanted
 from celery_lockable.model.header import HEADER, CallPart, Header, LanePart
 from celery_lockable.model.second_calls import Debounce, Replace
@@ -50,7 +50,7 @@ def _share(process, call):
     if call.shares_id:  # its burst's task id may come to stand for another caller's call
         header.call = CallPart(world.new_token())
         world.calls[header.call.id] = call
-    sending = Sending(world.app, process.store, header, {}, None, False, False, str, bool, bool)
+    sending = Sending(world.app, process.store, header, {})
     outgoing = OutgoingToShare(sending, call.batch or header.debounce)
     options = {"exchange": _exchange_of(call), "routing_key": call.queue, "priority": call.priority}
     options |= {"serializer": "json", "expiration": call.expires_in}

@@ -7,7 +7,8 @@ import pytest
 from celery import Celery
 
 from celery_lockable import LockableTask
-from celery_lockable.calls.options import CallOptions, check_task
+from celery_lockable.calls.class_checks import check_task
+from celery_lockable.calls.options import CallOptions
 
 if TYPE_CHECKING:
     from decimal import Decimal

@@ -4,7 +4,7 @@ import pytest
 from celery import Celery, Task
 
 from celery_lockable import Lock, LockableTask, RateLimit
-from celery_lockable.calls.audit import task_faults, task_warnings
+from celery_lockable.calls.class_checks import task_faults, task_warnings
 
 
 class Batches(Task):

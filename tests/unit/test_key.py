@@ -15,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_lockable import ConfigurationError, LockableTask
-from celery_lockable.calls.options import CallOptions, check_task
+from celery_lockable.calls.class_checks import check_task
+from celery_lockable.calls.options import CallOptions
 
 app = Celery(set_as_current=False)
 UNSET = object()

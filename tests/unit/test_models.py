@@ -12,7 +12,8 @@ from celery import Celery
 from pydantic import BaseModel, Field, SecretStr, field_validator
 
 from celery_lockable import ConfigurationError, LockableTask
-from celery_lockable.calls.options import CallOptions, check_task
+from celery_lockable.calls.class_checks import check_task
+from celery_lockable.calls.options import CallOptions
 
 app = Celery(set_as_current=False)
 

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 
 from celery_lockable import ConfigurationError, Lock, LockableTask, RateLimit, ReadWriteLock, RLock, Semaphore, aio
 from celery_lockable.calls import listed_limits
-from celery_lockable.calls.audit import task_warnings
-from celery_lockable.calls.options import check_task
-from celery_lockable.calls.second_call_options import AllOptions
+from celery_lockable.calls.class_checks import check_task, task_warnings
+from celery_lockable.calls.options import CallOptions
 from celery_lockable.model.header import HEADER, CallPart, Header, LanePart, MalformedHeader
 from celery_lockable.model.run_limits import RunLimit
 from celery_lockable.settings import Settings
@@ -31,7 +30,7 @@ def task_with(**options):
 
 def limits_of(listed, *args, **kwargs):
     check_task(task := task_with(run_limits=listed))
-    return AllOptions("job", task, args, kwargs, {}).run_limits()
+    return CallOptions("job", task, args, kwargs, {}).run_limits()
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from functools import partial
 
-from celery_lockable.limits.protocol import Duplicate, Sending
+from celery_lockable.limits.sending import Sending
 from celery_lockable.model.header import CallPart, Header, LanePart, LockPart
-from celery_lockable.scheduled_calls import scheduled_sending
-from celery_lockable.task_locks.task_lock_sending import OutgoingLock
+from celery_lockable.scheduled_calls.scheduled_sending import OutgoingCall
+from celery_lockable.task_locks.task_lock_sending import FoundDuplicate, OutgoingLock
 from tests.simulation import clients
 from tests.simulation.blocking import blocking
 from tests.simulation.plan import LEASE, QUEUED_PERIOD, TASKS
@@ -81,14 +81,15 @@ class ChargeWorld(World):
     make_plan, make_checks, make_worker = ChargePlan, LockChecks, LockWorker
 
     def send(self, process, header, earlier=None):
-        """As ``Call._send_under_limits`` does. It blocks, and returns the holder if the call is a duplicate."""
-        store, is_retry = process.store, earlier is not None
-        sending = Sending(self.app, store, header, {}, earlier, is_retry, False, str, lambda: is_retry, bool)
-        lock, scheduled = OutgoingLock(sending, header.lock), scheduled_sending.for_call(sending)
-        if isinstance(answer := store.run(lock.on_send()), Duplicate):
-            return answer.holder
-        _publish(self, header, scheduled.intercept(self.broker) if scheduled else self.broker)
-        return store.run(lock.on_sent())
+        """As ``Call._send_guarded`` does. It blocks, and returns the holder if the call is a duplicate."""
+        sending = Sending(self.app, process.store, header, {}, earlier)
+        lock = OutgoingLock(sending, header.lock)
+        try:
+            lock.take()
+        except FoundDuplicate as found:
+            return found.holder
+        _publish(self, header, OutgoingCall(sending).intercept(self.broker) if header.call else self.broker)
+        return lock.confirm()
 
     def seconds_to_redeliver(self):
         """A Redis broker waits for its visibility timeout, by when another call may have succeeded."""
