@@ -20,7 +20,7 @@ The scheduler's scripts make their own keys, which all start with ``{scheduler}:
     groups:QUEUE, due:GROUP         for `demand`: a set of groups, and a sorted set of calls by when they are due
     overrides                       set: the limits and lanes that an operator has given a value
     batches, batch:CALL             a hash: a batch's key -> the call that is filling; a string: its later messages
-    failed:..., failed, failed-until, watched      the failed calls that are kept: see scheduler/scripts/failed.lua
+    failed:..., failed, failed-until, watched      the failed calls that are kept: see scheduler/failed_calls.lua
     out:LIMIT                       sorted set: the calls that have a message in the broker
     to-record:NAME, to-publish:NAME sorted sets: the calls with a chore, for a queue's or a broker's workers
     leaders, stopping, set-aside    whom joined calls follow; the replaced starts; what could not be read

@@ -123,7 +123,7 @@ def test_a_call_that_claims_a_lock_yields_to_a_thread_that_holds_its_other_lock(
     a, b = Lock("a", timeout=30), Lock("b", timeout=30)
     a.acquire()
     result = limited.tasks["limited"].delay(["lock a", "lock b"])
-    for held, other in ((a, b), (b, a), (a, b)):  # each refuses the call in turn, until it claims both
+    for held, other in ((a, b), (b, a), (a, b)):  # each refuses the call in turn, until it has precedence
         wait_for(lambda: repr(held.name) in operations.explain(limited.app, result.id).reason.partition(";")[0][-12:])  # noqa: B023
         other.acquire()
         held.release()
