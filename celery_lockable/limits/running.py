@@ -66,19 +66,12 @@ class Grant:
         #: The call's rates, and when they counted its start, in ms on Redis's clock.
         self.rates: list[RunLimit] = []
         self.started_at = 0
-        #: Each command's script, keys and arguments, and whether it is only for a watched body.
-        self.after_body: list[tuple[str, Sequence[str], Sequence[Argument], bool]] = []
+        #: The command that frees a "finished" lock after the body, before Celery stores the result.
+        self.after_body: Command[None] | None = None
 
     def add(self, lease: Lease, fence: int, key: str = "") -> None:
         self.leases.append((lease.kind, key or lease.key, lease.keys, lease.token))
         self.fence = max(self.fence, fence)
-
-    def send_after_body(self, command: Command[None], *, if_watched: bool = False) -> None:
-        """Have ``command`` sent after the body, before Celery stores the result.
-
-        With ``if_watched``, send it only if a stored result, a next step or a hook could call the task again at once.
-        """
-        self.after_body.append((command.script, command.keys, command.args, if_watched))
 
 
 _grant: ContextVar[Grant | None] = ContextVar("celery_lockable_grant", default=None)
@@ -178,14 +171,14 @@ def run_body_or_hook(task: Task, run: Callable[[], T], *, is_body: bool) -> T:
         if isinstance(error, Retry) and task.request.is_eager:
             grant.entered = False  # an eager retry runs under the same grant, and keeps the lock
         elif not (isinstance(error, Reject) and error.requeue):
-            _finish(task, grant)
+            _free_lock(task, grant)
         raise
     if is_body:
         grant.body_has_ended, grant.body_ending = True, "returned"
         if grant.on_success:
             _mark_success(task, *grant.on_success, result)
         else:
-            _finish(task, grant)
+            _free_lock(task, grant)
     else:
         grant.entered = False
     return result
@@ -229,18 +222,17 @@ def _mark_success(task: Task, keys: Sequence[str], args: Sequence[Argument], res
         sleep(0.1)
 
 
-def _finish(task: Task, grant: Grant) -> None:
-    """Send the grant's ``after_body`` commands. If that fails, the worker frees the lock later."""
+def _free_lock(task: Task, grant: Grant) -> None:
+    """Send the grant's ``after_body`` if a new call may follow at once. Otherwise the worker frees the lock."""
     try:
-        for script, keys, args, if_watched in grant.after_body:
-            if not if_watched or _is_watched(task):
-                runtime.store_for(task.app).server.run(script, keys, *args)
+        if grant.after_body and _may_be_called_again_at_once(task):
+            runtime.store_for(task.app).run(grant.after_body)
     except LockableError as error:
         logger.warning("Task %s ended; its worker will free its lock when it can. %s", grant.task_id, error)
 
 
-def _is_watched(task: Task) -> bool:
-    """Whether a result, a later workflow step or a hook follows the body. Each may call the task again at once."""
+def _may_be_called_again_at_once(task: Task) -> bool:
+    """Whether a result, a later workflow step or a hook follows the body. Each may lead to a new call."""
     request = task.request
     stores = not request.ignore_result or getattr(task, "store_errors_even_if_ignored", False)
     return bool(

@@ -22,10 +22,9 @@ from celery_lockable.compat.types import App, Producer
 from celery_lockable.limits.delivery_counts import count_of
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header, MalformedHeader, NewerHeader
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.outcome import backend_for, has_result, record_failure, result_time, stored_error, stored_state
+from celery_lockable.outcome import backend_for, has_result, record_failure, result_time, stored_state
 from celery_lockable.scheduled_calls import keeping
 from celery_lockable.scheduler import Handed, Scheduler
-from celery_lockable.scheduler.batches import whole_message
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
@@ -36,13 +35,11 @@ logger = logging.getLogger(__name__)
 #: The errors with which AMQP refuses a header or a property. No later try would change that.
 UNSENDABLE = (FrameSyntaxError, struct.error)
 
-_REASONS = {"replaced": "replaced by a newer call", "stopped": "replaced by a newer call"}
-
 
 def with_ticket(message: StoredMessage, header: Header, call: Handed) -> StoredMessage:
     """Copy the message, with the call's ticket in its header, for publishing.
 
-    Any message but the call's first is marked as a copy, as only the first may add the call again if Redis loses it.
+    Any message but the call's first says that it is a copy, as only the first may add the call again if Redis loses it.
     """
     part = CallPart(call.id, call.ticket, call.broker, is_copy=bool(call.copies or call.redeliveries))
     return replace(message, headers=message.headers | {HEADER: replace(header, call=part).encode()})
@@ -96,14 +93,18 @@ async def record(app: App, store: Store, chore: Handed, clock_ahead: float = 0) 
     if chore.why == "expired":
         await BlockingCall(Service.BACKEND, partial(_record_expiry, app, request))
     elif not await BlockingCall(Service.BACKEND, partial(_has_its_ending, app, chore, request)):
-        lane = chore.lane or chore.burst
-        reason = f"purged from the lane {lane!r}" if chore.why == "purged" and lane else str(chore.why)
-        error = TaskRevokedError(_REASONS.get(reason, reason))
-        await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
-        if chore.why in _REASONS:
-            logger.info("Revoked %s[%s], as a newer call has replaced it", chore.task, chore.task_id)
-            signals.call_replaced.send(sender=chore.task, key=chore.lane or chore.burst, task_id=chore.task_id)
+        await _record_revoked(app, chore, request)
     await Scheduler(store).chore_done(chore)
+
+
+async def _record_revoked(app: App, chore: Handed, request: Context) -> None:
+    lane, is_replaced = chore.lane or chore.burst, chore.why in ("replaced", "stopped")
+    reason = f"purged from the lane {lane!r}" if chore.why == "purged" and lane else str(chore.why)
+    error = TaskRevokedError("replaced by a newer call" if is_replaced else reason)
+    await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
+    if is_replaced:
+        logger.info("Revoked %s[%s], as a newer call has replaced it", chore.task, chore.task_id)
+        signals.call_replaced.send(sender=chore.task, key=lane, task_id=chore.task_id)
 
 
 async def _share_batchs_result(app: App, store: Store, chore: Handed, request: Context) -> None:
@@ -153,12 +154,8 @@ async def record_all(app: App, store: Store, chores: list[Handed]) -> None:
 
 async def _settle_death(app: App, store: Store, chore: Handed, request: Context, started_at: float) -> None:
     """Settle a call whose worker died or gave it up: run it again if that is safe, or else record any loss."""
-    task, header = app.tasks.get(chore.task), _header_of(chore)
-    has_later_steps = bool(request.chain or request.callbacks or request.errbacks or request.chord)
-    may_repeat = (task.acks_late if task else chore.acks_late) or (header and header.joined and not has_later_steps)
-    if header and header.lock and header.lock.keeps:  # after its own success, it would only store that result
-        holder = await TaskLock(store, header.lock.key).success()
-        may_repeat = may_repeat or (holder is not None and holder.task_id == chore.task_id)
+    header = _header_of(chore)
+    may_repeat = await _may_run_again(app, store, chore, header, request)
     try:
         stored_at = await BlockingCall(Service.BACKEND, partial(result_time, app, request))
     except Exception:
@@ -173,23 +170,23 @@ async def _settle_death(app: App, store: Store, chore: Handed, request: Context,
         await free_lock(store, chore)
     error: BaseException | None = None
     if not has_ended:
-        error = (
-            WorkerLostError("its worker died while it ran, and it is not acks_late")
-            if task
-            else NotRegistered(chore.task)
-        )
+        lost = WorkerLostError("its worker died while it ran, and it is not acks_late")
+        error = lost if chore.task in app.tasks else NotRegistered(chore.task)
         await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error))
         logger.warning("The worker of %s[%s] died, so the call has failed", chore.task, chore.task_id)
-    if any(keeping.what_to_do(app, store, chore.task, chore)):
-        if not error:
-            [error] = await BlockingCall(Service.BACKEND, lambda: [stored_error(app, request)])
-        if error:
-            try:
-                await keeping.settle(app, store, whole_message(app, chore.message), error, start=chore)
-            except (MalformedHeader, NewerHeader):
-                await keeping.settle_unusable(app, store, chore, error)
+    await keeping.settle_death(app, store, chore, request, error)
     await count_of(store, vars(request)).end()
     await Scheduler(store).chore_done(chore)
+
+
+async def _may_run_again(app: App, store: Store, call: Handed, header: Header | None, request: Context) -> bool:
+    """Whether a call that has lost its worker may start again: it is ``acks_late``, or would only store a result."""
+    task = app.tasks.get(call.task)
+    has_later_steps = request.chain or request.callbacks or request.errbacks or request.chord
+    if (task.acks_late if task else call.acks_late) or (header and header.joined and not has_later_steps):
+        return True
+    holder = await TaskLock(store, header.lock.key).success() if header and header.lock and header.lock.keeps else None
+    return holder is not None and holder.task_id == call.task_id
 
 
 async def free_lock(store: Store, chore: Handed) -> None:

@@ -13,6 +13,7 @@ from time import monotonic, time
 from typing import Any
 
 from celery import states
+from celery.app.task import Context
 from celery.exceptions import WorkerLostError
 from kombu.compression import compress
 from kombu.serialization import prepare_accept_content
@@ -27,9 +28,10 @@ from celery_lockable.model.message import RETURNED, fields_of, is_redelivered
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import FailureRule, failure_rule
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Verdict
-from celery_lockable.outcome import stored_state
+from celery_lockable.outcome import stored_error, stored_state
 from celery_lockable.scheduler import Addition, Handed, failed_calls
 from celery_lockable.scheduler.additions import check_size, describe_call, senders_rule
+from celery_lockable.scheduler.batches import whole_message
 from celery_lockable.scheduler.failed_calls import KeptCall
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
@@ -57,6 +59,19 @@ async def settle_start(
     """Keep a call that the scheduler has, or pause its lane, if it has failed and its task asks for that."""
     if (error := error_of(message)) and any(what_to_do(app, store, start.task, start)):
         await settle(app, store, _copy_of(message, header), error, start=start, is_waiting=is_waiting)
+
+
+async def settle_death(app: App, store: Store, call: Handed, request: Context, error: BaseException | None) -> None:
+    """As :func:`settle_start`, for a call that has lost its worker. Without an ``error``, go by its stored result."""
+    if not any(what_to_do(app, store, call.task, call)):
+        return
+    if not error:
+        [error] = await BlockingCall(Service.BACKEND, lambda: [stored_error(app, request)])
+    if error:
+        try:
+            await settle(app, store, whole_message(app, call.message), error, start=call)
+        except (MalformedHeader, NewerHeader):
+            await settle_unusable(app, store, call, error)
 
 
 async def settle(

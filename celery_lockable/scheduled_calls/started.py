@@ -18,7 +18,6 @@ from celery_lockable.limits.protocol import Limit, Start
 from celery_lockable.limits.running import Grant
 from celery_lockable.locks.semaphores import Kind, PermitRequest, Wanted
 from celery_lockable.model.header import HEADER, CallPart, Header
-from celery_lockable.model.message import fields_of
 from celery_lockable.model.routes import broker_of
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import class_option
@@ -26,7 +25,7 @@ from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, V
 from celery_lockable.scheduled_calls import keeping
 from celery_lockable.scheduled_calls.arriving import report_forgotten
 from celery_lockable.scheduler import Handed, Report, Scheduler
-from celery_lockable.scheduler.additions import add, describe_call, in_schedulers_order
+from celery_lockable.scheduler.additions import add, describe_received, in_schedulers_order
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.lease import Lease, millis
@@ -125,11 +124,8 @@ async def after_report(
             call.task_id,
         )
     header = replace(header, call=CallPart(call.id), replaces=None, debounce=None)
-    stored, queue = StoredMessage.from_delivery(message, header), call.queue.partition("/")[2]
-    new = describe_call(
-        app, store.settings, header, stored, fields_of(message).get("expires"), None if call.confirm else queue, call
-    )
-    new.accepted, new.is_new, new.copy_key = True, False, call.id if status == "forgotten" else call.token
+    new, stored = describe_received(app, store.settings, header, message, call.queue_name, call)
+    new.is_new, new.copy_key = False, call.id if status == "forgotten" else call.token
     await add(store, header, new, stored)
     await Scheduler(store).forget_copy(str(new.copy_key), after=store.settings.lease)
 
@@ -185,16 +181,13 @@ class Started(Limit):
         self._end()
         ms = millis(room.seconds) if room.seconds else None
         report = Report(str(call.token), call.ticket, "back", ms, room.awaits, room.why, room.leader)
-        has_changed = header and (header.lock or header.joined)  # the header may now say that its lock is taken
-        stored = (
-            StoredMessage.from_delivery(self._message, replace(header, call=CallPart(call.id)))
-            if header and has_changed
-            else None
-        )
+        message = b""
+        if header and (header.lock or header.joined):  # the header may now say that its lock is taken
+            message = StoredMessage.from_delivery(self._message, replace(header, call=CallPart(call.id))).encode()
         # Only this script can change the stored message. But a closing worker does not wait out an outage for it, so
         # the next step reports the same again. That step also finds another call for the pool slot.
         with suppress(RedisUnavailable):
-            await Scheduler(self._store).end(report, stored.encode() if stored else b"")
+            await Scheduler(self._store).end(report, message)
         self._send(report)
         room.on_parked()
         return Drop(Cause.PARKED, f"it waits for {wait.reason}")
@@ -240,7 +233,7 @@ class Started(Limit):
         self._on_end(self)
 
     def _send_to_be_rejected(self) -> None:
-        """Publish a marked copy of the message for its receiver to reject, as only RabbitMQ can dead-letter one."""
+        """Publish a copy of the message that tells its receiver to reject it, as only RabbitMQ can dead-letter one."""
         if self.header:
             copy = StoredMessage.from_delivery(self._message, self.header)
             copy.headers[HEADER] = replace(self.header, call=CallPart(self.call.id, is_rejected=True)).encode()

@@ -125,7 +125,7 @@ class RunLock(LeasedLimit):
     def commit(self, grant: Grant) -> None:
         super().commit(grant)
         if self._part.mode == "finished":
-            grant.send_after_body(self._held.finish(), if_watched=True)
+            grant.after_body = self._held.finish()
         if self._shared:
             grant.shared = self._shared
         elif self._part.keeps:

@@ -136,7 +136,7 @@ class OutgoingLock:
             if isinstance(store.run(lock.reserve(Start(header.task, acks_late=False))), Granted):
                 lock.commit(grant)
             if not self._part.keeps:  # any other lock is held through the hooks too
-                grant.after_body.clear()
+                grant.after_body = None
             return run_granted(grant, run)
         finally:
             self._is_taken = not grant.entered  # an error from the body is no failed send, so `undo` must do nothing
