@@ -22,7 +22,7 @@ from celery.canvas import Signature
 from celery.utils.functional import maybe_list
 from kombu.utils.encoding import str_to_bytes
 
-from celery_lockable import signals
+from celery_lockable import signals, tracing
 from celery_lockable.compat.hooks import call_errbacks_through
 from celery_lockable.compat.types import App
 from celery_lockable.errors import TaskLocked
@@ -193,6 +193,7 @@ def record_failure(app: App, request: Context, error: BaseException, state: str 
     if body_id := (body.get("options") or {}).get("task_id"):
         ended.append(Context(id=body_id, task=body["task"]))
     _send_endings(app, ended, error, state)
+    tracing.close_check_in(vars(request), error)
     if request.errbacks:
         alone = Context(vars(request), chord=None, chain=None)
         try:

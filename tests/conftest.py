@@ -15,10 +15,10 @@ settings.load_profile("seeded")
 
 #: These files start unusual servers, earlier releases or whole programs, or wait out many deaths.
 SLOW = """
-    batch_topologies batches dashboard dashboard_changes dashboard_freshness dashboard_servers deadly_calls demo
-    django_results examples failure_topologies fault_run hung_loop kept_calls live_limits new_children packaging
-    paused_lanes serial_scale sharded_endpoint spawn sqs steering_topologies succeeded succeeded_topologies testing
-    topologies two_beats typing upgrade
+    autoscale batch_topologies batches dashboard dashboard_changes dashboard_freshness dashboard_servers deadly_calls
+    demo django_results examples failure_topologies fault_run flower hung_loop kept_calls live_limits new_children
+    opentelemetry packaging paused_lanes sentry serial_scale sharded_endpoint spawn sqs steering_topologies succeeded
+    succeeded_topologies testing topologies two_beats typing upgrade
 """.split()  # noqa: SIM905
 
 

@@ -9,7 +9,7 @@ from time import sleep
 
 from celery.exceptions import Reject, Retry
 
-from celery_lockable import runtime, values
+from celery_lockable import runtime, tracing, values
 from celery_lockable.calls.class_checks import check_task
 from celery_lockable.calls.options import CallOptions
 from celery_lockable.compat.types import Task
@@ -61,6 +61,7 @@ def back_off(task: Task, given: object, name: str | None) -> Exception:
         # The rate or the lane holds the call back, so it needs no countdown, which would keep it in a worker.
         again = task.signature_from_request(request, retries=request.retries)
         again.apply_async(countdown=None if is_noted else seconds)
+        tracing.keep_check_in_open(task)
     elif request.is_eager and not is_noted:
         sleep(seconds)
     return BackOff(words, when=seconds)

@@ -14,7 +14,7 @@ from celery.result import AsyncResult
 from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
-from celery_lockable import runtime
+from celery_lockable import runtime, tracing
 from celery_lockable.calls import retry
 from celery_lockable.calls.class_checks import check_task
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
@@ -84,6 +84,13 @@ class Call:
     def send(self) -> AsyncResult:
         """Send the call, and return its AsyncResult, or the holder's if the call is a duplicate."""
         try:
+            return self._send()
+        except Exception as error:
+            tracing.close_check_in(self._options.get("headers"), error)
+            raise
+
+    def _send(self) -> AsyncResult:
+        try:
             ours = self._read_options()
             is_guarded = self._settings.enabled and (self._earlier or ours.asks_for_guard)
             if is_guarded and self._task is None and ours.locks_until_success:  # only a worker can compare arguments
@@ -139,13 +146,14 @@ class Call:
         """Publish the call with this header, through a producer that any ``intercept`` has wrapped."""
         headers = {**(self._options.get("headers") or {}), HEADER: header.encode()}
         options: dict[str, Any] = self._options | {"task_id": header.id, "headers": headers}
+        publish = partial(tracing.publish, self._name, self._publish)
         if not intercept:
-            return self._publish(**options)
+            return publish(**options)
         given = options.pop("producer", None) or options.pop("publisher", None)
         if connection := options.pop("connection", None):
             given = self._app.amqp.Producer(connection, auto_declare=False)
         with self._app.producer_or_acquire(given) as producer:
-            return self._publish(**options, producer=intercept(producer))
+            return publish(**options, producer=intercept(producer))
 
     def _run_here(self, header: Header) -> AsyncResult:
         """Have Celery run an eager call. It needs no header, as no worker sees it."""
@@ -289,6 +297,7 @@ class Call:
             raise ArgumentsDiffer(lock.key, holder.task_id)
         if differs:
             return _marked(self._result(header.id), duplicate=True)
+        tracing.close_check_in(self._options.get("headers"))
         call_on_locked(ours.on_locked, conflict, has_caller=has_caller)
         return _marked(holders_result(app, self._store, self._result(holder.task_id), lock, holder), duplicate=True)
 

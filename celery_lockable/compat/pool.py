@@ -33,7 +33,8 @@ class Pool:
     @property
     def size(self) -> int:
         has_children = self.has_slots and self._pool._pool is not None  # a worker that crashes drops them first
-        return int(self._worker.max_concurrency or (self._pool.num_processes if has_children else self._pool.limit))
+        most = (self._worker.autoscaler or self._worker).max_concurrency  # `control autoscale` changes only the first
+        return int(most or (self._pool.num_processes if has_children else self._pool.limit))
 
     @property
     def reports_on_the_loop(self) -> bool:

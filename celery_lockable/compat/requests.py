@@ -162,7 +162,10 @@ class GuardedRequest:
 
     def set_header(self, name: str, value: str | None) -> None:
         """Change what the task will see in ``self.request``."""
-        self.raw.request_dict[name] = value
+        fields = self.raw.request_dict
+        fields[name] = value
+        if isinstance(nested := fields.get("headers"), dict):  # Sentry adds this, and Celery gives it to a retry
+            fields["headers"] = nested | {name: value}
 
     def submit_to(self, pool: object) -> None:
         """Have Celery call ``pool.apply_async``. It raises TaskRevokedError if the request is revoked."""

@@ -15,7 +15,7 @@ from billiard.einfo import ExceptionInfo
 from celery.backends.base import DisabledBackend
 from celery.exceptions import Ignore, Reject, Retry
 
-from celery_lockable import runtime
+from celery_lockable import runtime, tracing
 from celery_lockable.compat.requests import BODY_ENDING
 from celery_lockable.compat.types import Task
 from celery_lockable.errors import LockableError, LockLost, RedisUnavailable
@@ -47,6 +47,8 @@ class Grant:
 
     def __init__(self, task_id: str) -> None:
         self.task_id, self.fence, self.entered = task_id, 0, False
+        #: The seconds from the call, or its ETA, to its start.
+        self.waited = 0.0
         #: Each lease's kind, key, Redis keys and token.
         self.leases: list[tuple[str, str, tuple[str, ...], str]] = []
         #: Each listed lock or semaphore, with its lease, its fence and whether it is an RLock.
@@ -156,6 +158,7 @@ def run_body_or_hook(task: Task, run: Callable[[], T], *, is_body: bool) -> T:
     if grant is None or grant.entered:
         return run()
     grant.entered = True
+    tracing.describe_run(task, grant.waited)
     if is_body and grant.shared:
         run = partial(_end_as_holder, task, grant.shared)
     try:

@@ -17,7 +17,7 @@ from celery.exceptions import NotRegistered, TaskRevokedError, WorkerLostError
 from celery.signals import task_revoked
 from kombu.utils.uuid import uuid
 
-from celery_lockable import signals
+from celery_lockable import signals, tracing
 from celery_lockable.compat.types import App, Producer
 from celery_lockable.limits.delivery_counts import count_of
 from celery_lockable.model.header import HEADER, NUDGE, CallPart, Header, MalformedHeader, NewerHeader
@@ -100,7 +100,7 @@ async def record(app: App, store: Store, chore: Handed, clock_ahead: float = 0) 
 async def _record_revoked(app: App, chore: Handed, request: Context) -> None:
     lane, is_replaced = chore.lane or chore.burst, chore.why in ("replaced", "stopped")
     reason = f"purged from the lane {lane!r}" if chore.why == "purged" and lane else str(chore.why)
-    error = TaskRevokedError("replaced by a newer call" if is_replaced else reason)
+    error = TaskRevokedError(tracing.REPLACED if is_replaced else reason)
     await BlockingCall(Service.BACKEND, partial(record_failure, app, request, error, states.REVOKED))
     if is_replaced:
         logger.info("Revoked %s[%s], as a newer call has replaced it", chore.task, chore.task_id)

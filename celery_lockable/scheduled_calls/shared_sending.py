@@ -10,6 +10,8 @@ from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple
 
+from celery.exceptions import Ignore
+
 from celery_lockable.compat.types import Producer
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.limits.sending import InterceptingProducer, PublishOptions, Sending
@@ -38,8 +40,11 @@ class _Seen(NamedTuple):
 _seen: dict[tuple[object, str, str, str], _Seen] = {}
 
 
-class WrongId(Exception):
-    """An intercepting producer raises this through Celery if the message was made with the wrong task id."""
+class WrongId(Ignore):  # type: ignore[misc]
+    """An intercepting producer raises this through Celery if the message was made with the wrong task id.
+
+    Sentry and ``tracing`` take an ``Ignore`` for no error.
+    """
 
 
 class OutgoingToShare:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
-from celery_lockable import signals, values
+from celery_lockable import signals, tracing, values
 from celery_lockable.compat.types import App, Message
 from celery_lockable.errors import LaneFull
 from celery_lockable.locks.rates import need_of_rate
@@ -145,6 +146,9 @@ def check_size(settings: Settings, header: Header, message: StoredMessage) -> No
 async def add(store: Store, header: Header, new: Addition, message: StoredMessage) -> Answer:
     """Add the call, and send the signal for what became of it. Raise LaneFull or MessageTooLarge."""
     check_size(store.settings, header, message)
+    headers, is_shared = message.headers, header.debounce or new.batch
+    if is_shared:
+        message = replace(message, headers=tracing.with_new_check_in(headers))
     can_only_join = new.batch and new.expects  # Redis then keeps nothing of the message but its body
     answer = await Scheduler(store).add(new, b"\n" + message.body if can_only_join else message.encode())
     if answer.status == "full":
@@ -155,6 +159,8 @@ async def add(store: Store, header: Header, new: Addition, message: StoredMessag
             else "lockable_lane_max_length"
         )
         raise LaneFull(f"{where} has {new.most_parked:,} waiting calls, the most that {cap} allows")
+    if is_shared and answer.status != "wrong":
+        tracing.close_check_in(headers)
     if answer.status == "later" and header.debounce:
         signals.call_debounced.send(sender=header.task, key=header.debounce.key, task_id=header.id)
     elif answer.status == "later" and new.batch:

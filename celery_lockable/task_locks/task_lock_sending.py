@@ -21,6 +21,7 @@ from celery import Celery
 from celery.backends.base import Backend
 from celery.signals import before_task_publish
 
+from celery.exceptions import Ignore
 from celery_lockable import runtime
 from celery_lockable.compat.brokers import RedisLayout, list_entry
 from celery_lockable.compat.types import App, Producer
@@ -53,8 +54,11 @@ _last_was_accepted: dict[str, bool] = {}
 _layouts: weakref.WeakKeyDictionary[App, tuple[Store, RedisLayout | None]] = weakref.WeakKeyDictionary()
 
 
-class FoundDuplicate(Exception):
-    """The call has met a held lock. Raised through Celery, it also keeps Celery from sending any signal or event."""
+class FoundDuplicate(Ignore):  # type: ignore[misc]
+    """The call has met a held lock. Raised through Celery, it also keeps Celery from sending any signal or event.
+
+    Sentry takes an ``Ignore`` for no error.
+    """
 
     def __init__(self, holder: Holder) -> None:
         self.holder = holder

@@ -186,7 +186,7 @@ class Delivery:
             held, store = " and ".join([f"{kind} {key!r}" for kind, key, _, _ in grant.leases]), self._worker.store
             store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
         self._message.show_header()
-        self._message.announce_start()
+        grant.waited = self._message.announce_start()
         return grant
 
     def _begin_start(self) -> Event | None:

@@ -136,12 +136,13 @@ class HeldMessage:
 
         return BlockingCall(Service.BACKEND, store, until_it_works=True)
 
-    def announce_start(self) -> None:
-        if signals.run_started.receivers or signals.run_ended.receivers:
-            waited = time() - ((self._header and self._header.sent_at) or self._arrived_at)
-            until_eta = seconds_until(self._app, fields_of(self._message).get("eta"))
-            self._waited = max(waited if until_eta is None else min(waited, -until_eta), 0.0)
-            signals.run_started.send(sender=self.task_name, task_id=self.task_id, waited=self._waited)
+    def announce_start(self) -> float:
+        """Send ``run_started``, and return the seconds that the call has waited."""
+        waited = time() - ((self._header and self._header.sent_at) or self._arrived_at)
+        until_eta = seconds_until(self._app, fields_of(self._message).get("eta"))
+        self._waited = max(waited if until_eta is None else min(waited, -until_eta), 0.0)
+        signals.run_started.send(sender=self.task_name, task_id=self.task_id, waited=self._waited)
+        return self._waited
 
     def announce_end(self, seconds: float) -> None:
         if signals.run_ended.receivers:
