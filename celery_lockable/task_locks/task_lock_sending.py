@@ -19,9 +19,9 @@ from time import monotonic
 
 from celery import Celery
 from celery.backends.base import Backend
+from celery.exceptions import Ignore
 from celery.signals import before_task_publish
 
-from celery.exceptions import Ignore
 from celery_lockable import runtime
 from celery_lockable.compat.brokers import RedisLayout, list_entry
 from celery_lockable.compat.types import App, Producer

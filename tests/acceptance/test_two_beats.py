@@ -31,6 +31,10 @@ def write_the_manuals_files(site):
         for old, new in (changes | {'os.environ.get("REDIS_URL", ': "(", "def send(): ...": BODY}).items():
             code = code.replace(old, new)
         (site.directory / name).write_text(code)
+    without_the_task = code.partition("@app.task")[0].replace(
+        '"schedule": 1', '"schedule": 1, "options": {"expires": 60}'
+    )
+    (site.directory / "digest_clock.py").write_text(without_the_task)
 
 
 def wait_for_ticks(beats, count):

@@ -223,6 +223,22 @@ def own_worker(celery_session_app, lockable_worker_settings):
 
 PAGES = "".join((ROOT / "docs" / page).read_text() for page in ("testing.md", "guarantees.md"))
 MANUAL = dict(re.findall(r"```python\n# (\S+\.py)\n(.*?)```", PAGES, re.DOTALL))
+MANUAL["test_refresh.py"] += """
+def test_a_burst_runs_once(isolated_locks):
+    first, second = refresh.delay(42), refresh.delay(42)
+    assert second.duplicate and second.id == first.id
+"""
+MANUAL["test_books.py"] += """
+def test_each_run_books_the_amount_and_the_fee(isolated_locks, total):
+    book.delay(7, 100, fee=3).get()
+    book.delay(7, 50, fee=2).get()
+    assert total() == 145
+"""
+MANUAL["test_worker.py"] += """
+def test_the_next_test_finds_the_lock_free(celery_session_worker, isolated_locks):
+    result = refresh.delay(42)
+    assert not result.duplicate and result.get(timeout=30) == 42
+"""
 
 
 def from_manual(*names):

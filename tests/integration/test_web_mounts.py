@@ -44,6 +44,16 @@ for name in ("ann", "customer"):
 wsgi, asgi = get_wsgi_application(), get_asgi_application()
 """
 
+FLASK_SITE = """
+from flask import Flask
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+
+from ops import dashboard
+
+site = Flask(__name__)
+site.wsgi_app = DispatcherMiddleware(site.wsgi_app, {"/lockable": dashboard})
+"""
+
 FLASK_LOGINS = """
 from staff_site import site
 
@@ -73,7 +83,7 @@ def write_the_manual_s_sites(site, **more):
     ids=["flask", "flask-login", "fastapi", "django-wsgi", "django-asgi"],
 )
 def test_a_mounted_dashboard_keeps_to_its_prefix_and_lets_in_only_staff(site, monkeypatch, program, target):
-    write_the_manual_s_sites(site, django_site=DJANGO_SITE, flask_logins=FLASK_LOGINS)
+    write_the_manual_s_sites(site, django_site=DJANGO_SITE, flask_site=FLASK_SITE, flask_logins=FLASK_LOGINS)
     monkeypatch.setenv("OPS_PASSWORD", "hunter2")
     monkeypatch.setenv("SECRET_KEY", "for this test")
     port, key = free_port(), "größe/1 + 1"
