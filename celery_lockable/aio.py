@@ -9,30 +9,27 @@ coroutine: ``asyncio.wait_for`` and ``asyncio.shield`` may run the coroutine in 
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import AsyncContextDecorator, suppress
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
-from celery_lockable.locks.asyncio_tasks import TaskWaiter, of_this_task
-from celery_lockable.locks.generators import generator_id, note_entry, who_entered
-from celery_lockable.locks.holdings import Holdings, of_this_thread
+from celery_lockable.locks.holdings import Holdings, generator_id, note_entry, of_this_task, of_this_thread, who_entered
 from celery_lockable.locks.rules import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
 from celery_lockable.locks.semaphores import Kind
+from celery_lockable.locks.waiting import TaskWaiter
 
 __all__ = ["Lock", "RLock", "ReadWriteLock", "Semaphore"]
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+_F = TypeVar("_F", bound=Callable[..., Awaitable[Any]])
 _S = TypeVar("_S", bound="Semaphore")
 
 
-class Semaphore(BaseLock):
+class Semaphore(BaseLock, AsyncContextDecorator):
     """Lets at most ``limit`` holders in at once, first come first served. Tasks can share one object."""
 
     _waiter = TaskWaiter
@@ -89,20 +86,14 @@ class Semaphore(BaseLock):
 
         __exit__ = __enter__
 
-    def __call__(self, function: Callable[_P, Awaitable[_R]]) -> Callable[_P, Coroutine[Any, Any, _R]]:
+    def __call__(self, function: _F) -> _F:
         self._refuse_task(function)
         if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             raise ConfigurationError(
                 f"what {self._title} decorates must be an async function, not {values.shown(function)}; use an "
                 "async with block inside a generator, and the synchronous lock on a plain function"
             )
-
-        @functools.wraps(function)
-        async def guarded(*args: Any, **kwargs: Any) -> _R:
-            async with self:
-                return await function(*args, **kwargs)
-
-        return guarded
+        return super().__call__(function)
 
     def _holdings(self) -> Holdings:
         holdings = of_this_task()

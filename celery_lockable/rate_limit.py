@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
 import logging
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple, ParamSpec, cast
+from contextlib import AsyncContextDecorator, ContextDecorator, suppress
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
 
 from celery import Task
 from celery.local import Proxy
 
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockableError, LockTimeout, RedisUnavailable
-from celery_lockable.locks import asyncio_sender
-from celery_lockable.locks.rates import NotYet, RateLine, need_of_rate
+from celery_lockable.locks.rates import RateLine, need_of_rate
 from celery_lockable.locks.retry_after import RetryAfter, seconds_to_back_off
 from celery_lockable.locks.rules import Timeout, seconds_to_wait
+from celery_lockable.locks.waiting import TaskWaiter, ThreadWaiter, Waiter, finish
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, T
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.server import unwrap
 
 logger = logging.getLogger("celery_lockable.locks")
 
-_P = ParamSpec("_P")
+_F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_UNREPORTED = 10_000
 #: An operator may raise the rate, or those ahead may leave the line. So a waiter asks again within this many seconds.
 _LONGEST_PAUSE = 0.8
@@ -44,7 +41,7 @@ class _Start(NamedTuple):
     at: int  #: when Redis counted it, in ms
 
 
-class RateLimit:
+class RateLimit(ContextDecorator, AsyncContextDecorator):
     """Lets at most ``burst + rate * t`` units through in any ``t`` seconds, first come first served.
 
     :param rate: as in ``"10/s"``, ``"100/m"``, ``"5/h"`` or ``"1000/d"``, or a number a second.
@@ -94,18 +91,7 @@ class RateLimit:
 
     def acquire(self, blocking: bool = True, timeout: Timeout = ...) -> bool:
         """Wait for a turn, and return whether it came. ``timeout`` replaces the object's; None or -1 is none."""
-        wait = seconds_to_wait(self._timeout, blocking, timeout)
-        waiter = self._wait(wait)
-        while True:
-            waiter.note(waiter.store.run(waiter.question()))
-            if waiter.is_over:
-                return waiter.has_turn
-            try:
-                time.sleep(waiter.pause)
-            except BaseException:  # a time limit, say
-                with suppress(LockableError):  # its place in line would soon lapse anyway
-                    waiter.store.run(waiter.leave())
-                raise
+        return finish(self._acquire(ThreadWaiter(), seconds_to_wait(self._timeout, blocking, timeout)))
 
     def back_off(self, seconds: RetryAfter) -> None:
         """Let nobody through for this long, in any process. It never shortens an earlier back-off.
@@ -137,44 +123,20 @@ class RateLimit:
         """Do nothing: a rate counts starts, so there is nothing to release."""
 
     async def __aenter__(self) -> RateLimit:
-        waiter = self._wait(self._timeout)
-        leave, asked = waiter.leave(), None
-        commands = asyncio_sender.sender_for(waiter.store.server, leave.keys[0])
-        try:
-            while not waiter.is_over:
-                await asyncio.sleep(waiter.pause)
-                question, reply = waiter.question(), asyncio.get_running_loop().create_future()
-                commands.put(asked := asyncio_sender.QueuedCommand(question, reply))
-                waiter.note(question.decode(unwrap(await reply)))
-        except asyncio.CancelledError:
-            commands.put(asyncio_sender.QueuedCommand(leave, after=asked))
-            raise
-        if not waiter.has_turn:
+        if not await self._acquire(TaskWaiter(), self._timeout):
             raise self._timed_out()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         pass
 
-    def __call__(self, function: Callable[_P, T]) -> Callable[_P, T]:
+    def __call__(self, function: _F) -> _F:
         if issubclass(type(function), (Proxy, Task)):  # isinstance would evaluate a lazy task, and finalize its app
             raise ConfigurationError(f"the rate limit {self._name!r} would not guard this task; list it in run_limits")
         if inspect.iscoroutinefunction(function):
-
-            @functools.wraps(function)
-            async def awaited(*args: Any, **kwargs: Any) -> object:
-                async with self:
-                    return await function(*args, **kwargs)
-
-            return cast(Callable[_P, T], awaited)
+            return AsyncContextDecorator.__call__(self, function)
         values.check_runs_when_called(function, f"what the rate limit {self._name!r} decorates", "use a with block")
-
-        @functools.wraps(function)
-        def limited(*args: Any, **kwargs: Any) -> T:
-            with self:
-                return function(*args, **kwargs)
-
-        return limited
+        return ContextDecorator.__call__(self, function)
 
     @property
     def _options_given(self) -> tuple[str, ...]:
@@ -189,8 +151,29 @@ class RateLimit:
             )
         return cost
 
-    def _wait(self, timeout: float) -> _Wait:
-        return _Wait(self._line(), self._units, timeout, lambda at: self._unreported.append(_Start(_caller(), at)))
+    async def _acquire(self, waiter: Waiter, timeout: float) -> bool:
+        """Ask for a turn until it comes, or ``timeout`` is over. The last try leaves the line.
+
+        A waiter that dies slows the others until a second after it should have asked again.
+        """
+        line, name = self._line(), f"{new_token()} {self._units}"
+        since, deadline = 0, monotonic() + timeout
+        try:
+            while True:
+                patience = max(min(deadline - monotonic(), _LONGEST_PAUSE), 0)
+                answer = await waiter.run(line.store, line.take(name, since, patience))
+                if isinstance(answer, int):
+                    self._unreported.append(_Start(_caller(), answer))
+                    return True
+                if not patience:
+                    return False
+                since = answer.since
+                await waiter.sleep(min(answer.seconds, patience))
+        except (LockableError, GeneratorExit):  # it cannot leave the line, and its place there soon lapses
+            raise
+        except BaseException:  # such as a time limit or a cancellation
+            await waiter.clean_up(line.store, line.leave(name))
+            raise
 
     def _take_unreported(self) -> _Start | None:
         caller = _caller()
@@ -226,35 +209,3 @@ def correct_cost(store: Store, need: Mapping[str, object], units: float, started
         logger.warning(
             "The estimate stands for a start under %r, as its cost cannot be reported. %s", need["name"], error
         )
-
-
-class _Wait:
-    """One caller's wait for a turn. It does no I/O: send ``question()``, ``note`` the answer, and sleep ``pause``.
-
-    The last try leaves the line. A waiter that dies slows the others until a second after it should have asked.
-    """
-
-    def __init__(self, line: RateLine, cost: float, timeout: float, on_start: Callable[[int], None]) -> None:
-        self.store, self.pause, self.has_turn, self.is_over = line.store, 0.0, False, False
-        self._line, self._name, self._since, self._deadline = (
-            line,
-            f"{new_token()} {cost}",
-            0,
-            time.monotonic() + timeout,
-        )
-        self._on_start = on_start
-
-    def question(self) -> Command[NotYet | int]:
-        self.pause = max(min(self._deadline - time.monotonic(), _LONGEST_PAUSE), 0)
-        return self._line.take(self._name, self._since, self.pause)
-
-    def leave(self) -> Command[object]:
-        return self._line.leave(self._name)
-
-    def note(self, answer: NotYet | int) -> None:
-        self.has_turn = isinstance(answer, int)
-        self.is_over = self.has_turn or not self.pause
-        if isinstance(answer, int):
-            self._on_start(answer)
-        else:
-            self._since, self.pause = answer.since, min(answer.seconds, self.pause)

@@ -11,117 +11,103 @@ asks for more keys.
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
 
 from celery_lockable import threads
 from celery_lockable.per_process import PerProcess
 from celery_lockable.store.commands import Command, with_more_keys
-from celery_lockable.store.connections import Unanswered
 from celery_lockable.store.server import Server
 
 #: How long the loop watches for a reply before it leaves that to the thread.
 _PATIENCE = 0.05
 
 
-class QueuedCommand:
-    """A command that waits to be sent. The future ``reply`` gets Redis's reply, or the error, as its result.
+@dataclass(eq=False)
+class _Queued:
+    """A command that the thread has yet to finish. See :meth:`AsyncioSender.put`."""
 
-    ``after`` is an earlier command of the same task and sender. It goes first, which one round trip would not ensure.
-    """
-
-    is_over = False
-    #: Set while the loop watches for the reply. Calling it stops that, and gives the command to the thread.
-    leave_to_thread: Callable[[], None] | None = None
-    #: Set if the loop has sent the command. Calling it returns Redis's reply.
-    first_reply: Callable[[], object] | None = None
-
-    def __init__(
-        self, command: Command[object], reply: asyncio.Future[object] | None = None, after: QueuedCommand | None = None
-    ) -> None:
-        self.command, self.reply = command, reply
-        self.after = after if after and not after.is_over else None
-
-    @property
-    def is_ready(self) -> bool:
-        return self.after is None or self.after.is_over
+    command: Command[object]
+    author: object
+    reply: asyncio.Future[object] | None
+    first_reply: Callable[[], object] | None
 
 
 class AsyncioSender:
     """The queue of asyncio commands for one server or Cluster node. Its thread runs :meth:`serve`."""
 
     def __init__(self, server: Server) -> None:
-        self._server = server
-        self._queue: deque[QueuedCommand] = deque()
-        self._alarm = threads.Alarm()
-        self._is_sending = False
+        self._server, self._alarm = server, threads.Alarm()
+        self._queue: dict[_Queued, None] = {}  # in order, and each until it has been answered
         self._loop_watches_until = 0.0  # a time and not a flag, as the loop may be closed meanwhile
 
-    def put(self, item: QueuedCommand) -> None:
-        if item.after and item.after.leave_to_thread:
-            item.after.leave_to_thread()
-        is_alone = not (item.after or self._queue or self._is_sending) and monotonic() > self._loop_watches_until
-        if is_alone and item.reply and (sent := self._server.send_ahead(item.command)):
-            self._watch_in_loop(item, item.reply, sent)
-        else:
-            self._give_to_thread(item)
+    async def ask(self, command: Command[object], author: object) -> object:
+        """Return Redis's reply, or the error in its place. The commands of one ``author`` reach Redis in order."""
+        is_alone, first_reply = not self._queue and monotonic() > self._loop_watches_until, None
+        if is_alone and (sent := self._server.send_ahead(command)):
+            try:
+                has_come = await self._watch(sent.descriptor)
+            except BaseException:  # a cancellation
+                self.put(command, author, first_reply=sent.reply)
+                raise
+            reply = sent.reply(wait=False) if has_come else None
+            if has_come and not (isinstance(reply, Exception) or with_more_keys(command, reply)):
+                return reply
+            first_reply = (lambda: reply) if has_come else sent.reply
+        self.put(command, author, future := asyncio.get_running_loop().create_future(), first_reply)
+        return await future
 
-    def _watch_in_loop(self, item: QueuedCommand, future: asyncio.Future[object], sent: Unanswered) -> None:
-        def stop_watching() -> None:
-            loop.remove_reader(sent.descriptor)
-            timer.cancel()
-            item.leave_to_thread, self._loop_watches_until = None, 0
+    def put(
+        self,
+        command: Command[object],
+        author: object,
+        reply: asyncio.Future[object] | None = None,
+        first_reply: Callable[[], object] | None = None,
+    ) -> None:
+        """From any thread: leave a command to the sender's thread, which gives ``reply`` what :meth:`ask` would return.
 
-        def leave_to_thread() -> None:
-            stop_watching()
-            item.first_reply = sent.reply
-            self._give_to_thread(item)
-
-        def read() -> None:
-            stop_watching()
-            reply = sent.reply(wait=False)
-            if isinstance(reply, Exception) or with_more_keys(item.command, reply):
-                item.first_reply = lambda: reply
-                return self._give_to_thread(item)
-            item.is_over = True
-            settle(future, reply)
-
-        loop = future.get_loop()
-        item.leave_to_thread, self._loop_watches_until = leave_to_thread, monotonic() + _PATIENCE
-        timer = loop.call_later(_PATIENCE, leave_to_thread)
-        loop.add_reader(sent.descriptor, read)
-
-    def _give_to_thread(self, item: QueuedCommand) -> None:
-        self._queue.append(item)
+        If the loop has sent the command already, ``first_reply`` returns Redis's reply to that.
+        """
+        self._queue[_Queued(command, author, reply, first_reply)] = None
         self._alarm.ring()
+
+    async def _watch(self, descriptor: int) -> object:
+        """Wait briefly for a socket to be readable, and return whether it is."""
+        loop = asyncio.get_running_loop()
+        is_readable, self._loop_watches_until = loop.create_future(), monotonic() + _PATIENCE
+        timer = loop.call_later(_PATIENCE, settle, is_readable, False)
+        loop.add_reader(descriptor, settle, is_readable, True)
+        try:
+            return await is_readable
+        finally:
+            loop.remove_reader(descriptor)
+            timer.cancel()
+            self._loop_watches_until = 0
 
     def serve(self) -> None:
         while True:
             self._alarm.wait(60)
             while self._queue:
-                self._is_sending = True
-                self._send_what_is_ready()
+                self._send_a_batch()
 
-    def _send_what_is_ready(self) -> None:
-        items = [self._queue.popleft() for _ in range(len(self._queue))]
-        self._queue.extendleft(item for item in reversed(items) if not item.is_ready)
-        items = [item for item in items if item.is_ready]
+    def _send_a_batch(self) -> None:
+        """Send the first command of each author. Within one round trip, the order would not be certain."""
+        firsts: dict[object, _Queued] = {}
+        for item in list(self._queue):
+            firsts.setdefault(item.author, item)
+        batch, server = list(firsts.values()), self._server
         try:
-            replies = self._replies_to(items)
+            replies = {item: server.finish(item.command, item.first_reply()) for item in batch if item.first_reply}
+            unsent = [item for item in batch if not item.first_reply]
+            replies.update(zip(unsent, server.send_all([item.command for item in unsent]), strict=True))
         except Exception as error:  # from the user's function for making a client, say
-            replies = dict.fromkeys(items, error)
-        self._is_sending = False
-        for item in items:
-            item.is_over = True
+            replies = dict.fromkeys(batch, error)
+        for item in batch:
+            del self._queue[item]
             if item.reply:
                 call_in_loop(item.reply, settle, item.reply, replies[item])
-
-    def _replies_to(self, items: list[QueuedCommand]) -> dict[QueuedCommand, object]:
-        replies = {item: self._server.finish(item.command, item.first_reply()) for item in items if item.first_reply}
-        unsent = [item for item in items if not item.first_reply]
-        return replies | dict(zip(unsent, self._server.send_all([item.command for item in unsent]), strict=True))
 
 
 _senders: PerProcess[dict[tuple[Server, str | None], AsyncioSender]] = PerProcess(dict)

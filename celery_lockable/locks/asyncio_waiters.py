@@ -2,7 +2,7 @@
 
 A release pushes a fence to the wake list of the first in line. So for each lock, only this process's first waiter can
 be the next to wake. The thread blocks on all of those lists with one ``BLPOP``. When it must watch another list, it is
-*nudged*: a push to a list of its own ends that ``BLPOP``.
+*interrupted*: a push to a list of its own ends that ``BLPOP``.
 
 On a Cluster a ``BLPOP`` cannot span hash slots, so there each slot that has waiters has its own listener.
 """
@@ -17,7 +17,7 @@ from time import monotonic
 from redis.crc import key_slot
 
 from celery_lockable import threads
-from celery_lockable.locks.asyncio_sender import QueuedCommand, call_in_loop, sender_for, settle
+from celery_lockable.locks.asyncio_sender import call_in_loop, sender_for, settle
 from celery_lockable.per_process import PerProcess
 from celery_lockable.store.blocking import block
 from celery_lockable.store.commands import Command, ignore
@@ -26,8 +26,8 @@ from celery_lockable.store.server import Server, unwrap
 
 #: How long a listener stays for the next waiter before its thread ends.
 _IDLE_SECONDS = 1.0
-#: How long a listener waits for a nudge that is on its way.
-_NUDGE_SECONDS = 1
+#: How long a listener waits for an interrupt that is on its way.
+_INTERRUPT_SECONDS = 1
 #: Added to each BLPOP's timeout, so that rounding cannot make it look like a broken connection.
 _MARGIN = 0.01
 
@@ -74,12 +74,12 @@ class Sleeper:
 class _Listener:
     """Blocks on the wake lists of this process's waiting tasks, for one server or one hash slot of a Cluster."""
 
-    def __init__(self, server: Server, slot: int | None, nudge_key: str) -> None:
-        self._server, self._slot, self._nudge_key = server, slot, nudge_key
+    def __init__(self, server: Server, slot: int | None, interrupt_key: str) -> None:
+        self._server, self._slot, self._interrupt_key = server, slot, interrupt_key
         self._lines: dict[str, list[Sleeper]] = {}  # for each lock, in order of turn
         self._watched: set[str] | None = None  # the lists of the BLPOP, or None if another is about to be sent
         self._watched_until = 0.0  # when that BLPOP times out
-        self._nudges = 0  # sent, and not yet popped
+        self._interrupts = 0  # sent, and not yet popped
         self._alarm = threads.Alarm()
 
     def add(self, sleeper: Sleeper) -> None:
@@ -105,16 +105,16 @@ class _Listener:
 
     def _watch(self, sleeper: Sleeper) -> None:
         if self._watched is not None and sleeper.keys.wake not in self._watched:
-            self._watched, self._nudges = None, self._nudges + 1
-            # The nudge lasts as long as the BLPOP, as a starved thread may not even have sent that yet.
-            seconds = max(math.ceil(self._watched_until - monotonic()), _NUDGE_SECONDS)
-            nudge = Command("semaphore/nudge", (self._nudge_key,), (seconds,), ignore)
-            sender_for(self._server, self._nudge_key).put(QueuedCommand(nudge))
+            self._watched, self._interrupts = None, self._interrupts + 1
+            # The interrupt lasts as long as the BLPOP, as a starved thread may not even have sent that yet.
+            seconds = max(math.ceil(self._watched_until - monotonic()), _INTERRUPT_SECONDS)
+            interrupt = Command("semaphore/interrupt", (self._interrupt_key,), (seconds,), ignore)
+            sender_for(self._server, self._interrupt_key).put(interrupt, author=self)
 
     def serve(self) -> None:
         while True:
             was_called = self._alarm.wait(_IDLE_SECONDS)
-            while self._lines or self._nudges:
+            while self._lines or self._interrupts:
                 self._block_once()
             with _guard.get():
                 if not (was_called or self._lines):
@@ -128,18 +128,18 @@ class _Listener:
                 while line and line[0].until <= now:  # its timer wakes it, unless its loop has stopped
                     self._take_out(line[0])
             firsts = {line[0].keys.wake: (line[0], line[0].woken) for line in self._lines.values()}
-            if not (firsts or self._nudges):
+            if not (firsts or self._interrupts):
                 return
-            until = min((sleeper.until for sleeper, _ in firsts.values()), default=now + _NUDGE_SECONDS)
+            until = min((sleeper.until for sleeper, _ in firsts.values()), default=now + _INTERRUPT_SECONDS)
             self._watched, self._watched_until = set(firsts), until
         try:
-            popped, error = block(self._server, until - now + _MARGIN, "BLPOP", self._nudge_key, *firsts), None
+            popped, error = block(self._server, until - now + _MARGIN, "BLPOP", self._interrupt_key, *firsts), None
         except Exception as failure:
             popped, error = None, failure
         with _guard.get():
             self._watched = None
             if popped is None:
-                self._nudges = 0
+                self._interrupts = 0
                 if error or monotonic() < until:  # the connection broke, perhaps with a fence on its way
                     everyone = [(each, each.woken) for line in self._lines.values() for each in line]
                     for sleeper, sleep in {*everyone, *firsts.values()}:
@@ -147,7 +147,7 @@ class _Listener:
             elif first := firsts.get(popped[0].decode()):
                 self._wake(*first, popped[1])
             else:
-                self._nudges = max(self._nudges - 1, 0)
+                self._interrupts = max(self._interrupts - 1, 0)
 
     def _wake(self, sleeper: Sleeper, sleep: asyncio.Future[object], news: object) -> None:
         self._take_out(sleeper)

@@ -1,10 +1,15 @@
-"""What each thread or greenlet holds."""
+"""Remembers which permits each thread, greenlet or asyncio task holds."""
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import FrameType
 
 from celery_lockable.locks.permit import Permit
 from celery_lockable.locks.semaphores import Wanted
@@ -13,6 +18,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.lease import Lease
 
 _PRUNE_EVERY = 1024
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Holdings(dict[Hashable, Permit]):
@@ -63,6 +69,51 @@ def of_this_thread() -> Holdings:
         local.end = _ThreadEnd(local.holdings)
     holdings: Holdings = local.holdings
     return holdings
+
+
+_of_tasks: PerProcess[weakref.WeakKeyDictionary[asyncio.Task[object], Holdings]] = PerProcess(weakref.WeakKeyDictionary)
+
+
+def of_this_task() -> Holdings | None:
+    """The permits that the current asyncio task holds, or None outside any task."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        return None
+    if task is None:
+        return None
+    by_task = _of_tasks.get()
+    if (holdings := by_task.get(task)) is None:
+        holdings = by_task[task] = Holdings(partial(_can_go_on, weakref.ref(task)))
+    return holdings
+
+
+def _can_go_on(reference: weakref.ref[asyncio.Task[object]]) -> bool:
+    task = reference()
+    return task is not None and not task.done() and not task.get_loop().is_closed()
+
+
+#: By :func:`generator_id`, the owner of each ``with`` block that is open in a generator, outermost first. Another
+#: thread or task may resume or close the generator, as with a streamed response, and must then find the permit.
+_in_generators: PerProcess[dict[int, list[Holdings]]] = PerProcess(dict)
+
+
+def generator_id(frame: FrameType) -> int | None:
+    """An id for the generator that runs in this frame, or None if the frame is not a generator's."""
+    return id(frame) if frame.f_code.co_flags & _GENERATOR else None
+
+
+def note_entry(generator: int, holdings: Holdings) -> None:
+    _in_generators.get().setdefault(generator, []).append(holdings)
+
+
+def who_entered(generator: int | None) -> Holdings | None:
+    """Remove and return the holdings of whoever entered the generator's innermost open block, if it has one."""
+    if not (generator and (blocks := _in_generators.get().get(generator))):
+        return None
+    if len(blocks) == 1:
+        del _in_generators.get()[generator]
+    return blocks.pop()
 
 
 @contextmanager

@@ -1,8 +1,4 @@
-"""One permit, from joining the line to the release.
-
-Its methods are coroutines, so that threads and asyncio share them. They reach Redis through a :class:`Waiter`. A
-thread's waiter blocks and never suspends, so there a coroutine runs to its end in one go, with no event loop.
-"""
+"""One permit, from joining the line to the release. Threads and asyncio share this code: see ``waiting``."""
 
 from __future__ import annotations
 
@@ -10,32 +6,12 @@ import math
 from asyncio import CancelledError
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import ClassVar, Protocol
 
 from celery_lockable.compat.apps import current_call
 from celery_lockable.errors import LockableError, LockLost
 from celery_lockable.locks.semaphores import InLine, PermitRequest, Wanted
+from celery_lockable.locks.waiting import Waiter
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, T
-from celery_lockable.store.lease import Lease
-
-
-class Waiter(Protocol):
-    """How a thread, or an asyncio task, waits for Redis. Each call of a lock's method has its own."""
-
-    #: What errors call the owner of a permit.
-    owner: ClassVar[str]
-    #: The advice in the error for releasing or extending a permit that the caller does not own.
-    advice_on_owners: ClassVar[str]
-
-    async def run(self, store: Store, command: Command[T]) -> T:
-        """Send the command and return its result."""
-
-    async def clean_up(self, store: Store, command: Command[object]) -> None:
-        """Send the command while another error is being raised. That error matters more, so ignore this one's."""
-
-    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> bytes | None:
-        """Return the wake list's message as soon as a permit is handed over. None means "ask again"."""
 
 
 class Permit:
@@ -116,7 +92,7 @@ class Permit:
 
     def already_held(self, owner: str, wanted: Wanted) -> LockableError:
         """The error for an owner that asks for ``wanted`` while it holds this permit."""
-        held = f"this {owner} already holds {title(self.lease)}"
+        held = f"this {owner} already holds the {self.lease.kind} {self.lease.key!r}"
         if self.is_the_workers:
             held += " through its task's run_limits"
         if wanted.kind is not self.wanted.kind:
@@ -162,10 +138,6 @@ class Permit:
         self.abandon()
         self.store.renewer.report_lost(self.lease)
         return LockLost(
-            f"{title(self.lease)} was lost while it was held: its lease of {self.lease.seconds:g} s ran out, or Redis "
-            "forgot it. Another holder may have run meanwhile."
+            f"the {self.lease.kind} {self.lease.key!r} was lost while it was held: its lease of "
+            f"{self.lease.seconds:g} s ran out, or Redis forgot it. Another holder may have run meanwhile."
         )
-
-
-def title(lease: Lease) -> str:
-    return f"the {lease.kind} {lease.key!r}"

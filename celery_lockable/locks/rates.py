@@ -31,12 +31,8 @@ class RateLine:
     """The commands for one rate limit's line of waiting threads."""
 
     def __init__(self, store: Store, name: str, per_second: float, burst: int) -> None:
-        self.store, self._keys, self._interval, self._burst = (
-            store,
-            store.keys.rate(name),
-            interval_of(per_second),
-            burst,
-        )
+        self.store, self._keys = store, store.keys.rate(name)
+        self._interval, self._burst = interval_of(per_second), burst
 
     def take(self, name: str, since: int, patience: float) -> Command[NotYet | int]:
         """Count a start, and return Redis's time in ms. Or stand in line, and promise to ask within ``patience``.

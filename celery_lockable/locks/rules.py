@@ -14,8 +14,9 @@ from celery.local import Proxy
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError, LockableError, LockNotOwned, LockTimeout
 from celery_lockable.locks.holdings import Holdings, full_name
-from celery_lockable.locks.permit import Permit, Waiter
+from celery_lockable.locks.permit import Permit
 from celery_lockable.locks.semaphores import Kind, PermitRequest, Wanted, new_waiter_token
+from celery_lockable.locks.waiting import Waiter
 from celery_lockable.store import Store
 
 Timeout = values.Duration | EllipsisType | None
@@ -50,6 +51,7 @@ class BaseLock:
     ) -> None:
         name = values.key(name, f"the name of a {self._kind.noun}")
         self._wanted = Wanted(self._kind, name, values.count(limit, "limit"))
+        self._title = f"the {self._kind.noun} {name!r}"
         self._lease = None if lease is None else values.seconds(lease, "lease", least=values.MIN_LEASE)
         self._timeout = values.wait_limit(timeout, "timeout")
         self._renew = values.flag(renew, "renew")
@@ -78,10 +80,6 @@ class BaseLock:
         """Which of ``timeout``, ``renew`` and ``redis`` differ from their defaults."""
         given = {"timeout": self._timeout != math.inf, "renew": not self._renew, "redis": self._redis is not None}
         return tuple(option for option in given if given[option])
-
-    @property
-    def _title(self) -> str:
-        return f"the {self._kind.noun} {self.name!r}"
 
     def _identify_as(self, identity: Hashable) -> None:
         """Set this object's identity. Objects with the same identity can each release what another acquired."""

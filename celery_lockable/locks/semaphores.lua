@@ -84,7 +84,7 @@ end
 
 -- Return what to push to a waiter's wake list: its fence. A waiter whose token ends in "+" is also told the token
 -- behind it. Its release can then declare that wake list at once, which saves a round trip. Other waiters, such as
--- version 0.1's, can read only a fence.
+-- the scheduler, get only the fence.
 local function wake_message(token, fence, behind)
   return behind and string.sub(token, -1) == '+' and fence .. ' ' .. string.match(behind, '^%S+') or fence
 end
@@ -250,10 +250,10 @@ local taken = redis.call('ZCOUNT', set.leases, digits(read_clock() + 1), '+inf')
 return has_room(set, limit, taken) and 0 or 1
 
 
---script semaphore/nudge
+--script semaphore/interrupt
 -- End the BLPOP of one process's listener, so that it sends another with more lists: see asyncio_waiters.py.
 -- Returns nil.
-local nudges, seconds = KEYS[1], ARGV[1]
+local interrupts, seconds = KEYS[1], ARGV[1]
 
-redis.call('RPUSH', nudges, 0)
-redis.call('EXPIRE', nudges, seconds)
+redis.call('RPUSH', interrupts, 0)
+redis.call('EXPIRE', interrupts, seconds)

@@ -2,75 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
-import functools
-import logging
 import sys
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar
+from collections.abc import Callable
+from contextlib import ContextDecorator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from celery_lockable import values
 from celery_lockable.errors import LockableError
-from celery_lockable.locks.generators import generator_id, note_entry, who_entered
-from celery_lockable.locks.holdings import Holdings, of_this_thread
+from celery_lockable.locks.holdings import Holdings, generator_id, note_entry, of_this_thread, who_entered
 from celery_lockable.locks.rules import BaseLock, BaseReadWriteLock, FixedLimit, Timeout
-from celery_lockable.locks.semaphores import Kind, PermitRequest
-from celery_lockable.store import Store
-from celery_lockable.store.blocking import block
-from celery_lockable.store.commands import Command, T
+from celery_lockable.locks.semaphores import Kind
+from celery_lockable.locks.waiting import ThreadWaiter, finish
 
-logger = logging.getLogger("celery_lockable.locks")
-
-_P = ParamSpec("_P")
+_F = TypeVar("_F", bound=Callable[..., Any])
 _S = TypeVar("_S", bound="Semaphore")
 
 
-class _ThreadWaiter:
-    """The ``Waiter`` for a thread or a greenlet. It waits by blocking."""
-
-    owner: ClassVar[str] = "thread"
-    advice_on_owners: ClassVar[str] = "If async code takes it through a thread pool, use celery_lockable.aio instead."
-    has_warned = False
-
-    async def run(self, store: Store, command: Command[T]) -> T:
-        return command.decode(store.server.send(command))
-
-    async def clean_up(self, store: Store, command: Command[object]) -> None:
-        with suppress(LockableError):
-            store.server.send(command)
-
-    async def wait(self, store: Store, request: PermitRequest, turn: int, seconds: float) -> bytes | None:
-        if not self.has_warned and _runs_an_event_loop():
-            _ThreadWaiter.has_warned = True
-            logger.warning(
-                "Waiting for the %s %r blocks this thread's event loop. In async code, use celery_lockable.aio.",
-                request.lease.kind,
-                request.lease.key,
-            )
-        woken = block(store.server, seconds, "BLPOP", request.keys.wake)
-        return bytes(woken[1]) if woken else None
-
-
-def _runs_an_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _finish(steps: Coroutine[object, None, T]) -> T:
-    """Run a coroutine that waits only through a ``_ThreadWaiter``, and so never suspends."""
-    try:
-        while True:
-            steps.send(None)
-    except StopIteration as end:
-        result: T = end.value
-        return result
-
-
-class Semaphore(BaseLock):
+class Semaphore(BaseLock, ContextDecorator):
     """Lets at most ``limit`` holders in at once, first come first served.
 
     :param lease: how long a dead holder keeps its permit; by default ``lockable_lease``.
@@ -81,27 +29,27 @@ class Semaphore(BaseLock):
     A permit belongs to the object and thread (or greenlet) that acquired it, so threads can share one object.
     """
 
-    _waiter = _ThreadWaiter
+    _waiter = ThreadWaiter
 
     def acquire(self, blocking: bool = True, timeout: Timeout = ...) -> bool:
         """Wait for a permit, and return whether it came. ``timeout`` replaces the object's; None or -1 is none."""
-        return _finish(self._acquire(of_this_thread(), blocking, timeout))
+        return finish(self._acquire(of_this_thread(), blocking, timeout))
 
     def release(self) -> None:
         """Free the permit. Raise :class:`LockNotOwned` if this thread has none, or :class:`LockLost` if it overran."""
-        _finish(self._release(of_this_thread()))
+        finish(self._release(of_this_thread()))
 
     def extend(self, seconds: values.Duration | None = None) -> None:
         """Hold on for ``seconds`` from now, by default one lease. It raises as :meth:`release` does."""
-        _finish(self._extend(of_this_thread(), seconds))
+        finish(self._extend(of_this_thread(), seconds))
 
     def locked(self) -> bool:
         """Ask Redis whether the holders, whoever they are, leave no room for another."""
-        return _finish(self._locked())
+        return finish(self._locked())
 
     def owned(self) -> bool:
         """Ask Redis whether this object and thread still hold a permit."""
-        return _finish(self._owned(of_this_thread()))
+        return finish(self._owned(of_this_thread()))
 
     def __enter__(self: _S) -> _S:
         if not self.acquire():
@@ -116,7 +64,7 @@ class Semaphore(BaseLock):
             if entered is None or entered is of_this_thread():
                 self.release()
             else:
-                _finish(self._release(entered))
+                finish(self._release(entered))
         except LockableError:
             if error_type is None:  # the block's own error matters more, and a loss is logged
                 raise
@@ -128,17 +76,11 @@ class Semaphore(BaseLock):
 
         __aexit__ = __aenter__
 
-    def __call__(self, function: Callable[_P, T]) -> Callable[_P, T]:
+    def __call__(self, function: _F) -> _F:
         self._refuse_task(function)
         advice = "use a with block inside it, or celery_lockable.aio for an async function"
         values.check_runs_when_called(function, f"what {self._title} decorates", advice)
-
-        @functools.wraps(function)
-        def guarded(*args: Any, **kwargs: Any) -> T:
-            with self:
-                return function(*args, **kwargs)
-
-        return guarded
+        return super().__call__(function)
 
     def _holdings(self) -> Holdings:
         return of_this_thread()

@@ -25,7 +25,7 @@ from celery_lockable import (
     aio,
     runtime,
 )
-from celery_lockable.locks import asyncio_waiters, synchronous
+from celery_lockable.locks import asyncio_waiters, waiting
 from celery_lockable.objects import Field
 from tests.support import topologies
 from tests.support.locks import as_in_a_task, hold_for_ever, pass_through, request, scripts_run, wait_for_waiters
@@ -491,7 +491,7 @@ async def test_a_client_that_a_thread_cannot_copy_is_refused():
 
 
 async def test_a_blocking_wait_on_a_loop_warns_once(server, caplog, monkeypatch):
-    monkeypatch.setattr(synchronous._ThreadWaiter, "has_warned", False)
+    monkeypatch.setattr(waiting.ThreadWaiter, "has_warned", False)
     with Lock("a"):
         await asyncio.to_thread(Lock("a").acquire, timeout=0.2)
         assert not caplog.text
