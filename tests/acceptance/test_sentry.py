@@ -1,5 +1,7 @@
 """Guarded calls under Sentry's integration with Celery, which also monitors beat's ticks."""
 
+from datetime import datetime, timezone
+
 import pytest
 
 from celery_lockable import operations
@@ -172,3 +174,11 @@ def test_a_tick_that_a_worker_drops_closes_its_check_in(site, pool):
         return {it["check_in_id"]: it["status"] for it in check_ins if it["monitor_slug"] == "its batch fails"}
 
     wait_for(lambda: sorted(batchs_statuses().values()) == ["error", "ok"], what="the run's own check-in")
+
+
+def test_the_beat_command_closes_a_duplicates_check_in_and_the_worker_closes_the_holders(site):
+    entry = {"task": "finished", "schedule": 3600, "last_run_at": datetime(2020, 1, 1, tzinfo=timezone.utc)}
+    site.spawn("beat", "-m", "celery", "-A", APP, "beat", config={"beat_schedule": {"one": entry, "two": dict(entry)}})
+    wait_for(lambda: sorted(check_ins(site.history).values()) == [["ok"], ["open"]])
+    site.start_worker(app=APP, pool="threads")
+    become(site.history, {"one": ["ok"], "two": ["ok"]})
