@@ -14,7 +14,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncContextDecorator, suppress
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError, LockableError
@@ -25,7 +25,8 @@ from celery_lockable.locks.waiting import TaskWaiter
 
 __all__ = ["Lock", "RLock", "ReadWriteLock", "Semaphore"]
 
-_F = TypeVar("_F", bound=Callable[..., Awaitable[Any]])
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _S = TypeVar("_S", bound="Semaphore")
 
 
@@ -86,14 +87,14 @@ class Semaphore(BaseLock, AsyncContextDecorator):
 
         __exit__ = __enter__
 
-    def __call__(self, function: _F) -> _F:
+    def __call__(self, function: Callable[_P, Awaitable[_R]]) -> Callable[_P, Coroutine[Any, Any, _R]]:  # type: ignore[override]
         self._refuse_task(function)
         if not any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
             raise ConfigurationError(
                 f"what {self._title} decorates must be an async function, not {values.shown(function)}; use an "
                 "async with block inside a generator, and the synchronous lock on a plain function"
             )
-        return super().__call__(function)
+        return cast(Callable[_P, Coroutine[Any, Any, _R]], super().__call__(function))
 
     def _holdings(self) -> Holdings:
         holdings = of_this_task()

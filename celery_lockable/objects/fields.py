@@ -13,8 +13,8 @@ from typing import Any, Generic, TypeVar, overload
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.locks.rules import BaseLock, BaseReadWriteLock
+from celery_lockable.objects.scalars import Value
 from celery_lockable.objects.shared_object import SharedObject
-from celery_lockable.objects.value import Value
 
 _T = TypeVar("_T", bound=SharedObject | BaseLock | BaseReadWriteLock[Any])
 

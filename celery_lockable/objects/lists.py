@@ -6,8 +6,15 @@ from collections.abc import Iterable, Iterator, MutableSequence
 from typing import Any
 
 from celery_lockable import values
-from celery_lockable.objects.positions import inclusive, position
-from celery_lockable.objects.shared_object import PAGE, Expiry, SerializedObject, in_batches, several
+from celery_lockable.objects.shared_object import (
+    PAGE,
+    Expiry,
+    SerializedObject,
+    in_batches,
+    inclusive,
+    position,
+    several,
+)
 from celery_lockable.runtime import RedisSource
 from celery_lockable.store.lease import new_token
 

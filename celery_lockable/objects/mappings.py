@@ -11,8 +11,7 @@ from typing import Any
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.objects.codec import JSON, Member
-from celery_lockable.objects.positions import inclusive
-from celery_lockable.objects.shared_object import SerializedObject, in_batches, several
+from celery_lockable.objects.shared_object import SerializedObject, in_batches, inclusive, several
 from celery_lockable.store.commands import Argument, Words
 
 _MISSING = object()

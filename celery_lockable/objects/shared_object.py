@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
 
 from celery_lockable import runtime, values
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.objects.codec import Codec
-from celery_lockable.objects.once import run_once
 from celery_lockable.store import Store
+from celery_lockable.store.cluster import Cluster, for_cluster
 from celery_lockable.store.commands import Argument, Reply, Words
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import millis
+from celery_lockable.store.scripts import script
 
 #: A duration from each write, a moment, or a function that gives either at each write.
 Expiry = values.Duration | datetime | Callable[[], values.Duration | datetime] | None
@@ -43,6 +45,18 @@ def several(items: Iterable[_T]) -> Iterable[_T]:
     if isinstance(items, (str, bytes)) or not isinstance(items, Iterable):
         raise ConfigurationError(f"expected several items, such as a list, not {values.shown(items)}")
     return items
+
+
+def position(index: SupportsIndex) -> int:
+    """An index, clamped to the range in which Lua's numbers are exact."""
+    return max(-values.MAX_WHOLE, min(operator.index(index), values.MAX_WHOLE))
+
+
+def inclusive(start: SupportsIndex | None, stop: SupportsIndex | None) -> tuple[int, int]:
+    """The first and last position that Redis takes for Python's ``[start:stop]``."""
+    if stop is not None and position(stop) == 0:
+        return 1, 0
+    return 0 if start is None else position(start), -1 if stop is None else position(stop) - 1
 
 
 class SharedObject:
@@ -93,11 +107,22 @@ class SharedObject:
         replies: list[object] = self._run("objects/object_write", *arguments)
         return replies
 
-    def _run(self, script: str, *args: Argument, other_keys: Sequence[str] = (), keep_expiry: bool = False) -> Reply:
-        """Run a script that changes the object, with its expiry and maximum length. The script is sent only once."""
+    def _run(self, name: str, *args: Argument, other_keys: Sequence[str] = (), keep_expiry: bool = False) -> Reply:
+        """Run a script that changes the object, with its expiry and maximum length.
+
+        It may not be safe to run twice, so a lost reply is an error: the script has then run once or not at all.
+        """
         expire = None if keep_expiry else self._expire() if callable(self._expire) else self._expire
-        shared = (*_expiry_command(expire), self._maxlength or "")
-        return run_once(self._store.server, script, (self.key, *other_keys), *shared, *args)
+        arguments = (*_expiry_command(expire), self._maxlength or "", *args)
+        keys = (self.key, *other_keys)
+        with translating_errors():
+            client = self._store.server.client
+            if type(client) is not Cluster:
+                return client.execute_command("EVAL", script(name).text, len(keys), *keys, *arguments)
+            # A Cluster client may repeat a command, unless it is told the node. It still follows redirections.
+            (text, _), declared = for_cluster(name, keys)
+            node = client.get_node_from_key(keys[0])
+            return client.follow("EVAL", text, len(declared), *declared, *arguments, target_nodes=node)
 
 
 class SerializedObject(SharedObject):

@@ -26,8 +26,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.lease import new_token
 from celery_lockable.store.scan import pages, scan
-from celery_lockable.testing.holds import HeldLimit, HeldLock
-from celery_lockable.testing.leases import FakeLease, real_or_eager
+from celery_lockable.testing.fakes import FakeLease, HeldLimit, HeldLock, real_or_eager
 from celery_lockable.testing.workers import SessionWorkers
 
 __all__ = ["fake_lease", "hold_limit", "hold_lock", "isolated_locks", "lockable_redis", "lockable_worker_settings"]

@@ -1,13 +1,19 @@
-"""Locks and limits that a test holds, so that its calls find them taken."""
+"""What the fixtures give a test: made-up holders of locks and limits, and a lease for a task without a worker."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from time import time_ns
 from uuid import uuid4
 
-from celery_lockable.errors import TaskLocked
+from celery_lockable import runtime
+from celery_lockable.calls.route import serial_queue_of
+from celery_lockable.errors import LockLost, TaskLocked
+from celery_lockable.limits.running import CurrentLease
 from celery_lockable.locks.rules import BaseLock
 from celery_lockable.locks.semaphores import PermitRequest
+from celery_lockable.model.task_class import guards_itself, is_lockable
 from celery_lockable.rate_limit import RateLimit
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
@@ -15,7 +21,7 @@ from celery_lockable.store.lease import new_token, process_name
 from celery_lockable.task_locks.claims import Claim, ClaimState, TaskLock
 
 
-class HeldLock:
+class HeldLock(AbstractContextManager["HeldLock"]):
     """A task lock that a made-up call holds. As a context manager it is released on exit."""
 
     def __init__(self, store: Store, key: str, task_name: str, digest: str = "") -> None:
@@ -32,14 +38,11 @@ class HeldLock:
     def release(self) -> None:
         self._store.run(self._lock.withdraw(self._claim))
 
-    def __enter__(self) -> HeldLock:
-        return self
-
     def __exit__(self, *exc_info: object) -> None:
         self.release()
 
 
-class HeldLimit:
+class HeldLimit(AbstractContextManager["HeldLimit"]):
     """A lock or semaphore with no permit left, or a rate that backs off. As a context manager it is freed on exit."""
 
     def __init__(self, store: Store, limit: BaseLock | RateLimit) -> None:
@@ -58,8 +61,35 @@ class HeldLimit:
         while self._releases:
             self._store.run(self._releases.pop()())
 
-    def __enter__(self) -> HeldLimit:
-        return self
-
     def __exit__(self, *exc_info: object) -> None:
         self.release()
+
+
+class FakeLease(CurrentLease):
+    """A lease that stands until the test calls :meth:`lose`. Like a real one, it takes its fence from the clock."""
+
+    def __init__(self) -> None:
+        self.fence, self._is_lost = time_ns() // 1000, False
+
+    def lose(self) -> None:
+        self._is_lost = True
+
+    def check(self) -> None:
+        if self._is_lost:
+            raise LockLost("the lease is lost, as the test has called lose()")
+
+
+def real_or_eager(real: CurrentLease | None) -> CurrentLease | None:
+    """Return the real lease if there is one. Otherwise give an eager run a fake one, if a worker would guard it.
+
+    Only tests may do this. In production, ``apply()`` holds nothing, and its fence would shut out the true holder.
+    """
+    if real:
+        return real
+    task = runtime.current_task_app().current_worker_task
+    if not (task and task.request.is_eager):
+        return None
+    if (is_lockable(task) and guards_itself(task)) or serial_queue_of(task, task.request.args, {}):
+        lease: FakeLease = vars(task.request).setdefault("lockable_lease", FakeLease())
+        return lease
+    return None
