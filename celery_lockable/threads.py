@@ -44,7 +44,7 @@ class Role(Enum):
     COMMANDS = auto()  #: sends the worker's commands to Redis: background/command_sender.py
     SUBSCRIBER = auto()  #: hears from Redis that a call is ready: background/subscriber.py
     STOPPER = auto()  #: stops one body's processes. A signal handler may start it: worker/submission.py
-    RUNNER = auto()  #: does work that blocks, such as storing a result or calling an errback: background/runners.py
+    RUNNER = auto()  #: does work that blocks, such as storing a result: background/blocking_calls.py
     LOOP = auto()  #: takes the place of Celery's event loop, if the worker has none: background/loop.py
     # While Celery reconnects to the broker, worker/bootstep.py also has a standard executor with one thread.
     # In a worker with serial queues

@@ -160,37 +160,13 @@ class GuardedRequest:
     def __str__(self) -> str:
         return str(self.raw.humaninfo())
 
-    def set_header(self, name: str, value: str | None) -> None:
-        """Change what the task will see in ``self.request``."""
-        fields = self.raw.request_dict
-        fields[name] = value
-        if isinstance(nested := fields.get("headers"), dict):  # Sentry adds this, and Celery gives it to a retry
-            fields["headers"] = nested | {name: value}
-
     def submit_to(self, pool: object) -> None:
         """Have Celery call ``pool.apply_async``. It raises TaskRevokedError if the request is revoked."""
         Request.execute_using_pool(self.raw, pool)
 
-    def check_revoked(self) -> bool:
-        """Whether the request is revoked or expired. Celery then records and acknowledges it; the backend may raise."""
-        return bool(self.raw.revoked())
-
-    def acknowledge(self) -> None:
-        self.raw.acknowledge()
-
     def requeue_unless_revoked(self) -> None:
         if self.id not in state.revoked:
             self.raw.reject(requeue=True)
-
-    @property
-    def pool_pid(self) -> int:
-        """What the pool calls the process or greenlet that runs the request."""
-        return int(self.raw.worker_pid)
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether Celery has acknowledged or rejected the request."""
-        return bool(self.raw.acknowledged)
 
     @property
     def will_be_redelivered(self) -> bool:

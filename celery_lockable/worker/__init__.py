@@ -14,5 +14,5 @@ if TYPE_CHECKING:
 
 def add_step(sender: WorkController, **_: object) -> None:
     """Add our bootsteps, on ``worker_init``. They do all checks: Celery swallows an error here and runs unguarded."""
-    sender.app.steps["worker"].add("celery_lockable.worker.startup_checks:RateLimitCheck")
+    sender.app.steps["worker"].add("celery_lockable.worker.bootstep:RateLimitCheck")
     sender.app.steps["consumer"].add("celery_lockable.worker.bootstep:LockableStep")

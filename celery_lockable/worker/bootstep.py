@@ -1,7 +1,9 @@
-"""The bootstep. It builds our side of a worker, and starts and stops that with Celery's consumer."""
+"""The bootsteps. They check the app, build our side of a worker, and start and stop that with Celery's consumer."""
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,24 +15,30 @@ from celery import bootsteps
 
 from celery_lockable import runtime, threads
 from celery_lockable.background.conversations import Repeater
+from celery_lockable.calls import listed_limits
 from celery_lockable.calls.cancel import cancel_known
+from celery_lockable.calls.class_checks import check_for_workers, task_faults, task_warnings
 from celery_lockable.compat import hooks, requests, shutdown
 from celery_lockable.compat.pool import Pool
 from celery_lockable.compat.private_parts import probe, probe_started
+from celery_lockable.compat.types import App
+from celery_lockable.errors import ConfigurationError
 from celery_lockable.fork_gate import FOREIGN_CODE, guard_forks
 from celery_lockable.model.header import GENERATION
-from celery_lockable.model.task_class import is_lockable
+from celery_lockable.model.task_class import guards_itself, is_lockable
 from celery_lockable.scheduled_calls.migration import Migration, has_old_calls
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.serial import SerialQueues
+from celery_lockable.settings import Settings
 from celery_lockable.store.commands import Service, ignore
 from celery_lockable.store.lease import new_token
 from celery_lockable.worker.dispatcher import Dispatcher
 from celery_lockable.worker.lifecycle import Event
 from celery_lockable.worker.spawn import equip, prepare_for_spawning
-from celery_lockable.worker.startup_checks import check_worker
 from celery_lockable.worker.watchdog import Watchdog
 from celery_lockable.worker.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 #: How long a cold shutdown waits for Redis.
@@ -54,7 +62,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.enabled = settings.enabled
         if self.enabled:
             probe(parent)
-            self.enabled = check_worker(app, Pool(parent), settings)
+            self.enabled = _check_worker(app, Pool(parent), settings)
         if not self.enabled:
             prepare_for_spawning(app, parent.hostname, lambda: False)  # the app's pickle must still omit a client
             return
@@ -206,3 +214,43 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
             connected.add_done_callback(lambda _: worker.loop.wake())
             worker.loop.run_until(connected.done, worker.pool)
             return connected.result()
+
+
+class RateLimitCheck(bootsteps.Step):  # type: ignore[misc]
+    """Refuses a task that has one of our limits in Celery's ``rate_limit`` option.
+
+    It is a bootstep of the worker, as the consumer reads each ``rate_limit`` before it makes its own bootsteps.
+    """
+
+    def __init__(self, parent: Any, **kwargs: object) -> None:
+        for task in filter(listed_limits.is_in_rate_limit, parent.app.tasks.values()):
+            raise ConfigurationError(f"task {task.name}: {listed_limits.NOT_IN_RATE_LIMIT}")
+
+
+def _check_worker(app: App, pool: Pool, settings: Settings) -> bool:
+    """Return whether this worker can guard tasks. Raise if it cannot, and must."""
+    needed = _check_tasks(app) or bool(settings.serial_queues)
+    if pool.name == "eventlet" or os.name != "posix":
+        if needed:
+            raise ConfigurationError(
+                "celery_lockable needs a POSIX system and the prefork, threads, gevent or solo pool"
+            )
+        return False
+    if needed:
+        runtime.store_for(app)
+    if settings.serial_queues and settings.serial_lock_timeout and not pool.is_prefork:
+        when = " unless the task yields" if pool.is_green else ""
+        logger.warning("The %s pool cannot enforce lockable_serial_lock_timeout%s; prefork can", pool.name, when)
+    return True
+
+
+def _check_tasks(app: App) -> bool:
+    """Check each task's options, and log its faults. Return whether any task's class asks to be guarded."""
+    for fault in task_faults(app):
+        logger.error("%s", fault)
+    for warning in task_warnings(app):
+        logger.warning("%s", warning)
+    tasks = list(filter(is_lockable, app.tasks.values()))
+    for task in tasks:
+        check_for_workers(task)
+    return any(map(guards_itself, tasks))

@@ -54,7 +54,7 @@ class Delivery:
         self._wait, self._drop = _AFTER_ERROR, _NOT_OURS
         self._quarantine_reason = ""
         self._started_at: float | None = None
-        self._is_reserved = self._lost_a_start = self._has_warned = False
+        self._lost_a_start = self._has_warned = False
 
     def handle(self, event: Event) -> None:
         for effect in self._change_state(event):
@@ -148,7 +148,10 @@ class Delivery:
     # Starting
 
     def _on_pool_slot(self) -> None:
-        """Begin a try to start the call, at the moment when Celery would give its request to the pool."""
+        """Begin a try to start the call, at the moment when Celery would give its request to the pool.
+
+        Prefork has given it a slot, so the limits are reserved now. Other pools queue it, and its thread reserves them.
+        """
         if self.state is not State.WAITING:  # it was released while it queued
             return self._loop.post(self._worker.pool.give_slot_back)
         if not self._worker.pool.has_slots:
@@ -159,35 +162,17 @@ class Delivery:
         on_answer = partial(self._on_reserved, monotonic())
         self._work.take(self._limits.reserve(self._message.start), on_answer, retry_in_outage=False)
 
-    def _start(self) -> Grant | Event:
-        """Start the call, which has a pool slot. Return the right to run the body, or else the event to report."""
-        if not self._is_reserved:  # a pool's thread waits for the limits itself
-            if event := self._begin_start():
-                return event
-            answer: Verdict | Exception
-            asked_at = monotonic()
-            try:
-                answer = self._conversations.run_now(self._limits.reserve(self._message.start))
-            except Exception as error:
-                answer = error
-            if event := self._obstacle_in(answer):
-                return event
-            if not self._is_fresh(asked_at):
-                return self._event_for(_FOR_A_SLOT)
-        self._is_reserved = False
-        if Effect.RUN_BODY not in self._change_state(Event.GRANTED):
-            return Event.MUST_WAIT  # the delivery is LEAVING
-        if self._worker.pool.has_slots:
-            self._slots.leave(self)
-        else:
-            self._loop.post(partial(self._slots.leave, self))
-        grant, self._started_at = self._limits.commit(self._message.task_id), monotonic()
-        if grant.leases:
-            held, store = " and ".join([f"{kind} {key!r}" for kind, key, _, _ in grant.leases]), self._worker.store
-            store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
-        self._message.show_header()
-        grant.waited = self._message.announce_start()
-        return grant
+    def _reserve_in_this_thread(self) -> Event | None:
+        """Wait for the limits in a pool's thread. Return the event that ends this try, unless they are granted."""
+        if event := self._begin_start():
+            return event
+        answer: Verdict | Exception
+        asked_at = monotonic()
+        try:
+            answer = self._conversations.run_now(self._limits.reserve(self._message.start))
+        except Exception as error:
+            answer = error
+        return self._obstacle_in(answer) or (None if self._is_fresh(asked_at) else self._event_for(_FOR_A_SLOT))
 
     def _begin_start(self) -> Event | None:
         """Return the event that ends this try before any limit is asked, if there is one."""
@@ -214,7 +199,6 @@ class Delivery:
         if event := self._obstacle_in(answer):
             return self.handle(event)
         if self.state is State.STARTING and self._is_fresh(asked_at) and self._slots.use(self):
-            self._is_reserved = True
             return self._submit()
         self._lost_a_start = True
         self.handle(self._event_for(_FOR_A_SLOT))
@@ -223,6 +207,24 @@ class Delivery:
         request = self._message.request
         self._submission = PoolSubmission(self._worker, request, self._limits.time_limit, self._start, self.handle)
         self._submission.submit()
+
+    def _start(self) -> Grant | Event:
+        """Start the call, which has a pool slot. Return the right to run the body, or else the event to report."""
+        if not self._worker.pool.has_slots and (event := self._reserve_in_this_thread()):
+            return event
+        if Effect.RUN_BODY not in self._change_state(Event.GRANTED):
+            return Event.MUST_WAIT  # the delivery is LEAVING
+        if self._worker.pool.has_slots:
+            self._slots.leave(self)
+        else:
+            self._loop.post(partial(self._slots.leave, self))
+        grant, self._started_at = self._limits.commit(self._message.task_id), monotonic()
+        if grant.leases:
+            held, store = " and ".join([f"{kind} {key!r}" for kind, key, _, _ in grant.leases]), self._worker.store
+            store.renewer.watch(self, f"The {held} of {self._message}", store.settings.long_hold_warning)
+        self._message.show_header()
+        grant.waited = self._message.announce_start()
+        return grant
 
     # The effects
 
@@ -288,11 +290,10 @@ class Delivery:
             self._loop.post(partial(self.put_back, is_overdue=False))
 
     def _check_revoked(self) -> None:
-        if self._message.is_bound and (self._message.request.is_settled or self._message.is_revoked()):
+        if self._message.is_bound and (self._message.request.raw.acknowledged or self._message.is_revoked()):
             self.handle(Event.DISCARDED)
 
     def _undo(self) -> None:
-        self._is_reserved = False
         self._slots.leave(self)
         self._message.leave_pool()
         self._work.clean_up(self._limits.undo())

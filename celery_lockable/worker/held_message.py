@@ -66,7 +66,7 @@ class HeldMessage:
     def show_header(self) -> None:
         """Give the task the header as this worker has completed it. A retry starts from that header."""
         if self._header:
-            self.request.set_header(HEADER, self._header.for_task().encode())
+            self.request.raw.request_dict[HEADER] = self._header.for_task().encode()
 
     def give_to_celery(self) -> Event | None:
         """Pass the message to Celery. Return the event to report if Celery did not take it."""
@@ -105,13 +105,14 @@ class HeldMessage:
             self.request.count_as_reserved(False)
 
     def is_revoked(self) -> bool:
+        """Whether the call is revoked or has expired. If so, Celery records that and acknowledges the message."""
         try:
-            if revoked := self.request.check_revoked():
+            if revoked := bool(self.request.raw.revoked()):
                 self._fail_later_steps()
             return revoked
         except Exception:  # Celery found it revoked or expired, and the result backend failed to record that
-            self._record_later(self.request.check_revoked)
-            self.request.acknowledge()
+            self._record_later(self.request.raw.revoked)
+            self.request.raw.acknowledge()
             return True
 
     def _fail_later_steps(self) -> None:

@@ -123,7 +123,7 @@ class PoolSubmission:
         has_ended = (self._job and self._job.has_outcome) or (self._grant and self._grant.body_has_ended)
         if not (self._is_terminating or self.is_over() or has_ended):
             self._is_terminating = True
-            self._pool.terminate(self._request.pool_pid)
+            self._pool.terminate(self._request.raw.worker_pid)
             self._when_dead(self._pool.reap)
 
     def await_death(self) -> None:
@@ -186,7 +186,7 @@ class PoolSubmission:
         self._descendants = None
         self._job = None  # its callbacks point back here, and a cycle would keep the message's body in memory
         if self._was_terminated:
-            self._request.acknowledge()
+            self._request.raw.acknowledge()
         if self._request.will_be_redelivered or self._was_terminated:
             self._handle(Event.REQUEUED)
         else:
@@ -211,7 +211,7 @@ class PoolSubmission:
         try:
             callback(*args)
         except MemoryError:  # Celery has stored the task's failure, but raises it again before it acknowledges
-            self._request.acknowledge()
+            self._request.raw.acknowledge()
             raise
         finally:
             self._report(self._stopped)

@@ -26,8 +26,7 @@ from celery_lockable.scheduler import Answer, Report, Scheduler, Step
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token, process_name
-from celery_lockable.worker.scheduler_chores import SchedulerChores
-from celery_lockable.worker.starter import Starter
+from celery_lockable.worker.starter import SchedulerChores, Starter
 from celery_lockable.worker.turns import QueuedRequest, Share, TicketedMessage, Turns
 from celery_lockable.worker.worker import Worker
 
@@ -78,8 +77,8 @@ class Taker:
         self._first_report: object = None
         self._sent_at: float | None = None
         self._ready_band: int | None = None
-        # When to ask again: for news, for a rate, for the timers, and to check in.
-        self._ask_at = self._ready_at = self._timer_at = self._alarm_at = math.inf
+        # When to ask again: for news or for the timers, for a rate, and to check in.
+        self._ask_at = self._ready_at = self._alarm_at = math.inf
         self._check_in_at = self._failed_until = 0.0
         #: The names that this worker has checked in under: since the consumer was last opened, and ever.
         self._served: list[str] = []
@@ -221,7 +220,7 @@ class Taker:
             return
         is_open = self._consumer.is_open and not shutdown.has_begun()
         can_ask = self._sent_at is None and now >= self._failed_until
-        is_due = is_open and now >= min(self._ask_at, self._ready_at, self._timer_at, self._check_in_at)
+        is_due = is_open and now >= min(self._ask_at, self._ready_at, self._check_in_at)
         share = Share()
         if is_open and (self._is_silent(now) or not self._may_start()):
             share = turns.let_requests_pass()
@@ -258,7 +257,7 @@ class Taker:
         )
 
     def _set_alarm(self) -> None:
-        moment = max(min(self._ask_at, self._ready_at, self._timer_at, self._check_in_at), self._failed_until)
+        moment = max(min(self._ask_at, self._ready_at, self._check_in_at), self._failed_until)
         if self._sent_at is None and self._consumer.is_open and monotonic() < moment < self._alarm_at:
             self._alarm_at = moment
             self._loop.later(moment - monotonic(), partial(self._on_alarm, moment))
@@ -292,7 +291,7 @@ class Taker:
                 step.adopts = self._brokers[1:] or None
                 self._check_in_at = now + min(_IDLE_PAUSE if self._expects_calls else math.inf, lease / 3)
         self._sent_at, self._named, self._turns.asked = now, share.messages, share.calls + len(share.messages)
-        self._ask_at = self._timer_at = math.inf
+        self._ask_at = math.inf
         self._ready_at = self._ready_at if self._ready_at > now else math.inf
         self._conversations.run(self._scheduler.step(step), partial(self._on_answer, reports), retry_in_outage=True)
 
@@ -329,7 +328,7 @@ class Taker:
             return self._on_failure(answer, named)
         self._ready_band = answer.ready_band
         if answer.timer_in is not None:
-            self._timer_at = now + answer.timer_in / 1000
+            self._ask_at = min(self._ask_at, now + answer.timer_in / 1000)
         if answer.ready_in is not None:
             self._ready_at = now + answer.ready_in / 1000
         if answer.in_use is not None:

@@ -80,7 +80,7 @@ FORKING = """
 import os, sys, threading, time
 from celery_lockable.fork_gate import guard_forks
 from celery_lockable.background.loop import Clock
-from celery_lockable.background.runners import Runner
+from celery_lockable.background.blocking_calls import Runner
 
 locks, runner, clock = [threading.Lock(), threading.Lock()], Runner(), Clock()
 

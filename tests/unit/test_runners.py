@@ -4,7 +4,7 @@ import random
 import threading
 from functools import partial
 
-from celery_lockable.background.runners import Runner
+from celery_lockable.background.blocking_calls import Runner
 from tests.support.waiting import wait_for
 
 
