@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from time import time
 
 from celery_lockable import operations, signals, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import RedisUnavailable
 from celery_lockable.operations.demand import loads
-from celery_lockable.operations.limits import KINDS as LIMIT_KINDS
-from celery_lockable.operations.replaying import count_failed
-from celery_lockable.operations.survey import KINDS
+from celery_lockable.operations.kept_calls import count_failed
+from celery_lockable.operations.limit_info import LIMIT_KINDS
+from celery_lockable.operations.lock_info import LOCK_KINDS
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
@@ -29,6 +29,9 @@ logger = logging.getLogger(__name__)
 _MOST_LABELS = 100
 _OTHER = "(other)"
 _WAIT_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, 21600, 86400)
+
+#: A gauge's one number, or its number for each value of its label.
+_Value = float | Mapping[str, float]
 
 #: Each gauge's meaning, and then its label if it has one.
 _GAUGES = {
@@ -53,14 +56,6 @@ _GAUGES = {
     "back_off_longest_seconds": ("The time left of the longest back-off.",),
     "lock_holders": ("Holders of locks.", "kind"),
     "lock_oldest_hold_seconds": ("The oldest hold, period locks aside.", "kind"),
-}
-
-_QUEUE_GAUGES: dict[str, Callable[[operations.QueueInfo], int | None]] = {
-    "serial_backlog": lambda queue: queue.backlog,
-    "serial_unowned": lambda queue: not (queue.owner or queue.paused),
-    "serial_paused": lambda queue: queue.paused,
-    "serial_running": lambda queue: queue.running is not None,
-    "serial_workers": lambda queue: len(queue.workers),
 }
 
 _EVENTS = (
@@ -104,66 +99,72 @@ class LockableCollector(Collector):
 
     def describe(self) -> list[GaugeMetricFamily]:
         """Name every gauge, without asking Redis. A scrape with ``?name[]=`` finds its collector by these names."""
-        return [_family(name) for name in _GAUGES]
+        return [_family(name, {}) for name in _GAUGES]
 
     def collect(self) -> list[GaugeMetricFamily]:
         try:
-            return [_gauge("up", 1), *self._queues(), *self._loads(), *self._lanes(), *self._locks()]
+            gauges = {"up": 1, **self._queues(), **self._loads(), **self._lanes(), **self._limits(), **self._locks()}
         except RedisUnavailable as error:
             logger.warning("Cannot collect metrics. %s", error)
-            return [_gauge("up", 0)]
+            gauges = {"up": 0}
+        return [_family(name, value) for name, value in gauges.items()]
 
-    def _queues(self) -> Iterator[GaugeMetricFamily]:
-        queues = operations.serial_queues(self._app)
-        for name, read in _QUEUE_GAUGES.items():
-            totals: Tally[str] = Tally()
-            for queue in queues:
-                if (value := read(queue)) is not None:
-                    totals[self._queue_label(queue.name)] += value
-            yield _labelled(name, dict(totals))
+    def _queues(self) -> Mapping[str, _Value]:
+        gauges: dict[str, Tally[str]] = {name: Tally() for name in _GAUGES if name.startswith("serial_")}
+        for queue in operations.serial_queues(self._app):
+            label = self._queue_label(queue.name)
+            if queue.backlog is not None:
+                gauges["serial_backlog"][label] += queue.backlog
+            gauges["serial_unowned"][label] += not (queue.owner or queue.paused)
+            gauges["serial_paused"][label] += queue.paused
+            gauges["serial_running"][label] += queue.running is not None
+            gauges["serial_workers"][label] += len(queue.workers)
+        return gauges
 
-    def _loads(self) -> Iterator[GaugeMetricFamily]:
-        """A queue that has once had calls keeps its gauges, at 0. An autoscaler may take a missing one for an error."""
-        totals = {name: Tally(dict.fromkeys(self._loaded_queues, 0)) for name in ("demand", "running")}
+    def _loads(self) -> Mapping[str, _Value]:
+        """Read each queue's load. One that once had calls stays at 0, as an autoscaler may take a gap for an error."""
+        demand, running = Tally(dict.fromkeys(self._loaded_queues, 0)), Tally(dict.fromkeys(self._loaded_queues, 0))
         for queue, load in loads(self._app).items():
             self._loaded_queues.add(label := self._load_label(queue))
-            totals["demand"][label] += load.demand
-            totals["running"][label] += load.running
-        yield from (_labelled(name, dict(samples)) for name, samples in totals.items())
-        yield _gauge("overrides", len(operations.overrides(self._app)))
-        yield _gauge("failed_calls", count_failed(self._app))
+            demand[label] += load.demand
+            running[label] += load.running
+        return {"demand": demand, "running": running}
 
-    def _lanes(self) -> Iterator[GaugeMetricFamily]:
+    def _lanes(self) -> Mapping[str, _Value]:
         lanes = operations.lanes(self._app, top=1)
-        longest = lanes.longest[0].waiting if lanes.longest else 0
-        yield _gauge("lanes", lanes.count)
-        yield _gauge("lanes_paused_by_failure", lanes.paused_by_failure)
-        yield _gauge("lane_waiting_calls", lanes.waiting)
-        yield _gauge("lane_longest_calls", longest)
-        yield _gauge("lane_oldest_wait_seconds", lanes.oldest_wait)
-        yield from self._limits(operations.limits(self._app))
+        return {
+            "overrides": len(operations.overrides(self._app)),
+            "failed_calls": count_failed(self._app),
+            "lanes": lanes.count,
+            "lanes_paused_by_failure": lanes.paused_by_failure,
+            "lane_waiting_calls": lanes.waiting,
+            "lane_longest_calls": lanes.longest[0].waiting if lanes.longest else 0,
+            "lane_oldest_wait_seconds": lanes.oldest_wait,
+        }
 
-    def _limits(self, limits: list[operations.LimitInfo]) -> Iterator[GaugeMetricFamily]:
+    def _limits(self) -> Mapping[str, _Value]:
+        limits = operations.limits(self._app)
         waiting, oldest = dict.fromkeys(LIMIT_KINDS, 0.0), dict.fromkeys(LIMIT_KINDS, 0.0)
         for limit in limits:
             waiting[limit.kind] += limit.waiting
             oldest[limit.kind] = max(oldest[limit.kind], limit.oldest_wait)
         left = [max(limit.back_off_until - time(), 0) for limit in limits if limit.back_off_until]
-        yield _labelled("limit_waiting_calls", waiting)
-        yield _labelled("limit_oldest_wait_seconds", oldest)
-        yield _gauge("back_offs", len(left))
-        yield _gauge("back_off_longest_seconds", max(left, default=0))
+        return {
+            "limit_waiting_calls": waiting,
+            "limit_oldest_wait_seconds": oldest,
+            "back_offs": len(left),
+            "back_off_longest_seconds": max(left, default=0),
+        }
 
-    def _locks(self) -> Iterator[GaugeMetricFamily]:
+    def _locks(self) -> Mapping[str, _Value]:
         if not self._scan_locks:
-            return
-        counts, ages = dict.fromkeys(KINDS, 0.0), dict.fromkeys(KINDS, 0.0)
+            return {}
+        counts, ages = dict.fromkeys(LOCK_KINDS, 0.0), dict.fromkeys(LOCK_KINDS, 0.0)
         for lock in operations.list_locks(self._app):
             counts[lock.kind] += 1
             if lock.state not in ("period", "succeeded"):  # these last as long as the user has asked for
                 ages[lock.kind] = max(ages[lock.kind], lock.age)
-        yield _labelled("lock_holders", counts)
-        yield _labelled("lock_oldest_hold_seconds", ages)
+        return {"lock_holders": counts, "lock_oldest_hold_seconds": ages}
 
 
 def count_events(registry: CollectorRegistry = REGISTRY) -> None:
@@ -182,19 +183,9 @@ def _receiver(counter: Counter) -> Callable[..., None]:
     return lambda sender, **_: counter.labels(label(sender)).inc()
 
 
-def _family(name: str) -> GaugeMetricFamily:
+def _family(name: str, value: _Value) -> GaugeMetricFamily:
     meaning, *labels = _GAUGES[name]
-    return GaugeMetricFamily(f"celery_lockable_{name}", meaning, labels=labels)
-
-
-def _gauge(name: str, value: float) -> GaugeMetricFamily:
-    family = _family(name)
-    family.add_metric([], float(value))
-    return family
-
-
-def _labelled(name: str, samples: dict[str, float]) -> GaugeMetricFamily:
-    family = _family(name)
-    for text, value in samples.items():
-        family.add_metric([text], value)
+    family = GaugeMetricFamily(f"celery_lockable_{name}", meaning, labels=labels)
+    for label, number in value.items() if isinstance(value, Mapping) else [("", value)]:
+        family.add_metric([label] if labels else [], float(number))
     return family

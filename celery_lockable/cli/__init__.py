@@ -1,24 +1,28 @@
-"""``celery lockable``. Every ``celery`` command imports this, so the code that does the work is imported on use."""
+"""``celery lockable``. Every ``celery`` command imports this, so its subcommands are imported only when it is used."""
 
 from __future__ import annotations
 
 import click
 from celery.bin.base import handle_preload_options
 
-from celery_lockable.cli.changing import pause, purge, release, resume
-from celery_lockable.cli.kept_calls import discard, failed, replay
-from celery_lockable.cli.looking import check, list_locks, status
-from celery_lockable.cli.one_call import cancel, explain, waiting
-from celery_lockable.cli.steering import reset_limit, set_limit
-from celery_lockable.cli.web import web
-
 __all__ = ["lockable"]
 
-_LOOKING = [list_locks, status, check, explain, waiting, failed, web]
-_CHANGING = [release, purge, pause, resume, cancel, set_limit, reset_limit, replay, discard]
+
+class _LazyGroup(click.Group):
+    """A group that imports its commands when click first asks for one."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        from celery_lockable.cli import changing, looking, serving
+
+        for module in (changing, looking, serving):
+            self.commands.update({str(it.name): it for it in vars(module).values() if isinstance(it, click.Command)})
+        return super().list_commands(ctx)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return self.commands[cmd_name] if cmd_name in self.list_commands(ctx) else None
 
 
-@click.group(commands=[*_LOOKING, *_CHANGING])
+@click.group(cls=_LazyGroup)
 @click.pass_context
 @handle_preload_options  # type: ignore[untyped-decorator]
 def lockable(context: click.Context, **preload_options: object) -> None:

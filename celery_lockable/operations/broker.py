@@ -1,4 +1,4 @@
-"""What the broker knows of queues and their consumers. Nothing here waits for a broker that is down."""
+"""Asks the broker about its queues and their consumers. Nothing here waits for a broker that is down."""
 
 from __future__ import annotations
 
@@ -7,18 +7,25 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kombu import Connection
 
 from celery_lockable import runtime
-from celery_lockable.compat.types import App
+from celery_lockable.calls.route import queue_for
+from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.model.task_class import guards_itself, is_lockable
 from celery_lockable.serial.redis_transport import BrokerKeys
 from celery_lockable.serial.saved import SavedMessages
 from celery_lockable.store.clients import TIMEOUT
 from celery_lockable.store.failures import describe
 from celery_lockable.store.scan import scan
+
+#: These come from a mistake in code. Any other error is the broker's, as each transport has errors of its own.
+_BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
+#: How Redis and RabbitMQ refuse a login.
+_REFUSED_LOGIN = re.compile("(?i)invalid (username-)?password|authentication required|ACCESS_REFUSED - Login")
 
 
 class Served(NamedTuple):
@@ -34,6 +41,16 @@ class QueuedCall(NamedTuple):
     position: int  #: 1 is next
     task_name: str
     task_id: str
+
+
+def guarded_tasks(app: App) -> dict[str, list[Task]]:
+    """Return the tasks whose class asks for a guard, by the name of their usual queue."""
+    tasks: dict[str, list[Task]] = {}
+    for _, task in sorted(app.tasks.items()):
+        if is_lockable(task) and guards_itself(task):
+            with suppress(Exception):  # a router may need the arguments of a real call
+                tasks.setdefault(queue_for(task, (), {}), []).append(task)
+    return tasks
 
 
 def reach(app: App) -> None:
@@ -67,7 +84,7 @@ def served(app: App, queues: Collection[str], timeout: float) -> Served | None:
 
 
 def backlogs(app: App, known: Collection[str]) -> dict[str, int]:
-    """The waiting messages of each known queue and, on Redis, of any other that a glob makes serial."""
+    """Count the waiting messages of each known queue and, on Redis, of any other that a glob makes serial."""
     with _broker(app) as broker:
         if broker.transport.driver_type == "redis":
             return _redis_backlogs(app, known)
@@ -77,9 +94,9 @@ def backlogs(app: App, known: Collection[str]) -> dict[str, int]:
 
 
 def queued_calls(app: App, queue: str, offset: int, limit: int) -> list[QueuedCall] | None:
-    """A page of a queue's messages, in order. None unless the broker is Redis: others show one only by delivering it.
+    """List some of a queue's messages, in order, or return None unless the broker is Redis.
 
-    Messages that the queue's owner has set aside until their ETA are left out.
+    Other brokers show a message only by delivering it. Those that the owner has set aside until their ETA are left out.
     """
     with _broker(app) as broker:
         if broker.transport.driver_type != "redis":
@@ -95,7 +112,7 @@ def queued_calls(app: App, queue: str, offset: int, limit: int) -> list[QueuedCa
 
 
 def _task_and_id(message: bytes) -> tuple[str, str]:
-    """A message's task name and id. Both are empty for Celery's first protocol, and for an item that is no message."""
+    """Read a message's task name and id. Both are empty for Celery's first protocol, and for what is no message."""
     with suppress(ValueError, LookupError, TypeError):
         headers = json.loads(message)["headers"]
         return str(headers["task"]), str(headers["id"])
@@ -103,35 +120,42 @@ def _task_and_id(message: bytes) -> tuple[str, str]:
 
 
 def consumers(app: App, timeout: float) -> Counter[tuple[str, str]]:
-    """How many workers of each name say that they consume each queue. ``inspect`` would merge those of one name."""
+    """Count the workers of each name that say they consume each queue. ``inspect`` would merge those of one name."""
     with _broker(app) as broker:
         return Counter((host, queue) for host, queues in _active_queues(app, broker, timeout) for queue in queues)
 
 
 def generations(app: App, timeout: float) -> list[tuple[str, int]]:
-    """Each worker that answers, and its generation. That is 1 for version 0.1, or if the package is missing."""
+    """List each worker that answers, with its generation. That is 1 for version 0.1, or if the package is missing."""
     with _broker(app) as broker:
         if broker.transport.driver_type not in ("amqp", "redis"):
             return []
-        _connect(broker)
-        replies = app.control.broadcast("stats", reply=True, timeout=timeout, connection=broker)
-    answers = [answer for reply in replies for answer in reply.items()]
+        answers = _ask_workers(app, broker, "stats", timeout)
     return [(host, stats.get("lockable", {}).get("generation", 1)) for host, stats in answers if "pid" in stats]
 
 
 def _active_queues(app: App, broker: Connection, timeout: float) -> list[tuple[str, list[str]]]:
-    _connect(broker)
-    replies = app.control.broadcast("active_queues", reply=True, timeout=timeout, connection=broker)
-    answers = [answer for reply in replies for answer in reply.items()]
+    answers = _ask_workers(app, broker, "active_queues", timeout)
     return [(host, [queue["name"] for queue in queues]) for host, queues in answers if isinstance(queues, list)]
+
+
+def _ask_workers(app: App, broker: Connection, question: str, timeout: float) -> list[tuple[str, Any]]:
+    _connect(broker)
+    replies = app.control.broadcast(question, reply=True, timeout=timeout, connection=broker)
+    return [answer for reply in replies for answer in reply.items()]
 
 
 @contextmanager
 def _broker(app: App) -> Iterator[Connection]:
+    """Make a connection that gives up quickly, and raise our errors in place of the transport's."""
     try:
         broker = app.connection_for_read(connect_timeout=TIMEOUT)
     except ValueError:  # its text may quote the password
         raise ConfigurationError("broker_url is not a valid URL: check its port, and encode its password") from None
+    try:
+        broker.get_transport_cls()
+    except (KeyError, ImportError) as error:
+        raise ConfigurationError(f"broker_url needs a transport that kombu cannot load: {error}") from None
     try:
         with broker:
             if broker.transport.driver_type == "redis":  # by default, kombu waits for ever for a silent Redis
@@ -139,8 +163,13 @@ def _broker(app: App) -> Iterator[Connection]:
                 timeouts = {"socket_timeout": longest_reply, "socket_connect_timeout": TIMEOUT}
                 broker.transport_options = timeouts | broker.transport_options
             yield broker
-    except Exception as error:  # each transport has errors of its own
+    except (ConfigurationError, *_BUGS):
+        raise
+    except Exception as error:
         reason = describe(error).removeprefix("Redis is unavailable: ")
+        if _REFUSED_LOGIN.search(reason):
+            cure = "check the user name and the password in broker_url"
+            raise ConfigurationError(f"The broker refused the login, so {cure}: {reason}") from error
         raise LockableError(f"The broker is unavailable: {reason}") from error
 
 
@@ -149,7 +178,7 @@ def _connect(broker: Connection) -> None:
 
 
 def _declared(broker: Connection, queue: str) -> tuple[int, int]:
-    """How many messages and consumers the queue has."""
+    """Return how many messages and consumers the queue has."""
     with broker.channel() as channel:
         try:
             reply = channel.queue_declare(queue, passive=True)

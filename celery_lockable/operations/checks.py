@@ -1,9 +1,8 @@
-"""Looking for what would lose a call, let two overlap, or leave work waiting."""
+"""Runs ``check``, which looks for what would lose a call, let two overlap, or leave work waiting."""
 
 from __future__ import annotations
 
 import glob
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,14 +14,24 @@ from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, LockableError
 from celery_lockable.model.header import GENERATION
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.operations import broker, health, lane_checks, rabbit_checks, replaying, survey, troubled_calls
-from celery_lockable.operations.finding import Finding
-from celery_lockable.operations.lanes import Lanes
-from celery_lockable.operations.limits import findings_in, limits
-from celery_lockable.operations.overrides import findings as override_findings
-from celery_lockable.operations.queues import QueueInfo, serial_queues
+from celery_lockable.operations import broker
+from celery_lockable.operations.findings import (
+    Finding,
+    check_kept_calls,
+    check_lanes,
+    check_limits,
+    check_troubled_calls,
+)
+from celery_lockable.operations.lane_info import Lanes, lanes
+from celery_lockable.operations.limit_info import limits
+from celery_lockable.operations.overrides import overrides
+from celery_lockable.operations.queue_info import QueueInfo, read_roster, serial_queues
+from celery_lockable.operations.server_checks import check_rabbitmq, check_redis
 from celery_lockable.scheduled_calls.migration import has_old_calls
 from celery_lockable.store import Store
+
+#: How many of the longest lanes are looked at for a pause.
+MOST_LANES = 1000
 
 
 def check(app: App, *, timeout: values.Duration = 1.0) -> list[Finding]:
@@ -31,7 +40,7 @@ def check(app: App, *, timeout: values.Duration = 1.0) -> list[Finding]:
     Bad settings and servers that are down are findings, not errors.
     """
     seconds = values.seconds(timeout, "timeout", least=0.001)
-    return check_with(app, seconds, lambda: lane_checks.read_lanes(app))
+    return check_with(app, seconds, lambda: lanes(app, top=MOST_LANES))
 
 
 def check_with(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> list[Finding]:
@@ -50,25 +59,19 @@ def _findings(app: App, timeout: float, read_lanes: Callable[[], Lanes]) -> Iter
         yield Finding("warning", "settings", "lockable_enabled is False, so no task or queue is guarded")
     store = runtime.store_for(app)
     yield from list(_bad_tasks(app)) or [Finding("ok", "settings", "The settings and the tasks' options are valid")]
-    health.try_lock(store)
-    yield from _scripts(store)
-    for node in health.primaries(store):
-        yield from _version(node)
-        yield Finding(*_eviction(node))
-        yield Finding(*_persistence(node))
+    yield from check_redis(store)
     if has_old_calls(store):
         cure = "upgrade every worker and every caller, and a new worker then takes those calls over"
         message = f"Redis has calls or pauses that an older celery_lockable stored, which no command shows; {cure}"
         yield Finding("warning", "lanes", message)
-    yield from troubled_calls.findings(app)
+    yield from check_troubled_calls(app)
     queues = serial_queues(app)
     yield from _serial(app, store, queues, timeout)
     yield from _old_workers(app, timeout)
-    yield from rabbit_checks.findings(app, [queue.name for queue in queues])
-    yield from lane_checks.findings(app, read_lanes(), timeout)
-    yield from findings_in(limits(app))
-    yield from override_findings(app)
-    yield from replaying.findings(app)
+    yield from check_rabbitmq(app, [queue.name for queue in queues])
+    yield from check_lanes(app, read_lanes, timeout)
+    yield from check_limits(limits(app), overrides(app))
+    yield from check_kept_calls(app)
 
 
 def _old_workers(app: App, timeout: float) -> Iterator[Finding]:
@@ -93,40 +96,6 @@ def _bad_tasks(app: App) -> Iterator[Finding]:
         yield Finding("warning", "settings", warning)
 
 
-def _scripts(store: Store) -> Iterator[Finding]:
-    failing = dict(health.failing_features(store))
-    for error in failing.values():
-        if isinstance(error, ConfigurationError):  # the other checks would only repeat it
-            raise error
-    for feature, error in failing.items():
-        yield Finding("fault", "redis", f"Redis does not run the script for {feature}. {error}")
-    if not failing:
-        yield Finding("ok", "redis", "Redis is reachable and grants locks")
-
-
-def _version(node: health.Node) -> Iterator[Finding]:
-    if node.version and [int(part) for part in re.findall(r"\d+", node.version)] < [6, 2]:
-        yield Finding("fault", "redis", f"{node.name} is version {node.version}, and must be 6.2 or later")
-
-
-def _eviction(node: health.Node) -> tuple[str, str, str]:
-    if node.eviction is None:
-        return "warning", "eviction", f"{node.name} would not tell its maxmemory-policy, which must be noeviction"
-    if node.eviction == "noeviction":
-        return "ok", "eviction", f"{node.name} evicts nothing"
-    risk = "so it may drop live locks and parked calls; set it to noeviction"
-    return "fault", "eviction", f"{node.name} has maxmemory-policy {node.eviction}, {risk}"
-
-
-def _persistence(node: health.Node) -> tuple[str, str, str]:
-    if node.append_only:
-        return "ok", "persistence", f"{node.name} keeps an append-only file"
-    if node.append_only is None:
-        return "warning", "persistence", f"{node.name} would not tell whether it keeps an append-only file"
-    lost = "all locks and parked calls" if node.snapshots is False else "the locks and parked calls since any snapshot"
-    return "warning", "persistence", f"A crash of {node.name} loses {lost}; set appendonly yes"
-
-
 def _serial(app: App, store: Store, queues: list[QueueInfo], timeout: float) -> Iterator[Finding]:
     for pattern in filter(glob.has_magic, store.settings.serial_queues):
         if not any(fnmatchcase(queue.name, pattern) for queue in queues):
@@ -138,7 +107,7 @@ def _serial(app: App, store: Store, queues: list[QueueInfo], timeout: float) -> 
             yield Finding("ok", "serial", f"{', '.join(queue.workers)} can own the serial queue {queue.name!r}")
         else:
             yield Finding("fault", "serial", f"No worker consumes the serial queue {queue.name!r} with the lock")
-    for worker in survey.read_workers(store):
+    for worker in read_roster(store):
         for name, reason in worker.faults.items():
             yield Finding("fault", "serial", f"{worker.host} cannot read the serial queue {name!r}. {reason}")
     if queues or store.settings.serial_queues:
@@ -167,5 +136,5 @@ def _unguarded(app: App, store: Store, served: set[str], timeout: float) -> Iter
 
 
 def _guarded(store: Store) -> Counter[tuple[str, str]]:
-    """How many workers of each name want each serial queue, by the roster."""
-    return Counter((worker.host, queue) for worker in survey.read_workers(store) for queue in worker.wants)
+    """Count the workers of each name that want each serial queue, by the roster."""
+    return Counter((worker.host, queue) for worker in read_roster(store) for queue in worker.wants)

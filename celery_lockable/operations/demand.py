@@ -1,4 +1,4 @@
-"""How many more calls each queue's workers could start now. An autoscaler can follow that."""
+"""Estimates how many more calls each queue's workers could start now. An autoscaler can follow that."""
 
 from __future__ import annotations
 
@@ -9,9 +9,19 @@ from typing import NamedTuple
 
 from celery_lockable import runtime
 from celery_lockable.compat.types import App
-from celery_lockable.operations.guarded_queues import guarded_tasks
-from celery_lockable.scheduler import scheduler_survey
-from celery_lockable.scheduler.scheduler_survey import GroupDemand
+from celery_lockable.operations.broker import guarded_tasks
+from celery_lockable.operations.scheduler_survey import survey
+
+
+class GroupDemand(NamedTuple):
+    """What one group would ask of its queue's workers."""
+
+    stands_for: float  #: how many groups this one is a sample of
+    wanting: int  #: its calls that only a run limit could hold back
+    running: int
+    is_serial: bool
+    #: For each limit that has an end: its name, its free units or permits, and how many of those one call takes.
+    rooms: Sequence[tuple[str, float, float]]
 
 
 class Load(NamedTuple):
@@ -34,8 +44,10 @@ def loads(app: App) -> dict[str, Load]:
     store = runtime.store_for(app)
     known = {app.conf.task_default_queue, *app.amqp.queues, *guarded_tasks(app)}
     groups: dict[str, list[GroupDemand]] = {str(name): [] for name in known}
-    for queue in scheduler_survey.queues_with_calls(store):  # one broker may have several names
-        groups.setdefault(queue.partition("/")[2], []).extend(store.run(scheduler_survey.read_demand(store, queue)))
+    (queues,) = store.server.execute(("HKEYS", f"{store.keys.scheduler}queues"))
+    for queue in map(bytes.decode, queues):  # each has its broker's name in front, and one broker may have several
+        rows = store.run(survey(store, "demand", list, queue=queue))
+        groups.setdefault(queue.partition("/")[2], []).extend(map(GroupDemand._make, rows))
     return {queue: estimate(groups[queue]) for queue in sorted(groups)}
 
 

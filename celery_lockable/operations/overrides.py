@@ -1,26 +1,28 @@
-"""Changing a rate, a semaphore or a lane's limit while calls wait."""
+"""Changes the value of a rate, a semaphore or a lane's limit while calls wait, and reads the values that hold."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.locks.rates import interval_of
 from celery_lockable.model.run_limits import RATE
-from celery_lockable.operations.finding import Finding
-from celery_lockable.operations.limits import title_of
-from celery_lockable.scheduled_calls.chores import record_all
-from celery_lockable.scheduler import Scheduler, scheduler_survey
+from celery_lockable.operations.limit_info import title_of
+from celery_lockable.operations.pausing import finish_lane_change
+from celery_lockable.operations.scheduler_survey import survey
+from celery_lockable.scheduler import Scheduler
+from celery_lockable.store import Store
+from celery_lockable.store.failures import translating_errors
+from celery_lockable.store.scan import pages
 
 logger = logging.getLogger(__name__)
 
-KINDS = (RATE, "semaphore", "lane")
-_MOST_FINDINGS = 20
+SETTABLE_KINDS = (RATE, "semaphore", "lane")
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,19 @@ class OverrideInfo:
 
     @property
     def shown_value(self) -> str:
-        return _shown(self.kind, self.value, self.burst)
+        return show_value(self.value, self.kind, self.burst)
 
     @property
     def shown_code_value(self) -> str:
-        return "not yet known" if self.code_value is None else _shown(self.kind, self.code_value, self.code_burst)
+        return "not yet known" if self.code_value is None else show_value(self.code_value, self.kind, self.code_burst)
+
+
+class LimitUse(NamedTuple):
+    """The value that holds for a limit, with any override, and how much of it is taken."""
+
+    value: float | None  #: a rate's units a second, or the permits; None if nothing in Redis tells
+    burst: int | None  #: a rate's
+    used: float  #: the permits that are held, or the units of its burst that a rate has yet to earn back
 
 
 def set_limit(app: App, kind: str, name: str, value: float | str, *, burst: int | None = None) -> None:
@@ -53,15 +63,15 @@ def set_limit(app: App, kind: str, name: str, value: float | str, *, burst: int 
 
     0 stops all starts. Nothing that runs is interrupted. Without ``burst``, a rate keeps the code's.
     """
-    kind, name = values.choice(kind, "kind", KINDS), values.key(name, "the name")
+    kind, name = values.choice(kind, "kind", SETTABLE_KINDS), values.key(name, "the name")
     number, burst = read_value(kind, value, burst)
     _change(app, kind, name, interval_of(number) if kind == RATE and number else number, burst)
-    logger.info("Set the %s to %s", title_of(kind, name), _shown(kind, number, burst))
+    logger.info("Set the %s to %s", title_of(kind, name), show_value(number, kind, burst))
 
 
 def reset_limit(app: App, kind: str, name: str) -> bool:
     """Give a limit the code's value again. Return whether it had an override."""
-    kind, name = values.choice(kind, "kind", KINDS), values.key(name, "the name")
+    kind, name = values.choice(kind, "kind", SETTABLE_KINDS), values.key(name, "the name")
     if changed := _change(app, kind, name, None, None):
         logger.info("Reset the %s to the code's value", title_of(kind, name))
     return changed
@@ -77,48 +87,44 @@ def read_value(kind: str, value: object, burst: object) -> tuple[float, int | No
     return values.rate(value, "rate", burst=most or 1, may_be_zero=True), most
 
 
+def show_value(value: float, kind: str, burst: int | None = None) -> str:
+    """Write a limit's value for a person."""
+    if kind != RATE or not value:
+        return f"{value:,.0f}"
+    return values.per_time(value) + (f" with a burst of {burst:,}" if burst and burst > 1 else "")
+
+
 def overrides(app: App) -> list[OverrideInfo]:
     """List the values that operators have set, newest first."""
-    return sorted(map(_info, scheduler_survey.read_overrides(runtime.store_for(app))), key=lambda info: info.age)
+    store = runtime.store_for(app)
+    with translating_errors():
+        names = {name.decode() for name in store.server.client.sscan_iter(f"{store.keys.scheduler}overrides")}
+    return sorted(_read_overrides(store, names), key=lambda info: info.age)
 
 
 def override_of(app: App, kind: str, name: str) -> OverrideInfo | None:
-    return next(map(_info, scheduler_survey.read_overrides(runtime.store_for(app), [f"{kind}:{name}"])), None)
+    return next(_read_overrides(runtime.store_for(app), [f"{kind}:{name}"]), None)
 
 
-def findings(app: App) -> Iterator[Finding]:
-    return findings_in(overrides(app))
-
-
-def findings_in(found: list[OverrideInfo]) -> Iterator[Finding]:
-    found = sorted(found, key=lambda info: bool(info.value))
-    for info in found[:_MOST_FINDINGS]:
-        effect = "" if info.value else ", so nothing starts"
-        facts = f"was set to {info.shown_value} ({values.duration(info.age)} ago){effect}"
-        cure = f"the code's value is {info.shown_code_value}, and `reset-limit` brings that back"
-        yield Finding("warning", "limits", f"The {info.title} {facts}; {cure}")
-    if more := found[_MOST_FINDINGS:]:
-        yield Finding("warning", "limits", f"{len(more):,} more limits have been set; `status` lists them")
+def use_of(app: App, kind: str, name: str) -> LimitUse:
+    store = runtime.store_for(app)
+    found: dict[str, Any] = store.run(survey(store, "use", dict, name=f"{kind}:{name}"))
+    return LimitUse(_as_users_give_it(kind, found.get("value")), found.get("burst"), found["used"])
 
 
 def _change(app: App, kind: str, name: str, value: float | None, burst: int | None) -> bool:
     store = runtime.store_for(app)
-    first = answer = store.run(Scheduler(store).set_limit(kind, name, value, burst))
-    while answer.unfinished:
-        answer = store.run(Scheduler(store).change_lane(name))
-        store.run(record_all(app, store, answer.handed))
-    return first.status == "changed"
+    return finish_lane_change(app, store, name, store.run(Scheduler(store).set_limit(kind, name, value, burst)))
 
 
-def _info(fields: Mapping[str, Any]) -> OverrideInfo:
-    kind, _, name = fields["name"].partition(":")
-    value, code = fields["value"], fields.get("code")
-    if kind == RATE:  # Redis has the microseconds for one unit
-        value, code = (interval and float(f"{1e6 / interval:.5g}") for interval in (value, code))
-    return OverrideInfo(kind, name, value, fields.get("burst"), code, fields.get("code_burst"), fields["age"])
+def _read_overrides(store: Store, full_names: Iterable[str]) -> Iterator[OverrideInfo]:
+    for page in pages(full_names):
+        for found in store.run(survey(store, "overrides", list, names=page)):
+            kind, _, name = found["name"].partition(":")
+            value, code = _as_users_give_it(kind, found["value"]), _as_users_give_it(kind, found.get("code"))
+            yield OverrideInfo(kind, name, value, found.get("burst"), code, found.get("code_burst"), found["age"])
 
 
-def _shown(kind: str, value: float, burst: int | None) -> str:
-    if kind != RATE or not value:
-        return f"{value:,.0f}"
-    return values.per_time(value) + (f" with a burst of {burst:,}" if burst and burst > 1 else "")
+def _as_users_give_it(kind: str, stored: Any) -> Any:
+    """Convert a stored value. For a rate, Redis has the microseconds for one unit."""
+    return float(f"{1e6 / stored:.5g}") if kind == RATE and stored else stored

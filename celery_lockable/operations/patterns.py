@@ -1,19 +1,29 @@
-"""Choosing keys and calls by patterns, in which ``*`` is the one wildcard."""
+"""Chooses calls by an id, or by patterns in which ``*`` is the one wildcard."""
 
 from __future__ import annotations
 
 import fnmatch
 import glob
 import re
-from collections.abc import Callable
+from functools import lru_cache
 
 from celery_lockable import values
 from celery_lockable.errors import ConfigurationError
 
 
-def wildcard(pattern: str) -> Callable[[str], object]:
-    """Return a test of whether a whole text matches the pattern."""
-    return re.compile(fnmatch.translate("*".join(map(glob.escape, pattern.split("*"))))).match
+def read_task_id(given: object) -> str:
+    """Read a task id, which may be given as an AsyncResult."""
+    return values.key(getattr(given, "id", given), "the task id").strip()
+
+
+def matches(pattern: str, text: str) -> bool:
+    """Whether the whole text matches the pattern."""
+    return _compiled(pattern).match(text) is not None
+
+
+@lru_cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate("*".join(map(glob.escape, pattern.split("*")))))
 
 
 class CallFilter:
@@ -22,8 +32,6 @@ class CallFilter:
     def __init__(self, task: str | None, lane: str | None) -> None:
         self._task = None if task is None else values.key(getattr(task, "name", task), "task").strip()
         self._lane = None if lane is None else values.key(lane, "lane")
-        self._matches_task = None if self._task is None else wildcard(self._task)
-        self._matches_lane = None if self._lane is None else wildcard(self._lane)
 
     def __bool__(self) -> bool:
         return not (self._task is None and self._lane is None)
@@ -38,7 +46,7 @@ class CallFilter:
             raise ConfigurationError(f"{change} needs {other_way}, a task or a lane; for all calls, give the task '*'")
 
     def matches(self, task: str, *lanes: str | None) -> bool:
-        """``lanes`` are the call's concurrency key and its debounce key."""
-        if self._matches_task and not self._matches_task(task):
+        """Whether a call is chosen. ``lanes`` are its concurrency key and its debounce key."""
+        if self._task is not None and not matches(self._task, task):
             return False
-        return not self._matches_lane or any(self._matches_lane(lane) for lane in lanes if lane is not None)
+        return self._lane is None or any(matches(self._lane, lane) for lane in lanes if lane is not None)

@@ -20,7 +20,7 @@ from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import override_lease
 from celery_lockable.locks.rules import BaseLock
 from celery_lockable.model.task_class import is_lockable
-from celery_lockable.operations import survey
+from celery_lockable.operations.queue_info import read_paused, write_paused
 from celery_lockable.rate_limit import RateLimit
 from celery_lockable.store import Store
 from celery_lockable.store.failures import translating_errors
@@ -100,8 +100,8 @@ def isolated_locks(lockable_redis: runtime.RedisSource, pytestconfig: pytest.Con
         yield prefix
         locks.let_go_under(store.keys.root)
         if workers:
-            for queue in survey.read_paused(store):
-                survey.set_paused(store, queue, False)
+            for queue in read_paused(store):
+                write_paused(store, queue, False)
             workers.wait_until_idle(store)
         # A worker that lives on must keep its lease on the serial queues.
         _delete_keys(store, but=store.keys.serial if workers else ())

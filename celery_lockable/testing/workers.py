@@ -6,7 +6,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from celery_lockable.compat.requests import count_reserved
-from celery_lockable.scheduler.scheduler_survey import all_groups, first_waiting
+from celery_lockable.operations.scheduler_survey import all_groups, first_waiting
 from celery_lockable.store import Store
 from celery_lockable.worker.bootstep import LockableStep
 from celery_lockable.worker.lifecycle import State

@@ -14,13 +14,15 @@ from urllib.parse import urlencode
 from flask import Blueprint, request, url_for
 
 from celery_lockable import operations, text, values
-from celery_lockable.model.run_limits import KINDS, RATE, RunLimit
-from celery_lockable.operations.limits import NOUNS
+from celery_lockable.model.run_limits import KINDS, RunLimit
+from celery_lockable.operations.limit_info import NOUNS
+from celery_lockable.operations.overrides import show_value
 
 blueprint = Blueprint("filters", __name__)
 blueprint.add_app_template_filter(text.shown)
 blueprint.add_app_template_filter(text.plural)
 blueprint.add_app_template_filter(values.duration)
+blueprint.add_app_template_filter(show_value, "limit_value")
 
 # A sentence quotes a name as Python's repr does, and puts a command between backticks.
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -61,11 +63,6 @@ def limit_noun(kind: str) -> str:
 
 
 @blueprint.app_template_filter()
-def limit_value(value: float, kind: str) -> str:
-    return values.per_time(value) if kind == RATE and value else f"{value:,.0f}"
-
-
-@blueprint.app_template_filter()
 def error_type(error: str) -> str:
     """Cut the message off an error, as it may quote one of the call's arguments."""
     return text.shown(error.partition(":")[0])
@@ -73,7 +70,7 @@ def error_type(error: str) -> str:
 
 @blueprint.app_template_filter()
 def mark(holder: operations.LockInfo) -> str:
-    """A short text that stands for one hold, in a form or a URL."""
+    """Return a short text that stands for one hold, in a form or a URL."""
     return hashlib.sha256(holder.hold.encode()).hexdigest()[:12]
 
 

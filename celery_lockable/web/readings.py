@@ -10,9 +10,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from celery_lockable.errors import LockableError, RedisUnavailable
 
@@ -35,17 +34,22 @@ class NoAnswerYet(LockableError):
     """A reading has taken longer than pages wait for it. It goes on in the background."""
 
 
-@dataclass
 class Reading(Generic[T]):
     """One read of Redis or the broker, which runs in a thread of its own."""
 
-    began: float
-    ended: float | None = None
-    outcome: Future[T] = field(default_factory=Future)
+    def __init__(self, read: Callable[[], T]) -> None:
+        self.began = monotonic()
+        self.ended: float | None = None
+        self.outcome: Future[T] = Future()
+        threading.Thread(target=self._run, args=(read,), name="lockable-web-reading", daemon=True).start()
 
     @property
     def age(self) -> float:
         return monotonic() - self.began
+
+    @property
+    def took(self) -> float:
+        return 0 if self.ended is None else self.ended - self.began
 
     def value(self) -> T:
         """Wait for the value and return it. Raise the read's error if it failed, or NoAnswerYet if it is late."""
@@ -53,20 +57,38 @@ class Reading(Generic[T]):
             raise NoAnswerYet(f"No answer has come for {self.age:.0f} s.")
         return self.outcome.result()
 
+    def if_known(self) -> T | None:
+        """Return the value, or None if the read failed or is late. This is for a part that a page can do without."""
+        return None if self.error() else self.value()
 
-@dataclass
-class _Series:
-    """The readings of one thing."""
+    def error(self) -> LockableError | None:
+        try:
+            self.value()
+        except LockableError as error:
+            return error
+        return None
 
-    newest: Reading[Any]
-    before: Reading[Any] | None
+    def overdue(self, rest: float) -> float:
+        """Return the seconds since this should have been renewed. A failure is tried again soon, even a slow one."""
+        if self.ended is None:
+            return self.age - _GIVE_UP
+        lifetime = REFRESH if self.outcome.exception() else max(REFRESH, rest * self.took)
+        return monotonic() - self.ended - lifetime
+
+    def _run(self, read: Callable[[], T]) -> None:
+        try:
+            self.outcome.set_result(read())
+        except BaseException as error:
+            self.outcome.set_exception(error)
+        self.ended = monotonic()
 
 
 class Readings:
     """The cache of recent readings, by name."""
 
     def __init__(self) -> None:
-        self._series: OrderedDict[Hashable, _Series] = OrderedDict()
+        #: By name, the newest reading and the one before it. The name that was last asked for comes last.
+        self._series: OrderedDict[Hashable, tuple[Reading[Any], Reading[Any] | None]] = OrderedDict()
         self._lock = threading.Lock()
         self._last_change: Hashable = None
 
@@ -76,16 +98,17 @@ class Readings:
         A reading is used for ``rest`` times as long as it took, before ``read`` is called again.
         """
         with self._lock:
-            series = self._series.pop(name, None)
-            if series is None or _overdue(series.newest, rest) > 0:
-                series = _Series(_start(read), series.newest if series else None)
-            self._series[name] = series
+            newest, before = self._series.pop(name, (None, None))
+            if newest is None or newest.overdue(rest) > 0:
+                newest, before = Reading(read), newest
+            self._series[name] = newest, before
             if len(self._series) > _MOST_KEPT:
                 self._series.popitem(last=False)
-        newest, before = series.newest, series.before
-        if newest.ended is None and before and _took(before) > _SLOW and not _met_an_outage(before):
-            return before if _overdue(before, rest) < _took(before) + _GRACE else newest
-        return cast(Reading[T], newest)
+        # If the reading before found Redis unavailable, Redis may be back, so pages wait for the new one.
+        was_slow = before and before.took > _SLOW and not isinstance(before.outcome.exception(), RedisUnavailable)
+        if newest.ended is None and before and was_slow and before.overdue(rest) < before.took + _GRACE:
+            return before
+        return newest
 
     def forget(self) -> None:
         """Drop all readings."""
@@ -98,34 +121,3 @@ class Readings:
             if change != self._last_change:
                 self._last_change = change
                 self._series.clear()
-
-
-def _met_an_outage(reading: Reading[T]) -> bool:
-    """Whether a reading that has ended found Redis unavailable. Redis may be back, so pages wait for the next."""
-    return isinstance(reading.outcome.exception(), RedisUnavailable)
-
-
-def _took(reading: Reading[T]) -> float:
-    return 0 if reading.ended is None else reading.ended - reading.began
-
-
-def _overdue(reading: Reading[T], rest: float) -> float:
-    """Seconds since the reading should have been renewed. A failure is tried again soon, however long it took."""
-    if reading.ended is None:
-        return reading.age - _GIVE_UP
-    lifetime = REFRESH if reading.outcome.exception() else max(REFRESH, rest * _took(reading))
-    return monotonic() - reading.ended - lifetime
-
-
-def _start(read: Callable[[], T]) -> Reading[T]:
-    reading: Reading[T] = Reading(monotonic())
-
-    def run() -> None:
-        try:
-            reading.outcome.set_result(read())
-        except BaseException as error:
-            reading.outcome.set_exception(error)
-        reading.ended = monotonic()
-
-    threading.Thread(target=run, name="lockable-web-reading", daemon=True).start()
-    return reading

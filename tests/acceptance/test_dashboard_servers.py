@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from celery_lockable import Lock, RateLimit, operations
-from celery_lockable.web import create_app, outcomes
+from celery_lockable.web import create_app
 from tests.support import topologies
 from tests.support.dashboard_tasks import APP, add_dashboard_tasks
 from tests.support.pages import form_of, links, words
@@ -15,7 +15,7 @@ from tests.support.waiting import wait_for
 
 @pytest.fixture(autouse=True)
 def wait_for_each_change(monkeypatch):
-    monkeypatch.setattr(outcomes, "_WAIT", 30)
+    monkeypatch.setattr("celery_lockable.web.pages.LONG_CHANGE", 30)
 
 
 def exercise(site):

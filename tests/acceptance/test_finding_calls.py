@@ -5,8 +5,8 @@ import time
 import pytest
 
 from celery_lockable import operations
-from celery_lockable.operations.lanes import slots
-from celery_lockable.operations.searching import search
+from celery_lockable.operations.call_info import search
+from celery_lockable.operations.lane_info import view_lane
 from tests.support.waiting import wait_for
 
 
@@ -26,7 +26,7 @@ def test_a_call_that_retries_shows_its_whole_age_and_its_attempt(celery_setup, t
     if task == "finished":
         assert {(lock.attempt, lock.age >= at_least) for lock in operations.list_locks(app)} == {(3, True)}
     else:
-        assert slots(app, "k")[0].age >= at_least
+        assert view_lane(app, "k").slots[0].in_slot_for >= at_least
 
 
 def test_a_search_finds_a_call_that_holds_a_lock_or_waits_in_a_serial_queue_or_has_ended(celery_setup):

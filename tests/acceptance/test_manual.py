@@ -70,7 +70,7 @@ PUBLIC_NAMES = {
         *(f"lockable_{field.name}" for field in dataclasses.fields(Settings)),
         *(error.__name__ for error in vars(errors).values() if isinstance(error, type)),
     ],
-    "commands": [*lockable.commands.keys() - {"web"}, *filter(str.islower, operations.__all__)],
+    "commands": [*set(lockable.list_commands(None)) - {"web"}, *filter(str.islower, operations.__all__)],
     "monitoring": [*signals.__all__, *prometheus._GAUGES],
 }
 

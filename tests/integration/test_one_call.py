@@ -9,8 +9,9 @@ from celery.exceptions import ChordError, TaskRevokedError
 
 from celery_lockable import ConfigurationError, LockableError, operations, runtime
 from celery_lockable.model.routes import broker_of
-from celery_lockable.operations import calls
-from celery_lockable.scheduler import Report, Scheduler, Step, scheduler_survey
+from celery_lockable.operations import reasons
+from celery_lockable.operations.lane_info import read_lane
+from celery_lockable.scheduler import Report, Scheduler, Step
 from celery_lockable.store.connections import Link
 from tests.integration.test_operations import stored_calls
 from tests.support.long_lanes import PADDING, in_the_middle_of_a_long_lane
@@ -32,7 +33,7 @@ def waiting_ids(app, lane="a", **options):
 def end_front_call(app, lane="a"):
     """Start it and end it, as a worker would."""
     store, broker = runtime.store_for(app), broker_of(app).name
-    (front,) = store.run(scheduler_survey.read_lane(store, lane)).slots
+    (front,) = store.run(read_lane(store, lane)).slots
     (call,) = store.run(Scheduler(store).step(Step("worker", None, broker, messages=[{"id": front.id}]))).handed
     store.run(Scheduler(store).end(Report(call.token, call.ticket, "done")))
     return call.task_id
@@ -120,7 +121,7 @@ def test_any_mix_of_cancels_and_pauses_keeps_the_order_and_leaves_nothing(app, r
 
 @pytest.mark.parametrize("task", ["laned", "finished", "period", None])
 def test_any_other_call_takes_two_round_trips_too(app, round_trips, monkeypatch, task):
-    monkeypatch.setattr(calls, "_USUAL_WAIT", 1000)
+    monkeypatch.setattr(reasons, "_USUAL_WAIT", 1000)
     task_id = app.tasks[task].delay().id if task else "unknown"
     operations.explain(app, task_id), round_trips.clear()
     assert getattr(operations.explain(app, task_id), "state", None) == (task and "queued") and len(round_trips) == 2

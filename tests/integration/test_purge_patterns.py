@@ -8,7 +8,7 @@ import pytest
 from celery import states
 
 from celery_lockable import ConfigurationError, operations
-from celery_lockable.operations.purging import count_matching
+from celery_lockable.operations.purging import count_purgeable
 from tests.support import failing_tasks
 from tests.support.failing_tasks import command
 from tests.support.limited_tasks import add_limited_tasks
@@ -73,11 +73,11 @@ def test_a_pattern_revokes_every_call_that_has_not_started_and_frees_its_lock(si
     waits = (calls["retrying"], calls["countdown"], calls["locked countdown"], spared[1])
     wait_for(lambda: all(getattr(operations.explain(app, it), "state", "") == "scheduled" for it in waits))
     wait_for(lambda: "backs off" in operations.explain(app, calls["backing off"]).reason)
-    wait_for(lambda: count_matching(app, lane="acme:*") == len(calls))
+    wait_for(lambda: count_purgeable(app, lane="acme:*") == len(calls))
 
     assert operations.purge(app, lane="acme:*") == len(calls)
     assert revoked(calls) == set(calls) and not revoked(dict(enumerate(spared)))
-    assert count_matching(app, lane="acme:*") == 0 and operations.failed(app) == []
+    assert count_purgeable(app, lane="acme:*") == 0 and operations.failed(app) == []
     assert not tasks["hook_locked"].is_locked("acme:busy") and not tasks["hook_locked"].is_locked("acme:later")
     assert operations.purge(app, task="limited_*", lane="*") == 0 and operations.purge(app, task="limited_*") == 2
     history.release("end")
@@ -105,7 +105,7 @@ def test_a_purge_spares_the_calls_that_are_made_while_it_runs(app):
     fill(app, 50)
     later = []
     assert operations.purge(app, lane="acme:*", on_progress=lambda _: later.extend(fill(app, 1))) == 50
-    assert len(later) == 50 == count_matching(app, task="hook")
+    assert len(later) == 50 == count_purgeable(app, task="hook")
 
 
 def test_two_purges_at_once_record_each_ending_once(site, app, threads, redis_server):

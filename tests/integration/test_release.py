@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from celery_lockable import Lock, ReadWriteLock, RLock, Semaphore, operations, runtime
 from celery_lockable.cli import changing, lockable
-from celery_lockable.operations.changes import recent_changes
+from celery_lockable.operations.change_log import recent_changes
 from celery_lockable.task_locks.claims import Claim, ClaimState, TaskLock
 from celery_lockable.web import create_app
 from tests.support.pages import form_of, words
@@ -64,7 +64,7 @@ class Hold:
 
 @pytest.fixture(params=[*LOCKS, "task", "reused ticket"])
 def hold(request, site, monkeypatch):
-    monkeypatch.setattr("celery_lockable.web.changes.ask_for_slow_parts", lambda board: None)
+    monkeypatch.setattr("celery_lockable.web.pages.ask_for_slow_parts", lambda: None)
     new_thread = partial(ThreadPoolExecutor, 1, initializer=site.app.set_current)
     with new_thread() as first, new_thread() as second:
         yield Hold(site.app, request.param, first, second)

@@ -12,7 +12,7 @@ import pytest
 
 from celery_lockable import Lock, RateLimit, ReadWriteLock, Semaphore, operations
 from celery_lockable.operations import broker, change_log
-from celery_lockable.web import create_app, outcomes, readings
+from celery_lockable.web import changes, create_app, pages, readings
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.pages import form_of, links, words
 from tests.support.processes import RedisServer, free_port
@@ -30,7 +30,7 @@ def no_wait_for_workers(site, monkeypatch):
 
 @pytest.fixture
 def client(site, monkeypatch):
-    monkeypatch.setattr(outcomes, "_WAIT", 30)  # so that a busy machine sends no quick change to the background
+    monkeypatch.setattr(pages, "LONG_CHANGE", 30)  # so that a busy machine sends no quick change to the background
     older = set(threading.enumerate())  # another test's threads may still seek its Redis
     yield create_app(site.app, allow_changes=True, is_allowed=lambda request: True).test_client()
     wait_for(lambda: not any(it.name.startswith("lockable-web") for it in set(threading.enumerate()) - older))
@@ -226,7 +226,7 @@ def test_each_change_asks_first_and_is_logged(site, client, park, caplog):
         assert effect in words(question) and not is_done()
         caplog.clear()
         shown = confirm(client, address, question)
-        (line,) = [record.message for record in caplog.records if record.name == outcomes.logger.name]
+        (line,) = [record.message for record in caplog.records if record.name == changes.logger.name]
         assert wait_for(is_done) and line.startswith(f"127.0.0.1 asked the dashboard to {verb} ")
         assert line.split(". ", 1)[1] in shown
 
@@ -324,7 +324,7 @@ def test_each_figure_that_is_old_gives_its_age(client, park, limited, site, monk
 
 def test_another_process_knows_at_once_of_a_purge_that_is_under_way(site, client, park, monkeypatch):
     monkeypatch.setattr(readings, "REFRESH", 600)
-    monkeypatch.setattr(outcomes, "_WAIT", 0.01)
+    monkeypatch.setattr("celery_lockable.web.pages.LONG_CHANGE", 0.01)
     other, has_begun, may_go_on = create_app(site.app).test_client(), threading.Event(), threading.Event()
 
     @site.app.task(shared=False)

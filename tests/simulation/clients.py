@@ -11,7 +11,6 @@ from celery_lockable.locks.semaphores import InLine, Kind, PermitRequest, Wanted
 from celery_lockable.model.header import HEADER, CallPart, Header, LanePart
 from celery_lockable.model.second_calls import Debounce, Replace
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.operations.lanes import set_paused
 from celery_lockable.rate_limit import RateLimit
 from celery_lockable.scheduled_calls import chores
 from celery_lockable.scheduled_calls.shared_sending import OutgoingToShare, WrongId
@@ -116,7 +115,7 @@ async def resume(process, name):
 
 async def _set_paused(process, name, *, paused):
     if name in process.world.plan.lanes:
-        await _operate(process, set_paused, name, paused)
+        await _operate(process, operations.pause if paused else operations.resume, lane=name)
     else:
         await Scheduler(process.store).pause_limit(name, paused=paused)
 

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_lockable.operations.demand import estimate
-from celery_lockable.scheduler.scheduler_survey import GroupDemand
+from celery_lockable.operations.demand import GroupDemand, estimate
 
 
 def group(wanting, *rooms, stands_for=1, running=0, is_serial=False):

@@ -1,24 +1,25 @@
-"""Listing, replaying and discarding the failed calls that ``keep_failed`` has kept."""
+"""Lists, replays and discards the failed calls that ``keep_failed`` has kept."""
 
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import chain, islice
+from typing import NamedTuple
 
 from celery import states
 
 from celery_lockable import runtime, text, values
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
-from celery_lockable.errors import LockableError
+from celery_lockable.errors import LockLost
+from celery_lockable.locks import Lock
 from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.operations.calls import CallInfo, describe_kept, read_task_id
-from celery_lockable.operations.finding import Finding
-from celery_lockable.operations.patterns import CallFilter
-from celery_lockable.operations.results import ResultsLock, forget_failure, has_succeeded_since
-from celery_lockable.outcome import stored_state
+from celery_lockable.operations.call_info import CallInfo, describe_kept
+from celery_lockable.operations.patterns import CallFilter, read_task_id
+from celery_lockable.operations.purging import Progress, add_up
+from celery_lockable.outcome import backend_for, later_steps_of, result_time, stored_state
 from celery_lockable.scheduled_calls import chores
 from celery_lockable.scheduler import Scheduler, failed_calls
 from celery_lockable.scheduler.failed_calls import KeptCall
@@ -27,7 +28,47 @@ from celery_lockable.store.failures import describe
 
 logger = logging.getLogger(__name__)
 
-Progress = Callable[[int], object]
+#: How many of the oldest calls ``failed_groups`` counts.
+MOST_GROUPED = 1000
+
+
+class FailedGroup(NamedTuple):
+    """The failed calls of one task in one lane."""
+
+    task_name: str
+    lane: str | None
+    calls: int
+    error: str  #: the newest call's
+
+
+class ResultsLock(Lock):
+    """The lock that an operator holds from finding a call failed until it may run again.
+
+    Otherwise a second operator could remove the result of the run that the first one has started.
+    """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__("celery_lockable: replay")
+        self._own_store = store
+
+    def _store(self) -> Store:
+        return self._own_store
+
+    def prepare_to_run_again(self, app: App, message: StoredMessage, failed_at: float) -> bool:
+        """Remove a failed call's result, so that ``get`` waits for its next run, and return True.
+
+        Return False if the call has succeeded after the Unix time ``failed_at``, as a slow one may.
+        """
+        request = message.request(app)
+        state = stored_state(app, request)
+        if state == states.SUCCESS and (result_time(app, request) or 0) > failed_at:
+            return False
+        for task_id in (request.id, *later_steps_of(request)) if state in states.READY_STATES else ():
+            permit = self._find(self._holdings())
+            if not (permit and permit.lease.valid):
+                raise LockLost("this process was held up for a lease, so another may have sent these calls again")
+            backend_for(app, request).forget(task_id)
+        return True
 
 
 def failed(
@@ -47,6 +88,15 @@ def count_failed(app: App, task_id: str | None = None, *, task: str | None = Non
     return sum(map(len, _pages(store, task_id, chosen)))
 
 
+def failed_groups(app: App, *, task: str | None = None, lane: str | None = None) -> list[FailedGroup]:
+    """Group the oldest of the calls that match the patterns. The largest group comes first."""
+    pages = _pages(runtime.store_for(app), None, CallFilter(task, lane))
+    calls = list(islice(chain.from_iterable(pages), MOST_GROUPED))
+    errors = {(call.task, call.lane): call.error for call in calls}
+    counts = Counter((call.task, call.lane) for call in calls)
+    return [FailedGroup(*group, count, errors[group]) for group, count in counts.most_common()]
+
+
 @closing_connections()
 def replay(
     app: App,
@@ -61,8 +111,9 @@ def replay(
     In a lane they go first, in their old order. A call that is replayed twice runs once. If this is interrupted, call
     it again. ``on_progress`` is given the count so far.
     """
-    paused: set[str] = set()
-    count = _change(app, "replay", partial(_replay_page, paused=paused), task_id, CallFilter(task, lane), on_progress)
+    store, paused = runtime.store_for(app), set[str]()
+    chosen = CallFilter(task, lane)
+    count = _change(store, "replay", task_id, chosen, lambda calls: _replay(app, store, calls, paused), on_progress)
     if paused:
         lanes = f"{text.plural(len(paused), 'paused lane')}, such as {min(paused)!r}"
         logger.warning("Replayed calls wait in %s. They will not run before `resume --lane`.", lanes)
@@ -78,14 +129,12 @@ def discard(
     on_progress: Progress | None = None,
 ) -> int:
     """Forget failed calls, and return how many. Their results stay as they are."""
-    return _change(app, "discard", _discard_page, task_id, CallFilter(task, lane), on_progress)
+    store = runtime.store_for(app)
 
+    def forget(calls: list[KeptCall]) -> int:
+        return sum(store.run_all([failed_calls.discard(store, call) for call in calls]))
 
-def findings(app: App) -> Iterator[Finding]:
-    if count := count_failed(app):
-        are = "is" if count == 1 else "are"
-        cure = "`failed` lists them, and `replay` or `discard` deals with them"
-        yield Finding("warning", "failed", f"{text.plural(count, 'failed call')} {are} kept; {cure}")
+    return _change(store, "discard", task_id, CallFilter(task, lane), forget, on_progress)
 
 
 def _pages(store: Store, task_id: str | None, chosen: CallFilter) -> Iterator[list[KeptCall]]:
@@ -97,65 +146,43 @@ def _pages(store: Store, task_id: str | None, chosen: CallFilter) -> Iterator[li
 
 
 def _change(
-    app: App,
+    store: Store,
     verb: str,
-    change_page: Callable[[App, Store, list[KeptCall]], int],
     task_id: str | None,
     chosen: CallFilter,
+    change_page: Callable[[list[KeptCall]], int],
     on_progress: Progress | None,
 ) -> int:
     """Replay or discard the chosen calls. One that fails again meanwhile is left alone."""
     if task_id is None:
         chosen.require(verb, "a task id")
-    store, count = runtime.store_for(app), 0
     pages, began_at = _pages(store, task_id, chosen), store.run(Scheduler(store).time_of_sending())
-    try:
-        for page in pages:
-            if calls := [call for call in page if call.at < began_at]:
-                count += change_page(app, store, calls)
-                if on_progress:
-                    on_progress(count)
-    except Exception as error:
-        raise LockableError(
-            f"The {verb} stopped after {text.plural(count, 'call')}; {verb} them again to finish. "
-            f"{type(error).__name__}: {describe(error)}"
-        ) from error
+    counts = (change_page(calls) for page in pages if (calls := [call for call in page if call.at < began_at]))
+    count = add_up(counts, on_progress, f"The {verb}", f"{verb} them")
     logger.info("%sed %s", verb.capitalize(), text.plural(count, "failed call"))
     return count
 
 
-def _discard_page(app: App, store: Store, calls: list[KeptCall]) -> int:
-    return sum(store.run_all([failed_calls.discard(store, call) for call in calls]))
-
-
-def _replay_page(app: App, store: Store, calls: list[KeptCall], paused: set[str]) -> int:
+def _replay(app: App, store: Store, calls: list[KeptCall], paused: set[str]) -> int:
     """Replay the calls, and return how many. Add those of their lanes that are paused to ``paused``."""
     with ResultsLock(store) as lock:
         to_replay = []
         for call, message in zip(calls, failed_calls.messages_of(store, calls), strict=True):
             if message is None:
                 continue
-            request = StoredMessage.decode(message).request(app)
-            state = stored_state(app, request)
-            if state == states.SUCCESS and has_succeeded_since(app, request, call.since):
+            if lock.prepare_to_run_again(app, StoredMessage.decode(message), call.since):
+                to_replay.append((call, failed_calls.replay(store, call, message)))
+            else:
                 logger.info("Discarded %s[%s], which has succeeded since", call.task, call.task_id)
                 store.run(failed_calls.discard(store, call))
-                continue
-            if state in states.READY_STATES:
-                forget_failure(app, request, lock)
-            to_replay.append((call, failed_calls.replay(store, call, message)))
         answers = store.run_all([command for _, command in to_replay])
     for (call, _), answer in zip(to_replay, answers, strict=True):
         if answer.state == "paused":
             paused.add(str(call.lane))
         if answer.nudge and call.group.route != "published":
-            _nudge(app, call)
+            try:
+                with app.producer_or_acquire() as producer:
+                    chores.nudge(app, producer, call.group.broker, call.group.queue.partition("/")[2])
+            except Exception as error:
+                logger.warning("Could not show the broker that calls wait for a worker: %s", describe(error))
     return sum(answer.status == "replayed" for answer in answers)
-
-
-def _nudge(app: App, call: KeptCall) -> None:
-    try:
-        with app.producer_or_acquire() as producer:
-            chores.nudge(app, producer, call.group.broker, call.group.queue.partition("/")[2])
-    except Exception as error:
-        logger.warning("Could not show the broker that calls wait for a worker: %s", describe(error))

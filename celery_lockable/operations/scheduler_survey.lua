@@ -1,3 +1,6 @@
+-- The scripts with which operators read the scheduler. Each returns JSON.
+
+
 --library call_view
 -- A call as operators see it: its record, with what its group and its timer say. See CallView in scheduler_survey.py.
 --include scheduler_records
@@ -12,9 +15,10 @@ local function view_of(call)
     attempt = call.attempt, running_for = call.state == 'running' and (now - call.started_at) / 1000 or nil,
     since = (call.opened_at or (call.first_order or call.order) / 1000) / 1000, due_in = due and (due - now) / 1000, host = call.host,
     is_paused = lane and open_lane(lane).paused, is_stopped = lane and limit_of(open_lane(lane)) == 0 or nil,
-    is_replaced = call.replaced, has_message = call.out,
-    queue = group.queue, route = group.route, has_workers = has_workers(group.served_by), needs = group.needs,
-    waits_for = group.waits_for, awaits = call.awaits, items = call.items, error = call.error}
+    is_stalled = call.state == 'running' and (due or now) - now < args.lease / 2 or nil, is_replaced = call.replaced,
+    queue = group.route ~= 'published' and string.match(group.queue, '/(.*)') or nil, route = group.route,
+    has_message = call.out, has_workers = has_workers(group.served_by), needs = group.needs,
+    waits_for = group.waits_for, items = call.items, error = call.error}
 end
 
 local function views_of(ids)
@@ -35,19 +39,20 @@ local function views_in_slots(lane, most)
 end
 
 
---library lane_length
--- How long a lane is. See Length in scheduler/scheduler_survey.py.
+--library oldest_wait
+-- Return the seconds for which a lane's first parked call has waited.
 --include scheduler_records
-local function length_of(lane)
+local function oldest_wait_in(lane)
+  if lane.parked == 0 then return 0 end
   local first, place = first_of(key('parked', lane.name))
   local call = first and lane.has_head_starts and open('calls', first)
   place = call and (call.place or call.order) + (call.head_start or 0) or place
-  return {lane.name, lane.parked, place and math.max(micros - place, 0) / 1e6 or 0, lane.endings, lane.failure ~= nil}
+  return place and math.max(micros - place, 0) / 1e6 or 0
 end
 
 
 --script survey/call
--- Returns as JSON the view of the call with this `task_id`, with its place in line and when it starts, or nil.
+-- Returns the view of the call with this `task_id`, with its place in line and when it starts, or null.
 --include call_view
 --include rate_value
 local task_id = args.task_id
@@ -140,7 +145,7 @@ end
 local call = open('calls', redis.call('HGET', base .. 'ids', task_id) or '')
 call = call and call.after and open('calls', call.after) or call  -- a retry whose earlier attempt still runs
 local view = view_of(call)
-if not view then return false end
+if not view then return 'null' end
 if call.state == 'parked' then
   view.position = redis.call('ZRANK', key('parked', call.lane), call.name) + 1
   view.ahead = views_in_slots(call.lane, 5)
@@ -157,7 +162,7 @@ return cjson.encode(view)
 
 
 --script survey/calls
--- Returns as JSON the views of the calls with these `ids`, leaving out those that have ended.
+-- Returns the views of the calls with these `ids`, leaving out those that have ended.
 --include call_view
 local ids = args.ids
 
@@ -165,7 +170,7 @@ return cjson.encode(views_of(ids))
 
 
 --script survey/groups
--- Returns as JSON the `cursor` of the next page, and then each group on this page. See GroupView.
+-- Returns the `cursor` of the next page, and then each group on this page. See GroupView.
 --include scheduler_records
 local cursor = args.cursor
 
@@ -186,33 +191,38 @@ return cjson.encode(found)
 
 
 --script survey/lane
--- Returns as JSON one `lane`: up to `slots` of the calls in its slots, its bursts, and `parked` calls from `offset` on.
+-- Returns one `lane` (see LaneInfo), with up to `slots` of the calls in its slots, its bursts, and `parked` calls from
+-- `offset` on.
 --include call_view
---include lane_length
+--include oldest_wait
 local lane, slots, offset, parked = open_lane(args.lane), args.slots, args.offset, args.parked
 
 local bursts = {}
 for _, id in pairs(lane.bursts) do bursts[#bursts + 1] = id end
 local page = parked > 0 and redis.call('ZRANGE', key('parked', lane.name), offset, offset + parked - 1) or {}
-return cjson.encode({length = length_of(lane), used = lane.used, limit = limit_of(lane), paused = lane.paused or false,
-  failure = lane.failure, back_off_until = (lane.backs_off_until or 0) > now and lane.backs_off_until / 1000 or nil,
+return cjson.encode({key = lane.name, waiting = lane.parked, oldest_wait = oldest_wait_in(lane), admitted = lane.used,
+  limit = limit_of(lane), paused = lane.paused, unrecorded = lane.endings, failure = lane.failure,
+  back_off_until = (lane.backs_off_until or 0) > now and lane.backs_off_until / 1000 or nil,
   slots = views_in_slots(lane.name, slots), bursts = views_of(bursts), parked = views_of(page)})
 
 
 --script survey/lanes
--- Returns as JSON the `cursor` of the next page, and then the length of each lane on this page.
---include lane_length
+-- Returns the `cursor` of the next page, and then a row for each lane on this page. See _Length in lane_info.py.
+--include oldest_wait
 local cursor = args.cursor
 
 local page = redis.call('HSCAN', base .. 'lanes', cursor, 'COUNT', 200)
 local found = {page[1]}
-for i = 1, #page[2], 2 do found[#found + 1] = length_of(open_lane(page[2][i])) end
+for i = 1, #page[2], 2 do
+  local is_json, lane = pcall(cjson.decode, page[2][i + 1])  -- open_lane would read the record a second time
+  if is_json and type(lane) == 'table' then lane.name = page[2][i] else lane = open_lane(page[2][i]) end
+  found[#found + 1] = {lane.name, lane.parked, oldest_wait_in(lane), lane.endings, lane.failure ~= nil}
+end
 return cjson.encode(found)
 
 
 --script survey/limit
--- Returns {how many threads wait for the limit `name`, its back-off's end in microseconds or 0, 1 if it is paused, 1 if
--- it is in use, 1 if it is set to 0}.
+-- Returns what LimitInfo says of the limit `name`, apart from its waiting calls.
 --include scheduler_records
 --include override
 local name = args.name
@@ -226,13 +236,14 @@ else
   local stands_for_calls = limit.entry and is_live(start .. 'waiters', limit.entry, now)
   threads = redis.call('ZCOUNT', start .. 'waiters', '(' .. digits(now), '+inf') - (stands_for_calls and 1 or 0)
 end
-local is_in_use = stored.limits[name] or redis.call('EXISTS', start .. 'state', start .. 'threads', start .. 'leases', start .. 'waiters') > 0
-return {threads, backs_off_until > micros and backs_off_until or 0, limit.paused and 1 or 0, is_in_use and 1 or 0,
-  (read_override(start .. 'override') or {}).value == 0 and 1 or 0}
+local has_keys = redis.call('EXISTS', start .. 'state', start .. 'threads', start .. 'leases', start .. 'waiters') > 0
+return cjson.encode({waiting_threads = threads, back_off_until = backs_off_until > micros and backs_off_until / 1e6 or nil,
+  paused = limit.paused or false, is_in_use = stored.limits[name] and true or has_keys,
+  is_stopped = (read_override(start .. 'override') or {}).value == 0})
 
 
 --script survey/use
--- Returns as JSON how much of the limit `name` is `used`. If Redis knows them, it adds a rate's `burst`, and the `value`
+-- Returns how much of the limit `name` is `used`. If Redis knows them, it adds a rate's `burst`, and the `value`
 -- that holds, which is a rate's interval or a semaphore's permits.
 --include rate_value
 local name = args.name
@@ -257,18 +268,8 @@ value = override and override.value or value or tonumber(string.match(first_of(s
 return cjson.encode({value = value, used = redis.call('ZCOUNT', start .. 'leases', digits(now + 1), '+inf')})
 
 
---script survey/records
--- Returns the `cursor` of the next page, and then the id and the record of each call on this page.
---include scheduler_records
-local cursor = args.cursor
-
-local page = redis.call('HSCAN', base .. 'calls', cursor, 'COUNT', 200)
-table.insert(page[2], 1, page[1])
-return page[2]
-
-
 --script survey/overrides
--- Returns as JSON the override of each of the rates, semaphores and lanes in `names`, leaving out those that have none.
+-- Returns the override of each of the rates, semaphores and lanes in `names`, leaving out those that have none.
 --include scheduler_records
 --include override
 local names = args.names
@@ -287,7 +288,7 @@ return cjson.encode(found)
 
 
 --script survey/demand
--- Returns as JSON a row for some of the groups of one `queue`: see GroupDemand in scheduler_survey.py. It reads up to 100
+-- Returns a row for some of the groups of one `queue`: see GroupDemand in demand.py. It reads up to 100
 -- ready groups and 100 others, and each stands for its share of the rest.
 --include rate_value
 local queue = args.queue
@@ -346,10 +347,10 @@ return cjson.encode(rows)
 
 
 --script survey/workers
--- Returns each live worker of a `broker`, with the ms since it last checked in.
+-- Returns each live worker of a `broker`, with the seconds that its lease has left.
 --include scheduler_records
 local broker = args.broker
 
-local found = redis.call('ZRANGEBYSCORE', key('workers', broker), digits(now), '+inf', 'WITHSCORES')
-for i = 2, #found, 2 do found[i] = now + args.lease - found[i] end
-return found
+local found, left = redis.call('ZRANGEBYSCORE', key('workers', broker), digits(now), '+inf', 'WITHSCORES'), {}
+for i = 1, #found, 2 do left[found[i]] = (found[i + 1] - now) / 1000 end
+return cjson.encode(left)
