@@ -30,8 +30,7 @@ from celery_lockable.model.message import delay_of
 from celery_lockable.model.second_calls import Circumstances, Debounce, group_of
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection
-from celery_lockable.scheduled_calls.scheduled_sending import OutgoingCall
-from celery_lockable.scheduled_calls.shared_sending import OutgoingToShare, WrongId
+from celery_lockable.scheduled_calls.scheduled_sending import OutgoingCall, OutgoingToShare, WrongId
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.batches import Batch
 from celery_lockable.store import Store

@@ -4,7 +4,7 @@ Redis keeps the first caller's whole message. Of each later caller it keeps a *c
 the message's body (``batches.lua``). Redis never reads a body, so any serializer works. The worker that starts the
 batch checks each body as Celery would, and joins the items.
 
-All callers of a batch get one task id, which ``scheduled_calls/shared_sending.py`` sees to.
+All callers of a batch get one task id, which ``scheduled_calls/scheduled_sending.py`` sees to.
 """
 
 from __future__ import annotations

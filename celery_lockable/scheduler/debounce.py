@@ -1,7 +1,7 @@
 """Debounce. A *burst* is one delayed call, which each later call with the same key replaces and puts off.
 
 This file checks the options, and ``debounce.lua`` keeps the bursts. All callers of a burst get one task id, which
-``scheduled_calls/shared_sending.py`` sees to.
+``scheduled_calls/scheduled_sending.py`` sees to.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from celery_lockable.model.second_calls import Debounce, Replace
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.rate_limit import RateLimit
 from celery_lockable.scheduled_calls import chores
-from celery_lockable.scheduled_calls.shared_sending import OutgoingToShare, WrongId
+from celery_lockable.scheduled_calls.scheduled_sending import OutgoingToShare, WrongId
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.scheduler.additions import add, describe_call, most_waiting
 from celery_lockable.store.lease import millis

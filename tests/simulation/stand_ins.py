@@ -14,7 +14,7 @@ from celery import Celery
 
 from celery_lockable import LockableTask, runtime
 from celery_lockable.model import routes
-from celery_lockable.scheduled_calls import chores, shared_sending
+from celery_lockable.scheduled_calls import chores, scheduled_sending
 from tests.simulation import clients
 from tests.simulation.blocking import wait_for
 from tests.simulation.broken import Broken
@@ -71,7 +71,7 @@ class Simulation:
         finally:
             for code in self.world.blocking_code:
                 code.abandon()
-            shared_sending._seen.clear()
+            scheduled_sending._seen.clear()
 
     @contextmanager
     def opened(self):
