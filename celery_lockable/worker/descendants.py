@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import logging
 import os
-import resource
 import secrets
 import signal
 import sys
@@ -30,6 +29,9 @@ from billiard.exceptions import SoftTimeLimitExceeded
 
 from celery_lockable import threads
 from celery_lockable.limits.running import Grant, run_traced
+
+if os.name == "posix":  # elsewhere, a worker that has no guarded task must still be able to import this
+    import resource
 
 logger = logging.getLogger(__name__)
 

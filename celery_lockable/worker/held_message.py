@@ -42,8 +42,7 @@ class HeldMessage:
     ) -> None:
         self._worker, self._app, self._consumer, self._taker = worker, worker.app, worker.consumer, taker
         self._message, self._header, self._receive = message, header, receive
-        #: The token that names this start of the call, or None if the scheduler has not started it.
-        self.start_token = header.call.token if header and header.call else None
+        #: Whether the scheduler had started the call before this delivery was made.
         self.is_started = bool(self.start_token)
         fields = fields_of(message)
         self.task_name, self.task_id = str(fields.get("task")), str(fields.get("id"))
@@ -56,6 +55,11 @@ class HeldMessage:
 
     def __str__(self) -> str:
         return f"{self.task_name}[{self.task_id}]"
+
+    @property
+    def start_token(self) -> str | None:
+        """The token that names this start of the call, if it has one. On a serial queue it comes only at the start."""
+        return self._header.call.token if self._header and self._header.call else None
 
     def bind(self, request: object, on_pool_slot: Callable[[], None]) -> None:
         if not (self.is_bound or self._is_forgotten):

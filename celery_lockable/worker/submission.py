@@ -119,7 +119,7 @@ class PoolSubmission:
         self._stopped(cut_short=True)
 
     def terminate(self) -> None:
-        """Stop the body, if the pool can. A scheduler job records the call, so Celery must not record or requeue it."""
+        """Stop the body, if the pool can. A chore records the call, so Celery must not record or requeue it."""
         has_ended = (self._job and self._job.has_outcome) or (self._grant and self._grant.body_has_ended)
         if not (self._is_terminating or self.is_over() or has_ended):
             self._is_terminating = True

@@ -60,6 +60,15 @@ def test_a_running_body_is_terminated_and_never_comes_back(second, pool, task):
     assert second.history.labels() == ["old", "new", "after"] and second.app.AsyncResult(old.id).state == "REVOKED"
 
 
+def test_a_running_body_on_a_serial_queue_is_terminated_too(second):
+    second.configure(lockable_serial_queues=["ledger"])
+    second.start_worker(pool="prefork")
+    old = second.tasks["newest_running"].apply_async(("app", "old"), {"hold": "never"}, queue="ledger")
+    second.history.started("old")
+    new = second.tasks["newest_running"].apply_async(("app", "new"), queue="ledger")
+    assert states([old, new]) == ["REVOKED", "SUCCESS"]
+
+
 @pytest.mark.parametrize("pool", ["threads", "solo", "prefork"])
 def test_a_body_that_cannot_be_terminated_learns_from_its_lease_and_the_new_call_waits_for_it(second, pool):
     second.start_workers(2, pool=pool)
