@@ -54,21 +54,26 @@ class ResultsLock(Lock):
     def _store(self) -> Store:
         return self._own_store
 
-    def prepare_to_run_again(self, app: App, message: StoredMessage, failed_at: float) -> bool:
-        """Remove a failed call's result, so that ``get`` waits for its next run, and return True.
+    def check(self) -> None:
+        permit = self._find(self._holdings())
+        if not (permit and permit.lease.valid):
+            raise LockLost("this process was held up for a lease, so another may have sent these calls again")
 
-        Return False if the call has succeeded after the Unix time ``failed_at``, as a slow one may.
-        """
-        request = message.request(app)
-        state = stored_state(app, request)
-        if state == states.SUCCESS and (result_time(app, request) or 0) > failed_at:
-            return False
-        for task_id in (request.id, *later_steps_of(request)) if state in states.READY_STATES else ():
-            permit = self._find(self._holdings())
-            if not (permit and permit.lease.valid):
-                raise LockLost("this process was held up for a lease, so another may have sent these calls again")
+
+def prepare_to_run_again(app: App, message: bytes, failed_at: float, lock: ResultsLock) -> bool:
+    """Remove a failed call's result, so that ``get`` waits for its next run, and return True.
+
+    Return False if the call has succeeded after the Unix time ``failed_at``, as a slow one may.
+    """
+    request = StoredMessage.decode(message).request(app)
+    state = stored_state(app, request)
+    if state == states.SUCCESS and (result_time(app, request) or 0) > failed_at:
+        return False
+    if state in states.READY_STATES:
+        for task_id in (request.id, *later_steps_of(request)):
+            lock.check()
             backend_for(app, request).forget(task_id)
-        return True
+    return True
 
 
 def failed(
@@ -170,7 +175,7 @@ def _replay(app: App, store: Store, calls: list[KeptCall], paused: set[str]) -> 
         for call, message in zip(calls, failed_calls.messages_of(store, calls), strict=True):
             if message is None:
                 continue
-            if lock.prepare_to_run_again(app, StoredMessage.decode(message), call.since):
+            if prepare_to_run_again(app, message, call.since, lock):
                 to_replay.append((call, failed_calls.replay(store, call, message)))
             else:
                 logger.info("Discarded %s[%s], which has succeeded since", call.task, call.task_id)

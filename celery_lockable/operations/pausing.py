@@ -10,8 +10,7 @@ from celery_lockable import runtime, values
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError
-from celery_lockable.model.stored_message import StoredMessage
-from celery_lockable.operations.kept_calls import ResultsLock
+from celery_lockable.operations.kept_calls import ResultsLock, prepare_to_run_again
 from celery_lockable.operations.lane_info import MOST_SLOTS, read_lane, view_lane
 from celery_lockable.operations.limit_info import LIMIT_KINDS, title_of
 from celery_lockable.operations.queue_info import known_queues, read_paused, read_roster, write_paused
@@ -99,7 +98,7 @@ def _forget_failures(app: App, store: Store, name: str, lock: ResultsLock) -> No
     view = store.run(read_lane(store, name, parked=MOST_SLOTS))
     try:
         for call in (it for it in view.parked if it.error and view.info.paused):
-            if not lock.prepare_to_run_again(app, StoredMessage.decode(message_of(store, call)), call.since):
+            if not prepare_to_run_again(app, message_of(store, call), call.since, lock):
                 logger.info("%s[%s] has succeeded since it paused its lane, so it is over", call.task, call.task_id)
                 if kept := store.run(failed_calls.find(store, call.task_id)):
                     store.run(failed_calls.discard(store, kept))

@@ -21,14 +21,13 @@ from celery_lockable.operations.call_info import WAITING_KINDS
 from celery_lockable.operations.lane_info import read_lane, view_lane
 from celery_lockable.operations.limit_info import groups_that_need, limit, title_of
 from celery_lockable.operations.patterns import CallFilter, read_task_id
-from celery_lockable.operations.scheduler_survey import all_fields, ids_in, read_calls
+from celery_lockable.operations.scheduler_survey import ids_in, pages_of_hash, read_calls
 from celery_lockable.scheduled_calls import chores
 from celery_lockable.scheduler import Handed, Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import BlockingCall, Command, Conversation
 from celery_lockable.store.failures import describe
 from celery_lockable.store.lease import new_token
-from celery_lockable.store.scan import pages
 
 logger = logging.getLogger(__name__)
 
@@ -131,8 +130,8 @@ def _ids_in_lane(store: Store, name: str) -> Iterator[list[str]]:
 
 def _batches_not_yet_due(store: Store, lane: str) -> list[str]:
     """Find the batches that will enter this lane. The lane does not know them, so this reads all open batches."""
-    batches = read_calls(store, {call.decode() for _, call in all_fields(store, "batches")})
-    return [call.id for call in batches if call.lane == lane and call.why == "batch"]
+    ids = {call.decode() for page in pages_of_hash(store, "batches") for call in page.values()}
+    return [call.id for call in read_calls(store, ids) if call.lane == lane and call.why == "batch"]
 
 
 def _ids_at_limit(store: Store, kind: str, name: str) -> Iterator[list[str]]:
@@ -143,8 +142,8 @@ def _ids_at_limit(store: Store, kind: str, name: str) -> Iterator[list[str]]:
 def _matching_ids(store: Store, chosen: CallFilter) -> Iterator[list[str]]:
     """Yield the calls that match and have not started. Those with a slot come last, as in a lane."""
     for with_slots in (False, True):
-        for page in pages(all_fields(store, "calls")):
-            yield [call.decode() for call, record in page if _is_purgeable(record, chosen, with_slots)]
+        for page in pages_of_hash(store, "calls"):
+            yield [call.decode() for call, record in page.items() if _is_purgeable(record, chosen, with_slots)]
 
 
 def _is_purgeable(stored: bytes, chosen: CallFilter, with_slots: bool) -> bool:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from celery_lockable.scheduler import Route, Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Command, Reply, T
-from celery_lockable.store.failures import translating_errors
 from celery_lockable.store.scan import pages
 
 #: What operators call a delayed call, by why it is delayed. With any other reason it is "blocked".
@@ -107,10 +106,15 @@ def all_rows(store: Store, script: str) -> Iterator[list[Any]]:
             return
 
 
-def all_fields(store: Store, name: str) -> Iterator[tuple[bytes, bytes]]:
-    """Yield the fields and values of one of the scheduler's hashes, in no order. A field may come twice."""
-    with translating_errors():
-        yield from store.server.client.hscan_iter(f"{store.keys.scheduler}{name}", count=200)
+def pages_of_hash(store: Store, name: str) -> Iterator[dict[bytes, bytes]]:
+    """Yield the contents of one of the scheduler's hashes, in no order. A field may come twice."""
+    cursor = 0
+    while True:
+        ((cursor, page),) = store.server.execute(("HSCAN", f"{store.keys.scheduler}{name}", cursor, "COUNT", 200))
+        # A Cluster's client has parsed the reply already.
+        yield page if isinstance(page, dict) else dict(zip(page[::2], page[1::2], strict=True))
+        if not int(cursor):
+            return
 
 
 def view_of(fields: Mapping[str, Any]) -> CallView:

@@ -4,6 +4,8 @@ import pytest
 from kombu import Queue
 
 from celery_lockable import LockableTask, operations
+from celery_lockable.operations import broker
+from celery_lockable.web import create_app
 from tests.support.processes import free_port
 from tests.support.rabbit import QUORUM
 
@@ -70,3 +72,20 @@ def test_a_task_that_only_looks_guarded_is_a_fault(site):
 
     (fault,) = [finding for finding in operations.check(site.app, timeout=0.01) if finding.level == "fault"]
     assert fault.subject == "settings" and "forgot sets lock_until but is not a LockableTask" in fault.message
+
+
+def test_a_wrong_password_is_not_taken_for_an_outage_of_the_broker(site, redis_server):
+    redis_server.redis.acl_setuser("app", enabled=True, passwords=["+right"])
+    url = redis_server.url.replace("//", "//app:hunter2@")
+    site.configure(lockable_redis=redis_server.url, broker_url=url, lockable_serial_queues=["jobs"])
+    finding, *_ = [it for it in operations.check(site.app, timeout=0.01) if it.subject == "broker"]
+    assert finding.level == "fault" and finding.message.startswith("The broker refused the login")
+    page = create_app(site.app).test_client().get("/locks").text
+    assert "refused the login" in page and "is down" not in page and "hunter2" not in page + finding.message
+
+
+def test_a_mistake_in_our_code_is_not_taken_for_an_outage_of_the_broker(site, monkeypatch):
+    site.configure(lockable_serial_queues=["jobs"])
+    monkeypatch.setattr(broker, "BrokerKeys", None)
+    with pytest.raises(TypeError):
+        operations.serial_queues(site.app)

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_lockable import Lock, operations, runtime, text
+from celery_lockable import Lock, LockableTask, operations, runtime, text
 from celery_lockable.cli import changing, common, lockable, looking
 from celery_lockable.limits.delivery_counts import count_of
 from tests.support.limited_tasks import add_limited_tasks
@@ -129,6 +129,18 @@ def test_purge_asks_first(site, run):
     assert "Did you mean" not in run("purge", "A", "--yes").output and "'A'" in run("purge", "A", status=1).output
     assert json.loads(run("purge", "a", "--yes", "--json").stdout) == {"lane": "a", "purged": 2}
     assert [result.state for result in results] == ["PENDING", "REVOKED", "REVOKED"]
+
+
+def test_purge_revokes_a_batch_of_that_key_that_is_not_yet_due(site, run):
+    options = {"batch_arg": "items", "batch_wait": 3600, "concurrency_key": "{key}"}
+
+    @site.app.task(base=LockableTask, shared=False, **options)
+    def index(key, items): ...
+
+    batch, _, other = index.delay("a", [1]), index.delay("a", [2]), index.delay("b", [3])
+    assert "Revoke 1 waiting call of the lane 'a'?" in run("purge", "a", answer="y").output
+    assert (batch.state, operations.explain(site.app, other).state) == ("REVOKED", "batched")
+    assert index.delay("a", [4]).id != batch.id
 
 
 def test_a_purge_stopped_by_ctrl_c_is_shown_and_finished_by_the_next(site, run, monkeypatch):

@@ -374,6 +374,7 @@ def test_a_huge_backlog_is_read_in_as_few_commands_as_a_small_one(site, app, red
     with Lock("repo"):
         last = [app.tasks["limited"].delay(["lock repo"]) for _ in range(120)][-1]
     fill(app, "a", 120)
+    wait_for(lambda: not ops.holders(app, "repo", kind="lock"))  # the lock is kept for the calls for a moment
 
     def commands_for_a_look():
         redis.config_resetstat()
