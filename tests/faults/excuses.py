@@ -204,8 +204,9 @@ class Excuses(Timeline):
         return Excuse.OUTAGE if broken else None
 
     def command_failed(self, command, process, start, end):
-        """A full Redis refuses the lock under which a replay or a resume removes the old result."""
-        names = FREEZES | self.breaks | ({"full redis"} | BACKEND_DOWN if command in ("replay", "resume") else set())
+        """A full Redis refuses the lock under which a replay, a resume or a purge changes results."""
+        changes_results = command in ("replay", "resume", "purge")
+        names = FREEZES | self.breaks | ({"full redis"} | BACKEND_DOWN if changes_results else set())
         return Excuse.OUTAGE if self.struck(names, process, start - GRACE, end) else None
 
     def crash(self, fault):

@@ -21,6 +21,7 @@ from tests.faults.workload import (
     BURST,
     KINDS,
     LOCK_WAIT,
+    MOST_WAITING,
     PERMITS,
     SUCCESS_PERIOD,
     Plan,
@@ -175,6 +176,8 @@ if hasattr(signals, "call_joined"):
     register("succeeding", work, base=LockableTask, ignore_result=False, **_once)
     register("keeping", work, base=LockableTask, keep_failed=3600)
     register("pausing", work, base=LockableTask, concurrency_key="pausing-0", concurrency_on_failure="pause")
+    _bounds = {"concurrency_max_waiting": MOST_WAITING, "max_deliveries": 1000}
+    register("bounded", work, base=LockableTask, concurrency_key="bounded-0", **_bounds)
     register(
         "batching", work_on_a_batch, base=LockableTask, batch_arg="items", batch_size=BATCH_SIZE, batch_wait=BATCH_WAIT
     )

@@ -1,7 +1,7 @@
 """The operator: ``python -m tests.faults.operating SEED RATE`` acts on the run through ``operations``.
 
-One thread changes limits, one replays failed calls and resumes paused lanes, and one only looks. Each writes down what
-it does. Once the workers have stopped, it writes down the demand that is left, and exits.
+One thread changes limits and pauses, one replays failed calls and resumes their lanes, one purges, and one only looks.
+Each writes down what it does. Once the workers have stopped, it writes down the demand that is left, and exits.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from functools import partial
 
 from celery_lockable import operations
 from tests.faults.app import PROCESS, app, history
-from tests.faults.workload import CALLS_MADE, KINDS, WORKERS_STOPPED, steered_limits
+from tests.faults.workload import CALLS_MADE, KINDS, PAUSED, WORKERS_STOPPED, steered_limits
 
 _PAUSE = 0.2
 #: It explains calls in these lanes, and at the limits that it changes.
@@ -31,10 +31,13 @@ def _errors_recorded(command):
 
 
 def _change(kind, name, value):
-    """Set a limit, or with None reset it."""
+    """Set a limit, or with None reset it. What is in ``PAUSED`` is paused, or with None resumed."""
     history.write(event="steering", kind=kind, name=name, value=value)
     with _errors_recorded("set_limit"):
-        if value is None:
+        if (kind, name) in PAUSED:
+            where = {"lane": {"lane": name}, "queue": {"queue": name}}.get(kind, {"queue": name, "kind": kind})
+            (operations.resume if value is None else operations.pause)(app, **where)
+        elif value is None:
             operations.reset_limit(app, kind, name)
         else:
             operations.set_limit(app, kind, name, value)
@@ -47,6 +50,8 @@ def steer(dice, limits):
         with _errors_recorded("overrides"):
             for override in operations.overrides(app):
                 _change(override.kind, override.name, None)
+        for kind, name in PAUSED:
+            _change(kind, name, None)
     else:
         (kind, name), values = next(limits)
         _change(kind, name, dice.choice([None, dice.choice(values)]))
@@ -74,6 +79,13 @@ def resume():
             _put_right(failure.task_id, partial(operations.resume, app, lane=lane.key))
 
 
+def purge():
+    history.write(event="purging")
+    with _errors_recorded("purge"):
+        operations.purge(app, "purged-0")
+    time.sleep(3 * _PAUSE)
+
+
 def look(places):
     """Read the demand, and explain the first and the last call in one place where calls wait."""
     with _errors_recorded("demand"):
@@ -98,8 +110,9 @@ def _repeat(*steps):
 
 def operate(seed, rate):
     limits, dice = steered_limits(rate), random.Random(f"{seed}:{PROCESS}")
-    places = itertools.cycle([*limits, *(("lane", name) for name in _WATCHED_LANES)])
-    jobs = [[partial(steer, dice, itertools.cycle(limits.items()))], [replay, resume], [partial(look, places)]]
+    places = itertools.cycle([*(it for it in limits if it[0] != "queue"), *(("lane", it) for it in _WATCHED_LANES)])
+    jobs = [[partial(steer, dice, itertools.cycle(limits.items()))], [replay, resume], [purge]]
+    jobs.append([partial(look, places)])
     with ThreadPoolExecutor(len(jobs)) as threads:
         for job in [threads.submit(_repeat, *steps) for steps in jobs]:
             job.result()

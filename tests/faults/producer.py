@@ -7,6 +7,7 @@ import asyncio
 import sys
 import time
 import uuid
+from functools import partial
 
 from celery import chain, chord
 
@@ -14,6 +15,7 @@ from tests.faults.app import PROCESS, app, history
 from tests.faults.workload import BACKLOG_FLAG, CROWD, CROWD_FLAG, KINDS, plans
 
 if not app.conf.is_control_run:
+    import celery_lockable
     from celery_lockable import operations
     from tests.faults.guarded import critical_section, critical_section_in_asyncio, start_under_a_rate
 
@@ -34,7 +36,17 @@ def call(number, planned):
         start_under_a_rate(number, planned)
         return {"answer": "local"}
     own_id = {"task_id": str(uuid.uuid4())} if planned.kind == "join" else {}  # only such a duplicate joins
-    result = app.tasks[planned.task].apply_async(planned.arguments(number), **planned.options, **own_id)
+    apply = app.tasks[planned.task].apply_async
+    if planned.by_name:
+        apply = partial(celery_lockable.send_task, app, planned.task, ignore_result=True)
+    try:
+        result = apply(planned.arguments(number), **planned.options, **own_id)
+    except Exception as error:
+        if planned.raises_if_locked and isinstance(error, celery_lockable.TaskLocked):
+            return {"answer": "rejected", "id": error.task_id}
+        if planned.kind == "bounded" and isinstance(error, celery_lockable.LaneFull):
+            return {"answer": "full"}
+        raise
     if getattr(result, "duplicate", False) and not KINDS[planned.kind].gathers:
         return {"answer": "joined" if own_id else "rejected", "id": result.id}
     return {"answer": "accepted", "id": result.id}

@@ -12,7 +12,7 @@ from tests.faults.workload import KINDS, PERMITS, Plan
 
 _MANY = 1000
 #: These go on while no work moves.
-_BACKGROUND = {"memory", "stall", "steering", "steered", "putting_right", "put_right", "command_failed"}
+_BACKGROUND = {"memory", "stall", "steering", "steered", "putting_right", "put_right", "command_failed", "purging"}
 
 
 class Receipt(NamedTuple):
@@ -68,8 +68,8 @@ class Call:
     process: str
     began: float
     answered: float = inf
-    #: "accepted", "rejected", "joined", "error" or "local". None if its sender died. "not due" for a workflow's last
-    #: step, until the steps before it have returned.
+    #: "accepted", "rejected", "joined", "full", "error" or "local". None if its sender died. "not due" for a workflow's
+    #: last step, until the steps before it have returned.
     answer: str | None = None
     id: str | None = None  # if rejected, the holder's
     error: str | None = None
@@ -244,6 +244,8 @@ class Record:
         self.changes, self.corrections = defaultdict(list), defaultdict(dict)
         #: Of the operator: the name, the process, the start, the end and the error of each command that raised.
         self.failed_commands = []
+        #: When each purge began.
+        self.purges = []
         #: By queue, what ``demand`` said once all work was over.
         self.demand_left = {}
         self._repairs = defaultdict(list)  # by task id
@@ -335,6 +337,9 @@ class Record:
 
     def _command_failed(self, at, command, since, process, error):
         self.failed_commands.append((command, process, since, at, error))
+
+    def _purging(self, at):
+        self.purges.append(at)
 
     def _demand_left(self, at, demand):
         self.demand_left = demand

@@ -45,6 +45,8 @@ def _ending(call, record):
         return "shared a success"
     if call.cancels:
         return "cancelled" if call.was_cancelled else "too late to cancel"
+    if call.plan.kind in ("expiring", "purged") and call.id in record.revoked_ids:
+        return "expired" if call.plan.expires else "purged"
     if call.kind.replaces and call.id in record.revoked_ids:
         return "stopped by a newer call" if call.runs else "replaced"
     if call.answer == "joined" and call.runs:

@@ -1,4 +1,4 @@
-"""The checks of debounce, newest wins, joining and cancelling: which calls need not run, and which must not."""
+"""The checks of which calls need not run, and which must not: debounced, replaced, joined, cancelled and the like."""
 
 from bisect import bisect_left
 from math import inf
@@ -16,7 +16,8 @@ class SecondCalls:
     def __init__(self, record, excuses):
         self._record, self._excuses = record, excuses
         calls = [call for call in record.calls.values() if call.kind.debounced or call.kind.replaces]
-        self._by_key = grouped(sorted(calls, key=lambda call: call.began), _key_of)
+        calls.sort(key=lambda call: call.began)
+        self._by_key = grouped(calls, _key_of)
         self._bursts = grouped(
             (call for call in calls if call.kind.debounced and call.id is not None), lambda call: call.id
         )
@@ -25,6 +26,10 @@ class SecondCalls:
         """Whether a call that never ran to its end had a right not to."""
         if call.cancels:
             return call.id in self._record.revoked_ids and (call.was_cancelled or len(call.cancels) > 1)
+        if call.plan.expires:
+            return self._record.revoked_at.get(call.id, 0) >= call.began + call.plan.expires - 0.002
+        if call.plan.kind == "purged":
+            return any(at < self._record.revoked_at.get(call.id, 0) for at in self._record.purges)
         if call.answer == "joined" and not call.runs:
             return self._shares_a_result(call)
         # A call whose lease ran out before its worker could give it back is recorded as failed, though it was replaced.
@@ -54,7 +59,8 @@ class SecondCalls:
         return any(run.outcome == "done" and run.seen >= call.began for run in runs)
 
     def unwanted(self):
-        for check in (self._too_early, self._debounced, self._replaced, self._outdated, self._joined, self._cancelled):
+        checks = (self._too_early, self._debounced, self._replaced, self._outdated, self._joined, self._cancelled)
+        for check in (*checks, self._dropped):
             for what, excuse in check():
                 yield Finding("unwanted", what, excuse)
 
@@ -81,13 +87,22 @@ class SecondCalls:
         for burst in self._bursts.values():
             ran = [call for call in burst if call.runs]
             for call in ran:
-                due, newer = call.began + call.plan.debounce - 0.002, self._next_accepted(call)
+                due = min(call.began + call.plan.debounce, self._longest_wait_ends(burst)) - 0.002
+                newer = self._next_accepted(call)
                 if call.runs[0].start < due:
                     yield f"{call.runs[0]} began before its debounce period was over", None
                 elif newer and newer.answered < due:
                     yield f"{call.runs[0]} ran, though {newer} came within its debounce period", None
                 elif call is not ran[0]:
                     yield f"{call} and {ran[0]} were one burst, and both ran", None
+
+    def _longest_wait_ends(self, burst):
+        """The earliest that it can have. A recent call that got no answer may have begun the burst."""
+        first = burst[0]
+        if not first.plan.max_wait:
+            return inf
+        in_doubt = (each for each in self._calls_like(first) if each.settled == inf and each.began > first.began - 30)
+        return min(each.began for each in (first, *in_doubt)) + first.plan.max_wait
 
     def _replaced(self):
         for calls in self._by_key.values():
@@ -138,3 +153,14 @@ class SecondCalls:
                     yield what, None
                 elif run.outcome == "done" or run.seen > call.cancel_answered:
                     yield what, self._excuses.forgot_its_start(run, call.cancel_answered)
+
+    def _dropped(self):
+        """A call does not start once its lane has refused it, it has expired, or a purge has revoked it."""
+        for call in self._record.calls.values():
+            for run in call.runs:
+                if call.answer == "full":
+                    yield f"{run} ran, though its lane had refused it", None
+                elif call.plan.expires and run.granted > call.answered + call.plan.expires + 0.002:
+                    yield f"{run} was started after it had expired", None
+                elif call.plan.kind == "purged" and run.granted > self._record.revoked_at.get(call.id, inf):
+                    yield f"{run} ran, though it had been purged", None

@@ -1,4 +1,4 @@
-"""The checks of the operator's work: the limits that it changes, its commands, and the demand that it reads."""
+"""The checks of full lanes, and of the operator's limits, pauses and commands, and the demand that it reads."""
 
 from bisect import bisect_left
 from itertools import pairwise
@@ -6,6 +6,7 @@ from math import inf
 
 from tests.faults.finding import Finding
 from tests.faults.rates import over_the_rate
+from tests.faults.workload import MOST_WAITING
 
 #: A fence may be a little ahead of Redis's clock.
 _MARGIN = 0.05
@@ -49,6 +50,24 @@ def changed_limits(record, excuses):
                     yield Finding(kind, what, gone[0] if len(gone) >= excess else None)
 
 
+def paused_lanes(record, excuses):
+    """While a lane is paused, only the call that had its slot may start."""
+    for name, runs in record.runs_by_key(lambda run: run.call.plan.kind == "paused lane").items():
+        for change, start, end in _known_values(name, record):
+            started = {run.call: run for run in runs if change.value == 0 and start <= run.granted < end}
+            for run in list(started.values())[1:]:
+                yield Finding("unwanted", f"{run} got a slot in a lane that was paused at {change.answered:.3f}")
+
+
+def full_lanes(record, excuses):
+    """A bounded lane refuses a call only if enough others may be waiting."""
+    calls = [call for call in record.calls.values() if call.plan.kind == "bounded"]
+    others = [(it.began, it.runs[-1].start if it.runs else inf) for it in calls if it.answer != "full"]
+    for call in (call for call in calls if call.answer == "full"):
+        if sum(began <= call.answered and call.began <= start for began, start in others) < MOST_WAITING:
+            yield Finding("error", f"{call} was refused at {call.answered:.3f}, though its lane had room")
+
+
 def commands(record, excuses):
     """A command raises only in an outage, and there is no demand once the work is over."""
     for command, process, start, end, error in record.failed_commands:
@@ -59,4 +78,4 @@ def commands(record, excuses):
             yield Finding("leftover", f"a demand of {demand} for the queue {queue}")
 
 
-CHECKS = (changed_limits, commands)
+CHECKS = (changed_limits, paused_lanes, full_lanes, commands)

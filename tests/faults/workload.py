@@ -16,6 +16,8 @@ PERMITS = 2  # of a semaphore
 BURST, COSTLY_BURST = 2, 4  # of a rate, and of one whose starts have costs
 BATCH_SIZE, BATCH_WAIT = 5, 2
 BACK_OFF = 0.5
+MOST_WAITING = 2  # in a bounded lane
+EXPIRES = 0.5
 SECOND_FLEET = "second"  # the queue that only the second fleet's worker reads
 BACKLOG_FLAG = "backlog"  # producers wait while this file exists
 CROWD_FLAG = "crowd"  # the producer that removes this file sends a crowd
@@ -82,10 +84,17 @@ KINDS = {
     "kept in lane": Kind(2, 1, limit=1, lane=True, on_failure="keep", task="keeping", is_new=True),
     "pausing": Kind(2, 1, limit=1, lane=True, on_failure="pause", task="pausing", is_new=True),
     "breaker": Kind(2, 1, limit=2, lane=True, is_new=True),  # it backs off, and has no rate
+    "bounded": Kind(2, 1, limit=1, lane=True, task="bounded", is_new=True),  # it refuses calls while some wait
+    "expiring": Kind(2, 1, limit=1, lane=True, is_new=True),
+    "purged": Kind(2, 1, limit=1, lane=True, is_new=True),  # the operator purges its lane
+    "paused lane": Kind(2, 1, limit=1, lane=True, is_new=True),  # the operator pauses its lane
+    "paused permits": Kind(1, 1, lane=True, steered="semaphore", is_new=True),
     "batch": Kind(3, 1, lane=True, batched=True, task="batching", is_new=True),
     "batch in lane": Kind(3, 1, limit=1, lane=True, batched=True, task="batching", is_new=True),
 }
 SERIAL_QUEUES = [f"serial-{number}" for number in range(KINDS["serial"].keys)]
+#: The kind and name of each thing that the operator pauses and resumes.
+PAUSED = [("lane", "paused lane-0"), ("semaphore", "paused permits-0"), ("queue", SERIAL_QUEUES[-1])]
 #: The ways to hold a lock, and how the names of those locks start. Tasks and ordinary code use the same names.
 MODES = {"lock": "lock", "rlock": "lock", "semaphore": "permits", "read": "files", "write": "files"}
 
@@ -109,6 +118,10 @@ class Plan:
     head_start: float | None = None
     items: int = 1  # that it adds to a batch
     debounce: float | None = None
+    max_wait: float | None = None  # of its burst
+    expires: float | None = None
+    by_name: bool = False  # it is sent with the package's send_task
+    raises_if_locked: bool = False
     cancel: bool = False  # as soon as it is accepted
     second_fleet: bool = False
     workflow: str | None = None  # "chain" or "chord", for each of its steps
@@ -155,6 +168,12 @@ class Plan:
             options |= {"concurrency_key": self.key, "concurrency_limit": kind.limit}
         if kind.debounced:
             options |= {"debounce_key": self.key, "debounce_period": self.debounce}
+        if self.max_wait:
+            options["debounce_max_wait"] = self.max_wait
+        if self.expires:
+            options["expires"] = self.expires
+        if self.raises_if_locked:
+            options["on_locked"] = "raise"
         if kind.replaces:
             options["concurrency_replace"] = kind.replaces
         if self.head_start:
@@ -194,9 +213,8 @@ def plans(seed, number, rate, *, only_old=False, only_plain=False):
         return [_plan(dice, name, rate, only_old)]
     workflow, step_kinds = dice.choice(["chain", "chord"]), [name for name in names if KINDS[name].may_be_a_step]
     steps = [name, *(_draw(dice, step_kinds) for _ in range(1 if workflow == "chain" else 2))]
-    return [
-        replace(_plan(dice, each, rate, only_old), workflow=workflow, countdown=None, cancel=False) for each in steps
-    ]
+    as_a_step = {"workflow": workflow, "countdown": None, "cancel": False, "by_name": False}
+    return [replace(_plan(dice, each, rate, only_old), **as_a_step) for each in steps]
 
 
 def _draw(dice, names):
@@ -206,6 +224,11 @@ def _draw(dice, names):
 def _pace(name, rate):
     """Calls a second, for each key."""
     return rate * KINDS[name].share / sum(kind.share for kind in KINDS.values()) / KINDS[name].keys
+
+
+#: The kinds whose calls may be refused, expire or be purged, and others whose calls must meet.
+_MAY_NOT_RUN = ("bounded", "expiring", "purged")
+_MEETING = ("join", "head start", "kept in lane", "batch in lane", *_MAY_NOT_RUN)
 
 
 def _plan(dice, name, rate, only_old):
@@ -218,11 +241,11 @@ def _plan(dice, name, rate, only_old):
     if name == "rate in producer":
         (ending,) = dice.choices(["return", "back off"], [_pace(name, rate), 0.05])
         return Plan(name, f"rate-{number}", ending=ending, rate=_rate("rate", rate))
-    must_meet = kind.replaces or kind.steered or name in ("join", "head start", "kept in lane", "batch in lane")
+    must_meet = kind.replaces or kind.steered or name in _MEETING
     slower = 4 if must_meet else 1  # or a second call would seldom meet the first
     (seconds,) = dice.choices([0, 0.005, 0.25, LONGEST_BODY], [rate / 2, rate / 2, 7 * slower, 0.4 * slower])
     ending = _ending(dice, name, rate)
-    may_be_delayed = not (kind.gathers or kind.on_failure or name == "head start")
+    may_be_delayed = not (kind.gathers or kind.on_failure or name in ("head start", *_MAY_NOT_RUN))
     is_delayed = may_be_delayed and dice.random() < (0.25 if kind.replaces else 0.03)
     plan = Plan(
         name,
@@ -233,17 +256,24 @@ def _plan(dice, name, rate, only_old):
         pause=dice.choice([0, 0.1]) if ending == "retry" else 0,
         countdown=0.3 if is_delayed else None,
         debounce=2 / _pace(name, rate) if kind.debounced else None,  # two tasks use each key
+        max_wait=3 / _pace(name, rate) if kind.debounced and number else None,
+        expires=EXPIRES if name == "expiring" else None,
         head_start=dice.choice([None, None, 0.5, 60, -60]) if name == "head start" else None,
         items=dice.choice([1, 1, 1, 1, 2, 2, 3, BATCH_SIZE + 1]) if kind.batched else 1,
         cancel=kind.may_be_cancelled and not only_old and dice.random() < 0.06,
     )
-    return replace(plan, **_run_limits(dice, name, rate))
+    plan = replace(plan, **_run_limits(dice, name, rate))
+    if only_old or not plan.task.startswith("lockable"):
+        return plan
+    return replace(plan, by_name=dice.random() < 0.1, raises_if_locked=bool(kind.until) and dice.random() < 0.2)
 
 
 def _ending(dice, name, rate):
     pace = _pace(name, rate)
     if KINDS[name].on_failure:
         return dice.choices(["return", "fail"], [100, 35 / pace])[0]
+    if name in _MAY_NOT_RUN:
+        return "return"
     back_offs = 15 / pace if name in ("rate", "stacked", "breaker") else 0
     raises = 92 if name == "succeeded" else 2  # a success shuts out the next calls, so many must fail
     return dice.choices(["return", "raise", "retry", "back off"], [92, raises, 6, back_offs])[0]
@@ -254,7 +284,7 @@ def _run_limits(dice, name, rate):
     if name.startswith("shared"):
         limit = dice.choice([{"rate": _rate("shared", rate)}, {"listed": _SHARED_PERMITS}])
         return limit | {"second_fleet": name == "shared in lane" or dice.random() < 0.25, "seconds": 0.02}
-    if name == "steered permits":
+    if KINDS[name].steered == "semaphore":
         return {"listed": (("semaphore", f"{name}-0"),)}
     if name == "steered rate":
         return {"rate": _steered_rate(rate)}
@@ -281,7 +311,8 @@ def _steered_rate(rate):
 def steered_limits(rate):
     """By its kind and name, the values that the operator may give each limit.
 
-    All are below the code's, so that the checks of the code's value hold throughout.
+    All are below the code's, so that the checks of the code's value hold throughout. A pause counts as 0.
     """
     values = {"lane": [0, 1, 2], "semaphore": [0, 1], "rate": [0, _steered_rate(rate) / 4]}
-    return {(kind.steered, f"{name}-0"): values[kind.steered] for name, kind in KINDS.items() if kind.steered}
+    limits = {(kind.steered, f"{name}-0"): values[kind.steered] for name, kind in KINDS.items() if kind.steered}
+    return limits | {each: [0] for each in PAUSED}
