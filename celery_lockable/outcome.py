@@ -115,12 +115,16 @@ def backend_for(app: App, request: Context) -> Backend:
     return backend
 
 
+def _stored(app: App, request: Context) -> Mapping[str, Any]:
+    """What the result backend has under the call's id. It is empty if there is no telling."""
+    backend = backend_for(app, request)
+    is_unreadable = request.ignore_result or isinstance(backend, (DisabledBackend, RPCBackend))
+    return {} if is_unreadable else backend.get_task_meta(request.id, cache=False)
+
+
 def stored_state(app: App, request: Context) -> str | None:
     """The call's state in the result backend, or None if there is no telling."""
-    backend = backend_for(app, request)
-    if request.ignore_result or isinstance(backend, (DisabledBackend, RPCBackend)):
-        return None
-    return str(backend.get_task_meta(request.id, cache=False)["status"])
+    return _stored(app, request).get("status")
 
 
 def has_result(app: App, request: Context) -> bool | None:
@@ -131,17 +135,16 @@ def has_result(app: App, request: Context) -> bool | None:
 
 def stored_error(app: App, request: Context) -> BaseException | None:
     """The call's error, if the result backend says that it has failed."""
-    if stored_state(app, request) != states.FAILURE:
+    stored = _stored(app, request)
+    if stored.get("status") != states.FAILURE:
         return None
-    error = backend_for(app, request).get_task_meta(request.id, cache=False)["result"]
-    return error if isinstance(error, BaseException) else Exception(error)
+    return error if isinstance(error := stored["result"], BaseException) else Exception(error)
 
 
 def result_time(app: App, request: Context) -> float | None:
     """The Unix time at which the call's result was stored, or None if it has none or there is no telling."""
-    if not has_result(app, request):
-        return None
-    return unix_time(backend_for(app, request).get_task_meta(request.id, cache=False).get("date_done"))
+    stored = _stored(app, request)
+    return unix_time(stored.get("date_done")) if stored.get("status") in states.READY_STATES else None
 
 
 def pack_result(backend: Backend, value: object) -> str:

@@ -21,13 +21,12 @@ from celery_lockable.calls.unread_options import ORDERED_BY_TIME, warn_of_typos
 from celery_lockable.compat.typed_task import P, R, Result, TypedTask
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ConfigurationError, RedisUnavailable
-from celery_lockable.limits.call_notes import note_replaced
 from celery_lockable.limits.running import current_grant, holds, run_body_or_hook
 from celery_lockable.locks.retry_after import RetryAfter
 from celery_lockable.locks.rules import BaseLock
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.rate_limit import RateLimit
-from celery_lockable.task_locks.claims import Holder, TaskLock
+from celery_lockable.task_locks.claims import Holder, TaskLock, note_replaced
 
 Listed = BaseLock | RateLimit
 

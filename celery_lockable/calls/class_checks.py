@@ -25,14 +25,15 @@ from celery_lockable.calls.options import (
     limits_listed_by,
     mode_of,
     on_locked_of,
+    once_per_task,
     option_meant_by,
     parameters_of,
     replace_mode,
 )
-from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.model.header import HEADER, LATER_CALL_OPTIONS
+from celery_lockable.model.routes import serial_queue_of
 from celery_lockable.model.second_calls import REPLACE_MODES
 from celery_lockable.model.task_class import GUARDS, class_option, guards_itself, is_lockable, pauses_on_failure
 from celery_lockable.scheduler import batches, debounce
@@ -48,10 +49,9 @@ _MAYBE_OURS = {"lock_key", "on_locked", "debounce_key", "debounce_max_wait", "ma
 _ONLY_OURS = (CLASS_OPTIONS | LATER_CLASS_OPTIONS | LATER_CALL_OPTIONS) - _MAYBE_OURS - {"batch_size", "batch_wait"}
 
 
+@once_per_task
 def check_task(task: Task) -> None:
-    """Refuse, once for each task, a class whose options no call could use."""
-    if "_lockable_checked" in vars(task):
-        return
+    """Refuse a class whose options no call could use."""
     try:
         _check_names(task)
         _check_values(task)
@@ -61,7 +61,6 @@ def check_task(task: Task) -> None:
             raise ConfigurationError(listed_limits.NOT_IN_RATE_LIMIT)
     except ConfigurationError as error:
         raise ConfigurationError(f"task {task.name}: {error}") from None
-    vars(task)["_lockable_checked"] = True
 
 
 def check_for_workers(task: Task) -> None:
@@ -157,13 +156,16 @@ def _mistakes_in(task: Task) -> list[Mistake]:
 
 def warn_if_unguarded(task: Task, call_options: Mapping[str, object]) -> None:
     """Log each mistake that affects this call, once in each process."""
-    if "_lockable_to_warn_of" not in vars(task):
-        vars(task)["_lockable_to_warn_of"] = dict.fromkeys(_of_its_calls(task), True)
-    left: dict[Mistake, bool] = vars(task)["_lockable_to_warn_of"]
+    left = _not_yet_logged(task)
     if left and not _is_sent_again(call_options):
         for mistake in list(left):
             if call_options.keys().isdisjoint(mistake.cured_by) and left.pop(mistake, False):
                 logger.warning("The task %s %s", task.name, mistake.words)
+
+
+@once_per_task
+def _not_yet_logged(task: Task) -> dict[Mistake, bool]:
+    return dict.fromkeys(_of_its_calls(task), True)
 
 
 def _is_sent_again(call_options: Mapping[str, Any]) -> bool:

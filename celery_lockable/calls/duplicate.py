@@ -12,15 +12,13 @@ from typing import Any
 from celery import exceptions, states
 from celery.result import AsyncResult, EagerResult
 
-from celery_lockable.calls.whereabouts import claims_of
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import LockableError, TaskLocked
-from celery_lockable.limits.call_notes import find_lock, is_replaced
 from celery_lockable.model.header import LockPart
 from celery_lockable.outcome import unpack_result
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
-from celery_lockable.task_locks.claims import Holder, TaskLock
+from celery_lockable.task_locks.claims import Holder, TaskLock, claims_of, find_lock, is_replaced
 from celery_lockable.task_locks.success import no_result_error
 
 _IGNORED, _STORED = "-ignored", "-stored"
@@ -107,7 +105,7 @@ class HolderWatch:
         """Whether Redis still knows the holder. Also note whether the broker would deliver the holder again."""
         store = self._store
         if lock := store.run(find_lock(store, self._id)):
-            found = {claim.record["state"] for claim in claims_of(store, lock) if claim.record["id"] == self._id}
+            found = {claim["state"] for claim in claims_of(store, lock, self._id)}
             found.discard("succeeded")  # the mark outlasts its call
             # A period's claim stays whatever becomes of its call. It shows only that the call was published.
             if found - {"period"} or (found and self._is_being_sent):

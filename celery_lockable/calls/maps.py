@@ -8,11 +8,11 @@ from celery.canvas import Signature
 
 from celery_lockable import runtime
 from celery_lockable.calls.options import CallOptions, take_call_options
-from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.compat.hooks import check_items_first
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.running import holds
+from celery_lockable.model.routes import serial_queue_of
 from celery_lockable.model.task_class import class_option
 
 

@@ -7,9 +7,6 @@ from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, TypeVar, get_args
 
-from celery.backends.base import DisabledBackend
-from celery.backends.rpc import RPCBackend
-
 from celery_lockable import values
 from celery_lockable.calls import listed_limits
 from celery_lockable.calls.key import Parameters, as_dict, convert_models, key_data
@@ -32,6 +29,7 @@ from celery_lockable.scheduler import batches
 from celery_lockable.scheduler.batches import Batch, batch_arg_of, batch_for
 from celery_lockable.scheduler.debounce import debounce_for
 from celery_lockable.settings import Settings
+from celery_lockable.task_locks import joining
 from celery_lockable.text import probably_meant
 
 CLASS_OPTIONS = FIRST_CALL_OPTIONS - {"lock", "lock_bypass"} | {"lock_period", "lock_args", "lock_ignore"}
@@ -47,20 +45,15 @@ ReplaceMode = Literal["waiting", "running"]
 
 _MODES = get_args(LockUntil)
 _OUR_PREFIXES = ("lock_", "concurrency_", "on_lock")
+_INSTEAD = {"lock_period": "; on a call, pass lock=", "run_limits": "; it may be a method of the arguments"}
 
 
 def take_call_options(options: dict[str, object]) -> dict[str, object]:
     """Remove our options from ``options``, which leaves Celery's, and return them."""
-    for name in options.keys() & LATER_CLASS_OPTIONS:
-        instead = "; it may be a method of the arguments" if name == "run_limits" else ""
-        raise ConfigurationError(f"{name} is an option of the task's class{instead}")
     ours = {name: options.pop(name) for name in list(options) if _looks_like_ours(name)}
-    if not ours:
-        return ours
     for name in ours.keys() - CALL_OPTIONS:
-        if name in CLASS_OPTIONS:
-            instead = "; on a call, pass lock=" if name == "lock_period" else ""
-            raise ConfigurationError(f"{name} is an option of the task's class{instead}")
+        if name in CLASS_OPTIONS | LATER_CLASS_OPTIONS:
+            raise ConfigurationError(f"{name} is an option of the task's class{_INSTEAD.get(name, '')}")
         raise ConfigurationError(f"{name} is not a call option; those are {', '.join(sorted(CALL_OPTIONS))}")
     if ours.get("lock", 0) is None and len(ours) > 1:  # lock=None means no lock, even beside a lock_key
         ours["lock"] = 0
@@ -69,7 +62,7 @@ def take_call_options(options: dict[str, object]) -> dict[str, object]:
 
 @lru_cache(maxsize=1024)
 def _looks_like_ours(name: str) -> bool:
-    return name in CALL_OPTIONS or name.startswith(_OUR_PREFIXES) or option_meant_by(name) is not None
+    return name in CALL_OPTIONS | LATER_CLASS_OPTIONS or name.startswith(_OUR_PREFIXES) or bool(option_meant_by(name))
 
 
 @lru_cache(maxsize=1024)
@@ -87,20 +80,25 @@ def replace_mode(given: object, limit: int) -> str:
     return mode
 
 
+def once_per_task(work: Callable[[Task], T]) -> Callable[[Task], T]:
+    """Keep the function's result on the task. ``lru_cache`` would keep every task, and so its app, alive."""
+    name = f"_lockable_{work.__name__}"
+
+    def kept(task: Task) -> T:
+        known: dict[str, T] = vars(task)
+        return known[name] if name in known else known.setdefault(name, work(task))
+
+    return kept
+
+
+@once_per_task
 def limits_listed_by(task: Task) -> tuple[RunLimit, ...]:
     """The task's ``run_limits``, with their names not yet filled in. Empty if ``run_limits`` is a method."""
-    if "_lockable_limits" not in vars(task):
-        listed = class_option(task, "run_limits")
-        vars(task)["_lockable_limits"] = () if listed_limits.is_method(listed) else listed_limits.read(listed)
-    limits: tuple[RunLimit, ...] = vars(task)["_lockable_limits"]
-    return limits
+    listed = class_option(task, "run_limits")
+    return () if listed_limits.is_method(listed) else listed_limits.read(listed)
 
 
-def parameters_of(task: Task) -> Parameters:
-    if "_lockable_parameters" not in vars(task):
-        vars(task)["_lockable_parameters"] = Parameters(task)
-    parameters: Parameters = vars(task)["_lockable_parameters"]
-    return parameters
+parameters_of = once_per_task(Parameters)
 
 
 def mode_of(value: object) -> str:
@@ -177,9 +175,7 @@ class CallOptions:
             ) from error
 
     def lock_key(self) -> str:
-        if (key := self.key("lock_key")) is not None:
-            return key
-        return self._key_from_arguments()
+        return self.key("lock_key") or self._key_from_arguments()
 
     def _key_from_arguments(self) -> str:
         only, ignore = getattr(self._class, "lock_args", None), getattr(self._class, "lock_ignore", None)
@@ -213,14 +209,17 @@ class CallOptions:
         given = self.given["head_start"] if "head_start" in self.given else self._computed("head_start")
         seconds = 0 if given is None else values.head_start(given, "head_start")
         has_key = header.lane or class_option(self._class, "concurrency_key") is not None
-        may_wait = has_key or any(class_option(self._class, it) is not None for it in ("run_limits", "batch_arg"))
-        if seconds and self._task and not (may_wait or header.debounce or class_option(self._class, "debounce_period")):
+        if seconds and self._task and not (has_key or header.debounce or self._class_makes_calls_wait()):
             raise ConfigurationError("head_start does nothing without a concurrency_key or run_limits")
         if not has_key and pauses_on_failure(self._class):
             raise ConfigurationError("concurrency_on_failure needs a concurrency_key")
         if not has_key and class_option(self._class, "concurrency_max_waiting") is not None:
             raise ConfigurationError("concurrency_max_waiting needs a concurrency_key")
         return seconds
+
+    def _class_makes_calls_wait(self) -> bool:
+        is_set = any(class_option(self._class, option) is not None for option in ("run_limits", "batch_arg"))
+        return is_set or bool(class_option(self._class, "debounce_period"))
 
     def run_limits(self) -> tuple[RunLimit, ...]:
         if self._class is None or (listed := class_option(self._class, "run_limits")) is None:
@@ -305,17 +304,7 @@ class CallOptions:
             raise ConfigurationError("on_locked='join' needs lock_until='started' or 'finished'")
         if self._task is not None and self._class is None:
             raise ConfigurationError(f"on_locked='join' needs a LockableTask, which {self.name} is not")
-        if queue := call.serial_queue():
-            raise ConfigurationError(f"on_locked='join' cannot go with the serial queue {queue!r}")
-        if call.is_eager:
-            return False
-        backend = call.backend()
-        if isinstance(backend, (DisabledBackend, RPCBackend)):
-            has = "there is none" if isinstance(backend, DisabledBackend) else "only the caller can read rpc://"
-            raise ConfigurationError(f"on_locked='join' needs a result_backend that every worker can read, and {has}")
-        if call.ignores_result:
-            raise ConfigurationError("on_locked='join' needs stored results, so it cannot go with ignore_result")
-        return True
+        return joining.can_share_results(call)
 
     def filled_in(self, text: str) -> str:
         """A run limit's name or cost, with its placeholders filled in from this call's arguments."""

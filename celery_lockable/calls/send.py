@@ -19,7 +19,6 @@ from celery_lockable.calls import retry
 from celery_lockable.calls.class_checks import check_task
 from celery_lockable.calls.duplicate import holders_result, ticket_suffix
 from celery_lockable.calls.options import CallOptions, take_call_options
-from celery_lockable.calls.route import queue_for, serial_queue_of
 from celery_lockable.compat.brokers import when_published
 from celery_lockable.compat.types import App, Producer, Task
 from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, RedisUnavailable, TaskLocked
@@ -27,6 +26,7 @@ from celery_lockable.limits.running import Grant, run_granted
 from celery_lockable.limits.sending import Sending, continues_workflow
 from celery_lockable.model.header import HEADER, WORKFLOW_ORDER, CallPart, Header
 from celery_lockable.model.message import delay_of
+from celery_lockable.model.routes import queue_for, serial_queue_of
 from celery_lockable.model.second_calls import Circumstances, Debounce, group_of
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.outcome import Conflict, backend_for, call_on_locked, record_failure, report_rejection

@@ -4,56 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from json.encoder import encode_basestring as _quote
 from typing import NamedTuple
 
 from celery_lockable.store import Store
-from celery_lockable.store.commands import Command, ignore
+from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import millis
 from celery_lockable.store.scan import scan
 
 #: How long Redis remembers a cancelled call whose message reaches no worker.
 CANCELLED_SECONDS = 365 * 86400
-
-
-class LockEntry(NamedTuple):
-    """What a :class:`LockIndex` holds: the call's ticket, and its task lock's mode and key."""
-
-    ticket: str
-    mode: str
-    key: str
-
-
-class LockIndex:
-    """The note that leads from a task id to its task lock. The lock's own scripts keep it, unless it ``is_apart``."""
-
-    def __init__(self, store: Store, task_id: str, entry: LockEntry) -> None:
-        self._store, self.key = store, store.keys.call_lock(task_id)
-        self.entry = f'[{_quote(entry.ticket)},"{entry.mode}",{_quote(entry.key)}]'
-
-    @property
-    def is_apart(self) -> bool:
-        """Whether the note needs its own commands, as on a Cluster. Known only after a command has been sent."""
-        return self._store.server.is_cluster
-
-    def note(self, seconds: float) -> Command[None]:
-        return Command("call/note", [self.key], (self.entry, millis(seconds)), ignore)
-
-    def forget(self) -> Command[None]:
-        return Command("call/forget", [self.key], (self.entry,), ignore)
-
-
-def find_lock(store: Store, task_id: str) -> Command[LockEntry | None]:
-    key = store.keys.call_lock(task_id)
-    return Command("call/read", [key], (), lambda text: LockEntry(*json.loads(text)) if text else None)
-
-
-def note_replaced(store: Store, task_id: str) -> Command[None]:
-    return Command("call/note", [store.keys.call_replaced(task_id)], (1, millis(store.settings.queued_period)), ignore)
-
-
-def is_replaced(store: Store, task_id: str) -> Command[bool]:
-    return Command("call/read", [store.keys.call_replaced(task_id)], (), bool)
 
 
 class Delayed(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from kombu import Connection
 
 from celery_lockable import runtime
-from celery_lockable.calls.route import queue_for
 from celery_lockable.compat.types import App, Task
 from celery_lockable.errors import ConfigurationError, LockableError
+from celery_lockable.model.routes import queue_for
 from celery_lockable.model.task_class import guards_itself, is_lockable
 from celery_lockable.serial.redis_transport import BrokerKeys
 from celery_lockable.serial.saved import SavedMessages

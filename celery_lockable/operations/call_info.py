@@ -13,11 +13,10 @@ from celery import states
 from celery.app.task import Context
 
 from celery_lockable import runtime, values
-from celery_lockable.calls.whereabouts import lease_sets_of
 from celery_lockable.compat.django_connections import closing_connections
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
-from celery_lockable.limits.call_notes import find_delayed, find_lock
+from celery_lockable.limits.call_notes import find_delayed
 from celery_lockable.limits.delivery_counts import count_starts
 from celery_lockable.operations import broker, reasons
 from celery_lockable.operations.lane_info import lane, read_lane
@@ -34,6 +33,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.commands import Command
 from celery_lockable.store.lease import BEGUN
 from celery_lockable.store.lease_sets import Entry, read_lease_sets
+from celery_lockable.task_locks.claims import find_lock, lease_sets_of
 
 #: What calls can wait in, or wait for.
 WAITING_KINDS = ("lane", *LIMIT_KINDS)

@@ -11,14 +11,13 @@ from typing import Any
 
 from celery_lockable import runtime, values
 from celery_lockable.compat.types import App
-from celery_lockable.limits.call_notes import find_lock
 from celery_lockable.locks.semaphores import READ_WRITE
 from celery_lockable.operations.patterns import matches
 from celery_lockable.store import Store
 from celery_lockable.store.lease import process_name
 from celery_lockable.store.lease_sets import read_lease_sets
 from celery_lockable.store.scan import pages, scan
-from celery_lockable.task_locks.claims import ttl_for_users
+from celery_lockable.task_locks.claims import find_lock, ttl_for_users
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from time import gmtime, strftime, time
 from typing import NamedTuple
 
-from celery_lockable.calls.route import queue_for
 from celery_lockable.compat.types import App
 from celery_lockable.errors import LockableError
 from celery_lockable.limits.call_notes import Delayed
 from celery_lockable.model.header import MalformedHeader, NewerHeader
+from celery_lockable.model.routes import queue_for
 from celery_lockable.model.run_limits import RATE, RunLimit
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.operations import broker

@@ -6,14 +6,16 @@ import json
 from collections.abc import Callable, Sequence
 from enum import Enum
 from json.encoder import encode_basestring as _quote
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from celery_lockable.limits.call_notes import CANCELLED_SECONDS, LockEntry, LockIndex
+from celery_lockable.limits.call_notes import CANCELLED_SECONDS
 from celery_lockable.model.header import Header, LockPart
 from celery_lockable.scheduler import Scheduler
 from celery_lockable.store import Store
 from celery_lockable.store.commands import Argument, Command, Reply, T, ignore, optional_text
+from celery_lockable.store.keys import LeaseSet
 from celery_lockable.store.lease import DEDUP_SECONDS, Lease, millis, new_token, process_name
+from celery_lockable.store.lease_sets import read_lease_sets
 from celery_lockable.values import MAX_SECONDS
 
 #: How long a lock lasts while the scheduler has its call. Whatever ends the call frees it. No period and
@@ -128,6 +130,10 @@ def _read_success(reply: bytes | None) -> Holder | None:
     return holder if reply and (holder := _read_holder(reply)).state == "succeeded" else None
 
 
+def _read_receipt(reply: Reply) -> Begin | int:
+    return reply if isinstance(reply, int) else Begin(reply)
+
+
 def _read_begin(reply: Reply) -> Begun | Begin:
     if isinstance(reply, list):
         return Begun(int(reply[0]), _read_holder(reply[1]))
@@ -160,7 +166,7 @@ class TaskLock:
         return answer
 
     def index_of(self, claim: Claim) -> LockIndex:
-        return LockIndex(self._store, claim.task_id, LockEntry(claim.ticket, claim.mode, self._key))
+        return LockIndex(self._store, self._key, claim)
 
     def _for_caller(
         self, script: str, claim: Claim, arguments: Sequence[Argument], decode: Callable[[Reply], T], push: Push | None
@@ -273,7 +279,7 @@ class TaskLease:
         self._keys = store.keys.task_attempt(claim.ticket) if claim.mode == "period" else store.keys.task_lock(key)
         self._with_done_key = (*self._keys, store.keys.task_done(self._keys, claim.ticket))
         self._sleepers = store.keys.task_sleepers(self._keys)
-        self.claim, self.index = claim, LockIndex(store, claim.task_id, LockEntry(claim.ticket, claim.mode, key))
+        self.claim, self.index = claim, LockIndex(store, key, claim)
         self.lease = Lease("task lock", key, self._keys, new_token(), store.settings.lease, index=self.index.key)
 
     def receive(self, *, locks: bool, first_delivery: bool, eta: float | None) -> Command[Begin | int]:
@@ -283,13 +289,7 @@ class TaskLease:
         arguments += process_name(), millis(lease.seconds), int(locks), int(first_delivery), index.entry, eta or ""
         arguments += claim.digest, claim.attempt
         keys = (*self._with_done_key, index.key)
-        return Command(
-            "task_lock/receive",
-            keys,
-            arguments,
-            lambda it: it if isinstance(it, int) else Begin(it),
-            outside_key=index.key,
-        )
+        return Command("task_lock/receive", keys, arguments, _read_receipt, outside_key=index.key)
 
     def cancel(self, request_id: str) -> Command[bool]:
         """Keep the call from ever starting, unless it has."""
@@ -325,3 +325,55 @@ class TaskLease:
 
     def next_sleeper(self) -> Command[str | None]:
         return Command("task_lock/next_sleeper", [self._sleepers], (), optional_text)
+
+
+class LockEntry(NamedTuple):
+    """What a :class:`LockIndex` holds: the call's ticket, and its task lock's mode and key."""
+
+    ticket: str
+    mode: str
+    key: str
+
+
+class LockIndex:
+    """The note that leads from a task id to its task lock. The lock's own scripts keep it, unless it ``is_apart``."""
+
+    def __init__(self, store: Store, key: str, claim: Claim) -> None:
+        self._store, self.key = store, store.keys.call_lock(claim.task_id)
+        self.entry = f'[{_quote(claim.ticket)},"{claim.mode}",{_quote(key)}]'
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether the note needs its own commands, as on a Cluster. Known only after a command has been sent."""
+        return self._store.server.is_cluster
+
+    def note(self, seconds: float) -> Command[None]:
+        return Command("call/note", [self.key], (self.entry, millis(seconds)), ignore)
+
+    def forget(self) -> Command[None]:
+        return Command("call/forget", [self.key], (self.entry,), ignore)
+
+
+def find_lock(store: Store, task_id: str) -> Command[LockEntry | None]:
+    key = store.keys.call_lock(task_id)
+    return Command("call/read", [key], (), lambda text: LockEntry(*json.loads(text)) if text else None)
+
+
+def lease_sets_of(store: Store, lock: LockEntry) -> list[LeaseSet]:
+    """Return the lease sets with the lock's claims. A period does not follow its call, so a worker's claim is apart."""
+    own = [store.keys.task_attempt(lock.ticket)] if lock.mode == "period" else []
+    return [*own, store.keys.task_lock(lock.key)]
+
+
+def claims_of(store: Store, lock: LockEntry, task_id: str) -> list[dict[str, Any]]:
+    """Read the claims that this task id has on the lock."""
+    lease_sets = read_lease_sets(store, lease_sets_of(store, lock))
+    return [claim.record for claims in lease_sets for claim in claims if claim.record["id"] == task_id]
+
+
+def note_replaced(store: Store, task_id: str) -> Command[None]:
+    return Command("call/note", [store.keys.call_replaced(task_id)], (1, millis(store.settings.queued_period)), ignore)
+
+
+def is_replaced(store: Store, task_id: str) -> Command[bool]:
+    return Command("call/read", [store.keys.call_replaced(task_id)], (), bool)

@@ -15,15 +15,18 @@ from typing import NamedTuple
 
 from celery import states
 from celery.app.task import Context
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
 from celery.exceptions import WorkerLostError
 
 from celery_lockable import signals
 from celery_lockable.compat.types import App
+from celery_lockable.errors import ConfigurationError
 from celery_lockable.limits.protocol import Limit, Received, Start
 from celery_lockable.limits.running import Grant, SharedResult
 from celery_lockable.model.header import HEADER, CallPart, Header, LockPart
 from celery_lockable.model.message import longest_wait
-from celery_lockable.model.second_calls import Joined
+from celery_lockable.model.second_calls import Circumstances, Joined
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import is_lockable
 from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
@@ -49,6 +52,21 @@ class _Stored(NamedTuple):
 
 #: The holder's result that this worker has last read, and until when that holder's other joined calls may reuse it.
 _last_read: dict[str, tuple[_Stored, float]] = {}
+
+
+def can_share_results(call: Circumstances) -> bool:
+    """Whether the call can join a holder, which an eager one cannot. Refuse one that could get no result that way."""
+    if queue := call.serial_queue():
+        raise ConfigurationError(f"on_locked='join' cannot go with the serial queue {queue!r}")
+    if call.is_eager:
+        return False
+    backend = call.backend()
+    if isinstance(backend, (DisabledBackend, RPCBackend)):
+        has = "there is none" if isinstance(backend, DisabledBackend) else "only the caller can read rpc://"
+        raise ConfigurationError(f"on_locked='join' needs a result_backend that every worker can read, and {has}")
+    if call.ignores_result:
+        raise ConfigurationError("on_locked='join' needs stored results, so it cannot go with ignore_result")
+    return True
 
 
 def header_for(header: Header, holder: Holder, call: str) -> Header:

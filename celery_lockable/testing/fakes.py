@@ -8,11 +8,11 @@ from time import time_ns
 from uuid import uuid4
 
 from celery_lockable import runtime
-from celery_lockable.calls.route import serial_queue_of
 from celery_lockable.errors import LockLost, TaskLocked
 from celery_lockable.limits.running import CurrentLease
 from celery_lockable.locks.rules import BaseLock
 from celery_lockable.locks.semaphores import PermitRequest
+from celery_lockable.model.routes import serial_queue_of
 from celery_lockable.model.task_class import guards_itself, is_lockable
 from celery_lockable.rate_limit import RateLimit
 from celery_lockable.scheduler import Scheduler

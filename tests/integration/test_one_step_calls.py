@@ -106,14 +106,24 @@ def test_a_route_that_only_kombu_can_serve_is_still_locked(define, redis_server,
     assert redis_server.redis.llen("q") == 1 and task.lock_ttl(1) > 3000
 
 
-def test_a_call_that_is_sent_again_after_a_lost_reply_is_published_once(define, redis_server, monkeypatch):
-    task, ask = define(), Link.ask
+def test_a_call_whose_result_is_stored_is_published_by_the_script_that_lengthens_its_lock(define, sent, redis_server):
+    task = define(ignore_result=False)
+    assert sent(lambda: task.delay(1)) == ["EVALSHA", "EVALSHA"]
+    assert task.delay(1).duplicate and task.lock_ttl(1) > 3000 and redis_server.redis.llen("celery") == 1
+
+
+@pytest.mark.parametrize("ignore_result", [True, False])
+def test_a_call_that_is_sent_again_after_a_lost_reply_is_published_once(
+    define, redis_server, monkeypatch, ignore_result
+):
+    task, ask = define(ignore_result=ignore_result), Link.ask
     monkeypatch.setattr(Link, "ask", lambda *args, **kwargs: ask(*args, **kwargs) and ask(*args, **kwargs))
     assert not task.delay(1).duplicate and redis_server.redis.llen("celery") == 1
 
 
-def test_a_call_that_fails_takes_no_lock(define, redis_server):
-    task = define()
+@pytest.mark.parametrize("ignore_result", [True, False])
+def test_a_call_that_fails_takes_no_lock(define, redis_server, ignore_result):
+    task = define(ignore_result=ignore_result)
     redis_server.redis.set("celery", "not a list")
     with pytest.raises(Exception, match="WRONGTYPE"):
         task.delay(1)
