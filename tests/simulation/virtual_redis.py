@@ -10,6 +10,9 @@ from tests.simulation.blocking import PLAIN
 from tests.simulation.redis_socket import RedisSocket
 
 _WRAPPER = Path(__file__).with_suffix(".lua").read_text()
+_SPECIAL = "|".join([*re.findall(r"special\.([A-Z]+)", _WRAPPER), "HSET", "HDEL"])
+#: A script's call of a command that the wrapper would only pass on.
+_ORDINARY_CALL = re.compile(rf"\bredis\.call(?=\('(?!(?:{_SPECIAL})')[A-Z]+')")
 _SAVE = """
 local saved = {}
 for _, key in ipairs(redis.call('KEYS', '*')) do
@@ -43,6 +46,7 @@ class VirtualRedis(RedisSocket):
             is_plain = command.script == PLAIN
             text = "return redis.call(unpack(ARGV))" if is_plain else self._change(script(command.script).text.decode())
             text = re.sub(r"(?m)^local .*\bBATCH = .*", r"\g<0>\nBATCH = simulated_batch", text)
+            text = _ORDINARY_CALL.sub("real.call", text)
             self._shas[command.script] = self.ask("SCRIPT", "LOAD", _WRAPPER.replace("--script", text))
         sha, keys = self._shas[command.script], command.keys
         arguments = (micros, f"life{self._life:04}", self._batch, *command.args)
