@@ -18,6 +18,7 @@ from celery_lockable.store import Store
 from celery_lockable.store.clients import client_factory, identity_of
 from celery_lockable.store.keys import Keys
 from celery_lockable.store.renewer import LeaseRenewer
+from celery_lockable.store.replica import WAIT_SECONDS
 from celery_lockable.store.server import Server
 
 _Client = redis_py.Redis | redis_py.RedisCluster | redis_asyncio.Redis | redis_asyncio.RedisCluster
@@ -114,9 +115,10 @@ def _state(app: App) -> _AppState:
 
 def _connect(source: object, name: str, settings: Settings) -> tuple[Server, LeaseRenewer]:
     """The process's one server and lease renewer for this Redis, made on first use."""
-    identity = identity_of(source), settings.wait_for_replica
+    replica_seconds = min(WAIT_SECONDS, settings.lease / 2) if settings.wait_for_replica else 0
+    identity = identity_of(source), replica_seconds
     if identity not in _servers:
-        server = Server(client_factory(source, name), waits_for_replica=settings.wait_for_replica)
+        server = Server(client_factory(source, name), replica_seconds=replica_seconds)
         _servers.setdefault(identity, (server, LeaseRenewer(server), source))  # kept alive, so its id is not reused
     return _servers[identity][:2]
 

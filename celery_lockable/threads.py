@@ -42,14 +42,14 @@ class Role(Enum):
     # In any other worker
     CLOCK = auto()  #: runs timers, and watches for a hung loop: background/loop.py
     COMMANDS = auto()  #: sends the worker's commands to Redis: background/command_sender.py
-    SUBSCRIBER = auto()  #: hears from Redis that a call is ready: background/subscriber.py
+    SUBSCRIBER = auto()  #: hears that a call is ready, or that a serial queue's owners change: background/subscriber.py
     STOPPER = auto()  #: stops one body's processes. A signal handler may start it: worker/submission.py
     RUNNER = auto()  #: does work that blocks, such as storing a result: background/blocking_calls.py
     LOOP = auto()  #: takes the place of Celery's event loop, if the worker has none: background/loop.py
     # While Celery reconnects to the broker, worker/bootstep.py also has a standard executor with one thread.
     # In a worker with serial queues
     SERIAL_OWNER = auto()  #: wins those queues, and gives them up: serial/ownership.py
-    SERIAL_READER = auto()  #: watches or reads them in the broker: the transports in worker/serial/
+    SERIAL_READER = auto()  #: watches or reads them in the broker: the transports in serial/
 
 
 #: Under gevent these are greenlets, as Celery's connections and the user's code then belong to the main thread.

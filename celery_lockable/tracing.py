@@ -59,9 +59,10 @@ def publish(name: str, send: Callable[..., AsyncResult], /, **options: Any) -> A
     """Have Celery ``send`` a call of the task ``name``, and end OpenTelemetry's span if that raises.
 
     Celery then sends no ``after_task_publish``, so the span would stay open, as the parent of the caller's later work.
+    Old releases of the instrumentation keep their spans in another way, and are left alone.
     """
-    spans = sys.modules.get(_SPANS)
-    if not (spans and (task := spans.retrieve_task_from_sender({"sender": name}))):
+    spans: Any = sys.modules.get(_SPANS)
+    if not (hasattr(spans, "retrieve_context") and (task := spans.retrieve_task_from_sender({"sender": name}))):
         return send(**options)
     if isinstance(shared := vars(task).setdefault(spans.CTX_KEY, {}), dict):
         setattr(task, spans.CTX_KEY, _SpansByThread(shared))

@@ -79,7 +79,7 @@ class Permit:
             # The permit comes with what is left of our time in line. If the renewer can carry on from there, the
             # hand-over needs no further round trip, except to make sure that Redis's replica has it.
             can_carry_on = self._renew and in_line == lease.seconds and monotonic() < lease.renewed + in_line / 2
-            if woken and can_carry_on and not store.server.awaits_a_replica(lease.keys[0]):
+            if woken and can_carry_on and not store.server.has_shown_a_replica(lease.keys[0]):
                 return self._request.handed_over(woken)
 
     def _refuse_to_wait_for_itself(self, waiter: Waiter, held: Iterable[Permit]) -> None:

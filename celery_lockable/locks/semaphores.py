@@ -79,7 +79,8 @@ class PermitRequest:
 
     def take_if_free(self) -> Command[int | None]:
         """Take a permit if one is free and nobody is ahead, and return its fence. This never joins the line."""
-        return Command("semaphore/acquire", self.keys, (self._entry, millis(self.lease.seconds), 0), _fence)
+        args = (self._entry, millis(self.lease.seconds), 0)
+        return Command("semaphore/acquire", self.keys, args, _fence, lease=self.lease.seconds)
 
     def take_or_wait(self, seconds: float, turn: int | None = None) -> Command[int | InLine]:
         """Take a permit, or one that was handed over, and return its fence. Or stand in line for ``seconds``.
@@ -87,7 +88,8 @@ class PermitRequest:
         A waiter that asks again in time keeps its turn. With ``turn``, it also gets it back after it has lapsed.
         """
         args = (self._entry, millis(self.lease.seconds), millis(seconds))
-        return Command("semaphore/acquire", self.keys, args if turn is None else (*args, turn), _fence_or_turn)
+        with_turn = args if turn is None else (*args, turn)
+        return Command("semaphore/acquire", self.keys, with_turn, _fence_or_turn, lease=self.lease.seconds)
 
     def handed_over(self, message: bytes) -> int:
         """Return the fence in a message from the wake list: see ``wake_message`` in semaphores.lua."""
@@ -101,7 +103,7 @@ class PermitRequest:
         return Command("semaphore/release", self._release_keys, (self._entry,), bool)
 
     def extend(self, seconds: float) -> Command[bool]:
-        return Command("lease/renew", self.lease.keys, (self.lease.token, millis(seconds)), bool)
+        return Command("lease/renew", self.lease.keys, (self.lease.token, millis(seconds)), bool, lease=seconds)
 
     def is_held(self) -> Command[bool]:
         return Command("lease/holds", self.keys[:1], (self.lease.token,), bool)

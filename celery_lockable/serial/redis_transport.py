@@ -28,7 +28,7 @@ from celery_lockable.store.lease import Lease, new_token
 logger = logging.getLogger(__name__)
 
 #: The most messages deferred or dropped in one ``take``, before the loop gets to do other things.
-_BATCH = 100
+_BATCH = 10
 
 
 class BrokerKeys(RedisLayout):

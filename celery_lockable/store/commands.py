@@ -17,6 +17,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from math import inf
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
@@ -38,6 +39,8 @@ class Command(Generic[T_co]):
     decode: Callable[[Reply], T_co]
     #: One of ``keys`` that is in another hash slot. On a Cluster, the script is given its first key instead.
     outside_key: str = ""
+    #: The seconds of a lease that could run out while we wait for the reply. That limits the wait for a replica.
+    lease: float = inf
 
     def __await__(self) -> Generator[Command[T_co], object, T_co]:
         return self.decode((yield self))

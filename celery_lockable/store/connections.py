@@ -14,7 +14,7 @@ from celery_lockable.store.clients import Client
 from celery_lockable.store.cluster import Cluster
 from celery_lockable.store.commands import Words
 from celery_lockable.store.failures import REDIS_ERRORS
-from celery_lockable.store.replica import Replica
+from celery_lockable.store.replica import Replica, Writes
 
 #: One of redis-py's connection classes, whose methods have no annotations.
 Connection: TypeAlias = Any
@@ -53,15 +53,15 @@ class Link:
         #: Idle connections for blocking commands.
         self.spare: list[Connection] = []
 
-    def ask(self, commands: Sequence[Words], key: str | None = None) -> list[object]:
+    def ask(self, commands: Sequence[Words], writes: Writes | None = None) -> list[object]:
         """Make one round trip. Return the replies, with Redis's refusals among them as exceptions.
 
-        Give any ``key`` that the commands may write, to have this wait until a replica has their writes.
+        With ``writes``, wait until a replica has whatever the commands have written.
         """
         try:
-            return self._ask_on(self._idle.pop(), commands, key)
+            return self._ask_on(self._idle.pop(), commands, writes)
         except (IndexError, redis.ConnectionError):  # none was idle, or it died while it was
-            return self._ask_on(new_connection(self.client), commands, key)
+            return self._ask_on(new_connection(self.client), commands, writes)
 
     def send_ahead(self, command: Words) -> Unanswered | None:
         """Send a command without blocking, if a connection is ready for that."""
@@ -71,7 +71,7 @@ class Link:
             return None
         packed = connection.pack_commands([command])
         is_shareable = isinstance(connection._sock, SocketType)  # unlike gevent's and fakeredis's
-        has_more_to_send = connection.health_check_interval or self.replica.question(connection.socket_timeout)
+        has_more_to_send = connection.health_check_interval or self.replica.has_a_question
         if not is_shareable or has_more_to_send or sum(map(len, packed)) > _SOCKET_BUFFER:
             self._idle.append(connection)
             return None
@@ -81,17 +81,13 @@ class Link:
             return None
         return Unanswered(connection, lambda wait: self._use(connection, _read_one, wait))
 
-    def _ask_on(self, connection: Connection, commands: Sequence[Words], key: str | None) -> list[object]:
-        if key and (question := self.replica.question(connection.socket_timeout)):
-            return self._use(connection, self._ask_with_replica, commands, key, question)
+    def _ask_on(self, connection: Connection, commands: Sequence[Words], writes: Writes | None) -> list[object]:
+        if writes and self.replica.has_a_question:
+            return self._use(connection, self._ask_with_replica, commands, writes)
         return self._use(connection, _round_trip, commands)
 
-    def _ask_with_replica(
-        self, connection: Connection, commands: Sequence[Words], key: str, question: Words
-    ) -> list[object]:
-        *replies, answer = _round_trip(connection, [*commands, question])
-        self.replica.hear(question, answer, key, connection.socket_timeout, partial(_round_trip, connection))
-        return replies
+    def _ask_with_replica(self, connection: Connection, commands: Sequence[Words], writes: Writes) -> list[object]:
+        return self.replica.ask(partial(_round_trip, connection), commands, writes, connection.socket_timeout)
 
     def _use(self, connection: Connection, get_replies: Callable[..., list[object]], *args: object) -> list[object]:
         """Get replies on a connection. Then keep it for later, unless it has failed or its server was demoted."""

@@ -124,7 +124,8 @@ class LeaseRenewer:
 
     def _renew(self, leases: list[Lease]) -> None:
         asked, kept = monotonic(), self._leases.get()
-        renewals = [_renewal(lease) for lease in leases]
+        shortest = min(lease.seconds for lease in (*leases, *list(kept)))  # it may fall due during this round trip
+        renewals = [_renewal(lease, shortest) for lease in leases]
         for lease, renewal, reply in zip(leases, renewals, self._server.send_all(renewals), strict=True):
             if isinstance(reply, LockableError):
                 logger.debug("Could not renew the lease on %s %r: %s", lease.kind, lease.key, reply)
@@ -145,10 +146,10 @@ class LeaseRenewer:
                 logger.warning("%s has been held for over %g s; others may be waiting for it", what, seconds)
 
 
-def _renewal(lease: Lease) -> Command[bool]:
+def _renewal(lease: Lease, shortest: float) -> Command[bool]:
     keys = (*lease.keys, lease.index) if lease.index else lease.keys
     arguments = (lease.token, millis(lease.seconds), int(lease.is_sending))
-    return Command("lease/renew", keys, arguments, bool, outside_key=lease.index)
+    return Command("lease/renew", keys, arguments, bool, outside_key=lease.index, lease=shortest)
 
 
 def _seconds_to_next_try(lease: Lease, last_pass: float) -> float:

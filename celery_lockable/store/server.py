@@ -17,7 +17,7 @@ from celery_lockable.store.cluster import RUN_WHILE_MOVING, Cluster, for_cluster
 from celery_lockable.store.commands import Argument, Command, Reply, Words, ignore, with_more_keys
 from celery_lockable.store.connections import Connection, Link, Unanswered, new_connection
 from celery_lockable.store.failures import REDIS_ERRORS, translated, translating_errors
-from celery_lockable.store.replica import Replica
+from celery_lockable.store.replica import WAIT_SECONDS, Replica, Writes
 from celery_lockable.store.scripts import script
 from celery_lockable.threads import HubLocal
 
@@ -38,12 +38,13 @@ class Server:
     :meth:`run` must be safe to run twice. Other commands go through :attr:`client`.
 
     A script's reply is returned only once a replica has its writes, if there is one: see replica.py.
+    ``replica_seconds`` is the longest wait for that, and 0 turns it off.
     """
 
-    def __init__(self, make_client: ClientFactory, *, waits_for_replica: bool = True) -> None:
+    def __init__(self, make_client: ClientFactory, *, replica_seconds: float = WAIT_SECONDS) -> None:
         self._make_client = make_client
         self._connected = PerProcess(_Connected)
-        self._replicas: dict[str | None, Replica] = defaultdict(partial(Replica, is_wanted=waits_for_replica))
+        self._replicas: dict[str | None, Replica] = defaultdict(partial(Replica, replica_seconds))
         #: Whether this Redis is a Cluster. That is known only once this process, or its parent, has connected.
         self.is_cluster = False
 
@@ -71,9 +72,9 @@ class Server:
                 return str(cluster.get_node_from_key(key).name)
         return None
 
-    def awaits_a_replica(self, key: str) -> bool:
-        """Whether the scripts for ``key`` now wait for a replica. This does no I/O."""
-        return self._replicas[self.node_of(key)].is_awaited
+    def has_shown_a_replica(self, key: str) -> bool:
+        """Whether we wait for replicas, and have ever seen one of the server that has ``key``. This does no I/O."""
+        return self._replicas[self.node_of(key)].has_been_seen
 
     def connect(self, key: str | None = None, **overrides: object) -> Connection:
         """Open a connection for blocking or subscribing, to the node of any ``key``. The caller disconnects it."""
@@ -177,7 +178,7 @@ class Server:
         key = keys[0]
         wait, node = any(command.script not in RUN_WHILE_MOVING for command in commands), self.node_of(key)
         try:
-            replies = link.ask(words, key)
+            replies = link.ask(words, Writes(key, min(command.lease for command in commands)))
         except REDIS_ERRORS as error:
             self._look_for_slots()
             if self.node_of(key) == node:
@@ -203,7 +204,7 @@ class Server:
     def _follow(self, command: Words, key: str | None = None, *, wait: bool) -> object:
         """Let the Cluster's client find the command's node. Return the reply, or the exception.
 
-        ``key`` is as in :meth:`Link.ask`.
+        Give a script's ``key``, to wait until the replica of that key's node has the script's writes.
         """
         name = command[0].decode() if isinstance(command[0], bytes) else command[0]
         try:
@@ -215,7 +216,7 @@ class Server:
             if key:  # the command went over the client's own connection, so wait as after a broken one
                 link = self._link_to(key)
                 link.replica.forget()
-                link.ask([], key)
+                link.ask([], Writes(key))
         except REDIS_ERRORS as error:
             if isinstance(error, RedisClusterException):  # the client may have struck off every node that it knew
                 self._links().pop(None, None)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 
 import pytest
 import redis
@@ -36,15 +37,19 @@ def primary(tmp_path, enter):
 @pytest.fixture
 def patient(monkeypatch):
     """However slow the machine is, no wait runs out and the replica counts as live."""
-    monkeypatch.setattr(replica_module, "_WAIT_SECONDS", 60)
-    monkeypatch.setattr(replica_module, "_LIVE_REPLICA", replica_module.re.compile(b"state=online"))
+    monkeypatch.setattr(runtime, "WAIT_SECONDS", 60)
+    monkeypatch.setattr(replica_module, "_LIVE_REPLICA", re.compile(b"state=online"))
     monkeypatch.setattr("celery_lockable.store.clients.TIMEOUT", 120)
 
 
 @pytest.fixture
 def site_on(tmp_path, enter):
     def site_on(url, **config):
-        site = enter(topologies.running(Site(tmp_path, broker_url="memory://", lockable_redis=url, **config)))
+        site = enter(
+            topologies.running(
+                Site(tmp_path, broker_url="memory://", lockable_redis=url, **{"lockable_lease": 120} | config)
+            )
+        )
         site.app.set_current()
         return site
 
@@ -80,6 +85,11 @@ def use_a_lock():
         pass
 
 
+def wait_until_it_is_awaited(primary):
+    before = waits_sent(primary)
+    wait_for(lambda: use_a_lock() or waits_sent(primary) >= before + 4)
+
+
 @pytest.mark.parametrize("is_first", [True, False], ids=["first call", "later call"])
 def test_a_call_is_accepted_only_once_the_replica_has_it(primary, patient, site_on, threads, is_first):
     task = site_on(primary.url).app.tasks["laned"]
@@ -100,7 +110,7 @@ def test_a_script_that_is_sent_again_waits_for_what_it_wrote_the_first_time(prim
     held_until_thawed(primary.replica, primary, threads.submit(server.run, "lease/count", ["lockable:leases"]))
 
 
-def test_an_asyncio_lock_waits_for_the_replica(primary, patient, site_on, threads):
+def test_an_asyncio_lock_waits_for_the_replica(primary, patient, threads):
     async def take():
         async with aio.Lock("a", redis=primary.url):
             pass
@@ -110,7 +120,7 @@ def test_an_asyncio_lock_waits_for_the_replica(primary, patient, site_on, thread
     held_until_thawed(primary.replica, primary, threads.submit(asyncio.run, take()))
 
 
-def test_a_lock_that_is_handed_over_waits_for_the_replica(primary, patient, site_on, threads):
+def test_a_lock_that_is_handed_over_waits_for_the_replica(primary, patient, threads):
     holding = contextlib.ExitStack()
     holding.enter_context(Lock("a", redis=primary.url))
     entered = []
@@ -148,8 +158,8 @@ def test_a_primary_that_is_demoted_during_the_wait_accepts_nothing(primary, pati
 
 
 def test_a_silent_replica_costs_one_wait_and_one_warning_and_is_awaited_again_when_it_is_back(primary, site_on, caplog):
-    server = runtime.store_for(site_on(primary.url).app).server
-    wait_for(lambda: use_a_lock() or server.awaits_a_replica("any"))
+    site_on(primary.url)
+    wait_until_it_is_awaited(primary)
     caplog.clear()
     before = waits_sent(primary)
     primary.replica.freeze()
@@ -157,12 +167,12 @@ def test_a_silent_replica_costs_one_wait_and_one_warning_and_is_awaited_again_wh
     assert waits_sent(primary) == before + 1
     assert ["does not answer in time" in each for each in warnings_in(caplog)] == [True]
     primary.replica.thaw()
-    wait_for(lambda: use_a_lock() or server.awaits_a_replica("any"))
+    wait_until_it_is_awaited(primary)
 
 
 def test_a_replica_that_has_gone_is_warned_of_once(primary, site_on, caplog):
-    server = runtime.store_for(site_on(primary.url).app).server
-    wait_for(lambda: use_a_lock() or server.awaits_a_replica("any"))
+    site_on(primary.url)
+    wait_until_it_is_awaited(primary)
     caplog.clear()
     primary.replica.kill()
     wait_for(lambda: not primary.redis.info()["connected_slaves"])
