@@ -122,7 +122,11 @@ class InPlace(Limit):
             holds.end(has_run=self._has_run)
         if token:
             how = how_it_ended(ending, has_run=self._has_run)
-            answer = await self._scheduler.end(Report(token, self._call.ticket or "", how))
+            try:
+                answer = await self._scheduler.end(Report(token, self._call.ticket or "", how))
+            finally:
+                if holds:
+                    holds.suspend_renewal()
             self._is_in_redis = self._has_message
             if holds:
                 message = received.message if self._has_message else None

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from time import monotonic
 from typing import Literal
 
@@ -36,8 +35,10 @@ logger = logging.getLogger(__name__)
 #: A start under a rate is given back if its body has not begun after this long, or it might bunch with later ones.
 _RATE_SECONDS = 0.5
 
-#: Puts a report in the worker's next step, from any thread. The second argument gets the scheduler's status for it.
-Reporter = Callable[[Report, Callable[[str], Awaitable[None]]], None]
+#: Gets the scheduler's status for a report, and returns any work that follows from it.
+Then = Callable[[str], Awaitable[None] | None]
+#: Puts a report in the worker's next step, from any thread.
+Reporter = Callable[[Report, Then], None]
 
 
 class TakenMessage(LocalMessage):
@@ -88,10 +89,23 @@ class Holds:
             self._store.renewer.drop(lease)
 
     def end(self, *, has_run: bool) -> None:
-        self.suspend_renewal()
-        for lease in self._leases if has_run else ():
-            if not lease.valid:  # after a freeze, the renewer may not have noticed yet
+        """Note that no body needs these holds any more. Call :meth:`suspend_renewal` once Redis has been told so.
+
+        They are renewed until then, or Redis might take a finished call for an interrupted one, and run it again.
+        """
+        for lease in self._leases:
+            if has_run and not lease.valid:  # after a freeze, the renewer may not have noticed yet
                 self._store.renewer.report_lost(lease)
+            lease.is_over = True
+
+    @contextmanager
+    def lapsing_on_error(self) -> Iterator[None]:
+        """Stop renewing if the block fails, as nothing else would then tell Redis of the end."""
+        try:
+            yield
+        except BaseException:
+            self.suspend_renewal()
+            raise
 
 
 def how_it_ended(ending: Ending, *, has_run: bool) -> Literal["done", "again", "back", "died"]:
@@ -178,15 +192,15 @@ class Started(Limit):
     async def park(self, wait: Wait, room: Room) -> Drop:
         """Give the call back to the scheduler, as another limit makes it wait. It keeps its rank and lane slot."""
         call, header = self.call, self.header
-        self._end()
         ms = millis(room.seconds) if room.seconds else None
         report = Report(str(call.token), call.ticket, "back", ms, room.awaits, room.why, room.leader)
         message = b""
         if header and (header.lock or header.joined):  # the header may now say that its lock is taken
             message = StoredMessage.from_delivery(self._message, replace(header, call=CallPart(call.id))).encode()
+        self._end()
         # Only this script can change the stored message. But a closing worker does not wait out an outage for it, so
         # the next step reports the same again. That step also finds another call for the pool slot.
-        with suppress(RedisUnavailable):
+        with self._holds.lapsing_on_error(), suppress(RedisUnavailable):
             await Scheduler(self._store).end(report, message)
         self._send(report)
         room.on_parked()
@@ -195,8 +209,14 @@ class Started(Limit):
     async def release(self, ending: Ending) -> None:
         if self._is_over:
             return self._on_end(self)
-        message = self._message
         self._end()
+        with self._holds.lapsing_on_error():
+            await self._settle(ending)
+        self._report_as(ending)
+
+    async def _settle(self, ending: Ending) -> None:
+        """Do what must come before the report: reject the message, free a lock, or keep a failed call."""
+        message = self._message
         if isinstance(message, TakenMessage) and message.is_rejected and broker_of(self._app).kind == "amqp":
             await BlockingCall(Service.BROKER, self._send_to_be_rejected, until_it_works=True)
         header, is_refused = self.header, ending is Ending.DONE and not self._has_run
@@ -205,7 +225,6 @@ class Started(Limit):
             await TaskLock(self._store, header.lock.key).withdraw(claim_of(header, header.lock))
         if ending is Ending.DONE:  # first, so that no other call gets the slot of a lane that must pause
             await keeping.settle_start(self._app, self._store, self.call, message, header)
-        self._report_as(ending)
 
     def report_finished(self) -> None:
         """Report a call that has run as done, without waiting for ``release``.
@@ -224,7 +243,12 @@ class Started(Limit):
         self._send(Report(str(self.call.token), self.call.ticket, how_it_ended(ending, has_run=self._has_run)))
 
     def _send(self, report: Report) -> None:
-        then = partial(after_report, self._app, self._store, self.call, self._message, self.header, report.how)
+        def then(status: str) -> Awaitable[None] | None:
+            self._holds.suspend_renewal()
+            if status == "ok":
+                return None
+            return after_report(self._app, self._store, self.call, self._message, self.header, report.how, status)
+
         self._report(report, then)
 
     def _end(self) -> None:

@@ -46,6 +46,8 @@ class Lease:
     was_cancelled: bool = False
     #: Whether it is the claim of a call that is being published. No work runs under it, so its end is never a loss.
     is_sending: bool = False
+    #: Whether its work has ended. It is then renewed only until Redis hears of that, so its end is no loss either.
+    is_over: bool = False
 
     @property
     def valid(self) -> bool:

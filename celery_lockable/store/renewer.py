@@ -66,7 +66,7 @@ class LeaseRenewer:
 
     def report_lost(self, lease: Lease) -> None:
         """Log and signal the loss, once."""
-        if not (lease.lost or lease.is_sending):
+        if not (lease.lost or lease.is_sending or lease.is_over):
             lease.lost = True
             logger.error(
                 "Lost the lease on %s %r: it was not renewed within %g s, or Redis forgot it. "

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 _SECTION = re.compile(r"^--(script|library) (\S+)\n(.*?)(?=^--script |^--library |\Z)", re.MULTILINE | re.DOTALL)
 _FUNCTION = re.compile(r"^local function (\w+).*?^end$", re.MULTILINE | re.DOTALL)
+_WORD = re.compile(r"\w+")
 
 
 class Script(NamedTuple):
@@ -28,10 +29,15 @@ class Script(NamedTuple):
 def script(name: str, first_line: str = "") -> Script:
     """Build a script without comments, indentation or unused functions, which Redis would define anew on each run."""
     source = f"{first_line}\n{_expand('script', name, included=set())}"
+    named_later: set[str] = set()
+    end = len(source)
     for function in reversed(list(_FUNCTION.finditer(source))):
-        before, after = source[: function.start()], source[function.end() :]
-        if not re.search(rf"\b{function[1]}\b", after):
-            source = before + after
+        named_later.update(_WORD.findall(source, function.end(), end))
+        if function[1] in named_later:
+            named_later.update(_WORD.findall(function[0]))
+        else:
+            source = source[: function.start()] + source[function.end() :]
+        end = function.start()
     text = "\n".join(filter(None, map(str.strip, source.splitlines()))).encode()
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 

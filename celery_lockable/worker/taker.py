@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -21,7 +21,7 @@ from celery_lockable.model.header import CallPart
 from celery_lockable.model.routes import band_of
 from celery_lockable.model.task_class import class_option
 from celery_lockable.scheduled_calls import chores
-from celery_lockable.scheduled_calls.started import Started
+from celery_lockable.scheduled_calls.started import Started, Then
 from celery_lockable.scheduler import Answer, Report, Scheduler, Step
 from celery_lockable.store.commands import BlockingCall, Service
 from celery_lockable.store.failures import describe
@@ -38,8 +38,6 @@ _IDLE_PAUSE, _BUSY_PAUSE = 1.0, 0.25
 _PATIENCE = 0.5
 #: The class options with which a task's calls go through the scheduler.
 _SCHEDULED = ("concurrency_key", "run_limits", "debounce_period", "batch_arg")
-
-Then = Callable[[str], Awaitable[None]]
 
 
 class Taker:
@@ -200,7 +198,7 @@ class Taker:
         self._loop.post(act)
 
     def report(self, report: Report, then: Then) -> None:
-        """From any thread: queue a report for the next step. ``then`` gets Redis's status, unless that is "ok"."""
+        """From any thread: queue a report for the next step. ``then`` gets Redis's status for it."""
         self._reports.append((report, then))
         self.advance_soon()
 
@@ -306,7 +304,7 @@ class Taker:
     def send_old_reports(self) -> None:
         """From the watchdog: send the reports that the loop has left lying since the last time.
 
-        Their calls' leases are no longer renewed, so Redis would soon take those calls for interrupted.
+        Until Redis has them, their calls keep their slots and their permits.
         """
         seen, self._first_report = self._first_report, next(iter(self._reports.copy()), None)
         if seen and seen is self._first_report:
@@ -316,8 +314,8 @@ class Taker:
         if isinstance(answer, Exception):
             return self._reports.extendleft(reversed(reports))
         for (_, then), status in zip(reports, answer.reports, strict=False):
-            if status != "ok":
-                self._chores.run(then(status))
+            if work := then(status):
+                self._chores.run(work)
 
     def _on_answer(self, reports: list[tuple[Report, Then]], answer: Answer | Exception) -> None:
         asked_at, named, now = self._sent_at or 0, self._named, monotonic()

@@ -1,8 +1,9 @@
-"""A call that has finished does not run again because its worker's loop hangs before it has told Redis."""
+"""A call that has finished does not run again because its worker hangs, or is slow, before it has told Redis."""
 
 import pytest
 
-from tests.support.waiting import wait_for
+from tests.support.site import LEASE
+from tests.support.waiting import stays, wait_for
 
 HANGING = """
 import time
@@ -34,3 +35,34 @@ def test_a_finished_call_does_not_run_again_when_the_loop_hangs(celery_setup, mo
     celery_setup.start_worker(pool="threads")
     assert task.delay("k", "second").get(30) == "second"
     assert history.labels() == ["first", "second"]
+
+
+LATE_REPORT = """
+import threading
+from celery_lockable.worker.taker import Taker
+from tests.support.history import History
+from tests.support.waiting import wait_for
+from tests.support.worker_app import app
+
+report = Taker.report
+
+def report_when_released(*args):
+    History(".").write(ended=True)
+    wait_for(lambda: History(".").is_released("report"), 120)
+    report(*args)
+
+Taker.report = lambda *args: threading.Thread(target=report_when_released, args=args).start()
+"""
+
+
+def test_a_finished_call_does_not_run_again_however_long_its_report_takes(celery_setup):
+    (celery_setup.directory / "late.py").write_text(LATE_REPORT)
+    worker = celery_setup.start_worker(app="late", pool="threads")
+    task, history = celery_setup.tasks["laned_late"], celery_setup.history
+    task.apply_async(("k", "first"), ignore_result=True)
+    wait_for(lambda: history.events("ended"))
+    stays(lambda: history.labels() == ["first"], 2 * LEASE)
+    history.release("report")
+    assert task.delay("k", "second").get(30) == "second"
+    assert history.labels() == ["first", "second"]
+    assert "Lost the lease" not in worker.logs()
