@@ -336,11 +336,11 @@ class Delivery:
 
     def _release(self, ending: Ending) -> None:
         limits, self._limits = self._limits, LimitSet()
-        if ending is Ending.DONE and self._submission and (result := self._submission.unstored_result):
+        if ending is not Ending.DONE or not self._submission:  # after a body, each limit's release ends its renewal
+            limits.suspend_renewal()
+        elif result := self._submission.unstored_result:
             # The call keeps its slot until the result is stored, so that its lane knows if this worker dies first.
             self._work.clean_up([self._message.store_if_missing(result)])
-        else:
-            limits.suspend_renewal()
         self._slots.leave(self)
         self._worker.prefetch.lower_for(self)
         if self._started_at is not None:
