@@ -129,17 +129,19 @@ class Call:
             interceptor = OutgoingCall(call) if header.call else lock if lock and lock.layout else None
             result = self._publish_under(header, interceptor.intercept if interceptor else None)
         except FoundDuplicate as found:
-            return self._reject(header, found.holder, ours)
+            holder = found.holder
         except BaseException as error:
             if lock:
                 self._on_published(header, lock, error)
             if isinstance(error, MessageTooLarge):
                 return self._refuse(error)
             raise
-        if lock:
-            producer = None if call.is_stored else self._options.get("producer") or self._options.get("publisher")
-            when_published(producer, partial(self._on_published, header, lock))
-        return _marked(result)
+        else:
+            if lock:
+                producer = None if call.is_stored else self._options.get("producer") or self._options.get("publisher")
+                when_published(producer, partial(self._on_published, header, lock))
+            return _marked(result)
+        return self._reject(header, holder, ours)  # outside the `except`, or users' tracebacks would show our exception
 
     def _publish_under(self, header: Header, intercept: Callable[[Producer], Producer] | None = None) -> AsyncResult:
         """Publish the call with this header, through a producer that any ``intercept`` has wrapped."""

@@ -225,11 +225,13 @@ class OutgoingLock:
         if not self._is_taken:
             self._admit(push)
             return push is not None
-        if push and self._while_sending:
-            with suppress(LockableError):  # kombu then tries, as its retry policy says
-                self._store.run(self._lock.sent(self._claim, self._state, self._seconds, push))
-                return self._stop_renewal()
-        return False
+        if not (push and self._while_sending):
+            return False
+        # After an error kombu must not try too, as a stalled Redis may yet run the script.
+        self._store.run(self._lock.sent(self._claim, self._state, self._seconds, push))
+        self._stop_renewal()
+        self._is_taken = False
+        return True
 
 
 def _push_for(layout: RedisLayout, message: StoredMessage, options: PublishOptions) -> Push | None:

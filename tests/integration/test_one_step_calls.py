@@ -3,10 +3,11 @@
 import json
 
 import pytest
+import redis
 from celery import Task, signals
 from kombu import Exchange, Queue
 
-from celery_lockable import LockableTask, RedisUnavailable, operations, runtime
+from celery_lockable import LockableTask, RedisUnavailable, TaskLocked, operations, runtime
 from celery_lockable.store.connections import Link
 
 
@@ -119,6 +120,30 @@ def test_a_call_that_is_sent_again_after_a_lost_reply_is_published_once(
     task, ask = define(ignore_result=ignore_result), Link.ask
     monkeypatch.setattr(Link, "ask", lambda *args, **kwargs: ask(*args, **kwargs) and ask(*args, **kwargs))
     assert not task.delay(1).duplicate and redis_server.redis.llen("celery") == 1
+
+
+def test_a_publish_whose_reply_times_out_raises_and_is_not_made_again(define, redis_server, monkeypatch):
+    task, ask = define(ignore_result=False), Link.ask
+
+    def late(link, commands, *writes):
+        replies = ask(link, commands, *writes)
+        if b"celery" in commands[0]:
+            raise redis.TimeoutError
+        return replies
+
+    task.apply_async(("so that Redis knows the script",), queue="elsewhere")
+    monkeypatch.setattr(Link, "ask", late)
+    with pytest.raises(RedisUnavailable):
+        task.delay(1)
+    assert redis_server.redis.llen("celery") == 1
+
+
+def test_a_rejection_shows_no_exception_of_our_own_before_it(define):
+    task = define(on_locked="raise")
+    task.delay(1)
+    with pytest.raises(TaskLocked) as raised:
+        task.delay(1)
+    assert raised.value.__context__ is None
 
 
 @pytest.mark.parametrize("ignore_result", [True, False])
