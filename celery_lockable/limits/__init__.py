@@ -1,1 +1,1 @@
-"""The limits that can hold a call back, as callers and workers apply them. ``protocol`` says what they all offer."""
+"""What task locks, the scheduler and serial queues share. ``protocol`` says what each must offer to a worker."""

@@ -87,7 +87,7 @@ class Limit:
     async def undo(self) -> None:
         """Give back what ``reserve`` took, or may have taken, as the body does not start now."""
 
-    async def park(self, wait: Wait, room: Room) -> Drop | Wait | None:
+    async def store_call(self, wait: Wait, room: Room) -> Drop | Wait | None:
         """Move the call to Redis, as some limit has a long wait for it. The limits are asked last first.
 
         Return ``Drop`` if this limit moved it, ``wait`` if it must stay in the worker, or None to leave it to others.

@@ -194,7 +194,7 @@ def _end_as_holder(task: Task, shared: SharedResult) -> Any:
 
 
 def _gives_in(task: Task, grant: Grant) -> bool:
-    """Whether a newer call has replaced the running call, which is then recorded as revoked and not as failed."""
+    """If a newer call has replaced the running call, have Redis record it as revoked, and return True."""
     with suppress(LockableError):
         if grant.start:
             store = runtime.store_for(task.app)

@@ -1,4 +1,4 @@
-"""What a task lock and the scheduler know of a call that is being sent, and how they take its message from Celery."""
+"""Describes a call that is being sent to its task lock and to the scheduler, and takes its message from Celery."""
 
 from __future__ import annotations
 

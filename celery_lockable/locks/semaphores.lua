@@ -112,7 +112,7 @@ end
 local function hand_over(waiter, wake, fence, deadline)
   redis.call('RPUSH', wake, fence)
   redis.call('PEXPIREAT', wake, string.format('%d', deadline))
-  -- This entry stands for the calls that wait, so the scheduler must now look at the limit: see scheduler/limits.lua.
+  -- This entry stands for the calls that wait, so the scheduler must now look at the limit: see its limits.lua.
   local address = string.match(waiter, '^calls %S+ (%[.*)$')
   if not address then return end
   local scheduler, limit = unpack(cjson.decode(address))

@@ -12,7 +12,7 @@ class Ending(Enum):
 
     DONE = auto()  #: the call has run, or never will
     AGAIN = auto()  #: the message goes back to the broker, which will deliver it again
-    PARKED = auto()  #: the call has moved to Redis, and will be sent from there as a new message
+    STORED = auto()  #: the call has moved to Redis, and will be sent from there as a new message
     DIED = auto()  #: this message is gone, and another delivery or crash recovery must see to the call
 
 
@@ -22,7 +22,7 @@ class Cause(Enum):
     REFUSED = auto()  #: the call fails: it is a duplicate, say, or its lane is full
     COMPLETED = auto()  #: another delivery of the same call has run
     STALE = auto()  #: the message is an old copy
-    PARKED = auto()  #: the call now waits in Redis
+    STORED = auto()  #: the call now waits in Redis
     NOT_OURS = auto()  #: another worker must run it
 
 
@@ -40,7 +40,7 @@ class Room:
     why: str | None = None
     awaits: str | None = None
     #: Called once the call waits in Redis, so that the limit can have the call woken.
-    on_parked: Callable[[], None] = lambda: None
+    on_stored: Callable[[], None] = lambda: None
     #: For a joined call: the holder that it and the other joined calls now follow.
     leader: str | None = None
 

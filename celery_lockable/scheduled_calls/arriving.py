@@ -77,7 +77,7 @@ class Arriving(Limit):
             answer = await add(received.store, header, new, message)
         except (LaneFull, MessageTooLarge) as error:
             return failure(received.app, received.message, error)
-        return STALE if answer.status == "gone" else Drop(Cause.PARKED, "it waits in Redis")
+        return STALE if answer.status == "gone" else Drop(Cause.STORED, "it waits in Redis")
 
     async def _wait(self, delay: float) -> Verdict:
         """Wait for the ETA, after noting in Redis what a cancel or a replacing call must know of this call."""
@@ -154,4 +154,4 @@ class AddingLimits(Limit):
         new, message = received.as_addition(header)
         new.after = call.token if header.lane == self._stored.lane else None
         await add(received.store, header, new, message)
-        return Drop(Cause.PARKED, "it waits for its task's limits")
+        return Drop(Cause.STORED, "it waits for its task's limits")

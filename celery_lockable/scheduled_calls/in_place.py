@@ -74,7 +74,7 @@ class InPlace(Limit):
             return Wait(min(pause, _LONGEST_PAUSE), "its run limits")
         if answer.status == "parked":  # it keeps its task lock, and gets a new message with its slot
             self._is_in_redis = False
-            return Drop(Cause.PARKED, "it waits in its lane again")
+            return Drop(Cause.STORED, "it waits in its lane again")
         if self._has_message:
             return await self._without_call(answer.status)
         self._is_in_redis = False  # the call has lapsed, or Redis has forgotten it
@@ -112,7 +112,7 @@ class InPlace(Limit):
         if self._token:
             return await self._end(ending)
         # The call never started. Unless its message comes back, it is over: it was revoked, say, or has expired.
-        if self._is_in_redis and (ending in (Ending.DONE, Ending.PARKED) or not self._has_message):
+        if self._is_in_redis and (ending in (Ending.DONE, Ending.STORED) or not self._has_message):
             await self._scheduler.withdraw(self._call.id)
 
     async def _end(self, ending: Ending) -> None:

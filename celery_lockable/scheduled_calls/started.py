@@ -145,9 +145,9 @@ async def after_report(
 
 
 class Started(Limit):
-    """The ``Limit`` of a started call. ``header`` is None if this worker cannot read it."""
+    """Holds a started call's limits, and reports its end. ``header`` is None if this worker cannot read it."""
 
-    # Last but for a serial queue, so that it is the first to be asked to park the call.
+    # Last but for a serial queue, so that it is the first to be asked to store the call.
     arrival_order = start_order = 40
 
     def __init__(
@@ -189,7 +189,7 @@ class Started(Limit):
         self._has_run, self._has_body = True, grant.shared is None  # a joined call only stores its holder's result
         self._holds.add_to(grant)
 
-    async def park(self, wait: Wait, room: Room) -> Drop:
+    async def store_call(self, wait: Wait, room: Room) -> Drop:
         """Give the call back to the scheduler, as another limit makes it wait. It keeps its rank and lane slot."""
         call, header = self.call, self.header
         ms = millis(room.seconds) if room.seconds else None
@@ -203,8 +203,8 @@ class Started(Limit):
         with self._holds.lapsing_on_error(), suppress(RedisUnavailable):
             await Scheduler(self._store).end(report, message)
         self._send(report)
-        room.on_parked()
-        return Drop(Cause.PARKED, f"it waits for {wait.reason}")
+        room.on_stored()
+        return Drop(Cause.STORED, f"it waits for {wait.reason}")
 
     async def release(self, ending: Ending) -> None:
         if self._is_over:

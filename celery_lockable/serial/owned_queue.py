@@ -83,7 +83,7 @@ class OwnedSerialQueue(Limit):
     async def undo(self) -> None:
         self.running = None
 
-    async def park(self, wait: Wait, room: Room) -> Wait:
+    async def store_call(self, wait: Wait, room: Room) -> Wait:
         return wait  # the rest of the queue waits behind it
 
     def suspend_renewal(self) -> None:

@@ -107,7 +107,7 @@ close_lease_set(set)
 
 --script lease/renew
 -- Renew one lease. A lapsed one that is still listed is safe to renew: whoever grants it to another removes it first.
--- Without `records`, the keys' expiry is left alone. `index` is as in the library call_index.
+-- Without `records`, the keys' expiry is left alone. `index` is as in index_call, in task_locks/claims.lua.
 -- `is_sending` is 1 for a caller that is still publishing. Once task_lock/sent has lengthened its claim, a late
 -- renewal must not shorten it again.
 -- Returns 1 if the lease is still held, else 0.

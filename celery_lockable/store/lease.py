@@ -39,7 +39,7 @@ class Lease:
     seconds: float
     renewed: float = field(default_factory=monotonic)
     lost: bool = False
-    #: A key to keep alive with it: see ``call_index`` in task_locks.lua.
+    #: A key to keep alive with it: see ``index_call`` in task_locks/claims.lua.
     index: str = ""
     #: Whether a cancel may remove it, which is then no loss.
     is_cancellable: bool = False

@@ -32,7 +32,7 @@ local function has_begun(claim)
 end
 
 -- Return the token for a second delivery of a message that waits in the scheduler for the first to end.
-local function parked_copy(ticket)
+local function stored_copy(ticket)
   return ticket .. ':copy'
 end
 
@@ -289,12 +289,12 @@ if first_delivery and not cancelled then
     end
   end
 end
-local copy = lock.claims[parked_copy(ticket)]
+local copy = lock.claims[stored_copy(ticket)]
 local completed = ended or (copy and copy.state == 'completed' and copy.ticket == ticket)
 
 if copy then
-  remove_lease(lock, parked_copy(ticket))
-  lock.claims[parked_copy(ticket)] = nil
+  remove_lease(lock, stored_copy(ticket))
+  lock.claims[stored_copy(ticket)] = nil
 end
 local before = lock.claims[ticket] or lock.claims[token] or {since = lock.now}
 if lock.claims[ticket] then remove_lease(lock, ticket) end
@@ -389,15 +389,15 @@ finish_body(lock, token)
 --   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`, or for `cancel_ms`
 --           if the call was cancelled.
 --   again   The message is back in the broker, and its lock may wait there for `ms`.
---   parked  As `again`, but the call waits in the scheduler. If it waits for a run to end, `sleeper` is what it awaits.
---   copy    As `parked`, and what it waits for may be another delivery of the same message.
+--   stored  As `again`, but the call waits in the scheduler. If it waits for a run to end, `sleeper` is what it awaits.
+--   copy    As `stored`, and what it waits for may be another delivery of the same message.
 --   died    The work is left to another delivery of the message.
 --include task_lock
 local leases, records, done, sleepers, index = unpack(KEYS)
 local message_ticket, token, ending, ms, cancel_ms, sleeper, lease_ms, index_entry = unpack(ARGV)
 
--- Every script reads every claim, so a crowd of parked calls keeps only so many. Those claims still hold the lock.
-local MOST_PARKED_CLAIMS = 8
+-- Every script reads every claim, so a crowd of stored calls keeps only so many. Those claims still hold the lock.
+local MOST_STORED_CLAIMS = 8
 
 local lock = open_task_lock(leases, records)
 local mine, has_duplicates, holders, is_running = lock.claims[token], false, 0, false
@@ -420,7 +420,7 @@ for other_token, other in pairs(lock.claims) do
   end
 end
 
-local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'parked' and holders < MOST_PARKED_CLAIMS))
+local will_return = mine and (ending == 'again' or ending == 'copy' or (ending == 'stored' and holders < MOST_STORED_CLAIMS))
 local is_cancelled = (mine and mine.cancelled) or string.find(redis.call('GET', done) or '', '^cancelled')
 -- A revived claim may be a late copy's, of a call that has run elsewhere. The broker will then deliver nothing.
 if ending == 'again' and mine and mine.revived and not is_cancelled then ms = digits(math.min(ms, lease_ms)) end
@@ -434,9 +434,9 @@ elseif is_cancelled and mine and ending ~= 'died' then
 elseif ending == 'done' and ticket == message_ticket then
   redis.call('SET', done, 1, 'PX', ms)
 elseif mine and ending == 'copy' and (has_duplicates or mine.state == 'completed') then
-  -- The claim stays, so that the other delivery can mark it as completed however long it is parked.
+  -- The claim stays, so that the other delivery can mark it as completed however long it is stored.
   mine.locks = false
-  put_lease(lock, parked_copy(ticket), mine, lock.now + ms)
+  put_lease(lock, stored_copy(ticket), mine, lock.now + ms)
 elseif will_return and mine.locks and not has_duplicates and ticket == message_ticket then
   mine.state = 'queued'
   put_lease(lock, ticket, mine, lock.now + ms)
@@ -483,7 +483,7 @@ if ms ~= '0' then
 end
 
 for token, claim in pairs(lock.claims) do
-  if claim.ticket == ticket and (not is_with_worker(claim) or token == parked_copy(ticket)) then
+  if claim.ticket == ticket and (not is_with_worker(claim) or token == stored_copy(ticket)) then
     remove_lease(lock, token)
   elseif claim.ticket == ticket then
     claim.locks = false

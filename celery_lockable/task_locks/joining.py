@@ -112,7 +112,7 @@ class JoinedCall(Limit):
         self._received, self._leader, self._own, self._part = received, leader, own, part
         self._lock, self._scheduler = TaskLock(received.store, part.key), Scheduler(received.store)
         self._shared: SharedResult | None = None
-        self._is_parked = self._must_look_again = False
+        self._is_stored = self._must_look_again = False
         if received.start and received.start.leader and json.loads(received.start.leader)[0] != leader.id:
             self._follow(*json.loads(received.start.leader))
 
@@ -172,8 +172,8 @@ class JoinedCall(Limit):
         if self._shared:
             return GRANTED
         # A holder that dies or is cancelled wakes nobody, so the first joined call also looks for itself.
-        seconds, on_parked = self._received.store.settings.lease / 3, partial(setattr, self, "_is_parked", True)
-        room = Room(seconds, "join", self._leader.awaits, on_parked, self._leaders_name)
+        seconds, on_stored = self._received.store.settings.lease / 3, partial(setattr, self, "_is_stored", True)
+        room = Room(seconds, "join", self._leader.awaits, on_stored, self._leaders_name)
         return Wait(0.1, f"the result of task {self._leader.id}", room)
 
     def commit(self, grant: Grant) -> None:
@@ -181,7 +181,7 @@ class JoinedCall(Limit):
 
     async def release(self, ending: Ending) -> None:
         awaits = self._leader.awaits
-        is_gone = self._is_parked and await self._lock.follow(self._leader.id, awaits) is Followed.GONE
+        is_gone = self._is_stored and await self._lock.follow(self._leader.id, awaits) is Followed.GONE
         if is_gone and not self._must_look_again:
             await self._scheduler.wake(awaits)  # the holder has just ended
 

@@ -41,7 +41,7 @@ from celery_lockable.task_locks.claims import (
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _COMPLETED = Drop(Cause.COMPLETED, "another delivery of it has run")
-_REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.PARKED: "parked", Ending.DIED: "died"}
+_REDIS_ENDINGS = {Ending.DONE: "done", Ending.AGAIN: "again", Ending.STORED: "stored", Ending.DIED: "died"}
 
 
 def for_message(received: Received, *, is_reconnecting: Callable[[], bool]) -> list[MessageLock]:
@@ -141,7 +141,7 @@ class RunLock(LeasedLimit):
     async def release(self, ending: Ending) -> None:
         self._stop_renewal()
         if self._asked:
-            word = "copy" if ending is Ending.PARKED and self._waits_for_itself else _REDIS_ENDINGS[ending]
+            word = "copy" if ending is Ending.STORED and self._waits_for_itself else _REDIS_ENDINGS[ending]
             seconds, if_cancelled = self._seconds_to_keep(ending), self._seconds_to_keep_a_cancel()
             self._to_wake = await self._held.end(word, seconds, if_cancelled, self._sleeps_in or "")
             if self._held.index.is_apart and ending in (Ending.DONE, Ending.DIED):
@@ -200,11 +200,11 @@ class MessageLock(RunLock):
         if self._part.keeps:
             before_a_kill_is_recorded(self._received.message, partial(_let_a_resend_in, self._store, self._lock, grant))
 
-    async def park(self, wait: Wait, room: Room) -> Drop | None:
+    async def store_call(self, wait: Wait, room: Room) -> Drop | None:
         """Add the call to the scheduler to wait. The call has only this lock, so the scheduler does not have it yet."""
         header = replace(self._received.header, call=CallPart(self._received.delivery_id))
         if drop := await self._wait_in_redis(header, room):
-            room.on_parked()
+            room.on_stored()
         return drop
 
     async def _wait_in_redis(self, header: Header, room: Room | None = None) -> Drop | None:
@@ -220,7 +220,7 @@ class MessageLock(RunLock):
         except MessageTooLarge:
             return None
         self._was_added = True
-        return STALE if answer.status == "gone" else Drop(Cause.PARKED, "it waits in Redis")
+        return STALE if answer.status == "gone" else Drop(Cause.STORED, "it waits in Redis")
 
     async def release(self, ending: Ending) -> None:
         if self._part.keeps and self._committed and not self._shared and has_succeeded(self._received.message):
@@ -288,9 +288,9 @@ class MessageLock(RunLock):
         return seconds_to_remember_cancel(self._received)
 
     def _seconds_to_keep(self, ending: Ending) -> float:
-        if ending not in (Ending.AGAIN, Ending.PARKED):
+        if ending not in (Ending.AGAIN, Ending.STORED):
             return self._lease.seconds
-        if ending is Ending.PARKED or self._received.start:
+        if ending is Ending.STORED or self._received.start:
             return WHILE_STORED
         wait = longest_wait(self._received.app, self._part.period, self._received.fields)
         # After a lost connection, a Redis broker may keep the message from everyone until its visibility timeout.

@@ -162,7 +162,7 @@ class OutgoingLock:
         return lease is not None
 
     def _shares_with(self) -> str:
-        """The holder that does not keep this call out: any for a retry, and for a replacement the task it replaces."""
+        """Return whose lock this call may share: anyone's if it is a retry, or that of the task that it replaces."""
         if self._call.is_retry:
             return ANY_HOLDER
         nesting = self._call.options.get("replaced_task_nesting")

@@ -305,13 +305,13 @@ class Delivery:
         end_pause = partial(self._loop.later, self._wait.seconds, partial(self.handle, Event.PAUSE_OVER))
         self._work.when_all_over(end_pause)
 
-    def _park(self) -> None:
+    def _store_call(self) -> None:
         def on_answer(answer: Verdict | Exception) -> None:
             self.handle(self._event_for(self._as_verdict(answer)))
 
         assert self._wait.room
         self._submission = None
-        self._work.take(self._limits.park(self._wait, self._wait.room), on_answer, retry_in_outage=True)
+        self._work.take(self._limits.store_call(self._wait, self._wait.room), on_answer, retry_in_outage=True)
 
     def _return(self) -> None:
         def publish() -> None:
@@ -365,7 +365,7 @@ _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.CHECK_WORK: Delivery._check_work,
     Effect.UNDO: Delivery._undo,
     Effect.PAUSE: Delivery._pause,
-    Effect.PARK: Delivery._park,
+    Effect.STORE: Delivery._store_call,
     Effect.STOP_RETRYING: lambda self: self._work.stop_retrying(),
     Effect.RETURN: Delivery._return,
     Effect.KEEP_JOB: lambda self: self._submission.survive_flush() if self._submission else None,
@@ -376,7 +376,7 @@ _EFFECTS: dict[Effect, Callable[[Delivery], object]] = {
     Effect.REJECT: lambda self: self._message.reject(requeue=False),
     Effect.RELEASE_DONE: partial(Delivery._release, ending=Ending.DONE),
     Effect.RELEASE_AGAIN: partial(Delivery._release, ending=Ending.AGAIN),
-    Effect.RELEASE_PARKED: partial(Delivery._release, ending=Ending.PARKED),
+    Effect.RELEASE_STORED: partial(Delivery._release, ending=Ending.STORED),
     Effect.RELEASE_DIED: partial(Delivery._release, ending=Ending.DIED),
     Effect.FORGET: lambda self: self._on_end(self),
 }

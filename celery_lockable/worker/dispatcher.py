@@ -41,7 +41,7 @@ class Dispatcher:
         self._kinds: list[Callable[[Received], Sequence[Limit]]] = [
             joining.for_message,
             partial(task_lock.for_message, is_reconnecting=lambda: worker.consumer.is_reconnecting),
-            migration.for_message,
+            migration.for_message,  # the scheduler's limits, for a message of any stored format
         ]
         #: The deliveries that have not ended, in the order of their arrival.
         self.deliveries: dict[Delivery, None] = {}

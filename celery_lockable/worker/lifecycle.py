@@ -24,7 +24,7 @@ class State(_Name):
     WAITING = auto()  #: for its ETA, Celery's rate limit or a pool slot
     STARTING = auto()  #: it has a pool slot, and its limits are being reserved
     BLOCKED = auto()  #: a limit has told it to wait a moment, so it has given its pool slot back
-    PARKING = auto()  #: a limit has told it to wait long, so it is being moved to Redis
+    STORING = auto()  #: a limit has told it to wait long, so it is being moved to Redis
     SUBMITTED = auto()  #: the pool has it, and the body may start at any moment
     RUNNING = auto()
     STOPPING = auto()  #: it is past its time limit, but its process may still be alive
@@ -48,7 +48,7 @@ class Event(_Name):
     REFUSED = auto()
     COMPLETED = auto()
     STALE = auto()
-    PARKED = auto()
+    STORED = auto()
     NOT_OURS = auto()
     RECORDED = auto()
     RETURNED = auto()
@@ -95,7 +95,7 @@ class Effect(_Name):
     RESERVE = auto()
     UNDO = auto()
     PAUSE = auto()
-    PARK = auto()
+    STORE = auto()
     STOP_RETRYING = auto()  #: let the work that is under way fail, rather than wait out an outage
     RETURN = auto()
     RUN_BODY = auto()
@@ -111,7 +111,7 @@ class Effect(_Name):
     # Releasing every limit: see model.verdicts.Ending
     RELEASE_DONE = auto()
     RELEASE_AGAIN = auto()
-    RELEASE_PARKED = auto()
+    RELEASE_STORED = auto()
     RELEASE_DIED = auto()
     FORGET = auto()
 
@@ -140,7 +140,7 @@ def _dropped(*first: Effect) -> dict[Event, Transition]:
         Event.REFUSED: _to(State.RECORDING, *first, Effect.RECORD),
         Event.COMPLETED: _release(*first, Effect.ACK, Effect.RELEASE_DONE),
         Event.STALE: _release(*first, Effect.ACK, Effect.RELEASE_DIED),
-        Event.PARKED: _release(*first, Effect.ACK, Effect.RELEASE_PARKED),
+        Event.STORED: _release(*first, Effect.ACK, Effect.RELEASE_STORED),
         Event.NOT_OURS: _release(*first, Effect.RELEASE_AGAIN),
     }
 
@@ -220,7 +220,7 @@ _TABLE: dict[State, dict[Event, Transition]] = {
         **_dropped(Effect.UNDO),
         Event.GRANTED: _to(State.SUBMITTED, Effect.RUN_BODY),
         Event.MUST_WAIT: _BLOCK,
-        Event.MUST_WAIT_LONG: _to(State.PARKING, Effect.UNDO, Effect.PARK),
+        Event.MUST_WAIT_LONG: _to(State.STORING, Effect.UNDO, Effect.STORE),
         Event.REVOKED: _release(Effect.RELEASE_DONE),
         Event.HELD_UP: _to(State.STARTING, Effect.RAISE_PREFETCH),
         Event.HAND_BACK: _to(State.LEAVING),
@@ -231,11 +231,11 @@ _TABLE: dict[State, dict[Event, Transition]] = {
         Event.PAUSE_OVER: _to(State.WAITING, Effect.GIVE_TO_POOL),
         Event.MUST_BE_PUT_BACK: _PUT_BACK,
     },
-    State.PARKING: {
-        **_awaiting_an_answer(State.PARKING),
+    State.STORING: {
+        **_awaiting_an_answer(State.STORING),
         # No renewal resumes, as the call is giving its start back to the scheduler.
-        Event.TICK: _to(State.PARKING, Effect.CHECK_WORK),
-        Event.PARKED: _dropped()[Event.PARKED],
+        Event.TICK: _to(State.STORING, Effect.CHECK_WORK),
+        Event.STORED: _dropped()[Event.STORED],
         Event.STALE: _dropped()[Event.STALE],
         Event.MUST_WAIT: _BLOCK,
     },

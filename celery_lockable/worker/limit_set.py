@@ -61,9 +61,9 @@ class LimitSet:
             limit.commit(grant)
         return grant
 
-    async def park(self, wait: Wait, room: Room) -> Verdict:
+    async def store_call(self, wait: Wait, room: Room) -> Verdict:
         for limit in reversed(self._limits):
-            if verdict := await limit.park(wait, room):
+            if verdict := await limit.store_call(wait, room):
                 return verdict
         return wait
 

@@ -1,4 +1,4 @@
-"""One try to run a request in the pool, and learning for certain when its body has stopped."""
+"""Gives one request to the pool, and learns for certain when its body has stopped."""
 
 from __future__ import annotations
 

@@ -19,16 +19,13 @@ RENAMED = {
 
 CURFEW = """
 from pathlib import Path
+from celery_lockable.limits.protocol import Limit
 from celery_lockable.model.verdicts import GRANTED, Wait
 from celery_lockable.worker import dispatcher
 
 
-class Curfew:
+class Curfew(Limit):
     arrival_order = start_order = 50
-    time_limit = order_key = None
-
-    async def on_receive(self):
-        return GRANTED
 
     async def reserve(self, start):
         Path("asked").touch()
@@ -36,12 +33,6 @@ class Curfew:
 
     async def release(self, ending):
         Path(ending.name).touch()
-
-    async def undo(self): ...
-    async def park(self, wait, room): ...
-    def commit(self, grant): ...
-    def suspend_renewal(self): ...
-    def resume_renewal(self): ...
 
 
 def with_curfew(self, *args, build=dispatcher.Dispatcher.__init__, **others):

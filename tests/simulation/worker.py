@@ -188,7 +188,7 @@ class Worker(Process):
         async def add(arriving):
             await arriving.on_receive()
             message.ack()
-            await arriving.release(Ending.PARKED)
+            await arriving.release(Ending.STORED)
 
         self.run(add(Arriving(self._received(message))))
 
@@ -222,8 +222,8 @@ class Worker(Process):
             if isinstance(verdict := await started.reserve(Start("", False)), Wait) or not self.is_open:
                 await started.release(Ending.AGAIN)
             elif room := self._busy_lock(started.header):
-                parking = started.park(verdict if isinstance(verdict, Wait) else Wait(0, "a task lock"), room)
-                await parking if self.world.random.random() < 0.8 else _without_redis(parking)
+                storing = started.store_call(verdict if isinstance(verdict, Wait) else Wait(0, "a task lock"), room)
+                await storing if self.world.random.random() < 0.8 else _without_redis(storing)
                 await started.release(Ending.AGAIN)
             else:
                 await started.release(await self._run_body(started, started.header, message))
@@ -249,7 +249,7 @@ class Worker(Process):
             await Pause(max(verdict.seconds, 0.15))  # less often than it asks, as each try costs time
         if isinstance(verdict, Drop):
             received.message.ack()
-            return await limit.release(Ending.PARKED)
+            return await limit.release(Ending.STORED)
         self.busy += 1
         ending = await self._run_body(limit, received.header, received.message)
         await limit.release(ending)

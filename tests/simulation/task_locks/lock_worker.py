@@ -24,7 +24,7 @@ from tests.simulation.plan import LEASE
 from tests.simulation.processes import Pause
 from tests.simulation.worker import Worker
 
-_ENDINGS = {Cause.STALE: Ending.DIED, Cause.PARKED: Ending.PARKED}
+_ENDINGS = {Cause.STALE: Ending.DIED, Cause.STORED: Ending.STORED}
 
 
 class ChildKilled(BaseException):
@@ -81,7 +81,7 @@ class LockWorker(Worker):
             await work
         verdict = Wait(0, "a pool slot") if isinstance(verdict, Granted) else verdict
         if isinstance(verdict, Wait) and (verdict.room or received.start):
-            verdict = await limits.park(verdict, verdict.room or Room(verdict.seconds))
+            verdict = await limits.store_call(verdict, verdict.room or Room(verdict.seconds))
         if isinstance(verdict, Drop):
             return await self._drop(received, limits, verdict)
         return self.later(verdict.seconds, partial(self._in_a_slot, partial(self._start, received, limits)))
