@@ -45,6 +45,7 @@ return {digits(roster.micros), redis.call('SMEMBERS', paused), listed}
 local paused = KEYS[1]
 local command, queue, channel = unpack(ARGV)
 
+redis.call('SREM', paused, '') -- after a write that needs no memory, a full Redis lets a script go on
 local changed = redis.call(command, paused, queue)
 -- A user who may not publish still succeeds, as workers also read the roster unasked.
 redis.pcall('PUBLISH', channel, '')

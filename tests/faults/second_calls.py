@@ -139,6 +139,9 @@ class SecondCalls:
         for call in self._record.calls.values():
             holder = self._record.by_id.get(call.holder_id) if call.runs else None
             has_result = holder and self._record.results.get(holder.id) == holder.number and len(holder.runs) == 1
+            # If the holder had ended, it joined a copy of that message, which leaves no result of its own.
+            if has_result and holder.runs[0].seen < call.began and len(holder.receipts) > 1:
+                continue
             # The lock of a holder that waits for longer than a lease may lapse, and it then has no result yet.
             if has_result and holder.runs[0].start < max(holder.began + LEASE, call.began):
                 excuse = self._excuses.lapsed(holder.runs[0], call.runs[0].start)

@@ -184,3 +184,15 @@ def test_an_older_call_may_only_run_after_a_newer_one_if_a_hung_worker_gave_it_b
     story.add("rejoined", 10.2, id=older, process="w1")
     story.run(older, 11, 12, on="w2")
     assert set(story.violations()) == violations
+
+
+@pytest.mark.parametrize(("has_a_copy", "end", "violations"), [(True, 1, 0), (False, 1, 1), (True, 3, 1)])
+def test_a_call_that_joined_a_copy_of_a_finished_holder_runs_itself(story, has_a_copy, end, violations):
+    holder = story.call("join", 0)
+    if has_a_copy:
+        story.receive(holder, 0.1, on="w2")
+    story.run(holder, 0.5, end)
+    story.add("joined", 2, id=1, holder=holder)
+    story.run(story.call("join", 2, "joined"), 4, 4.1)
+    story.add("aftermath", 9, results={holder: holder})
+    assert story.violations() == ["unwanted"] * violations

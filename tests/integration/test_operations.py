@@ -220,6 +220,13 @@ def test_a_purge_works_when_redis_is_full(site, app, start_redis):
     assert ops.purge(app, "a") == 2
 
 
+def test_a_serial_queue_can_be_paused_when_redis_is_full(site, app, start_redis):
+    locks = start_redis()
+    site.configure(lockable_redis=locks.url, lockable_serial_queues="ledger")
+    locks.redis.config_set("maxmemory", 1)
+    assert [ops.pause(app, "ledger"), ops.resume(app, "ledger")] == [True, True]
+
+
 def test_serial_queues_show_owners_and_backlogs_of_every_priority(site, app, redis_server):
     site.configure(lockable_serial_queues="ledger, t.*", broker_transport_options={"global_keyprefix": "[p]:"})
     for queue, priority in [("ledger", 0), ("ledger", 9), ("t.1", 5), ("celery", 0)]:

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import signal
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +16,12 @@ from tests.simulation.virtual_redis import VirtualRedis
 from tests.support.commit import current_commit
 
 NAMES = {*FEATURES, *ADDITIONS, *FAULTS, "task locks"}
+#: No seed needs nearly so many seconds of this process's time.
+_LONGEST_SEED = 15
+
+
+def _give_up(*_):
+    raise TimeoutError(f"the seed has taken {_LONGEST_SEED} s of processor time")
 
 
 def run(seeds, lines, shows_all):
@@ -23,7 +30,9 @@ def run(seeds, lines, shows_all):
     with VirtualRedis() as redis, Simulation(redis).opened() as simulation:
         gc.freeze()  # the collector need not look at all that was imported
         gc.set_threshold(20_000)
+        signal.signal(signal.SIGPROF, _give_up)
         for seed in seeds:
+            signal.setitimer(signal.ITIMER_PROF, _LONGEST_SEED)
             try:
                 failure = simulation.run(seed)
             except RuntimeError as error:
@@ -33,6 +42,7 @@ def run(seeds, lines, shows_all):
             if failure:
                 failed.append(seed)
                 print(f"seed {seed} FAILED {sorted(simulation.world.plan.faults)}: {failure}", flush=True)
+        signal.setitimer(signal.ITIMER_PROF, 0)
     return failed
 
 

@@ -63,6 +63,8 @@ class Checks:
         self._runs, self._runs_of_retries, self._purges = {}, {}, []
         #: The runs whose failure Redis has been told of.
         self._settled = set()
+        #: The runs that were parked at the front of the lane that their failure paused.
+        self._at_the_front = set()
         #: By task id, run and number of retries: what became of each attempt.
         self._accepted, self.outcomes, self._ended = set(), defaultdict(list), set()
         self._could_start_since, self._may_repeat = {}, set()
@@ -181,9 +183,11 @@ class Checks:
             raise Broken(f"{call.id} makes {parked_now} calls wait, and its lane may have {call.most_waiting}")
 
     def _on_next_run(self, record):
-        """A failed call comes back to its old place."""
+        """A failed call comes back to its old place. One that paused its lane may also pass calls with head starts."""
         name = self._runs[record["name"]] = record["name"]
         self._failures.on_next_run(record)
+        if "error" in record:
+            self._at_the_front.add(name)
         self._places[name] = self._places.get(self._failures.failure_of[name].rpartition(".")[0])
         self._entered_at[name] = self._clock.now
 
@@ -291,6 +295,8 @@ class Checks:
             and self._places[other["name"]] < self._places[name]
             and self._entered_at[other["name"]] < self._first_started_at[name]
         ]
+        if self._run_of(name) in self._at_the_front:
+            earlier = [it for it in earlier if it["name"] in self._at_the_front]
         ids = sorted({it["task_id"] for it in earlier})
         if len(ids) >= max(call.lane_limit, self._highest.get(f"lane:{call.lane}", 0)):
             raise Broken(f"{name} has started out of order, before {ids}")

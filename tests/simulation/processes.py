@@ -85,7 +85,7 @@ class Process:
 
     def _thaw(self):
         self.is_frozen = False
-        while self._held_up:
+        while self._held_up and not self.is_frozen:  # one of these actions may freeze it again
             self._do(self._held_up.popleft())
 
     def run(self, work, then=None):
