@@ -1,6 +1,3 @@
--- The scripts with which operators read the scheduler. Each returns JSON.
-
-
 --library call_view
 -- A call as operators see it: its record, with what its group and its timer say. See CallView in scheduler_survey.py.
 --include scheduler_records

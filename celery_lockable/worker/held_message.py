@@ -70,7 +70,10 @@ class HeldMessage:
     def show_header(self) -> None:
         """Give the task the header as this worker has completed it. A retry starts from that header."""
         if self._header:
-            self.request.raw.request_dict[HEADER] = self._header.for_task().encode()
+            fields, text = self.request.raw.request_dict, self._header.for_task().encode()
+            fields[HEADER] = text
+            if isinstance(nested := fields.get("headers"), dict):  # Sentry adds this, and Celery gives it to a retry
+                fields["headers"] = nested | {HEADER: text}
 
     def give_to_celery(self) -> Event | None:
         """Pass the message to Celery. Return the event to report if Celery did not take it."""

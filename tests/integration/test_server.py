@@ -61,7 +61,8 @@ def test_a_lost_lease_is_logged_and_signalled_once(redis_server, caplog, fault):
     store, lost = runtime.store_for(redis=redis_server.url), []
 
     def receiver(sender, key, **_):
-        lost.append((sender, key))
+        if key == "k":  # this process may still renew an earlier test's lease
+            lost.append((sender, key))
 
     signals.lease_lost.connect(receiver)
     lease = take_lease(store, 0.5)

@@ -12,9 +12,10 @@ from unittest.mock import patch
 
 from celery import Celery
 
-from celery_lockable import LockableTask, runtime
+from celery_lockable import LockableTask, runtime, threads
 from celery_lockable.model import routes
 from celery_lockable.scheduled_calls import chores, scheduled_sending
+from celery_lockable.store import renewer
 from tests.simulation import clients
 from tests.simulation.blocking import wait_for
 from tests.simulation.broken import Broken
@@ -97,7 +98,8 @@ class Simulation:
         }
         time_module = SimpleNamespace(**vars(time) | stand_ins)
         with ExitStack() as stack:
-            for module in [module for name, module in sys.modules.items() if name.startswith("celery_lockable.")]:
+            ours = [module for name, module in sys.modules.items() if name.startswith("celery_lockable.")]
+            for module in set(ours) - {threads, renewer}:  # an earlier test may have left a real thread running
                 for name in stand_ins.keys() & vars(module).keys():
                     stand_in = time_module if getattr(module, name) is time else stand_ins[name]
                     stack.enter_context(patch.object(module, name, stand_in))
