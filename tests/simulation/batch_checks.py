@@ -1,6 +1,7 @@
 """The promises of batches: every item reaches exactly one batch, in order, and no batch is over its size."""
 
 from tests.simulation.broken import Broken
+from tests.simulation.plan import LEASE
 
 
 class BatchChecks:
@@ -9,16 +10,21 @@ class BatchChecks:
         #: By a batch's task id: the calls that Redis has put in it, in order. By key: the newest batch.
         self._calls_in, self._newest = {}, {}
         self._batch_of, self._started = {}, set()
+        #: When each call's items were added. Redis recognises a repeat of that command for only a lease.
+        self._added_at, self._has_a_late_repeat = {}, False
 
     @property
     def _is_remembered(self):
-        return not self._world.checks.may_have_lost_writes
+        return not (self._world.checks.may_have_lost_writes or self._has_a_late_repeat)
 
     def on_add(self, call, answer, records):
         """Redis has answered a caller's items. ``records`` are its calls just before that."""
         if answer["status"] not in ("added", "later") or not self._is_remembered:
             return
         batch, newest = answer["burst_id"], self._newest.get(call.batch.key)
+        if self._world.clock.now - self._added_at.setdefault(call.id, self._world.clock.now) > LEASE:
+            self._has_a_late_repeat = True
+            return
         if call.id in self._batch_of:
             raise Broken(f"the items of {call.id} are in two batches, {self._batch_of[call.id]} and {batch}")
         if answer["status"] == "later" and (batch != newest or batch in self._started):
