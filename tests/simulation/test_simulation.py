@@ -26,6 +26,20 @@ def test_the_scheduler_keeps_its_promises_through_any_order_and_any_fault(first)
             assert not failure, f"{failure}\n{simulation.world.describe(40)}"
 
 
+#: Seeds that reach a case which the first few do not. A change to the plans gives a seed another meaning.
+RARE_SEEDS = [
+    4767,
+    8973,  # a caller repeats its batch's command over a lease late
+]
+
+
+def test_the_scheduler_keeps_its_promises_in_rare_cases():
+    with simulation_with() as simulation:
+        for seed in RARE_SEEDS:
+            failure = simulation.run(seed)
+            assert not failure, f"{failure}\n{simulation.world.describe(40)}"
+
+
 def test_a_seed_always_does_the_same():
     with simulation_with() as simulation:
         traces = []
