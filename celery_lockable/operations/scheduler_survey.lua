@@ -291,8 +291,28 @@ return cjson.encode(found)
 local queue = args.queue
 
 local rows, is_unserved = {}, not has_workers(queue)
-local _, first_due = first_of(base .. 'timers')
-local nobody_keeps_time = first_due and now > first_due + 2 * GRACE_MS
+
+-- Return whether a running call's lease has lapsed, and no worker has come to deal with that. A late timer of another
+-- kind shows no death, as a busy solo worker runs no timers. But a lease may be behind a hundred of those.
+local function has_a_lapsed_lease()
+  local late = redis.call('ZRANGEBYSCORE', base .. 'timers', '-inf', '(' .. digits(now - 2 * GRACE_MS), 'LIMIT', 0, 100)
+  for _, timer in ipairs(late) do
+    if string.sub(timer, 1, 1) == 'R' then return true end
+  end
+  return #late == 100
+end
+local workers_have_died = is_unserved and has_a_lapsed_lease()
+
+-- Return the call whose costs stand for its group's: the first that waits, or else one that is published or due.
+local function next_call_of(group)
+  local id = first_of(key('group', group.name))
+  local published = not id and group.published and redis.call('ZRANGEBYSCORE', key('out', group.needs[1].name), 1, 1, 'LIMIT', 0, AT_ONCE)
+  for _, other in ipairs(published or {}) do
+    local call = open('calls', other)
+    if call and call.group == group.name then return call end
+  end
+  return open('calls', id or first_of(key('due', group.name)) or '')
+end
 
 -- Return the units that a limit has free, or nothing if there is no end to them. Also return what the call takes.
 local function room_at(need, call)
@@ -317,10 +337,10 @@ local function add_row(group, stands_for)
   local wanting = redis.call('ZCARD', waiting) + (group.published or 0) + redis.call('ZCOUNT', key('due', group.name), '-inf', digits(now))
   -- A call whose worker has died needs a worker too, or its lane never moves.
   if is_unserved and group.served_by == queue then
-    local lost = nobody_keeps_time and running or 0
+    local lost = workers_have_died and running or 0
     wanting, running = wanting + lost + (group.ending or 0), running - lost
   end
-  local rooms, call = {}, wanting > 0 and group.needs[1] and open('calls', first_of(waiting) or '') or {}
+  local rooms, call = {}, wanting > 0 and group.needs[1] and next_call_of(group) or {}
   for _, need in ipairs(wanting > 0 and group.needs or {}) do
     local room, cost = room_at(need, call)
     if room then rooms[#rooms + 1] = {need.name, room, cost} end

@@ -31,18 +31,25 @@ local function has_work(queue)
 end
 
 -- Choose the timekeeper, the one worker that waits for the earliest timer. Return the ms until that timer, if the
--- script's caller is chosen.
-local function choose_timekeeper(can_keep_time, queue)
+-- script's caller is chosen. If it must wake a worker for that, it tries those of `queue`, and then all of `broker`.
+local function choose_timekeeper(can_keep_time, queue, broker)
   local _, due = first_of(base .. 'timers')
-  if not due then return end
+  if not (due or args.worker) then return end
   local saved = redis.call('HMGET', base .. 'state', 'timekeeper', 'timekeeper_at')
   local keeper, wakes_at = saved[1], tonumber(saved[2]) or 0
+  if not due then
+    -- Later scripts rely on `wakes_at`, and a worker forgets its time with each step. So it hears it again, or resigns.
+    if keeper ~= args.worker then return end
+    if can_keep_time and wakes_at > now then return wakes_at - now end
+    redis.call('HSET', base .. 'state', 'timekeeper', '', 'timekeeper_at', 0)
+    return
+  end
   if keeper == args.worker or now > wakes_at + 200 then keeper = nil end
   if keeper and wakes_at <= math.max(due, now) then return end
   if can_keep_time then
     keeper = args.worker
   elseif not keeper or redis.pcall('PUBLISH', key('wake', keeper), '') == 0 then
-    keeper = queue and wake_a_worker(queue)
+    keeper = queue and wake_a_worker(queue) or broker and wake_a_worker(broker)
   end
   -- A worker that is woken has yet to learn of the timer, so it counts as due now.
   redis.call('HSET', base .. 'state', 'timekeeper', keeper or '', 'timekeeper_at', keeper and digits(can_keep_time and math.max(due, now) or now) or 0)
@@ -57,12 +64,14 @@ end
 
 -- Wake workers and write the records back. Call `finish_pending_work` first.
 local function write_back(reply, can_keep_time)
-  local any_queue = args.queues and args.queues[1]
+  local any_queue, any_broker = args.queues and args.queues[1], args.broker
   for queue in pairs(queues_to_wake) do
     if has_work(queue) then wake_a_worker(queue) end
   end
-  for _, group in pairs(opened.groups) do any_queue = any_queue or (group and group.served_by) end
-  reply.timer_in = choose_timekeeper(can_keep_time, any_queue or args.broker)
+  for _, group in pairs(opened.groups) do
+    if group then any_queue, any_broker = any_queue or group.served_by, any_broker or group.broker end
+  end
+  reply.timer_in = choose_timekeeper(can_keep_time, any_queue, any_broker)
   save_records()
   reply.handed, reply.now = handed, now
   table.insert(handed_messages, 1, cjson.encode(reply))
