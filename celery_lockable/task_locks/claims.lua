@@ -277,6 +277,10 @@ local index_entry, eta, digest = ARGV[10], tonumber(ARGV[11]), ARGV[12] ~= '' an
 local attempt = ARGV[13] ~= '1' and tonumber(ARGV[13]) or nil
 
 local lock = open_task_lock(leases, records)
+local mine = lock.claims[token]  -- it has one if this command was sent twice
+-- The slower of the two may come after the body has begun. The claim must go on keeping other runs out.
+if mine and has_begun(mine) then return mine.since end
+
 local ended = redis.call('GET', done)
 local cancelled = ended and string.find(ended, '^cancelled')
 if first_delivery and not cancelled then
@@ -296,14 +300,13 @@ if copy then
   remove_lease(lock, stored_copy(ticket))
   lock.claims[stored_copy(ticket)] = nil
 end
-local before = lock.claims[ticket] or lock.claims[token] or {since = lock.now}
+local before = lock.claims[ticket] or mine or {since = lock.now}
 if lock.claims[ticket] then remove_lease(lock, ticket) end
 if not completed then
   for _, other in pairs(lock.claims) do
     if other.ticket == ticket and not other.locks then locks = false end
   end
-  local queued, mine = lock.claims[ticket], lock.claims[token]  -- it has `mine` if the reply was lost
-  local revived = not queued and (not mine or mine.revived) or nil
+  local revived = not lock.claims[ticket] and (not mine or mine.revived) or nil
   put_lease(lock, token, {ticket = ticket, id = id, task = task, mode = mode, state = 'held', host = host,
     since = before.since, first = before.first, attempt = attempt, locks = locks, eta = eta, revived = revived,
     digest = digest}, lock.now + lease_ms)

@@ -63,7 +63,9 @@ class Checks:
         self._runs, self._runs_of_retries, self._purges = {}, {}, []
         #: The runs whose failure Redis has been told of.
         self._settled = set()
-        #: The runs that were parked at the front of the lane that their failure paused.
+        #: The runs that died when an earlier run of the call, in a worker that had seemed dead, had stored a success.
+        self._ended_by_a_success = set()
+        #: The runs that were parked at the front of the lane that their failure paused, and not parked again since.
         self._at_the_front = set()
         #: By task id, run and number of retries: what became of each attempt.
         self._accepted, self.outcomes, self._ended = set(), defaultdict(list), set()
@@ -219,6 +221,10 @@ class Checks:
         self._failures.on_change(old, new)
         for parked in self._purges if state != "parked" else ():
             parked.discard(name)
+        if state == "parked" and "error" not in new:
+            self._at_the_front.discard(name)
+        if not new and old.get("why") == "died" and self._world.backend.state_of(old["task_id"]) == states.SUCCESS:
+            self._ended_by_a_success.add(self._run_of(name))
         if not new:
             return self._absorbed.add(name) if old.get("why") == "burst" else None
         self._note_order(old, new)
@@ -245,6 +251,8 @@ class Checks:
             has_no_place = call.replaces and "head starts" in self._world.plan.features
             self._places[name] = None if has_no_place else (now - call.head_start, next(self._numbers))
             self._entered_at[name] = now
+        if new.get("why") == "retry" and new.get("has_slot"):  # it keeps that, even if Redis lost the attempt before it
+            self._first_started_at[name] = self._first_started_at.get(name) or now
         if new.get("rank") != old.get("rank"):
             self._turns[name] = None if new.get("keeps_rank") else now - call.head_start
 
@@ -349,7 +357,7 @@ class Checks:
 
     def begin_losing_writes(self):
         """Return what to call once they are lost."""
-        mirrors = (self.records, self.paused, self.overrides, self._demand.groups, self._demand.due)
+        mirrors = (self.records, self.paused, self.overrides, self._at_the_front, self._demand.groups, self._demand.due)
         self._is_losing_writes, saved = True, deepcopy(mirrors)
 
         def on_loss(*, is_total):
@@ -586,7 +594,7 @@ class Checks:
         if is_lost and endings and not (call.is_kept or call.pauses) and all(it.is_alive for it in self._world.workers):
             raise Broken(f"{attempt[0]} has not run, though no worker has died. It has {endings}")
         # A resume that comes as the lane pauses leaves the old failure stored. That then stands for a death too.
-        if not endings and attempt[1] in self._settled - {""}:
+        if not endings and attempt[1] in (self._settled | self._ended_by_a_success) - {""}:
             return
         if not endings and self.outcomes.get(
             (*attempt[:2], attempt[2] + 1)
