@@ -291,7 +291,8 @@ class Taker:
         self._sent_at, self._named, self._turns.asked = now, share.messages, share.calls + len(share.messages)
         self._ask_at = math.inf
         self._ready_at = self._ready_at if self._ready_at > now else math.inf
-        self._conversations.run(self._scheduler.step(step), partial(self._on_answer, reports), retry_in_outage=True)
+        on_answer = partial(self._on_answer, step, reports)
+        self._conversations.run(self._scheduler.step(step), on_answer, retry_in_outage=True)
 
     def _report_apart(self) -> None:
         """From any thread: send a step that only reports."""
@@ -317,7 +318,7 @@ class Taker:
             if work := then(status):
                 self._chores.run(work)
 
-    def _on_answer(self, reports: list[tuple[Report, Then]], answer: Answer | Exception) -> None:
+    def _on_answer(self, step: Step, reports: list[tuple[Report, Then]], answer: Answer | Exception) -> None:
         asked_at, named, now = self._sent_at or 0, self._named, monotonic()
         self._sent_at, self._named, self._turns.asked = None, [], 0
         self._follow_reports(reports, answer)
@@ -331,10 +332,18 @@ class Taker:
             self._ready_at = now + answer.ready_in / 1000
         if answer.in_use is not None:
             self._on_checked_in(answer)
-        if self._in_use and answer.ready_band is None and self._turns.queue:
+        if self._in_use and answer.ready_band is None and (self._turns.queue or self._may_be_passed_over(step, answer)):
             self._ask_at = min(self._ask_at, now + _BUSY_PAUSE)
         self._chores.take(answer)
         self._starter.start_all(answer, named, asked_at)
+
+    def _may_be_passed_over(self, step: Step, answer: Answer) -> bool:
+        """Whether Redis now takes the pool for full, though a slot may become free without its knowledge.
+
+        A step reports the end of a scheduled call, but not that of any other task.
+        """
+        starts = sum(handed.kind == "start" for handed in answer.handed)
+        return bool(step.queues) and step.free <= starts and len(self._turns.calls) + starts < self._pool.size
 
     def _on_checked_in(self, answer: Answer) -> None:
         assert answer.in_use is not None
