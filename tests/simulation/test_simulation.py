@@ -31,8 +31,12 @@ RARE_SEEDS = [
     4767,
     8973,  # a caller repeats its batch's command over a lease late
     9969,  # a slow copy of a worker's task_lock/receive comes after the body has begun
+    13667,  # a caller sets the first timer, for a queue that has no worker
     14942,  # an operator sets a timer just after the timekeeper has run the last one
+    15711,  # a busy solo worker has not checked in for a lease, and its call is no demand
+    16170,  # a published call costs less than the room that its rate has left
     18672,  # a lower limit parks a resumed call again, and then another failure pauses its lane
+    18783,  # a caller sets a timer just before the time of one that was removed
     19795,  # a resumed call dies just as its earlier run, in a frozen worker, succeeds
     23678,  # a retry keeps its slot under a lower limit, after Redis has lost the attempt before it
     24452,  # a plain task frees a slot of a pool that Redis takes for full
