@@ -710,6 +710,16 @@ def test_demand_includes_a_call_that_fell_due_while_no_worker_ran(desk):
     stays(lambda: desk.demand == 2, 0.1)
 
 
+def test_a_timekeeper_still_wakes_at_its_time_after_the_last_timer_is_removed(desk):
+    """A caller that sets a later timer relies on that, and wakes nobody."""
+    store, broker = runtime.store_for(desk.app), broker_of(desk.app).name
+    desk.send("a", concurrency_key="a")
+    assert desk.start(messages=["a"]) == ["a"]
+    desk.start(after=["a"])
+    assert not store.server.client.exists(f"{store.keys.scheduler}timers")
+    assert store.run(Scheduler(store).step(Step("desk", 100, broker))).timer_in
+
+
 def test_the_gauge_has_an_explicit_zero_for_each_known_queue(desk, site):
     site.configure(task_routes={"laned": {"queue": "mail"}})
     read = gauge(desk.app)
