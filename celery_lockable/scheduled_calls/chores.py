@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from time import time
+from time import monotonic, time
 
 from amqp import FrameSyntaxError
 from celery import states
@@ -207,5 +207,12 @@ def _request_of(app: App, chore: Handed) -> Context:
     return Context(id=chore.task_id, task=chore.task, delivery_info={})
 
 
-def clock_ahead_of(redis_ms: int) -> float:
-    return time() - redis_ms / 1000
+def clock_ahead_of(redis_ms: int, asked_at: float) -> float:
+    """Return the seconds by which our clock is ahead of Redis's, which it read after the monotonic time ``asked_at``.
+
+    The reading may be from any moment since then, so assume the least difference that fits. Otherwise a slow reply
+    would pass for a wrong clock, and a call's result for that of an earlier call with the same id.
+    """
+    at_most = time() - redis_ms / 1000
+    at_least = at_most - (monotonic() - asked_at)
+    return min(max(0, at_least), at_most)

@@ -72,7 +72,7 @@ class Starter:
                 settle(ticketed.message.ack)
         for call in answer.handed:
             if call.kind == "start":
-                self._start(call, messages.get(call.id), chores.clock_ahead_of(answer.now), asked_at)
+                self._start(call, messages.get(call.id), chores.clock_ahead_of(answer.now, asked_at), asked_at)
 
     def _start(self, call: Handed, received: Message | None, clock_ahead: float, asked_at: float) -> None:
         worker, turns = self._worker, self._turns
@@ -187,7 +187,7 @@ class SchedulerChores:
         """How many more endings this worker can record, and how many more messages it can publish."""
         return _MOST_AT_ONCE - self._counts["record"], _MOST_AT_ONCE - self._counts["publish"]
 
-    def take(self, answer: Answer) -> None:
+    def take(self, answer: Answer, asked_at: float) -> None:
         worker = self._worker
         self._has_more |= answer.has_chores
         for chore in answer.handed:
@@ -196,7 +196,7 @@ class SchedulerChores:
             self._under_way.add(_name_of(chore))
             self._counts[chore.kind] += 1
             if chore.kind == "record":
-                work = chores.record(worker.app, worker.store, chore, chores.clock_ahead_of(answer.now))
+                work = chores.record(worker.app, worker.store, chore, chores.clock_ahead_of(answer.now, asked_at))
             else:
                 work = chores.publish(worker.app, worker.store, chore, worker.publisher.producer)
             worker.conversations.run(work, partial(self._on_done, chore), retry_in_outage=True)

@@ -334,7 +334,7 @@ class Taker:
             self._on_checked_in(answer)
         if self._in_use and answer.ready_band is None and (self._turns.queue or self._may_be_passed_over(step, answer)):
             self._ask_at = min(self._ask_at, now + _BUSY_PAUSE)
-        self._chores.take(answer)
+        self._chores.take(answer, asked_at)
         self._starter.start_all(answer, named, asked_at)
 
     def _may_be_passed_over(self, step: Step, answer: Answer) -> bool:

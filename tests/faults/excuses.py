@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import replace
 from math import inf
 
+from tests.faults.cluster import time_of
 from tests.faults.excuse_kinds import Excuse
 from tests.faults.faults import LONG
 from tests.faults.timeline import BACKEND_DOWN, DEATHS, FREEZES, GRACE, Timeline
@@ -238,7 +239,13 @@ class Excuses(Timeline):
         return None
 
     def logged(self, entry):
-        """For the threads pool, Celery's signal handler raises at whatever line the worker is on."""
+        """For the threads pool, Celery's signal handler raises at whatever line the worker is on.
+
+        Celery also stores an expired call's state as it takes the message. If that fails, the message is requeued.
+        """
+        if "which is requeued" in entry and "in mark_as_revoked" in entry:
+            at = time_of(entry)
+            return Excuse.OUTAGE if self.struck(BACKEND_DOWN, None, at - LONG, at) else None
         return Excuse.COLD_SHUTDOWN_FAILED if "in on_cold_shutdown" in entry else None
 
     def acked_when_cut(self, run):
@@ -274,10 +281,10 @@ class Excuses(Timeline):
         """Why no worker sent a workflow's last step, though the steps before it returned."""
         for step in call.after:
             run, is_chord = step.returns[-1], step.plan.workflow == "chord"
-            # Celery reports a member's success even if it could not send the chord's body.
-            if is_chord or not step.has_succeeded:
+            # Celery reports a member's success even if it could not send the chord's body, and tries that only once.
+            for each in step.returns if is_chord else () if step.has_succeeded else [run]:
                 names = self.broker_breaks | (BACKEND_DOWN if is_chord else set())
-                if self.struck(names, run.process, run.seen, self.soon_after(run.process, run.seen)):
+                if self.struck(names, each.process, each.seen, self.soon_after(each.process, each.seen)):
                     return Excuse.CELERY_COULD_NOT_SEND
             # If the backend refuses a member's result, Celery fails the chord, whatever a later run of it does.
             if is_chord and any(self.struck(BACKEND_DOWN, None, each.seen, each.seen + GRACE) for each in step.returns):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.faults.cluster import time_of
 from tests.faults.workload import EXPIRES, MOST_WAITING
 
 
@@ -54,4 +55,12 @@ def test_only_the_call_that_had_its_slot_starts_in_a_paused_lane(story, resumed,
 def test_a_burst_may_end_early_only_after_its_longest_wait(story, start, violations):
     first = story.call("debounce", 0, debounce=1, max_wait=1.5)
     story.run(story.call("debounce", 0.9, holder=first, debounce=1, max_wait=1.5), start, start + 0.1)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("fault", "violations"), [("full backend", []), ("drop broker", ["error"])])
+def test_only_the_backends_trouble_may_send_an_expired_call_back_to_the_broker(story, fault, violations):
+    entry = "[2027-01-01 02:08:11,120: ERROR] a message, which is requeued\n in mark_as_revoked"
+    story.fault(fault, time_of(entry) - 1, 2)
+    story.add("logged", time_of(entry), process="w1", entry=entry)
     assert story.violations() == violations

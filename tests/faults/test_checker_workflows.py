@@ -107,3 +107,13 @@ def test_a_second_run_of_a_killed_step_must_send_the_next_unless_it_had_complete
     story.run(0, 4, 4.1, on="w2")
     story.add("succeeded", 4.11, call=0)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("at", "violations"), [(2.01, []), (6, ["lost"])])
+def test_a_chord_ends_if_its_body_could_not_be_sent_after_a_members_first_run(story, at, violations):
+    workflow(story, "chord", "plain", late=True)
+    story.fault("drop broker", 1.5)
+    story.fault("drop broker", at)
+    story.run(0, 20, 20.1, on="w2")
+    story.add("succeeded", 20.11, call=0)
+    assert story.violations() == violations
