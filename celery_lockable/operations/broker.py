@@ -174,7 +174,10 @@ def _broker(app: App) -> Iterator[Connection]:
 
 
 def _connect(broker: Connection) -> None:
-    broker.ensure_connection(max_retries=len(broker.alt), interval_start=0, interval_step=0)
+    try:
+        broker.ensure_connection(max_retries=len(broker.alt), interval_start=0, interval_step=0)
+    except _BUGS as error:  # no code of ours has run, but kombu hands the user's options to a client unchecked
+        raise ConfigurationError(f"The broker's client refuses its settings: {describe(error)}") from error
 
 
 def _declared(broker: Connection, queue: str) -> tuple[int, int]:

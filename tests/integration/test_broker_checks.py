@@ -89,3 +89,11 @@ def test_a_mistake_in_our_code_is_not_taken_for_an_outage_of_the_broker(site, mo
     monkeypatch.setattr(broker, "BrokerKeys", None)
     with pytest.raises(TypeError):
         operations.serial_queues(site.app)
+
+
+def test_an_option_that_the_brokers_client_does_not_know_is_a_fault_and_no_crash(site, redis_server):
+    site.configure(lockable_redis=redis_server.url, broker_use_ssl={"ca_certs": "as for RabbitMQ"})
+    site.configure(lockable_serial_queues=["jobs"])
+    faults = [it.message for it in operations.check(site.app, timeout=0.01) if it.level == "fault"]
+    assert any("ca_certs" in message for message in faults)
+    assert create_app(site.app).test_client().get("/locks").status_code == 200
