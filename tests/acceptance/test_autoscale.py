@@ -13,8 +13,15 @@ def shrinks_soon(monkeypatch):
     monkeypatch.setenv("AUTOSCALE_KEEPALIVE", "0.5")
 
 
+def is_alive(child):
+    try:
+        return child.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def processes(worker):
-    return sum(child.status() != psutil.STATUS_ZOMBIE for child in psutil.Process(worker.pid).children())
+    return sum(map(is_alive, psutil.Process(worker.pid).children()))
 
 
 def run_together(site, worker, count, lane):
