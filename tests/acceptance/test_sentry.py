@@ -157,8 +157,8 @@ def test_a_tick_that_a_worker_drops_closes_its_check_in(site, pool):
         for _ in range(2):
             tick(app, "replaced", "newest_waiting", "newest_waiting", has_code=False)
             tick(app, "debounced", "debounced", has_code=False, debounce_period=300)
-        for task in "finished", "period":
-            assert operations.cancel(app, tick(app, "cancelled", task, "delayed", countdown=300).id)
+        for task in "finished", "period":  # a worker that already has such a tick learns of the cancel at its ETA
+            assert operations.cancel(app, tick(app, "cancelled", task, "delayed", countdown=10).id)
         for task in "finished", "period", "laned":
             tick(app, "expired in the broker", task, "late", expires=-1)
         tick(app, "backed off", "limited", ["rate a 100/s"], "backs off", kwargs={"back_off": [[0.05]]})
