@@ -166,9 +166,9 @@ def _header_of(message: Message, call: Handed) -> Header | None:
     return None
 
 
-def _name_of(chore: Handed) -> tuple[str, str, str | None, int]:
+def _name_of(chore: Handed) -> tuple[object, ...]:
     """Identify a chore. The call's id is not enough, as a call may get a new chore before its last one is answered."""
-    return chore.kind, chore.id, chore.token, chore.copies
+    return chore.kind, chore.id, chore.token, chore.copies, chore.why
 
 
 class SchedulerChores:
@@ -180,7 +180,7 @@ class SchedulerChores:
     def __init__(self, worker: Worker, ask_for_more: Callable[[], None]) -> None:
         self._worker, self._ask_for_more, self._has_more = worker, ask_for_more, False
         self._counts: Counter[str] = Counter()
-        self._under_way: set[tuple[str, str, str | None, int]] = set()
+        self._under_way: set[tuple[object, ...]] = set()
 
     @property
     def room(self) -> tuple[int, int]:

@@ -526,7 +526,8 @@ class Checks:
         for name, record in self.records.items():
             call, is_due = self._call(record), (due_time(record) or inf) * 1000 <= self._clock.micros
             is_stopped = any(it.id in self.paused or self._in_force(it.id, 1) == 0 for it in call.limits)
-            if (name in waiters or is_due or (self.faults and record["state"] != "parked")) and not is_stopped:
+            needs_a_worker = name in waiters or is_due or record["state"] == "ending"
+            if (needs_a_worker or (self.faults and record["state"] != "parked")) and not is_stopped:
                 not_held.append(record)
             if call.queue == "serial" and is_serial_busy:
                 continue

@@ -134,7 +134,7 @@ local function enter_lane(call)
     return true
   end
   local may_be_earlier = call.returns or (lane.has_head_starts and not call.replaces)
-  if may_be_earlier and lane.used >= limit_of(lane) then take_slot_back(lane, call) end
+  if may_be_earlier then take_slot_back(lane, call) end
   if lane.parked == 0 then stop_waiting_for_messages(calls_in_slots(lane)) end
   call.returns = nil
   park(lane, call)

@@ -9,12 +9,17 @@ local last_step = key('workers:last-step', args.worker)
 
 local reply = {reports = {}, messages = {}}
 
+-- Return a step's first reply again, without the chores of the calls that have gone since. Chores are last in a reply.
 local function repeat_reply(text)
-  local texts = {text}
-  for index, entry in ipairs(cjson.decode(text).handed) do
-    texts[index + 1] = redis.call('HGET', base .. 'messages', entry.id) or redis.call('HGET', last_step, entry.id) or ''
+  local first, entries, messages = cjson.decode(text), {}, {}
+  for _, entry in ipairs(first.handed) do
+    if entry.kind == 'start' or redis.call('HEXISTS', base .. 'calls', entry.id) == 1 then
+      entries[#entries + 1] = entry
+      messages[#entries] = redis.call('HGET', base .. 'messages', entry.id) or redis.call('HGET', last_step, entry.id) or ''
+    end
   end
-  return texts
+  first.handed = entries
+  return {cjson.encode(first), unpack(messages)}
 end
 
 -- Return the ready group that comes first in any of the worker's queues, and its band.
