@@ -27,8 +27,9 @@ _TICK = 0.1
 _config = Path(os.environ["SITE_CONFIG"])
 PROCESS, _MAIN_PID = _config.stem, os.getpid()  # pool children share their worker's
 history = History(_config.parent)
+SETTINGS = pickle.loads(_config.read_bytes())
 app = Celery("faults")
-app.conf.update(pickle.loads(_config.read_bytes()))
+app.conf.update(SETTINGS)
 app.set_default()
 for _chatty in ("celery.app.trace", "celery.worker.strategy"):
     logging.getLogger(_chatty).setLevel(logging.WARNING)

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from itertools import accumulate, pairwise
 from math import inf
 
-from tests.faults import batches, failures, rates, stalls, steering, successes
+from tests.faults import batches, call_options, failures, rates, shared_objects, stalls, steering, successes
 from tests.faults.excuse_kinds import Excuse
 from tests.faults.excuses import Excuses
 from tests.faults.finding import Finding, grouped
@@ -12,11 +12,15 @@ from tests.faults.second_calls import SecondCalls
 from tests.faults.timeline import GRACE
 from tests.faults.workload import LEASE, LONGEST_BODY, QUEUED
 
+#: Each says whether a call had a right not to run to its end.
+_OTHER_ENDINGS = (successes.shared_a_success, failures.was_discarded, *call_options.ENDINGS)
+
 
 def check(record):
     excuses = Excuses(record)
     checks = (overlaps, fences, order, ranks, losses, repeats, duplicates, unwanted, stale_locks, aftermath)
     checks += (*rates.CHECKS, *stalls.CHECKS, *steering.CHECKS, *successes.CHECKS, *batches.CHECKS)
+    checks += (*call_options.CHECKS, *shared_objects.CHECKS, failures.discards)
     return [finding for each in checks for finding in each(record, excuses)]
 
 
@@ -144,7 +148,7 @@ def losses(record, excuses):
             yield _about(call, "error", f"{call} at {call.began:.3f}: {call.error}", excuses.unanswered(call))
         is_owed = call.runs or (call.answer in ("accepted", "joined") and call not in in_batches)
         if is_owed and not any(run.outcome in ("done", "gave in") for run in call.runs):  # noqa: SIM102
-            if not (second_calls.gave_way(call) or successes.shared_a_success(call, record, excuses)):
+            if not (second_calls.gave_way(call) or any(each(call, record, excuses) for each in _OTHER_ENDINGS)):
                 what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
                 yield _about(call, "lost", what, _why_unfinished(call, excuses))
 
@@ -194,7 +198,7 @@ def duplicates(record, excuses):
     """No call is accepted while another certainly holds its task lock."""
     # A "succeeded" lock may let a call in when in doubt, as every call looks for a success when it starts.
     locked = (call for call in record.calls.values() if call.kind.until not in (None, "succeeded"))
-    sent = (call for call in locked if (call.answer == "accepted" or call.runs))
+    sent = (call for call in locked if (call.answer == "accepted" or call.runs) and not call.kind.unchecked)
     for holders in grouped(sent, lambda call: call.plan.key).values():
         calls = [call for call in holders if call.answer == "accepted"]
         beginnings = [call.began for call in calls]

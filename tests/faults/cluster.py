@@ -30,7 +30,7 @@ WORKERS = (*POOLS, SECOND_FLEET)
 _MOST_UNFETCHED = 30
 #: Asking the solo pool to kill a task raises, which in these versions ends the handler before it marks the shutdown.
 SOLO_SURVIVES_COLD_SHUTDOWN = celery.VERSION < (5, 7)
-_NOTE = re.compile(r"{scheduler}:(added:|ended:|reported:|replayed:|newest:|expected:|back-offs$)")
+_NOTE = re.compile(r"{scheduler}:(added:|ended:|reported:|replayed:|newest:|expected:|back-offs$)|:accepted$")
 _KEPT_BY_AN_UPGRADE = re.compile(r"{lane:\d+}:(tickets$|joined:)")
 
 

@@ -96,11 +96,22 @@ class Excuses(Timeline):
         if call.plan.late and call.is_guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
         if call.is_in_lane(first.attempt):
-            return None
+            return self._stored_twice(call, again) if call.kind.unchecked else None
         remembered = first.outcome and first.start < again.received < first.seen + LEASE - GRACE / 2
         if call.kind.until and remembered and not (self.died(first) or self._forgotten(first, again)):
             return None
         return self._ack_lost(first, again) or self._sent_twice(first) or self._result_refused(first, again)
+
+    def _stored_twice(self, call, again):
+        """Redis knows the copy of a message with no ETA for only a lease after a worker has acknowledged it."""
+        if again.granted < call.began + LEASE:
+            return None
+        if self.struck(self.broker_breaks, None, call.began, again.granted):
+            return Excuse.REPLY_LOST
+        is_overdue = self._on_redis and again.granted >= call.began + VISIBILITY - GRACE
+        if is_overdue and self.struck(self.delays, None, call.began, again.granted, anyone=True):
+            return Excuse.PAST_THE_VISIBILITY_TIMEOUT
+        return None
 
     def _later_copy(self, first, again):
         """Once a call has backed off or been put right, a copy of its first message looks like the second attempt."""
@@ -198,16 +209,21 @@ class Excuses(Timeline):
             died = self.struck({"kill producer"}, call.process, call.began, inf)
             return Excuse.CALLER_KILLED if died else None
         steps = call.next_step.after if call.next_step else [call]  # a chord's members are sent in one call
-        uses_redis = any(each.is_guarded for each in steps) or call.plan.is_local or self._record.broker_holds_locks
+        uses_redis = any(each.is_guarded and not each.kind.unchecked for each in steps)
+        uses_redis = uses_redis or call.plan.is_local or self._record.broker_holds_locks
         names = FREEZES | (self.breaks | {"full redis"} if uses_redis else self.broker_breaks)
+        names |= (
+            {"full redis"} if call.kind.unchecked == "publish" else set()
+        )  # that setting is for a Redis that is down
         names |= BACKEND_DOWN if call.plan.kind in ("join", "succeeded") or call.plan.workflow == "chord" else set()
         broken = self.struck(names, call.process, call.began - GRACE, call.answered)
         return Excuse.OUTAGE if broken else None
 
     def command_failed(self, command, process, start, end):
-        """A full Redis refuses the lock under which a replay, a resume or a purge changes results."""
+        """A full Redis refuses the lock under which a replay, a resume or a purge changes results, and a lease."""
         changes_results = command in ("replay", "resume", "purge")
         names = FREEZES | self.breaks | ({"full redis"} | BACKEND_DOWN if changes_results else set())
+        names |= {"full redis"} if command == "each" else set()
         return Excuse.OUTAGE if self.struck(names, process, start - GRACE, end) else None
 
     def crash(self, fault):
@@ -281,6 +297,9 @@ class Excuses(Timeline):
         """Why no worker sent a workflow's last step, though the steps before it returned."""
         for step in call.after:
             run, is_chord = step.returns[-1], step.plan.workflow == "chord"
+            # A chord stays failed once a member has been taken for dead, even if that member then returns.
+            if is_chord and step.id in self._record.given_up and self.held_up_anyone(self._record.given_up[step.id]):
+                return Excuse.HELD_UP
             # Celery reports a member's success even if it could not send the chord's body, and tries that only once.
             for each in step.returns if is_chord else () if step.has_succeeded else [run]:
                 names = self.broker_breaks | (BACKEND_DOWN if is_chord else set())

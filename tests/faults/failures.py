@@ -1,4 +1,4 @@
-"""Why a call that should be kept, or should pause its lane, may never have run to its end.
+"""Why a call that should be kept, or should pause its lane, may never have run to its end, and the check of discards.
 
 The operator puts each such call right, also one that has died. So a death is no excuse, as it is for other calls.
 """
@@ -6,7 +6,21 @@ The operator puts each such call right, also one that has died. So a death is no
 from math import inf
 
 from tests.faults.excuse_kinds import Excuse
+from tests.faults.finding import Finding
 from tests.faults.workload import LEASE
+
+
+def was_discarded(call, record, excuses):
+    return call.id in record.discarded_ids
+
+
+def discards(record, excuses):
+    """A replay finds nothing after a discard, unless a run that had been taken for dead has failed since."""
+    for call in (call for call in record.calls.values() if call.plan.kind == "discarded"):
+        for replay in (each for each in call.repairs if each.has_worked):
+            lapse = next(filter(None, (excuses.lapsed(run, replay.answered) for run in call.runs)), None)
+            what = f"{call} was replayed at {replay.began:.3f}, though it had been discarded"
+            yield Finding("unwanted", what, lapse or excuses.rejoined(call, replay.answered))
 
 
 def why_never_put_right(call, excuses):

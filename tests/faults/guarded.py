@@ -21,8 +21,10 @@ from tests.faults.workload import (
     BURST,
     KINDS,
     LOCK_WAIT,
+    LONG_PERIOD,
     MOST_WAITING,
     PERMITS,
+    QUEUED,
     SUCCESS_PERIOD,
     Plan,
     call_in,
@@ -175,6 +177,10 @@ if hasattr(signals, "call_joined"):
     _once = {"lock_until": "succeeded", "lock_period": SUCCESS_PERIOD, "lock_ignore": ["number", "fields"]}
     register("succeeding", work, base=LockableTask, ignore_result=False, **_once)
     register("keeping", work, base=LockableTask, keep_failed=3600)
+    register("discarding", work, base=LockableTask, keep_failed=3600)
+    register("self_locking", work, base=LockableTask, lock_until="finished", lock_key="sent-0", lock_period=QUEUED)
+    register("self_laning", work, base=LockableTask, concurrency_key="sent to lane-0")
+    register("bypassing", work, base=LockableTask, lock_period=LONG_PERIOD, lock_key="long period-0")
     register("pausing", work, base=LockableTask, concurrency_key="pausing-0", concurrency_on_failure="pause")
     _bounds = {"concurrency_max_waiting": MOST_WAITING, "max_deliveries": 1000}
     register("bounded", work, base=LockableTask, concurrency_key="bounded-0", **_bounds)

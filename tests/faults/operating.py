@@ -1,7 +1,8 @@
 """The operator: ``python -m tests.faults.operating SEED RATE`` acts on the run through ``operations``.
 
-One thread changes limits and pauses, one replays failed calls and resumes their lanes, one purges, and one only looks.
-Each writes down what it does. Once the workers have stopped, it writes down the demand that is left, and exits.
+One thread changes limits and pauses, one replays or discards failed calls and resumes their lanes, one purges, one
+reads the shared objects, and one only looks. Each writes down what it does. Once the workers have stopped, the operator
+writes down the demand that is left, and exits.
 """
 
 import contextlib
@@ -9,12 +10,13 @@ import itertools
 import random
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from celery_lockable import operations
+from celery_lockable import objects, operations
 from tests.faults.app import PROCESS, app, history
-from tests.faults.workload import CALLS_MADE, KINDS, PAUSED, WORKERS_STOPPED, steered_limits
+from tests.faults.workload import CALLS_MADE, KINDS, OBJECTS, PAUSED, WORKERS_STOPPED, steered_limits
 
 _PAUSE = 0.2
 #: It explains calls in these lanes, and at the limits that it changes.
@@ -66,11 +68,17 @@ def _put_right(task_id, run_again):
 
 
 def replay():
-    """It replays each call twice, and the second time must do nothing."""
+    """It replays or discards each kept call. It then replays that call again, which must do nothing."""
     with _errors_recorded("replay"):
         for call in operations.failed(app):
-            for _ in range(2):
-                _put_right(call.task_id, partial(operations.replay, app, call.task_id))
+            replay_it = partial(_put_right, call.task_id, partial(operations.replay, app, call.task_id))
+            if call.task_name.startswith("discarding"):
+                history.write(event="discarding", id=call.task_id)
+                if not operations.discard(app, call.task_id):
+                    continue
+            else:
+                replay_it()
+            replay_it()
 
 
 def resume():
@@ -84,6 +92,23 @@ def purge():
     with _errors_recorded("purge"):
         operations.purge(app, "purged-0")
     time.sleep(3 * _PAUSE)
+
+
+def consume():
+    with _errors_recorded("each"):
+        queue = objects.WorkQueue("WorkQueue")
+        queue.recover()
+        queue.each(lambda number: history.write(event="found", name="WorkQueue", times=[(number, 1)]), timeout=0)
+
+
+def empty_the_objects():
+    """Once all calls are made, write down how often each object has each call's number. A counter has only a sum."""
+    if history.is_released(CALLS_MADE):
+        for name in set(OBJECTS) - {"WorkQueue"}:
+            if (shared := getattr(objects, name)(name)).exists():
+                times = {None: shared.value} if name == "Counter" else Counter(shared)
+                history.write(event="found", name=name, times=list(times.items()))
+                shared.clear()
 
 
 def look(places):
@@ -112,7 +137,7 @@ def operate(seed, rate):
     limits, dice = steered_limits(rate), random.Random(f"{seed}:{PROCESS}")
     places = itertools.cycle([*(it for it in limits if it[0] != "queue"), *(("lane", it) for it in _WATCHED_LANES)])
     jobs = [[partial(steer, dice, itertools.cycle(limits.items()))], [replay, resume], [purge]]
-    jobs.append([partial(look, places)])
+    jobs += [[consume, empty_the_objects], [partial(look, places)]]
     with ThreadPoolExecutor(len(jobs)) as threads:
         for job in [threads.submit(_repeat, *steps) for steps in jobs]:
             job.result()

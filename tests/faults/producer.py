@@ -9,20 +9,47 @@ import time
 import uuid
 from functools import partial
 
-from celery import chain, chord
+from celery import Celery, chain, chord
 
-from tests.faults.app import PROCESS, app, history
+from tests.faults.app import PROCESS, SETTINGS, app, history
 from tests.faults.workload import BACKLOG_FLAG, CROWD, CROWD_FLAG, KINDS, plans
 
 if not app.conf.is_control_run:
     import celery_lockable
-    from celery_lockable import operations
+    from celery_lockable import objects, operations
     from tests.faults.guarded import critical_section, critical_section_in_asyncio, start_under_a_rate
 
 _PAUSE_AFTER_ERROR = 0.2
 _MOST_BEHIND = 2  # seconds of calls that it makes up for after a hold-up
 
 _loop = asyncio.new_event_loop()
+_publishing_app = Celery("publishing", set_as_current=False)
+_publishing_app.conf.update(SETTINGS, lockable_on_redis_error="publish")
+
+
+def write_to_an_object(number, name):
+    match shared := getattr(objects, name)(name):
+        case objects.Counter():
+            shared.increment()
+        case objects.List():
+            shared.append(number)
+        case objects.Set():
+            shared.add(number)
+        case objects.WorkQueue():
+            shared.push(number)
+        case _:
+            shared.increment(number)
+
+
+def _way_to_send(planned):
+    """A function that takes the task's arguments, and then the call's options."""
+    unchecked = KINDS[planned.kind].unchecked
+    if unchecked == "send_task":
+        return partial(app.send_task, planned.task, ignore_result=True)
+    if unchecked or planned.by_name:
+        sender = _publishing_app if unchecked else app
+        return partial(celery_lockable.send_task, sender, planned.task, ignore_result=True)
+    return app.tasks[planned.task].apply_async
 
 
 def call(number, planned):
@@ -35,12 +62,12 @@ def call(number, planned):
     if planned.kind == "rate in producer":
         start_under_a_rate(number, planned)
         return {"answer": "local"}
+    if planned.kind == "object in producer":
+        write_to_an_object(number, planned.key)
+        return {"answer": "local"}
     own_id = {"task_id": str(uuid.uuid4())} if planned.kind == "join" else {}  # only such a duplicate joins
-    apply = app.tasks[planned.task].apply_async
-    if planned.by_name:
-        apply = partial(celery_lockable.send_task, app, planned.task, ignore_result=True)
     try:
-        result = apply(planned.arguments(number), **planned.options, **own_id)
+        result = _way_to_send(planned)(planned.arguments(number), **planned.options, **own_id)
     except Exception as error:
         if planned.raises_if_locked and isinstance(error, celery_lockable.TaskLocked):
             return {"answer": "rejected", "id": error.task_id}
@@ -97,6 +124,16 @@ def cancel(number, task_id):
             time.sleep(_PAUSE_AFTER_ERROR)
 
 
+def revoke(number, task_id):
+    """Celery's broadcast may fail, but only after the package has cancelled the call."""
+    history.write(event="revoking", call=number)
+    try:
+        app.control.revoke(task_id)
+    except Exception as error:
+        print(f"Could not revoke call {number}: {error!r}")
+    history.write(event="revoked", call=number)
+
+
 def _takes_the_flag(name):
     try:
         (history.directory / name).unlink()
@@ -122,6 +159,8 @@ def produce(seed, rate, first, stop, step):
             due = time.monotonic() + _PAUSE_AFTER_ERROR
         if steps[0].cancel and answer["answer"] == "accepted":
             cancel(number, answer["id"])
+        if steps[0].revoke and answer["answer"] == "accepted":
+            revoke(number, answer["id"])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A run's history, read into calls, runs and faults."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
@@ -79,6 +79,8 @@ class Call:
     cancels: list = field(default_factory=list)  # when each try began
     cancel_answered: float = inf
     was_cancelled: bool = False
+    revoke_began: float = inf
+    revoke_answered: float = inf
     after: list = field(default_factory=list)  # the steps of its workflow that must return before a worker sends it
     next_step: "Call | None" = None
     has_succeeded: bool = False  # Celery has done all that follows this step's return
@@ -120,8 +122,8 @@ class Call:
         return self.kind.lane and not (attempt and self.kind.gathers and not self.kind.limit)
 
     def joins_at_a_worker(self, attempt):
-        """A call with a countdown goes through the broker first. Its retry waits in Redis."""
-        return bool(self.plan.countdown and not attempt)
+        """A call with a countdown goes through the broker first, as an unchecked one may. Its retry waits in Redis."""
+        return bool((self.plan.countdown or self.kind.unchecked) and not attempt)
 
     @property
     def kind(self):
@@ -167,7 +169,7 @@ class Run:
     def keeps_its_place(self):
         """Whether it must start in its call's order."""
         plan = self.call.plan
-        if self.call.kind.on_failure == "keep" and self.repair:
+        if self.call.kind.unchecked or (self.call.kind.on_failure == "keep" and self.repair):
             return False
         return not plan.countdown and (self.call.kind.lane or (plan.kind == "serial" and not self.attempt))
 
@@ -246,6 +248,12 @@ class Record:
         self.failed_commands = []
         #: When each purge began.
         self.purges = []
+        #: The task ids that the operator has begun to discard.
+        self.discarded_ids = set()
+        #: By shared object, how often the operator found each call's number in it. A counter's sum is under None.
+        self.found = defaultdict(Counter)
+        #: By task id, when a worker logged that it had failed the call, as the call's own worker seemed to be dead.
+        self.given_up = {}
         #: By queue, what ``demand`` said once all work was over.
         self.demand_left = {}
         self._repairs = defaultdict(list)  # by task id
@@ -337,6 +345,21 @@ class Record:
 
     def _command_failed(self, at, command, since, process, error):
         self.failed_commands.append((command, process, since, at, error))
+
+    def _discarding(self, at, id):
+        self.discarded_ids.add(id)
+
+    def _found(self, at, name, times):
+        self.found[name].update(dict(times))
+
+    def _revoking(self, at, call):
+        self.calls[call].revoke_began = at
+
+    def _revoked(self, at, call):
+        self.calls[call].revoke_answered = at
+
+    def _given_up(self, at, id):
+        self.given_up[id] = at
 
     def _purging(self, at):
         self.purges.append(at)

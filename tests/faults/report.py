@@ -3,6 +3,7 @@
 from collections import Counter
 from statistics import median
 
+from tests.faults.call_options import TIME_LIMIT_ERRORS
 from tests.faults.finding import FINDINGS, grouped
 
 _EXAMPLES = 5
@@ -37,6 +38,14 @@ def _ending(call, record):
         return f"{call.plan.workflow}s completed"
     if call.plan.ending == "back off" and any(each.call is call for each in record.back_offs):
         return "backed off"
+    if call.id in record.discarded_ids:
+        return "discarded"
+    if call.plan.revoke and call.id in record.revoked_ids and not call.runs:
+        return "revoked"
+    if call.plan.time_limit and record.results.get(call.id) in TIME_LIMIT_ERRORS:
+        return "stopped by a time limit"
+    if call.kind.unchecked and call.answer == "accepted" and record.results.get(call.id) == "TaskLocked":
+        return "skipped by a worker"
     if call.repairs and call.runs:
         return "replayed" if call.kind.on_failure == "keep" else "resumed"
     if call.kind.batched and call.answer == "accepted" and not call.runs:

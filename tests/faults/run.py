@@ -100,4 +100,6 @@ def _close(cluster):
         for entry in log_entries(process, "was recorded as failed while"):
             task_id = re.search(r"\[([\w-]+)\] was recorded", entry)[1]
             cluster.history.write(event="rejoined", at=time_of(entry), id=task_id, process=process.name)
+        for entry in log_entries(process, "died, so the call has failed"):
+            cluster.history.write(event="given_up", at=time_of(entry), id=re.search(r"\[([\w-]+)\] died", entry)[1])
     cluster.history.write(event="aftermath", keys=cluster.keys_in_use(), **cluster.outcomes())

@@ -27,7 +27,8 @@ def lanes_and_queues(record, excuses):
         busy_until = 0
         for run in runs:
             idle = max(busy_until, run.call.answered, run.repair.began if run.repair else 0)
-            is_late = run.keeps_its_place and idle + STALL < run.start
+            may_be_passed = run.call.plan.priority is not None  # by any number of tasks with a better one
+            is_late = run.keeps_its_place and not may_be_passed and idle + STALL < run.start
             if is_late and excuses.calm(idle, run.start, _waits_of(run, idle, record, excuses)) > STALL:
                 what = f"nothing of its key ran from {idle:.3f} until {run}"
                 yield Finding("stuck", what, excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL))

@@ -17,7 +17,7 @@ BURST, COSTLY_BURST = 2, 4  # of a rate, and of one whose starts have costs
 BATCH_SIZE, BATCH_WAIT = 5, 2
 BACK_OFF = 0.5
 MOST_WAITING = 2  # in a bounded lane
-EXPIRES = 0.5
+EXPIRES = TIME_LIMIT = 0.5
 SECOND_FLEET = "second"  # the queue that only the second fleet's worker reads
 BACKLOG_FLAG = "backlog"  # producers wait while this file exists
 CROWD_FLAG = "crowd"  # the producer that removes this file sends a crowd
@@ -39,6 +39,8 @@ class Kind:
     on_failure: str | None = None  # "keep" the call or "pause" its lane, until the operator acts
     steered: str | None = None  # the kind of its limit that the operator changes. That limit has the key's name.
     task: str | None = None  # if it needs a task with options of its own
+    #: Why its message may reach a worker before Redis has seen it: Celery's own "send_task", or the setting "publish".
+    unchecked: str | None = None
     may_be_cancelled: bool = False
     may_be_a_step: bool = False  # of a chain or a chord
     is_new: bool = False  # version 0.1 lacks it, or gets it wrong
@@ -91,7 +93,19 @@ KINDS = {
     "paused permits": Kind(1, 1, lane=True, steered="semaphore", is_new=True),
     "batch": Kind(3, 1, lane=True, batched=True, task="batching", is_new=True),
     "batch in lane": Kind(3, 1, limit=1, lane=True, batched=True, task="batching", is_new=True),
+    "sent": Kind(1, 1, until="finished", limit=1, task="self_locking", unchecked="send_task", is_new=True),
+    "sent to lane": Kind(1, 1, limit=1, lane=True, task="self_laning", unchecked="send_task", is_new=True),
+    "published": Kind(1, 1, until="finished", limit=1, unchecked="publish", is_new=True),
+    "published to lane": Kind(1, 1, limit=1, lane=True, unchecked="publish", is_new=True),
+    "revoked": Kind(1, 1, limit=1, lane=True, is_new=True),  # its caller may call Celery's revoke
+    "discarded": Kind(1, 1, limit=1, lane=True, on_failure="keep", task="discarding", is_new=True),
+    "bypass": Kind(1, 1, task="bypassing", is_new=True),  # it passes a lock of "long period"
+    "priority": Kind(2, 1, limit=1, lane=True, is_new=True),
+    "timed": Kind(1, 1, until="finished", limit=1, is_new=True),  # it may outlast a time limit
+    "timed in lane": Kind(1, 1, limit=1, lane=True, is_new=True),
+    "object in producer": Kind(2, 1, is_new=True),  # it writes its number to a shared object
 }
+OBJECTS = ("Counter", "List", "Set", "Hash", "SortedSet", "WorkQueue")
 SERIAL_QUEUES = [f"serial-{number}" for number in range(KINDS["serial"].keys)]
 #: The kind and name of each thing that the operator pauses and resumes.
 PAUSED = [("lane", "paused lane-0"), ("semaphore", "paused permits-0"), ("queue", SERIAL_QUEUES[-1])]
@@ -120,6 +134,9 @@ class Plan:
     debounce: float | None = None
     max_wait: float | None = None  # of its burst
     expires: float | None = None
+    priority: int | None = None
+    time_limit: str | None = None  # the option that stops its body: "time_limit" or "soft_time_limit"
+    revoke: bool = False  # as soon as it is accepted
     by_name: bool = False  # it is sent with the package's send_task
     raises_if_locked: bool = False
     cancel: bool = False  # as soon as it is accepted
@@ -156,6 +173,8 @@ class Plan:
     @property
     def options(self):
         kind, options = KINDS[self.kind], {"countdown": self.countdown}
+        if kind.unchecked == "send_task":  # its task's class has the options
+            return options
         if self.kind == "serial":
             options["queue"] = self.key
         if self.second_fleet:
@@ -178,6 +197,12 @@ class Plan:
             options["concurrency_replace"] = kind.replaces
         if self.head_start:
             options["head_start"] = self.head_start
+        if self.priority is not None:
+            options["priority"] = self.priority
+        if self.time_limit:
+            options[self.time_limit] = TIME_LIMIT
+        if self.kind == "bypass":
+            options["lock_bypass"] = True
         return options
 
     def arguments(self, number):
@@ -228,7 +253,8 @@ def _pace(name, rate):
 
 #: The kinds whose calls may be refused, expire or be purged, and others whose calls must meet.
 _MAY_NOT_RUN = ("bounded", "expiring", "purged")
-_MEETING = ("join", "head start", "kept in lane", "batch in lane", *_MAY_NOT_RUN)
+_MEETING = ("join", "head start", "kept in lane", "batch in lane", "revoked", "priority", *_MAY_NOT_RUN)
+_NEVER_DELAYED = ("head start", "revoked", *_MAY_NOT_RUN)
 
 
 def _plan(dice, name, rate, only_old):
@@ -241,11 +267,15 @@ def _plan(dice, name, rate, only_old):
     if name == "rate in producer":
         (ending,) = dice.choices(["return", "back off"], [_pace(name, rate), 0.05])
         return Plan(name, f"rate-{number}", ending=ending, rate=_rate("rate", rate))
-    must_meet = kind.replaces or kind.steered or name in _MEETING
+    if name == "object in producer":
+        return Plan(name, dice.choice(OBJECTS))
+    if name.startswith("timed") and dice.random() < 0.15 / _pace(name, rate):
+        return Plan(name, f"{name}-0", late, LONGEST_BODY, time_limit=dice.choice(["time_limit", "soft_time_limit"]))
+    must_meet = kind.replaces or kind.steered or kind.unchecked or name in _MEETING
     slower = 4 if must_meet else 1  # or a second call would seldom meet the first
     (seconds,) = dice.choices([0, 0.005, 0.25, LONGEST_BODY], [rate / 2, rate / 2, 7 * slower, 0.4 * slower])
     ending = _ending(dice, name, rate)
-    may_be_delayed = not (kind.gathers or kind.on_failure or name in ("head start", *_MAY_NOT_RUN))
+    may_be_delayed = not (kind.gathers or kind.on_failure or kind.unchecked or name in _NEVER_DELAYED)
     is_delayed = may_be_delayed and dice.random() < (0.25 if kind.replaces else 0.03)
     plan = Plan(
         name,
@@ -261,9 +291,11 @@ def _plan(dice, name, rate, only_old):
         head_start=dice.choice([None, None, 0.5, 60, -60]) if name == "head start" else None,
         items=dice.choice([1, 1, 1, 1, 2, 2, 3, BATCH_SIZE + 1]) if kind.batched else 1,
         cancel=kind.may_be_cancelled and not only_old and dice.random() < 0.06,
+        revoke=name == "revoked" and dice.random() < 0.5,
+        priority=dice.choice([0, 3, 9]) if name == "priority" else None,
     )
     plan = replace(plan, **_run_limits(dice, name, rate))
-    if only_old or not plan.task.startswith("lockable"):
+    if only_old or kind.unchecked or not plan.task.startswith("lockable"):
         return plan
     return replace(plan, by_name=dice.random() < 0.1, raises_if_locked=bool(kind.until) and dice.random() < 0.2)
 
@@ -272,7 +304,7 @@ def _ending(dice, name, rate):
     pace = _pace(name, rate)
     if KINDS[name].on_failure:
         return dice.choices(["return", "fail"], [100, 35 / pace])[0]
-    if name in _MAY_NOT_RUN:
+    if name in ("revoked", *_MAY_NOT_RUN) or KINDS[name].unchecked:
         return "return"
     back_offs = 15 / pace if name in ("rate", "stacked", "breaker") else 0
     raises = 92 if name == "succeeded" else 2  # a success shuts out the next calls, so many must fail

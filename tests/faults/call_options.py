@@ -1,0 +1,69 @@
+"""The checks of calls that are sent unchecked, revoked, given a time limit or sent past their lock."""
+
+from tests.faults.finding import Finding
+from tests.faults.timeline import BACKEND_DOWN, DEATHS, GRACE
+from tests.faults.workload import LEASE, LONGEST_BODY, QUEUED, TIME_LIMIT
+
+TIME_LIMIT_ERRORS = ("TimeLimitExceeded", "SoftTimeLimitExceeded")
+#: The pools in which Celery enforces each option.
+_ENFORCED_BY = {"time_limit": ("prefork", "gevent"), "soft_time_limit": ("prefork",)}
+
+
+def was_skipped(call, record, excuses):
+    """A worker may skip an unchecked call that has never started, if another call may have had its lock."""
+    if not call.kind.unchecked or call.runs or record.results.get(call.id) != "TaskLocked":
+        return False
+    others = (it for it in reversed(record.calls.values()) if it.plan.key == call.plan.key and it.answer != "rejected")
+    for other in (it for it in others if it.began < record.failed_at[call.id]):
+        was_let_in = other.runs or record.results.get(other.id) != "TaskLocked"
+        kept_for = LEASE + GRACE + (0 if other.returns else QUEUED)
+        if was_let_in and excuses.calm(other.last_seen, call.began) <= kept_for:
+            return True
+    return False
+
+
+def was_revoked(call, record, excuses):
+    return call.plan.revoke and call.revoke_began <= record.revoked_at.get(call.id, 0)
+
+
+def ran_out_of_time(call, record, excuses):
+    """Its failure is stored, unless the result backend refused it. Under gevent, a wait for Redis counts as time."""
+    if not call.plan.time_limit:
+        return False
+    if record.results.get(call.id) in TIME_LIMIT_ERRORS:
+        return record.failed_at[call.id] >= call.began + TIME_LIMIT
+    return any(excuses.struck(BACKEND_DOWN, None, run.start, run.start + LONGEST_BODY) for run in call.runs)
+
+
+def revokes(record, excuses):
+    """A call that has not started when ``revoke`` returns never does.
+
+    With Redis away, the cancel waits for a worker. A worker in trouble may have started the call, and give it back.
+    """
+    troubles = DEATHS | excuses.breaks | excuses.suspensions | {"full redis", "slow redis", "hung loop", "warm restart"}
+    for call in record.calls.values():
+        if call.runs and call.runs[0].granted > call.revoke_answered + 0.05:  # a fence may be a little ahead
+            end = excuses.soon_after(None, call.revoke_answered)
+            if not excuses.struck(troubles, None, call.began - GRACE, end, anyone=True):
+                yield Finding("unwanted", f"{call.runs[0]} ran, though it was revoked at {call.revoke_answered:.3f}")
+
+
+def time_limits(record, excuses):
+    """A pool that can enforce a time limit stops the body, unless a fault keeps the worker from its timers."""
+    names = {fault.name for fault in excuses.faults} - {"plain backlog", "full redis"}
+    for run in record.runs.values():
+        is_enforced = record.pools.get(run.process) in _ENFORCED_BY.get(run.call.plan.time_limit, ())
+        is_overdue = is_enforced and run.seen > run.start + TIME_LIMIT + GRACE
+        if is_overdue and not excuses.struck(names, run.process, run.granted - GRACE, run.seen):
+            yield Finding("stuck", f"{run} outlasted its {run.call.plan.time_limit}")
+
+
+def bypasses(record, excuses):
+    """No lock rejects a call with ``lock_bypass``."""
+    for call in record.calls.values():
+        if call.plan.kind == "bypass" and call.answer == "rejected":
+            yield Finding("lost", f"{call} was rejected at {call.answered:.3f}, though it had lock_bypass")
+
+
+CHECKS = (revokes, time_limits, bypasses)
+ENDINGS = (was_skipped, was_revoked, ran_out_of_time)

@@ -1,0 +1,29 @@
+"""The check of shared objects. Each call writes its number to one, and the operator reads them all."""
+
+from tests.faults.finding import Finding, grouped
+from tests.faults.timeline import GRACE
+
+
+def writes(record, excuses):
+    """A write that returned has happened once, and any other at most once. A work queue may hand an id out again."""
+    calls = (call for call in record.calls.values() if call.plan.kind == "object in producer")
+    for name, writers in grouped(calls, lambda call: call.plan.key).items():
+        if name == "Counter":
+            expected = {None: (sum(_is_certain(call, excuses) for call in writers), len(writers))}
+        else:
+            expected = {call.number: (_is_certain(call, excuses), 1) for call in writers}
+        for number, (least, most) in expected.items():
+            times = record.found[name][number]
+            what = f"the {name} had {times:g} writes of {'all calls' if number is None else f'call {number}'}"
+            if times < least:
+                yield Finding("lost", f"{what}, and not {least:d}")
+            elif times > most and name != "WorkQueue":
+                yield Finding("repeat", f"{what}, and not {most}")
+
+
+def _is_certain(call, excuses):
+    """Shared objects do not wait for a replica, so a failover can lose their last changes."""
+    return call.answer == "local" and not excuses.struck({"failover"}, None, call.began, call.answered + GRACE)
+
+
+CHECKS = (writes,)
