@@ -44,6 +44,7 @@ RARE_SEEDS = [
     36642,  # a call expires just as its death is settled, so one worker gets two of its chores
     41480,  # a call dies before its worker has checked in, and its ending counts as demand
     42317,  # a call with a head start comes to a paused lane that has a free slot
+    46703,  # a resume makes a burst due, and nobody keeps time
 ]
 
 

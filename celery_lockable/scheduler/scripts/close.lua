@@ -62,16 +62,23 @@ local function finish_pending_work()
   save_timers()
 end
 
+-- Return any group that the script has met, itself or by one of its calls. Its workers can keep time.
+local function any_group()
+  for _, group in pairs(opened.groups) do
+    if group then return group end
+  end
+  for _, call in pairs(opened.calls) do
+    if call then return group_of(call) end
+  end
+end
+
 -- Wake workers and write the records back. Call `finish_pending_work` first.
 local function write_back(reply, can_keep_time)
-  local any_queue, any_broker = args.queues and args.queues[1], args.broker
   for queue in pairs(queues_to_wake) do
     if has_work(queue) then wake_a_worker(queue) end
   end
-  for _, group in pairs(opened.groups) do
-    if group then any_queue, any_broker = any_queue or group.served_by, any_broker or group.broker end
-  end
-  reply.timer_in = choose_timekeeper(can_keep_time, any_queue, any_broker)
+  local group = any_group() or {}
+  reply.timer_in = choose_timekeeper(can_keep_time, args.queues and args.queues[1] or group.served_by, args.broker or group.broker)
   save_records()
   reply.handed, reply.now = handed, now
   table.insert(handed_messages, 1, cjson.encode(reply))
