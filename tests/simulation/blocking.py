@@ -1,6 +1,5 @@
 """Lets a process run the package's blocking code, such as ``operations.purge``. Each wait gives way to the clock."""
 
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -52,7 +51,7 @@ class BlockingServer:
         self._ask = ask
 
     def send(self, command):
-        return self._ask(replace(command, decode=lambda reply: reply))
+        return self._ask(Command(command.script, command.keys, command.args, lambda reply: reply))
 
     def send_all(self, commands):
         return [self.send(command) for command in commands]

@@ -23,7 +23,7 @@ class RedisSocket(ExitStack):
         self.callback(RedisServer(directory, "--unixsocket", path, *_OPTIONS).teardown)
         self._socket = self.enter_context(socket.socket(socket.AF_UNIX))
         self._socket.connect(path)
-        self._replies = self.enter_context(self._socket.makefile("rb"))
+        self._replies = self.enter_context(open(self._socket.fileno(), "rb", closefd=False))  # noqa: SIM115
 
     def ask(self, *words):
         parts = [b"*%d\r\n" % len(words)]

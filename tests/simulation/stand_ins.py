@@ -24,6 +24,8 @@ from tests.simulation.processes import Pause
 from tests.simulation.task_locks.charges import ChargeWorld
 from tests.simulation.world import World
 
+_BROKER = routes.Broker("broker", "redis", (0, 3, 6, 9))
+
 
 def world_for(seed):
     return ChargeWorld if seed % 5 == 4 else World
@@ -58,7 +60,6 @@ class Simulation:
             names = ("acks_late", "keep_failed", "concurrency_on_failure", "concurrency_max_waiting")
             given = dict(zip(names, options, strict=True))
             self._app.task(name=name, base=LockableTask, shared=False, lazy=False, **given)(_do_nothing)
-        routes._brokers[self._app] = (self._app.conf.broker_write_url, routes.Broker("broker", "redis", (0, 3, 6, 9)))
 
     def run(self, seed):
         """Return what went wrong, or None."""
@@ -91,6 +92,7 @@ class Simulation:
             "unix_time": lambda date_done: date_done,
             "send_endings": lambda *_: None,
             "ResultsLock": clients.OperatorsLock,
+            "broker_of": lambda app: _BROKER,
             "guarded_tasks": lambda app: {},
             "_request_of": _request_of,
             "requests": requests,
