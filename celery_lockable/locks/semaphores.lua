@@ -156,8 +156,10 @@ end
 local function take_permit()
   local others_wait = serve_line(semaphore)
   local record = redis.call('HGET', records, token)
-  if record and redis.call('ZSCORE', leases, token) then
-    redis.call('ZADD', leases, digits(now + hold_ms), token)
+  local deadline = record and tonumber(redis.call('ZSCORE', leases, token))
+  if deadline then
+    -- This may be a slow copy of the command, and the holder may have extended its lease since.
+    redis.call('ZADD', leases, digits(math.max(deadline, now + hold_ms)), token)
     redis.call('DEL', wake)
     return cjson.decode(record).fence
   end

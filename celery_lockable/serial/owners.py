@@ -49,7 +49,7 @@ class Membership:
         #: Redis's clock in microseconds, and our own as that reading arrived. One value, as other threads read it.
         self._clocks = (0, 0.0)
         self._cooling_off: dict[str, float] = {}
-        self._replacing = ""
+        self._replacing, self._syncs = "", 0
         self.lease = self._new_lease()
         #: Whether Redis is known to have this lease.
         self.listed = False
@@ -111,7 +111,9 @@ class Membership:
             return True
         self._due = now  # until it succeeds
         channel = self._store.keys.serial_channel if changed else ""
-        arguments = (int(not self.listed), self._replacing, millis(self.lease.seconds), json.dumps(asdict(member)))
+        self._syncs += 1
+        record = json.dumps(asdict(member) | {"number": self._syncs})
+        arguments = (int(not self.listed), self._replacing, millis(self.lease.seconds), record)
         reply = self._store.server.run("serial/sync", self._store.keys.serial, self.token, *arguments, channel)
         if not reply:
             self.lease.renewed = float("-inf")

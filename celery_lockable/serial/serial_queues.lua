@@ -2,6 +2,7 @@
 -- Write one worker's record, less any queue that another owns, and read everyone's. A record has `host`, `wants`,
 -- `owns`, `full`, `running` and `faults`. A worker that wants and owns nothing leaves. It is `joining` until its token
 -- is known to be listed, in place of `previous_token`. Unless `channel` is '', the change is announced there.
+-- Each record has a higher `number` than the last, so that a slow copy of an older one gives up no queue.
 -- Returns nil if the lease is gone, else {the clock in microseconds, the paused queues, {{token, ms left, record}...}}.
 --include lease_set
 local leases, records, paused = unpack(KEYS)
@@ -13,6 +14,7 @@ even_if_full(leases)
 if joining then remove_lease(roster, previous_token) end
 local workers, deadlines = live_leases(roster)
 if not joining and not workers[token] then return false end
+if workers[token] and (workers[token].number or 0) > (mine.number or 0) then return false end
 workers[token] = nil
 
 local taken, granted = {}, {}

@@ -119,7 +119,7 @@ class Keys:
         return self._lease_set(f"attempt:{ticket}")
 
     def task_done(self, claims: LeaseSet, ticket: str) -> str:
-        """A string that marks one attempt as completed, for a lease."""
+        """A string that marks one attempt as completed, for a lease. With a token, it marks a delivery's end."""
         return f"{claims.leases}:{ticket}:done"
 
     def task_unconfirmed(self, claims: LeaseSet, ticket: str) -> str:

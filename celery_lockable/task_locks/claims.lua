@@ -9,6 +9,10 @@
 -- mark has the result as its `value`, if that is small.
 -- For operators, a retry's claim has its `attempt` and when the `first` was accepted, and a body's has `began_at`.
 -- A claim is `revived` if its message reached a worker after the call's `queued` claim had gone.
+--
+-- A command whose reply is lost is sent again, and its first copy may arrive after any later command. So a delivery
+-- numbers its tries to begin, and its claim has the latest `try`. Once the claim has gone, the key `let_go` says for a
+-- lease that the delivery has ended.
 --include lease_set
 
 local function read_task_lock(leases, records)
@@ -29,6 +33,11 @@ end
 
 local function has_begun(claim)
   return claim.state == 'running' or claim.state == 'finishing'
+end
+
+-- Return why a delivery must not run, or false if its claim is not `completed`.
+local function why_completed(claim)
+  return claim.state == 'completed' and (claim.cancelled and 'cancelled' or 'completed')
 end
 
 -- Return the token for a second delivery of a message that waits in the scheduler for the first to end.
@@ -74,13 +83,13 @@ end
 -- dies first.
 local function finish_body(lock, token)
   local mine = lock.claims[token]
-  if not mine then return end
+  if not mine or mine.state == 'finishing' then return end
   mine.state = 'finishing'
   put_lease(lock, token, mine)
   stop_locking(lock, mine.ticket)
 end
 
--- Return whether the call with this ticket is past being sent. A script that publishes may be run a second time.
+-- Return whether the call with this ticket is past being sent. A caller's script may be run a second time.
 local function is_published(lock, ticket)
   for _, claim in pairs(lock.claims) do
     if claim.ticket == ticket and claim.state ~= 'sending' then return true end
@@ -175,7 +184,7 @@ local leases, records, index, unconfirmed, queue = unpack(KEYS)
 local call, index_entry, period_ms, entry = read_call(ARGV), ARGV[6], ARGV[7], ARGV[8]
 
 local lock = read_task_lock(leases, records)
-if queue and is_published(lock, call.ticket) then return false end
+if is_published(lock, call.ticket) then return false end
 local obstacle = find_obstacle(lock, call)
 if obstacle then return reject(lock, obstacle) end
 if queue then redis.call('LPUSH', queue, entry) end
@@ -270,16 +279,21 @@ return was_accepted and 'accepted'
 -- `first_delivery` says that the message cannot be a copy, so all else under its ticket is an earlier call's.
 -- Returns 'completed' if another delivery has completed this attempt, or 'cancelled', or else when the call was accepted.
 --include task_lock
-local leases, records, done, index = unpack(KEYS)
+local leases, records, done, let_go, index = unpack(KEYS)
 local ticket, token, id, task, mode, host, lease_ms = unpack(ARGV)
 local locks, first_delivery = ARGV[8] == '1', ARGV[9] == '1'
 local index_entry, eta, digest = ARGV[10], tonumber(ARGV[11]), ARGV[12] ~= '' and ARGV[12] or nil
 local attempt = ARGV[13] ~= '1' and tonumber(ARGV[13]) or nil
 
 local lock = open_task_lock(leases, records)
-local mine = lock.claims[token]  -- it has one if this command was sent twice
--- The slower of the two may come after the body has begun. The claim must go on keeping other runs out.
-if mine and has_begun(mine) then return mine.since end
+if redis.call('EXISTS', let_go) == 1 then return 'completed' end
+local mine = lock.claims[token]
+if mine then  -- this command was sent twice, so only renew the claim
+  put_lease(lock, token, mine, lock.now + lease_ms)
+  set_expiry(lock)
+  if is_indexed(lock, index, index_entry) then index_call(lock, index, index_entry, lease_ms) end
+  return why_completed(mine) or mine.since
+end
 
 local ended = redis.call('GET', done)
 local cancelled = ended and string.find(ended, '^cancelled')
@@ -287,7 +301,7 @@ if first_delivery and not cancelled then
   ended = false
   redis.call('DEL', done)
   for other_token, earlier in pairs(lock.claims) do
-    if earlier.ticket == ticket and other_token ~= token and is_with_worker(earlier) then
+    if earlier.ticket == ticket and is_with_worker(earlier) then
       earlier.ticket = other_token
       put_lease(lock, other_token, earlier)
     end
@@ -300,13 +314,13 @@ if copy then
   remove_lease(lock, stored_copy(ticket))
   lock.claims[stored_copy(ticket)] = nil
 end
-local before = lock.claims[ticket] or mine or {since = lock.now}
+local before = lock.claims[ticket] or {since = lock.now}
 if lock.claims[ticket] then remove_lease(lock, ticket) end
 if not completed then
   for _, other in pairs(lock.claims) do
     if other.ticket == ticket and not other.locks then locks = false end
   end
-  local revived = not lock.claims[ticket] and (not mine or mine.revived) or nil
+  local revived = not lock.claims[ticket] or nil
   put_lease(lock, token, {ticket = ticket, id = id, task = task, mode = mode, state = 'held', host = host,
     since = before.since, first = before.first, attempt = attempt, locks = locks, eta = eta, revived = revived,
     digest = digest}, lock.now + lease_ms)
@@ -322,12 +336,15 @@ return cancelled and 'cancelled' or completed and 'completed' or before.since
 -- A call that `shares` a success gets {the fence, that holder} if there is one. It waits while that result is stored.
 --include task_lock
 local leases, records = unpack(KEYS)
-local token, lease_ms, shares = ARGV[1], ARGV[2], ARGV[3] == '1'
+local token, lease_ms, shares, try = ARGV[1], ARGV[2], ARGV[3] == '1', tonumber(ARGV[4])
 
 local lock = open_task_lock(leases, records)
 local mine = lock.claims[token]
 if not mine then return 'lost' end
-if mine.state == 'completed' then return mine.cancelled and 'cancelled' or 'completed' end
+if mine.state == 'completed' then return why_completed(mine) end
+-- A copy of a try that was refused, undone or followed by another must start nothing.
+if try < (mine.try or 0) or (try == mine.try and mine.state ~= 'running') then return 'wait' end
+mine.try = try
 
 local success = shares and find_success(lock)
 for other_token, other in pairs(lock.claims) do
@@ -335,7 +352,10 @@ for other_token, other in pairs(lock.claims) do
     local duplicate_delivery = other.ticket == mine.ticket and has_begun(other)
     local other_run = other.state == 'running' and other.mode == 'finished' and mine.mode == 'finished'
     local is_storing = success and other.state == 'finishing' and not lock.claims[success].value
-    if duplicate_delivery or other_run or is_storing then return other.id == mine.id and 'wait' or 'busy' end
+    if duplicate_delivery or other_run or is_storing then
+      put_lease(lock, token, mine)
+      return other.id == mine.id and 'wait' or 'busy'
+    end
   end
 end
 
@@ -348,15 +368,17 @@ return success and {fence, describe_holder(lock, success)} or fence
 
 
 --script task_lock/undo
--- Take back a `begin`, as another limit keeps the body from starting. `relock` is for a "started" lock. Returns nil.
+-- Take back the `begin` of this `try`, even if that has yet to arrive, as another limit keeps the body from starting.
+-- `relock` is for a "started" lock. Returns nil.
 --include task_lock
 local leases, records = unpack(KEYS)
-local token, relock = ARGV[1], ARGV[2] == '1'
+local token, relock, try = ARGV[1], ARGV[2] == '1', tonumber(ARGV[3])
 
 local lock = open_task_lock(leases, records)
 local mine = lock.claims[token]
-if not mine or mine.state ~= 'running' then return end
-mine.state, mine.locks = 'held', mine.locks or relock
+if not mine or try < (mine.try or 0) then return end
+mine.try = try
+if mine.state == 'running' then mine.state, mine.locks = 'held', mine.locks or relock end
 put_lease(lock, token, mine)
 
 
@@ -388,7 +410,7 @@ finish_body(lock, token)
 
 
 --script task_lock/end
--- A worker lets go of a delivery. Returns a sleeper for the worker to wake, or nil. The ending is one of these:
+-- A worker lets go of a delivery. Returns a sleeper for the worker to wake, or ''. The ending is one of these:
 --   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`, or for `cancel_ms`
 --           if the call was cancelled.
 --   again   The message is back in the broker, and its lock may wait there for `ms`.
@@ -396,13 +418,16 @@ finish_body(lock, token)
 --   copy    As `stored`, and what it waits for may be another delivery of the same message.
 --   died    The work is left to another delivery of the message.
 --include task_lock
-local leases, records, done, sleepers, index = unpack(KEYS)
+local leases, records, done, let_go, sleepers, index = unpack(KEYS)
 local message_ticket, token, ending, ms, cancel_ms, sleeper, lease_ms, index_entry = unpack(ARGV)
 
 -- Every script reads every claim, so a crowd of stored calls keeps only so many. Those claims still hold the lock.
 local MOST_STORED_CLAIMS = 8
 
 local lock = open_task_lock(leases, records)
+local earlier_reply = redis.call('GET', let_go)
+if earlier_reply then return earlier_reply end
+
 local mine, has_duplicates, holders, is_running = lock.claims[token], false, 0, false
 -- The two tickets differ once a later call has reused the task id: see task_lock/receive.
 local ticket = mine and mine.ticket or message_ticket
@@ -451,7 +476,10 @@ if is_indexed(lock, index, index_entry) and not (has_duplicates and ending ~= 'd
 end
 
 add_sleeper(lock, sleepers, sleeper, lock.now, lease_ms)
-if not is_running or (mine and has_begun(mine)) then return redis.call('ZPOPMIN', sleepers)[1] end
+local to_wake = (not is_running or (mine and has_begun(mine))) and redis.call('ZPOPMIN', sleepers)[1] or ''
+-- A call that was run eagerly ends as 'died', and leaves no key. At worst, a slow copy then acts as a dead worker does.
+if ending ~= 'died' then redis.call('SET', let_go, to_wake, 'PX', lease_ms) end
+return to_wake
 
 
 --script task_lock/settle_message

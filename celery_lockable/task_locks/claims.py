@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 from json.encoder import encode_basestring as _quote
 from typing import Any, NamedTuple
 
@@ -277,10 +278,14 @@ class TaskLease:
 
     def __init__(self, store: Store, key: str, claim: Claim) -> None:
         self._keys = store.keys.task_attempt(claim.ticket) if claim.mode == "period" else store.keys.task_lock(key)
-        self._with_done_key = (*self._keys, store.keys.task_done(self._keys, claim.ticket))
-        self._sleepers = store.keys.task_sleepers(self._keys)
+        self._sleepers, self._done_key = store.keys.task_sleepers(self._keys), partial(store.keys.task_done, self._keys)
         self.claim, self.index = claim, LockIndex(store, key, claim)
         self.lease = Lease("task lock", key, self._keys, new_token(), store.settings.lease, index=self.index.key)
+        self._tries = 0
+
+    def _with_done_keys(self) -> tuple[str, ...]:
+        """Return the lock's keys, and those that mark this attempt and this delivery as ended."""
+        return (*self._keys, self._done_key(self.claim.ticket), self._done_key(self.lease.token))
 
     def receive(self, *, locks: bool, first_delivery: bool, eta: float | None) -> Command[Begin | int]:
         """Take the claim over, and return when the call was accepted, in ms. Or say that it has run or is cancelled."""
@@ -288,18 +293,19 @@ class TaskLease:
         arguments: list[Argument] = [claim.ticket, lease.token, claim.task_id, claim.task_name, claim.mode]
         arguments += process_name(), millis(lease.seconds), int(locks), int(first_delivery), index.entry, eta or ""
         arguments += claim.digest, claim.attempt
-        keys = (*self._with_done_key, index.key)
+        keys = (*self._with_done_keys(), index.key)
         return Command("task_lock/receive", keys, arguments, _read_receipt, outside_key=index.key)
 
     def cancel(self, request_id: str) -> Command[bool]:
         """Keep the call from ever starting, unless it has."""
         ticket, task_id, _, mode, *_ = self.claim
         arguments = (ticket, task_id, request_id, millis(CANCELLED_SECONDS), int(mode != "period"))
-        return Command("task_lock/cancel", self._with_done_key, arguments, bool)
+        return Command("task_lock/cancel", (*self._keys, self._done_key(ticket)), arguments, bool)
 
     def begin(self, *, shares_success: bool = False) -> Command[Begun | Begin]:
         """Ask to start the body. Return the run's fence, or why the body may not begin."""
-        arguments = (self.lease.token, millis(self.lease.seconds), int(shares_success))
+        self._tries += 1
+        arguments = (self.lease.token, millis(self.lease.seconds), int(shares_success), self._tries)
         return Command("task_lock/begin", self._keys, arguments, _read_begin)
 
     def succeed(self, accepted_at: int, seconds: float) -> Command[None]:
@@ -311,7 +317,7 @@ class TaskLease:
         return Command("task_lock/succeed", self._keys, arguments, ignore)
 
     def undo(self, *, lock_again: bool) -> Command[None]:
-        return Command("task_lock/undo", self._keys, (self.lease.token, int(lock_again)), ignore)
+        return Command("task_lock/undo", self._keys, (self.lease.token, int(lock_again), self._tries), ignore)
 
     def finish(self) -> Command[None]:
         return Command("task_lock/finish", self._keys, (self.lease.token,), ignore)
@@ -320,7 +326,7 @@ class TaskLease:
         """Let go of the call, and return any sleeper to wake. ``sleeper`` is what it awaits in the scheduler."""
         times = (millis(seconds), millis(seconds_if_cancelled))
         arguments = (self.claim.ticket, self.lease.token, ending, *times, sleeper, millis(self.lease.seconds))
-        keys = (*self._with_done_key, self._sleepers, self.index.key)
+        keys = (*self._with_done_keys(), self._sleepers, self.index.key)
         return Command("task_lock/end", keys, (*arguments, self.index.entry), optional_text, outside_key=self.index.key)
 
     def next_sleeper(self) -> Command[str | None]:
