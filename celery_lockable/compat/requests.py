@@ -148,10 +148,17 @@ class GuardedRequest:
         return self._on_success(outcome, **kwargs)
 
     def _note_timeout(self, soft: bool, timeout: float) -> object:
-        if not soft:
-            note_error(self.raw.message, TimeLimitExceeded(timeout))
-            self._note_kill()
-        return self._on_timeout(soft, timeout)
+        if soft:
+            return self._on_timeout(soft, timeout)
+        note_error(self.raw.message, TimeLimitExceeded(timeout))
+        self._note_kill()
+        try:
+            return self._on_timeout(soft, timeout)
+        except Exception:  # Celery stores the failure first, so a full backend would have the call run again and again
+            task = self.raw.task
+            if getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout):
+                self.raw.acknowledge()
+            raise
 
     def _reject(self, log: logging.Logger, errors: object, requeue: bool = False) -> None:
         self._requeued = requeue

@@ -9,7 +9,7 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostErr
 
 from tests.support.history import most_at_once
 from tests.support.matrix import each_pool
-from tests.support.processes import free_port
+from tests.support.processes import RedisServer, free_port
 from tests.support.waiting import stays, wait_for
 
 
@@ -110,6 +110,19 @@ def test_a_time_limit_or_a_terminate_under_gevent_frees_everything(celery_setup,
     celery_setup.history.started("ended")
     result.revoke(terminate=True)
     assert_freed(celery_setup, send, "ended")
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_call_past_its_time_limit_does_not_run_again_if_the_backend_is_full(celery_setup, tmp_path, request, pool):
+    backend = RedisServer(tmp_path / "results")
+    request.addfinalizer(backend.teardown)
+    backend.redis.config_set("maxmemory", 1)
+    celery_setup.start_worker(pool=pool, result_backend=backend.url, task_acks_late=True)
+    task, options = celery_setup.tasks["finished"], {"concurrency_key": "lane"}
+    task.apply_async(("slow",), {"hold": "never"}, time_limit=1, **options)
+    task.apply_async(("next",), **options)
+    celery_setup.history.ended("next", timeout=20)
+    assert celery_setup.history.labels() == ["slow", "next"]
 
 
 def test_a_terminated_task_keeps_everything_until_its_body_stops(celery_setup, send):

@@ -27,7 +27,7 @@ def was_revoked(call, record, excuses):
 
 
 def ran_out_of_time(call, record, excuses):
-    """Its failure is stored, unless the result backend refused it. Under gevent, a wait for Redis counts as time."""
+    """Its failure is stored, unless the result backend refused it."""
     if not call.plan.time_limit:
         return False
     if record.results.get(call.id) in TIME_LIMIT_ERRORS:
