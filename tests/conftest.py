@@ -1,3 +1,4 @@
+import contextlib
 import gc
 
 import pytest
@@ -46,6 +47,13 @@ def fork_server():
     Site.fork_server = ForkServer(ENVIRONMENT)
     yield
     Site.fork_server.teardown()
+
+
+@pytest.fixture
+def enter():
+    """``enter(manager)`` enters a context manager, and leaves it when the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
 
 
 @pytest.fixture

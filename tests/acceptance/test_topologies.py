@@ -22,12 +22,6 @@ PROMPTLY = 8
 
 
 @pytest.fixture
-def enter():
-    with contextlib.ExitStack() as stack:
-        yield stack.enter_context
-
-
-@pytest.fixture
 def start(tmp_path, enter):
     """Start an app with one worker. Afterwards, its log has neither a password nor a surprise."""
     sites = []

@@ -18,12 +18,6 @@ from tests.support.waiting import stays, wait_for
 
 
 @pytest.fixture
-def enter():
-    with contextlib.ExitStack() as stack:
-        yield stack.enter_context
-
-
-@pytest.fixture
 def primary(tmp_path, enter):
     """Redis 8 where there is one, as its WAIT covers less than that of Redis 7.0."""
     options, program = ("--repl-diskless-sync-delay", 0), os.environ.get("REDIS8_SERVER")
