@@ -117,14 +117,14 @@ class LeaseRenewer:
             else:
                 self._start_thread(its_node)  # its slot may have moved to a node that is new to us
         if any(now >= lease.renewed + lease.seconds / 3 for lease in ours):
+            shortest = min(lease.seconds for lease in (*ours, *list(kept)))  # it may fall due during a round trip
             for start in range(0, len(ours), _BATCH):
-                self._renew(ours[start : start + _BATCH])
+                self._renew(ours[start : start + _BATCH], shortest)
         # Other nodes' leases count too, as a slot can move here at any time.
         return min((_seconds_to_next_try(lease, now) for lease in list(kept)), default=float("inf"))
 
-    def _renew(self, leases: list[Lease]) -> None:
+    def _renew(self, leases: list[Lease], shortest: float) -> None:
         asked, kept = monotonic(), self._leases.get()
-        shortest = min(lease.seconds for lease in (*leases, *list(kept)))  # it may fall due during this round trip
         renewals = [_renewal(lease, shortest) for lease in leases]
         for lease, renewal, reply in zip(leases, renewals, self._server.send_all(renewals), strict=True):
             if isinstance(reply, LockableError):
