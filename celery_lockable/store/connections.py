@@ -1,4 +1,4 @@
-"""The connections to one Redis server, which we keep beside redis-py's pool as that makes each command slower."""
+"""The connections to one Redis server. We keep them ourselves, because redis-py's pool slows each command down."""
 
 from __future__ import annotations
 
