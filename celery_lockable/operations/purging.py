@@ -100,8 +100,13 @@ def count_purgeable(
         stored = {call for page in _matching_ids(store, chosen) for call in page}
         return len(stored) + sum(1 for _ in _matching_delayed(store, chosen))
     if kind == "lane":
-        return view_lane(app, key).info.purgeable + len(_batches_not_yet_due(store, key))
+        return view_lane(app, key).info.purgeable + count_batches_not_yet_due(app, key)
     return limit(app, kind, key).waiting
+
+
+def count_batches_not_yet_due(app: App, lane: str) -> int:
+    """Count the batches that have yet to enter this lane. A purge of the lane revokes them too."""
+    return len(_batches_not_yet_due(runtime.store_for(app), lane))
 
 
 def add_up(counts: Iterable[int], on_progress: Progress | None, change: str, how_to_repeat: str) -> int:

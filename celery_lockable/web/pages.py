@@ -24,6 +24,7 @@ from celery_lockable.operations.kept_calls import MOST_GROUPED, count_failed, fa
 from celery_lockable.operations.lane_info import view_lane
 from celery_lockable.operations.limit_info import LIMIT_KINDS
 from celery_lockable.operations.overrides import override_of, use_of
+from celery_lockable.operations.purging import count_batches_not_yet_due
 from celery_lockable.web.filters import can_be_cancelled
 from celery_lockable.web.readings import NoAnswerYet, Reading, Readings
 
@@ -93,11 +94,13 @@ def lane() -> str:
     override, view = _ask(override_of, "lane", key), _ask(view_lane, key).value()
     paging = _paging(view.info.waiting)
     calls = _ask(operations.waiting, key, offset=paging.offset, limit=_PAGE_SIZE)
+    batches = _scan(count_batches_not_yet_due, key)
     front = next((call for call in view.slots if call.in_slot_for > _LONG_IN_A_SLOT), None)
     return _page(
         "lane.html",
         f"lane:{key}",
         lane=view.info,
+        batches=batches.if_known(),
         slots=view.slots + view.bursts,
         override=override.value(),
         front=front and _ask(operations.explain, front.task_id).if_known(),

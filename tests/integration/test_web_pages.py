@@ -13,6 +13,7 @@ import pytest
 from celery_lockable import Lock, RateLimit, ReadWriteLock, Semaphore, operations
 from celery_lockable.operations import broker, change_log
 from celery_lockable.web import changes, create_app, pages, readings
+from tests.support import batch_tasks
 from tests.support.limited_tasks import add_limited_tasks
 from tests.support.pages import form_of, links, words
 from tests.support.processes import RedisServer, free_port
@@ -229,6 +230,15 @@ def test_each_change_asks_first_and_is_logged(site, client, park, caplog):
         (line,) = [record.message for record in caplog.records if record.name == changes.logger.name]
         assert wait_for(is_done) and line.startswith(f"127.0.0.1 asked the dashboard to {verb} ")
         assert line.split(". ", 1)[1] in shown
+
+
+def test_a_lane_whose_only_call_is_a_batch_that_is_not_yet_due_can_be_purged(site, client):
+    batch_tasks.add_tasks(site.app)
+    call = site.app.tasks["full_batch_in_order"].delay("a", [1])
+    page = client.get("/lane?key=a")
+    assert "/purge?lane=a" in links(page) and "A batch is gathering items" in words(page)
+    assert "/purge?lane=b" not in links(client.get("/lane?key=b"))
+    assert "No call runs or waits in this lane" in confirm(client, "/purge?lane=a") and call.state == "REVOKED"
 
 
 def test_the_page_after_a_change_shows_it_and_another_tab_does_not_take_its_message(client, park):
