@@ -152,6 +152,10 @@ class Excuses(Timeline):
             return Excuse.DIED_BEFORE_THE_ACK
         if self.struck({"kill child"}, first.process, first.granted, acked, first.pid):
             return Excuse.DIED_BEFORE_THE_ACK
+        # As a warm shutdown begins, prefork forgets a task whose start it has not yet heard of, and never acks it.
+        may_forget = self._record.pools.get(first.process) == "prefork" and not first.call.is_guarded
+        if may_forget and self.struck({"warm restart"}, first.process, first.start, first.start + GRACE / 2):
+            return Excuse.DIED_BEFORE_THE_ACK
         if serial and (lapse := self.lapsed(first, again.granted)):
             return lapse
         if serial and self._on_redis:  # it keeps an ack until it can send it, and its message invisible

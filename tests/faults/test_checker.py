@@ -204,6 +204,24 @@ def test_a_finished_call_may_only_repeat_if_its_ack_was_lost(kind, name, on, aga
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(
+    ("kind", "pool", "stopped", "violations"),
+    [
+        ("plain", "prefork", 0.99, []),
+        ("plain", "prefork", 1.9, ["repeat"]),
+        ("plain", "threads", 0.99, ["repeat"]),
+        ("serial", "prefork", 0.99, ["repeat"]),
+    ],
+)
+def test_a_warm_shutdown_may_repeat_only_a_plain_task_that_prefork_is_starting(story, kind, pool, stopped, violations):
+    story.add("worker", 0, process="w1", pool=pool)
+    call = story.call(kind, 0)
+    story.run(call, 1, 2)
+    story.fault("warm restart", stopped, 2, on="w1")
+    story.run(call, 4, 5, on="w2")
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("frozen_for", "violations"), [(2 * LONG, []), (BRIEF, ["repeat"])])
 def test_a_message_may_only_come_back_by_itself_after_the_visibility_timeout(story, frozen_for, violations):
     call = story.call("period", 0)

@@ -1,5 +1,6 @@
 """The losses that the checker excuses as Celery's own happen with this package switched off."""
 
+import psutil
 import pytest
 
 from tests.faults.cluster import SOLO_SURVIVES_COLD_SHUTDOWN
@@ -48,6 +49,22 @@ def test_celery_leaves_a_killed_workers_message_until_the_visibility_timeout(sit
     site.history.ended("second")
     wait_for(lambda: in_broker(redis_server) == (0, 1))
     stays(lambda: site.history.labels() == ["first", "second"], 1)
+
+
+def test_prefork_does_not_ack_a_task_that_starts_just_as_a_warm_shutdown_begins(site, redis_server):
+    worker = site.start_worker("-l", "DEBUG", concurrency=1)
+    site.app.tasks["plain"].delay("first")
+    child = psutil.Process(site.history.ended("first").pid)
+    child.suspend()
+    worker.wait_for_log(f"[{site.app.tasks['plain'].delay('second').id}] received")
+    wait_for(lambda: "second" in str(site.app.control.inspect().reserved()))
+    worker.kill("SIGTERM")
+    worker.wait_for_log("Stopping Pool")
+    child.resume()
+    site.history.ended("second")
+    child.kill()  # or it would wait half a minute for Celery to read its result
+    worker.wait()
+    assert site.history.labels() == ["first", "second"] and in_broker(redis_server) == (1, 0)
 
 
 def test_before_celery_5_7_a_busy_solo_worker_survives_a_cold_shutdown(site):
