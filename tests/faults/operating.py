@@ -103,7 +103,9 @@ def consume():
 
 def empty_the_objects():
     """Once all calls are made, write down how often each object has each call's number. A counter has only a sum."""
-    if history.is_released(CALLS_MADE):
+    if not history.is_released(CALLS_MADE):
+        return
+    with _errors_recorded("clear"):
         for name in set(OBJECTS) - {"WorkQueue"}:
             if (shared := getattr(objects, name)(name)).exists():
                 times = {None: shared.value} if name == "Counter" else Counter(shared)

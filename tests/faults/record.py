@@ -350,7 +350,7 @@ class Record:
         self.discarded_ids.add(id)
 
     def _found(self, at, name, times):
-        self.found[name].update(dict(times))
+        self.found[name] |= Counter(dict(times))  # the operator may read an object twice
 
     def _revoking(self, at, call):
         self.calls[call].revoke_began = at

@@ -254,7 +254,7 @@ def _pace(name, rate):
 #: The kinds whose calls may be refused, expire or be purged, and others whose calls must meet.
 _MAY_NOT_RUN = ("bounded", "expiring", "purged")
 _MEETING = ("join", "head start", "kept in lane", "batch in lane", "revoked", "priority", *_MAY_NOT_RUN)
-_NEVER_DELAYED = ("head start", "revoked", *_MAY_NOT_RUN)
+_NEVER_DELAYED = ("head start", "priority", "revoked", *_MAY_NOT_RUN)
 
 
 def _plan(dice, name, rate, only_old):
