@@ -20,7 +20,7 @@ from celery_lockable.model.header import HEADER, CallPart, Header
 from celery_lockable.model.routes import broker_of
 from celery_lockable.model.stored_message import StoredMessage
 from celery_lockable.model.task_class import class_option
-from celery_lockable.model.verdicts import GRANTED, Cause, Drop, Ending, Room, Verdict, Wait
+from celery_lockable.model.verdicts import GRANTED, STALE, Cause, Drop, Ending, Room, Verdict, Wait
 from celery_lockable.scheduled_calls import keeping
 from celery_lockable.scheduled_calls.arriving import report_forgotten
 from celery_lockable.scheduler import Handed, Report, Scheduler
@@ -128,7 +128,7 @@ async def after_report(
             await PermitRequest(store, wanted, str(call.token), store.settings.lease).give_up()
     if status == "forgotten":
         report_forgotten(call.task, call.lane)
-    if status in ("ok", "late") or how not in ("back", "again") or header is None or message is None:
+    if status not in ("lapsed", "forgotten") or how not in ("back", "again") or header is None or message is None:
         return
     if status == "lapsed":
         logger.warning(
@@ -200,9 +200,12 @@ class Started(Limit):
         self._end()
         # Only this script can change the stored message. But a closing worker does not wait out an outage for it, so
         # the next step reports the same again. That step also finds another call for the pool slot.
+        status = ""
         with self._holds.lapsing_on_error(), suppress(RedisUnavailable):
-            await Scheduler(self._store).end(report, message)
+            status = (await Scheduler(self._store).end(report, message)).status
         self._send(report)
+        if status == "gone":  # it ended while this worker was held up, so its task lock must not wait for it
+            return STALE
         room.on_stored()
         return Drop(Cause.STORED, f"it waits for {wait.reason}")
 

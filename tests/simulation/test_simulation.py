@@ -45,6 +45,7 @@ RARE_SEEDS = [
     41480,  # a call dies before its worker has checked in, and its ending counts as demand
     42317,  # a call with a head start comes to a paused lane that has a free slot
     46703,  # a resume makes a burst due, and nobody keeps time
+    60314,  # a frozen worker gives back a locked call that has been kept as failed since
 ]
 
 

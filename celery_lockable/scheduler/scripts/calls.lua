@@ -25,9 +25,13 @@ local function group_of(call)
   return open('groups', call.group)
 end
 
+local function call_name_in(token)
+  return string.match(token, '^(.*)%.') or ''
+end
+
 -- Return the call whose latest start is `token`. It may have stopped running since.
 local function call_started_as(token)
-  local call = open('calls', string.match(token, '^(.*)%.') or '')
+  local call = open('calls', call_name_in(token))
   return call and call.token == token and call or nil
 end
 

@@ -85,7 +85,7 @@ end
 local function permits_in_code(start)
   local waiter = first_of(start .. 'line')
   if waiter then return tonumber(string.match(waiter, ' (%S+)')) end
-  local call = open('calls', first_of(key('out', name)) or string.match(first_of(start .. 'leases') or '', '^(.*)%.') or '')
+  local call = open('calls', first_of(key('out', name)) or call_name_in(first_of(start .. 'leases') or ''))
   local need = call and need_of(group_of(call), name)
   return need and tonumber(need.permits)
 end

@@ -94,7 +94,8 @@ end
 
 -- A worker reports how a start has ended: 'done', 'again' (requeued), 'died', or 'back' if the body never began.
 -- Return 'ok', or else 'late' if the start had ended already, 'lapsed' if the call has also been recorded as lost with
--- its worker, or 'forgotten' if Redis has lost the call. After any of these, the worker releases the permits itself.
+-- its worker, 'gone' if the call has ended in another way, or 'forgotten' if Redis has lost the call. After any of
+-- these, the worker releases the permits itself.
 local function end_start(report)
   local call, how = call_started_as(report.token), report.how
   local status = call and call.state == 'running' and 'ok' or 'late'
@@ -105,7 +106,9 @@ local function end_start(report)
     stop_running(call, how == 'back')
   else
     if call then return status end
-    return is_forgotten(report.ticket) and 'forgotten' or redis.call('ZSCORE', base .. 'given-up', report.token) and 'lapsed' or status
+    if is_forgotten(report.ticket) then return 'forgotten' end
+    if redis.call('ZSCORE', base .. 'given-up', report.token) then return 'lapsed' end
+    return open('calls', call_name_in(report.token)) and status or 'gone'
   end
   if pass_to_retry(call) then return status end
   if call.has_no_message or (how == 'done' and not call.gave_in) then
