@@ -345,13 +345,25 @@ class Excuses(Timeline):
         return None
 
     def _died_with_it(self, call, since):
-        """Redis had started the call for a worker that died. Its failure is recorded when its lease has run out."""
+        """Redis had started the call for a worker that died. Its failure is recorded when its lease has run out.
+
+        That may be before the death, if the worker was held up until it died, and so could not give the call back.
+        """
         failed = self._record.failed_at[call.id]
-        for fault in reversed(self.struck(DEATHS - {"kill producer"}, None, since, failed, anyone=True)):
-            is_recent = self.calm(min(fault.until, failed), failed) <= 2 * LEASE
-            if is_recent and self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
+        for fault in reversed(self.struck(DEATHS - {"kill producer"}, None, since, inf, anyone=True)):
+            if fault.at <= failed:
+                has_taken_it = self.calm(min(fault.until, failed), failed) <= 2 * LEASE
+            else:
+                has_taken_it = not fault.pid and fault.at <= self._held_up_until(fault.process, failed)
+            if has_taken_it and self._spend(("ack", fault), 1 if fault.pid else POOL_SIZE):
                 return Excuse.DIED_AFTER_THE_ACK
         return None
+
+    def _held_up_until(self, process, moment):
+        """When a worker whose leases may have run out by ``moment`` can next have acted. It is 0 for any other."""
+        since = moment - LEASE
+        faults = self._hangs(process, since, moment) + self.long_suspensions(process, since, moment)
+        return max((self.soon_after(process, fault.until) for fault in faults), default=0)
 
     def _fetched_and_dropped(self, earliest, queued):
         """kombu has one fetch under way in each worker. Its reply can lie unread while the worker is busy or frozen."""

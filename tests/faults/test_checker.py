@@ -173,6 +173,15 @@ def test_a_dead_worker_takes_only_a_pool_of_unstarted_calls_with_it_and_only_at_
     assert story.violations() == ["lost"] * lost
 
 
+@pytest.mark.parametrize(("hung", "killed", "violations"), [("w1", 11, []), ("w1", 13, ["lost"]), ("w2", 11, ["lost"])])
+def test_a_call_may_fail_before_its_workers_death_only_if_that_worker_hung_until_then(story, hung, killed, violations):
+    call = story.call("lane", 0)
+    story.fault("hung loop", 0.02, 11, on=hung)
+    story.fault("kill worker", killed, on="w1")
+    story.add("aftermath", 20, failed_at={call: 2.1})
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("old", "at", "violations"), [("p0", 1, 0), ("p0", 3, 1), ("p1", 1, 1)])
 def test_a_new_call_may_only_pass_one_that_version_0_1_has_just_stored(story, old, at, violations):
     story.add("old", 0, process=old)
