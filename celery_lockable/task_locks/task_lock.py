@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic, time
 
-from celery_lockable.compat.requests import before_a_kill_is_recorded, has_succeeded
+from celery_lockable.compat.requests import before_a_kill_is_recorded, error_of, has_succeeded
 from celery_lockable.compat.types import App
 from celery_lockable.errors import ArgumentsDiffer, ConfigurationError, LockableError, TaskLocked
 from celery_lockable.limits.failure import cancelled, failure, seconds_to_remember_cancel
@@ -141,11 +141,13 @@ class RunLock(LeasedLimit):
     async def release(self, ending: Ending) -> None:
         self._stop_renewal()
         if self._asked:
-            word = "copy" if ending is Ending.STORED and self._waits_for_itself else _REDIS_ENDINGS[ending]
             seconds, if_cancelled = self._seconds_to_keep(ending), self._seconds_to_keep_a_cancel()
-            self._to_wake = await self._held.end(word, seconds, if_cancelled, self._sleeps_in or "")
+            self._to_wake = await self._held.end(self._word_for(ending), seconds, if_cancelled, self._sleeps_in or "")
             if self._held.index.is_apart and ending in (Ending.DONE, Ending.DIED):
                 await self._held.index.forget()
+
+    def _word_for(self, ending: Ending) -> str:
+        return "copy" if ending is Ending.STORED and self._waits_for_itself else _REDIS_ENDINGS[ending]
 
     def _seconds_to_keep(self, ending: Ending) -> float:
         """How long Redis remembers a completed call, or keeps the lock of one that will be delivered again."""
@@ -239,6 +241,15 @@ class MessageLock(RunLock):
             await self._lock.settle_message(self._part.ticket, self._received.delivery_id)
         if self._asked and self._part.mode == "period" and ending in (Ending.DONE, Ending.DIED):
             await self._note_result_expiry()
+
+    def _word_for(self, ending: Ending) -> str:
+        """A scheduled call's failure stops no other delivery of it.
+
+        If the scheduler has taken this worker for dead, it ignores this failure, and only the next run can be kept.
+        """
+        call = self._received.header.call
+        has_failed = ending is Ending.DONE and self._committed and error_of(self._received.message)
+        return super()._word_for(Ending.DIED if has_failed and call and call.ticket else ending)
 
     async def _admit(self) -> Holder | Earlier | None:
         """Take the lock for a call whose sender did not. Return the holder if the call is a duplicate.

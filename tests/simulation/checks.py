@@ -512,7 +512,8 @@ class Checks:
             if not call and any(limits[0].rate or waiters[it][0] is None for it in rivals & blocked):
                 continue  # a reader waits behind a writer, and a small cost behind a large one
             is_alone = not (rivals or (limits and "threads" in self._world.plan.features))
-            bound = AT_ONCE if is_alone and now > 0.2 else AMONG_RIVALS
+            is_timed = has_a_worker or not any(limit.rate for limit in limits)
+            bound = AT_ONCE if is_alone and is_timed and now > 0.2 else AMONG_RIVALS
             self._note_idle(name, since, limits, until, bound, "free limits and a free worker")
 
     def _check_demand(self, waiters, blocked):

@@ -46,6 +46,7 @@ RARE_SEEDS = [
     42317,  # a call with a head start comes to a paused lane that has a free slot
     46703,  # a resume makes a burst due, and nobody keeps time
     60314,  # a frozen worker gives back a locked call that has been kept as failed since
+    72909,  # a frozen worker's locked call fails, when the scheduler is about to run it again
 ]
 
 
