@@ -15,7 +15,7 @@ from celery.exceptions import TaskRevokedError, WorkerShutdown, WorkerTerminate
 from celery_lockable import threads
 from celery_lockable.compat import shutdown
 from celery_lockable.compat.pool import Job
-from celery_lockable.compat.requests import GuardedRequest
+from celery_lockable.compat.requests import GuardedRequest, error_of
 from celery_lockable.limits.running import Grant, SharedResult, run_traced
 from celery_lockable.worker.descendants import GRACE_SECONDS, Descendants, new_mark, run_in_child
 from celery_lockable.worker.lifecycle import Event
@@ -100,7 +100,8 @@ class PoolSubmission:
     def has_finished(self) -> bool:
         """From any thread: whether the task is over for good, whatever the loop has heard of that."""
         is_undone = self._request.will_be_redelivered or self._request.was_cancelled or self._is_terminating
-        return self._over and self.is_over() and not (is_undone or self.unstored_result)
+        has_outcome = self._over or isinstance(error_of(self._request.raw.message), TimeLimitExceeded)
+        return has_outcome and self.is_over() and not (is_undone or self.unstored_result)
 
     def survive_flush(self) -> None:
         if self._job and not self._job.survive_flush():

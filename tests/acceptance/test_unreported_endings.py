@@ -37,6 +37,18 @@ def test_a_finished_call_does_not_run_again_when_the_loop_hangs(celery_setup, mo
     assert history.labels() == ["first", "second"]
 
 
+def test_a_call_past_its_time_limit_does_not_run_again_when_the_loop_hangs(celery_setup):
+    (celery_setup.directory / "hanging.py").write_text(HANGING + "PoolSubmission.await_death = hang")
+    celery_setup.start_worker(app="hanging", pool="prefork")
+    task, history = celery_setup.tasks["laned_late"], celery_setup.history
+    task.apply_async(("k", "first"), {"hold": "never"}, ignore_result=True, time_limit=2)
+    wait_for(lambda: history.events("hung"))
+    celery_setup.start_worker(pool="prefork")
+    history.release("never")
+    assert task.delay("k", "second").get(30) == "second"
+    assert history.labels() == ["first", "second"]
+
+
 LATE_REPORT = """
 import threading
 from celery_lockable.worker.taker import Taker

@@ -95,6 +95,10 @@ class Excuses(Timeline):
             return excuse
         if call.plan.late and call.is_guarded and (lapse := self.lapsed(first, again.granted)):
             return lapse
+        # A worker whose loop hangs cannot keep a failed call, so it lets that call's lease run out.
+        must_be_kept = call.plan.late and call.kind.on_failure and first.outcome == "failed"
+        if must_be_kept and self._hangs(first.process, first.seen, self.soon_after(first.process, first.seen)):
+            return Excuse.HELD_UP
         if call.is_in_lane(first.attempt):
             return self._stored_twice(call, again) if call.kind.unchecked else None
         remembered = first.outcome and first.start < again.received < first.seen + LEASE - GRACE / 2

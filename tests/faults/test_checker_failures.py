@@ -199,3 +199,12 @@ def test_nothing_starts_in_a_lane_that_backs_off(story, start, key, fault, viola
     if fault:
         story.fault(*fault)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("outcome", "hung", "repeats"), [("failed", "w1", 0), ("failed", "w3", 1), ("done", "w1", 1)])
+def test_a_worker_whose_loop_hangs_may_repeat_only_a_call_that_it_could_not_keep(story, outcome, hung, repeats):
+    call = story.call("kept in lane", 0, late=True)
+    story.run(call, 1, 2, outcome)
+    story.fault("hung loop", 1.5, 11, on=hung)
+    story.run(call, 11, 11.5, on="w2")
+    assert story.violations() == ["repeat"] * repeats
