@@ -63,8 +63,8 @@ class Checks:
         self._runs, self._runs_of_retries, self._purges = {}, {}, []
         #: The runs whose failure Redis has been told of.
         self._settled = set()
-        #: The runs that died when an earlier run of the call, in a worker that had seemed dead, had stored a success.
-        self._ended_by_a_success = set()
+        #: The runs that died just after an operator's cancel, or the success of an earlier run that had seemed dead.
+        self._ended_by_another_result = set()
         #: The runs that were parked at the front of the lane that their failure paused, and not parked again since.
         self._at_the_front = set()
         #: By task id, run and number of retries: what became of each attempt.
@@ -223,8 +223,9 @@ class Checks:
             parked.discard(name)
         if state == "parked" and "error" not in new:
             self._at_the_front.discard(name)
-        if not new and old.get("why") == "died" and self._world.backend.state_of(old["task_id"]) == states.SUCCESS:
-            self._ended_by_a_success.add(self._run_of(name))
+        is_settled_death = not new and old.get("why") == "died"
+        if is_settled_death and self._world.backend.state_of(old["task_id"]) in (states.SUCCESS, states.REVOKED):
+            self._ended_by_another_result.add(self._run_of(name))
         if not new:
             return self._absorbed.add(name) if old.get("why") == "burst" else None
         self._note_order(old, new)
@@ -596,7 +597,7 @@ class Checks:
         if is_lost and endings and not (call.is_kept or call.pauses) and all(it.is_alive for it in self._world.workers):
             raise Broken(f"{attempt[0]} has not run, though no worker has died. It has {endings}")
         # A resume that comes as the lane pauses leaves the old failure stored. That then stands for a death too.
-        if not endings and attempt[1] in (self._settled | self._ended_by_a_success) - {""}:
+        if not endings and attempt[1] in (self._settled | self._ended_by_another_result) - {""}:
             return
         if not endings and self.outcomes.get(
             (*attempt[:2], attempt[2] + 1)
