@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import Any, TypeAlias, cast
 from weakref import WeakKeyDictionary
@@ -216,6 +217,18 @@ class _Client(redis.Redis):
         return f"<Redis {' '.join(str(options[part]) for part in ('host', 'port', 'path') if part in options)}>"
 
 
+class _Sentinels(Sentinel):
+    """The Sentinels of one client, which many threads may ask at once."""
+
+    def discover_master(self, service_name: str) -> tuple[str, int]:
+        """Search a copy of the list. redis-py reorders that, so two threads could skip a Sentinel, or lose it."""
+        search = copy(self)
+        search.sentinels = list(self.sentinels)
+        address: tuple[str, int] = Sentinel.discover_master(search, service_name)
+        self.sentinels = search.sentinels
+        return address
+
+
 def copy_client(client: Client, name: str = "", /, **overrides: object) -> redis.Redis:
     """Make a client of our own with another's settings, without connecting. ``name`` is what an error calls it."""
     pool = client.connection_pool
@@ -226,7 +239,7 @@ def copy_client(client: Client, name: str = "", /, **overrides: object) -> redis
     if not isinstance(pool, _SENTINEL_POOLS):
         return _Client(connection_pool=redis.ConnectionPool(**options))
     theirs = pool.sentinel_manager
-    ours = Sentinel([], min_other_sentinels=theirs.min_other_sentinels)
+    ours = _Sentinels([], min_other_sentinels=theirs.min_other_sentinels)
     ours.sentinels = [copy_client(sentinel, name) for sentinel in theirs.sentinels]
     ours._force_master_ip = getattr(theirs, "_force_master_ip", None)
     return _Client(connection_pool=SentinelConnectionPool(pool.service_name, ours, **options))

@@ -152,6 +152,23 @@ def test_every_way_of_naming_sentinels_finds_the_successor_of_a_frozen_primary(t
         refusal({"url": group.url, **group.options, "master_name": "other"}, "No master found for 'other'")
 
 
+def test_a_lookup_of_the_primary_misses_no_sentinel_while_another_thread_makes_one():
+    source = {"sentinels": [("127.0.0.1", free_port()), ("127.0.0.1", free_port())], "master_name": "main"}
+    manager = runtime.store_for(None, source).server.client.connection_pool.sentinel_manager
+    dead, live = manager.sentinels
+    primary = {"ip": "127.0.0.1", "port": 1, "is_master": True, "is_sdown": False, "is_odown": False}
+    live.sentinel_masters = lambda: {"main": primary | {"num-other-sentinels": 0}}
+
+    def fail_once_another_lookup_has_ended():
+        del dead.sentinel_masters
+        manager.discover_master("main")
+        return dead.sentinel_masters()
+
+    dead.sentinel_masters = fail_once_another_lookup_has_ended
+    assert manager.discover_master("main") == ("127.0.0.1", 1)
+    assert manager.sentinels == [live, dead]
+
+
 def test_an_unreachable_sentinel_broker_is_reported_without_its_password():
     options = {"master_name": "main", "sentinel_kwargs": {"password": PASSWORD}}
     app = Celery(broker=f"sentinel://127.0.0.1:{free_port()}", broker_transport_options=options)
