@@ -190,6 +190,9 @@ class Checks:
         self._failures.on_next_run(record)
         if "error" in record:
             self._at_the_front.add(name)
+            for other in self.records.values():  # a resumed call keeps its slot, as one that has started does
+                if other.get("lane") == record["lane"] and other.keys() >= {"has_slot", "after_attempt"}:
+                    self._first_started_at[other["name"]] = self._first_started_at.get(other["name"]) or self._clock.now
         self._places[name] = self._places.get(self._failures.failure_of[name].rpartition(".")[0])
         self._entered_at[name] = self._clock.now
 
