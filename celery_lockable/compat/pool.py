@@ -146,20 +146,25 @@ class Pool:
         pool._maintain_pool = search_in_turn
 
     def _reap_before_flushing(self) -> None:
-        """Make the pool look for dead children before each flush.
+        """Make the pool look for dead children before each flush, and remember which of the others are busy.
 
         A flush forgets jobs before it looks, and so leaves a dead child's job in its pipe. The next child would then
-        run that job unknown to anyone, or crash on half of it.
+        run that job unknown to anyone, or crash on half of it. It also takes a child for idle that has only just got a
+        job. A call could then wait behind that job for as long as it runs, and hold its limits meanwhile.
         """
         if not (flush := self._pool.flush):
             return
+        pool = self._pool._pool
 
         def reap_and_flush() -> None:
             with suppress(Exception):  # the flush does this too, and reports what goes wrong
                 self._pool.maintain_pool()
-                for job in self._pool._pool.outbound_buffer:
+                for job in pool.outbound_buffer:
                     job._write_to = None  # it was taken back from a dead child, and is in no pipe
+            written_to = [job._write_to for job in pool._cache.values() if job._write_to]
+            busy = [child for child in written_to if child.inqW_fd in pool._busy_workers]
             flush()
+            pool._busy_workers.update(child.inqW_fd for child in busy if child._is_alive())
 
         self._pool.flush = reap_and_flush
 

@@ -45,7 +45,7 @@ _REQUEST = "_on_ack on_reject _already_cancelled request_dict execute_using_pool
 _JOB = "_job _cache _write_to _worker_pid _accepted _time_accepted"
 _PREFORK = "_pool._pool _pool._cache _pool._maintain_pool _pool._state flush maintain_pool"
 _PREFORK_WITH_A_HUB = (
-    "_pool.outbound_buffer _pool.on_job_process_down _pool.process_flush_queues "
+    "_pool.outbound_buffer _pool._busy_workers _pool.on_job_process_down _pool.process_flush_queues "
     "_pool._result_handler._recv_message _pool._result_handler.fileno_to_outq"
 )
 
@@ -73,7 +73,7 @@ def probe_started(consumer: Any) -> None:
     pool = consumer.pool
     if pool.uses_semaphore:
         _require(pool, "the prefork pool", f"{_PREFORK} {_PREFORK_WITH_A_HUB if consumer.hub else ''}", "billiard")
-        of_a_child = "_is_alive pid inq._reader" if consumer.hub else "_is_alive pid"
+        of_a_child = "_is_alive pid inq._reader inqW_fd" if consumer.hub else "_is_alive pid"
         for child in pool._pool._pool:
             _require(child, "a child of the prefork pool", of_a_child, "billiard")
     elif pool.is_green:

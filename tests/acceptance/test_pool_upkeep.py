@@ -1,5 +1,8 @@
-"""Looking for a dead child of the pool can be interrupted. The worker takes no harm from that."""
+"""The worker takes no harm when its search for a dead child is interrupted, or a reconnect resets its pool."""
 
+import psutil
+
+from celery_lockable import operations
 from tests.support import scripts
 from tests.support.waiting import wait_for
 
@@ -43,3 +46,26 @@ def test_a_callback_may_ask_for_a_dead_child_to_be_replaced_while_it_is_being_re
     worker, newer = replace_a_running_call(celery_setup, "pool.maintain_pool()")
     assert newer.get(30) == "new"
     assert "KeyError" not in worker.logs()
+
+
+def test_no_call_waits_in_a_child_that_was_just_taking_a_long_task_as_the_broker_dropped(celery_setup, proxy_to):
+    app, history, proxy = celery_setup.app, celery_setup.history, proxy_to(celery_setup.broker.container)
+    worker = celery_setup.start_worker(concurrency=2, broker_url=proxy.url, lockable_redis=celery_setup.redis.url)
+    task, children = celery_setup.tasks["finished"], psutil.Process(worker.pid).children()
+    for child in children:
+        child.suspend()
+    long = task.delay("long", hold="the end")
+    wait_for(lambda: operations.explain(app, long.id).state == "running" and app.control.ping(limit=1))
+    proxy.drop_connections()
+    worker.wait_for_log("Connected to", 2)
+    for child in children:
+        child.resume()
+    history.started("long")
+    task.delay("second", hold="a moment")
+    history.started("second")
+    third = task.delay("third")
+    worker.wait_for_log(f"[{third.id}] received")
+    wait_for(lambda: app.control.ping(limit=1))
+    history.release("a moment")
+    assert third.get(30) == "third"
+    history.release("the end")
