@@ -41,7 +41,7 @@ _STARTED_CONSUMER = (
     "task_consumer._active_tags task_consumer._receive_callback task_consumer._add_tag"
 )
 _WORKER = "semaphore hub time_limit soft_time_limit max_concurrency autoscaler task_events"
-_REQUEST = "_on_ack on_reject _already_cancelled request_dict execute_using_pool message"
+_REQUEST = "_on_ack on_reject _already_cancelled _announce_cancelled request_dict execute_using_pool message"
 _JOB = "_job _cache _write_to _worker_pid _accepted _time_accepted"
 _PREFORK = "_pool._pool _pool._cache _pool._maintain_pool _pool._state flush maintain_pool"
 _PREFORK_WITH_A_HUB = (

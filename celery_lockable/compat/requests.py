@@ -114,7 +114,13 @@ class GuardedRequest:
         self._on_failure, request.on_failure = request.on_failure, self._note_failure
         self._on_success, request.on_success = request.on_success, self._note_success
         self._on_timeout, request.on_timeout = request.on_timeout, self._note_timeout
+        self._announce_cancelled, request._announce_cancelled = request._announce_cancelled, self._note_cancel
         self._raised_reject = False
+
+    def _note_cancel(self, **options: object) -> object:
+        """Celery notes a cancel only once it has told the result backend. That can fail, and the body is stopped."""
+        self.raw._already_cancelled = True
+        return self._announce_cancelled(**options)
 
     def _note_failure(self, info: ExceptionInfo, *args: object, **kwargs: object) -> object:
         """Note how the task has ended, which may be no failure. Only this hook can tell ``Reject`` from a death."""
@@ -191,7 +197,7 @@ class GuardedRequest:
         """
         forget(self.raw)
         self.raw.on_reject = self._on_reject
-        del self.raw.on_failure, self.raw.on_success, self.raw.on_timeout
+        del self.raw.on_failure, self.raw.on_success, self.raw.on_timeout, self.raw._announce_cancelled
         was_stopped = self.was_cancelled or shutdown.is_cold() or self.raw.time_start is None
         vars(self.raw.message)["lockable_handed_back"] = self._raised_reject or was_stopped
 

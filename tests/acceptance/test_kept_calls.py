@@ -151,6 +151,29 @@ def test_the_calls_of_a_killed_worker_are_kept_unless_they_run_again_by_themselv
     assert sorted(history.labels()) == sorted(names * 2)
 
 
+FAILING_BACKEND = """
+from celery.backends.base import Backend
+from tests.support.failing_app import app
+
+def fail(*_, **__):
+    raise OSError("the result backend is down")
+Backend.mark_as_retry = fail
+"""
+
+
+@pytest.mark.parametrize("pool", ["gevent", repeat("prefork")])
+def test_a_call_that_a_cold_shutdown_stops_is_kept_even_if_celery_cannot_record_that(site, pool):
+    (site.directory / "failing_backend.py").write_text(FAILING_BACKEND)
+    worker = site.start_worker(app="failing_backend", pool=pool)
+    stopped = site.tasks["hook"].delay(hold="never")
+    site.history.started("k")
+    wait_for(lambda: any(site.app.control.inspect(limit=1).active().values()))
+    worker.kill("SIGQUIT")
+    worker.wait()
+    site.start_worker(pool="threads")
+    assert kept(site.app, 1) == {stopped.id: "WorkerLostError"}
+
+
 @pytest.mark.slow
 def test_a_message_that_comes_back_after_its_call_was_replayed_does_not_run_it_again(site):
     """Under solo, Celery acknowledges a message only after its task. A Redis broker brings it back much later."""

@@ -602,9 +602,12 @@ class Checks:
         # A resume that comes as the lane pauses leaves the old failure stored. That then stands for a death too.
         if not endings and attempt[1] in (self._settled | self._ended_by_another_result) - {""}:
             return
-        if not endings and self.outcomes.get(
-            (*attempt[:2], attempt[2] + 1)
-        ):  # it was killed just after it sent a retry
+        before, after = (self.outcomes.get((*attempt[:2], attempt[2] + step), ()) for step in (-1, 1))
+        if not endings and after:  # it was killed just after it sent a retry
+            return
+        # If the attempt before it was taken for dead, that stored failure stands for its own death too.
+        is_stored_as_dead = not call.acks_late and any("worker died" in it for it in before)
+        if not endings and is_stored_as_dead and "crashed" in self.outcomes[attempt]:
             return
         if not endings or (not may_repeat and len(runs) + len(set(endings) - set(runs)) > 1):
             raise Broken(f"the attempt {attempt} must have one ending, and has {endings}")
