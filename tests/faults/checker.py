@@ -160,7 +160,9 @@ def _last_step_lost(call, record, excuses):
     excuse = excuses.step_unsent(call)
     if call.answer == "accepted":
         excuse = excuse or excuses.not_started(call, 0, call.began)
-    yield _about(call, "lost", f"{call}, due at {call.began:.3f} in a {call.plan.workflow}, never ran", excuse)
+    what = f"{call}, due at {call.began:.3f} in a {call.plan.workflow}, never ran"
+    # If a guarded step was taken for dead, the loss is ours to answer for, even if the last step is plain.
+    yield Finding("lost", what, excuse) if excuse is Excuse.HELD_UP else _about(call, "lost", what, excuse)
 
 
 def unwanted(record, excuses):
@@ -234,7 +236,7 @@ def stale_locks(record, excuses):
     blamed = set()
     for call in record.calls.values():
         holder = record.by_id.get(call.id) if call.answer == "rejected" else None
-        if holder is None or holder in blamed:
+        if holder is None or holder in blamed or successes.awaits_a_lost_message(holder):
             continue
         if holder.kind.until == "period":
             since, allowed = holder.answered, holder.kind.period
@@ -256,7 +258,8 @@ def stale_locks(record, excuses):
 
 def aftermath(record, excuses):
     """Once the work is over and the workers have stopped, no key of ours is left."""
-    for key in record.keys_left:
+    awaiting = successes.keys_that_await_lost_messages(record)
+    for key in (key for key in record.keys_left if not any(part in key for part in awaiting)):
         holds = key.endswith((":leases", "{scheduler}:calls")) or ":waiting:" in key
         yield Finding("stuck" if holds else "leftover", f"the key {key}", excuses.count_left(key))
     for at, name in record.lost_lanes:

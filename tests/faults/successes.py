@@ -54,6 +54,22 @@ def shared_a_success(call, record, excuses):
     return any(call.began <= run.start + SUCCESS_PERIOD for run in sources)
 
 
+def awaits_a_lost_message(call):
+    """Whether no worker got its last message. Its lock then lasts ``lockable_queued_period``, which is an hour.
+
+    Other locks are given a short period for that wait. The loss of the message is a finding of its own.
+    """
+    attempt = max((run.attempt + 1 for run in call.runs if run.outcome == "retry"), default=0)
+    is_sent = call.kind.until == "succeeded" and call.answer == "accepted"
+    return is_sent and all(each.attempt != attempt for each in call.receipts)
+
+
+def keys_that_await_lost_messages(record):
+    """Return a part of each such key's name."""
+    calls = filter(awaits_a_lost_message, record.calls.values())
+    return {part for call in calls for part in (f":call:{call.id}", f"{{task:{call.plan.key}}}")}
+
+
 def _may_have_been_refused(call, excuses):
     """Whether a full result backend may have refused its result, or that of the success."""
     received, _, process = call.receipts[-1]

@@ -208,3 +208,13 @@ def test_a_worker_whose_loop_hangs_may_repeat_only_a_call_that_it_could_not_keep
     story.fault("hung loop", 1.5, 11, on=hung)
     story.run(call, 11, 11.5, on="w2")
     assert story.violations() == ["repeat"] * repeats
+
+
+@pytest.mark.parametrize(("has_run", "violations"), [(False, ["lost"]), (True, ["stuck", "stuck"])])
+def test_a_succeeded_lock_may_stay_only_for_a_message_that_never_came(story, has_run, violations):
+    holder = story.call("succeeded", 0, ending="raise")
+    if has_run:
+        story.run(holder, 1, 2)
+    story.call("succeeded", 60, answer="rejected", holder=holder)
+    story.add("aftermath", 70, keys=["lockable:v1:{task:succeeded-0}:leases"])
+    assert story.violations() == violations

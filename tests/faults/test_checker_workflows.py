@@ -123,8 +123,9 @@ def test_a_chord_ends_if_its_body_could_not_be_sent_after_a_members_first_run(st
     ("name", "was_given_up", "outage", "violations"),
     [("chord", 1, LONG, []), ("chord", 0, LONG, ["lost"]), ("chord", 1, 0.1, ["lost"]), ("chain", 1, LONG, ["lost"])],
 )
-def test_a_chord_stays_failed_if_a_member_was_taken_for_dead(story, name, was_given_up, outage, violations):
-    last = workflow(story, name)
+@pytest.mark.parametrize("body", ["lane", "plain"])
+def test_a_chord_stays_failed_if_a_member_was_taken_for_dead(story, name, body, was_given_up, outage, violations):
+    last = workflow(story, name, last_kind=body)
     story.fault("cut off", 1.5 - outage, outage, on="w1")
     story.add("worker", 0, process="w1", pool="prefork")
     if was_given_up:
