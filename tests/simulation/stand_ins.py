@@ -90,7 +90,6 @@ class Simulation:
             "sleep": lambda seconds: wait_for(Pause(seconds)),
             "backend_for": lambda app, request: self.world.backend,
             "unix_time": lambda date_done: date_done,
-            "send_endings": lambda *_: None,
             "ResultsLock": clients.OperatorsLock,
             "broker_of": lambda app: _BROKER,
             "guarded_tasks": lambda app: {},

@@ -66,6 +66,14 @@ def test_a_seed_always_does_the_same():
     assert traces[0] == traces[2] != traces[1] == traces[3]
 
 
+def test_a_small_world_has_work_that_is_too_much_for_one_script():
+    """The simulation lowers the scripts' ``AT_ONCE`` for that."""
+    unfinished = "set_timer('F' .. lane.name, now)"
+    with simulation_with(lambda text: text.replace(unfinished, "redis.call('SET', base .. 'unfinished', 1)")) as it:
+        failures = filter(None, map(it.run, islice(seeds_with(["long lane", "newest wins"]), 300)))
+        assert any("unfinished" in failure for failure in failures)
+
+
 #: What the checks must say if this text in the scripts is replaced with that, and the features that can show it.
 BREAKS = {
     "exceeds lane": ("lane.override and lane.override.value or lane.limit or 1", "9", "lanes"),

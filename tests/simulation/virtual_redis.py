@@ -45,7 +45,7 @@ class VirtualRedis(RedisSocket):
         if command.script not in self._shas:
             is_plain = command.script == PLAIN
             text = "return redis.call(unpack(ARGV))" if is_plain else self._change(script(command.script).text.decode())
-            text = re.sub(r"(?m)^local .*\bBATCH = .*", r"\g<0>\nBATCH = simulated_batch", text)
+            text = re.sub(r"(?m)^local .*\bAT_ONCE = .*", r"\g<0>\nAT_ONCE = simulated_batch", text)
             text = _ORDINARY_CALL.sub("real.call", text)
             self._shas[command.script] = self.ask("SCRIPT", "LOAD", _WRAPPER.replace("--script", text))
         sha, keys = self._shas[command.script], command.keys
