@@ -22,8 +22,10 @@ def start_and_lapse(store, redis):
     (group,) = map(json.loads, redis.hvals(f"{store.keys.scheduler}groups"))
     worker = {"broker": group["broker"], "brokers": [group["broker"]], "queues": [group["queue"]]}
     (start,) = store.run(Scheduler(store).step(Step("slow", 1, **worker, slots=1, free=1))).handed
-    redis.zadd(f"{store.keys.scheduler}timers", {f"R{start.token}": 0})
-    (chore,) = store.run(Scheduler(store).step(Step("other", 1, **worker, may_record=1))).handed
+    redis.zadd(timers := f"{store.keys.scheduler}timers", {f"R{start.token}": 0})
+    assert not store.run(Scheduler(store).step(Step("other", 1, **worker, may_record=1))).handed
+    redis.zadd(timers, {f"J{start.id}": 0})  # the lease ran out long ago, so the chore has waited for a report
+    (chore,) = store.run(Scheduler(store).step(Step("other", 2, **worker, may_record=1))).handed
     return start, chore
 
 
@@ -83,7 +85,7 @@ def test_a_call_outside_the_scheduler_is_not_kept_again_after_its_replay(site, r
         store.run(fail)
     else:
         redis.zadd(f"{store.keys.scheduler}timers", {"Krun": 0})
-        store.run(Scheduler(store).step(Step("other", 2, broker=start.broker, brokers=[start.broker], queues=[])))
+        store.run(Scheduler(store).step(Step("other", 3, broker=start.broker, brokers=[start.broker], queues=[])))
     assert operations.replay(app, result) == 1
     assert store.run(fail).status == "late"
     assert operations.failed(app) == []

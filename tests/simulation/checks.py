@@ -489,7 +489,8 @@ class Checks:
             elif state == "parked" and call.lane not in self.paused:
                 parked[call.lane] = (name, self._slots_of(call))
             elif state == "ending" and self._has_a_free_worker(call):
-                self._note_idle(name, since, (), until, AT_ONCE if now > 0.2 else AMONG_RIVALS, "an ending to record")
+                may_wait = now <= 0.2 or (self.faults and record["why"] == "died")  # for its worker's late report
+                self._note_idle(name, since, (), until, AMONG_RIVALS if may_wait else AT_ONCE, "an ending to record")
             elif self._is_backing_off(call.lane):
                 continue
             elif state == "delayed" and has_a_worker and not (record.keys() & {"after", "awaits"} or self.paused):

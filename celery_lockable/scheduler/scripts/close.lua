@@ -44,7 +44,7 @@ local function choose_timekeeper(can_keep_time, queue, broker)
     redis.call('HSET', base .. 'state', 'timekeeper', '', 'timekeeper_at', 0)
     return
   end
-  if keeper == args.worker or now > wakes_at + 200 then keeper = nil end
+  if keeper == args.worker or now > wakes_at + LATE_MS then keeper = nil end
   if keeper and wakes_at <= math.max(due, now) then return end
   if can_keep_time then
     keeper = args.worker

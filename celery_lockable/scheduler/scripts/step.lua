@@ -209,7 +209,13 @@ function on_timer.R(token)
   end
   stop_running(call, false, true)
   if pass_to_retry(call) then return end
-  if call.has_no_message or call.is_settled then remove(call) else end_unrun(call, 'died') end
+  if call.has_no_message or call.is_settled then return remove(call) end
+  end_unrun(call, 'died')
+  -- A late timer shows that no worker could reach Redis. This call's worker may be about to report, so wait for that.
+  if now > redis.call('ZSCORE', base .. 'timers', 'R' .. token) + LATE_MS then
+    withdraw_chore(call)
+    set_timer('J' .. call.name, now + GRACE_MS)
+  end
 end
 
 -- Nobody has reported a call's chore as done.
