@@ -125,7 +125,12 @@ class LeasedLimit(Limit):
             self._store.renewer.keep(self._lease)
 
     def _restart_lease(self) -> None:
-        """Count the lease from now. Call this just before asking Redis, so that our copy never outlasts Redis's."""
+        """Count the lease from now. Call this just before asking Redis, so that our copy never outlasts Redis's.
+
+        It is not renewed until Redis has it, as a renewal that came first would find it lost.
+        """
+        self._renewed = False
+        self.suspend_renewal()
         self._lease.renewed, self._lease.lost = monotonic(), False
 
     def _note_renewal(self, asked_at: float) -> None:

@@ -2,11 +2,18 @@
 
 import pytest
 
-from celery_lockable import runtime
+from celery_lockable import runtime, signals
+from celery_lockable.limits.protocol import Start
 from celery_lockable.locks.semaphores import Kind, PermitRequest, Wanted
+from celery_lockable.model.header import Header, LockPart
+from celery_lockable.model.verdicts import Ending
 from celery_lockable.serial.owners import Membership
+from celery_lockable.store.commands import Conversation
 from celery_lockable.store.server import Server
 from celery_lockable.task_locks.claims import Begin, Begun, Claim, ClaimState, TaskLease, TaskLock
+from celery_lockable.task_locks.task_lock import RunLock
+from tests.support.site import LEASE
+from tests.support.waiting import stays
 
 
 @pytest.fixture
@@ -117,3 +124,19 @@ def test_a_slow_sync_does_not_take_a_serial_queue_from_its_owner(store, monkeypa
     for member in (owner, other):
         store.renewer.drop(member.lease)
     assert (owner.owns, other.owns) == (("ledger",), ())
+
+
+def test_a_lost_claim_is_reported_once_however_slowly_it_is_taken_again(site, redis_server, request):
+    site.configure(lockable_lease=LEASE)
+    store = runtime.store_for(site.app)
+    lost, part = [], LockPart("key", "finished", 60, "ticket")
+    signals.lease_lost.connect(note := lambda key, **_: lost.append(key))
+    request.addfinalizer(lambda: signals.lease_lost.disconnect(note))
+    lock = RunLock(site.app, store, Header("charge", "id", lock=part), part)
+    store.run(lock.take_over())
+    redis_server.redis.flushall()
+    starting = Conversation(lock.reserve(Start("charge", False)))
+    starting.answer(store.send(starting.awaited))
+    assert starting.awaited.script == "task_lock/receive"
+    stays(lambda: lost == ["key"], LEASE / 2)
+    store.run(lock.release(Ending.DIED))
