@@ -313,7 +313,9 @@ class Checks:
         if len(ids) >= max(call.lane_limit, self._highest.get(f"lane:{call.lane}", 0)):
             raise Broken(f"{name} has started out of order, before {ids}")
         is_first_start = self._first_started_at[name] == self._clock.now
-        if is_first_start and any(it["state"] == "parked" for it in earlier) and call.lane not in self.paused:
+        # With more slots than a script reads at once, a lower limit takes back those that were given last.
+        is_sorted = call.lane not in self.paused and self._highest.get(f"lane:{call.lane}", 0) <= self._world.plan.batch
+        if is_first_start and is_sorted and any(it["state"] == "parked" for it in earlier):
             raise Broken(f"{name} has started out of order, in the slot of one of {ids}")
 
     def _check_turn(self, record, before):
