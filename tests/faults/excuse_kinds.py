@@ -27,7 +27,8 @@ class Excuse(Enum):
     )
     GONE_BEFORE_KEEPING = (
         "its worker went between the ack and keeping it",
-        "Outside the scheduler, Celery acknowledges a failed `acks_late` call before we can keep it.",
+        "Outside the scheduler, Celery acknowledges a failed `acks_late` call first. "
+        "A held ack would stop plain tasks in an outage.",
     )
     COUNT_LEFT = (
         "a fault left a count of deliveries",

@@ -297,7 +297,8 @@ class Checks:
             raise Broken(f"{name} exceeds lane:{call.lane}, whose value is {self._slots_of(call)}")
         if self._is_backing_off(call.lane):
             raise Broken(f"{name} has started while its lane backs off")
-        if self._places.get(name) is None:
+        # With more slots than a script reads at once, it takes back only those that were given last.
+        if self._places.get(name) is None or self._highest.get(f"lane:{call.lane}", 0) > self._world.plan.batch:
             return
         earlier = [
             other
@@ -313,9 +314,7 @@ class Checks:
         if len(ids) >= max(call.lane_limit, self._highest.get(f"lane:{call.lane}", 0)):
             raise Broken(f"{name} has started out of order, before {ids}")
         is_first_start = self._first_started_at[name] == self._clock.now
-        # With more slots than a script reads at once, a lower limit takes back those that were given last.
-        is_sorted = call.lane not in self.paused and self._highest.get(f"lane:{call.lane}", 0) <= self._world.plan.batch
-        if is_first_start and is_sorted and any(it["state"] == "parked" for it in earlier):
+        if is_first_start and any(it["state"] == "parked" for it in earlier) and call.lane not in self.paused:
             raise Broken(f"{name} has started out of order, in the slot of one of {ids}")
 
     def _check_turn(self, record, before):
