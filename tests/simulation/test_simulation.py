@@ -35,6 +35,7 @@ RARE_SEEDS = [
     14942,  # an operator sets a timer just after the timekeeper has run the last one
     15711,  # a busy solo worker has not checked in for a lease, and its call is no demand
     16170,  # a published call costs less than the room that its rate has left
+    18336,  # a call with a head start comes while a newer call is still replacing the lane's backlog
     18672,  # a lower limit parks a resumed call again, and then another failure pauses its lane
     18783,  # a caller sets a timer just before the time of one that was removed
     19795,  # a resumed call dies just as its earlier run, in a frozen worker, succeeds
