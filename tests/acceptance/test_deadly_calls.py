@@ -30,14 +30,15 @@ def store_count(site, task_id, **count):
 
 
 @pytest.mark.parametrize("broker", ["redis", repeat("rabbitmq"), repeat("quorum")])
-def test_a_call_that_always_kills_its_child_fails_after_20_deaths_and_others_go_on(site):
+def test_a_call_that_always_kills_its_child_fails_after_20_deaths_and_others_go_on(site, broker):
+    """A worker may put a quorum queue's message back unstarted. The next delivery must assume that it had died once."""
     site.start_worker(app=APP, concurrency=3)
     results = call_under_each_guard(site, then=["die"] * 99)
     behind = [site.tasks["laned"].delay("lane", "next"), site.tasks["plain"].apply_async(("next",), queue="ledger")]
     for guard, result in results.items():
         with pytest.raises(TooManyDeliveries, match="lost its worker 20 times"):
             result.get(240)
-        assert len(site.history.runs(guard)) == 20
+        assert len(site.history.runs(guard)) in ((19, 20) if (broker, guard) == ("quorum", "lock") else (20,))
     assert [result.get(30) for result in behind] == ["next", "next"]
     wait_for(lambda: not site.tasks["finished_late"].is_locked("lock"))
     wait_for(lambda: not [key for key in site.redis.our_keys() if "repeating" in key])

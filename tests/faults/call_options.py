@@ -32,6 +32,10 @@ def ran_out_of_time(call, record, excuses):
         return False
     if record.results.get(call.id) in TIME_LIMIT_ERRORS:
         return record.failed_at[call.id] >= call.began + TIME_LIMIT
+    # If its worker could not report the end, it is recorded again, as lost with that worker.
+    given_up = record.given_up.get(call.id)
+    if given_up and any(run.outcome == "cut" and excuses.lapsed(run, given_up) for run in call.runs):
+        return True
     return any(excuses.struck(BACKEND_DOWN, None, run.start, run.start + LONGEST_BODY) for run in call.runs)
 
 

@@ -135,3 +135,13 @@ def test_a_call_that_its_time_limit_stops_is_recorded_as_failed(story, result, f
         story.fault(fault, 1, 3)
     story.add("aftermath", 9, results={call: result}, failed_at={call: 2} if result else {})
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("cut_off", "violations"), [("w1", []), ("w2", ["lost"])])
+def test_a_call_past_its_time_limit_may_be_recorded_as_dead_if_its_worker_was_cut_off(story, cut_off, violations):
+    call = story.call("timed in lane", 0, time_limit="time_limit")
+    story.run(call, 1, 1 + TIME_LIMIT, "cut")
+    story.fault("cut off", 1.4, 3.5, on=cut_off)
+    story.add("given_up", 3.4, id=call)
+    story.add("aftermath", 9, results={call: "WorkerLostError"}, failed_at={call: 3.4})
+    assert story.violations() == violations

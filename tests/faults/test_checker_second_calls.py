@@ -196,3 +196,11 @@ def test_a_call_that_joined_a_copy_of_a_finished_holder_runs_itself(story, has_a
     story.run(story.call("join", 2, "joined"), 4, 4.1)
     story.add("aftermath", 9, results={holder: holder})
     assert story.violations() == ["unwanted"] * violations
+
+
+@pytest.mark.parametrize(("cut_off", "newer", "lost"), [("w1", 2, 0), ("w3", 2, 1), ("w1", 6, 1)])
+def test_a_replaced_retry_may_lack_its_result_if_its_worker_was_cut_off_as_it_sent_it(story, cut_off, newer, lost):
+    story.run(story.call("newest running", 0, late=True, ending="retry"), 1, 4, "retry")
+    story.fault("cut off", 1.01, 3.5, on=cut_off)
+    story.run(story.call("newest running", newer), 7, 8, on="w2")
+    assert story.violations().count("lost") == lost
