@@ -41,6 +41,7 @@ RARE_SEEDS = [
     19795,  # a resumed call dies just as its earlier run, in a frozen worker, succeeds
     23678,  # a retry keeps its slot under a lower limit, after Redis has lost the attempt before it
     24452,  # a plain task frees a slot of a pool that Redis takes for full
+    28247,  # a slow copy of a caller's first try begins a batch, just before its second try
     34951,  # a step's reply is repeated, and a call that it had to publish has gone
     36642,  # a call expires just as its death is settled, so one worker gets two of its chores
     41480,  # a call dies before its worker has checked in, and its ending counts as demand

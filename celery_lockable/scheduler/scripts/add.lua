@@ -132,9 +132,10 @@ end
 local function answer_for_copy(id, call, message)
   local copy, batch_id = find_copy(id)
   if not copy then return end
-  if args.batch then return {status = 'known', burst_id = batch_id or call.task_id} end
-  if batch_id then return follow_batch(id, call, batch_id, message) end
   local known = open('calls', id)
+  -- A slow copy of an earlier try may have begun a batch, under another task id than this try has.
+  if args.batch then return {status = 'known', burst_id = batch_id or (known or call).task_id} end
+  if batch_id then return follow_batch(id, call, batch_id, message) end
   if known and known.state == 'published' and args.publishes then hand(known, 'publish', '') end
   return {status = copy}
 end
