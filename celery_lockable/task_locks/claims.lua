@@ -413,6 +413,7 @@ finish_body(lock, token)
 -- A worker lets go of a delivery. Returns a sleeper for the worker to wake, or ''. The ending is one of these:
 --   done    Other deliveries of the message must not run. The key `done` remembers that for `ms`, or for `cancel_ms`
 --           if the call was cancelled.
+--   failed  As `done`, but another delivery may still run. It keeps no call out until then.
 --   again   The message is back in the broker, and its lock may wait there for `ms`.
 --   stored  As `again`, but the call waits in the scheduler. If it waits for a run to end, `sleeper` is what it awaits.
 --   copy    As `stored`, and what it waits for may be another delivery of the same message.
@@ -429,6 +430,7 @@ local earlier_reply = redis.call('GET', let_go)
 if earlier_reply then return earlier_reply end
 
 local mine, has_duplicates, holders, is_running = lock.claims[token], false, 0, false
+local is_over = ending == 'done' or ending == 'failed'
 -- The two tickets differ once a later call has reused the task id: see task_lock/receive.
 local ticket = mine and mine.ticket or message_ticket
 remove_lease(lock, token)
@@ -439,10 +441,10 @@ for other_token, other in pairs(lock.claims) do
   end
   if other_token ~= token and other.ticket == ticket then
     has_duplicates = true
-    if ending == 'done' and other.state == 'held' then
-      other.state, other.locks = 'completed', false
+    if is_over and other.state == 'held' then
+      other.state, other.locks = ending == 'done' and 'completed' or 'held', false
       put_lease(lock, other_token, other)
-    elseif ending == 'done' and not is_with_worker(other) then
+    elseif is_over and not is_with_worker(other) then
       remove_lease(lock, other_token)
     end
   end
@@ -471,8 +473,8 @@ elseif will_return and mine.locks and not has_duplicates and ticket == message_t
 end
 close_lease_set(lock)
 
-if is_indexed(lock, index, index_entry) and not (has_duplicates and ending ~= 'done') then
-  redis.call('PEXPIRE', index, (ending == 'done' or ending == 'died') and 0 or ms)
+if is_indexed(lock, index, index_entry) and not (has_duplicates and not is_over) then
+  redis.call('PEXPIRE', index, (is_over or ending == 'died') and 0 or ms)
 end
 
 add_sleeper(lock, sleepers, sleeper, lock.now, lease_ms)

@@ -249,7 +249,7 @@ class MessageLock(RunLock):
         """
         call = self._received.header.call
         has_failed = ending is Ending.DONE and self._committed and error_of(self._received.message)
-        return super()._word_for(Ending.DIED if has_failed and call and call.ticket else ending)
+        return "failed" if has_failed and call and call.ticket else super()._word_for(ending)
 
     async def _admit(self) -> Holder | Earlier | None:
         """Take the lock for a call whose sender did not. Return the holder if the call is a duplicate.

@@ -44,6 +44,7 @@ RARE_SEEDS = [
     28247,  # a slow copy of a caller's first try begins a batch, just before its second try
     34951,  # a step's reply is repeated, and a call that it had to publish has gone
     36642,  # a call expires just as its death is settled, so one worker gets two of its chores
+    39959,  # a locked call fails before the worker that gave it back has let go of its claim
     41480,  # a call dies before its worker has checked in, and its ending counts as demand
     42317,  # a call with a head start comes to a paused lane that has a free slot
     46703,  # a resume makes a burst due, and nobody keeps time
