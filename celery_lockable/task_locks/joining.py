@@ -120,15 +120,17 @@ class JoinedCall(Limit):
         # A result from before the holder was accepted is that of an earlier call with the holder's id.
         app, accepted_at = self._received.app, self._leader.since + self._received.clock_ahead - 0.1
         can_share = is_lockable(app.tasks.get(self._own.task))  # any other task would run its body, without the lock
-        if can_share and await self._finds_success():
-            return GRANTED
         stored, until = _last_read.get(self._leader.awaits, (_Stored(), 0))
         if can_share and monotonic() < until:
             self._shared = stored.shared
             return GRANTED
         if time() > accepted_at + self._part.period:
             await self._lock.past_lost_holders(self._lock.reject(), self._part.period)
-        if (followed := await self._lock.follow(self._leader.id)) is Followed.UNDER_WAY:
+        followed = await self._lock.follow(self._leader.id)
+        # A success is marked before its call ends. In this order, a leader that has gone cannot hide one.
+        if can_share and await self._finds_success():
+            return GRANTED
+        if followed is Followed.UNDER_WAY:
             self._leader.retrying_since = 0
             return GRANTED
         stored = await BlockingCall(Service.BACKEND, partial(_read_result, app, self._leader), until_it_works=True)

@@ -321,6 +321,20 @@ def test_a_large_result_is_shared_and_one_that_cannot_be_stored_still_counts_as_
     assert steady.history.labels() == ["a", "b", "c"]
 
 
+def test_a_joined_call_does_not_take_a_success_for_a_failure_if_the_holder_ends_as_it_looks(steady):
+    charge = steady.tasks["charge"]
+    steady.start_worker()
+    holder = charge.apply_async(("a",), {"returns": "an object"}, "slow and watched")
+    wait_for(lambda: steady.history.events("storing"))
+    joined = charge.apply_async(("a",), task_id="own")
+    wait_for(lambda: steady.history.events("looked"))
+    steady.history.release("store")
+    wait_for(lambda: holder.failed() and steady.redis.redis.keys("*charge:a*:done"))  # its worker has let go of it
+    steady.history.release("look")
+    with pytest.raises(LockableError, match="has succeeded"):
+        joined.get(30)
+
+
 @each_broker
 def test_a_duplicate_in_a_workflow_shares_the_result_and_the_workflow_goes_on(steady):
     charge, echo = steady.tasks["charge"], steady.tasks["echo"]

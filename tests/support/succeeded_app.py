@@ -2,6 +2,7 @@
 
 from celery.backends.redis import RedisBackend
 
+from celery_lockable.task_locks import success
 from tests.support.history import History
 from tests.support.succeeded_tasks import add_tasks
 from tests.support.waiting import wait_for
@@ -21,4 +22,12 @@ def store_badly(self, task_id, *args, store=RedisBackend.store_result, **kwargs)
     return store(self, task_id, *args, **kwargs)
 
 
-RedisBackend.store_result = store_badly
+def look_slowly(app, part, holder, look=success.result_of, **options):
+    """Hold up a joined call that has found no result of "slow and watched", until the test releases "look"."""
+    if not (found := look(app, part, holder, **options)) and holder.task_id == "slow and watched":
+        history.write(looked=holder.task_id)
+        wait_for(lambda: history.is_released("look"), 120)
+    return found
+
+
+RedisBackend.store_result, success.result_of = store_badly, look_slowly
