@@ -118,7 +118,7 @@ class GuardedRequest:
         self._raised_reject = False
 
     def _note_cancel(self, **options: object) -> object:
-        """Celery notes a cancel only once it has told the result backend. That can fail, and the body is stopped."""
+        """Mark the request as cancelled first. Celery does so last, and so not at all if the result backend raises."""
         self.raw._already_cancelled = True
         return self._announce_cancelled(**options)
 

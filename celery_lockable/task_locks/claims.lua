@@ -454,7 +454,7 @@ local will_return = mine and (ending == 'again' or ending == 'copy' or (ending =
 local is_cancelled = (mine and mine.cancelled) or string.find(redis.call('GET', done) or '', '^cancelled')
 -- A revived claim may be a late copy's, of a call that has run elsewhere. The broker will then deliver nothing.
 if ending == 'again' and mine and mine.revived and not is_cancelled then ms = digits(math.min(ms, lease_ms)) end
-if is_cancelled and ending == 'done' then
+if is_cancelled and is_over then
   redis.call('SET', done, 'cancelled', 'NX')
   redis.call('PEXPIRE', done, cancel_ms)
 elseif is_cancelled and mine and ending ~= 'died' then
@@ -473,7 +473,7 @@ elseif will_return and mine.locks and not has_duplicates and ticket == message_t
 end
 close_lease_set(lock)
 
-if is_indexed(lock, index, index_entry) and not (has_duplicates and not is_over) then
+if is_indexed(lock, index, index_entry) and (is_over or not has_duplicates) then
   redis.call('PEXPIRE', index, (is_over or ending == 'died') and 0 or ms)
 end
 

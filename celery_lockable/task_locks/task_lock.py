@@ -243,9 +243,10 @@ class MessageLock(RunLock):
             await self._note_result_expiry()
 
     def _word_for(self, ending: Ending) -> str:
-        """A scheduled call's failure stops no other delivery of it.
+        """Return "failed" for a call from the scheduler that has failed, so that the lock lets it be delivered again.
 
-        If the scheduler has taken this worker for dead, it ignores this failure, and only the next run can be kept.
+        The scheduler may have taken this worker for dead. It then ignores this failure and delivers the call again.
+        That second run must happen, or no failure would be kept.
         """
         call = self._received.header.call
         has_failed = ending is Ending.DONE and self._committed and error_of(self._received.message)

@@ -124,7 +124,7 @@ local function enter_lane(call)
   local lane = open_lane(call.lane)
   lane.limit, call.lane_limit = call.lane_limit or lane.limit, nil
   if call.head_start then lane.has_head_starts, call.place = true, call.place or digits(call.order - call.head_start) end
-  -- A lane may still be ending its `outdated` calls. No head start, its own or theirs, may put a newer call among them.
+  -- The lane is ending every parked call whose place is before `outdated`. This call is newer, so it must not go there.
   if lane.outdated and not call.returns and place_of(call) < tonumber(lane.outdated) then call.place = lane.outdated end
   if call.replaces and not replace_older(lane, call) then
     end_unrun(call, 'replaced')

@@ -13,8 +13,9 @@
 --include even_if_full
 local base, args = KEYS[1], cjson.decode(ARGV[1])
 local now, micros = read_clock()
--- How long a turn is kept for a worker to come, when a timer is late, and the most calls that a script handles at once.
-local GRACE_MS, LATE_MS, AT_ONCE = 1000, 200, 40
+local GRACE_MS = 1000  -- how long a turn, or a death, waits for a worker to come
+local LATE_MS = 200  -- a timer that is this far overdue shows that nobody has kept time
+local AT_ONCE = 40  -- the most calls that a script handles
 local opened, stored = {calls = {}, groups = {}, lanes = {}, limits = {}}, {calls = {}, groups = {}, lanes = {}, limits = {}}
 local new_timers, last_number = {}, nil
 -- By name, what each call was when the script read it: see `count_changes`.
