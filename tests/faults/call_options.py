@@ -32,11 +32,14 @@ def ran_out_of_time(call, record, excuses):
         return False
     if record.results.get(call.id) in TIME_LIMIT_ERRORS:
         return record.failed_at[call.id] >= call.began + TIME_LIMIT
-    # If its worker could not report the end, it is recorded again, as lost with that worker.
-    given_up = record.given_up.get(call.id)
-    if given_up and any(run.outcome == "cut" and excuses.lapsed(run, given_up) for run in call.runs):
-        return True
     return any(excuses.struck(BACKEND_DOWN, None, run.start, run.start + LONGEST_BODY) for run in call.runs)
+
+
+def why_taken_for_dead(call, record, excuses):
+    """If its worker could not report that its time limit had stopped it, it is recorded as lost with that worker."""
+    given_up = record.given_up.get(call.id)
+    cut = [run for run in call.runs if run.outcome == "cut"] if call.plan.time_limit and given_up else []
+    return next(filter(None, (excuses.lapsed(run, given_up) for run in cut)), None)
 
 
 def revokes(record, excuses):

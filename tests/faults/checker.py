@@ -150,7 +150,8 @@ def losses(record, excuses):
         if is_owed and not any(run.outcome in ("done", "gave in") for run in call.runs):  # noqa: SIM102
             if not (second_calls.gave_way(call) or any(each(call, record, excuses) for each in _OTHER_ENDINGS)):
                 what = str(call.runs[-1]) if call.runs else f"{call}, made at {call.began:.3f}, never ran"
-                yield _about(call, "lost", what, _why_unfinished(call, excuses))
+                excuse = second_calls.why_not_revoked(call) or call_options.why_taken_for_dead(call, record, excuses)
+                yield _about(call, "lost", what, excuse or _why_unfinished(call, excuses))
 
 
 def _last_step_lost(call, record, excuses):

@@ -12,7 +12,7 @@ from functools import partial
 from celery.exceptions import Retry
 
 import celery_lockable
-from celery_lockable import LockableTask, LockLost, LockTimeout, RedisUnavailable, current_lease, signals
+from celery_lockable import LockableTask, LockLost, LockTimeout, RedisUnavailable, current_lease, objects, signals
 from tests.faults.app import OUTCOMES, PROCESS, Broken, app, attempt_of, end_as_planned, history, recorded, register
 from tests.faults.workload import (
     BACK_OFF,
@@ -23,6 +23,7 @@ from tests.faults.workload import (
     LOCK_WAIT,
     LONG_PERIOD,
     MOST_WAITING,
+    OBJECTS,
     PERMITS,
     QUEUED,
     SUCCESS_PERIOD,
@@ -31,6 +32,10 @@ from tests.faults.workload import (
 )
 
 OUTCOMES[LockLost] = "gave in"
+
+
+#: A model with a field for each type of shared object. Producers write through an instance, and the operator by its id.
+Shop = type("Shop", (), {"id": 1} | {name: objects.Field(getattr(objects, name)) for name in OBJECTS})
 
 
 def make_lock(mode, name, module=celery_lockable, **options):
@@ -68,7 +73,7 @@ def _refusals_recorded(plan):
 
 
 def critical_section(number, plan):
-    lock = make_lock(plan.mode, plan.key, timeout=LOCK_WAIT)
+    lock = make_lock(plan.mode, plan.key, timeout=LOCK_WAIT, renew=plan.renew)
     with _refusals_recorded(plan), lock if app.conf.lockable_enabled else contextlib.nullcontext():
         if plan.mode == "rlock":
             _take_again(number, plan.key, lock.fence)
@@ -102,7 +107,7 @@ async def critical_section_in_asyncio(number, plan):
     """Two tasks want the lock. The second is cancelled wherever it has got to when the first is done."""
 
     async def hold():
-        lock = make_lock(plan.mode, plan.key, celery_lockable.aio, timeout=LOCK_WAIT)
+        lock = make_lock(plan.mode, plan.key, celery_lockable.aio, timeout=LOCK_WAIT, renew=plan.renew)
         with _refusals_recorded(plan):
             async with lock if app.conf.lockable_enabled else contextlib.nullcontext():
                 if plan.mode == "rlock" and app.conf.lockable_enabled:

@@ -1,7 +1,7 @@
 """The operator: ``python -m tests.faults.operating SEED RATE`` acts on the run through ``operations``.
 
 One thread changes limits and pauses, one replays or discards failed calls and resumes their lanes, one purges, one
-reads the shared objects, and one only looks. Each writes down what it does. Once the workers have stopped, the operator
+reads the shared objects, and two only look. Each writes down what it does. Once the workers have stopped, the operator
 writes down the demand that is left, and exits.
 """
 
@@ -14,13 +14,15 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from celery_lockable import objects, operations
+from celery_lockable import operations, web
 from tests.faults.app import PROCESS, app, history
+from tests.faults.guarded import Shop
 from tests.faults.workload import CALLS_MADE, KINDS, OBJECTS, PAUSED, WORKERS_STOPPED, steered_limits
 
 _PAUSE = 0.2
 #: It explains calls in these lanes, and at the limits that it changes.
 _WATCHED_LANES = [f"{name}-0" for name, kind in KINDS.items() if kind.lane and kind.limit]
+_PAGES = ["/", "/lane?key=lane-0", "/queue?name=serial-0", "/limit?kind=rate&name=rate-0", "/locks", "/failed"]
 
 
 @contextlib.contextmanager
@@ -96,7 +98,7 @@ def purge():
 
 def consume():
     with _errors_recorded("each"):
-        queue = objects.WorkQueue("WorkQueue")
+        queue = Shop.WorkQueue.for_id(Shop.id)
         queue.recover()
         queue.each(lambda number: history.write(event="found", name="WorkQueue", times=[(number, 1)]), timeout=0)
 
@@ -107,8 +109,12 @@ def empty_the_objects():
         return
     with _errors_recorded("clear"):
         for name in set(OBJECTS) - {"WorkQueue"}:
-            if (shared := getattr(objects, name)(name)).exists():
-                times = {None: shared.value} if name == "Counter" else Counter(shared)
+            if (shared := getattr(Shop, name).for_id(Shop.id)).exists():
+                times = (
+                    {None: shared.value}
+                    if name == "Counter"
+                    else Counter([shared.value] if name == "Value" else shared)
+                )
                 history.write(event="found", name=name, times=list(times.items()))
                 shared.clear()
 
@@ -123,6 +129,15 @@ def look(places):
         front = operations.lane(app, name).task_id if kind == "lane" else None
         for task_id in {front, *(call.task_id for call in calls[:1] + calls[-1:])} - {None}:
             operations.explain(app, task_id)
+
+
+def browse(browser, pages):
+    """Open one of the dashboard's pages. It may say that a server is away, but no fault excuses any other error."""
+    with _errors_recorded("dashboard"):
+        status = browser.get(page := next(pages)).status_code
+        assert status != 503, f"{page} says that a server is away"
+    assert status in (200, 503), f"{page} answered {status}"
+    time.sleep(10 * _PAUSE)
 
 
 def _repeat(*steps):
@@ -140,6 +155,7 @@ def operate(seed, rate):
     places = itertools.cycle([*(it for it in limits if it[0] != "queue"), *(("lane", it) for it in _WATCHED_LANES)])
     jobs = [[partial(steer, dice, itertools.cycle(limits.items()))], [replay, resume], [purge]]
     jobs += [[consume, empty_the_objects], [partial(look, places)]]
+    jobs += [[partial(browse, web.create_app(app).test_client(), itertools.cycle(_PAGES))]]
     with ThreadPoolExecutor(len(jobs)) as threads:
         for job in [threads.submit(_repeat, *steps) for steps in jobs]:
             job.result()

@@ -9,7 +9,7 @@ import time
 import uuid
 from functools import partial
 
-from celery import Celery, chain, chord
+from celery import Celery, beat, chain, chord
 
 from tests.faults.app import PROCESS, SETTINGS, app, history
 from tests.faults.workload import BACKLOG_FLAG, CROWD, CROWD_FLAG, KINDS, plans
@@ -17,18 +17,19 @@ from tests.faults.workload import BACKLOG_FLAG, CROWD, CROWD_FLAG, KINDS, plans
 if not app.conf.is_control_run:
     import celery_lockable
     from celery_lockable import objects, operations
-    from tests.faults.guarded import critical_section, critical_section_in_asyncio, start_under_a_rate
+    from tests.faults.guarded import Shop, critical_section, critical_section_in_asyncio, start_under_a_rate
 
 _PAUSE_AFTER_ERROR = 0.2
 _MOST_BEHIND = 2  # seconds of calls that it makes up for after a hold-up
 
 _loop = asyncio.new_event_loop()
+_beat = beat.Scheduler(app, lazy=True)
 _publishing_app = Celery("publishing", set_as_current=False)
 _publishing_app.conf.update(SETTINGS, lockable_on_redis_error="publish")
 
 
 def write_to_an_object(number, name):
-    match shared := getattr(objects, name)(name):
+    match shared := getattr(Shop(), name):
         case objects.Counter():
             shared.increment()
         case objects.List():
@@ -37,8 +38,16 @@ def write_to_an_object(number, name):
             shared.add(number)
         case objects.WorkQueue():
             shared.push(number)
+        case objects.Value():
+            shared.value = number
         case _:
             shared.increment(number)
+
+
+def _send_as_a_tick(task, arguments, **options):
+    """Beat's own code sends the call, on its own connection."""
+    entry = beat.ScheduleEntry("tick", task, schedule=60, args=arguments, options=options, app=app)
+    return _beat.apply_async(entry, producer=_beat.producer)
 
 
 def _way_to_send(planned):
@@ -46,7 +55,9 @@ def _way_to_send(planned):
     unchecked = KINDS[planned.kind].unchecked
     if unchecked == "send_task":
         return partial(app.send_task, planned.task, ignore_result=True)
-    if unchecked or planned.by_name:
+    if planned.sent_by == "beat":
+        return partial(_send_as_a_tick, planned.task)
+    if unchecked or planned.sent_by:
         sender = _publishing_app if unchecked else app
         return partial(celery_lockable.send_task, sender, planned.task, ignore_result=True)
     return app.tasks[planned.task].apply_async
@@ -66,14 +77,20 @@ def call(number, planned):
         write_to_an_object(number, planned.key)
         return {"answer": "local"}
     own_id = {"task_id": str(uuid.uuid4())} if planned.kind == "join" else {}  # only such a duplicate joins
+    conflicts = []
+    options = planned.options | own_id | ({"on_locked": conflicts.append} if planned.on_locked == "function" else {})
     try:
-        result = _way_to_send(planned)(planned.arguments(number), **planned.options, **own_id)
+        result = _way_to_send(planned)(planned.arguments(number), **options)
     except Exception as error:
-        if planned.raises_if_locked and isinstance(error, celery_lockable.TaskLocked):
+        if planned.on_locked == "raise" and isinstance(error, celery_lockable.TaskLocked):
             return {"answer": "rejected", "id": error.task_id}
         if planned.kind == "bounded" and isinstance(error, celery_lockable.LaneFull):
             return {"answer": "full"}
         raise
+    if planned.on_locked == "function":
+        return (
+            {"answer": "rejected", "id": conflicts[0].task_id} if conflicts else {"answer": "accepted", "id": result.id}
+        )
     if getattr(result, "duplicate", False) and not KINDS[planned.kind].gathers:
         return {"answer": "joined" if own_id else "rejected", "id": result.id}
     return {"answer": "accepted", "id": result.id}

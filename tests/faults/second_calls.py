@@ -39,13 +39,16 @@ class SecondCalls:
             revoked = failed or self._record.revoked_at.get(call.id, inf)
             newer = (other for other in self._calls_like(call) if other is not call and other.settled > call.began)
             return any(other.began < revoked for other in newer)
-        # A worker that was cut off as it sent a retry stores RETRY late, over the REVOKED of that replaced retry.
-        last = call.runs[-1] if call.runs else None
-        if call.kind.replaces and last and last.outcome == "retry" and self._excuses.lapsed(last, last.seen):
-            return any(call.began < other.began < last.seen for other in self._calls_like(call))
         # Of a burst that no worker ever received, only one call counts as lost.
         others = (other for other in self._bursts.get(call.id, ()) if other is not call and other.settled > call.began)
         return not call.receipts and any(other.receipts or other.began > call.began for other in others)
+
+    def why_not_revoked(self, call):
+        """A worker that was cut off as it sent a retry stores RETRY late, over the REVOKED of that replaced retry."""
+        if not (call.kind.replaces and call.runs and (last := call.runs[-1]).outcome == "retry"):
+            return None
+        was_replaced = any(call.began < other.began < last.seen for other in self._calls_like(call))
+        return self._excuses.lapsed(last, last.seen) if was_replaced else None
 
     def _calls_like(self, call):
         return self._by_key[_key_of(call)]

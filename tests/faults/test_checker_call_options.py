@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.faults.checker import check
 from tests.faults.story import Story
 from tests.faults.workload import LONGEST_BODY, TIME_LIMIT
 
@@ -144,4 +145,5 @@ def test_a_call_past_its_time_limit_may_be_recorded_as_dead_if_its_worker_was_cu
     story.fault("cut off", 1.4, 3.5, on=cut_off)
     story.add("given_up", 3.4, id=call)
     story.add("aftermath", 9, results={call: "WorkerLostError"}, failed_at={call: 3.4})
+    assert [finding.kind for finding in check(story.record)] == ["lost"]
     assert story.violations() == violations

@@ -29,3 +29,16 @@ def test_a_write_in_doubt_has_happened_at_most_once(story, name, answer, fault, 
 def test_a_work_queues_id_is_handled_at_least_once(story, times, violations):
     write(story, "WorkQueue", "local", times)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("answer", "found", "violations"), [("local", 1, []), ("local", 0, ["lost"]), ("error", 0, [])]
+)
+def test_a_value_ends_as_the_last_that_was_certainly_written(story, answer, found, violations):
+    story.fault("redis outage", 1.9, 3)
+    calls = [
+        story.call("object in producer", 1, "local", key="Value"),
+        story.call("object in producer", 2, answer, key="Value"),
+    ]
+    story.add("found", 9, name="Value", times=[(calls[found], 1)])
+    assert story.violations() == violations

@@ -105,7 +105,7 @@ KINDS = {
     "timed in lane": Kind(1, 1, limit=1, lane=True, is_new=True),
     "object in producer": Kind(2, 1, is_new=True),  # it writes its number to a shared object
 }
-OBJECTS = ("Counter", "List", "Set", "Hash", "SortedSet", "WorkQueue")
+OBJECTS = ("Counter", "List", "Set", "Hash", "SortedSet", "WorkQueue", "Value")
 SERIAL_QUEUES = [f"serial-{number}" for number in range(KINDS["serial"].keys)]
 #: The kind and name of each thing that the operator pauses and resumes.
 PAUSED = [("lane", "paused lane-0"), ("semaphore", "paused permits-0"), ("queue", SERIAL_QUEUES[-1])]
@@ -137,8 +137,9 @@ class Plan:
     priority: int | None = None
     time_limit: str | None = None  # the option that stops its body: "time_limit" or "soft_time_limit"
     revoke: bool = False  # as soon as it is accepted
-    by_name: bool = False  # it is sent with the package's send_task
-    raises_if_locked: bool = False
+    sent_by: str | None = None  # the package's "send_task", or "beat", and otherwise apply_async
+    on_locked: str | None = None  # how its caller hears that it is a duplicate: by "raise", or through a "function"
+    renew: bool = True  # of a lock in ordinary code
     cancel: bool = False  # as soon as it is accepted
     second_fleet: bool = False
     workflow: str | None = None  # "chain" or "chord", for each of its steps
@@ -191,7 +192,7 @@ class Plan:
             options["debounce_max_wait"] = self.max_wait
         if self.expires:
             options["expires"] = self.expires
-        if self.raises_if_locked:
+        if self.on_locked == "raise":
             options["on_locked"] = "raise"
         if kind.replaces:
             options["concurrency_replace"] = kind.replaces
@@ -238,7 +239,7 @@ def plans(seed, number, rate, *, only_old=False, only_plain=False):
         return [_plan(dice, name, rate, only_old)]
     workflow, step_kinds = dice.choice(["chain", "chord"]), [name for name in names if KINDS[name].may_be_a_step]
     steps = [name, *(_draw(dice, step_kinds) for _ in range(1 if workflow == "chain" else 2))]
-    as_a_step = {"workflow": workflow, "countdown": None, "cancel": False, "by_name": False}
+    as_a_step = {"workflow": workflow, "countdown": None, "cancel": False, "sent_by": None}
     return [replace(_plan(dice, each, rate, only_old), **as_a_step) for each in steps]
 
 
@@ -263,7 +264,7 @@ def _plan(dice, name, rate, only_old):
     if name.startswith("lock"):
         mode = dice.choice(["lock", "semaphore"] if only_old else list(MODES))
         (seconds,) = dice.choices([0.002, LOCK_WAIT / 2], [rate, 15])
-        return Plan(name, f"{MODES[mode]}-{number}", late, seconds, mode=mode)
+        return Plan(name, f"{MODES[mode]}-{number}", late, seconds, mode=mode, renew=only_old or dice.random() > 0.1)
     if name == "rate in producer":
         (ending,) = dice.choices(["return", "back off"], [_pace(name, rate), 0.05])
         return Plan(name, f"rate-{number}", ending=ending, rate=_rate("rate", rate))
@@ -297,7 +298,9 @@ def _plan(dice, name, rate, only_old):
     plan = replace(plan, **_run_limits(dice, name, rate))
     if only_old or kind.unchecked or not plan.task.startswith("lockable"):
         return plan
-    return replace(plan, by_name=dice.random() < 0.1, raises_if_locked=bool(kind.until) and dice.random() < 0.2)
+    (sent_by,) = dice.choices([None, "send_task", "beat"], [85, 10, 5])
+    (on_locked,) = dice.choices([None, "raise", "function"], [6, 2, 2]) if kind.until and sent_by != "beat" else [None]
+    return replace(plan, sent_by=sent_by, on_locked=on_locked)
 
 
 def _ending(dice, name, rate):
