@@ -106,6 +106,7 @@ class Pool:
             self._reap_before_flushing()
             if self.reports_on_the_loop:
                 self._read_before_resending()
+                self._watch_no_dead_child()
 
     def _announce_signals(self) -> None:
         """Call a job's listener before its child is signalled for a revocation, a newer call or a cold shutdown."""
@@ -182,6 +183,20 @@ class Pool:
             on_down(job, pid)
 
         pool.on_job_process_down = read_first
+
+    def _watch_no_dead_child(self) -> None:
+        """Let the pool register with the event loop again while it still lists a child that it has seen exit.
+
+        Celery raises for such a child, before it has registered any pipe, so no task's end would be read. A pool that
+        is shutting down lists its dead children for good.
+        """
+        pool, watch = self._pool._pool, self._pool._pool._track_child_process
+
+        def watch_unless_dead(child: Any, hub: object) -> None:
+            if getattr(child, "_sentinel_poll", "not yet watched") is not None:
+                watch(child, hub)
+
+        pool._track_child_process = watch_unless_dead
 
     def resume_partial_reads(self) -> None:
         if self.has_slots and self.reports_on_the_loop:

@@ -48,6 +48,24 @@ def test_a_callback_may_ask_for_a_dead_child_to_be_replaced_while_it_is_being_re
     assert "KeyError" not in worker.logs()
 
 
+def test_a_warm_shutdown_ends_though_a_child_dies_and_the_broker_then_drops(celery_setup, proxy_to):
+    proxy = proxy_to(celery_setup.broker.container)
+    worker = celery_setup.start_worker(concurrency=2, broker_url=proxy.url, lockable_redis=celery_setup.redis.url)
+    result = celery_setup.tasks["finished"].delay("long", hold="the end")
+    busy = celery_setup.history.started("long").pid
+    worker.kill("SIGTERM")
+    worker.wait_for_log("Warm shutdown")
+    (idle,) = (child for child in psutil.Process(worker.pid).children() if child.pid != busy)
+    idle.kill()
+    wait_for(lambda: not idle.is_running() or idle.status() == "zombie")
+    celery_setup.app.control.ping(limit=1)  # so the worker's loop has seen the death
+    proxy.drop_connections()
+    worker.wait_for_log("An event failed while the consumer was stopped")
+    celery_setup.history.release("the end")
+    assert result.get(30) == "long"
+    worker.wait(30)
+
+
 def test_no_call_waits_in_a_child_that_was_just_taking_a_long_task_as_the_broker_dropped(celery_setup, proxy_to):
     app, history, proxy = celery_setup.app, celery_setup.history, proxy_to(celery_setup.broker.container)
     worker = celery_setup.start_worker(concurrency=2, broker_url=proxy.url, lockable_redis=celery_setup.redis.url)
