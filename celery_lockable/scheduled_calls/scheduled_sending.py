@@ -36,9 +36,16 @@ _FRESH_SECONDS = 0.05
 
 
 def _declare_queue(producer: Producer, options: PublishOptions) -> None:
-    """Declare the call's queue now, as whoever publishes a stored call later may not know that queue."""
+    """Declare the call's queue now, as whoever publishes a stored call later may not know that queue.
+
+    A retry must give the producer a new channel, as one of ``publish`` does. Beat keeps one producer for good.
+    """
+    retry, policy = options.get("retry", False), options.get("retry_policy") or {}
     for entity in options.get("declare") or ():
-        producer.maybe_declare(entity, retry=options.get("retry", False), **options.get("retry_policy") or {})
+        declare = producer.maybe_declare
+        if retry:
+            declare = producer.connection.ensure(producer, declare, **policy)
+        declare(entity, retry=retry, **policy)
 
 
 def _nudge_if_asked(call: Sending, producer: Producer, new: Addition, message: StoredMessage, answer: Answer) -> None:

@@ -4,6 +4,7 @@ import itertools
 import re
 
 import pytest
+from kombu.exceptions import OperationalError
 
 from tests.support.history import most_at_once
 from tests.support.site import ROOT
@@ -67,3 +68,19 @@ def test_two_beats_run_a_task_once_in_each_period_with_no_overlap_and_no_pile_up
     assert all(later - earlier >= PERIOD * 1000 for earlier, later in itertools.pairwise(accepted))
     assert most_at_once([run for run in history.runs() if run.end]) == 1
     assert not [process.name for process in (worker, *beats) if "Traceback" in process.logs()]
+
+
+@pytest.mark.parametrize("broker", ["rabbitmq"])
+def test_beat_goes_on_sending_to_a_lane_after_a_tick_has_failed_in_the_brokers_outage(celery_setup, proxy_to):
+    proxy, task = proxy_to(celery_setup.broker.container), celery_setup.tasks["job"]
+    producer = celery_setup.app.connection_for_write(proxy.url).Producer(auto_declare=False)  # beat keeps one for good
+    task.apply_async(("other", "before"), concurrency_key="other", producer=producer)
+    proxy.refuse()
+    proxy.drop_connections()
+    with pytest.raises(OperationalError):
+        task.apply_async(("k", "in the outage"), concurrency_key="k", producer=producer)
+    proxy.mend()
+    result = task.apply_async(("k", "after it"), concurrency_key="k", producer=producer)
+    celery_setup.start_worker()
+    assert result.get(30) == "after it"
+    producer.connection.release()
