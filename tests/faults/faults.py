@@ -73,6 +73,18 @@ def _pause(process, seconds):
     process.thaw()
 
 
+def kill_with_its_children(worker):
+    """Return when all have gone. Until then a child keeps the worker's sockets open, so a fetch can get a message."""
+    children = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        children = psutil.Process(worker.pid).children()
+    worker.teardown()
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:
+                time.sleep(0.005)
+
+
 def _restart(server, seconds):
     server.teardown()
     time.sleep(seconds)
@@ -218,7 +230,7 @@ class Faults:
     def _stop(self, name, worker):
         with self._recorded(name, worker):
             if name == "kill worker":
-                worker.teardown()
+                kill_with_its_children(worker)
             else:
                 worker.kill("SIGTERM" if name == "warm restart" else "SIGQUIT")
                 self._cluster.await_exit(worker)
