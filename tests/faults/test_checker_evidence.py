@@ -1,10 +1,11 @@
 """Only an injected fault or a heartbeat is evidence. What the package says of itself excuses nothing."""
 
+import socket
 import time
 
 import pytest
 
-from tests.faults.faults import BRIEF, LONG
+from tests.faults.faults import BRIEF, LONG, kill_with_its_children
 from tests.faults.record import Record
 from tests.faults.story import Story
 from tests.faults.workload import HANG
@@ -100,6 +101,27 @@ def test_a_heartbeat_records_that_its_process_was_stopped(tmp_path):
         process.teardown()
     stalls = Record().read(tmp_path).stalls
     assert any(each.process == "p1" and each.at < frozen + 0.1 and thawed <= each.until for each in stalls)
+
+
+_FORKS_A_LARGE_CHILD = """
+import os, socket, sys, time
+connection = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+if not os.fork():
+    memory = [bytearray(b"x" * 1000) for _ in range(200_000)]  # the kernel frees this before it closes the socket
+    print("up", flush=True)
+time.sleep(60)
+"""
+
+
+def test_a_killed_worker_has_no_connection_left_when_its_fault_is_over(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        worker = Site(tmp_path, broker_url="memory://").spawn("w1", "-c", _FORKS_A_LARGE_CHILD, server.getsockname()[1])
+        try:
+            worker.wait_for_log("up")
+        finally:
+            kill_with_its_children(worker)
+        with server.accept()[0] as connection:
+            assert connection.recv(1, socket.MSG_DONTWAIT) == b""
 
 
 @pytest.mark.parametrize("kind", ["plain", "lock in task"])
