@@ -38,9 +38,17 @@ class Excuses(Timeline):
         """Celery's cold shutdown can block the loop for half a minute, and the watchdog then lets go too."""
         return self.struck({"hung loop", "cold restart"}, process, start, end)
 
+    def _replies_unread(self, process, start, end):
+        """The faults that can keep a worker's loop from the reply that starts a call, so that nobody renews that call.
+
+        Celery stores some states from its loop, and so waits there for a result backend that is down.
+        """
+        return self._hangs(process, start, end) + self.struck({"backend outage"}, process, start, end)
+
     def held_up_anyone(self, moment):
         """Whether some worker's leases may have run out just before ``moment``."""
-        return any(self.lease_lost(moment, worker) for worker in self._record.pools)
+        outages = self.struck({"backend outage"}, None, moment - LEASE - GRACE, moment - LEASE / 2)
+        return bool(outages) or any(self.lease_lost(moment, worker) for worker in self._record.pools)
 
     def reported_losses(self, run):
         end = self.soon_after(run.process, run.seen) + LEASE
@@ -53,7 +61,7 @@ class Excuses(Timeline):
     def rejoined(self, call, moment):
         """Its lane had moved on by ``moment``, as the worker that was about to start it was held up for a lease."""
         at, worker = self._record.rejoined.get(call.id, (0, None))
-        for fault in self.long_suspensions(worker, call.began, at) + self._hangs(worker, call.began, at):
+        for fault in self.long_suspensions(worker, call.began, at) + self._replies_unread(worker, call.began, at):
             if moment >= fault.at + LEASE / 2 and at <= self.soon_after(worker, fault.until) + LEASE:
                 return Excuse.HELD_UP
         return None
@@ -175,9 +183,12 @@ class Excuses(Timeline):
         for at, attempt, process in first.call.receipts if self._on_redis else ():  # by a worker that never ran it
             is_overdue = attempt == first.attempt and at + VISIBILITY - GRACE <= received
             delays = self.delays if first.call.is_guarded else self.plain_delays
-            if is_overdue and self.struck(delays, process, at, received):
+            if is_overdue and (self.struck(delays, process, at, received) or self._was_busy(process, at, received)):
                 return Excuse.PAST_THE_VISIBILITY_TIMEOUT
         return None
+
+    def _was_busy(self, process, start, end):
+        return self.idle(process, start, end, ()) < VISIBILITY / 2
 
     def _had_to_hold(self, run):
         """A guarded call may wait for its limits. Only a fault or a full pool may keep a plain one waiting."""
@@ -366,7 +377,7 @@ class Excuses(Timeline):
     def _held_up_until(self, process, moment):
         """When a worker whose leases may have run out by ``moment`` can next have acted. It is 0 for any other."""
         since = moment - LEASE
-        faults = self._hangs(process, since, moment) + self.long_suspensions(process, since, moment)
+        faults = self._replies_unread(process, since, moment) + self.long_suspensions(process, since, moment)
         return max((self.soon_after(process, fault.until) for fault in faults), default=0)
 
     def _fetched_and_dropped(self, earliest, queued):

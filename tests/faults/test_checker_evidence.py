@@ -215,3 +215,23 @@ def test_a_body_that_sends_a_retry_may_be_killed_well_after_its_last_tick(story,
     story.run(story.call("lane", 0, ending=ending), 3, 3, None)
     story.fault("kill child", killed, on="w1", pid=7)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("busy_for", "violations"), [(6, []), (1, ["repeat"])])
+def test_a_busy_worker_may_hold_a_call_past_the_visibility_timeout_and_then_give_it_back(story, busy_for, violations):
+    story.add("worker", 0, process="w1", pool="solo")
+    call = story.call("plain", 0, late=True)
+    story.receive(call, 0.1)
+    story.run(story.call("plain", 0), 0.2, busy_for)
+    story.run(call, 6.5, 6.6, on="w2")
+    story.run(call, 7, 7.1, on="w3")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("fault", "violations"), [("backend outage", []), ("full backend", ["lost"])])
+def test_a_replaced_call_may_be_taken_for_dead_while_its_workers_loop_waits_for_the_backend(story, fault, violations):
+    call = story.call("newest running", 0)
+    story.fault(fault, 0, LONG)
+    story.run(story.call("newest running", 0.4), 3.6, 3.7)
+    story.add("aftermath", 9, results={call: "WorkerLostError"}, failed_at={call: 3.7})
+    assert story.violations() == violations
