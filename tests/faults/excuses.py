@@ -172,7 +172,7 @@ class Excuses(Timeline):
             return lapse
         if serial and self._on_redis:  # it keeps an ack until it can send it, and its message invisible
             return None
-        if self.struck(self.broker_breaks, first.process, first.received - GRACE, acked):
+        if self.struck(self.broker_breaks, first.process, self._fetched(first), acked):
             return Excuse.REPLY_LOST
         for held, other in ((first, again), (again, first)) if self._on_redis else ():
             if self._fetched(held) + VISIBILITY <= min(other.received, self._acked_by(held)) and self._had_to_hold(
@@ -181,7 +181,7 @@ class Excuses(Timeline):
                 return Excuse.PAST_THE_VISIBILITY_TIMEOUT
         received = min(first.received, again.received)
         for at, attempt, process in first.call.receipts if self._on_redis else ():  # by a worker that never ran it
-            is_overdue = attempt == first.attempt and at + VISIBILITY - GRACE <= received
+            is_overdue = attempt == first.attempt and self.soon_before(process, at) + VISIBILITY <= received
             delays = self.delays if first.call.is_guarded else self.plain_delays
             if is_overdue and (self.struck(delays, process, at, received) or self._was_busy(process, at, received)):
                 return Excuse.PAST_THE_VISIBILITY_TIMEOUT
@@ -196,9 +196,8 @@ class Excuses(Timeline):
         return run.call.is_guarded or self.idle(run.process, run.received, run.start, names) < VISIBILITY / 2
 
     def _fetched(self, run):
-        """A worker that is suspended with a message in hand only reports its receipt afterwards."""
-        faults = self.struck(self.delays, run.process, run.received - GRACE, run.received)
-        return min([run.received, *(fault.at for fault in faults)]) - GRACE
+        """A worker that is suspended or busy with a message in hand only reports its receipt afterwards."""
+        return max(self.soon_before(run.process, run.received), run.call.began - GRACE)
 
     def _result_refused(self, first, again):
         """Solo requeues it. Other pools leave it until its visibility timeout, or until their connection ends."""

@@ -235,3 +235,15 @@ def test_a_replaced_call_may_be_taken_for_dead_while_its_workers_loop_waits_for_
     story.run(story.call("newest running", 0.4), 3.6, 3.7)
     story.add("aftermath", 9, results={call: "WorkerLostError"}, failed_at={call: 3.7})
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("pool", "violations"), [("solo", []), ("threads", ["repeat"])])
+def test_a_busy_solo_worker_may_run_a_message_that_it_reads_long_after_the_broker_dropped(pool, violations):
+    story = Story("rabbitmq")
+    story.add("worker", 0, process="w1", pool=pool)
+    story.run(story.call("plain", 0), 0.1, 2.5)
+    call = story.call("plain", 0.2)
+    story.fault("drop broker", 1)
+    story.run(call, 2.6, 2.7)
+    story.run(call, 2.8, 2.9, on="w2")
+    assert story.violations() == violations

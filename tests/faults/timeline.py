@@ -121,6 +121,17 @@ class Timeline:
                 end, moment = end + fault.until - max(fault.at, moment), fault.until
         return end
 
+    def soon_before(self, process, moment):
+        """When the broker may have sent what a worker read at ``moment``. Nothing is read in a delay or a solo body."""
+        spans = self.spans(self.delays, process, 0, moment)
+        if self._record.pools.get(process) == "solo":
+            spans += [(run.start, run.seen) for run in self._bodies[process] if run.start < moment]
+        start = moment - GRACE
+        for at, until in sorted(spans, key=lambda span: -span[1]):
+            if until >= start and at < moment:
+                start, moment = start - (min(until, moment) - at), at
+        return start
+
     def lapsed(self, run, moment):
         """The run's lease may have run out by ``moment``. A run that began after that has no excuse."""
         holder = run.pid if run.attempt is None else None  # a worker's main process renews the leases of its tasks
