@@ -183,17 +183,22 @@ class Excuses(Timeline):
         for at, attempt, process in first.call.receipts if self._on_redis else ():  # by a worker that never ran it
             is_overdue = attempt == first.attempt and self.soon_before(process, at) + VISIBILITY <= received
             delays = self.delays if first.call.is_guarded else self.plain_delays
-            if is_overdue and (self.struck(delays, process, at, received) or self._was_busy(process, at, received)):
+            if is_overdue and (
+                self.struck(delays, process, at, received) or self._was_busy(process, first.call, at, received)
+            ):
                 return Excuse.PAST_THE_VISIBILITY_TIMEOUT
         return None
 
-    def _was_busy(self, process, start, end):
-        return self.idle(process, start, end, ()) < VISIBILITY / 2
+    def _was_busy(self, process, call, start, end, names=()):
+        """Whether a full pool, those faults, or the starts of plain and of older calls left the worker little time."""
+        ahead = (it for it in self._bodies[process] if not it.call.is_guarded or it.call.began < call.began)
+        starts = [(it.start - GRACE / 10, it.start) for it in ahead if start <= it.start < end]
+        return self.idle(process, start, end, names, starts) < VISIBILITY / 2
 
     def _had_to_hold(self, run):
-        """A guarded call may wait for its limits. Only a fault or a full pool may keep a plain one waiting."""
+        """A guarded call may wait for its limits. Only a fault or other work may keep a plain one waiting."""
         names = self.plain_delays | self.broker_breaks | {"warm restart", "cold restart"}
-        return run.call.is_guarded or self.idle(run.process, run.received, run.start, names) < VISIBILITY / 2
+        return run.call.is_guarded or self._was_busy(run.process, run.call, run.received, run.start, names)
 
     def _fetched(self, run):
         """A worker that is suspended or busy with a message in hand only reports its receipt afterwards."""

@@ -247,3 +247,15 @@ def test_a_busy_solo_worker_may_run_a_message_that_it_reads_long_after_the_broke
     story.run(call, 2.6, 2.7)
     story.run(call, 2.8, 2.9, on="w2")
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("others_made_at", "violations"), [(0, []), (0.2, ["repeat"])])
+def test_a_plain_task_may_wait_past_the_visibility_timeout_behind_short_calls_only_if_they_are_older(
+    story, others_made_at, violations
+):
+    call = story.call("plain", 0.1)
+    for number in range(70):
+        story.run(story.call("lane", others_made_at, key=f"lane-{number}"), 0.3 + number / 10, 0.301 + number / 10)
+    story.run(call, 7, 7.1, on="w2")
+    story.run(call, 8, 8.1, received=0.15)
+    assert story.violations() == violations
