@@ -16,6 +16,8 @@ from tests.faults.workload import LEASE, POOL_SIZE, VISIBILITY
 
 #: A line of ours in a stack. Our dispatcher is in that of every plain message too, which it only passes on.
 _OURS = re.compile("celery_lockable/(?!worker/dispatcher|compat/consumer)")
+#: Where a cold shutdown begins in a stack: in its signal handler, or in the steps that follow that.
+_COLD_SHUTDOWN = re.compile(r'in on_cold_shutdown|celery/worker/worker\.py", line \d+, in terminate')
 
 
 class Excuses(Timeline):
@@ -260,10 +262,10 @@ class Excuses(Timeline):
         return None
 
     def hung(self, process, stacks, aborted):
-        """It does blocking work in a signal handler, which may have interrupted the holder of a lock."""
+        """A cold shutdown runs in a signal handler, which may have interrupted the holder of a lock or a connection."""
         if aborted and self._record.pools.get(process) == "solo":
             return Excuse.COLD_SHUTDOWN_FAILED
-        deeper = [stack.partition("in on_cold_shutdown")[2] for stack in stacks]
+        deeper = [stack[found.end() :] for stack in stacks if (found := _COLD_SHUTDOWN.search(stack))]
         theirs = any(deeper) and not any(map(_OURS.search, deeper))
         return Excuse.COLD_SHUTDOWN_FAILED if theirs else None
 

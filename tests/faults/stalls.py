@@ -31,7 +31,8 @@ def lanes_and_queues(record, excuses):
             is_late = run.keeps_its_place and not may_be_passed and idle + STALL < run.start
             if is_late and excuses.calm(idle, run.start, _waits_of(run, idle, record, excuses)) > STALL:
                 what = f"nothing of its key ran from {idle:.3f} until {run}"
-                yield Finding("stuck", what, excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL))
+                excuse = excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
+                yield Finding("stuck", what, excuse or excuses.rejoined(run.call, run.start))
             busy_until = max(busy_until, run.seen)
 
 

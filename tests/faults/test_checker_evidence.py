@@ -259,3 +259,24 @@ def test_a_plain_task_may_wait_past_the_visibility_timeout_behind_short_calls_on
     story.run(call, 7, 7.1, on="w2")
     story.run(call, 8, 8.1, received=0.15)
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("step", "waits_in", "violations"),
+    [("terminate", "amqp", []), ("terminate", "celery_lockable", ["stuck"]), ("stop", "amqp", ["stuck"])],
+)
+def test_only_a_cold_shutdown_may_hang_after_its_signal_handler_and_not_in_our_code(story, step, waits_in, violations):
+    stack = f'File "celery/worker/worker.py", line 334, in {step}\nFile "{waits_in}/transport.py", line 648, in _read'
+    story.add("hung", 50, process="w1", stacks=[stack])
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("given_back_by", "violations"), [("w1", []), ("w3", ["stuck"])])
+def test_a_call_that_was_taken_for_dead_starts_late_if_its_worker_hung_before_giving_it_back(
+    story, given_back_by, violations
+):
+    call = story.call("lane", 0)
+    story.fault("cold restart", 0.1, 40, on="w1")
+    story.add("rejoined", 35, id=call, process=given_back_by)
+    story.run(call, 35.1, 35.2, on="w2")
+    assert story.violations() == violations
