@@ -188,7 +188,8 @@ from tests.support.worker_app import app
 
 def stall(*args, **kwargs):
     print("about to run")
-    time.sleep(600)
+    while True:  # a signal that comes just before a sleep is handled only after it
+        time.sleep(0.05)
 
 {step} = stall
 """
