@@ -13,9 +13,12 @@ from billiard.common import TERM_SIGNAL
 from billiard.pool import RUN
 from celery.concurrency.solo import TaskPool as SoloPool
 
-from celery_lockable.compat.requests import count_active
+from celery_lockable.compat.requests import count_active, is_plain
 
 logger = logging.getLogger(__name__)
+
+#: The seconds until the second look for a child that is dying. Later pauses double.
+_FIRST_PAUSE = 0.01
 
 
 class Pool:
@@ -65,6 +68,10 @@ class Pool:
         """How many requests wait for a slot."""
         return len(self._worker.semaphore._waiting)
 
+    def keeps_a_plain_task_waiting(self) -> bool:
+        """Whether any of the requests that wait for a slot is plain."""
+        return any(is_plain(request) for _, (request,), _ in self._worker.semaphore._waiting)
+
     def run_in_child(self, target: Callable[..., object], args: tuple[object, ...], **options: object) -> Job | None:
         """Submit ``target`` to the prefork pool and return its job, or None if the pool is closed."""
         result = self._pool.apply_async(target, args=args, **options)
@@ -107,6 +114,7 @@ class Pool:
             if self.reports_on_the_loop:
                 self._read_before_resending()
                 self._watch_no_dead_child()
+                self._look_until_it_has_exited()
 
     def _announce_signals(self) -> None:
         """Call a job's listener before its child is signalled for a revocation, a newer call or a cold shutdown."""
@@ -197,6 +205,24 @@ class Pool:
                 watch(child, hub)
 
         pool._track_child_process = watch_unless_dead
+
+    def _look_until_it_has_exited(self) -> None:
+        """Make the pool look again for a child whose pipes have closed, but whose exit it could not yet collect.
+
+        Celery looks once, and then not for 5 s. Until then the child's call keeps its limits, and it can be given more.
+        """
+        pool, unwatch = self._pool._pool, self._pool._pool._untrack_child_process
+
+        def look(child: Any, hub: Any, pause: float) -> None:
+            if child in pool._pool:
+                hub.call_later(pause, look, child, hub, 2 * pause)
+                pool.maintain_pool()
+
+        def unwatch_and_look(child: Any, hub: Any) -> None:
+            unwatch(child, hub)
+            hub.call_later(_FIRST_PAUSE, look, child, hub, _FIRST_PAUSE)
+
+        pool._untrack_child_process = unwatch_and_look
 
     def resume_partial_reads(self) -> None:
         if self.has_slots and self.reports_on_the_loop:

@@ -46,7 +46,8 @@ _JOB = "_job _cache _write_to _worker_pid _accepted _time_accepted"
 _PREFORK = "_pool._pool _pool._cache _pool._maintain_pool _pool._state flush maintain_pool"
 _PREFORK_WITH_A_HUB = (
     "_pool.outbound_buffer _pool._busy_workers _pool.on_job_process_down _pool.process_flush_queues "
-    "_pool._result_handler._recv_message _pool._result_handler.fileno_to_outq _pool._track_child_process"
+    "_pool._result_handler._recv_message _pool._result_handler.fileno_to_outq _pool._track_child_process "
+    "_pool._untrack_child_process"
 )
 
 

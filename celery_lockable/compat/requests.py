@@ -61,10 +61,15 @@ def before_a_kill_is_recorded(message: Message, action: Callable[[], None]) -> N
     vars(message)["lockable_on_kill"] = action
 
 
+def is_plain(request: Any) -> bool:
+    """Whether Celery runs the request by itself, with no delivery of ours."""
+    return "lockable_delivery" not in vars(request.message)
+
+
 def in_the_pool() -> list[Any]:
     """The requests that wait for the pool or run in it, apart from guarded ones."""
     found = {*list(state.reserved_requests), *list(state.active_requests)}
-    return [request for request in found if "lockable_delivery" not in vars(request.message)]
+    return [request for request in found if is_plain(request)]
 
 
 def is_in_the_pool(request: object) -> bool:
@@ -106,11 +111,12 @@ class GuardedRequest:
         self.raw = request
         self.id: str = request.id
         self.acks_late = bool(request.task.acks_late)
-        self._on_reject, self._requeued = request.on_reject, False
+        self._on_ack, self._on_reject, self._requeued = request._on_ack, request.on_reject, False
         if isinstance(request.message, LocalMessage):
             # Celery would put these off until its loop next turns, which under the solo pool is after the task.
-            request._on_ack, self._on_reject = request.message.ack_log_error, request.message.reject_log_error
-        request.on_reject, request.execute_using_pool = self._reject, lambda pool, **_: execute()
+            self._on_ack, self._on_reject = request.message.ack_log_error, request.message.reject_log_error
+        request._on_ack, request.on_reject = self._ack, self._reject
+        request.execute_using_pool = lambda pool, **_: execute()
         self._on_failure, request.on_failure = request.on_failure, self._note_failure
         self._on_success, request.on_success = request.on_success, self._note_success
         self._on_timeout, request.on_timeout = request.on_timeout, self._note_timeout
@@ -166,6 +172,11 @@ class GuardedRequest:
                 self.raw.acknowledge()
             raise
 
+    def _ack(self, log: logging.Logger, errors: object) -> None:
+        """Mark the request as acknowledged first. Celery does so last, and a gevent worker can hang in between."""
+        self.raw.acknowledged = True
+        self._on_ack(log, errors)
+
     def _reject(self, log: logging.Logger, errors: object, requeue: bool = False) -> None:
         self._requeued = requeue
         self._on_reject(log, errors, requeue)
@@ -196,7 +207,7 @@ class GuardedRequest:
         Celery may still hold the request, so unhook it from this object, and its body can be freed at once.
         """
         forget(self.raw)
-        self.raw.on_reject = self._on_reject
+        self.raw._on_ack, self.raw.on_reject = self._on_ack, self._on_reject
         del self.raw.on_failure, self.raw.on_success, self.raw.on_timeout, self.raw._announce_cancelled
         was_stopped = self.was_cancelled or shutdown.is_cold() or self.raw.time_start is None
         vars(self.raw.message)["lockable_handed_back"] = self._raised_reject or was_stopped

@@ -166,6 +166,8 @@ class MessageLock(RunLock):
         self._lock = TaskLock(received.store, part.key)
         self._accepted_here = False
         self._scheduler, self._was_added = Scheduler(received.store), False
+        if received.start:  # it cannot wait in the worker, and a short pause in Redis would repeat without growing
+            self._pause = _LONGEST_PAUSE
 
     async def on_receive(self) -> Verdict:
         if self._part.keeps and (task := self._app.tasks.get(self._received.header.task)):

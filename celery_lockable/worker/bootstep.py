@@ -69,7 +69,7 @@ class LockableStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
         self._worker = worker = Worker(
             parent,
-            on_held_up=lambda: self._dispatcher.tell_all(Event.HELD_UP),
+            on_held_up=lambda: self._dispatcher.on_held_up(),
             on_slow=lambda: self._taker.advance_soon(),
         )
         self._migration_looks = Repeater(lambda: migration.look(), worker.loop, worker.conversations)

@@ -98,6 +98,10 @@ class Dispatcher:
                 delivery.notice_death(final=final)
             return any(delivery.state in AT_WORK for delivery in self.deliveries)
 
+    def on_held_up(self) -> None:
+        self.tell_all(Event.HELD_UP)
+        self.taker.on_held_up()
+
     def tell_all(self, event: Event) -> None:
         for delivery in list(self.deliveries):
             self._loop.run(partial(delivery.handle, event))

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Protocol
 
 from celery_lockable.background.loop import Loop
+from celery_lockable.compat import requests
 from celery_lockable.compat.consumer import Consumer
 from celery_lockable.compat.pool import Pool
 
@@ -46,10 +47,14 @@ class Prefetch:
         self._waits: dict[WaitingMessage, _Raise] = {}
         self._raised = self._raised_in_window = 0
 
+    @property
+    def has_room(self) -> bool:
+        return self._raised < ALLOWANCE
+
     def raise_for(self, waiter: WaitingMessage) -> bool:
         """Fetch one more message while ``waiter`` waits. Return False if the allowance is used up."""
         wait = self._waits.setdefault(waiter, _Raise(monotonic()))
-        if wait.lower is None and self._raised < ALLOWANCE:
+        if wait.lower is None and self.has_room:
             self._raised += 1
             wait.lower = self._raise()
         return wait.lower is not None
@@ -88,7 +93,8 @@ class Prefetch:
         """Renew a fixed prefetch window, unless the worker has enough work: a new one brings a whole prefetch."""
         if not (self._raised_in_window and self._consumer.is_open):
             return
-        if not self._pool.is_full() and self._consumer.count_rate_limited() < self._consumer.window:
+        in_hand = self._consumer.count_rate_limited() + len(requests.in_the_pool())
+        if not self._pool.is_full() and in_hand < self._consumer.window:
             self._raised_in_window = 0
             if self._raised:
                 self._consumer.renew_window()

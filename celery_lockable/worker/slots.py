@@ -27,9 +27,8 @@ class PoolSlots:
         self.pool, self.loop, self.conversations = pool, loop, conversations
         #: The deliveries that may not queue for a slot yet, each with the action that makes it queue.
         self._outside: dict[Hashable, Callable[[], None]] = {}
-        #: The deliveries that queue for a slot or are reserving, and those of them that still queue.
+        #: The deliveries that queue for a slot or are reserving.
         self._inside: set[Hashable] = set()
-        self._queuing: set[Hashable] = set()
         #: The deliveries with a prefork slot in hand, and whether each is willing to lend it.
         self._holding: dict[Hashable, bool] = {}
 
@@ -45,7 +44,6 @@ class PoolSlots:
         self._admit(delivery) if is_started else self._let_in()
 
     def hold(self, delivery: Hashable, *, will_lend: bool) -> None:
-        self._queuing.discard(delivery)
         self._holding[delivery] = will_lend
 
     def use(self, delivery: Hashable) -> bool:
@@ -59,7 +57,6 @@ class PoolSlots:
         """Forget a delivery that has started or no longer wants to, and give back any slot that it still holds."""
         self._outside.pop(delivery, None)
         self._inside.discard(delivery)
-        self._queuing.discard(delivery)
         # Neither is done at once, as that would run the next request inside this one.
         if self._holding.pop(delivery, None) is not None:
             self.loop.post(self.pool.give_slot_back)
@@ -71,7 +68,7 @@ class PoolSlots:
 
         A delivery that has already missed a start this way keeps its slot unless Redis is silent, so it cannot starve.
         """
-        while self._holding and self.pool.count_queuing() > len(self._queuing):
+        while self._holding and self.pool.keeps_a_plain_task_waiting():
             is_silent = self.conversations.is_redis_silent
             if not is_silent and self.conversations.round_trip < _SHORT_ROUND_TRIP:
                 return
@@ -88,22 +85,21 @@ class PoolSlots:
 
     def _admit(self, delivery: Hashable) -> None:
         self._inside.add(delivery)
-        self._queuing.add(delivery)
         self._outside.pop(delivery)()
 
 
 class SlowRedisMonitor:
     """Notices when a slow or silent Redis, and not the pool, holds the worker up, and keeps plain tasks moving.
 
-    ``on_held_up`` makes each waiting delivery raise the prefetch. ``on_slow`` is called at each look that finds Redis
-    slow or silent.
+    ``on_held_up`` makes each guarded message that waits raise the prefetch. ``on_slow`` is called at each look that
+    finds Redis slow or silent.
     """
 
     def __init__(self, slots: PoolSlots, on_held_up: Callable[[], None], on_slow: Callable[[], None]) -> None:
         self._slots, self._on_held_up, self._on_slow = slots, on_held_up, on_slow
         self._is_watching = self._is_slow = False
         self._usual_run: float | None = None
-        #: While this is true, a delivery raises the prefetch as it arrives.
+        #: While this is true, a guarded message raises the prefetch as it arrives, and plain requests pass it.
         self.is_held_up = False
 
     def watch(self) -> None:

@@ -218,8 +218,11 @@ class PoolSubmission:
             self._report(self._stopped)
 
     def _accepted(self, callback: Callback, *args: object) -> None:
-        self._handle(Event.POOL_ACCEPTED)  # it has no effects, so any thread may report it
-        callback(*args)
+        """Let Celery note the start. Only then may a newer call stop it: gevent would cut the acknowledgement short."""
+        try:
+            callback(*args)
+        finally:
+            self._handle(Event.POOL_ACCEPTED)  # it has no effects, so any thread may report it
 
     def _in_child(self, target: Callback, args: tuple[object, ...], options: dict[str, Any]) -> object:
         grant = self._start()
@@ -275,11 +278,13 @@ class PoolSubmission:
             nonlocal grant
             if isinstance(grant := self._start(), Event):
                 return None
+            return self._run_body(grant, accept, target, args)
+
+        def accept() -> None:
             try:
                 self._accepted(options["accept_callback"], *accepted[0])
             except Exception:
                 logger.exception("Celery failed to note the start of task %r", self._request.id)
-            return self._run_body(grant, target, args)
 
         def finish(callback: Callback, *values: object) -> None:
             if isinstance(grant, Event):
@@ -305,9 +310,12 @@ class PoolSubmission:
         except Exception:
             logger.exception("Celery could not record the failure of task %r", self._request.id)
 
-    def _run_body(self, grant: Grant, target: Callable[..., Any], args: tuple[object, ...]) -> object:
+    def _run_body(
+        self, grant: Grant, accept: Callable[[], None], target: Callable[..., Any], args: tuple[object, ...]
+    ) -> object:
         self._grant = grant
         try:
+            accept()  # it may wait for the broker, so a kill can strike here too
             outcome = run_traced(grant, target, *args)
         except Exception:
             if shutdown.has_interrupted(self._request.id, failure := ExceptionInfo()):

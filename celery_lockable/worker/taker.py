@@ -57,7 +57,7 @@ class Taker:
     ) -> None:
         self._worker, self._consumer, self._pool, self._loop = worker, worker.consumer, worker.pool, worker.loop
         self._conversations, self._may_start, self._stop_replaced = worker.conversations, may_start, stop_replaced
-        self._turns = turns = Turns(lambda: worker.pool.size)
+        self._turns = turns = Turns(lambda: worker.pool.size, requests.is_plain)
         self._starter = Starter(worker, turns, self.report, deliver, add_again)
         self._chores = SchedulerChores(worker, self.check_in_soon)
         worker.consumer.runs_taken_calls = lambda: any(call.is_taken for call in turns.calls)
@@ -95,7 +95,7 @@ class Taker:
             self._check_in_at = 0
         for request in list(self._turns.requests):
             if not requests.is_in_the_pool(request):  # it was revoked there, say
-                self._turns.requests.pop(request, None)
+                self._turns.leave(request)
         self._advance()
 
     @property
@@ -120,7 +120,14 @@ class Taker:
             self._in_use.add(f"{call.broker}/{message.queue}")
         self._expect_calls()
         self._turns.queue.append(message)
+        if self._worker.slow_redis.is_held_up:
+            message.let_the_worker_fetch_on()
         self.advance_soon()
+
+    def on_held_up(self) -> None:
+        for queued in (*self._named, *self._turns.queue):
+            if isinstance(queued, TicketedMessage):
+                queued.let_the_worker_fetch_on()
 
     def adopt(self, broker: str) -> None:
         """Accept a sender's name for our broker, and check in if the name is new."""
@@ -134,7 +141,7 @@ class Taker:
 
     def give_to_pool(self, request: object, message: Message) -> None:
         """From any thread: give a request to the pool, in its turn if any scheduled calls compete with it."""
-        is_plain = "lockable_delivery" not in vars(message)
+        is_plain = requests.is_plain(request)
         if is_plain and not self._is_counting:
             return self._consumer.to_pool(request)
         if is_plain:  # a delivery reports its own end
@@ -227,11 +234,12 @@ class Taker:
                 message.wait_outside_the_prefetch()
             share.messages = []
         elif is_open:
-            turns.queue.extendleft(reversed([message for message in self._held_up if message.is_held]))
+            turns.queue.extendleft(reversed(self._held_up))
             self._held_up = []
             may_be_ready = self._in_use and (is_due or self._reports)
             band = self._ready_band if self._ready_band is not None or not may_be_ready else self._first_band()
-            share = turns.share_out(band, self._ready_at - now, can_ask=can_ask)
+            is_held_up = self._worker.slow_redis.is_held_up
+            share = turns.share_out(band, self._ready_at - now, can_ask=can_ask, is_held_up=is_held_up)
         if can_ask and (share.calls or share.messages or self._reports or is_due):
             self._send(share, now, is_open=is_open)
         elif self._reports and share.requests and self._pool.is_solo:  # the next step would wait for a whole task

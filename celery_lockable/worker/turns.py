@@ -2,6 +2,8 @@
 
 While calls wait in Redis for this worker's queues, a received request stays here until it has a slot. A free slot
 goes to whichever kind has fewer tasks running, and between equals to each kind in turn. Priority counts first.
+
+While a slow Redis holds the worker up, guarded work keeps its slots idle most of the time. Plain requests then pass it.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 from time import monotonic
 from typing import NamedTuple
 
@@ -46,6 +49,11 @@ class TicketedMessage:
         if self.is_held and not self._worker.prefetch.raise_for(self):
             self.put_back(is_overdue=False)
 
+    def let_the_worker_fetch_on(self) -> None:
+        """Redis is only slow, so past the allowance the message keeps its place, and the worker fetches no more."""
+        if self._worker.prefetch.has_room:
+            self.wait_outside_the_prefetch()
+
     def put_back(self, *, is_overdue: bool) -> None:
         """Republish the message at the back of its queue. It is the call's backup in case Redis comes back empty."""
         self.forget()
@@ -73,43 +81,54 @@ class Share:
 class Turns:
     """The queue for pool slots, and a count of who has them. No I/O. Use it from the loop, except :meth:`leave`."""
 
-    def __init__(self, size: Callable[[], int]) -> None:
-        self._size = size
+    def __init__(self, size: Callable[[], int], is_plain: Callable[[Hashable], bool]) -> None:
+        self._size, self._is_plain = size, is_plain
         self.queue: deque[QueuedRequest | TicketedMessage] = deque()
         #: The requests that the pool has, each with the time at which the pool got it.
         self.requests: dict[Hashable, float] = {}
+        #: Those of the requests that have passed guarded work.
+        self._passed: set[Hashable] = set()
         self.calls: set[Started] = set()
         #: The slots that are kept for a step that is on its way.
         self.asked = 0
-        self._was_calls_turn, self._usual_run = False, 0.0
+        self._was_calls_turn = self._was_plain_last = False
+        self._usual_run = 0.0
 
     def leave(self, request: Hashable) -> None:
+        self._passed.discard(request)
         if (began := self.requests.pop(request, None)) is not None:
             self._usual_run = 0.75 * self._usual_run + 0.25 * (monotonic() - began)
 
     def count_free(self) -> int:
         return self._size() - len(self.requests) - self.asked - sum(call.needs_its_pool_slot for call in self.calls)
 
-    def share_out(self, ready_band: int | None, ready_in: float | None, *, can_ask: bool) -> Share:
+    def share_out(
+        self, ready_band: int | None, ready_in: float | None, *, can_ask: bool, is_held_up: bool = False
+    ) -> Share:
         """Decide who gets each free slot.
 
         ``ready_band`` is the priority of a call that may be ready, or None. ``ready_in`` is the seconds until a rate
         lets one start. Unless the worker ``can_ask`` Redis now, the slots for scheduled calls are only kept free.
         """
         share = Share(free=self.count_free())
+        if is_held_up:
+            self._let_plain_requests_pass(share, LEAST_URGENT if ready_band is None else ready_band)
         taken = sum(call.is_taken for call in self.calls)
         calls, others = taken + self.asked, len(self.requests) + len(self.calls) - taken
         # A plain task that got the slot would probably still be running when the rate's next call is due.
         holds_one = ready_band is None and ready_in is not None and ready_in < min(self._usual_run, _LONGEST_HOLD)
         for _ in range(share.free):
-            first = self.queue[0] if self.queue else None
-            is_calls_turn = calls < others or (calls == others and not self._was_calls_turn)
+            first = self._first()
+            # Requests that have passed guarded work do not use up its share.
+            rivals = others - (len(self._passed) if first and not self._is_plain_request(first) else 0)
+            is_calls_turn = calls < rivals or (calls == rivals and not self._was_calls_turn)
             if ready_band is not None and first is not None and ready_band != first.band:
                 is_calls_turn = ready_band < first.band
             if ready_band is not None and (first is None or is_calls_turn):
                 share.calls, calls = share.calls + can_ask, calls + 1
                 share.least_urgent = first.band if first else share.least_urgent
                 self._was_calls_turn |= can_ask
+                self._was_plain_last &= not can_ask
             elif holds_one and is_calls_turn:
                 holds_one, calls = False, calls + 1
             elif first is None or not (can_ask or isinstance(first, QueuedRequest)):
@@ -119,7 +138,31 @@ class Turns:
                 others, self._was_calls_turn = others + 1, False
         return share
 
+    def _first(self) -> QueuedRequest | TicketedMessage | None:
+        """The first in the queue, once the messages that have gone back to the broker are dropped."""
+        while self.queue and not (isinstance(first := self.queue[0], QueuedRequest) or first.is_held):
+            self.queue.popleft()
+        return self.queue[0] if self.queue else None
+
+    def _let_plain_requests_pass(self, share: Share, ready_band: int) -> None:
+        """Give plain requests half of the pool, though its slots are kept for guarded work that waits for Redis.
+
+        The other half is not lent, or guarded calls could always find their slots taken. A pool of one takes turns.
+        """
+        room = self._size() // 2 or (share.free > 0 and not self._was_plain_last)
+        room -= sum(map(self._is_plain, list(self.requests)))
+        least_urgent = min(ready_band, first.band) if (first := self._first()) else ready_band
+        passing = (each for each in self.queue.copy() if self._is_plain_request(each) and each.band <= least_urgent)
+        for request in list(islice(passing, max(room, 0))):
+            self.queue.remove(request)
+            self._give(request, share)
+        self._passed.update(request.raw for request in share.requests)
+
+    def _is_plain_request(self, queued: QueuedRequest | TicketedMessage) -> bool:
+        return isinstance(queued, QueuedRequest) and self._is_plain(queued.raw)
+
     def _give(self, queued: QueuedRequest | TicketedMessage, share: Share) -> None:
+        self._was_plain_last = self._is_plain_request(queued)
         if isinstance(queued, QueuedRequest):
             self.requests[queued.raw] = monotonic()
             share.requests.append(queued)

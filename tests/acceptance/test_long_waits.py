@@ -1,5 +1,7 @@
 """A call that must wait long waits in Redis, and not unacknowledged in a worker."""
 
+import time
+
 import pytest
 
 from celery_lockable import operations, runtime
@@ -32,6 +34,12 @@ def scripts_run(site):
     return site.redis.redis.info("commandstats")["cmdstat_evalsha"]["calls"]
 
 
+def scripts_run_during(site, seconds):
+    before = scripts_run(site)
+    time.sleep(seconds)
+    return scripts_run(site) - before
+
+
 def test_a_crowd_that_waits_for_one_lock_costs_nothing_and_is_woken_one_by_one(celery_setup):
     celery_setup.configure(lockable_lease=300)  # so that no timer can stand in for a wake-up
     history, redis = celery_setup.history, celery_setup.redis.redis
@@ -42,8 +50,7 @@ def test_a_crowd_that_waits_for_one_lock_costs_nothing_and_is_woken_one_by_one(c
     assert celery_setup.tasks["plain"].delay("plain").get(30) == "plain"
     wait_for(lambda: not redis.hlen("unacked"))
     assert redis.zcard("lockable:v1:{task:k}:leases") < 20
-    before = scripts_run(celery_setup)
-    stays(lambda: scripts_run(celery_setup) < before + 5, 1.5)
+    wait_for(lambda: scripts_run_during(celery_setup, seconds=1.5) < 5)  # the last calls' reports may still be coming
     history.release("end")
     history.ended(count=202)
     assert sorted(history.labels(key="k")[1:]) == list(range(200)) and most_at_once(history.runs(key="k")) == 1
@@ -87,12 +94,18 @@ def test_a_waiters_retry_keeps_no_other_waiter_back_during_its_countdown(celery_
     celery_setup.no_keys_left()
 
 
+def deliver_twice(site):
+    """Return a worker, and a call of which one delivery runs until "end" while the other waits in Redis."""
+    redis, result = site.redis.redis, site.tasks["finished_late"].delay(hold="end")
+    redis.lpush("celery", redis.lindex("celery", 0).replace(b'"delivery_tag": "', b'"delivery_tag": "copy-'))
+    worker = site.start_worker()
+    wait_for(lambda: in_redis(site, result))
+    return worker, result
+
+
 def test_a_parked_second_delivery_is_discarded_however_late_it_comes_back(celery_setup):
     history, redis, task = celery_setup.history, celery_setup.redis.redis, celery_setup.tasks["finished_late"]
-    result = task.delay(hold="end")
-    redis.lpush("celery", redis.lindex("celery", 0).replace(b'"delivery_tag": "', b'"delivery_tag": "copy-'))
-    worker = celery_setup.start_worker()
-    wait_for(lambda: in_redis(celery_setup, result))
+    worker, result = deliver_twice(celery_setup)
     celery_setup.app.control.cancel_consumer("celery", reply=True, limit=1, timeout=30)
     history.release("end")
     result.get(30)
@@ -100,6 +113,18 @@ def test_a_parked_second_delivery_is_discarded_however_late_it_comes_back(celery
     stays(lambda: len(history.runs()) == 1, LEASE + 0.5)  # Redis forgets a completed call after a lease
     celery_setup.app.control.add_consumer("celery")
     worker.wait_for_log("another delivery of it has run")
+    celery_setup.no_keys_left()
+    assert len(history.runs()) == 1
+
+
+def test_a_second_delivery_that_has_woken_too_early_sleeps_again(celery_setup):
+    """It looks for itself three times a lease, in case the first one's worker has died."""
+    history = celery_setup.history
+    worker, result = deliver_twice(celery_setup)
+    wait_for(lambda: worker.logs().count(f"[{result.id}] received") > 2)
+    assert scripts_run_during(celery_setup, seconds=LEASE) < 80
+    history.release("end")
+    result.get(30)
     celery_setup.no_keys_left()
     assert len(history.runs()) == 1
 

@@ -15,6 +15,29 @@ from tests.support.matrix import each_broker
 from tests.support.site import LEASE
 from tests.support.waiting import stays, wait_for
 
+#: Its acknowledgements do not return until the test releases them.
+SLOW_ACK = """
+import time
+from celery.worker.request import Request
+from celery_lockable.worker.delivery import Delivery
+from tests.support.history import History
+from tests.support.second_call_app import app
+
+history, acknowledge, stop = History("."), Request.acknowledge, Delivery.stop_if_among
+
+def acknowledge_slowly(request):
+    acknowledge(request)
+    history.write(acknowledging=request.id)
+    while not history.is_released("ack"):
+        time.sleep(0.02)
+
+def stop_and_say_so(delivery, tokens):
+    stop(delivery, tokens)
+    history.write(told_to_stop=len(tokens))
+
+Request.acknowledge, Delivery.stop_if_among = acknowledge_slowly, stop_and_say_so
+"""
+
 
 def states(results):
     wait_for(lambda: all(result.ready() for result in results))
@@ -132,6 +155,19 @@ def test_replacements_that_race_with_starts_and_ends(second, pool, task):
         assert [run.label for run in runs] == sorted({run.label for run in runs})
         assert most_at_once([run for run in runs if run.end]) == 1
     assert set(states([second.app.AsyncResult(each) for each in plain])) == {"SUCCESS"}
+    second.no_keys_left()
+
+
+def test_a_call_that_is_replaced_while_gevent_acknowledges_it_is_recorded_as_revoked(second):
+    (second.directory / "slow_ack.py").write_text(SLOW_ACK)
+    second.start_worker(app="slow_ack", pool="gevent")
+    task, history = second.tasks["newest_running"], second.history
+    old = task.delay("app", "old", hold="never")
+    wait_for(lambda: history.events("acknowledging"))
+    new = task.delay("app", "new")
+    wait_for(lambda: history.events("told_to_stop"))
+    history.release("ack")
+    assert states([old, new]) == ["REVOKED", "SUCCESS"]
     second.no_keys_left()
 
 

@@ -172,6 +172,48 @@ def test_a_distant_redis_starves_neither_kind_of_task_in_a_pool_of_one(celery_se
     wait_for(lambda: is_idle(locks))
 
 
+@pytest.mark.parametrize(
+    ("broker", "pool", "concurrency"),
+    [("redis", "prefork", 4), ("redis", "prefork", 1), ("quorum", "prefork", 4), ("rabbitmq4", "threads", 4)],
+)
+def test_plain_tasks_pass_lanes_that_wait_for_a_distant_redis(celery_setup, locks, proxy, pool, concurrency):
+    history, proxy.delay = celery_setup.history, 0.1
+    start_behind(celery_setup, proxy, pool=pool, concurrency=concurrency)
+    celery_setup.tasks["laned"].delay("plain").get(30)  # until its scripts are loaded, Redis would seem silent
+    send_guarded(celery_setup, 200, names=("laned", "laned"))
+    run_plain_tasks(celery_setup)
+    assert len(history.runs()) < 100
+    proxy.delay = 0
+    history.ended(count=204)
+    each_ran_once(celery_setup, locks, 200)
+
+
+@pytest.mark.parametrize("broker", ["quorum"])
+def test_a_distant_redis_does_not_make_a_worker_hoard_plain_messages(celery_setup, locks, proxy):
+    """Each new window of a quorum queue brings 16 messages, of whichever kind."""
+    tasks, history, proxy.delay = celery_setup.tasks, celery_setup.history, 0.1
+    worker = start_behind(celery_setup, proxy, concurrency=4, worker_prefetch_multiplier=4)
+    tasks["laned"].delay("first").get(30)
+    send_guarded(celery_setup, 60, names=("laned", "laned"))
+    for number in range(400):
+        name, key, seconds = ("plain", "plain", 0.1) if number % 4 else ("laned", number, 0)
+        tasks[name].apply_async((key,), {"seconds": seconds}, ignore_result=True)
+    wait_for(lambda: len(history.runs(key="plain")) > 40)
+    received = len(re.findall(r"Task plain\[.*received", worker.logs()))
+    assert received - len(history.runs(key="plain")) <= 3 * 16
+
+
+def test_calls_in_lanes_are_not_starved_by_the_plain_tasks_that_pass_them(celery_setup, locks, proxy):
+    """Each plain task outlasts a round trip, so a call whose slot is lent always finds it taken."""
+    tasks, history, proxy.delay = celery_setup.tasks, celery_setup.history, 0.02
+    for number in range(80):
+        tasks["laned"].delay(number, number) if number < 6 else tasks["plain"].delay(number, number, seconds=0.15)
+    start_behind(celery_setup, proxy, concurrency=2)
+    history.ended(count=80)
+    assert max(map(history.labels().index, range(6))) < 60
+    wait_for(lambda: is_idle(locks))
+
+
 @pytest.mark.parametrize("pool", ["threads", "gevent"])
 def test_a_silence_that_only_a_pools_thread_meets_is_noticed_too(celery_setup, locks, proxy, pool):
     tasks = celery_setup.tasks

@@ -5,7 +5,9 @@ import signal
 
 import psutil
 import pytest
+from celery import chord
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from celery.worker.request import Request
 
 from tests.support.history import most_at_once
 from tests.support.matrix import each_pool
@@ -195,3 +197,14 @@ def test_a_memory_error_in_a_thread_fails_its_call_once(celery_setup):
     behind = task.delay("lane", "behind")
     celery_setup.start_worker(pool="threads")
     assert behind.get(30) == "behind" and celery_setup.history.labels() == ["fails", "behind"]
+
+
+@pytest.mark.skipif(not hasattr(Request, "_success_was_stored"), reason="an older Celery runs the member again")
+@pytest.mark.parametrize("task", ["finished_late", "laned_late"])
+def test_a_member_whose_child_dies_after_storing_its_result_runs_once_and_frees_its_hold(celery_setup, task):
+    """Celery never tells its chord, as with a plain member."""
+    tasks, worker = celery_setup.tasks, celery_setup.start_worker(app="tests.support.dying_member_app")
+    result = chord([tasks[task].si("k", "member")], tasks["plain"].si("plain", "body"))()
+    worker.wait_for_log("succeeded before the worker was lost")
+    celery_setup.no_keys_left()
+    assert celery_setup.history.labels() == ["member"] and result.state == "PENDING"

@@ -12,6 +12,8 @@ class BatchChecks:
         self._batch_of, self._started = {}, set()
         #: When each call's items were added. Redis recognises a repeat of that command for only a lease.
         self._added_at, self._has_a_late_repeat = {}, False
+        #: The calls whose late repeat added nothing. Redis no longer knew which batch had their items.
+        self._asked_too_late = set()
 
     @property
     def _is_remembered(self):
@@ -19,10 +21,13 @@ class BatchChecks:
 
     def on_add(self, call, answer, records):
         """Redis has answered a caller's items. ``records`` are its calls just before that."""
+        now = self._world.clock.now
+        if answer["status"] == "known" and now - self._added_at.get(call.id, now) > LEASE:
+            self._asked_too_late.add(call.id)
         if answer["status"] not in ("added", "later") or not self._is_remembered:
             return
         batch, newest = answer["burst_id"], self._newest.get(call.batch.key)
-        if self._world.clock.now - self._added_at.setdefault(call.id, self._world.clock.now) > LEASE:
+        if now - self._added_at.setdefault(call.id, now) > LEASE:
             self._has_a_late_repeat = True
             return
         if call.id in self._batch_of:
@@ -45,7 +50,7 @@ class BatchChecks:
         return [item for call in self._calls_in[batch] for item in call.items]
 
     def on_answer(self, call, task_id):
-        if self._is_remembered and self._batch_of.get(call.id) != task_id:
+        if self._is_remembered and call.id not in self._asked_too_late and self._batch_of.get(call.id) != task_id:
             raise Broken(f"the caller of {call.id} is given {task_id}, and its items are in another batch")
 
     def on_start(self, task_id, records):

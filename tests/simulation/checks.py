@@ -67,6 +67,8 @@ class Checks:
         self._ended_by_another_result = set()
         #: The runs that were parked at the front of the lane that their failure paused, and not parked again since.
         self._at_the_front = set()
+        #: The names that a late copy has taken over. Their places are no longer those of the calls that had them.
+        self._added_again = set()
         #: By task id, run and number of retries: what became of each attempt.
         self._accepted, self.outcomes, self._ended = set(), defaultdict(list), set()
         self._could_start_since, self._may_repeat = {}, set()
@@ -193,7 +195,8 @@ class Checks:
             for other in self.records.values():  # a resumed call keeps its slot, as one that has started does
                 if other.get("lane") == record["lane"] and other.keys() >= {"has_slot", "after_attempt"}:
                     self._first_started_at[other["name"]] = self._first_started_at.get(other["name"]) or self._clock.now
-        self._places[name] = self._places.get(self._failures.failure_of[name].rpartition(".")[0])
+        failed = self._failures.failure_of[name].rpartition(".")[0]
+        self._places[name] = None if failed in self._added_again else self._places.get(failed)
         self._entered_at[name] = self._clock.now
 
     def _on_arrival(self, record, arguments):
@@ -205,6 +208,7 @@ class Checks:
         is_repeat = name in self._added_at and not returns
         if is_repeat and (now > self._added_at[name] + LEASE or name in self._absorbed):
             self._forgotten.add(task_id)
+            self._added_again.add(name)
             self._places.pop(name, None)
         if returns:  # it has come back to its place, and others may have passed it meanwhile
             self._places[name] = None
@@ -228,6 +232,8 @@ class Checks:
             self._at_the_front.discard(name)
         is_settled_death = not new and old.get("why") == "died"
         if is_settled_death and self._world.backend.state_of(old["task_id"]) in (states.SUCCESS, states.REVOKED):
+            self._ended_by_another_result.add(self._run_of(name))
+        if not new and old.get("why") == "stopped" and self._world.backend.state_of(old["task_id"]) == states.FAILURE:
             self._ended_by_another_result.add(self._run_of(name))
         if not new:
             return self._absorbed.add(name) if old.get("why") == "burst" else None
@@ -601,7 +607,7 @@ class Checks:
         is_lost = len(endings) == len(self.outcomes[attempt]) and all("worker died" in it for it in endings)
         if is_lost and endings and not (call.is_kept or call.pauses) and all(it.is_alive for it in self._world.workers):
             raise Broken(f"{attempt[0]} has not run, though no worker has died. It has {endings}")
-        # A resume that comes as the lane pauses leaves the old failure stored. That then stands for a death too.
+        # A resume that comes as the lane pauses leaves the old failure stored. That then stands for a death or a stop.
         if not endings and attempt[1] in (self._settled | self._ended_by_another_result) - {""}:
             return
         before, after = (self.outcomes.get((*attempt[:2], attempt[2] + step), ()) for step in (-1, 1))

@@ -79,6 +79,7 @@ class Simulation:
     def opened(self):
         requests = SimpleNamespace(
             in_the_pool=lambda: list(self.world.running.requests),
+            is_plain=lambda request: True,
             is_in_the_pool=lambda request: request in self.world.running.requests,
             on_finish=lambda request, then: self.world.running.requests.setdefault(request, []).append(then),
             forget=lambda request: self.world.running.requests.pop(request, None),

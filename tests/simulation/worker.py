@@ -52,9 +52,9 @@ class Loop:
 
 
 class Worker(Process):
-    """It also stands in for the ``Consumer``, the ``Pool`` and the ``Prefetch``."""
+    """It also stands in for the ``Consumer``, the ``Pool``, the ``Prefetch`` and the ``SlowRedisMonitor``."""
 
-    broker_type = "redis"
+    broker_type, has_room, is_held_up = "redis", True, False
 
     def __init__(self, world, name, queues, size):
         super().__init__(world, name)
@@ -77,6 +77,7 @@ class Worker(Process):
             consumer=self,
             pool=self,
             prefetch=self,
+            slow_redis=self,
             publisher=SimpleNamespace(producer=lambda: world.broker),
             loop=loop,
             conversations=loop,
@@ -95,6 +96,10 @@ class Worker(Process):
 
     def _tick(self):
         self.later(0.5, self._tick)
+        if "network" in self.world.plan.faults and "plain tasks" in self.world.plan.features:
+            self.is_held_up = not self.is_held_up  # a draw here would give every seed another meaning
+        if self.is_held_up:
+            self.on_the_loop(self.taker.on_held_up)
         self.on_the_loop(self.taker.tick)
         if self._is_leaving and not (self.busy or self.unfinished or self.taker.has_reports):
             self._is_leaving = False

@@ -140,13 +140,23 @@ class Process(CeleryTestContainer):
         self.start()
 
     def teardown(self):
+        """Return when its children have gone too. Until then they keep its sockets open, and can be sent a message."""
         if self.status == "running":
             descendants = psutil.Process(self.pid).children(recursive=True)
             self.signal_all(signal.SIGKILL)
             for process in descendants:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
+            wait_for(lambda: all(map(_has_gone, descendants)), what=f"the children of {self.name} to go")
         self.wait()
+
+
+def _has_gone(process):
+    """A process shows as a zombie once its first thread has ended, though others may still have its sockets."""
+    try:
+        return not process.is_running() or (process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
+    except psutil.NoSuchProcess:
+        return True
 
 
 def _number(name):

@@ -14,6 +14,7 @@ class Message:
     """The message of a scheduled call."""
 
     band: int = 0
+    is_held: bool = True
 
 
 @dataclass(eq=False)
@@ -27,7 +28,7 @@ def request(name, band=0):
 
 
 def turns_with(slots, *queued):
-    turns = Turns(lambda: slots)
+    turns = Turns(lambda: slots, is_plain=lambda name: name != "guarded")
     turns.queue.extend(queued)
     return turns
 
@@ -99,6 +100,53 @@ def test_while_redis_is_silent_every_plain_request_passes():
     assert (names(share), share.messages, len(turns.queue)) == (["a", "b"], [message], 0)
 
 
+def held_up(turns, *, can_ask=False, ready_band=None):
+    return turns.share_out(ready_band, None, can_ask=can_ask, is_held_up=True)
+
+
+def test_while_redis_is_slow_plain_requests_pass_guarded_work_for_half_of_the_pool():
+    turns = turns_with(4, Message(), request("guarded"), *map(request, "abcd"))
+    turns.asked = 4
+    assert names(turns.share_out(None, None, can_ask=False)) == []
+    assert names(held_up(turns)) == ["a", "b"] and names(held_up(turns)) == []
+    turns.leave("a")
+    assert names(held_up(turns)) == ["c"]
+    turns.asked = 0
+    share = held_up(turns, can_ask=True)
+    assert (len(share.messages), names(share)) == (1, ["guarded"])
+
+
+def test_while_redis_is_slow_a_pool_of_one_takes_turns_and_lends_nothing():
+    turns, given = turns_with(1, Message(), Message(), *map(request, "abc")), []
+    while turns.queue:
+        share = held_up(turns, can_ask=True)
+        given += names(share) + ["message"] * len(share.messages)
+        turns.asked = len(share.messages)
+        assert names(held_up(turns)) == []
+        turns.asked = 0
+        turns.leave(given[-1])
+    assert given == ["a", "message", "b", "message", "c"]
+
+
+def test_plain_requests_that_pass_leave_a_message_its_turn_beside_the_calls_from_redis():
+    turns, given = turns_with(2, Message(), request("a")), []
+    for _ in range(2):
+        share = held_up(turns, can_ask=True, ready_band=0)
+        given += names(share) + ["call"] * share.calls + ["message"] * len(share.messages)
+    assert given == ["a", "call", "message"]
+
+
+def test_a_slow_redis_lets_no_plain_request_pass_more_urgent_work():
+    assert names(held_up(turns_with(4, Message(band=3), request("a", band=6), request("b", band=3)))) == ["b"]
+    turns = turns_with(4, request("a", band=6))
+    assert names(held_up(turns, ready_band=3)) == []
+
+
+def test_a_message_that_has_gone_back_to_the_broker_gets_no_slot():
+    turns = turns_with(1, Message(is_held=False), message := Message())
+    assert [each is message for each in turns.share_out(None, None, can_ask=True).messages] == [True]
+
+
 @pytest.mark.parametrize(("plain_run", "rate_wait", "kept"), [(1, 0.1, 1), (0.01, 0.1, 0), (60, 1, 0)])
 def test_one_slot_is_kept_for_a_rate_only_if_its_wait_is_short_and_a_plain_task_would_outlast_it(
     pass_time, plain_run, rate_wait, kept
@@ -124,7 +172,7 @@ class BusyWorker:
         self.ends_at, self.answer_at = {}, None
         self.given, self.requests, self.slot_ticks = [], [], Counter()
 
-    def tick(self, now):
+    def tick(self, now, *, is_held_up):
         turns = self.turns
         for task in [task for task, end in self.ends_at.items() if end == now]:
             del self.ends_at[task]
@@ -135,7 +183,7 @@ class BusyWorker:
                 self._start(call, "call", now)
             turns.asked, self.answer_at = 0, None
         can_ask = self.answer_at is None
-        share = turns.share_out(0, None, can_ask=can_ask)
+        share = turns.share_out(0, None, can_ask=can_ask, is_held_up=is_held_up)
         if share.calls:
             assert can_ask
             turns.asked, self.answer_at = share.calls, now + self.round_trip
@@ -151,14 +199,17 @@ class BusyWorker:
         self.ends_at[task] = now + self.chance.randint(5, self.longest[kind])
 
 
-def test_neither_backlog_keeps_the_other_waiting_however_long_its_tasks_are():
+@pytest.mark.parametrize("is_held_up", [False, True])
+def test_neither_backlog_keeps_the_other_waiting_however_long_its_tasks_are(is_held_up):
     ticks = 1000
     for seed in range(40):
         worker = BusyWorker(seed)
         for now in range(ticks):
-            worker.tick(now)
+            worker.tick(now, is_held_up=is_held_up)
         assert worker.requests == list(range(len(worker.requests))), seed
-        if worker.size == 1:
+        if worker.size == 1 and is_held_up:  # a plain request passes, and then the first in the queue has its turn
+            assert {*worker.given[1::3]} == {"call"} and worker.given.count("request") > len(worker.given) / 2, seed
+        elif worker.size == 1:
             assert {*worker.given[::2]} == {"call"} and {*worker.given[1::2]} == {"request"}, seed
         for kind in ("request", "call"):
             assert worker.slot_ticks[kind] >= 0.9 * ticks * (worker.size // 2), (seed, kind)
