@@ -1,4 +1,4 @@
-"""The checks of calls that are sent unchecked, revoked, given a time limit or sent past their lock."""
+"""The checks of calls that are sent unchecked, revoked, given a time limit or one delivery, or sent past their lock."""
 
 from tests.faults.finding import Finding
 from tests.faults.timeline import BACKEND_DOWN, DEATHS, GRACE
@@ -33,6 +33,17 @@ def ran_out_of_time(call, record, excuses):
     if record.results.get(call.id) in TIME_LIMIT_ERRORS:
         return record.failed_at[call.id] >= call.began + TIME_LIMIT
     return any(excuses.struck(BACKEND_DOWN, None, run.start, run.start + LONGEST_BODY) for run in call.runs)
+
+
+def used_up_its_delivery(call, record, excuses):
+    """It fails with TooManyDeliveries, if a worker may have died or lost its lease while it had the call."""
+    if call.plan.kind != "one delivery" or record.results.get(call.id) != "TooManyDeliveries":
+        return False
+    failed = record.failed_at[call.id]
+    if call.runs:
+        return bool(excuses.died(call.runs[-1]))
+    deaths = excuses.struck(DEATHS - {"kill producer"}, None, call.began, failed, anyone=True)
+    return bool(deaths) or excuses.taken_for_dead_at(call, failed)
 
 
 def why_taken_for_dead(call, record, excuses):
@@ -73,4 +84,4 @@ def bypasses(record, excuses):
 
 
 CHECKS = (revokes, time_limits, bypasses)
-ENDINGS = (was_skipped, was_revoked, ran_out_of_time)
+ENDINGS = (was_skipped, was_revoked, ran_out_of_time, used_up_its_delivery)

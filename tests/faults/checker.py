@@ -262,7 +262,7 @@ def aftermath(record, excuses):
     awaiting = successes.keys_that_await_lost_messages(record)
     for key in (key for key in record.keys_left if not any(part in key for part in awaiting)):
         holds = key.endswith((":leases", "{scheduler}:calls")) or ":waiting:" in key
-        yield Finding("stuck" if holds else "leftover", f"the key {key}", excuses.count_left(key))
+        yield Finding("stuck" if holds else "leftover", f"the key {key}", excuses.note_left(key))
     for at, name in record.lost_lanes:
         yield Finding("error", f"lane_lost was sent for {name} at {at:.3f}, though Redis lost nothing of it")
     for at, keys, process in record.lost_leases:

@@ -65,7 +65,8 @@ class Cluster(Servers):
         self.start_servers(self.options.setup)
         self.site = self.own(Site(self.directory, **self._config()))
         self.history = self.site.history
-        self.history.write(event="setup", broker=self.broker_name, holds_locks=self.broker is self.redis)
+        servers = {"holds_locks": self.broker is self.redis, "is_cluster": bool(self.other_nodes)}
+        self.history.write(event="setup", broker=self.broker_name, **servers)
         self._watch_redis()
         if self.options.control:
             self.old_releases = dict.fromkeys(("worker", "producer"), _without_the_package(self.directory / "control"))
@@ -206,8 +207,8 @@ class Cluster(Servers):
 
     def keys_in_use(self):
         """All but those that are meant to stay, and the notes that will expire by themselves."""
-        keys, ttl = self.redis.our_keys(but_for_cancels=True), self.redis.redis.ttl
-        keys = [key for key in keys if not (_NOTE.search(key) and ttl(key) != -1)]
+        found = ((node, key) for node in (self.redis, *self.other_nodes) for key in node.our_keys(but_for_cancels=True))
+        keys = [key for node, key in found if not (_NOTE.search(key) and node.redis.ttl(key) != -1)]
         return [key for key in keys if not (self.options.setup == "upgrade" and _KEPT_BY_AN_UPGRADE.search(key))]
 
     def backlog(self):
@@ -220,7 +221,7 @@ class Cluster(Servers):
     def outcomes(self):
         """What the result backend has. A body returns or raises its call's number. Other errors count by name."""
         keys = list(self.backend.redis.scan_iter("celery-task-meta-*", count=1000))
-        found = {"failed_at": {}, "revoked_ids": [], "revoked_at": {}, "results": {}}
+        found = {"failed_at": {}, "revoked_ids": [], "revoked_at": {}, "retrying_ids": [], "results": {}}
         for meta in map(json.loads, self.backend.redis.mget(keys) if keys else []):
             task_id, result = meta["task_id"], meta["result"]
             if meta["status"] == "REVOKED":
@@ -231,6 +232,8 @@ class Cluster(Servers):
                 found["results"][task_id] = (
                     result["exc_message"][0] if result["exc_type"] == "Planned" else result["exc_type"]
                 )
+            elif meta["status"] == "RETRY":
+                found["retrying_ids"].append(task_id)
             elif meta["status"] == "SUCCESS":
                 found["results"][task_id] = result
         return found

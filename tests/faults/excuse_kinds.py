@@ -30,9 +30,9 @@ class Excuse(Enum):
         "Outside the scheduler, Celery acknowledges a failed `acks_late` call first. "
         "A held ack would stop plain tasks in an outage.",
     )
-    COUNT_LEFT = (
-        "a fault left a count of deliveries",
-        "The count must outlast a death, so it stays for a day if nobody is left to remove it.",
+    NOTE_LEFT = (
+        "a fault left a note that expires",
+        "A count of deliveries must outlast a death. On a Cluster, a task lock and its note cannot go in one step.",
     )
     PASSED_AN_OLD_CALL = (
         "a new call passed one that 0.1 had just stored",

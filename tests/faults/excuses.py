@@ -41,16 +41,17 @@ class Excuses(Timeline):
         return self.struck({"hung loop", "cold restart"}, process, start, end)
 
     def _replies_unread(self, process, start, end):
-        """The faults that can keep a worker's loop from the reply that starts a call, so that nobody renews that call.
+        """The faults that can block a worker's loop. It then cannot read that Redis has started a call, or renew it.
 
-        Celery stores some states from its loop, and so waits there for a result backend that is down.
+        An outage of the result backend is one, as Celery stores some states from its loop.
         """
         return self._hangs(process, start, end) + self.struck({"backend outage"}, process, start, end)
 
-    def held_up_anyone(self, moment):
-        """Whether some worker's leases may have run out just before ``moment``."""
-        outages = self.struck({"backend outage"}, None, moment - LEASE - GRACE, moment - LEASE / 2)
-        return bool(outages) or any(self.lease_lost(moment, worker) for worker in self._record.pools)
+    def taken_for_dead_at(self, call, moment):
+        """Whether its lease may have run out by then. A blocked loop is enough if its body had not begun."""
+        is_unread = not any(run.start < moment for run in call.runs)
+        blocked = self._replies_unread(None, moment - LEASE - GRACE, moment - LEASE / 2)
+        return bool(is_unread and blocked) or any(self.lease_lost(moment, worker) for worker in self._record.pools)
 
     def reported_losses(self, run):
         end = self.soon_after(run.process, run.seen) + LEASE
@@ -97,6 +98,8 @@ class Excuses(Timeline):
     def repeat(self, first, again):
         """Why one attempt may have run twice."""
         call = first.call
+        if call.plan.kind == "one delivery":
+            return None
         if call.plan.late and self.died(first):
             return Excuse.DIED_BEFORE_THE_ACK
         if sum(run.attempt == first.attempt - 1 and run.outcome != "done" for run in call.runs) > 1:
@@ -183,17 +186,15 @@ class Excuses(Timeline):
                 return Excuse.PAST_THE_VISIBILITY_TIMEOUT
         received = min(first.received, again.received)
         for at, attempt, process in first.call.receipts if self._on_redis else ():  # by a worker that never ran it
-            is_overdue = attempt == first.attempt and self.soon_before(process, at) + VISIBILITY <= received
-            delays = self.delays if first.call.is_guarded else self.plain_delays
-            if is_overdue and (
-                self.struck(delays, process, at, received) or self._was_busy(process, first.call, at, received)
-            ):
+            is_overdue = attempt == first.attempt and self.sent_to(process, first.call, at) + VISIBILITY <= received
+            delayed = self.struck(self.delays_of(first.call), process, at, received)
+            if is_overdue and (delayed or self._was_busy(process, first.call, at, received)):
                 return Excuse.PAST_THE_VISIBILITY_TIMEOUT
         return None
 
     def _was_busy(self, process, call, start, end, names=()):
         """Whether a full pool, those faults, or the starts of plain and of older calls left the worker little time."""
-        ahead = (it for it in self._bodies[process] if not it.call.is_guarded or it.call.began < call.began)
+        ahead = (it for it in self._bodies[process] if it.call.may_start_before(call))
         starts = [(it.start - GRACE / 10, it.start) for it in ahead if start <= it.start < end]
         return self.idle(process, start, end, names, starts) < VISIBILITY / 2
 
@@ -204,7 +205,7 @@ class Excuses(Timeline):
 
     def _fetched(self, run):
         """A worker that is suspended or busy with a message in hand only reports its receipt afterwards."""
-        return max(self.soon_before(run.process, run.received), run.call.began - GRACE)
+        return max(self.sent_to(run.process, run.call, run.received), run.call.began - GRACE)
 
     def _result_refused(self, first, again):
         """Solo requeues it. Other pools leave it until its visibility timeout, or until their connection ends."""
@@ -323,7 +324,8 @@ class Excuses(Timeline):
         for step in call.after:
             run, is_chord = step.returns[-1], step.plan.workflow == "chord"
             # A chord stays failed once a member has been taken for dead, even if that member then returns.
-            if is_chord and step.id in self._record.given_up and self.held_up_anyone(self._record.given_up[step.id]):
+            given_up = self._record.given_up.get(step.id)
+            if is_chord and given_up and self.taken_for_dead_at(step, given_up):
                 return Excuse.HELD_UP
             # Celery reports a member's success even if it could not send the chord's body, and tries that only once.
             for each in step.returns if is_chord else () if step.has_succeeded else [run]:
@@ -336,10 +338,17 @@ class Excuses(Timeline):
             # Celery lets only the member that completes a chord send its body, and not a second run of that member.
             if is_chord and any(self.died(each) for each in step.returns[:-1] if each.seen >= call.began - GRACE / 2):
                 return Excuse.STEP_DIED_AT_ITS_END
-            if not step.has_succeeded and (deaths := self.died(run)):  # noqa: SIM102
-                if not step.plan.late or self.acked_when_cut(run) or self.not_started(step, run.attempt, deaths[0].at):
+            if not step.has_succeeded and (deaths := self.died(run)):
+                is_acked = not step.plan.late or self.acked_when_cut(run) or self._acked_for_its_result(run, deaths[0])
+                if is_acked or self.not_started(step, run.attempt, deaths[0].at):
                     return Excuse.STEP_DIED_AT_ITS_END
         return None
+
+    def _acked_for_its_result(self, run, death):
+        """Celery acks a task whose child died after storing its success. A chord is told only after that store."""
+        call = run.call
+        is_stored = self._record.results.get(call.id) == call.number
+        return call.plan.workflow == "chord" and death.name == "kill child" and is_stored
 
     def unsent_retry(self, run):
         if self.struck(self.broker_breaks, run.process, run.start - GRACE, run.seen):
@@ -397,14 +406,26 @@ class Excuses(Timeline):
                     return Excuse.FETCH_WINDOW
         return None
 
-    def count_left(self, key):
-        """A redelivered call's starts are counted. Any worker with a copy may count one, and the last removes them."""
+    def note_left(self, key):
+        """Why nobody removed a call's count of starts or, on a Cluster, the note that leads to its task lock."""
+        if self._record.is_cluster and ":v1:call:" in key:
+            return self._lock_note_left(key.partition(":v1:call:")[2])
+        # Any worker with a copy of a redelivered call may count a start, and the last removes the count.
         call = self._record.by_id.get(key.partition(":starts:")[2])
         if not (call and call.plan.late and call.runs):
             return None
-        first, last = call.receipts[0].at - GRACE, max(run.seen for run in call.runs) + GRACE
-        cut = self.struck(DEATHS | self.breaks | self.suspensions, None, first, last, anyone=True)
-        return Excuse.COUNT_LEFT if cut else None
+        return self._cut_between(call.receipts[0].at, max(run.seen for run in call.runs))
+
+    def _lock_note_left(self, task_id):
+        """The note is in another hash slot than the lock, so it is written and removed by commands of its own."""
+        if call := self._record.by_id.get(task_id):
+            return self._cut_between(call.began, call.last_seen)
+        unanswered = sum(bool(it.kind.until) and it.answer in (None, "error") for it in self._record.calls.values())
+        return Excuse.NOTE_LEFT if self._spend("notes of unanswered calls", unanswered) else None
+
+    def _cut_between(self, start, end):
+        cut = self.struck(DEATHS | self.breaks | self.suspensions, None, start - GRACE, end + GRACE, anyone=True)
+        return Excuse.NOTE_LEFT if cut else None
 
     def _spend(self, allowance, most):
         self._spent[allowance] += 1

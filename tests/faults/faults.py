@@ -14,6 +14,7 @@ import psutil
 from tests.faults.cluster import PRODUCERS, WORKERS, log_entries, time_of
 from tests.faults.workload import CROWD_FLAG, HANG, LEASE, SECOND_FLEET
 from tests.support.site import POOLS
+from tests.support.topologies import wait_for_cluster
 
 BRIEF, LONG = LEASE * 0.3, LEASE * 1.75
 #: How long the second fleet stays down, and how long a backlog of plain tasks stands.
@@ -47,14 +48,17 @@ DECK = {
     "plain backlog": 1,
     "failover": 4,
 }
-#: Under Sentinel these would be failovers too, or cannot be aimed at one worker.
-_NOT_UNDER_SENTINEL = {"restart redis", "redis outage", "silent redis", "cut off"}
+#: Under Sentinel an outage would be a failover too. A worker that is told its servers' addresses cannot be cut off.
+_LEFT_OUT = {
+    "sentinel": {"restart redis", "redis outage", "silent redis", "cut off"},
+    "cluster": {"failover", "cut off"},
+}
 _BALLAST = 50_000_000
 _LONGEST_STOP = 120
 
 
 def deck_for(setup, only=DECK):
-    left_out = _NOT_UNDER_SENTINEL if setup == "sentinel" else {"failover"}
+    left_out = _LEFT_OUT.get(setup, {"failover"})
     return {name: count for name, count in DECK.items() if name in only and name not in left_out}
 
 
@@ -71,18 +75,6 @@ def _pause(process, seconds):
     process.freeze()
     time.sleep(seconds)
     process.thaw()
-
-
-def kill_with_its_children(worker):
-    """Return when all have gone. Until then a child keeps the worker's sockets open, so a fetch can get a message."""
-    children = []
-    with contextlib.suppress(psutil.NoSuchProcess):
-        children = psutil.Process(worker.pid).children()
-    worker.teardown()
-    for child in children:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:
-                time.sleep(0.005)
 
 
 def _restart(server, seconds):
@@ -150,7 +142,8 @@ class Faults:
                     cluster.replace_replica()
             case _:
                 with self._busy["redis"], self._recorded(name):
-                    self._strike_redis(name, cluster.redis)
+                    nodes = [cluster.redis, cluster.redis, *cluster.other_nodes]
+                    self._strike_redis(name, nodes[pick % len(nodes)])
 
     def _strike_redis(self, name, redis):
         match name:
@@ -158,6 +151,8 @@ class Faults:
                 redis.drop_connections()
             case "restart redis" | "redis outage":
                 _restart(redis, LONG if name == "redis outage" else 0)
+                if self._cluster.other_nodes:  # a node refuses commands for its first two seconds
+                    wait_for_cluster([redis])
             case "silent redis":
                 _pause(redis, LONG)
             case "slow redis":
@@ -230,7 +225,7 @@ class Faults:
     def _stop(self, name, worker):
         with self._recorded(name, worker):
             if name == "kill worker":
-                kill_with_its_children(worker)
+                worker.teardown()
             else:
                 worker.kill("SIGTERM" if name == "warm restart" else "SIGQUIT")
                 self._cluster.await_exit(worker)

@@ -186,6 +186,7 @@ if hasattr(signals, "call_joined"):
     register("self_locking", work, base=LockableTask, lock_until="finished", lock_key="sent-0", lock_period=QUEUED)
     register("self_laning", work, base=LockableTask, concurrency_key="sent to lane-0")
     register("bypassing", work, base=LockableTask, lock_period=LONG_PERIOD, lock_key="long period-0")
+    register("delivered_once", work, base=LockableTask, concurrency_key="one delivery-0", max_deliveries=1)
     register("pausing", work, base=LockableTask, concurrency_key="pausing-0", concurrency_on_failure="pause")
     _bounds = {"concurrency_max_waiting": MOST_WAITING, "max_deliveries": 1000}
     register("bounded", work, base=LockableTask, concurrency_key="bounded-0", **_bounds)

@@ -110,13 +110,14 @@ def empty_the_objects():
     with _errors_recorded("clear"):
         for name in set(OBJECTS) - {"WorkQueue"}:
             if (shared := getattr(Shop, name).for_id(Shop.id)).exists():
-                times = (
-                    {None: shared.value}
-                    if name == "Counter"
-                    else Counter([shared.value] if name == "Value" else shared)
-                )
-                history.write(event="found", name=name, times=list(times.items()))
+                history.write(event="found", name=name, times=list(_times_in(name, shared).items()))
                 shared.clear()
+
+
+def _times_in(name, shared):
+    if name == "Counter":
+        return {None: shared.value}
+    return Counter([shared.value] if name == "Value" else shared)
 
 
 def look(places):

@@ -1,6 +1,7 @@
 """A run's history, read into calls, runs and faults."""
 
 import json
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from math import inf
@@ -112,6 +113,10 @@ class Call:
         """A producer sent it straight to the ordinary queue, so its receipt shows how far the workers have got."""
         return self.plan.kind in ("plain", "filler") and not self.plan.workflow
 
+    def may_start_before(self, plain_call):
+        """A worker that starts other plain tasks, or calls that were made earlier, is working through its queue."""
+        return not self.is_guarded or self.began < plain_call.began
+
     def is_in_lane(self, attempt):
         """Whether the scheduler keeps that attempt.
 
@@ -198,9 +203,14 @@ class Run:
 
     @property
     def received(self):
+        """Its worker's last receipt of the call before it started, of those that no later run there needs."""
         attempts = (0, 1) if self.call.plan.ending == "fail" else (self.attempt,)  # it may be put right as it waits
-        mine = (each.at for each in self.call.receipts if each.process == self.process and each.attempt in attempts)
-        return max((at for at in mine if at <= self.start), default=self.start)
+        unused = sorted(it.at for it in self.call.receipts if it.process == self.process and it.attempt in attempts)
+        copies = (run for run in self.call.runs if run.process == self.process and run.attempt == self.attempt)
+        for start in sorted((run.start for run in copies if run.start > self.start), reverse=True):
+            if before := bisect_right(unused, start):
+                del unused[before - 1]
+        return max((at for at in unused if at <= self.start), default=self.start)
 
     def __str__(self):
         return f"{self.call} attempt {self.attempt} on {self.process} from {self.start:.3f} to {self.seen:.3f}"
@@ -221,13 +231,13 @@ class Fault:
 
 class Record:
     def __init__(self):
-        self.broker, self.broker_holds_locks = None, False
+        self.broker, self.broker_holds_locks, self.is_cluster = None, False, False
         self.calls, self.runs, self.faults = {}, {}, {}
         #: When the run began to stop its workers for good.
         self.closed_at = inf
         self.by_id, self.pools = {}, {}
         self.lost_leases, self.timeouts, self.hung, self.logged, self.keys_left = [], [], [], [], []
-        self.revoked_ids, self.results = set(), {}
+        self.revoked_ids, self.retrying_ids, self.results = set(), set(), {}
         self.old_processes, self._holders, self.lost_lanes = set(), {}, []
         #: How many calls and workflows the producers have begun.
         self.made = 0
@@ -293,8 +303,8 @@ class Record:
             self.last_event = max(self.last_event, at)
         getattr(self, f"_{event}")(at, **fields)
 
-    def _setup(self, at, broker, holds_locks):
-        self.broker, self.broker_holds_locks = broker, holds_locks
+    def _setup(self, at, broker, holds_locks, is_cluster=False):
+        self.broker, self.broker_holds_locks, self.is_cluster = broker, holds_locks, is_cluster
 
     def _old(self, at, process):
         self.old_processes.add(process)
@@ -451,6 +461,6 @@ class Record:
     def _closing(self, at):
         self.closed_at = at
 
-    def _aftermath(self, at, keys=(), failed_at=(), revoked_ids=(), revoked_at=(), results=()):
-        self.keys_left, self.results = keys, dict(results)
+    def _aftermath(self, at, keys=(), failed_at=(), revoked_ids=(), revoked_at=(), retrying_ids=(), results=()):
+        self.keys_left, self.results, self.retrying_ids = keys, dict(results), set(retrying_ids)
         self.revoked_ids, self.revoked_at, self.failed_at = set(revoked_ids), dict(revoked_at), dict(failed_at)

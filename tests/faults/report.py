@@ -44,6 +44,8 @@ def _ending(call, record):
         return "revoked"
     if call.plan.time_limit and record.results.get(call.id) in TIME_LIMIT_ERRORS:
         return "stopped by a time limit"
+    if record.results.get(call.id) == "TooManyDeliveries":
+        return "used up its deliveries"
     if call.kind.unchecked and call.answer == "accepted" and record.results.get(call.id) == "TaskLocked":
         return "skipped by a worker"
     if call.repairs and call.runs:

@@ -34,7 +34,7 @@ class SecondCalls:
             return self._shares_a_result(call)
         # A call whose lease ran out before its worker could give it back is recorded as failed, though it was replaced.
         failed = self._record.failed_at.get(call.id)
-        has_lapsed = call.kind.replaces and failed and self._excuses.held_up_anyone(failed)
+        has_lapsed = call.kind.replaces and failed and self._excuses.taken_for_dead_at(call, failed)
         if has_lapsed or (call.id in self._record.revoked_ids and _key_of(call) in self._by_key):
             revoked = failed or self._record.revoked_at.get(call.id, inf)
             newer = (other for other in self._calls_like(call) if other is not call and other.settled > call.began)
@@ -44,11 +44,12 @@ class SecondCalls:
         return not call.receipts and any(other.receipts or other.began > call.began for other in others)
 
     def why_not_revoked(self, call):
-        """A worker that was cut off as it sent a retry stores RETRY late, over the REVOKED of that replaced retry."""
+        """Celery sends a retry and then stores RETRY. If held up in between, it overwrites that retry's REVOKED."""
         if not (call.kind.replaces and call.runs and (last := call.runs[-1]).outcome == "retry"):
             return None
-        was_replaced = any(call.began < other.began < last.seen for other in self._calls_like(call))
-        return self._excuses.lapsed(last, last.seen) if was_replaced else None
+        stored = self._excuses.soon_after(last.process, last.seen)
+        was_replaced = any(call.began < other.began < stored for other in self._calls_like(call))
+        return self._excuses.lapsed(last, stored) if was_replaced and call.id in self._record.retrying_ids else None
 
     def _calls_like(self, call):
         return self._by_key[_key_of(call)]

@@ -5,13 +5,14 @@ import random
 import time
 
 import redis
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from tests.faults.workload import SECOND_FLEET, SERIAL_QUEUES, VISIBILITY
 from tests.support.processes import RedisServer
 from tests.support.proxy import Proxy
 from tests.support.rabbit import Rabbit4Server, RabbitServer, quorum_queue
 from tests.support.site import POOLS
-from tests.support.topologies import PASSWORD, require_password, sentinels
+from tests.support.topologies import PASSWORD, cluster_options, form_cluster, require_password, sentinels
 from tests.support.waiting import wait_for
 
 QUEUES = ["celery", *SERIAL_QUEUES, SECOND_FLEET]
@@ -26,7 +27,10 @@ _DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-mi
 
 
 class Servers(contextlib.ExitStack):
-    """``redis`` holds the locks, and ``broker_link`` is what drops the broker's connections."""
+    """``redis`` holds the locks, and ``broker_link`` is what drops the broker's connections.
+
+    On a Cluster, ``redis`` is the scheduler's node, and ``other_nodes`` have a share of the task locks and objects.
+    """
 
     def __init__(self, directory, seed):
         super().__init__()
@@ -35,6 +39,7 @@ class Servers(contextlib.ExitStack):
         self.config = {}
         #: The workers that can be cut off from Redis, by pool. Relaying them all would cost too much processor time.
         self.links = {}
+        self.other_nodes = []
 
     def start_servers(self, setup):
         self.backend = self._redis("results")
@@ -45,8 +50,8 @@ class Servers(contextlib.ExitStack):
         self.callback(thing.teardown)
         return thing
 
-    def _redis(self, name):
-        return self.own(RedisServer(self.directory / name, *_DURABLE))
+    def _redis(self, name, *options):
+        return self.own(RedisServer(self.directory / name, *_DURABLE, *options))
 
     def _one_redis(self):
         self.redis = self._redis("redis")
@@ -82,6 +87,14 @@ class Servers(contextlib.ExitStack):
         self._group = self.enter_context(sentinels(self.directory / "sentinel"))
         self.redis, self._replica, self._failovers = self._group.primary, self._group.replica, 0
         self.config["lockable_redis"] = {"url": self._group.url.replace("/1;", "/0;")[:-1] + "0", **self._group.options}
+        self._redis_broker(self._redis("broker"))
+
+    def start_cluster(self):
+        nodes = [self._redis(f"node-{number}", *cluster_options()) for number in range(3)]
+        form_cluster(nodes)
+        self.config["lockable_redis"] = ";".join(f"redis+cluster://127.0.0.1:{node.port}" for node in nodes)
+        self.redis = nodes.pop(key_slot(b"{scheduler}") * len(nodes) // REDIS_CLUSTER_HASH_SLOTS)
+        self.other_nodes = nodes
         self._redis_broker(self._redis("broker"))
 
     def fail_over(self):
@@ -130,5 +143,6 @@ SETUPS = {
     "rabbitmq": Servers.start_rabbitmq,
     "rabbitmq4": Servers.start_rabbitmq4,
     "sentinel": Servers.start_sentinel,
+    "cluster": Servers.start_cluster,
     "upgrade": Servers.start_redis,
 }

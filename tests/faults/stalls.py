@@ -32,8 +32,16 @@ def lanes_and_queues(record, excuses):
             if is_late and excuses.calm(idle, run.start, _waits_of(run, idle, record, excuses)) > STALL:
                 what = f"nothing of its key ran from {idle:.3f} until {run}"
                 excuse = excuses.kept_by_a_deadlock(run.call.plan.key, idle, run.start, STALL)
-                yield Finding("stuck", what, excuse or excuses.rejoined(run.call, run.start))
+                yield Finding("stuck", what, excuse or _given_back_late(run, record, excuses))
             busy_until = max(busy_until, run.seen)
+
+
+def _given_back_late(run, record, excuses):
+    """A worker that was held up kept the call from its lane. The usual limit counts from when it gave the call back."""
+    if excuse := excuses.rejoined(run.call, run.start):
+        back = record.rejoined[run.call.id][0]
+        return excuse if excuses.calm(back, run.start, _waits_of(run, back, record, excuses)) <= STALL else None
+    return None
 
 
 def _waits_of(run, since, record, excuses):
@@ -73,9 +81,8 @@ def plain_tasks(record, excuses):
             call = run.call
             if not call.probes_the_queue or call.plan.countdown or run.start - call.answered <= STANDSTILL:
                 continue
-            # While it starts other plain tasks, or calls that were made earlier, it is working through its queue.
             earlier = (runs[n] for n in reversed(range(index)))
-            ahead = next((it for it in earlier if not it.call.is_guarded or it.call.began < call.began), None)
+            ahead = next((it for it in earlier if it.call.may_start_before(call)), None)
             if ahead and not _may_have_come_again(run, record, excuses):
                 since = max(call.answered, ahead.start)
                 waits = _without_a_broker(excuses.broker_breaks, excuses)

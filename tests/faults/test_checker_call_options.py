@@ -147,3 +147,24 @@ def test_a_call_past_its_time_limit_may_be_recorded_as_dead_if_its_worker_was_cu
     story.add("aftermath", 9, results={call: "WorkerLostError"}, failed_at={call: 3.4})
     assert [finding.kind for finding in check(story.record)] == ["lost"]
     assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("killed", "result", "violations"),
+    [("w1", "TooManyDeliveries", []), ("w2", "TooManyDeliveries", ["lost"]), ("w1", "WorkerLostError", ["lost"])],
+)
+def test_a_call_uses_up_its_one_delivery_only_if_its_own_worker_dies(story, killed, result, violations):
+    call = story.call("one delivery", 0, late=True)
+    story.run(call, 1, 1.2, None)
+    story.fault("kill worker", 1.25, on=killed)
+    story.add("aftermath", 9, results={call: result}, failed_at={call: 3.3})
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("kind", "violations"), [("lane", []), ("one delivery", ["repeat"])])
+def test_a_call_with_one_delivery_does_not_run_again_after_a_death(story, kind, violations):
+    call = story.call(kind, 0, late=True)
+    story.run(call, 1, 1.2, None)
+    story.fault("kill worker", 1.25, on="w1")
+    story.run(call, 3.3, 3.5, on="w2")
+    assert story.violations() == violations

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.faults.faults import BRIEF, LONG, kill_with_its_children
+from tests.faults.faults import BRIEF, LONG
 from tests.faults.record import Record
 from tests.faults.story import Story
 from tests.faults.workload import HANG
@@ -119,7 +119,7 @@ def test_a_killed_worker_has_no_connection_left_when_its_fault_is_over(tmp_path)
         try:
             worker.wait_for_log("up")
         finally:
-            kill_with_its_children(worker)
+            worker.teardown()
         with server.accept()[0] as connection:
             assert connection.recv(1, socket.MSG_DONTWAIT) == b""
 
@@ -271,12 +271,58 @@ def test_only_a_cold_shutdown_may_hang_after_its_signal_handler_and_not_in_our_c
     assert story.violations() == violations
 
 
-@pytest.mark.parametrize(("given_back_by", "violations"), [("w1", []), ("w3", ["stuck"])])
+@pytest.mark.parametrize(
+    ("given_back_by", "start", "violations"), [("w1", 35.1, []), ("w3", 35.1, ["stuck"]), ("w1", 50, ["stuck"])]
+)
 def test_a_call_that_was_taken_for_dead_starts_late_if_its_worker_hung_before_giving_it_back(
-    story, given_back_by, violations
+    story, given_back_by, start, violations
 ):
     call = story.call("lane", 0)
     story.fault("cold restart", 0.1, 40, on="w1")
     story.add("rejoined", 35, id=call, process=given_back_by)
-    story.run(call, 35.1, 35.2, on="w2")
+    story.run(call, start, start + 0.1, on="w2")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("delay", "violations"), [("backend outage", []), ("redis outage", ["repeat"])])
+def test_trouble_with_a_redis_that_is_not_the_broker_does_not_keep_a_worker_from_reading_a_plain_task(
+    delay, violations
+):
+    story = Story("rabbitmq")
+    story.add("worker", 0, process="w1", pool="threads")
+    call = story.call("plain", 0)
+    story.fault(delay, 0.1, LONG)
+    story.fault("drop broker", 1)
+    story.run(call, 3.7, 3.8)
+    story.run(call, 4, 4.1, on="w2")
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("dropped_at", "violations"), [(3, []), (0.1, ["repeat"])])
+def test_a_busy_worker_may_be_sent_a_message_again_before_it_has_started_the_first_copy(dropped_at, violations):
+    story = Story("rabbitmq")
+    call = story.call("plain", 1.5)
+    story.fault("drop broker", dropped_at)
+    story.run(call, 6, 6.1, received=1.6)
+    story.run(call, 6.5, 6.6, received=5.9)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(
+    ("is_cluster", "killed_at", "violations"), [(True, 1.1, []), (True, 5, ["leftover"]), (False, 1.1, ["leftover"])]
+)
+def test_only_on_a_cluster_may_a_death_leave_the_note_of_a_task_lock(story, is_cluster, killed_at, violations):
+    story.add("setup", 0, broker="redis", holds_locks=False, is_cluster=is_cluster)
+    story.run(story.call("period", 0, holder="id"), 1, 1.1)
+    story.fault("kill worker", killed_at, on="w1")
+    story.add("aftermath", 9, keys=["lockable:v1:call:id"])
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("notes", "violations"), [(1, []), (2, ["leftover"])])
+def test_a_caller_that_is_killed_may_leave_one_note_on_a_cluster(story, notes, violations):
+    story.add("setup", 0, broker="redis", holds_locks=False, is_cluster=True)
+    story.call("period", 1, None)
+    story.fault("kill producer", 1.1, on="p1")
+    story.add("aftermath", 9, keys=[f"lockable:v1:call:unknown-{number}" for number in range(notes)])
     assert story.violations() == violations

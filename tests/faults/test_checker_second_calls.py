@@ -203,4 +203,17 @@ def test_a_replaced_retry_may_lack_its_result_if_its_worker_was_cut_off_as_it_se
     story.run(story.call("newest running", 0, late=True, ending="retry"), 1, 4, "retry")
     story.fault("cut off", 1.01, 3.5, on=cut_off)
     story.run(story.call("newest running", newer), 7, 8, on="w2")
+    story.add("aftermath", 9, retrying_ids=[0])
+    assert story.violations().count("lost") == lost
+
+
+@pytest.mark.parametrize(
+    ("frozen_at", "seconds", "retrying_ids", "lost"),
+    [(2.01, 3.5, [0], 0), (2.01, 3.5, [], 1), (2.01, 0.5, [0], 1), (3.5, 3.5, [0], 1)],
+)
+def test_a_replaced_retry_may_stay_in_retry_if_its_worker_then_froze(story, frozen_at, seconds, retrying_ids, lost):
+    story.run(story.call("newest running", 0, ending="retry"), 1, 2, "retry")
+    story.fault("long freeze", frozen_at, seconds, on="w1")
+    story.run(story.call("newest running", 2.5), 7, 8, on="w2")
+    story.add("aftermath", 9, retrying_ids=retrying_ids)
     assert story.violations().count("lost") == lost

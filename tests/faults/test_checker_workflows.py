@@ -81,6 +81,22 @@ def test_a_chord_must_end_though_a_member_in_a_lane_died_with_its_result_stored(
     assert story.violations() == ["lost"]
 
 
+@pytest.mark.parametrize(
+    ("name", "child", "results", "violations"),
+    [
+        ("chord", 7, {0: 0}, []),
+        ("chord", 8, {0: 0}, ["lost"]),
+        ("chord", 7, {}, ["lost"]),
+        ("chain", 7, {0: 0}, ["lost"]),
+    ],
+)
+def test_celery_drops_a_chord_if_a_members_child_dies_with_its_result_stored(story, name, child, results, violations):
+    workflow(story, name, "plain", late=True, succeeds=False)
+    story.fault("kill child", 2.01, on="w1", pid=child)
+    story.add("aftermath", 9, results=results)
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("runs", "violations"), [(2, []), (3, ["repeat", "repeat"])])
 def test_the_last_step_may_run_as_often_as_the_step_before_it(story, runs, violations):
     last = workflow(story, "chain", late=True)
@@ -131,3 +147,11 @@ def test_a_chord_stays_failed_if_a_member_was_taken_for_dead(story, name, body, 
     if was_given_up:
         story.add("given_up", 1.6, id=story.record.calls[last].after[0].id)
     assert story.violations() == violations
+
+
+def test_an_outage_of_the_backend_does_not_excuse_giving_up_on_a_member_that_had_begun(story):
+    last = workflow(story, "chord")
+    story.fault("backend outage", 10, LONG)
+    story.add("worker", 0, process="w1", pool="prefork")
+    story.add("given_up", 13, id=story.record.calls[last].after[0].id)
+    assert story.violations() == ["lost"]

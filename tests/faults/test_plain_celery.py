@@ -2,6 +2,8 @@
 
 import psutil
 import pytest
+from celery import chord
+from celery.worker.request import Request
 
 from tests.faults.cluster import SOLO_SURVIVES_COLD_SHUTDOWN
 from tests.support.site import Site
@@ -65,6 +67,17 @@ def test_prefork_does_not_ack_a_task_that_starts_just_as_a_warm_shutdown_begins(
     child.kill()  # or it would wait half a minute for Celery to read its result
     worker.wait()
     assert site.history.labels() == ["first", "second"] and in_broker(redis_server) == (1, 0)
+
+
+@pytest.mark.skipif(not hasattr(Request, "_success_was_stored"), reason="an older Celery runs the member again")
+def test_celery_never_ends_a_chord_if_a_child_dies_between_storing_a_members_result_and_telling_it(site, redis_server):
+    site.configure(result_backend=redis_server.url)
+    worker = site.start_worker(app="tests.support.dying_member_app")
+    tasks = site.app.tasks
+    result = chord([tasks["plain_late"].si("member")], tasks["plain"].si("body"))()
+    worker.wait_for_log("succeeded before the worker was lost")
+    wait_for(lambda: in_broker(redis_server) == (0, 0))
+    stays(lambda: site.history.labels() == ["member"] and result.state == "PENDING", 1)
 
 
 def test_before_celery_5_7_a_busy_solo_worker_survives_a_cold_shutdown(site):

@@ -121,9 +121,15 @@ class Timeline:
                 end, moment = end + fault.until - max(fault.at, moment), fault.until
         return end
 
-    def soon_before(self, process, moment):
-        """When the broker may have sent what a worker read at ``moment``. Nothing is read in a delay or a solo body."""
-        spans = self.spans(self.delays, process, 0, moment)
+    def delays_of(self, call):
+        return self.delays if call.is_guarded else self.plain_delays
+
+    def sent_to(self, process, call, moment):
+        """The earliest that the broker may have sent the message which a worker read at ``moment``.
+
+        That is a grace earlier, plus the time that the worker spent held up or, for solo, in a body.
+        """
+        spans = self.spans(self.delays_of(call), process, 0, moment)
         if self._record.pools.get(process) == "solo":
             spans += [(run.start, run.seen) for run in self._bodies[process] if run.start < moment]
         start = moment - GRACE

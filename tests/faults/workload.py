@@ -103,6 +103,7 @@ KINDS = {
     "priority": Kind(2, 1, limit=1, lane=True, is_new=True),
     "timed": Kind(1, 1, until="finished", limit=1, is_new=True),  # it may outlast a time limit
     "timed in lane": Kind(1, 1, limit=1, lane=True, is_new=True),
+    "one delivery": Kind(2, 1, limit=1, lane=True, task="delivered_once", is_new=True),  # max_deliveries=1
     "object in producer": Kind(2, 1, is_new=True),  # it writes its number to a shared object
 }
 OBJECTS = ("Counter", "List", "Set", "Hash", "SortedSet", "WorkQueue", "Value")
@@ -270,6 +271,8 @@ def _plan(dice, name, rate, only_old):
         return Plan(name, f"rate-{number}", ending=ending, rate=_rate("rate", rate))
     if name == "object in producer":
         return Plan(name, dice.choice(OBJECTS))
+    if name == "one delivery":  # its lane is busy for a third of the time, so that a death often meets a body
+        return Plan(name, f"{name}-0", True, min(1 / 3 / _pace(name, rate), LEASE / 4))
     if name.startswith("timed") and dice.random() < 0.15 / _pace(name, rate):
         return Plan(name, f"{name}-0", late, LONGEST_BODY, time_limit=dice.choice(["time_limit", "soft_time_limit"]))
     must_meet = kind.replaces or kind.steered or kind.unchecked or name in _MEETING
