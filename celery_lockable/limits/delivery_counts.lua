@@ -2,7 +2,7 @@
 -- Count a start of one attempt, unless the attempt has reached its limit or has been repeating too fast.
 -- The limit is `most` of what `limited` names, which is 'starts' or 'deaths'. A dead worker cannot report its death, so
 -- each start stays in the count's `unsurvived` until deliveries/survived takes it out.
--- `assumed` is 1 if the attempt may have started once before anything was counted. A call that repeats is listed in a
+-- `assumed` is how often the attempt may have started, if there is no count. A call that repeats is listed in a
 -- lease set. Returns {'start' or 'wait', the starts before this one, ms to wait}, or {'refuse', starts or deaths, 0}.
 --include lease_set
 local count_key, leases, records = unpack(KEYS)

@@ -106,13 +106,16 @@ def count_starts(store: Store, task_id: str) -> Command[int]:
     return Command("call/read", [store.keys.starts(task_id)], (), lambda it: json.loads(it)["starts"] if it else 0)
 
 
-def for_message(app: App, message: Message) -> DeliveryCount | None:
-    """Return the message's limit, or None unless its task is ``acks_late``: no other call returns after a start."""
+def for_message(app: App, message: Message, earlier_starts: int) -> DeliveryCount | None:
+    """Return the message's limit, or None unless its task is ``acks_late``: no other call returns after a start.
+
+    ``earlier_starts`` is how often the scheduler has handed the call to a worker that did not report it as done.
+    """
     name = fields_of(message).get("task")
     task = app.tasks.get(name) if isinstance(name, str) else None
     if task is None or not task.acks_late:
         return None
-    return DeliveryCount(app, message, max_deliveries_of(task))
+    return DeliveryCount(app, message, max_deliveries_of(task), earlier_starts)
 
 
 def max_deliveries_of(task: Task) -> int | None:
@@ -129,8 +132,8 @@ class DeliveryCount(Limit):
     # After the lock, which drops a copy of a call that is running.
     arrival_order = start_order = 30
 
-    def __init__(self, app: App, message: Message, most: int | None) -> None:
-        self._app, self._message, self._most = app, message, most
+    def __init__(self, app: App, message: Message, most: int | None, earlier_starts: int) -> None:
+        self._app, self._message, self._most, self._earlier_starts = app, message, most, earlier_starts
         self._count: StartCount | None = None
         self._has_started = False
 
@@ -148,9 +151,9 @@ class DeliveryCount(Limit):
     async def reserve(self, start: Start) -> Verdict:
         if self._count is None:
             return GRANTED
-        may, starts, seconds = await self._count.begin(
-            self._most, int(not self._most and is_redelivered(self._message))
-        )
+        # A worker that ends a call removes its count, even if the scheduler has taken that worker for dead.
+        assumed = self._earlier_starts if self._most else int(is_redelivered(self._message))
+        may, starts, seconds = await self._count.begin(self._most, assumed)
         history = f"has started {starts} times, and each time was requeued or lost its worker"
         if may is May.REFUSE:
             why = history if self._most else f"has lost its worker {starts} times while it ran"

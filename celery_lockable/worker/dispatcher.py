@@ -127,7 +127,8 @@ class Dispatcher:
                 watched := keeping.for_message(app, message, header, self._consumer.queue_of(message))
             ):
                 limits.append(watched)
-            if limits and (count := delivery_counts.for_message(app, message)):
+            earlier_starts = facts["start"].redeliveries if "start" in facts else 0
+            if limits and (count := delivery_counts.for_message(app, message, earlier_starts)):
                 limits.append(count)
         except Exception as error:  # this worker has no Redis, say
             plan, header = CannotGuard(f"{type(error).__name__}: {error}"), None

@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_lockable import TooManyDeliveries, operations
+from celery_lockable import TooManyDeliveries, operations, runtime
 from tests.support.matrix import each_broker
 from tests.support.waiting import stays, wait_for
 
@@ -43,6 +43,24 @@ def test_a_class_option_counts_killed_workers_but_not_hand_backs_or_retries(cele
     with pytest.raises(TooManyDeliveries):
         result.get(30)
     assert task.delay("lane", "fine", then=["requeue", "retry", "requeue"]).get(30) == "fine"
+
+
+def test_a_lanes_call_with_one_delivery_does_not_run_again_if_it_ends_while_cut_off(celery_setup, proxy_to):
+    celery_setup.configure(lockable_max_deliveries=1)
+    app, task, history = celery_setup.app, celery_setup.tasks["laned_late"], celery_setup.history
+    celery_setup.queues.add("elsewhere")
+    proxy = proxy_to(celery_setup.redis)
+    celery_setup.start_worker("-Q", "elsewhere")  # it settles the death, but cannot take the call
+    celery_setup.start_worker("-Q", "celery", pool="threads", lockable_redis=proxy.url)
+    task.apply_async(("lane", "once"), {"hold": "end"}, ignore_result=True)
+    history.started("once")
+    proxy.refuse()
+    history.release("end")
+    calls = f"{runtime.store_for(app).keys.scheduler}calls"
+    wait_for(lambda: b'"redeliveries"' in b"".join(celery_setup.redis.redis.hvals(calls)))
+    proxy.mend()
+    assert task.delay("lane", "next").get(30) == "next"
+    assert history.labels() == ["once", "next"]
 
 
 def test_without_a_limit_repeats_slow_down_and_operators_see_them(celery_setup):

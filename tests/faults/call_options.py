@@ -43,7 +43,7 @@ def used_up_its_delivery(call, record, excuses):
     if call.runs:
         return bool(excuses.died(call.runs[-1]))
     deaths = excuses.struck(DEATHS - {"kill producer"}, None, call.began, failed, anyone=True)
-    return bool(deaths) or excuses.taken_for_dead_at(call, failed)
+    return bool(deaths) or excuses.held_up_a_worker(call.began, failed)
 
 
 def why_taken_for_dead(call, record, excuses):

@@ -53,6 +53,11 @@ class Excuses(Timeline):
         blocked = self._replies_unread(None, moment - LEASE - GRACE, moment - LEASE / 2)
         return bool(is_unread and blocked) or any(self.lease_lost(moment, worker) for worker in self._record.pools)
 
+    def held_up_a_worker(self, start, end):
+        """Whether a worker may have lost, in that time, the lease of a call that it had not begun."""
+        suspended = any(self.long_suspensions(worker, start, end) for worker in self._record.pools)
+        return suspended or any(self._replies_unread(worker, start, end) for worker in self._record.pools)
+
     def reported_losses(self, run):
         end = self.soon_after(run.process, run.seen) + LEASE
         return [

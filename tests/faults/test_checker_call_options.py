@@ -161,6 +161,15 @@ def test_a_call_uses_up_its_one_delivery_only_if_its_own_worker_dies(story, kill
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(("at", "seconds", "violations"), [(11, 3, []), (11, 0.5, ["lost"]), (5, 3, ["lost"])])
+def test_a_call_that_never_ran_uses_up_its_one_delivery_only_if_a_worker_was_held_up(story, at, seconds, violations):
+    call = story.call("one delivery", 10, late=True)
+    story.add("worker", 0, process="w1", pool="threads", second_fleet=False)
+    story.fault("cut off", at, seconds, on="w1")
+    story.add("aftermath", 30, results={call: "TooManyDeliveries"}, failed_at={call: 22})
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("kind", "violations"), [("lane", []), ("one delivery", ["repeat"])])
 def test_a_call_with_one_delivery_does_not_run_again_after_a_death(story, kind, violations):
     call = story.call(kind, 0, late=True)
