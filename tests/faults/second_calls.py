@@ -4,6 +4,7 @@ from bisect import bisect_left
 from math import inf
 
 from tests.faults.finding import Finding, grouped
+from tests.faults.timeline import GRACE
 from tests.faults.workload import LEASE
 
 
@@ -62,6 +63,10 @@ class SecondCalls:
             return bool(self._excuses.struck({"full backend"}, None, since - LEASE, call.last_seen + LEASE))
         if result not in (None, "WorkerLostError") and result == self._record.results.get(call.holder_id):
             return True
+        if result == "Reject":  # Celery stores that for an unsent retry, and the broker may yet deliver the call again
+            runs = (run for run in self._record.runs.values() if run.call.plan.key == call.plan.key)
+            failed = self._record.failed_at[call.id]
+            return any(run.outcome == "retry unsent" and call.began - GRACE <= run.seen <= failed for run in runs)
         source = self._record.calls.get(result)
         runs = source.runs if source and source.plan.key == call.plan.key else []
         return any(run.outcome == "done" and run.seen >= call.began for run in runs)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.faults.checker import check
+
 
 @pytest.mark.parametrize(
     ("runs", "violations"),
@@ -127,6 +129,17 @@ def test_a_joined_call_may_share_the_error_that_a_full_backend_gave_its_holder(s
     story.add("joined", 10, id=1, holder=holder)
     story.add("aftermath", 20, results={story.call("join", 10, "joined"): "OutOfMemoryError"})
     assert story.violations() == []
+
+
+@pytest.mark.parametrize(("joined", "failed", "is_lost"), [(1, 4, False), (1, 2, True), (7, 8, True)])
+def test_a_joined_call_may_share_a_failure_that_its_holders_repeat_then_replaces(story, joined, failed, is_lost):
+    story.run(holder := story.call("join", 0, late=True), 0.1, 3, "retry unsent")
+    story.fault("restart broker", 1.5, 4)
+    story.run(holder, 6, 9)
+    story.add("joined", joined, id=1, holder=holder)
+    call = story.call("join", joined, "joined")
+    story.add("aftermath", 20, results={holder: 0, call: "Reject"}, failed_at={call: failed})
+    assert ("lost" in [finding.kind for finding in check(story.record)]) == is_lost
 
 
 @pytest.mark.parametrize(("late", "violations"), [(True, []), (False, ["unwanted"])])
