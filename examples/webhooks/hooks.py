@@ -31,7 +31,7 @@ def deliver(self, tenant, endpoint, event):
     except HTTPError as error:
         if error.code == 429 or error.code >= 500:
             raise self.back_off(error.headers.get("Retry-After", 60)) from None
-        raise
+        raise RuntimeError(f"HTTP {error.code}") from None  # an HTTPError would lose its text
     except OSError:  # no answer at all
         raise self.back_off(60) from None
 

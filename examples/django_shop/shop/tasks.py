@@ -16,7 +16,15 @@ def rebuild_prices(store):
     cache.set(f"prices:{store}", dict(products.values_list("name", "cents")), timeout=None)
 
 
-@shared_task(base=LockableTask, lock_until="succeeded", lock_period=86400, lock_key="charge:{order_id}", acks_late=True)
+@shared_task(
+    base=LockableTask,
+    lock_until="succeeded",
+    lock_period=86400,
+    lock_key="charge:{order_id}",
+    concurrency_key="charge:{order_id}",  # so that it soon runs again if its worker dies
+    acks_late=True,
+    reject_on_worker_lost=True,
+)
 def charge(order_id, cents):
     # The provider's own key covers a worker that dies after the provider has charged, but before this returns.
     headers = {"Idempotency-Key": f"order-{order_id}"}
