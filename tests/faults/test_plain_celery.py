@@ -55,8 +55,10 @@ def test_celery_leaves_a_killed_workers_message_until_the_visibility_timeout(sit
 
 def test_prefork_does_not_ack_a_task_that_starts_just_as_a_warm_shutdown_begins(site, redis_server):
     worker = site.start_worker("-l", "DEBUG", concurrency=1)
-    site.app.tasks["plain"].delay("first")
+    first = site.app.tasks["plain"].delay("first")
     child = psutil.Process(site.history.ended("first").pid)
+    # Until the child has reported that task, the pool gives it no other.
+    wait_for(lambda: site.app.control.inspect(limit=1).query_task(first.id) == {worker.name: {}})
     child.suspend()
     worker.wait_for_log(f"[{site.app.tasks['plain'].delay('second').id}] received")
     wait_for(lambda: "second" in str(site.app.control.inspect().reserved()))
