@@ -19,16 +19,30 @@ def hang(*_):
     History(".").write(hung=True)
     time.sleep(600)
 """
+#: Under gevent, any greenlet can run while an acknowledgement is on its way. This one never lets the others run again.
+HANGING_IN_AN_ACK = """
+import ctypes
+from kombu.message import Message
+
+def hang_all_greenlets(*_, **__):
+    History(".").write(hung=True)
+    while True:
+        ctypes.CDLL(None).usleep(50_000)
+
+Message.ack = hang_all_greenlets
+"""
 MOMENTS = {
-    "before it hears of the end": "PoolSubmission._stopped = hang",
-    "with the report in hand": "Taker.report = lambda *args: hang(report(*args))",
+    "before it hears of the end": ("threads", "PoolSubmission._stopped = hang"),
+    "with the report in hand": ("threads", "Taker.report = lambda *args: hang(report(*args))"),
+    "as gevent acknowledges it": ("gevent", HANGING_IN_AN_ACK),
 }
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_finished_call_does_not_run_again_when_the_loop_hangs(celery_setup, moment):
-    (celery_setup.directory / "hanging.py").write_text(HANGING + MOMENTS[moment])
-    celery_setup.start_worker(app="hanging", pool="threads")
+    pool, patch = MOMENTS[moment]
+    (celery_setup.directory / "hanging.py").write_text(HANGING + patch)
+    celery_setup.start_worker(app="hanging", pool=pool)
     task, history = celery_setup.tasks["laned_late"], celery_setup.history
     task.apply_async(("k", "first"), ignore_result=True)
     wait_for(lambda: history.events("hung"))
@@ -78,28 +92,3 @@ def test_a_finished_call_does_not_run_again_however_long_its_report_takes(celery
     assert task.delay("k", "second").get(30) == "second"
     assert history.labels() == ["first", "second"]
     assert "Lost the lease" not in worker.logs()
-
-
-#: Under gevent, any greenlet can run while an acknowledgement is on its way. This one never lets the others run again.
-HANGING_IN_AN_ACK = """
-import ctypes
-from kombu.message import Message
-
-def hang_all_greenlets(*_, **__):
-    History(".").write(hung=True)
-    while True:
-        ctypes.CDLL(None).usleep(50_000)
-
-Message.ack = hang_all_greenlets
-"""
-
-
-def test_a_finished_call_does_not_run_again_when_gevent_hangs_as_it_is_acknowledged(celery_setup):
-    (celery_setup.directory / "hanging.py").write_text(HANGING + HANGING_IN_AN_ACK)
-    celery_setup.start_worker(app="hanging", pool="gevent")
-    task, history = celery_setup.tasks["laned_late"], celery_setup.history
-    task.apply_async(("k", "first"), ignore_result=True)
-    wait_for(lambda: history.events("hung"))
-    celery_setup.start_worker(pool="threads")
-    assert task.delay("k", "second").get(30) == "second"
-    assert history.labels() == ["first", "second"]
