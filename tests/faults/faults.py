@@ -15,6 +15,7 @@ from tests.faults.cluster import PRODUCERS, WORKERS, log_entries, time_of
 from tests.faults.workload import CROWD_FLAG, HANG, LEASE, SECOND_FLEET
 from tests.support.site import POOLS
 from tests.support.topologies import wait_for_cluster
+from tests.support.waiting import wait_for
 
 BRIEF, LONG = LEASE * 0.3, LEASE * 1.75
 #: How long the second fleet stays down, and how long a backlog of plain tasks stands.
@@ -111,7 +112,7 @@ class Faults:
             case "plain backlog":
                 self._keep_a_backlog(name)
             case "kill child":
-                self._kill_child(name, pick)
+                wait_for(partial(self._kill_child, name, pick), _LONGEST_STOP, what="a pool child to kill")
             case "brief freeze" | "long freeze":
                 with self._worker(pool) as worker:
                     self._freeze(name, worker, BRIEF if name == "brief freeze" else LONG)
@@ -205,10 +206,10 @@ class Faults:
     @contextlib.contextmanager
     def _worker(self, pool):
         with self._busy[pool]:
-            while " ready." not in self._cluster.workers[pool].logs():
+            while not ((worker := self._cluster.workers[pool]).ready() and " ready." in worker.logs()):
                 self._revive(pool)
                 time.sleep(0.1)
-            yield self._cluster.workers[pool]
+            yield worker
 
     @contextlib.contextmanager
     def _recorded(self, name, process=None, **details):
@@ -250,13 +251,15 @@ class Faults:
                 time.sleep(0.1)
 
     def _kill_child(self, name, pick):
-        """Three times in four, one that is running a body if there is one."""
+        """Three times in four, one that is running a body. Return False if the worker has none, as when it crashes."""
         with self._worker("prefork") as worker, contextlib.suppress(psutil.NoSuchProcess):
             children, busy = psutil.Process(worker.pid).children(), self._cluster.busy_pids() if pick % 4 else ()
             if children := [child for child in children if child.pid in busy] or children:
                 child = children[pick // 4 % len(children)]
                 with self._recorded(name, worker, pid=child.pid), contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
+                return True
+        return False
 
     def _freeze(self, name, process, seconds):
         with self._recorded(name, process):

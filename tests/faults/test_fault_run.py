@@ -2,11 +2,13 @@
 
 import re
 import tempfile
+from argparse import Namespace
 
 import pytest
 
-from tests.faults.__main__ import main
-from tests.faults.faults import deck_for
+from tests.faults.__main__ import main, parse
+from tests.faults.cluster import Cluster
+from tests.faults.faults import Faults, deck_for
 from tests.support.matrix import each_broker
 
 pytestmark = pytest.mark.timeout(400)
@@ -23,9 +25,9 @@ def test_no_promise_is_broken_under_faults(broker, capsys):
     status = main(f"--seed 1 --calls 2000 --rate 70 --faults {len(deck)} --setup {broker}".split())
     output = capsys.readouterr().out
     assert status == 0, output
-    assert "2,000 calls" in output and all(name in output for name in deck), output
     endings = ("backed off", "chains completed", "chords completed", "replayed", "resumed", "added to a batch")
-    assert all(ending in output for ending in endings), output
+    missing = [each for each in ("2,000 calls", *deck, *endings) if each not in output]
+    assert not missing, output
 
 
 def test_with_the_locks_off_the_checker_reports_violations(capsys):
@@ -42,3 +44,13 @@ def test_a_control_run_has_plain_tasks_and_workflows_in_processes_without_the_pa
     output = capsys.readouterr().out
     assert status == 0, output
     assert re.search(r"^[\d,]+ runs: [\d,]+ plain$", output, re.MULTILINE) and "chords completed" in output, output
+
+
+@pytest.mark.repeat
+def test_a_fault_strikes_the_successor_of_a_worker_that_has_crashed(tmp_path):
+    with Cluster(tmp_path, Namespace(**vars(parse(["--calls", "1"])) | {"seed": 1, "setup": "redis"})) as cluster:
+        cluster.start()
+        (crashed := cluster.workers["prefork"]).teardown()
+        Faults(cluster).strike("kill child", 0)
+        struck = [(fault.name, fault.process) for fault in cluster.record().faults.values()]
+        assert struck == [("crash", crashed.name), ("kill child", cluster.workers["prefork"].name)]
