@@ -239,7 +239,7 @@ class Call:
                 lane = header.lane.key if delay and header.lane else None
                 sent = store.run(Scheduler(store).time_of_sending(lane, header.id, delay))
             except RedisUnavailable:
-                if not (self._settings.on_redis_error == "publish" or continues_workflow(self._app, options)):
+                if not self._sending(header).tolerates_outage():
                     raise
                 sent = int(time() * 1e6)
             header.order = header.order or sent

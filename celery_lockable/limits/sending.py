@@ -31,8 +31,12 @@ class Sending:
         return bool(self.earlier or self.header.retries)
 
     def is_already_accepted(self) -> bool:
-        """Whether the call is a retry or a later step of a workflow, which no limit may refuse for lack of room."""
-        return self.is_retry or continues_workflow(self.app, self.options)
+        """Whether the call goes on with accepted work, so that no limit may refuse it for lack of room.
+
+        A retry does, and so do a workflow's later step and whatever a task sends through ``self.replace``.
+        """
+        is_replacement = bool(self.options.get("replaced_task_nesting"))
+        return self.is_retry or is_replacement or continues_workflow(self.app, self.options)
 
     def tolerates_outage(self) -> bool:
         """Whether to send the call when Redis does not answer, and leave the checks to the worker."""

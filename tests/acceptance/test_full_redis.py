@@ -33,6 +33,18 @@ def test_work_goes_on_in_a_redis_that_refuses_every_new_write(celery_setup, tmp_
     assert tasks["laned"].delay("new").get(30) == "new"
 
 
+def test_an_accepted_call_may_replace_itself_in_a_full_redis(celery_setup, tmp_path, request):
+    full = RedisServer(tmp_path / "locks")
+    request.addfinalizer(full.teardown)
+    celery_setup.configure(lockable_redis=full.url)
+    ways = {"a": "replace", "b": "replace_by_a_chain", "c": "replace_by_a_group"}
+    results = [celery_setup.tasks["laned"].delay(key, then=[way]) for key, way in ways.items()]
+    results.append(celery_setup.tasks["finished"].delay("d", then=["replace"]))
+    full.redis.config_set("maxmemory", 1)
+    celery_setup.start_worker()
+    assert [result.get(30) for result in results] == ["a replaced", "b replaced", ["c replaced"], "d replaced"]
+
+
 def test_a_lanes_backlog_leaves_room_for_the_broker_and_results_in_the_same_redis(celery_setup):
     task, redis, accepted = celery_setup.tasks["echo"], celery_setup.redis.redis, 0
     redis.config_set("maxmemory", redis.info("memory")["used_memory"] + 12_000_000)

@@ -138,6 +138,20 @@ def test_a_chain_step_whose_lock_was_taken_late_by_a_stalled_redis_is_not_its_ow
     assert result.get(30) == "second"
 
 
+@pytest.mark.parametrize("task", ["finished", "laned"])
+def test_a_task_may_replace_itself_while_redis_is_down(celery_setup, lock_redis, task):
+    celery_setup.configure(lockable_lease=20)
+    history, _ = celery_setup.history, celery_setup.start_worker()
+    result = celery_setup.tasks[task].delay("k", "first", hold="outage", then=["replace"])
+    history.started("first")
+    lock_redis.kill()
+    history.release("outage")
+    history.ended("first")
+    lock_redis.start()
+    assert result.get(30) == "first replaced"
+    assert history.labels() == ["first", "first replaced"] and most_at_once(history.runs()) == 1
+
+
 def test_a_gevent_task_frees_its_lock_while_the_worker_waits_for_the_broker(celery_setup, lock_redis):
     task, history = celery_setup.tasks["finished"], celery_setup.history
     worker = celery_setup.start_worker("--without-heartbeat", pool="gevent")

@@ -5,7 +5,7 @@ import signal
 import time
 import uuid
 
-from celery import Celery
+from celery import Celery, group
 from celery.exceptions import Ignore, Reject
 
 from celery_lockable import Lock, LockableTask, LockLost, current_lease, signals
@@ -104,6 +104,10 @@ def finish(task, how, key, label, lease):
             raise Reject(requeue=True)
         case "replace":
             return task.replace(task.s(key, f"{label} replaced"))
+        case "replace_by_a_chain":
+            return task.replace(task.si(key, f"{label} between") | task.si(key, f"{label} replaced"))
+        case "replace_by_a_group":
+            return task.replace(group(task.si(key, f"{label} replaced")))
         case "again":
             task.delay(key, label, then=task.request.kwargs["then"])
         case "run_out_of_memory":
