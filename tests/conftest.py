@@ -37,8 +37,10 @@ def pytest_collection_modifyitems(items):
             )
 
 
-def pytest_collection_finish():
-    """Leases are not renewed during a garbage collection. Skipping what is already imported keeps each one short."""
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Leases are not renewed during a garbage collection. Each is short if it need only look at its test's objects."""
+    gc.collect()
     gc.freeze()
 
 
