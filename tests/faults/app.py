@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from celery import Celery
-from celery.exceptions import Reject, Retry
+from celery.exceptions import Ignore, Reject, Retry
 from celery.signals import task_failure, task_received, task_success, worker_process_init, worker_ready
 from kombu.exceptions import OperationalError
 
@@ -46,6 +46,7 @@ class Broken(Planned):
 
 #: How a body ended, by the class of what it raised.
 OUTCOMES = {Broken: "failed", Planned: "done", Retry: "retry", Reject: "retry unsent", OperationalError: "retry unsent"}
+OUTCOMES[Ignore] = "retry"  # self.replace has sent the next attempt
 
 
 @contextlib.contextmanager
@@ -70,11 +71,13 @@ def recorded(number, attempt, fence, seconds, on_tick=lambda: None, **batch):
         history.write(event="end", run=run, outcome=outcome)
 
 
-def attempt_of(number, plan, task_id, retries):
+def attempt_of(number, plan, request):
     """A back-off, a replay and a resume spend no retry, so a file notes that the call has had one."""
     if plan.ending == "fail":
-        return int(history.is_released(f"put-right-{task_id}"))
-    return int(history.is_released(f"back-off-{number}")) if plan.ending == "back off" else retries
+        return int(history.is_released(f"put-right-{request.get('id')}"))
+    if plan.ending == "back off":
+        return int(history.is_released(f"back-off-{number}"))
+    return request.get("replaced_task_nesting" if plan.ending == "replace" else "retries")
 
 
 def end_as_planned(task, number, plan):
@@ -82,6 +85,8 @@ def end_as_planned(task, number, plan):
         raise Planned(number)
     if plan.ending == "retry" and not task.request.retries:
         raise task.retry(countdown=plan.pause)
+    if plan.ending == "replace" and not task.request.replaced_task_nesting:
+        task.replace(task.si(*task.request.args).set(**plan.options | {"countdown": None}))
 
 
 def plain_work(self, *arguments):
@@ -101,7 +106,7 @@ def register(name, body, **options):
 @task_received.connect
 def record_receipt(request, **_):
     number, plan = call_in(request.args)
-    attempt = attempt_of(number, plan, request.id, request.request_dict["retries"])
+    attempt = attempt_of(number, plan, request.request_dict)
     history.write(event="received", call=number, attempt=attempt, id=request.id, process=PROCESS)
 
 

@@ -2,11 +2,11 @@
 
 from tests.faults.finding import Finding
 from tests.faults.timeline import BACKEND_DOWN, DEATHS, GRACE
-from tests.faults.workload import LEASE, LONGEST_BODY, QUEUED, TIME_LIMIT
+from tests.faults.workload import LEASE, LONGEST_BODY, QUEUED, SERIAL_TIMEOUT, TIME_LIMIT
 
 TIME_LIMIT_ERRORS = ("TimeLimitExceeded", "SoftTimeLimitExceeded")
 #: The pools in which Celery enforces each option.
-_ENFORCED_BY = {"time_limit": ("prefork", "gevent"), "soft_time_limit": ("prefork",)}
+_ENFORCED_BY = {"time_limit": ("prefork", "gevent"), "soft_time_limit": ("prefork",), SERIAL_TIMEOUT: ("prefork",)}
 
 
 def was_skipped(call, record, excuses):
@@ -22,8 +22,32 @@ def was_skipped(call, record, excuses):
     return False
 
 
+def replacement_was_skipped(call, record, excuses):
+    """A replacement is a duplicate if another call got the lock, after it had lapsed or could not be passed on."""
+    if call.plan.ending != "replace" or not call.runs or record.results.get(call.id) != "TaskLocked":
+        return False
+    run, failed = call.runs[-1], record.failed_at[call.id]
+    was_unchecked = excuses.struck(excuses.breaks | {"cut off", "full redis"}, run.process, run.start, run.seen)
+    return bool(was_unchecked or excuses.lapsed(run, failed))
+
+
 def was_revoked(call, record, excuses):
     return call.plan.revoke and call.revoke_began <= record.revoked_at.get(call.id, 0)
+
+
+def was_freed(record, holder, moment):
+    """Whether a caller may have taken the holder's lock from it by then, with ``unlock``, ``release`` or ``revoke``."""
+    if holder.kind.intervention not in ("unlock", "release"):
+        return holder.revoke_began < moment
+    others = (it for it in record.calls.values() if it.plan.key == holder.plan.key and it is not holder)
+    return any(it.plan.frees_the_lock and it.began < moment and it.settled > holder.began for it in others)
+
+
+def was_released(record, key, process, moment):
+    """Whether ``release`` may have taken that lock from a call which the worker had. ``unlock`` ends no lease."""
+    holders = (it for it in record.calls.values() if it.plan.key == key and it.kind.intervention == "release")
+    recent = (it for it in holders if it.began < moment < it.last_seen + LEASE)
+    return any(was_freed(record, it, moment) for it in recent if process in {each.process for each in it.receipts})
 
 
 def ran_out_of_time(call, record, excuses):
@@ -84,4 +108,4 @@ def bypasses(record, excuses):
 
 
 CHECKS = (revokes, time_limits, bypasses)
-ENDINGS = (was_skipped, was_revoked, ran_out_of_time, used_up_its_delivery)
+ENDINGS = (was_skipped, replacement_was_skipped, was_revoked, ran_out_of_time, used_up_its_delivery)

@@ -208,7 +208,7 @@ def duplicates(record, excuses):
         for holder in holders:
             for start, end, run in _holds(holder):
                 for call in calls[bisect_left(beginnings, start) : bisect_left(beginnings, end)]:
-                    if call.answered < end:
+                    if call.answered < end and not call_options.was_freed(record, holder, call.answered):
                         what = f"{call} was accepted at {call.answered:.3f} under the lock of {run or holder}"
                         lapse = excuses.lapsed(run, call.answered) if run else None
                         yield Finding("duplicate", what, lapse or excuses.period_cut_short(holder, call.began))
@@ -266,7 +266,7 @@ def aftermath(record, excuses):
     for at, name in record.lost_lanes:
         yield Finding("error", f"lane_lost was sent for {name} at {at:.3f}, though Redis lost nothing of it")
     for at, keys, process in record.lost_leases:
-        if not excuses.lease_lost(at, process):
+        if not (excuses.lease_lost(at, process) or call_options.was_released(record, keys[0], process, at)):
             yield Finding("error", f"{process} lost its lease on {keys[0]} at {at:.3f}, though nothing held it up")
     for call in record.failed_reentries:
         yield Finding("error", f"{call} held an RLock, and did not get the same hold when it took it again")

@@ -288,9 +288,9 @@ class Excuses(Timeline):
     def logged(self, entry):
         """For the threads pool, Celery's signal handler raises at whatever line the worker is on.
 
-        Celery also stores an expired call's state as it takes the message. If that fails, the message is requeued.
+        Celery also stores an expired or revoked call's state as it takes the call. If that fails, we try again.
         """
-        if "which is requeued" in entry and "in mark_as_revoked" in entry:
+        if re.search("which is requeued|trying again", entry) and "in mark_as_revoked" in entry:
             at = time_of(entry)
             return Excuse.OUTAGE if self.struck(BACKEND_DOWN, None, at - LONG, at) else None
         return Excuse.COLD_SHUTDOWN_FAILED if "in on_cold_shutdown" in entry else None

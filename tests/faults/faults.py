@@ -49,10 +49,12 @@ DECK = {
     "plain backlog": 1,
     "failover": 4,
 }
-#: Under Sentinel an outage would be a failover too. A worker that is told its servers' addresses cannot be cut off.
+#: With a replica, an outage would be a failover too. A worker that is told its servers' addresses cannot be cut off.
+_OUTAGES = {"restart redis", "redis outage", "silent redis"}
 _LEFT_OUT = {
-    "sentinel": {"restart redis", "redis outage", "silent redis", "cut off"},
+    "sentinel": {*_OUTAGES, "cut off"},
     "cluster": {"failover", "cut off"},
+    "cluster-replica": {*_OUTAGES, "cut off"},
 }
 _BALLAST = 50_000_000
 _LONGEST_STOP = 120

@@ -134,7 +134,7 @@ def _report_cost(task, number, plan):
 
 def work(self, number, fields):
     plan, lease = Plan(**fields), current_lease()
-    attempt, takes_lock = attempt_of(number, plan, self.request.id, self.request.retries), plan.kind == "lock in task"
+    attempt, takes_lock = attempt_of(number, plan, self.request), plan.kind == "lock in task"
     for name in (name for mode, name in plan.listed if mode == "rlock"):
         with contextlib.suppress(LockLost):  # lease_lost has recorded it
             _take_again(number, name, None)
@@ -184,6 +184,7 @@ if hasattr(signals, "call_joined"):
     register("keeping", work, base=LockableTask, keep_failed=3600)
     register("discarding", work, base=LockableTask, keep_failed=3600)
     register("self_locking", work, base=LockableTask, lock_until="finished", lock_key="sent-0", lock_period=QUEUED)
+    register("unlocking", work, base=LockableTask, lock_until="finished", lock_key="unlocked-0")
     register("self_laning", work, base=LockableTask, concurrency_key="sent to lane-0")
     register("bypassing", work, base=LockableTask, lock_period=LONG_PERIOD, lock_key="long period-0")
     register("delivered_once", work, base=LockableTask, concurrency_key="one delivery-0", max_deliveries=1)

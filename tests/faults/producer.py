@@ -19,7 +19,7 @@ if not app.conf.is_control_run:
     from celery_lockable import objects, operations
     from tests.faults.guarded import Shop, critical_section, critical_section_in_asyncio, start_under_a_rate
 
-_PAUSE_AFTER_ERROR = 0.2
+_PAUSE_AFTER_ERROR = _UNTIL_IT_RUNS = 0.2
 _MOST_BEHIND = 2  # seconds of calls that it makes up for after a hold-up
 
 _loop = asyncio.new_event_loop()
@@ -63,6 +63,14 @@ def _way_to_send(planned):
     return app.tasks[planned.task].apply_async
 
 
+def _free_the_lock(number, planned):
+    if KINDS[planned.kind].intervention == "unlock":
+        was_held = app.tasks[planned.task].unlock(*planned.arguments(number))
+    else:
+        was_held = operations.release(app, planned.key)
+    history.write(event="freed", call=number, was_held=was_held)
+
+
 def call(number, planned):
     if planned.kind == "lock in producer":
         critical_section(number, planned)
@@ -76,6 +84,8 @@ def call(number, planned):
     if planned.kind == "object in producer":
         write_to_an_object(number, planned.key)
         return {"answer": "local"}
+    if planned.frees_the_lock:
+        _free_the_lock(number, planned)
     own_id = {"task_id": str(uuid.uuid4())} if planned.kind == "join" else {}  # only such a duplicate joins
     conflicts = []
     options = planned.options | own_id | ({"on_locked": conflicts.append} if planned.on_locked == "function" else {})
@@ -141,11 +151,12 @@ def cancel(number, task_id):
             time.sleep(_PAUSE_AFTER_ERROR)
 
 
-def revoke(number, task_id):
+def revoke(number, task_id, *, terminate):
     """Celery's broadcast may fail, but only after the package has cancelled the call."""
+    time.sleep(_UNTIL_IT_RUNS if terminate else 0)
     history.write(event="revoking", call=number)
     try:
-        app.control.revoke(task_id)
+        app.control.revoke(task_id, terminate=terminate)
     except Exception as error:
         print(f"Could not revoke call {number}: {error!r}")
     history.write(event="revoked", call=number)
@@ -161,6 +172,7 @@ def _takes_the_flag(name):
 
 def produce(seed, rate, first, stop, step):
     due = time.monotonic()
+    choice = {"only_plain": app.conf.is_control_run, "with_interventions": app.conf.get("has_interventions")}
     for number in range(first, stop, step):
         due = max(due + step / rate, time.monotonic() - _MOST_BEHIND)
         time.sleep(max(due - time.monotonic(), 0))
@@ -170,14 +182,14 @@ def produce(seed, rate, first, stop, step):
         if not (only_old or app.conf.is_control_run) and _takes_the_flag(CROWD_FLAG):
             for index, each in enumerate(CROWD):
                 send(f"crowd {PROCESS}.{number}.{index}", [each])
-        steps = plans(seed, number, rate, only_old=only_old, only_plain=app.conf.is_control_run)
+        steps = plans(seed, number, rate, only_old=only_old, **choice)
         answer = send(number, steps)
         if answer["answer"] == "error":
             due = time.monotonic() + _PAUSE_AFTER_ERROR
         if steps[0].cancel and answer["answer"] == "accepted":
             cancel(number, answer["id"])
         if steps[0].revoke and answer["answer"] == "accepted":
-            revoke(number, answer["id"])
+            revoke(number, answer["id"], terminate=KINDS[steps[0].kind].intervention == "terminate")
 
 
 if __name__ == "__main__":

@@ -82,6 +82,7 @@ class Call:
     was_cancelled: bool = False
     revoke_began: float = inf
     revoke_answered: float = inf
+    has_freed_a_lock: bool = False
     after: list = field(default_factory=list)  # the steps of its workflow that must return before a worker sends it
     next_step: "Call | None" = None
     has_succeeded: bool = False  # Celery has done all that follows this step's return
@@ -175,6 +176,8 @@ class Run:
         """Whether it must start in its call's order."""
         plan = self.call.plan
         if self.call.kind.unchecked or (self.call.kind.on_failure == "keep" and self.repair):
+            return False
+        if plan.ending == "replace" and self.attempt:
             return False
         return not plan.countdown and (self.call.kind.lane or (plan.kind == "serial" and not self.attempt))
 
@@ -367,6 +370,9 @@ class Record:
 
     def _revoked(self, at, call):
         self.calls[call].revoke_answered = at
+
+    def _freed(self, at, call, was_held):
+        self.calls[call].has_freed_a_lock = was_held
 
     def _given_up(self, at, id):
         self.given_up[id] = at

@@ -5,6 +5,7 @@ from statistics import median
 
 from tests.faults.call_options import TIME_LIMIT_ERRORS
 from tests.faults.finding import FINDINGS, grouped
+from tests.faults.workload import SERIAL_TIMEOUT
 
 _EXAMPLES = 5
 _COLUMNS = ("violations", "excused", "plain")
@@ -42,6 +43,14 @@ def _ending(call, record):
         return "discarded"
     if call.plan.revoke and call.id in record.revoked_ids and not call.runs:
         return "revoked"
+    if call.plan.revoke and call.id in record.revoked_ids and call.runs[-1].interrupted:
+        return "terminated"
+    if call.has_freed_a_lock:
+        return f"{call.plan.kind} another's lock"
+    if call.plan.ending == "replace" and call.returns:
+        return "replaced themselves"
+    if call.plan.time_limit == SERIAL_TIMEOUT and record.results.get(call.id) in TIME_LIMIT_ERRORS:
+        return "stopped by the serial timeout"
     if call.plan.time_limit and record.results.get(call.id) in TIME_LIMIT_ERRORS:
         return "stopped by a time limit"
     if record.results.get(call.id) == "TooManyDeliveries":

@@ -7,12 +7,20 @@ import time
 import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from tests.faults.workload import SECOND_FLEET, SERIAL_QUEUES, VISIBILITY
+from tests.faults.workload import SECOND_FLEET, SERIAL_QUEUES, SERIAL_TIMEOUT, TIME_LIMIT, VISIBILITY
 from tests.support.processes import RedisServer
 from tests.support.proxy import Proxy
 from tests.support.rabbit import Rabbit4Server, RabbitServer, quorum_queue
 from tests.support.site import POOLS
-from tests.support.topologies import PASSWORD, cluster_options, form_cluster, require_password, sentinels
+from tests.support.topologies import (
+    PASSWORD,
+    cluster,
+    cluster_options,
+    form_cluster,
+    require_password,
+    sentinels,
+    wait_for_cluster,
+)
 from tests.support.waiting import wait_for
 
 QUEUES = ["celery", *SERIAL_QUEUES, SECOND_FLEET]
@@ -22,6 +30,8 @@ LAG = 0.3
 _TOO_LONG, _UNTIL_IT_WAITS_AGAIN = 0.8, 4
 #: More bytes than the sockets between a primary and its replica can hold.
 _CLOG = 16_000_000
+#: The large write, and the one behind it. On a Cluster, their hash tag takes them to the scheduler's node.
+_CLOG_KEY, _MISSED_KEY = "clog{scheduler}", "missed{scheduler}"
 
 _DURABLE = ("--appendonly", "yes", "--appendfsync", "no", "--auto-aof-rewrite-min-size", "8mb")
 
@@ -39,7 +49,7 @@ class Servers(contextlib.ExitStack):
         self.config = {}
         #: The workers that can be cut off from Redis, by pool. Relaying them all would cost too much processor time.
         self.links = {}
-        self.other_nodes = []
+        self.other_nodes, self._failovers = [], 0
 
     def start_servers(self, setup):
         self.backend = self._redis("results")
@@ -72,6 +82,10 @@ class Servers(contextlib.ExitStack):
         self._one_redis()
         self._redis_broker(self.redis)
 
+    def start_with_interventions(self):
+        self.start_rabbitmq()
+        self.config |= {"has_interventions": True, SERIAL_TIMEOUT: TIME_LIMIT}
+
     def start_rabbitmq(self):
         self._one_redis()
         server = self.own(RabbitServer(self.directory / "rabbit"))
@@ -85,7 +99,7 @@ class Servers(contextlib.ExitStack):
 
     def start_sentinel(self):
         self._group = self.enter_context(sentinels(self.directory / "sentinel"))
-        self.redis, self._replica, self._failovers = self._group.primary, self._group.replica, 0
+        self.redis, self._replica = self._group.primary, self._group.replica
         self.config["lockable_redis"] = {"url": self._group.url.replace("/1;", "/0;")[:-1] + "0", **self._group.options}
         self._redis_broker(self._redis("broker"))
 
@@ -97,33 +111,51 @@ class Servers(contextlib.ExitStack):
         self.other_nodes = nodes
         self._redis_broker(self._redis("broker"))
 
+    def start_cluster_with_a_replica(self):
+        group = self.enter_context(cluster(self.directory / "cluster", "--cluster-node-timeout", 1500))
+        self.config["lockable_redis"], self.redis = group.url, group.owner("{scheduler}")
+        self.other_nodes = [node for node in group.nodes if node is not self.redis]
+        self._replica = group.add_replica(self.redis)
+        self._redis_broker(self._redis("broker"))
+
     def fail_over(self):
         """Kill the primary after its replica has missed some writes, and wait until the replica is the primary."""
         old, new = self.redis, self._replica
         while not self._let_the_replica_fall_behind():  # the machine has held this process up
             new.thaw()
-            old.redis.delete("clog", "missed")
+            old.redis.delete(_CLOG_KEY, _MISSED_KEY)
             time.sleep(_UNTIL_IT_WAITS_AGAIN)
         old.kill()
         old.teardown()
         new.thaw()
         self._failovers += 1
-        self._group.sentinel.wait_for_log("+switch-master", self._failovers)
-        assert not new.redis.exists("missed"), "the failover lost no write"
+        if self.other_nodes:
+            wait_for(lambda: new.redis.info()["role"] == "master", 60, what="the replica to win its election")
+            wait_for_cluster([new, *self.other_nodes])
+        else:
+            self._group.sentinel.wait_for_log("+switch-master", self._failovers)
+        assert not new.redis.exists(_MISSED_KEY), "the failover lost no write"
         self.redis, self._replica = new, old
 
     def _let_the_replica_fall_behind(self):
         """It stays connected, and writes wait in the primary behind a large one. Return whether that was quick."""
         since = time.monotonic()
         self._replica.freeze()
-        self.redis.redis.set("clog", bytes(_CLOG))
-        self.redis.redis.set("missed", self._failovers)
+        self.redis.redis.set(_CLOG_KEY, bytes(_CLOG))
+        self.redis.redis.set(_MISSED_KEY, self._failovers)
         time.sleep(LAG)
         return time.monotonic() < since + _TOO_LONG
 
     def replace_replica(self):
+        """The old primary comes back, and follows the new one. In a Cluster it does that by itself."""
         replica = self._replica
         replica.start()
+        if not self.other_nodes:
+            self._bring_back_under_sentinel(replica)
+        wait_for(lambda: replica.redis.info().get("master_link_status") == "up", 60, what="the new replica")
+        time.sleep(_UNTIL_IT_WAITS_AGAIN / 2)  # each process looks for it once a second
+
+    def _bring_back_under_sentinel(self, replica):
         replica.redis = redis.Redis("127.0.0.1", replica.port)
         require_password(replica)
         replica.redis.replicaof("127.0.0.1", self.redis.port)
@@ -131,11 +163,9 @@ class Servers(contextlib.ExitStack):
 
             def is_ready():
                 (seen,) = sentinel.sentinel_slaves("main")
-                is_in_step = replica.redis.info()["master_link_status"] == "up"
-                return is_in_step and seen["flags"] == "slave" and seen["master-link-status"] == "ok"
+                return seen["flags"] == "slave" and seen["master-link-status"] == "ok"
 
             wait_for(is_ready, 60, what="Sentinel to see the new replica")
-        time.sleep(_UNTIL_IT_WAITS_AGAIN / 2)  # each process looks for it once a second
 
 
 SETUPS = {
@@ -144,5 +174,7 @@ SETUPS = {
     "rabbitmq4": Servers.start_rabbitmq4,
     "sentinel": Servers.start_sentinel,
     "cluster": Servers.start_cluster,
+    "cluster-replica": Servers.start_cluster_with_a_replica,
+    "interventions": Servers.start_with_interventions,
     "upgrade": Servers.start_redis,
 }

@@ -7,6 +7,7 @@ import pytest
 from tests.faults.checker import check
 from tests.faults.faults import BRIEF, DECK, LONG, deck_for, schedule
 from tests.faults.report import added, report, summary
+from tests.faults.setups import SETUPS
 from tests.faults.story import Story
 from tests.faults.workload import HANG, KINDS, POOL_SIZE, plans
 
@@ -440,8 +441,9 @@ def test_a_worker_that_hangs_before_its_ack_may_then_be_frozen_past_its_lease(st
     assert story.violations() == violations
 
 
-def test_only_the_sentinel_set_up_fails_over():
-    assert "failover" in deck_for("sentinel") and set(DECK) - set(deck_for("redis")) == {"failover"}
+def test_only_a_set_up_with_a_replica_fails_over():
+    assert [setup for setup in SETUPS if "failover" in deck_for(setup)] == ["sentinel", "cluster-replica"]
+    assert set(DECK) - set(deck_for("redis")) == {"failover"}
 
 
 def test_a_seed_fixes_the_calls_and_the_faults():
@@ -451,4 +453,5 @@ def test_a_seed_fixes_the_calls_and_the_faults():
     calls, faults = drawn(1)
     assert drawn(1) == (calls, faults)
     assert drawn(2)[0] != calls and drawn(2)[1] != faults
-    assert {call.kind for call in calls} == set(KINDS) - {"filler"} and {name for name, _ in faults} == set(DECK)
+    usual = {name for name, kind in KINDS.items() if kind.share and not kind.intervention}
+    assert {call.kind for call in calls} == usual and {name for name, _ in faults} == set(DECK)

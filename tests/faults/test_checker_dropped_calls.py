@@ -59,8 +59,9 @@ def test_a_burst_may_end_early_only_after_its_longest_wait(story, start, violati
 
 
 @pytest.mark.parametrize(("fault", "violations"), [("full backend", []), ("drop broker", ["error"])])
-def test_only_the_backends_trouble_may_send_an_expired_call_back_to_the_broker(story, fault, violations):
-    entry = "[2027-01-01 02:08:11,120: ERROR] a message, which is requeued\n in mark_as_revoked"
+@pytest.mark.parametrize("text", ["a message, which is requeued", "Could not start a call; trying again"])
+def test_only_the_backends_trouble_may_keep_celery_from_revoking_a_call(story, text, fault, violations):
+    entry = f"[2027-01-01 02:08:11,120: ERROR] {text}\n in mark_as_revoked"
     story.fault(fault, time_of(entry) - 1, 2)
     story.add("logged", time_of(entry), process="w1", entry=entry)
     assert story.violations() == violations

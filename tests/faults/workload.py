@@ -18,6 +18,7 @@ BATCH_SIZE, BATCH_WAIT = 5, 2
 BACK_OFF = 0.5
 MOST_WAITING = 2  # in a bounded lane
 EXPIRES = TIME_LIMIT = 0.5
+SERIAL_TIMEOUT = "lockable_serial_lock_timeout"
 SECOND_FLEET = "second"  # the queue that only the second fleet's worker reads
 BACKLOG_FLAG = "backlog"  # producers wait while this file exists
 CROWD_FLAG = "crowd"  # the producer that removes this file sends a crowd
@@ -44,6 +45,8 @@ class Kind:
     may_be_cancelled: bool = False
     may_be_a_step: bool = False  # of a chain or a chord
     is_new: bool = False  # version 0.1 lacks it, or gets it wrong
+    #: What is done to some of its calls: "replace", "terminate", "unlock" or "release". Only one set-up has such kinds.
+    intervention: str | None = None
 
     @property
     def gathers(self):
@@ -105,7 +108,15 @@ KINDS = {
     "timed in lane": Kind(1, 1, limit=1, lane=True, is_new=True),
     "one delivery": Kind(2, 1, limit=1, lane=True, task="delivered_once", is_new=True),  # max_deliveries=1
     "object in producer": Kind(2, 1, is_new=True),  # it writes its number to a shared object
+    "replacing": Kind(5, 2, until="finished", limit=1, intervention="replace"),
+    "replacing in lane": Kind(5, 2, limit=1, lane=True, intervention="replace"),
+    "terminated": Kind(3, 2, until="finished", limit=1, intervention="terminate"),
+    "terminated in lane": Kind(3, 2, limit=1, lane=True, intervention="terminate"),
+    "unlocked": Kind(3, 1, until="finished", limit=1, task="unlocking", intervention="unlock"),
+    "released": Kind(3, 1, until="finished", intervention="release"),  # its bodies may overlap
 }
+#: Every pace is reckoned from the kinds that all set-ups have.
+_ALL_SHARES = sum(kind.share for kind in KINDS.values() if not kind.intervention)
 OBJECTS = ("Counter", "List", "Set", "Hash", "SortedSet", "WorkQueue", "Value")
 SERIAL_QUEUES = [f"serial-{number}" for number in range(KINDS["serial"].keys)]
 #: The kind and name of each thing that the operator pauses and resumes.
@@ -122,7 +133,7 @@ class Plan:
     key: str
     late: bool = False  # acks_late
     seconds: float = 0
-    ending: str = "return"  # or "raise"; or, once, "retry" or "back off"; or "fail" until the operator acts
+    ending: str = "return"  # or "raise"; or, once, "retry", "replace" or "back off"; or "fail" until the operator acts
     pause: float = 0  # the countdown of its retry
     countdown: float | None = None
     mode: str = "lock"  # how ordinary code holds the lock named ``key``
@@ -136,8 +147,9 @@ class Plan:
     max_wait: float | None = None  # of its burst
     expires: float | None = None
     priority: int | None = None
-    time_limit: str | None = None  # the option that stops its body: "time_limit" or "soft_time_limit"
+    time_limit: str | None = None  # the option that stops its body: "time_limit", "soft_time_limit" or SERIAL_TIMEOUT
     revoke: bool = False  # as soon as it is accepted
+    frees_the_lock: bool = False  # its caller first takes the lock from whichever call has it
     sent_by: str | None = None  # the package's "send_task", or "beat", and otherwise apply_async
     on_locked: str | None = None  # how its caller hears that it is a duplicate: by "raise", or through a "function"
     renew: bool = True  # of a lock in ordinary code
@@ -201,7 +213,7 @@ class Plan:
             options["head_start"] = self.head_start
         if self.priority is not None:
             options["priority"] = self.priority
-        if self.time_limit:
+        if self.time_limit not in (None, SERIAL_TIMEOUT):
             options[self.time_limit] = TIME_LIMIT
         if self.kind == "bypass":
             options["lock_bypass"] = True
@@ -231,11 +243,13 @@ CROWD = [
 ]
 
 
-def plans(seed, number, rate, *, only_old=False, only_plain=False):
+def plans(seed, number, rate, *, only_old=False, only_plain=False, with_interventions=False):
     """The plan of one call, or those of a workflow: a chain's two steps, or a chord's two members and its body."""
     dice = random.Random(f"{seed}:{number}")
     names = ["plain"] if only_plain else [name for name, kind in KINDS.items() if not (only_old and kind.is_new)]
-    name = _draw(dice, names)
+    name = _draw(dice, [name for name in names if with_interventions or not KINDS[name].intervention])
+    if with_interventions:
+        return [_with_its_intervention(dice, _plan(dice, name, rate, only_old), rate)]
     if only_old or not KINDS[name].may_be_a_step or dice.random() > 0.1:
         return [_plan(dice, name, rate, only_old)]
     workflow, step_kinds = dice.choice(["chain", "chord"]), [name for name in names if KINDS[name].may_be_a_step]
@@ -244,13 +258,27 @@ def plans(seed, number, rate, *, only_old=False, only_plain=False):
     return [replace(_plan(dice, each, rate, only_old), **as_a_step) for each in steps]
 
 
+def _with_its_intervention(dice, plan, rate):
+    """A call that is terminated, and one that has the lock as that is freed, must last long enough to be running."""
+    if plan.kind == "serial":
+        return replace(plan, time_limit=SERIAL_TIMEOUT)
+    match KINDS[plan.kind].intervention:
+        case "replace" if dice.random() < 0.5:
+            return replace(plan, ending="replace", pause=0, sent_by=None)
+        case "terminate" if dice.random() < 0.1 / _pace(plan.kind, rate):
+            return replace(plan, revoke=True, seconds=LONGEST_BODY, ending="return", countdown=None)
+        case "unlock" | "release":
+            return replace(plan, frees_the_lock=dice.random() < 0.5, seconds=max(plan.seconds, 0.2))
+    return plan
+
+
 def _draw(dice, names):
     return dice.choices(names, [KINDS[name].share for name in names])[0]
 
 
 def _pace(name, rate):
     """Calls a second, for each key."""
-    return rate * KINDS[name].share / sum(kind.share for kind in KINDS.values()) / KINDS[name].keys
+    return rate * KINDS[name].share / _ALL_SHARES / KINDS[name].keys
 
 
 #: The kinds whose calls may be refused, expire or be purged, and others whose calls must meet.
