@@ -32,7 +32,16 @@ def replacement_was_skipped(call, record, excuses):
 
 
 def was_revoked(call, record, excuses):
-    return call.plan.revoke and call.revoke_began <= record.revoked_at.get(call.id, 0)
+    """That is stored, unless the result backend refused it as Celery terminated the body."""
+    if call.plan.revoke and call.revoke_began <= record.revoked_at.get(call.id, 0):
+        return True
+    return any(excuses.struck(BACKEND_DOWN, None, call.revoke_began, run.seen + GRACE) for run in _terminated(call))
+
+
+def _terminated(call):
+    """The runs that a revoke may have stopped. A killed body was last seen at its last tick."""
+    runs = call.runs if call.kind.intervention == "terminate" else []
+    return [run for run in runs if run.interrupted and call.revoke_began < run.seen + GRACE / 2]
 
 
 def was_freed(record, holder, moment):
@@ -71,22 +80,24 @@ def used_up_its_delivery(call, record, excuses):
 
 
 def why_taken_for_dead(call, record, excuses):
-    """If its worker could not report that its time limit had stopped it, it is recorded as lost with that worker."""
+    """If its worker could not report that a time limit or a revoke had stopped it, it is recorded as lost."""
     given_up = record.given_up.get(call.id)
-    cut = [run for run in call.runs if run.outcome == "cut"] if call.plan.time_limit and given_up else []
-    return next(filter(None, (excuses.lapsed(run, given_up) for run in cut)), None)
+    cut = [run for run in call.runs if run.outcome == "cut"] if call.plan.time_limit else _terminated(call)
+    return next(filter(None, (excuses.lapsed(run, given_up) for run in cut if given_up)), None)
 
 
 def revokes(record, excuses):
     """A call that has not started when ``revoke`` returns never does.
 
-    With Redis away, the cancel waits for a worker. A worker in trouble may have started the call, and give it back.
+    With Redis away, the cancel waits for a worker, as that of a locked call does without the result backend.
+    A worker in trouble may have started the call, and give it back.
     """
     troubles = DEATHS | excuses.breaks | excuses.suspensions | {"full redis", "slow redis", "hung loop", "warm restart"}
     for call in record.calls.values():
         if call.runs and call.runs[0].granted > call.revoke_answered + 0.05:  # a fence may be a little ahead
             end = excuses.soon_after(None, call.revoke_answered)
-            if not excuses.struck(troubles, None, call.began - GRACE, end, anyone=True):
+            names = troubles | BACKEND_DOWN if call.kind.until else troubles
+            if not excuses.struck(names, None, call.began - GRACE, end, anyone=True):
                 yield Finding("unwanted", f"{call.runs[0]} ran, though it was revoked at {call.revoke_answered:.3f}")
 
 

@@ -61,6 +61,27 @@ def test_a_replacement_is_owed_unless_redis_could_not_pass_the_lock_on(fault, re
     assert story.violations() == violations
 
 
+@pytest.mark.parametrize(
+    ("fault", "revoked", "violations"),
+    [("full backend", 1.2, []), ("cut off", 1.2, []), ("cut off", 3, ["lost"]), ("drop redis", 1.2, ["lost"])],
+)
+def test_a_terminated_call_is_recorded_as_revoked_unless_its_worker_could_not_say_so(story, fault, revoked, violations):
+    story.run(call := story.call("terminated in lane", 0, revoke=True), 1, 1.25, "cut")
+    story.add("revoking", revoked, call=call)
+    story.fault(fault, 1.1, 3.5, on="w1" if fault == "cut off" else None)
+    story.add("given_up", 3.1, id=call)
+    assert story.violations() == violations
+
+
+@pytest.mark.parametrize(("kind", "violations"), [("terminated", []), ("terminated in lane", ["unwanted"])])
+def test_only_a_locked_call_needs_the_result_backend_to_be_cancelled_at_once(story, kind, violations):
+    story.fault("full backend", 0, 3)
+    story.add("revoking", 0.2, call=(call := story.call(kind, 0, revoke=True)))
+    story.add("revoked", 0.3, call=call)
+    story.run(call, 0.5, 3)
+    assert story.violations() == violations
+
+
 @pytest.mark.parametrize(("pool", "violations"), [("prefork", ["stuck"]), ("threads", [])])
 def test_prefork_stops_a_serial_task_at_the_timeout(story, pool, violations):
     story.add("worker", 0, process="w1", pool=pool)

@@ -108,7 +108,7 @@ class Timeline:
         A body writes no ticks while it sends a retry or a report, and after a break that may have to reconnect first.
         """
         plan, until = run.call.plan, run.busy_until
-        was_sending = run.outcome is None and (plan.ending in ("retry", "back off") or plan.actual)
+        was_sending = run.outcome is None and (plan.ending in ("retry", "replace", "back off") or plan.actual)
         if was_sending and self.struck(self.breaks, None, 0, until + GRACE):
             until += 2 * LEASE
         return self.struck(DEATHS, run.process, run.granted, self.soon_after(run.process, until), run.pid)
