@@ -166,7 +166,9 @@ class MessageLock(RunLock):
         self._lock = TaskLock(received.store, part.key)
         self._accepted_here = False
         self._scheduler, self._was_added = Scheduler(received.store), False
-        if received.start:  # it cannot wait in the worker, and a short pause in Redis would repeat without growing
+        # A call that the scheduler has started goes back to Redis to wait, and comes again as a new delivery.
+        # Its pause would so begin afresh each time, and never grow.
+        if received.start:
             self._pause = _LONGEST_PAUSE
 
     async def on_receive(self) -> Verdict:

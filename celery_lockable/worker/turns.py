@@ -50,7 +50,10 @@ class TicketedMessage:
             self.put_back(is_overdue=False)
 
     def let_the_worker_fetch_on(self) -> None:
-        """Redis is only slow, so past the allowance the message keeps its place, and the worker fetches no more."""
+        """While Redis is slow, have the worker fetch one more message, as this one must wait.
+
+        Once the allowance is used up, do nothing. Putting the message back, as in an outage, would cost it its place.
+        """
         if self._worker.prefetch.has_room:
             self.wait_outside_the_prefetch()
 
