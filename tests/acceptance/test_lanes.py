@@ -147,6 +147,16 @@ def test_a_full_lane_still_takes_the_next_step_of_a_chain(celery_setup):
     assert result.get(30) == "notify"
 
 
+def test_a_task_that_replaces_itself_joins_its_full_lane_at_the_back(celery_setup):
+    celery_setup.configure(lockable_lane_max_length=1)
+    task, history = celery_setup.tasks["laned"], celery_setup.history
+    result = task.delay("lane", "first", then=["replace"])
+    task.delay("lane", "second")
+    celery_setup.start_worker()
+    assert result.get(30) == "first replaced"
+    assert history.labels() == ["first", "second", "first replaced"]
+
+
 def test_a_key_from_task_routes_joins_the_tasks_own_lock(celery_setup):
     celery_setup.configure(task_routes={"finished": {"concurrency_key": "routed"}})
     task, history = celery_setup.tasks["finished"], celery_setup.history
