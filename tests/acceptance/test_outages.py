@@ -141,7 +141,8 @@ def test_a_chain_step_whose_lock_was_taken_late_by_a_stalled_redis_is_not_its_ow
 @pytest.mark.parametrize("task", ["finished", "laned"])
 def test_a_task_may_replace_itself_while_redis_is_down(celery_setup, lock_redis, task):
     celery_setup.configure(lockable_lease=20)
-    history, _ = celery_setup.history, celery_setup.start_worker()
+    celery_setup.start_worker()
+    history = celery_setup.history
     result = celery_setup.tasks[task].delay("k", "first", hold="outage", then=["replace"])
     history.started("first")
     lock_redis.kill()
